@@ -1,0 +1,1 @@
+"""Label-only extraction of ReLU networks. docs/extraction.md explains the stages."""

@@ -1,0 +1,31 @@
+"""What an extraction returns."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import nn
+
+Status = Literal["exact", "approximate", "failed"]
+
+
+@dataclass(frozen=True)
+class StageCost:
+    """What one stage of the attack spent, over all rounds."""
+
+    name: str
+    queries: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Extraction:
+    """A copy of the victim, what it cost, and how far it can be trusted."""
+
+    model: nn.Sequential  # float64, on the CPU; column k of its output is label k
+    queries: int
+    status: Status
+    reason: str
+    agreement: float | None  # on fresh random inputs; None if the budget left none to measure it
+    stages: tuple[StageCost, ...]
+    widths: tuple[int, ...]  # of the hidden layers
+    slope: float  # of the activation below zero: 0 for ReLU
