@@ -1,0 +1,28 @@
+"""Measure how cheaply a classifier can be copied through its prediction API, and what a defense buys."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from extractlab.defenses.composition import ads_c
+    from extractlab.errors import InputError
+    from extractlab.workflows.extract import extract
+
+__all__ = ["InputError", "ads_c", "extract"]
+
+# Loaded on first use, so that `extractlab --help` does not wait for PyTorch.
+_HOMES = {
+    "InputError": "extractlab.errors",
+    "ads_c": "extractlab.defenses.composition",
+    "extract": "extractlab.workflows.extract",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

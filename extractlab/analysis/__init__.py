@@ -1,0 +1,1 @@
+"""Scoring against the truth, the verdict, figures and the report."""

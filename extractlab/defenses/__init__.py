@@ -1,0 +1,1 @@
+"""Defenses that change the served probabilities."""

@@ -1,0 +1,1 @@
+"""Attackers that train a student on an oracle's answers."""

@@ -1,0 +1,9 @@
+"""The errors that the command line turns into one message and an exit status."""
+
+
+class InputError(ValueError):
+    """What the user gave is wrong. The message names the cause and the fix. Exit status 2."""
+
+
+class RunError(RuntimeError):
+    """The input was fine, but the run could not finish. Exit status 1."""

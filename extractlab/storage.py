@@ -1,0 +1,42 @@
+"""Files that are either whole or absent, and JSON records that carry their format's version."""
+
+import json
+import os
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from extractlab.errors import InputError
+
+
+def write_atomic(path: Path, data: bytes) -> None:
+    """Replace `path` with `data` in one step, making its folder if need be."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_record(path: Path, version: int, fields: Mapping[str, Any]) -> None:
+    """Write `fields` as strict JSON, with `format_version` first."""
+    text = json.dumps({"format_version": version, **fields}, indent=2, allow_nan=False)
+    write_atomic(path, f"{text}\n".encode())
+
+
+def read_record(path: Path, version: int) -> dict[str, Any]:
+    """The fields that `write_record` wrote in format `version` or an older one."""
+    try:
+        fields: dict[str, Any] = json.loads(path.read_bytes())
+        found = int(fields.pop("format_version"))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} is damaged or not extractlab's. Remove it, or use another --out.") from error
+    if found > version:
+        raise InputError(f"{path} has format {found}, and this extractlab reads up to {version}. Upgrade it.")
+    return fields

@@ -1,0 +1,1 @@
+"""MLflow: one parent run per command, one child per trial."""

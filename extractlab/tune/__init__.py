@@ -1,0 +1,1 @@
+"""Ray Tune: runs trials in parallel."""

@@ -1,0 +1,1 @@
+"""The commands' work: each joins the parts from input files to results."""
