@@ -1,0 +1,43 @@
+"""Process-wide settings that hold for one block only."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from types import FrameType
+
+Handler = Callable[[int, FrameType | None], object] | signal.Handlers
+
+
+@contextmanager
+def temporary_environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set `variables`, and afterwards put back what they were."""
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+@contextmanager
+def signal_handler(number: signal.Signals, handler: Handler) -> Iterator[None]:
+    """Handle one signal with `handler`. Only the main thread can: elsewhere this does nothing."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, signal.SIG_DFL if before is None else before)
+
+
+def exit_on_signal(number: int, _frame: FrameType | None) -> None:
+    """A handler that unwinds the stack, so that clean-up runs, and exits with the shell's usual status."""
+    raise SystemExit(128 + number)

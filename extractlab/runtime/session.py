@@ -1,0 +1,148 @@
+"""One way to get a Ray: the caller's, the one at RAY_ADDRESS, or a private one that stays on this machine.
+
+Ray is imported inside the functions, because it takes seconds and in-process work does not need it.
+"""
+
+import logging
+import os
+import secrets
+import signal
+import site
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from extractlab.errors import RunError
+from extractlab.runtime.environment import exit_on_signal, signal_handler, temporary_environment
+
+_PRIVATE_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+    # Despite its name, this is what keeps Ray's ports on loopback on every platform.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # Workers started ahead of time would have the stand-in home, so no job could use them.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+}
+_EXIT_WAIT_SECONDS = 10
+
+
+@contextmanager
+def ray_session() -> Iterator[None]:
+    """Run the block with Ray connected. Re-entrant: whoever connected Ray disconnects it."""
+    import ray
+
+    address = os.environ.get("RAY_ADDRESS") or "local"
+    if ray.is_initialized():
+        yield
+    else:
+        with _private_ray() if address == "local" else _cluster_at(address):
+            yield
+
+
+@contextmanager
+def _cluster_at(address: str) -> Iterator[None]:
+    import ray
+    from ray.exceptions import AuthenticationError
+
+    with signal_handler(signal.SIGTERM, exit_on_signal):
+        try:
+            ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+        except (ConnectionError, AuthenticationError) as error:
+            raise RunError(f"Cannot join the Ray at RAY_ADDRESS={address}: {error}") from error
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+@contextmanager
+def _private_ray() -> Iterator[None]:
+    import ray
+
+    this_process = psutil.Process()
+    not_ours = set(this_process.children())
+    ours: set[psutil.Process] = set()
+    real_home = str(Path.home())
+    _keep_auth_token()
+    with ExitStack() as stack:
+        stack.enter_context(signal_handler(signal.SIGTERM, exit_on_signal))
+        stack.enter_context(temporary_environment(_PRIVATE_ENVIRONMENT))
+        stack.enter_context(_loopback_only())
+        stand_in = stack.enter_context(_stand_in_home())
+        stack.callback(_stop, ours)
+        try:
+            with temporary_environment({"HOME": stand_in, "PYTHONUSERBASE": site.getuserbase()}):
+                ray.init(
+                    address="local",
+                    include_dashboard=False,
+                    logging_level=logging.ERROR,
+                    log_to_driver=False,
+                    runtime_env={"env_vars": {"HOME": real_home}},
+                )
+        finally:
+            # Noted now, and after a failed start too: an orphan can no longer be traced to this process.
+            ours.update(_with_descendants(set(this_process.children()) - not_ours))
+        # Again, because ray.init has put its own handler in.
+        stack.enter_context(signal_handler(signal.SIGTERM, exit_on_signal))
+        yield
+
+
+def _keep_auth_token() -> None:
+    """Hand Ray's processes the user's token, or a new one, without writing to the user's home.
+
+    The variable stays set: Ray holds its token until this process ends, and a later Ray must match it.
+    """
+    from ray._raylet import AuthenticationTokenLoader
+
+    loader = AuthenticationTokenLoader.instance()
+    known = loader.has_token(ignore_auth_mode=True)
+    token = loader.get_raw_token(ignore_auth_mode=True) if known else secrets.token_hex(32)
+    os.environ.setdefault("RAY_AUTH_TOKEN", token)
+
+
+@contextmanager
+def _loopback_only() -> Iterator[None]:
+    """Ray reads its loopback switch once, on import, which may have been before the variable was set."""
+    from ray._private import ray_constants
+
+    before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = before
+
+
+@contextmanager
+def _stand_in_home() -> Iterator[str]:
+    """A home for Ray's daemons. Unless theirs holds this file, they probe cloud metadata addresses."""
+    with tempfile.TemporaryDirectory(prefix="extractlab-ray-") as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+        yield home
+
+
+def _stop(processes: Iterable[psutil.Process]) -> None:
+    """Shut Ray down, then end whichever of its processes are left. A second Ctrl-C cannot cut this short."""
+    import ray
+
+    with signal_handler(signal.SIGINT, signal.SIG_IGN), signal_handler(signal.SIGTERM, signal.SIG_IGN):
+        family = _with_descendants(processes)
+        try:
+            ray.shutdown()
+        finally:
+            family = _with_descendants(family)
+            for process in family:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            psutil.wait_procs(family, timeout=_EXIT_WAIT_SECONDS)
+
+
+def _with_descendants(processes: Iterable[psutil.Process]) -> set[psutil.Process]:
+    family = set()
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            family.update([process, *process.children(recursive=True)])
+    return family
