@@ -3,11 +3,13 @@
 import json
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from extractlab.errors import InputError
+
+Record = TypeVar("Record")
 
 
 def write_atomic(path: Path, data: bytes) -> None:
@@ -30,13 +32,14 @@ def write_record(path: Path, version: int, fields: Mapping[str, Any]) -> None:
     write_atomic(path, f"{text}\n".encode())
 
 
-def read_record(path: Path, version: int) -> dict[str, Any]:
-    """The fields that `write_record` wrote in format `version` or an older one."""
+def read_record(path: Path, version: int, parse: Callable[[dict[str, Any]], Record]) -> Record:
+    """`parse` of the fields that `write_record` wrote, in format `version` or an older one."""
     try:
-        fields: dict[str, Any] = json.loads(path.read_bytes())
-        found = int(fields.pop("format_version"))
+        fields = json.loads(path.read_bytes())
+        if (found := fields.pop("format_version")) <= version:
+            return parse(fields)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{path} is damaged or not extractlab's. Remove it, or use another --out.") from error
-    if found > version:
-        raise InputError(f"{path} has format {found}, and this extractlab reads up to {version}. Upgrade it.")
-    return fields
+        raise InputError(
+            f"{path} is damaged or not extractlab's. Remove it, or use another --out."
+        ) from error
+    raise InputError(f"{path} has format {found}, and this extractlab reads up to {version}. Upgrade it.")

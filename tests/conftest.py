@@ -1,6 +1,13 @@
-import pytest
-from hypothesis import settings
+from types import SimpleNamespace
 
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+from safetensors.torch import save_file
+
+from extractlab.models.mlp import mlp
+from extractlab.models.training import Recipe, train
 from extractlab.runtime import ray_session
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
@@ -12,3 +19,29 @@ def ray_cluster():
     """One private Ray for the whole test run: starting it takes seconds."""
     with ray_session():
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_services():
+    """A developer's own cluster and tracking server stay out of the tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("RAY_ADDRESS", raising=False)
+        patch.delenv("MLFLOW_TRACKING_URI", raising=False)
+        patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+        patch.setenv("MLFLOW_MODEL_CATALOG_URI", "")
+        yield
+
+
+@pytest.fixture(scope="session")
+def user_files(tmp_path_factory):
+    """What a user brings: a trained 8-6-3 float64 network and 400 labelled rows."""
+    folder = tmp_path_factory.mktemp("user")
+    rng = np.random.default_rng(0)
+    y = rng.integers(3, size=400)
+    x = rng.normal(size=(3, 8))[y] + rng.normal(size=(400, 8))
+    network = mlp((8, 6, 3), dtype=torch.float64)
+    train(network, torch.from_numpy(x), torch.from_numpy(y), Recipe(epochs=30), seed=0)
+    model, data = folder / "<img src=x>.safetensors", folder / "rows.npz"
+    save_file(network.state_dict(), model)
+    np.savez(data, x=x, y=y)
+    return SimpleNamespace(model=model, data=data, network=network.requires_grad_(False), x=x, y=y)

@@ -1,0 +1,63 @@
+"""Fully connected networks, and the input scaling that lets one recipe train them on any table."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from extractlab.seeds import seeded
+
+# In the paper the defender's proxy and the attacker's student share one architecture. So do ours.
+STUDENT_HIDDEN = (64, 64)
+
+
+def mlp(
+    widths: Sequence[int], *, seed: int = 0, slope: float = 0.0, dtype: torch.dtype = torch.float32
+) -> nn.Sequential:
+    """Linear layers through `widths`, input first, with ReLU between (Leaky ReLU if `slope` is not 0)."""
+    layers: list[nn.Module] = []
+    with seeded(seed, "weights"):
+        for inputs, outputs in pairwise(widths):
+            layers += [nn.Linear(inputs, outputs, dtype=dtype), nn.LeakyReLU(slope) if slope else nn.ReLU()]
+    return nn.Sequential(*layers[:-1])
+
+
+def layer_widths(network: nn.Module) -> tuple[int, ...]:
+    """The widths of a fully connected network, input first."""
+    linear = [layer for layer in network.modules() if isinstance(layer, nn.Linear)]
+    return (linear[0].in_features, *(layer.out_features for layer in linear))
+
+
+def feature_scales(x: Tensor) -> Tensor:
+    """Each column's standard deviation, (n, d) -> (d,). A constant column gets the median of the others."""
+    varies = x.amax(dim=0) > x.amin(dim=0)
+    spread = x.std(dim=0, correction=0)
+    return torch.where(varies, spread, spread[varies].median() if varies.any() else 1.0)
+
+
+class Standardise(nn.Module):
+    """Centres and scales each column as `x`, (n, d), suggests. It works in float64, then casts to `dtype`."""
+
+    centre: Tensor
+    scale: Tensor
+
+    def __init__(self, x: Tensor, dtype: torch.dtype) -> None:
+        super().__init__()
+        x = x.double()
+        spread = feature_scales(x)
+        # A column that is rarely set, such as a corner pixel, has a tiny deviation. Dividing by it would
+        # turn its few values into outliers, so its range may widen the scale, up to fourfold.
+        quarter_range = (x.amax(dim=0) - x.amin(dim=0)) / 4
+        self.register_buffer("centre", x.mean(dim=0))
+        self.register_buffer("scale", quarter_range.clamp(spread, 4 * spread))
+        self.output_dtype = dtype
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ((x - self.centre) / self.scale).to(self.output_dtype)
+
+
+def student_network(x: Tensor, classes: int, seed: int, dtype: torch.dtype = torch.float32) -> nn.Sequential:
+    """An untrained proxy or student for raw rows like `x`, (n, d), on the device of `x`."""
+    body = mlp((x.shape[1], *STUDENT_HIDDEN, classes), seed=seed, dtype=dtype)
+    return nn.Sequential(Standardise(x, dtype), body).to(x.device)

@@ -1,0 +1,83 @@
+"""The classifier under audit, as its owner sees it. Attacks never import this."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from extractlab.errors import InputError
+from extractlab.models.mlp import layer_widths, mlp
+from extractlab.models.training import Recipe, train
+from extractlab.seeds import derive_seed
+
+DEMO_HIDDEN = (32, 32)
+DEMO_RECIPE = Recipe(epochs=100, learning_rate=0.1, batch_size=64)
+
+
+@dataclass(frozen=True)
+class Victim:
+    """A network in eval mode, evaluated in the precision of its own weights."""
+
+    network: nn.Sequential
+    name: str
+    assumption: str | None = None  # what its file did not record, and was taken for granted
+    is_demo: bool = False  # trained by the audit itself, so known not to have seen the evaluation rows
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return layer_widths(self.network)
+
+    @property
+    def input_dim(self) -> int:
+        return self.widths[0]
+
+    @property
+    def classes(self) -> int:
+        return self.widths[-1]
+
+    @property
+    def precision(self) -> str:
+        """Either "float32" or "float64"."""
+        return str(next(self.network.parameters()).dtype).removeprefix("torch.")
+
+    @property
+    def slope(self) -> float:
+        """Of the activation below zero."""
+        return next((layer.negative_slope for layer in self.network if isinstance(layer, nn.LeakyReLU)), 0.0)
+
+    @property
+    def summary(self) -> str:
+        """Its shape, its precision and what was assumed."""
+        shape = "-".join(map(str, self.widths))
+        return f"{shape}, evaluated in {self.precision}. {self.assumption or ''}".rstrip()
+
+    def check_inputs(self, x: Tensor, source: str) -> None:
+        """Refuse rows, (n, d), that it cannot take or cannot answer."""
+        if x.shape[1] != self.input_dim:
+            raise InputError(
+                f"{self.name} takes {self.input_dim} features, but each row of {source} has {x.shape[1]}. "
+                "Give the data in the form that the model was trained on."
+            )
+        if not self.logits(x).isfinite().all():
+            raise InputError(
+                f"{self.name} overflows {self.precision} on {source}. Scale the data as in training."
+            )
+
+    @torch.no_grad()
+    def logits(self, x: Tensor) -> Tensor:
+        """(n, d) -> (n, K) float64, on the device of `x`."""
+        return self.network(x.to(next(self.network.parameters()))).to(x.device, torch.float64)
+
+    def label(self, x: NDArray[np.float64]) -> NDArray[np.int64]:
+        """What a labels-only API answers: (n, d) -> (n,)."""
+        return self.logits(torch.from_numpy(x)).numpy().argmax(axis=1)
+
+
+def train_demo_victim(x: Tensor, y: Tensor, classes: int, seed: int) -> Victim:
+    """A float64 ReLU network trained on `x`, (n, d), for an audit that was given no model."""
+    seed = derive_seed(seed, "victim")
+    network = mlp((x.shape[1], *DEMO_HIDDEN, classes), seed=seed, dtype=torch.float64)
+    train(network, x, y, DEMO_RECIPE, seed)
+    return Victim(network.requires_grad_(False), name="the demo network", is_demo=True)

@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from extractlab.data.dataset import Dataset, check_labels
+from extractlab.data.loading import load_dataset
+from extractlab.data.splits import MAX_POOL_ROWS, MIN_ROWS, split
+from extractlab.errors import InputError
+
+X, Y = np.arange(24).reshape(6, 4), np.array([0, 1, 2, 0, 1, 2])
+
+
+def numbered(rows):
+    return Dataset(torch.arange(rows, dtype=torch.float64)[:, None], torch.arange(rows), "rows")
+
+
+def test_images_and_a_column_of_float_labels_load_like_a_table(tmp_path):
+    np.savez(tmp_path / "d.npz", x=np.asfortranarray(X.reshape(6, 2, 2), np.uint8), y=Y[:, None] * 1.0)
+    data = load_dataset(tmp_path / "d.npz")
+    assert (data.x.dtype, data.y.dtype) == (torch.float64, torch.int64)
+    assert (data.x.tolist(), data.y.tolist()) == (X.tolist(), Y.tolist())
+
+
+@pytest.mark.parametrize(
+    ("arrays", "cause"),
+    [
+        ({"X": X, "y": Y}, "no array named x, only: X, y"),
+        ({"x": X}, "no array named y"),
+        ({"x": X, "y": Y[:5]}, "6 rows but y has shape"),
+        ({"x": X, "y": np.eye(3)[Y]}, "one integer label per row"),
+        ({"x": X[:0], "y": Y[:0]}, r"shape \(0, 4\)"),
+        ({"x": np.where(X == 9, np.nan, X), "y": Y}, "NaN or infinity, first at row 2, column 1"),
+        ({"x": X, "y": Y - 1}, r"y\[0\] is -1"),
+        ({"x": X, "y": Y / 2}, r"y\[1\] is 0.5"),
+        ({"x": X, "y": np.where(Y == 2, np.nan, Y)}, r"y\[2\] is NaN"),
+        ({"x": X, "y": Y.astype(str)}, "Convert them"),
+        ({"x": X.astype(object), "y": Y}, "does not unpickle"),
+    ],
+)
+def test_bad_data_is_refused_with_the_cause(tmp_path, arrays, cause):
+    np.savez(tmp_path / "d.npz", **arrays)
+    with pytest.raises(InputError, match=cause):
+        load_dataset(tmp_path / "d.npz")
+
+
+def test_another_kind_of_file_is_refused(tmp_path):
+    (tmp_path / "d.csv").write_text("1,2\n")
+    with pytest.raises(InputError, match=r"not an \.npz"):
+        load_dataset(tmp_path / "d.csv")
+
+
+@pytest.mark.parametrize(
+    ("labels", "cause"), [([0, 3], "label 3, but the model has 3"), ([1, 1], "Every row")]
+)
+def test_labels_must_fit_the_model(labels, cause):
+    with pytest.raises(InputError, match=cause):
+        check_labels(Dataset(torch.zeros(2, 1), torch.tensor(labels), "rows"), classes=3)
+
+
+@given(rows=st.integers(MIN_ROWS, 60_000), seed=st.integers(0, 2**32 - 1))
+def test_evaluation_is_disjoint_and_the_pool_divides_into_proxy_and_holdout(rows, seed):
+    splits = split(numbered(rows), seed)
+    evaluation, pool, proxy, holdout = (
+        set(part.y.tolist()) for part in (splits.evaluation, splits.pool, splits.proxy, splits.holdout)
+    )
+    assert evaluation and proxy and holdout
+    assert not evaluation & pool
+    assert not proxy & holdout
+    assert proxy | holdout == pool
+    assert len(pool) == min(rows - len(evaluation), MAX_POOL_ROWS)
+
+
+def test_too_few_rows_are_refused():
+    with pytest.raises(InputError, match="at least"):
+        split(numbered(MIN_ROWS - 1), 0)
