@@ -1,0 +1,85 @@
+"""Adds the ADS penalty to a victim's logits: at full strength (ADS), or within each row's margin (ADS-C).
+
+Equation numbers are those of the ADS-C paper, arXiv 2607.15467. Everything here is float64, because
+float32 probabilities underflow to zero at useful strengths.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from extractlab.errors import InputError
+
+DEFAULT_FLOOR = 0.05
+
+
+def ads_c(logits: Tensor, penalty: Tensor, strength: float = 3.0, floor: float = DEFAULT_FLOOR) -> Tensor:
+    """The probabilities that ADS-C serves: (n, K), (n, K) -> (n, K) float64.
+
+    Each row gets as much of `penalty` as it can take, up to `strength`, while every rival stays `floor`
+    log-units behind the top class, or as far behind as it was. The argmax is that of `logits`, ties included.
+    """
+    return keep_top_class(
+        ads_c_log_probabilities(logits, penalty, strength, floor).exp(), logits.argmax(dim=1)
+    )
+
+
+def ads_log_probabilities(logits: Tensor, penalty: Tensor, strength: float) -> Tensor:
+    """Equation 4, which may change the top class: (n, K), (n, K) -> (n, K)."""
+    _check_setting("strength", strength)
+    gap, rate = _gaps_and_rates(logits, penalty)
+    return (strength * rate - gap).log_softmax(dim=1)
+
+
+def ads_c_log_probabilities(logits: Tensor, penalty: Tensor, strength: float, floor: float) -> Tensor:
+    """Algorithm 1: (n, K), (n, K) -> (n, K)."""
+    _check_setting("strength", strength)
+    _check_setting("floor", floor)
+    gap, rate = _gaps_and_rates(logits, penalty)
+    budget = _first_crossing(gap - floor, rate).clamp(0, strength)  # equation 9
+    served_gap = gap - budget[:, None] * rate
+    # Already true in exact arithmetic. With huge gaps, rounding can swallow the floor.
+    return (-served_gap.maximum(gap.clamp(max=floor))).log_softmax(dim=1)
+
+
+def flip_thresholds(logits: Tensor, penalty: Tensor) -> Tensor:
+    """Equation 6: the strength at which ADS changes each row's label, or infinity. (n, K), (n, K) -> (n,)."""
+    return _first_crossing(*_gaps_and_rates(logits, penalty))
+
+
+def keep_top_class(probabilities: Tensor, top: Tensor) -> Tensor:
+    """Where rounding has made a rival level with `top`, (n,), and argmax would pick it, add one last bit."""
+    highest = probabilities.amax(dim=1).detach()
+    lost = probabilities.argmax(dim=1) != top
+    is_top = torch.arange(probabilities.shape[1], device=top.device) == top[:, None]
+    return torch.where(is_top & lost[:, None], highest.nextafter(highest + 1)[:, None], probabilities)
+
+
+def _gaps_and_rates(logits: Tensor, penalty: Tensor) -> tuple[Tensor, Tensor]:
+    """How far each class is behind the top one, and how fast the penalty closes that gap."""
+    if not (isinstance(logits, Tensor) and isinstance(penalty, Tensor)):
+        raise InputError("logits and penalty must be torch tensors.")
+    if logits.ndim != 2 or logits.shape != penalty.shape or logits.shape[1] == 0:
+        raise InputError(
+            f"logits and penalty must share one shape (n, K), "
+            f"not {tuple(logits.shape)} and {tuple(penalty.shape)}."
+        )
+    logits, penalty = logits.double(), penalty.double()
+    top = logits.argmax(dim=1, keepdim=True)
+    gap, rate = logits.gather(1, top) - logits, penalty - penalty.gather(1, top)
+    # A logit of minus infinity is fine: it is the logarithm of a probability of exactly zero.
+    if gap.isnan().any() or not rate.isfinite().all():
+        raise InputError(
+            "logits or penalty hold NaN or infinity. Only a rival's logit may be minus infinity."
+        )
+    return gap, rate
+
+
+def _first_crossing(gap: Tensor, rate: Tensor) -> Tensor:
+    return torch.where(rate > 0, gap / rate, math.inf).amin(dim=1)
+
+
+def _check_setting(name: str, value: float) -> None:
+    if not 0 <= value < math.inf:
+        raise InputError(f"{name} must be a finite number, 0 or more, not {value}.")
