@@ -1,0 +1,101 @@
+"""The report's figures. Each is a Matplotlib Figure of its own, so no global state or screen is needed."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, FuncFormatter, NullFormatter, PercentFormatter
+from torch import Tensor
+
+from extractlab.analysis.comparison import Comparison, Option
+from extractlab.analysis.wording import DEFENSE_NAMES
+from extractlab.cryptanalysis.result import StageCost
+
+# From the Okabe-Ito palette, which stays distinct for colour-blind readers.
+COLOURS = {"ads": "#d55e00", "ads-c": "#0072b2"}
+INK, MUTED, GRID = "#1c2430", "#66707e", "#e6e9ee"
+
+
+def tradeoff_figure(comparison: Comparison) -> Figure:
+    """Student against served accuracy, one panel for each attacker."""
+    undefended = comparison.undefended
+    figure = Figure(figsize=(9.6, 4.3), layout="constrained")
+    panels = figure.subplots(1, len(undefended.outcomes), sharex=True, sharey=True, squeeze=False)[0]
+    served = undefended.served.served_accuracy
+    left = min(option.served.served_accuracy for option in comparison.options) - 0.05
+    for axes, (attack, start) in zip(panels, undefended.outcomes.items(), strict=True):
+        even = np.array([left, served])
+        axes.plot(even, even + start.accuracy - served, "--", color=MUTED, linewidth=1, label="Break-even")
+        for defense in COLOURS:
+            _plot_settings(axes, [undefended, *comparison.settings_of(defense)], attack)
+        axes.plot(served, start.accuracy, "o", color=INK, fillstyle="none", markersize=11, label="No defense")
+        axes.set_title(
+            f"{attack.capitalize()} student", loc="left", fontweight="bold", fontsize=11, color=INK
+        )
+        axes.set_xlabel("Accuracy served to honest clients")
+        axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        _style(axes)
+    panels[0].set_ylabel("Accuracy of the attacker's student")
+    figure.legend(*panels[0].get_legend_handles_labels(), frameon=False, loc="outside lower center", ncols=4)
+    return figure
+
+
+def flip_figure(thresholds: Tensor, strengths: Sequence[float]) -> Figure:
+    """The share of rows whose label plain ADS changes, against strength, with the tested strengths marked."""
+    ordered = np.sort(thresholds.numpy())
+    grid = np.geomspace(min(strengths) / 30, max(strengths) * 3, 400)
+
+    def flipped(at: Sequence[float] | np.ndarray) -> np.ndarray:
+        return np.searchsorted(ordered, at, side="right") / len(ordered)
+
+    figure = Figure(figsize=(9.6, 3.2), layout="constrained")
+    axes = figure.subplots()
+    axes.semilogx(grid, flipped(grid), color=COLOURS["ads"], linewidth=2, label="ADS")
+    axes.plot(strengths, flipped(strengths), "o", color=INK, markersize=5, label="Tested strengths")
+    for strength, share in zip(strengths, flipped(strengths), strict=True):
+        axes.annotate(f"{strength:g}", (strength, share), (-5, 6), textcoords="offset points", ha="right")
+    axes.set(xlabel="Strength", ylabel="Labels changed", ylim=(-0.03, 1.05))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    figure.legend(frameon=False, loc="outside lower center", ncols=2)
+    _style(axes)
+    return figure
+
+
+def stage_figure(stages: Sequence[StageCost]) -> Figure:
+    """The queries and the time of each stage of the extraction."""
+    figure = Figure(figsize=(9.6, 1.1 + 0.36 * len(stages)), layout="constrained")
+    by_queries, by_time = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
+    names = [stage.name for stage in stages]
+    for axes, title, values, pattern, colour in (
+        (by_queries, "Queries", [stage.queries for stage in stages], "{:,.0f}", COLOURS["ads-c"]),
+        (by_time, "Seconds", [stage.seconds for stage in stages], "{:.1f}", MUTED),
+    ):
+        axes.bar_label(axes.barh(names, values, height=0.6, color=colour), fmt=pattern, padding=4)
+        axes.set(xlabel=title, xlim=(0, 1.2 * max([*values, 1])))
+        _style(axes)
+        axes.grid(visible=False, axis="y")
+    by_queries.xaxis.set_major_formatter(EngFormatter(sep=""))
+    by_queries.invert_yaxis()
+    return figure
+
+
+def _plot_settings(axes: Axes, options: Sequence[Option], attack: str) -> None:
+    """A line from no defense through rising strengths, with each point's range over seeds."""
+    defense = options[-1].defense
+    outcomes = [option.outcomes[attack] for option in options]
+    x = [option.served.served_accuracy for option in options]
+    y = [outcome.accuracy for outcome in outcomes]
+    axes.plot(x, y, "o-", color=COLOURS[defense], markersize=5, label=DEFENSE_NAMES[defense])
+    axes.vlines(x, [each.lowest for each in outcomes], [each.highest for each in outcomes], COLOURS[defense])
+
+
+def _style(axes: Axes) -> None:
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.spines[["left", "bottom"]].set_color(MUTED)
+    axes.tick_params(which="both", color=MUTED, labelcolor=INK)
+    axes.grid(color=GRID)
+    axes.set_axisbelow(True)

@@ -1,0 +1,32 @@
+"""Everything that an audit has measured, as the verdict and the report need it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor
+
+from extractlab.analysis.comparison import Comparison, compare
+from extractlab.analysis.copy_record import CopyRecord
+from extractlab.analysis.results import CRYPTANALYTIC, Row
+from extractlab.data.splits import Splits
+from extractlab.defenses.penalty import Calibration
+from extractlab.models.victim import Victim
+
+
+@dataclass(frozen=True)
+class Findings:
+    victim: Victim
+    splits: Splits
+    seed: int
+    calibration: Calibration
+    flip_thresholds: Tensor  # (n,), of the evaluation rows
+    rows: tuple[Row, ...]
+    copy: CopyRecord
+
+    @cached_property
+    def comparison(self) -> Comparison:
+        return compare(self.rows, len(self.splits.evaluation))
+
+    @property
+    def extraction(self) -> Row:
+        return next(row for row in self.rows if row.attack == CRYPTANALYTIC)

@@ -1,0 +1,59 @@
+"""report.html: one page that needs no other file and no network."""
+
+import base64
+import io
+from importlib.metadata import version
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from matplotlib.figure import Figure
+
+from extractlab.analysis.comparison import LABELS_ONLY, MAX_ACCURACY_COST
+from extractlab.analysis.figures import flip_figure, stage_figure, tradeoff_figure
+from extractlab.analysis.findings import Findings
+from extractlab.analysis.scoring import CONFIDENT
+from extractlab.analysis.verdict import Verdict
+from extractlab.analysis.wording import option_name, percent, points
+from extractlab.defenses.composition import DEFAULT_FLOOR
+from extractlab.models.mlp import STUDENT_HIDDEN
+from extractlab.storage import write_atomic
+
+REPORT_FORMAT = 1
+
+
+def write_report(findings: Findings, verdict: Verdict, path: Path) -> None:
+    environment = Environment(
+        loader=PackageLoader("extractlab.analysis"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        percent=percent, points=points, option_name=option_name, thousands="{:,}".format
+    )
+    comparison = findings.comparison
+    strengths = [option.strength for option in comparison.settings_of("ads-c")]
+    page = environment.get_template("report.html").render(
+        findings=findings,
+        verdict=verdict,
+        comparison=comparison,
+        tradeoff_figure=_data_uri(tradeoff_figure(comparison)),
+        flip_figure=_data_uri(flip_figure(findings.flip_thresholds, strengths)),
+        stage_figure=_data_uri(stage_figure(findings.copy.stages)),
+        labels_only=LABELS_ONLY,
+        max_accuracy_cost=MAX_ACCURACY_COST,
+        confident=CONFIDENT,
+        floor=DEFAULT_FLOOR,
+        student_hidden=STUDENT_HIDDEN,
+        version=version("extractlab"),
+        format_version=REPORT_FORMAT,
+    )
+    # A file name that is not valid text must not cost the user the whole report.
+    write_atomic(path, page.encode(errors="replace"))
+
+
+def _data_uri(figure: Figure) -> str:
+    svg = io.BytesIO()
+    figure.savefig(svg, format="svg", metadata={"Date": None})
+    return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"

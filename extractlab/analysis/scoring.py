@@ -1,0 +1,91 @@
+"""Scores copies against the victim, and served answers against the truth."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from extractlab.defenses.defense import Served
+from extractlab.models.mlp import feature_scales
+from extractlab.models.victim import Victim
+from extractlab.seeds import generator
+
+RANDOM_ROWS = 100_000
+CONFIDENT = 0.9  # a common threshold at which clients act on an answer
+CALIBRATION_BINS = 15  # the usual choice, from Guo et al. 2017
+_BATCH_ROWS = 5_000
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """How often a copy gives the victim's label, beside what always giving its commonest label scores."""
+
+    rate: float
+    majority_share: float
+    rows: int
+
+
+@dataclass(frozen=True)
+class ServedQuality:
+    """What honest clients get."""
+
+    accuracy: float
+    kl: float  # mean KL(clean ‖ served), in nats
+    calibration_error: float
+    low_confidence_share: float
+
+
+def share(mask: Tensor) -> float:
+    """The fraction of `mask`, (n,) bool, that is true."""
+    return int(mask.sum()) / len(mask)
+
+
+@torch.no_grad()
+def predict(network: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """(n, d) -> (n,) labels."""
+    return network(x).argmax(dim=1)
+
+
+def agreement(copy_labels: Tensor, victim_labels: Tensor) -> Agreement:
+    rows = len(victim_labels)
+    return Agreement(share(copy_labels == victim_labels), int(victim_labels.bincount().max()) / rows, rows)
+
+
+def random_agreement(
+    copy: Callable[[Tensor], Tensor],
+    victim: Victim,
+    examples: Tensor | None,
+    seed: int,
+    rows: int = RANDOM_ROWS,
+) -> Agreement:
+    """Agreement on Gaussian inputs with each feature's mean and spread in `examples`, or N(0, 1)."""
+    centre, scale = (0.0, 1.0) if examples is None else (examples.mean(dim=0), feature_scales(examples))
+    source = generator(seed, "scoring")
+    copy_labels, victim_labels = [], []
+    for start in range(0, rows, _BATCH_ROWS):
+        shape = (min(_BATCH_ROWS, rows - start), victim.input_dim)
+        x = centre + scale * torch.randn(shape, generator=source, dtype=torch.float64)
+        copy_labels.append(predict(copy, x))
+        victim_labels.append(predict(victim.logits, x))
+    return agreement(torch.cat(copy_labels), torch.cat(victim_labels))
+
+
+def served_quality(served: Served, victim_logits: Tensor, y: Tensor) -> ServedQuality:
+    """Compare the answers to n rows with the victim's clean logits, (n, K), and the true labels, (n,)."""
+    clean = victim_logits.log_softmax(dim=1)
+    kl = (clean.exp() * (clean - served.log_probabilities)).sum(dim=1).mean()
+    confidence = served.probabilities.amax(dim=1)
+    correct = served.probabilities.argmax(dim=1) == y
+    return ServedQuality(
+        accuracy=share(correct),
+        kl=max(0.0, float(kl)),  # rounding can leave it a hair below zero
+        calibration_error=calibration_error(confidence, correct),
+        low_confidence_share=share(confidence < CONFIDENT),
+    )
+
+
+def calibration_error(confidence: Tensor, correct: Tensor) -> float:
+    """Expected calibration error over bins of equal width: (n,), (n,) bool -> a fraction."""
+    bins = (confidence * CALIBRATION_BINS).long().clamp(max=CALIBRATION_BINS - 1)
+    return float(bins.bincount(weights=confidence - correct.double()).abs().sum()) / len(confidence)

@@ -1,0 +1,185 @@
+"""Turns an audit's numbers into plain words, claiming no more than was measured."""
+
+from dataclasses import dataclass
+
+from extractlab.analysis.comparison import LABELS_ONLY, Comparison, Option, Outcome
+from extractlab.analysis.findings import Findings
+from extractlab.analysis.scoring import CONFIDENT, Agreement, agreement
+from extractlab.analysis.wording import agreement_phrase, describe_copy, option_name, percent, points
+
+# Below this many evaluation rows, one row is worth more than half a point of accuracy.
+FEW_ROWS = 200
+# A model that gets right less than this share of what the commonest label gets wrong was probably misread.
+MIN_SKILL = 0.25
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Each part is a few short paragraphs."""
+
+    headline: str
+    warnings: tuple[str, ...]  # reasons to doubt everything below
+    obtains: tuple[str, ...]
+    stops: tuple[str, ...]
+    does_not_stop: tuple[str, ...]
+    next_steps: tuple[str, ...]
+
+    @property
+    def in_brief(self) -> tuple[str, ...]:
+        """For a terminal. The drop of the soft student never appears without the attacker's best response."""
+        return (self.obtains[0], f"{self.stops[0]} {self.does_not_stop[0]}", " ".join(self.next_steps))
+
+    @property
+    def sections(self) -> dict[str, tuple[str, ...]]:
+        return {
+            "What an attacker obtains": self.obtains,
+            "What the defense stops": self.stops,
+            "What it does not stop": self.does_not_stop,
+            "What to do next": self.next_steps,
+        }
+
+
+def judge(findings: Findings) -> Verdict:
+    comparison = findings.comparison
+    strongest = comparison.settings_of("ads-c")[-1]
+    return Verdict(
+        headline=_headline(findings),
+        warnings=_warnings(findings),
+        obtains=(describe_copy(findings.copy), _describe_student(comparison)),
+        stops=(_effect_on_soft_student(comparison, strongest), _harm(comparison, strongest)),
+        does_not_stop=(_best_response(comparison, strongest), _effect_on_extraction(findings)),
+        next_steps=(_recommendation(comparison), _budget_advice(findings)),
+    )
+
+
+def _closest_student(findings: Findings) -> Outcome:
+    return max(findings.comparison.undefended.outcomes.values(), key=lambda outcome: outcome.agreement)
+
+
+def _extraction_is_best(findings: Findings) -> bool:
+    student, extraction = _closest_student(findings), findings.extraction
+    return extraction.status == "exact" or extraction.agreement > max(
+        student.agreement, extraction.majority_share
+    )
+
+
+def _headline(findings: Findings) -> str:
+    student, extraction = _closest_student(findings), findings.extraction
+    if extraction.status == "exact":
+        return (
+            f"This model can be copied exactly from its labels alone, with {extraction.queries:,} queries. "
+            "ADS-C does not prevent it."
+        )
+    if _extraction_is_best(findings):
+        queries, rate = f"{extraction.queries:,} label-only queries", extraction.agreement
+    else:
+        queries, rate = f"{student.rows[0].queries:,} queries", student.agreement
+    if rate <= extraction.majority_share:
+        return "No attack tried here beat always giving the most common label. A better attack may."
+    return (
+        f"{queries} give a copy that agrees with this model on {percent(rate)} of held-out rows "
+        f"(most common label: {percent(extraction.majority_share)})."
+    )
+
+
+def _warnings(findings: Findings) -> tuple[str, ...]:
+    y, accuracy = findings.splits.evaluation.y, findings.extraction.victim_accuracy
+    chance = agreement(y, y).majority_share
+    warnings = []
+    if accuracy - chance < MIN_SKILL * (1 - chance):
+        warnings.append(
+            f"The model is {percent(accuracy)} accurate on this data, and always giving the commonest class "
+            f"scores {percent(chance)}. Check its activation, the scaling of the data and the order of the "
+            "labels before you rely on anything here."
+        )
+    if len(y) < FEW_ROWS:
+        warnings.append(
+            f"Only {len(y)} rows were held out, so one row moves an accuracy by {points(1 / len(y))}."
+        )
+    return tuple(warnings)
+
+
+def _describe_student(comparison: Comparison) -> str:
+    student, row = comparison.undefended.best, comparison.undefended.served
+    score = Agreement(student.agreement, row.majority_share, comparison.evaluation_rows)
+    return (
+        f"With {row.queries:,} unlabelled rows like yours and one query for each, the best student is "
+        f"{percent(student.accuracy)} accurate, against the model's {percent(row.victim_accuracy)}. "
+        f"It agrees with the model on {agreement_phrase(score, 'held-out rows')}."
+    )
+
+
+def _effect_on_soft_student(comparison: Comparison, option: Option) -> str:
+    before, after = comparison.undefended.outcomes["soft"], option.outcomes["soft"]
+    change = f"from {percent(before.accuracy)} to {percent(after.accuracy)} accuracy"
+    if before.accuracy - after.accuracy <= comparison.noise(before, after):
+        return (
+            f"ADS-C stops nothing measurable. At strength {option.strength:g}, a student trained on the "
+            f"served probabilities goes {change}: no drop beyond the spread over seeds."
+        )
+    return (
+        f"ADS-C hurts only an attacker who trains on the probabilities as served: at strength "
+        f"{option.strength:g}, that student falls {change}."
+    )
+
+
+def _harm(comparison: Comparison, option: Option) -> str:
+    clean, served = comparison.undefended.served, option.served
+    return (
+        f"It changed {served.labels_changed or 'no'} labels, but clients who read probabilities pay: "
+        f"{percent(served.low_confidence_share)} of answers fall below {CONFIDENT} confidence "
+        f"({percent(clean.low_confidence_share)} undefended), calibration error goes from "
+        f"{clean.calibration_error:.3f} to {served.calibration_error:.3f}, "
+        f"and served KL is {served.served_kl:.2f}."
+    )
+
+
+def _best_response(comparison: Comparison, option: Option) -> str:
+    undefended, hard = comparison.undefended.best, option.outcomes["hard"]
+    lead = "An attacker who ignores the probabilities and trains on the labels"
+    if option.best.accuracy > hard.accuracy:
+        return (
+            f"{lead} reaches {percent(hard.accuracy)}. Training on the probabilities still does better, "
+            f"with {percent(option.best.accuracy)}. Undefended, the best is {percent(undefended.accuracy)}."
+        )
+    return (
+        f"{lead} still reaches {percent(hard.accuracy)} under {option_name(option)}. "
+        f"Undefended, the best student reaches {percent(undefended.accuracy)}."
+    )
+
+
+def _effect_on_extraction(findings: Findings) -> str:
+    text = "ADS-C never changes a label, so label-only extraction runs against it exactly as it did here."
+    if findings.copy.status == "exact":
+        return text
+    return f"{text} That this copy is not exact does not make the model safe: more queries may finish it."
+
+
+def _recommendation(comparison: Comparison) -> str:
+    option, undefended = comparison.recommended(), comparison.undefended.best
+    if option is None:
+        return (
+            "Nothing tested here helps against the best student at a cost worth paying, so do not rely on "
+            "ADS or ADS-C. If your clients can do without probabilities, labels only gives away least."
+        )
+    effect = f"the best student falls from {percent(undefended.accuracy)} to {percent(option.best.accuracy)}"
+    if option.defense == LABELS_ONLY:
+        return f"Serve labels only: {effect}. No setting that keeps probabilities does as well."
+    served = option.served
+    return (
+        f"Serve {option_name(option)}: {effect}. Honest clients lose {points(option.accuracy_cost)} of "
+        f"accuracy, with served KL {served.served_kl:.2f}, calibration error {served.calibration_error:.3f} "
+        f"and {percent(served.low_confidence_share)} of answers below {CONFIDENT} confidence. If they need "
+        f"no probabilities, labels only holds the student to {percent(comparison.labels_only.best.accuracy)}."
+    )
+
+
+def _budget_advice(findings: Findings) -> str:
+    student_queries = findings.comparison.undefended.served.queries
+    bound = "A better attack may need fewer, above all where probabilities are served."
+    if _extraction_is_best(findings):
+        return (
+            f"Give clients a query budget far below the {findings.copy.queries:,} that extraction used. "
+            f"{bound} A budget of {student_queries:,} or more does not stop the student."
+        )
+    return f"Give clients a query budget. The student used only {student_queries:,} queries. {bound}"

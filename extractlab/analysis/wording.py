@@ -1,0 +1,52 @@
+"""Numbers and names as the verdict, the report and the terminal show them."""
+
+from extractlab.analysis.comparison import LABELS_ONLY, Option
+from extractlab.analysis.copy_record import CopyRecord
+from extractlab.analysis.scoring import Agreement
+
+DEFENSE_NAMES = {"none": "No defense", LABELS_ONLY: "Labels only", "ads": "ADS", "ads-c": "ADS-C"}
+
+
+def percent(fraction: float) -> str:
+    """One decimal, or as many as it takes not to show 100% or 0% for what is neither."""
+    if fraction in (0, 1):
+        return f"{fraction:.0%}"
+    decimals = 1
+    while round(100 * fraction, decimals) in (0, 100) and decimals < 6:
+        decimals += 1
+    return f"{fraction:.{decimals}%}"
+
+
+def points(difference: float) -> str:
+    return f"{100 * difference:.1f} points"
+
+
+def option_name(option: Option) -> str:
+    name = DEFENSE_NAMES[option.defense]
+    return f"{name} at strength {option.strength:g}" if option.strength else name
+
+
+def agreement_phrase(score: Agreement, inputs: str) -> str:
+    """An agreement never stands without the score of a copy that always gives the same label."""
+    return (
+        f"{percent(score.rate)} of {score.rows:,} {inputs} "
+        f"(most common label: {percent(score.majority_share)})"
+    )
+
+
+def describe_copy(copy: CopyRecord) -> str:
+    """What a label-only extraction obtained, and why it is not exact if it is not."""
+    scores = agreement_phrase(copy.random_inputs, "random inputs")
+    if copy.held_out:
+        scores = f"{agreement_phrase(copy.held_out, 'held-out rows')} and {scores}"
+    outcome = {
+        "exact": "made an exact copy with",
+        "approximate": "made an approximate copy with",
+        "failed": "failed after",
+    }[copy.status]
+    reason = "" if copy.status == "exact" else f" Reason: {copy.reason.rstrip('.')}."
+    subject = "What it had by then" if copy.status == "failed" else "The copy"
+    return (
+        f"Label-only extraction {outcome} {copy.queries:,} queries. "
+        f"{subject} agrees with the model on {scores}.{reason}"
+    )

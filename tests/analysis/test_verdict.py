@@ -1,0 +1,133 @@
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+from extractlab.analysis.copy_record import CopyRecord
+from extractlab.analysis.findings import Findings
+from extractlab.analysis.report import write_report
+from extractlab.analysis.results import Row
+from extractlab.analysis.scoring import Agreement
+from extractlab.analysis.verdict import judge
+from extractlab.cryptanalysis.result import StageCost
+from extractlab.data.dataset import Dataset
+from extractlab.data.splits import split
+from extractlab.defenses.penalty import Calibration, Penalty
+from extractlab.models.mlp import mlp
+from extractlab.models.victim import Victim
+
+NETWORK = mlp((1, 10))
+ROW = Row("soft", "none", 0.0, 0, 1500, 0.95, 0.95, 0, 0, 0.1, 0.5, 0.2, 0.0, 0.01, 0.05, 0, "", 1.0)
+
+
+def setting(defense, strength, *, soft, hard, served=0.95, spread=0.0):
+    """Three seeds of each attacker, `spread` apart from the lowest to the highest."""
+    common = replace(ROW, defense=defense, strength=strength, served_accuracy=served, served_kl=strength)
+    return [
+        replace(common, attack=attack, seed=seed, student_accuracy=score, agreement=score)
+        for attack, mean in (("soft", soft), ("hard", hard))
+        for seed, score in enumerate((mean - spread / 2, mean, mean + spread / 2))
+    ]
+
+
+def findings(rows, status="exact", rate=1.0, name="model.pt", accuracy=0.95):
+    on_random, on_rows = Agreement(rate, 0.2, 100_000), Agreement(rate, 0.1, 500)
+    stages = (StageCost("duals", 2_000_000, 9.0),)
+    copy = CopyRecord(
+        status, "the budget ran out", 2_000_000, 2_000_000, rate, on_random, on_rows, (), 0, "", stages
+    )
+    extraction = replace(
+        ROW,
+        attack="cryptanalytic",
+        queries=2_000_000,
+        agreement=rate,
+        status=status,
+        victim_accuracy=accuracy,
+    )
+    splits = split(Dataset(torch.zeros(2000, 1), torch.arange(2000) % 10, name), 0)
+    calibration = Calibration(Penalty(NETWORK, NETWORK, 1e-5), 1e-9)
+    return Findings(Victim(NETWORK, name), splits, 0, calibration, torch.ones(500), (*rows, extraction), copy)
+
+
+UNDEFENDED = setting("none", 0, soft=0.94, hard=0.94)
+USUAL = [
+    *UNDEFENDED,
+    *setting("ads", 9, soft=0.1, hard=0.1, served=0.3),
+    *setting("ads-c", 9, soft=0.6, hard=0.94),
+]
+
+
+def test_a_drop_of_the_soft_student_alone_is_not_called_protection():
+    verdict = judge(findings(USUAL))
+    assert "from 94.0% to 60.0%" in verdict.in_brief[1]
+    assert "still reaches 94.0%" in verdict.in_brief[1]
+    assert verdict.next_steps[0].startswith("Nothing tested here helps")
+
+
+def test_ruining_the_model_is_never_recommended():
+    comparison = findings(USUAL).comparison
+    assert comparison.gain(comparison.settings_of("ads")[0]) > 0.1
+    assert comparison.recommended() is None
+
+
+def test_among_ties_the_least_harmful_setting_is_recommended():
+    rows = [
+        *setting("none", 0, soft=0.94, hard=0.8),
+        *setting("ads-c", 1, soft=0.9, hard=0.8),
+        *setting("ads-c", 3, soft=0.81, hard=0.8, spread=0.02),
+        *setting("ads-c", 9, soft=0.6, hard=0.8),
+    ]
+    assert judge(findings(rows)).next_steps[0].startswith("Serve ADS-C at strength 3:")
+
+
+def test_labels_only_is_recommended_when_no_setting_matches_it():
+    rows = [*setting("none", 0, soft=0.94, hard=0.8), *setting("ads-c", 1, soft=0.9, hard=0.8)]
+    verdict = judge(findings(rows))
+    assert verdict.next_steps[0].startswith("Serve labels only")
+    assert "still does better, with 90.0%" in verdict.does_not_stop[0]
+
+
+def test_a_difference_within_the_spread_over_seeds_is_a_tie():
+    rows = [
+        *setting("none", 0, soft=0.94, hard=0.92, spread=0.03),
+        *setting("ads-c", 9, soft=0.92, hard=0.92),
+    ]
+    verdict = judge(findings(rows))
+    assert "nothing measurable" in verdict.stops[0]
+    assert verdict.next_steps[0].startswith("Nothing tested here helps")
+
+
+@pytest.mark.parametrize(
+    ("status", "rate", "headline"),
+    [
+        (
+            "approximate",
+            0.99999,
+            "2,000,000 label-only queries give a copy that agrees with this model on 99.999%",
+        ),
+        ("failed", 0.1, "1,500 queries give a copy that agrees with this model on 94.0%"),
+    ],
+)
+def test_an_inexact_extraction_is_neither_exact_nor_safe(status, rate, headline):
+    verdict = judge(findings(USUAL, status, rate))
+    assert verdict.headline.startswith(headline)
+    assert "most common label: 10.0%" in verdict.headline
+    assert status in verdict.obtains[0]
+    assert "the budget ran out" in verdict.obtains[0]
+    assert "does not make the model safe" in verdict.does_not_stop[1]
+
+
+def test_a_model_near_chance_gets_a_warning():
+    assert judge(findings(USUAL)).warnings == ()
+    assert "Check its activation" in judge(findings(USUAL, accuracy=0.15)).warnings[0]
+
+
+def test_the_report_needs_no_other_file_and_keeps_names_as_text(tmp_path):
+    audit = findings(USUAL, name="<script>alert(1)</script>")
+    write_report(audit, judge(audit), tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert "<script" not in page
+    assert "&lt;script&gt;alert(1)" in page
+    assert re.findall(r'(?:src|href)="(\w+):', page) == ["data"] * 4
+    assert page.index(judge(audit).headline) < page.index("<img")
