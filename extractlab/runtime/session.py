@@ -96,7 +96,7 @@ def _keep_auth_token() -> None:
 
     The variable stays set: Ray holds its token until this process ends, and a later Ray must match it.
     """
-    from ray._raylet import AuthenticationTokenLoader
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     loader = AuthenticationTokenLoader.instance()
     known = loader.has_token(ignore_auth_mode=True)

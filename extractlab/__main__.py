@@ -1,0 +1,5 @@
+"""`python -m extractlab`."""
+
+from extractlab.cli import main
+
+main()

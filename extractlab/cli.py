@@ -1,0 +1,99 @@
+"""The command line. Commands import their workflow when they run, so that --help answers at once."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from extractlab.errors import InputError, RunError
+from extractlab.progress import Progress
+from extractlab.runtime.environment import exit_on_signal, signal_handler
+
+app = typer.Typer(
+    help="Measure how cheaply a classifier can be copied through its API, and what a defense buys.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+MODEL_HELP = "The state dict of an MLP: .safetensors or .pt."
+Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The same seed gives the same results.")]
+Workers = Annotated[
+    int, typer.Option(min=0, help="Ray actors for the extraction; 0 runs it in this process.")
+]
+Out = Annotated[
+    Path | None, typer.Option(help="The output folder. Give it again to resume.", show_default="under runs/")
+]
+
+
+@app.command()
+def audit(
+    model: Annotated[Path | None, typer.Option(help=MODEL_HELP, show_default="a demo network")] = None,
+    data: Annotated[
+        Path | None, typer.Option(help="An .npz with rows x and labels y.", show_default="digits")
+    ] = None,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="One strength, two seeds, a smaller budget.")
+    ] = False,
+    seed: Seed = 0,
+    max_queries: Annotated[
+        int | None, typer.Option(min=1, help="The extraction's budget.", show_default="10M; 3M with --quick")
+    ] = None,
+    workers: Workers = 2,
+    out: Out = None,
+) -> None:
+    """Attack a model with and without ADS-C, and write a report."""
+    with Progress() as progress:
+        progress.update("Loading PyTorch")
+        from extractlab.workflows.audit import QUICK, STANDARD, audit_files
+        from extractlab.workflows.copying import CopySettings
+
+        settings = CopySettings(seed, max_queries, workers)
+        result = audit_files(model, data, out, QUICK if quick else STANDARD, settings, progress)
+    console, verdict = Console(), result.verdict
+    console.print(Text(f"\n{verdict.headline}", "bold"))
+    for warning in verdict.warnings:
+        console.print(Text(f"\nWarning: {warning}", "yellow"))
+    for paragraph in verdict.in_brief:
+        console.print(Text(f"\n{paragraph}"))
+    typer.echo(f"\nReport:  {result.report_path}\nResults: {result.results_path}")
+
+
+@app.command()
+def extract(
+    model: Annotated[Path, typer.Option(help=MODEL_HELP)],
+    data: Annotated[
+        Path | None,
+        typer.Option(help="An .npz with rows x, which set the scale of the search and score the copy."),
+    ] = None,
+    seed: Seed = 0,
+    max_queries: Annotated[
+        int | None, typer.Option(min=1, help="The query budget.", show_default="none")
+    ] = None,
+    workers: Workers = 0,
+    out: Out = None,
+) -> None:
+    """Copy a model from its labels alone."""
+    with Progress() as progress:
+        progress.update("Loading PyTorch")
+        from extractlab.analysis.wording import describe_copy
+        from extractlab.workflows.copying import CopySettings
+        from extractlab.workflows.extract_command import extract_from_files
+
+        copy = extract_from_files(model, data, out, CopySettings(seed, max_queries, workers), progress)
+    Console().print(Text(f"\n{describe_copy(copy.record)}"))
+    typer.echo(f"\nCopy:   {copy.model_path}\nResult: {copy.record_path}")
+
+
+def main() -> None:
+    """Run a command. An expected error is one message and an exit status, with no traceback."""
+    try:
+        with signal_handler(signal.SIGTERM, exit_on_signal):
+            app()
+    except (InputError, RunError, OSError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        sys.exit(2 if isinstance(error, InputError) else 1)

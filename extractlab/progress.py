@@ -1,0 +1,45 @@
+"""Shows what a long command is doing: a live line on a terminal, and occasional lines in a log."""
+
+import time
+from types import TracebackType
+from typing import Self
+
+from rich.console import Console
+from rich.text import Text
+
+LOG_INTERVAL_SECONDS = 10
+
+
+class Progress:
+    """Writes to standard error, which leaves standard output to the result."""
+
+    def __init__(self, console: Console | None = None) -> None:
+        self._console = console or Console(stderr=True)
+        self._status = self._console.status("")
+        self._started = self._last_line = time.monotonic()
+
+    def __enter__(self) -> Self:
+        self._status.start()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._status.stop()
+
+    def step(self, text: str) -> None:
+        """Announce the next step, on a line that stays."""
+        self._print(text)
+        self._status.update("")
+
+    def update(self, text: str) -> None:
+        """Say how far the current step has come."""
+        if self._console.is_interactive:
+            self._status.update(Text(text))
+        elif time.monotonic() - self._last_line >= LOG_INTERVAL_SECONDS:
+            self._print(f"  {text}")
+
+    def _print(self, text: str) -> None:
+        self._last_line = time.monotonic()
+        minutes, seconds = divmod(round(self._last_line - self._started), 60)
+        self._console.print(Text.assemble((f"{minutes}:{seconds:02} ", "dim"), text), soft_wrap=True)

@@ -1,0 +1,37 @@
+"""How results appear in MLflow."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from extractlab.analysis.copy_record import CopyRecord
+from extractlab.analysis.results import Row
+from extractlab.tracking.runs import Entry
+
+_ROW_SETTINGS = ("attack", "defense", "strength", "seed")
+
+
+def row_entry(row: Row, artifacts: Sequence[Path] = ()) -> Entry:
+    """A row of results.csv: its settings as parameters, and its other numbers as metrics of the same name."""
+    fields = asdict(row)
+    params = {name: fields.pop(name) for name in _ROW_SETTINGS}
+    metrics = {name: value for name, value in fields.items() if not isinstance(value, str)}
+    return Entry(params=params, metrics=metrics, artifacts=artifacts)
+
+
+def copy_entry(record: CopyRecord, artifacts: Sequence[Path]) -> Entry:
+    """The budget is a tag, because it may grow when a run is resumed and a parameter cannot change."""
+    metrics = {
+        "queries": record.queries,
+        "seconds": record.seconds,
+        "random_agreement": record.random_inputs.rate,
+        "random_majority_share": record.random_inputs.majority_share,
+    }
+    if record.held_out:
+        metrics |= {"agreement": record.held_out.rate, "majority_share": record.held_out.majority_share}
+    for stage in record.stages:
+        name = re.sub(r"\W+", "_", stage.name)
+        metrics |= {f"queries.{name}": stage.queries, f"seconds.{name}": stage.seconds}
+    tags = {"extractlab.status": record.status, "extractlab.max_queries": record.max_queries}
+    return Entry(metrics=metrics, tags=tags, artifacts=artifacts)

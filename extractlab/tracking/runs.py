@@ -1,0 +1,159 @@
+"""Records a command in MLflow: a parent run, and one finished child for each trial.
+
+Only the driver writes, and a child is created once its result exists, so no worker can leave one running.
+MLflow is imported late, after its telemetry has been switched off.
+"""
+
+import logging
+import os
+import platform
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from extractlab.errors import RunError
+from extractlab.runtime import temporary_environment
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Run
+
+EXPERIMENT = "extractlab"
+DEFAULT_URI = "sqlite:///mlflow.db"
+KIND_TAG, FOLDER_TAG, PARENT_TAG = "extractlab.kind", "extractlab.folder_id", "mlflow.parentRunId"
+_QUIET = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+}
+_PACKAGES = ("extractlab", "torch", "numpy", "ray", "mlflow")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What to record in one run."""
+
+    params: Mapping[str, object] = field(default_factory=dict)
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    tags: Mapping[str, object] = field(default_factory=dict)
+    artifacts: Sequence[Path] = ()
+
+    def __or__(self, other: "Entry") -> "Entry":
+        return Entry(
+            {**self.params, **other.params},
+            {**self.metrics, **other.metrics},
+            {**self.tags, **other.tags},
+            (*self.artifacts, *other.artifacts),
+        )
+
+
+class TrackedRun:
+    """The parent run of one output folder. Resuming the folder continues it."""
+
+    def __init__(self, client: "MlflowClient", experiment_id: str, run_id: str) -> None:
+        self._client, self._experiment_id, self.run_id = client, experiment_id, run_id
+        self._earlier = {
+            child.info.run_name: child
+            for child in _search(client, experiment_id, PARENT_TAG, run_id)
+            if child.info.status == "FINISHED" and child.data.tags.get(KIND_TAG) == "trial"
+        }
+
+    def log(self, entry: Entry) -> None:
+        _write(self._client, self.run_id, entry)
+
+    def log_trial(self, name: str, entry: Entry) -> None:
+        """Record a trial. If an earlier attempt recorded it with other results, this supersedes that run."""
+        if earlier := self._earlier.pop(name, None):
+            same_tags = all(earlier.data.tags.get(key) == str(value) for key, value in entry.tags.items())
+            if same_tags and earlier.data.metrics == entry.metrics:
+                return
+            self._retire(earlier.info.run_id, "FINISHED")
+        tags = {PARENT_TAG: self.run_id, KIND_TAG: "trial", **_versions()}
+        run_id = self._client.create_run(self._experiment_id, tags=tags, run_name=name).info.run_id
+        _write(self._client, run_id, entry)
+        self._client.set_terminated(run_id)
+
+    def close(self, status: str) -> None:
+        """End this run, and any child that was interrupted half written, now or in an earlier attempt."""
+        for child in list(_search(self._client, self._experiment_id, PARENT_TAG, self.run_id)):
+            if child.info.status == "RUNNING":
+                self._retire(child.info.run_id, "KILLED")
+        self._client.set_terminated(self.run_id, status)
+
+    def _retire(self, run_id: str, status: str) -> None:
+        self._client.set_tag(run_id, KIND_TAG, "superseded")
+        self._client.set_terminated(run_id, status)
+
+
+@contextmanager
+def tracked_run(kind: str, name: str, folder_id: str) -> Iterator[TrackedRun]:
+    """Open the run of the folder `folder_id`, and end it as finished, failed or killed."""
+    uri = os.environ.get("MLFLOW_TRACKING_URI") or DEFAULT_URI
+    with temporary_environment(_QUIET):
+        from mlflow.exceptions import MlflowException
+        from sqlalchemy.exc import SQLAlchemyError
+
+        logging.getLogger("mlflow").setLevel(logging.WARNING)
+        try:
+            run = _open(uri, kind, name, folder_id)
+            status = "KILLED"
+            try:
+                yield run
+                status = "FINISHED"
+            except Exception:
+                status = "FAILED"
+                raise
+            finally:
+                run.close(status)
+        except (MlflowException, SQLAlchemyError) as error:
+            raise RunError(f"MLflow could not record the run. Check MLFLOW_TRACKING_URI. {error}") from error
+
+
+def _open(uri: str, kind: str, name: str, folder_id: str) -> TrackedRun:
+    from mlflow import MlflowClient
+
+    client = MlflowClient(uri)
+    experiment = client.get_experiment_by_name(EXPERIMENT)
+    experiment_id = experiment.experiment_id if experiment else client.create_experiment(EXPERIMENT)
+    if earlier := next(_search(client, experiment_id, FOLDER_TAG, folder_id), None):
+        run = TrackedRun(client, experiment_id, earlier.info.run_id)
+        client.update_run(run.run_id, status="RUNNING")
+        return run
+    tags = {KIND_TAG: kind, FOLDER_TAG: folder_id, **_versions()}
+    return TrackedRun(
+        client, experiment_id, client.create_run(experiment_id, tags=tags, run_name=name).info.run_id
+    )
+
+
+def _search(client: "MlflowClient", experiment_id: str, tag: str, value: str) -> Iterator["Run"]:
+    token = None
+    while True:
+        page = client.search_runs([experiment_id], f"tags.`{tag}` = '{value}'", page_token=token)
+        yield from page
+        if not (token := page.token):
+            return
+
+
+def _write(client: "MlflowClient", run_id: str, entry: Entry) -> None:
+    from mlflow.entities import Metric, Param, RunTag
+
+    now = int(time.time() * 1000)
+    client.log_batch(
+        run_id,
+        metrics=[Metric(key, value, now, 0) for key, value in entry.metrics.items()],
+        params=[Param(key, str(value)) for key, value in entry.params.items()],
+        tags=[RunTag(key, str(value)) for key, value in entry.tags.items()],
+    )
+    for path in entry.artifacts:
+        client.log_artifact(run_id, str(path))
+
+
+@cache
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version(), **{package: version(package) for package in _PACKAGES}}
+    return {f"extractlab.version.{package}": number for package, number in versions.items()}

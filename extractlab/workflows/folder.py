@@ -1,0 +1,106 @@
+"""A command's output folder: it belongs to one run, which may be resumed, by one process at a time."""
+
+import hashlib
+import json
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from torch import Tensor
+
+from extractlab.errors import InputError
+from extractlab.models.victim import Victim
+from extractlab.storage import read_record, write_record
+
+RUN_FORMAT = 1
+DEFAULT_PARENT = Path("runs")
+
+Identity = dict[str, str | int | bool | None]
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+    id: str  # ties the folder to its MLflow run, wherever the folder is moved
+
+
+@dataclass(frozen=True)
+class _Manifest:
+    id: str
+    identity: Identity
+    max_queries: int | None
+
+
+def content_hash(tensors: Iterable[Tensor], extra: str = "") -> str:
+    """The same for the same numbers, whichever file they came from."""
+    digest = hashlib.sha256(extra.encode())
+    for tensor in tensors:
+        digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+        digest.update(tensor.detach().cpu().contiguous().numpy().data)
+    return digest.hexdigest()
+
+
+def victim_hash(victim: Victim) -> str:
+    return content_hash(victim.network.state_dict().values(), f"slope={victim.slope}")
+
+
+@contextmanager
+def run_folder(
+    out: Path | None, identity: Identity, max_queries: int | None, outputs: Sequence[str]
+) -> Iterator[RunFolder]:
+    """Claim `out`, or a folder under runs/ named after `identity`, for a run that will write `outputs`."""
+    if out is None:
+        digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+        out = DEFAULT_PARENT / f"{identity['command']}-{digest[:8]}"
+    lock = FileLock(out / ".lock")
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except Timeout as error:
+        raise InputError(
+            f"Another command is writing to {out}. Wait for it, or use another --out."
+        ) from error
+    except OSError as error:
+        raise InputError(f"Cannot use {out} as a folder: {error.strerror}. Use another --out.") from error
+    try:
+        yield RunFolder(out, _claim(out, identity, max_queries, outputs))
+    finally:
+        lock.release()
+
+
+def _claim(out: Path, identity: Identity, max_queries: int | None, outputs: Sequence[str]) -> str:
+    path = out / "run.json"
+    if path.exists():
+        earlier = read_record(path, RUN_FORMAT, _parse)
+        _check_resumable(out, earlier, identity, max_queries)
+        folder_id = earlier.id
+    elif taken := [name for name in outputs if (out / name).exists()]:
+        raise InputError(
+            f"{out} already holds {taken[0]}, which this run would overwrite. Use another --out."
+        )
+    else:
+        folder_id = uuid.uuid4().hex
+    write_record(path, RUN_FORMAT, asdict(_Manifest(folder_id, identity, max_queries)))
+    return folder_id
+
+
+def _parse(fields: dict[str, Any]) -> _Manifest:
+    return _Manifest(uuid.UUID(fields["id"]).hex, dict(fields["identity"]), fields["max_queries"])
+
+
+def _check_resumable(out: Path, earlier: _Manifest, identity: Identity, max_queries: int | None) -> None:
+    if differences := [key for key, value in identity.items() if earlier.identity.get(key) != value]:
+        raise InputError(
+            f"{out} holds a different run (it differs in: {', '.join(differences)}). Use another --out."
+        )
+    if max_queries is not None and (earlier.max_queries is None or max_queries < earlier.max_queries):
+        budget = (
+            "no query budget"
+            if earlier.max_queries is None
+            else f"a budget of {earlier.max_queries:,} queries"
+        )
+        raise InputError(f"{out} holds a run with {budget}, and a budget can only grow. Use another --out.")

@@ -1,0 +1,96 @@
+"""Small audits on real Ray and MLflow."""
+
+import shutil
+from collections import Counter
+from types import SimpleNamespace
+
+import pandas as pd
+import pytest
+from mlflow import MlflowClient
+from typer.testing import CliRunner
+
+from extractlab.cli import app
+
+
+@pytest.fixture(scope="module")
+def audited(ray_cluster, user_files, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("audit")
+    uri = f"sqlite:///{folder}/mlflow.db"
+
+    def run(out, *options):
+        files = ["--model", str(user_files.model), "--data", str(user_files.data)]
+        with pytest.MonkeyPatch.context() as patch:
+            patch.chdir(folder)
+            patch.setenv("MLFLOW_TRACKING_URI", uri)
+            result = CliRunner().invoke(
+                app, ["audit", "--quick", *files, "--out", out, *options], catch_exceptions=False
+            )
+        assert result.exit_code == 0
+        return result.stdout
+
+    printed = run("first")
+    table = pd.read_csv(folder / "first/results.csv", float_precision="round_trip")
+    return SimpleNamespace(folder=folder, run=run, printed=printed, table=table, client=MlflowClient(uri))
+
+
+def tracked(client):
+    return client.search_runs([client.get_experiment_by_name("extractlab").experiment_id])
+
+
+def test_the_results_cover_the_grid_and_the_extraction(audited):
+    assert Counter(zip(audited.table.attack, audited.table.defense, strict=True)) == {
+        **{(attack, defense): 2 for attack in ("soft", "hard") for defense in ("none", "ads", "ads-c")},
+        ("cryptanalytic", "none"): 1,
+    }
+    *students, extraction = audited.table.itertuples()
+    assert {student.queries for student in students} == {300}
+    assert extraction.random_agreement >= 0.9999
+
+
+def test_ads_c_changes_no_label_and_plain_ads_does(audited):
+    by_defense = audited.table.set_index("defense")
+    assert (by_defense.labels_changed["ads-c"] == 0).all()
+    assert (by_defense.served_accuracy["ads-c"] == by_defense.victim_accuracy["ads-c"]).all()
+    assert (by_defense.labels_changed["ads"] > 0).all()
+
+
+def test_the_verdict_is_printed_with_the_paths(audited):
+    words = " ".join(audited.printed.split())
+    assert f"{audited.table.queries.iloc[-1]:,} queries" in words
+    assert words.endswith("Report: first/report.html Results: first/results.csv")
+    page = (audited.folder / "first/report.html").read_text()
+    assert "&lt;img src=x&gt;.safetensors" in page
+    assert "evaluated in float64" in page
+
+
+def test_each_row_is_one_finished_child_run(audited):
+    runs = tracked(audited.client)
+    (parent,) = (run for run in runs if run.data.tags["extractlab.kind"] == "audit")
+    trials = [run for run in runs if run.data.tags["extractlab.kind"] == "trial"]
+    assert {run.info.status for run in runs} == {"FINISHED"}
+    assert {run.data.tags["mlflow.parentRunId"] for run in trials} == {parent.info.run_id}
+    assert sorted(
+        (run.data.params["attack"], run.data.params["defense"], run.data.metrics["student_accuracy"])
+        for run in trials
+    ) == sorted(audited.table[["attack", "defense", "student_accuracy"]].itertuples(index=False, name=None))
+    assert all(audited.client.list_artifacts(run.info.run_id) for run in trials)
+    assert {each.path for each in audited.client.list_artifacts(parent.info.run_id)} == {
+        "report.html",
+        "results.csv",
+    }
+
+
+def test_a_resumed_audit_repeats_only_what_is_missing_and_gets_the_same_numbers(audited):
+    shutil.copytree(audited.folder / "first", audited.folder / "resumed")
+    lost, *kept = sorted((audited.folder / "resumed/trials").iterdir(), reverse=True)
+    lost.unlink()
+    shutil.rmtree(audited.folder / "resumed/extraction")
+    written = [path.stat().st_mtime_ns for path in kept]
+    audited.run("resumed", "--workers", "0")
+    assert [path.stat().st_mtime_ns for path in kept] == written
+    again = pd.read_csv(audited.folder / "resumed/results.csv", float_precision="round_trip")
+    pd.testing.assert_frame_equal(
+        again.drop(columns="seconds"), audited.table.drop(columns="seconds"), check_exact=True
+    )
+    kinds = Counter(run.data.tags["extractlab.kind"] for run in tracked(audited.client))
+    assert (kinds["audit"], kinds["trial"]) == (1, len(again))

@@ -1,0 +1,41 @@
+import json
+
+import pytest
+import torch
+from mlflow import MlflowClient
+from typer.testing import CliRunner
+
+from extractlab.cli import app
+from extractlab.models.loading import load_victim
+
+
+@pytest.fixture
+def extract(user_files, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+
+    def run(*options):
+        arguments = ["extract", "--model", str(user_files.model), "--out", "copy", *options]
+        assert CliRunner().invoke(app, arguments, catch_exceptions=False).exit_code == 0
+        return json.loads((tmp_path / "copy/result.json").read_text())
+
+    return run
+
+
+def test_a_spent_budget_is_reported_and_a_larger_one_finishes_the_copy(extract, user_files, tmp_path):
+    data = ["--data", str(user_files.data)]
+    starved = extract(*data, "--max-queries", "500")
+    assert starved["status"] != "exact"
+    assert starved["queries"] <= 500
+
+    result = extract(*data)
+    assert sum(stage["queries"] for stage in result["stages"]) == result["queries"]
+    assert (result["held_out"]["rate"], result["held_out"]["rows"]) == (1, 100)
+    x = torch.randn(20_000, 8, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
+    copied = load_victim(tmp_path / "copy/model.safetensors").logits(x).argmax(dim=1)
+    assert (copied == user_files.network(x).argmax(dim=1)).double().mean() >= 0.9999
+
+    assert extract(*data) == result
+    client = MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
+    (run,) = client.search_runs([client.get_experiment_by_name("extractlab").experiment_id])
+    assert (run.info.status, run.data.metrics["queries"]) == ("FINISHED", result["queries"])
