@@ -48,7 +48,7 @@ def judge(findings: Findings) -> Verdict:
         obtains=(describe_copy(findings.copy), _describe_student(comparison)),
         stops=(_effect_on_soft_student(comparison, strongest), _harm(comparison, strongest)),
         does_not_stop=(_best_response(comparison, strongest), _effect_on_extraction(findings)),
-        next_steps=(_recommendation(comparison), _budget_advice(findings)),
+        next_steps=(_budget_advice(findings), _recommendation(findings)),
     )
 
 
@@ -155,7 +155,8 @@ def _effect_on_extraction(findings: Findings) -> str:
     return f"{text} That this copy is not exact does not make the model safe: more queries may finish it."
 
 
-def _recommendation(comparison: Comparison) -> str:
+def _recommendation(findings: Findings) -> str:
+    comparison = findings.comparison
     option, undefended = comparison.recommended(), comparison.undefended.best
     if option is None:
         return (
@@ -163,11 +164,14 @@ def _recommendation(comparison: Comparison) -> str:
             "ADS or ADS-C. If your clients can do without probabilities, labels only gives away least."
         )
     effect = f"the best student falls from {percent(undefended.accuracy)} to {percent(option.best.accuracy)}"
+    # No setting here is known to stop the extraction, so if that is the best attack, a budget comes first.
+    serve = "Once that budget rules out extraction, serve" if _extraction_is_best(findings) else "Serve"
     if option.defense == LABELS_ONLY:
-        return f"Serve labels only: {effect}. No setting that keeps probabilities does as well."
+        return f"{serve} labels only: {effect}. No setting that keeps probabilities does as well."
     served = option.served
     return (
-        f"Serve {option_name(option)}: {effect}. Honest clients lose {points(option.accuracy_cost)} of "
+        f"{serve} {option_name(option)}: {effect}. "
+        f"Honest clients lose {points(option.accuracy_cost)} of "
         f"accuracy, with served KL {served.served_kl:.2f}, calibration error {served.calibration_error:.3f} "
         f"and {percent(served.low_confidence_share)} of answers below {CONFIDENT} confidence. If they need "
         f"no probabilities, labels only holds the student to {percent(comparison.labels_only.best.accuracy)}."

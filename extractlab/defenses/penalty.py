@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 
 from extractlab.data.dataset import Dataset
 from extractlab.models.mlp import student_network
-from extractlab.models.training import Recipe, train
+from extractlab.models.training import Recipe, one_thread, train
 from extractlab.seeds import derive_seed
 
 Parameters = dict[str, Tensor]
@@ -44,6 +44,7 @@ class Calibration:
     relative_error: float
 
 
+@one_thread()
 def train_proxy(data: Dataset, classes: int, seed: int) -> nn.Module:
     """A stand-in for the attacker's student. Float64, so that a row's penalty is the same in any batch."""
     seed = derive_seed(seed, "proxy")

@@ -1,6 +1,8 @@
 """One training loop for victims, proxies and students."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -26,6 +28,17 @@ class Recipe:
         """Enough epochs for a small network to converge on `rows` rows, whether they are few or many."""
         min_steps, min_epochs = 1000, 20
         return cls(epochs=max(min_epochs, math.ceil(min_steps / math.ceil(rows / cls.batch_size))))
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """For small networks. More threads gain nothing, stall on a busy machine, and change the rounding."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def train(network: nn.Module, x: Tensor, targets: Tensor, recipe: Recipe, seed: int) -> None:

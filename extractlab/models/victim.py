@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from extractlab.errors import InputError
 from extractlab.models.mlp import layer_widths, mlp
-from extractlab.models.training import Recipe, train
+from extractlab.models.training import Recipe, one_thread, train
 from extractlab.seeds import derive_seed
 
 DEMO_HIDDEN = (32, 32)
@@ -75,6 +75,7 @@ class Victim:
         return self.logits(torch.from_numpy(x)).numpy().argmax(axis=1)
 
 
+@one_thread()
 def train_demo_victim(x: Tensor, y: Tensor, classes: int, seed: int) -> Victim:
     """A float64 ReLU network trained on `x`, (n, d), for an audit that was given no model."""
     seed = derive_seed(seed, "victim")

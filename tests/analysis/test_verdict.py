@@ -62,7 +62,7 @@ def test_a_drop_of_the_soft_student_alone_is_not_called_protection():
     verdict = judge(findings(USUAL))
     assert "from 94.0% to 60.0%" in verdict.in_brief[1]
     assert "still reaches 94.0%" in verdict.in_brief[1]
-    assert verdict.next_steps[0].startswith("Nothing tested here helps")
+    assert verdict.next_steps[1].startswith("Nothing tested here helps")
 
 
 def test_ruining_the_model_is_never_recommended():
@@ -78,13 +78,17 @@ def test_among_ties_the_least_harmful_setting_is_recommended():
         *setting("ads-c", 3, soft=0.81, hard=0.8, spread=0.02),
         *setting("ads-c", 9, soft=0.6, hard=0.8),
     ]
-    assert judge(findings(rows)).next_steps[0].startswith("Serve ADS-C at strength 3:")
+    assert (
+        judge(findings(rows))
+        .next_steps[1]
+        .startswith("Once that budget rules out extraction, serve ADS-C at strength 3:")
+    )
 
 
 def test_labels_only_is_recommended_when_no_setting_matches_it():
     rows = [*setting("none", 0, soft=0.94, hard=0.8), *setting("ads-c", 1, soft=0.9, hard=0.8)]
-    verdict = judge(findings(rows))
-    assert verdict.next_steps[0].startswith("Serve labels only")
+    verdict = judge(findings(rows, "failed", 0.1))
+    assert verdict.next_steps[1].startswith("Serve labels only")
     assert "still does better, with 90.0%" in verdict.does_not_stop[0]
 
 
@@ -95,7 +99,7 @@ def test_a_difference_within_the_spread_over_seeds_is_a_tie():
     ]
     verdict = judge(findings(rows))
     assert "nothing measurable" in verdict.stops[0]
-    assert verdict.next_steps[0].startswith("Nothing tested here helps")
+    assert verdict.next_steps[1].startswith("Nothing tested here helps")
 
 
 @pytest.mark.parametrize(
