@@ -1,6 +1,7 @@
 """The only view of a victim that an attack gets: it counts queries and holds the budget."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -26,15 +27,25 @@ class Oracle:
     A row counts as soon as it is sent, whether or not an answer comes back.
     """
 
-    def __init__(self, answer: Answer, max_queries: int | None = None) -> None:
+    def __init__(self, answer: Answer, max_queries: int | None = None, *, spent: int = 0) -> None:
         self._answer = answer
         self.max_queries = max_queries
-        self.queries = 0
+        self.queries = spent
+        self._reserve = 0
 
     @property
     def remaining(self) -> int | None:
         """Queries left, or None without a budget."""
         return None if self.max_queries is None else self.max_queries - self.queries
+
+    @contextmanager
+    def keeping(self, reserve: int) -> Iterator[None]:
+        """Within the block, refuse any request that would leave fewer than `reserve` queries."""
+        before, self._reserve = self._reserve, max(self._reserve, reserve)
+        try:
+            yield
+        finally:
+            self._reserve = before
 
     def charge(self, rows: int) -> None:
         """Count `rows` queries that a worker has sent on this oracle's behalf."""
@@ -58,7 +69,7 @@ class Oracle:
         return torch.from_numpy(np.concatenate(answers).astype(np.float64)).to(x.device)
 
     def _check_budget(self, rows: int) -> None:
-        if self.remaining is not None and rows > self.remaining:
+        if self.remaining is not None and rows > max(0, self.remaining - self._reserve):
             raise BudgetSpent(f"{rows:,} queries were needed and {self.remaining:,} were left")
 
     def _ask(self, x: Tensor) -> list[NDArray[Any]]:

@@ -18,6 +18,15 @@ class StageCost:
 
 
 @dataclass(frozen=True)
+class LayerOrigin:
+    """Where the neurons of one hidden layer of the copy came from."""
+
+    geometric: int  # read from dual points
+    persistent: int  # the rank of the recovered span of neurons that never switched
+    trained: int  # filled in by training on labels; they match no neuron of the victim
+
+
+@dataclass(frozen=True)
 class Extraction:
     """A copy of the victim, what it cost, and how far it can be trusted."""
 
@@ -29,3 +38,4 @@ class Extraction:
     stages: tuple[StageCost, ...]
     widths: tuple[int, ...]  # of the hidden layers
     slope: float  # of the activation below zero: 0 for ReLU
+    layers: tuple[LayerOrigin, ...] = ()

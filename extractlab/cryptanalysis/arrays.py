@@ -1,0 +1,93 @@
+"""Small tensor tools that every stage uses: seeded draws, unit vectors and tables of rows."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+TINY = 1e-300  # keeps a division by an exact zero finite, and changes no other
+
+
+class Draws:
+    """Random numbers that depend on the key alone, so they are the same on every device and worker."""
+
+    def __init__(self, *key: int, device: torch.device | str = "cpu") -> None:
+        self._generator = np.random.default_rng(key)
+        self._device = device
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.from_numpy(self._generator.standard_normal(shape)).to(self._device)
+
+    def uniform(self, *shape: int) -> Tensor:
+        return torch.from_numpy(self._generator.random(shape)).to(self._device)
+
+    def integers(self, limit: int, count: int) -> Tensor:
+        return torch.from_numpy(self._generator.integers(limit, size=count)).to(self._device)
+
+    def shuffled(self, items: Tensor) -> Tensor:
+        return items[torch.from_numpy(self._generator.permutation(len(items))).to(items.device)]
+
+
+@dataclass(frozen=True)
+class Table:
+    """Tensors that share their first axis, indexed and joined together."""
+
+    def columns(self) -> dict[str, Tensor]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def __len__(self) -> int:
+        return len(getattr(self, fields(self)[0].name))
+
+    def __getitem__(self, rows: Tensor | slice) -> Self:
+        return type(self)(**{name: column[rows] for name, column in self.columns().items()})
+
+    def to(self, device: torch.device | str) -> Self:
+        return type(self)(**{name: column.to(device) for name, column in self.columns().items()})
+
+    def put(self, rows: Tensor, other: Self) -> Self:
+        """A copy with `other` in place of the given rows."""
+        new = other.columns()
+        return type(self)(**{name: old.index_put((rows,), new[name]) for name, old in self.columns().items()})
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        columns = [part.columns() for part in parts]
+        return cls(**{name: torch.cat([part[name] for part in columns]) for name in columns[0]})
+
+
+def unit(vectors: Tensor) -> Tensor:
+    """Each vector along the last axis, scaled to length 1. Zero stays zero."""
+    return vectors / vectors.norm(dim=-1, keepdim=True).clamp_min(TINY)
+
+
+def dot(left: Tensor, right: Tensor) -> Tensor:
+    return (left * right).sum(-1)
+
+
+def reject(vectors: Tensor, normals: Tensor) -> Tensor:
+    """`vectors` less their part along the unit `normals`."""
+    return vectors - dot(vectors, normals)[..., None] * normals
+
+
+def where(mask: Tensor) -> Tensor:
+    """The indices at which a one-dimensional mask holds."""
+    return mask.nonzero()[:, 0]
+
+
+def identity(size: int, like: Tensor) -> Tensor:
+    return torch.eye(size, dtype=like.dtype, device=like.device)
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Small tensors run fastest on one thread, and then round alike in the driver and in a worker."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

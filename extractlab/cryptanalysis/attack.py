@@ -1,0 +1,161 @@
+"""The whole attack: look at the oracle, collect duals in rounds, make a copy, check it, and know when to stop."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from extractlab.cryptanalysis import attempts, rounds
+from extractlab.cryptanalysis.arrays import identity
+from extractlab.cryptanalysis.boundary import View, random_points
+from extractlab.cryptanalysis.checkpoint import load_state, save_state
+from extractlab.cryptanalysis.conclusion import conclude
+from extractlab.cryptanalysis.context import Context, Stream
+from extractlab.cryptanalysis.crew import Crew
+from extractlab.cryptanalysis.frame import Frame
+from extractlab.cryptanalysis.geometry import Geometry
+from extractlab.cryptanalysis.ledger import Ledger
+from extractlab.cryptanalysis.precision import NOISE_LIMIT, Precision, survey
+from extractlab.cryptanalysis.result import Extraction, StageCost
+from extractlab.cryptanalysis.settings import Settings
+from extractlab.cryptanalysis.state import State
+from extractlab.cryptanalysis.subspace import find_subspace
+from extractlab.cryptanalysis.walk import Terrain
+from extractlab.oracle import BudgetSpent, Oracle
+
+SURVEY_POINTS = 24
+MAX_ROUNDS = 48
+MAX_STALLS = 4
+MAX_ATTEMPTS = 3
+READY = 0.95  # the share of the segments that geometry must reproduce before its copy is worth fitting
+GOOD_ENOUGH = 0.9995  # below this agreement, a copy trained from labels is tried as well
+# A budget under this many full normals cannot reach even the first layer, and goes to labels alone.
+FEWEST_NORMALS = 120
+NORMAL_QUERIES = 28  # per dimension
+SMALL_RANK = 32  # assumed for that estimate, since the true one is not known yet
+OUT_OF_QUERIES = "the query budget ran out"
+
+
+def attack(
+    oracle: Oracle,
+    frame: Frame,
+    crew: Crew,
+    settings: Settings,
+    folder: Path | None,
+    progress: Callable[[str], None],
+) -> Extraction:
+    """Copy the oracle's classifier. `folder` keeps each round, and `oracle` must count those of earlier runs."""
+    saved = load_state(folder, frame) if folder else None
+    costs = saved.costs if saved else ()
+    if lost := oracle.queries - sum(cost.queries for cost in costs):
+        earlier = sum(cost.queries for cost in costs if cost.name == "interrupted")
+        costs = (*costs, StageCost("interrupted", earlier + lost, 0.0))
+    context = Context(View(oracle, frame), crew, settings, Ledger(oracle, costs), progress)
+
+    def save(state: State) -> State:
+        if folder:
+            save_state(folder, state, context.ledger.costs())
+        return state
+
+    state, obstacle = (saved.state, None) if saved else _explore(context)
+    geometry = Geometry()
+    if obstacle is None:
+        state, geometry, obstacle = _search(context, save(state), save)
+    if geometry.head is not None and geometry.score > state.counters.attempted and not _is_flawless(state):
+        state = attempts.from_geometry(context, state, geometry)
+    if state.best is None or (state.best.check.agreement or 0) < GOOD_ENOUGH:
+        state = attempts.from_labels(context, state, geometry)
+    return conclude(context, state, obstacle)
+
+
+def _explore(context: Context) -> tuple[State, str | None]:
+    """Find the boundary, the oracle's precision and the subspace. Or say what makes geometry hopeless."""
+    view, frame = context.view, context.view.frame
+    blind = State.initial(
+        Terrain(frame, Precision(NOISE_LIMIT), identity(frame.dim, frame.centre)), far=False
+    )
+    needed = NORMAL_QUERIES * max(FEWEST_NORMALS * min(frame.dim, SMALL_RANK), frame.dim * SMALL_RANK)
+    if context.spare(context.copy_reserve, needed) < needed:
+        return blind, "the query budget is too small for geometry"
+    context.progress("Measuring the oracle's precision and the subspace that it looks at")
+    try:
+        with context.stage("subspace", context.copy_reserve):
+            draws = context.draws(Stream.SURVEY)
+            points = random_points(view, frame, SURVEY_POINTS, rounds.NEAR, 1e-9, draws)
+            if far := len(points) < SURVEY_POINTS:
+                points = random_points(view, frame, SURVEY_POINTS, rounds.FAR, 1e-9, draws)
+            if not len(points):
+                return blind, "the oracle gave the same label to every input, near and far"
+            found = survey(view, points, draws)
+            if found.obstacle:
+                return blind, found.obstacle
+            basis = find_subspace(view, found.precision, context.draws(Stream.SUBSPACE))
+    except BudgetSpent:
+        return blind, OUT_OF_QUERIES
+    return State.initial(Terrain(frame, found.precision, basis), far), None
+
+
+def _search(
+    context: Context, state: State, save: Callable[[State], State]
+) -> tuple[State, Geometry, str | None]:
+    """Rounds, until a copy is flawless or more of them would not help. The last result says why not."""
+    while True:
+        geometry = rounds.read(context, state)
+        if not state.counters.judged:
+            state = rounds.judge(context, state, geometry)
+            context.progress(_summary(context, state, geometry))
+            if _is_ready(state, geometry):
+                state = attempts.from_geometry(context, state, geometry)
+            save(state)
+        if _is_flawless(state):
+            return state, geometry, None
+        if limit := _limit(state, geometry):
+            return state, geometry, limit
+        collected = rounds.collect(context, state, geometry)
+        if collected is None:
+            return state, geometry, OUT_OF_QUERIES
+        state = save(collected)
+
+
+def _is_flawless(state: State) -> bool:
+    return state.best is not None and state.best.check.flawless
+
+
+def _is_ready(state: State, geometry: Geometry) -> bool:
+    counters = state.counters
+    fresh = geometry.head is not None and geometry.score > counters.attempted + 0.5
+    return fresh and (geometry.fit >= READY or counters.stalls >= 2)
+
+
+def _limit(state: State, geometry: Geometry) -> str | None:
+    counters = state.counters
+    if (
+        state.best is not None
+        and not state.terrain.precision.is_float64
+        and not state.best.check.disagreements
+    ):
+        return f"the oracle resolves its boundary only to {state.terrain.precision.noise:.0e}"
+    if counters.stalls < MAX_STALLS and counters.attempts < MAX_ATTEMPTS and counters.round < MAX_ROUNDS:
+        return None
+    if geometry.head is not None:
+        return "some rarely switching neurons were not pinned down"
+    whole = next(
+        (depth for depth, level in enumerate(geometry.levels) if not level.complete), len(geometry.levels)
+    )
+    return f"geometry stopped in hidden layer {whole + 1}"
+
+
+def _summary(context: Context, state: State, geometry: Geometry) -> str:
+    widths = [
+        f"{x.layer.switching}{f'+{x.layer.persistent}' if x.layer.persistent else ''}"
+        for x in geometry.levels
+    ]
+    import os
+
+    extra = (
+        f" {[(round(l.coverage, 2), int(l.complete)) for l in geometry.levels]} fit {geometry.fit:.3f} st {state.counters.stalls} far {state.counters.far} {state.best and state.best.check}"
+        if os.environ.get("XV")
+        else ""
+    )
+    return (
+        f"Round {state.counters.round}: {context.view.oracle.queries:,} queries, "
+        f"{len(state.findings.duals):,} dual points, neurons by layer: {', '.join(widths) or 'none yet'}{extra}"
+    )

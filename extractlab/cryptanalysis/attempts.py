@@ -1,0 +1,92 @@
+"""Making whole copies, from geometry where it reached the output and from labels where it did not."""
+
+from dataclasses import replace
+
+from extractlab.cryptanalysis.candidate import Copy
+from extractlab.cryptanalysis.context import Context, Stream
+from extractlab.cryptanalysis.geometry import Geometry
+from extractlab.cryptanalysis.network import Network
+from extractlab.cryptanalysis.prefix import Prefix
+from extractlab.cryptanalysis.reconstruction import known_marks, reconstruct
+from extractlab.cryptanalysis.result import LayerOrigin
+from extractlab.cryptanalysis.state import Attempt, State
+from extractlab.cryptanalysis.tail import train_tail
+from extractlab.cryptanalysis.verification import Verified, verify
+
+FREE_MARKS = 2000
+TRIAL_QUERIES = 24_000  # for the check that ranks one copy against another
+TAIL_LABELS = 400_000
+WRONG_KEPT = 64
+SOLID = 0.95  # the coverage from which on a layer is kept under a trained tail
+
+
+def from_geometry(context: Context, state: State, geometry: Geometry) -> State:
+    network, counters = geometry.network(), state.counters
+    assert network is not None
+    origins = tuple(LayerOrigin(x.layer.switching, x.layer.persistent, 0) for x in geometry.levels)
+    state = replace(
+        state, counters=replace(counters, attempts=counters.attempts + 1, attempted=geometry.score)
+    )
+    precision, draws = state.terrain.precision, context.draws(Stream.RECONSTRUCTION, counters.round)
+    context.progress(
+        f"Fitting {' + '.join(str(len(layer)) for layer in network.layers[:-1])} neurons to the boundary"
+    )
+    with context.stage("reconstruction", context.check_reserve + _trial_queries(context)):
+        free = known_marks(state.findings.segments, precision, FREE_MARKS, draws)
+        density = context.settings.marks_per_parameter
+        done = reconstruct(context.view, placed(network, state), free, state.marks, precision, density, draws)
+    return _entered(context, replace(state, marks=done.marks), done.copy.network, origins)
+
+
+def from_labels(context: Context, state: State, geometry: Geometry) -> State:
+    kept = []
+    for level in geometry.levels:
+        if not level.complete or level.coverage < SOLID:
+            break
+        kept.append(level.layer)
+    reserve = context.check_reserve + _trial_queries(context)
+    labels = context.spare(reserve, TAIL_LABELS)
+    if not labels:
+        return state
+    context.progress(f"Training the layers above {len(kept)} recovered ones on {labels:,} labels")
+    with context.stage("reconstruction", reserve):
+        prefix, draws = Prefix(tuple(kept), geometry.slope), context.draws(Stream.TAIL, state.counters.round)
+        network = train_tail(
+            context.view, state.terrain.basis, prefix, labels, context.settings.tail_steps, draws
+        ).network
+    origins = [LayerOrigin(layer.switching, layer.persistent, 0) for layer in kept]
+    origins += [
+        LayerOrigin(0, n, len(x) - n)
+        for x, n in zip(network.layers[len(kept) :], network.persistent[len(kept) :], strict=False)
+    ]
+    return _entered(context, state, network, tuple(origins))
+
+
+def placed(network: Network, state: State) -> Copy:
+    return Copy(network, state.terrain.frame, state.terrain.basis)
+
+
+def check(context: Context, copy: Copy, queries: int, reserve: int, key: tuple[int, ...]) -> Verified:
+    """Spend up to `queries` on a check: five in seven on random inputs, the rest beside boundary points."""
+    queries = context.spare(reserve, queries)
+    with context.stage("verification"):
+        draws = context.draws(Stream.CHECK, *key)
+        return verify(context.view, copy, queries - 2 * (queries // 7), queries // 7, draws)
+
+
+def _trial_queries(context: Context) -> int:
+    return (
+        TRIAL_QUERIES
+        if context.view.oracle.max_queries is None
+        else min(TRIAL_QUERIES, context.check_reserve // 3)
+    )
+
+
+def _entered(context: Context, state: State, network: Network, origins: tuple[LayerOrigin, ...]) -> State:
+    """Check a copy, and keep it if it is the best so far."""
+    key = (state.counters.round, 1, sum(origin.trained for origin in origins))
+    verified = check(context, placed(network, state), _trial_queries(context), context.check_reserve, key)
+    best = Attempt(network, origins, verified.check)
+    if state.best is not None and state.best.check.faults() < best.check.faults():
+        best = state.best
+    return replace(state, best=best, wrong=verified.wrong_points[:WRONG_KEPT])

@@ -1,0 +1,172 @@
+"""An extraction's files: its state after the last round, and a running count of its queries."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from extractlab.cryptanalysis.arrays import Table
+from extractlab.cryptanalysis.boundary import BoundaryPoints
+from extractlab.cryptanalysis.duals import Duals, Findings, Segments
+from extractlab.cryptanalysis.fit import Marks
+from extractlab.cryptanalysis.frame import Frame
+from extractlab.cryptanalysis.geometry import Memo
+from extractlab.cryptanalysis.network import Network
+from extractlab.cryptanalysis.precision import Precision
+from extractlab.cryptanalysis.result import LayerOrigin, StageCost
+from extractlab.cryptanalysis.state import Attempt, Counters, State
+from extractlab.cryptanalysis.verification import Check
+from extractlab.cryptanalysis.walk import Terrain
+from extractlab.errors import InputError
+from extractlab.oracle import Answer
+from extractlab.storage import write_atomic
+
+FORMAT_VERSION = 1
+STATE_FILE, COUNT_FILE = "state.safetensors", "queries.txt"
+
+AnyTable = TypeVar("AnyTable", bound=Table)
+
+
+class Meter:
+    """Queries are written down before they are sent, so that those of a killed run still count."""
+
+    def __init__(self, descriptor: int | None = None, count: int = 0) -> None:
+        self._descriptor, self.count = descriptor, count
+
+    def add(self, rows: int) -> None:
+        self.count += rows
+        if self._descriptor is not None:
+            # One small write in place is atomic, and cheap enough for every batch.
+            os.lseek(self._descriptor, 0, os.SEEK_SET)
+            os.write(self._descriptor, b"%d %20d\n" % (FORMAT_VERSION, self.count))
+
+    def around(self, answer: Answer) -> Answer:
+        def metered(rows: NDArray[np.float64]) -> Any:
+            self.add(len(rows))
+            return answer(rows)
+
+        return metered
+
+
+@contextmanager
+def metering(folder: Path | None) -> Iterator[Meter]:
+    """A meter that goes on from the count in `folder`."""
+    if folder is None:
+        yield Meter()
+        return
+    path = folder / COUNT_FILE
+    if not path.exists():
+        write_atomic(path, b"%d %20d\n" % (FORMAT_VERSION, 0))
+    with _reading(path):
+        version, count = map(int, path.read_bytes().split())
+    _check_version(path, version)
+    with path.open("r+b") as file:
+        yield Meter(file.fileno(), count)
+
+
+@dataclass(frozen=True)
+class Saved:
+    state: State
+    costs: tuple[StageCost, ...]
+
+
+def save_state(folder: Path, state: State, costs: Sequence[StageCost]) -> None:
+    tensors = {"basis": state.terrain.basis, "retired": state.retired}
+    tables = {
+        "duals": state.findings.duals,
+        "segments": state.findings.segments,
+        "marks": state.marks,
+        "wrong": state.wrong,
+    }
+    for name, table in tables.items():
+        tensors |= {f"{name}.{column}": values for column, values in table.columns().items()}
+    for depth, memo in enumerate(state.memos):
+        tensors |= {f"members.{depth}": torch.cat(memo.members), f"signs.{depth}": memo.signs}
+    notes: dict[str, Any] = {
+        "noise": state.terrain.precision.noise,
+        "counters": asdict(state.counters),
+        "costs": [asdict(cost) for cost in costs],
+        "memos": [
+            {"sizes": [len(row) for row in memo.members], "settled": memo.settled} for memo in state.memos
+        ],
+        "best": None,
+    }
+    if best := state.best:
+        tensors |= {f"best.{depth}": layer for depth, layer in enumerate(best.network.layers)}
+        origins = [asdict(origin) for origin in best.origins]
+        notes["best"] = {"slope": best.network.slope, "origins": origins, "check": asdict(best.check)}
+    tensors = {
+        name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()
+    }
+    write_atomic(
+        folder / STATE_FILE,
+        save(tensors, {"format_version": str(FORMAT_VERSION), "notes": json.dumps(notes)}),
+    )
+
+
+def load_state(folder: Path, frame: Frame) -> Saved | None:
+    path = folder / STATE_FILE
+    if not path.exists():
+        return None
+    with _reading(path), safe_open(path, "pt") as file:
+        _check_version(path, int(file.metadata()["format_version"]))
+        notes = json.loads(file.metadata()["notes"])
+        tensors = {name: file.get_tensor(name).to(frame.centre.device).clone() for name in list(file.keys())}
+        state = State(
+            Terrain(frame, Precision(notes["noise"]), tensors["basis"]),
+            Findings(_table(Duals, "duals", tensors), _table(Segments, "segments", tensors)),
+            tensors["retired"],
+            tuple(
+                Memo(
+                    tensors[f"members.{depth}"].split(memo["sizes"]),
+                    tensors[f"signs.{depth}"],
+                    memo["settled"],
+                )
+                for depth, memo in enumerate(notes["memos"])
+            ),
+            _table(Marks, "marks", tensors),
+            _table(BoundaryPoints, "wrong", tensors),
+            _attempt(notes["best"], tensors) if notes["best"] else None,
+            Counters(**notes["counters"]),
+        )
+        return Saved(state, tuple(StageCost(**cost) for cost in notes["costs"]))
+
+
+def _table(kind: type[AnyTable], name: str, tensors: Mapping[str, Tensor]) -> AnyTable:
+    return kind(**{field.name: tensors[f"{name}.{field.name}"] for field in fields(kind)})
+
+
+def _attempt(notes: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Attempt:
+    origins = tuple(LayerOrigin(**origin) for origin in notes["origins"])
+    layers = tuple(tensors[f"best.{depth}"] for depth in range(len(origins) + 1))
+    network = Network(layers, tuple(origin.persistent for origin in origins), notes["slope"])
+    return Attempt(network, origins, Check(**notes["check"]))
+
+
+def _check_version(path: Path, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format {version}, and this extractlab reads up to {FORMAT_VERSION}. Upgrade it."
+        )
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (SafetensorError, ValueError, KeyError, TypeError, RuntimeError) as error:
+        raise InputError(
+            f"{path} is damaged or not extractlab's. Remove it, or use another --out."
+        ) from error

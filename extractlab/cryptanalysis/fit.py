@@ -1,0 +1,172 @@
+"""Fitting all weights at once to boundary points, by Levenberg–Marquardt with Cauchy weights.
+
+Each step is solved by conjugate gradients, which never form the Jacobian. The normal equations cost
+P² per point, so they are factorised only as a preconditioner, in blocks, and kept while they serve.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from extractlab.cryptanalysis.arrays import TINY, Table, unit
+from extractlab.cryptanalysis.frame import magnitude
+from extractlab.cryptanalysis.network import Network, affine
+from extractlab.cryptanalysis.prefix import with_bias
+
+BLOCK = 4500  # parameters per block of the preconditioner: 160 MB, and about a second to factorise
+PANEL = 512  # rows and columns of the Jacobian per product, so that only one triangle is computed
+GRADIENT_STEPS = 30  # after so many, one block's factor is stale. Several blocks get five times as many
+STEP_ACCURACY = 1e-4
+ROUNDING = 1e-11  # the ridge, relative to the diagonal, that keeps the rescaling of neurons from mattering
+COOLING = 10.0  # how fast the Cauchy scale may shrink, per step
+
+
+@dataclass(frozen=True)
+class Marks(Table):
+    """Points on the victim's boundary, in the subspace's coordinates."""
+
+    point: Tensor  # (n, r)
+    classes: Tensor  # (n, 2)
+    error: Tensor  # (n,) relative to the point's magnitude
+
+
+def residuals(network: Network, marks: Marks) -> Tensor:
+    """How far the copy's boundary passes from each mark, relative to the mark's magnitude."""
+    distance = network.trace(marks.point, marks.classes).distance() / magnitude(marks.point)
+    return distance.nan_to_num(10.0).clamp(-10, 10)
+
+
+def fit(network: Network, marks: Marks, steps: int) -> Network:
+    """At most `steps` steps. The Cauchy scale starts above nearly all residuals, so that marks in a region
+    with a wrong weight can pull it right. It then shrinks, so that those which cannot stop mattering."""
+    misses = residuals(network, marks).abs()
+    scale, damping = float(misses.quantile(0.98)), 10.0
+    factors: list[Tensor] = []
+    for _ in range(steps):
+        if (misses < 2 * marks.error).double().mean() > 0.98 and scale < 10 * marks.error.median():
+            break
+        scales = (3 * marks.error).clamp_min(scale)
+        weight = 1 / (scales.square() + misses.square())
+        # Scaled so that the best marks weigh 1 at any Cauchy scale, which keeps old factors valid.
+        system = _Linearised(network, marks, (weight * scales.min() ** 2).sqrt())
+        cost, gain = _cost(misses, scales), 0.0
+        for _ in range(5):
+            ridge = damping * float(scales.min()) ** 2 + ROUNDING * system.diagonal
+            factors = factors or system.factorise(ridge)
+            step, converged = system.solve(ridge, factors)
+            trial = system.moved(step)
+            trial_misses = residuals(trial, marks).abs()
+            if not converged and len(factors) == 1:
+                factors = []
+            if _cost(trial_misses, scales) < cost:
+                gain = 1 - _cost(trial_misses, scales) / cost
+                network, misses, damping = trial, trial_misses, max(damping / 4, 1.0)
+                break
+            damping *= 30
+        cooled = max(3 * float(misses.median()), min(scale / COOLING, float(misses.quantile(0.98))))
+        if gain < 0.03 and cooled > scale / 1.5:
+            break
+        scale = min(scale, cooled)
+    return network
+
+
+def _cost(misses: Tensor, scales: Tensor) -> float:
+    return float((misses / scales).square().log1p().mean()) + TINY
+
+
+class _Linearised:
+    """The weighted Jacobian of the residuals. A layer's part is, per mark, its pull times its input."""
+
+    def __init__(self, network: Network, marks: Marks, root_weight: Tensor) -> None:
+        self.network = network
+        trace = network.trace(marks.point, marks.classes)
+        size, distance = magnitude(marks.point), trace.distance().nan_to_num(0.0)
+        usable = distance.abs() < 10 * size
+        distance = torch.where(usable, distance, 0.0)
+        self.residual = root_weight * distance / size
+        factor = torch.where(usable, root_weight / (size * trace.gradient.norm(dim=1)), 0.0).nan_to_num(
+            0.0, 0.0
+        )
+        # Inputs are taken on the copy's boundary. That adds the derivative of 1/‖∇g‖, without which
+        # shrinking the output layer to zero would look like a perfect step.
+        inputs = marks.point - distance[:, None] * unit(trace.gradient)
+        self.parts = [(factor[:, None] * trace.pulls[0], with_bias(inputs))]
+        by_slope = torch.zeros_like(factor)
+        for depth, gain in enumerate(trace.gains):
+            values = affine(inputs, network.layers[depth])
+            by_slope += (trace.output_pulls[depth] * values * (gain < 1)).sum(1)
+            inputs = values * gain
+            self.parts.append((factor[:, None] * trace.pulls[depth + 1], with_bias(inputs)))
+        if network.slope:
+            self.parts.append(((factor * by_slope)[:, None], torch.ones_like(factor)[:, None]))
+        self.sizes = [pull.shape[1] * inputs.shape[1] for pull, inputs in self.parts]
+        self.diagonal = torch.cat([(pull.T**2 @ inputs**2).flatten() for pull, inputs in self.parts])
+
+    def moved(self, step: Tensor) -> Network:
+        changes = step.split(self.sizes)
+        layers = tuple(
+            layer + change.view_as(layer) for layer, change in zip(self.network.layers, changes, strict=False)
+        )
+        slope = (
+            min(max(self.network.slope + float(changes[-1]), 1e-6), 1 - 1e-6) if self.network.slope else 0.0
+        )
+        return replace(self.network, layers=layers, slope=slope)
+
+    def solve(self, ridge: Tensor, factors: list[Tensor]) -> tuple[Tensor, bool]:
+        """The damped Gauss–Newton step, and whether conjugate gradients converged on it."""
+
+        def precondition(vector: Tensor) -> Tensor:
+            pieces = zip(factors, vector[:, None].split([len(factor) for factor in factors]), strict=True)
+            solve = torch.linalg.solve_triangular
+            return torch.cat(
+                [solve(f.T, solve(f, piece, upper=False), upper=True)[:, 0] for f, piece in pieces]
+            )
+
+        rest = -self._transposed(self.residual)
+        step, direction = torch.zeros_like(rest), precondition(rest)
+        energy = start = rest @ direction
+        for _ in range(GRADIENT_STEPS * (1 if len(factors) == 1 else 5)):
+            if not energy > STEP_ACCURACY**2 * start:
+                return step, True
+            image = self._transposed(self._times(direction)) + ridge * direction
+            length = energy / (direction @ image)
+            step, rest = step + length * direction, rest - length * image
+            eased = precondition(rest)
+            energy, previous = rest @ eased, energy
+            direction = eased + energy / previous * direction
+        return step, False
+
+    def factorise(self, ridge: Tensor) -> list[Tensor]:
+        """Cholesky factors of the diagonal blocks of the normal equations. Blocks end between neurons."""
+        neurons = [
+            (pull[:, [index]], inputs) for pull, inputs in self.parts for index in range(pull.shape[1])
+        ]
+        blocks: list[list[tuple[Tensor, Tensor]]] = [[]]
+        for neuron in neurons:
+            if sum(inputs.shape[1] for _, inputs in [*blocks[-1], neuron]) > BLOCK and blocks[-1]:
+                blocks.append([])
+            blocks[-1].append(neuron)
+        factors = []
+        for block, own in zip(
+            blocks, ridge.split([sum(x.shape[1] for _, x in b) for b in blocks]), strict=True
+        ):
+            gram = torch.diag(own + TINY)
+            for start in range(0, len(self.residual), 4 * PANEL):
+                rows = slice(start, start + 4 * PANEL)
+                jacobian = torch.cat([pull[rows] * inputs[rows] for pull, inputs in block], 1)
+                for low in range(0, len(gram), PANEL):
+                    high = low + PANEL
+                    gram[low:high, :high].addmm_(jacobian[:, low:high].T, jacobian[:, :high])
+            factor, failed = torch.linalg.cholesky_ex(gram)
+            factors.append(torch.diag(gram.diagonal().sqrt()) if failed else factor)
+        return factors
+
+    def _times(self, vector: Tensor) -> Tensor:
+        pieces = zip(self.parts, vector.split(self.sizes), strict=True)
+        return torch.stack(
+            [((pull @ piece.view(pull.shape[1], -1)) * x).sum(1) for (pull, x), piece in pieces]
+        ).sum(0)
+
+    def _transposed(self, vector: Tensor) -> Tensor:
+        return torch.cat([((pull * vector[:, None]).T @ inputs).flatten() for pull, inputs in self.parts])

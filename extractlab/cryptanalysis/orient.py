@@ -1,0 +1,93 @@
+"""Turning a layer's unsigned rows into a layer: its signs, and the span of what it still lacks."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from extractlab.cryptanalysis import signs as sign_search
+from extractlab.cryptanalysis import span as spans
+from extractlab.cryptanalysis.arrays import unit, where
+from extractlab.cryptanalysis.patches import Leftover, Patches
+
+MAX_RANK = 12
+# A row that lies this close to the fitted span was only added to it to make up for its wrong sign.
+INSIDE_SPAN = 1e-2
+
+
+@dataclass(frozen=True)
+class Orientation:
+    signs: Tensor  # (n,) ±1
+    span: Tensor  # (p, m)
+    complete: bool = False  # the normals show that the layer lacks nothing
+    explained: float = 0.0  # the share of them that it explains
+    error: float = 0.0  # of the span
+
+
+@dataclass(frozen=True)
+class Orienter:
+    patches: Patches
+    weights: Tensor  # (n, m)
+    slope: float
+    run: sign_search.Anneal
+    replicas: int
+    key: tuple[int, ...]
+
+    def judged(self, signs: Tensor, span: Tensor | None = None) -> Orientation:
+        """Fit `span` to these signs and test the two together."""
+        if self.slope:  # no row is ever off, so there is no span to test
+            return Orientation(signs, self.weights[:0])
+        leftover = Leftover.of(self.patches, self.weights, signs)
+        span = self.weights[:0] if span is None else spans.refine(leftover, span)
+        if not spans.is_complete(leftover, span):
+            return Orientation(signs, span)
+        error = float(leftover[leftover.spare > len(span)].miss(span).median())
+        return Orientation(signs, span, True, float(leftover.explained(span).double().mean()), error)
+
+    def plain(self, earlier: Tensor | None) -> Orientation:
+        """Signs on the assumption that no neuron is persistent. `earlier` ones stand if they still fit."""
+        if earlier is not None and (kept := self.judged(earlier)).explained == 1:
+            return kept
+        voted = sign_search.vote(self.patches, self.weights)
+        searched = self._search(voted, self.weights[:0], epochs=1)
+        candidates = [searched] if searched.equal(voted) else [searched, voted]
+        return max(map(self.judged, candidates), key=lambda found: found.explained)
+
+    def with_persistent(self) -> Orientation | None:
+        """Signs and the smallest span that completes the layer, fitted in turn. None if there is none.
+
+        It starts from the vote, because a search that ignores persistent neurons spoils right signs.
+        """
+        signs, span = sign_search.vote(self.patches, self.weights), self.weights[:0]
+        while len(span) < MAX_RANK and not self.slope:
+            leftover = Leftover.of(self.patches, self.weights, signs)
+            if not spans.can_tell(leftover, len(span) + 1):
+                break
+            span = spans.widen(leftover, span)
+            if spans.is_complete(leftover, span):
+                return self._narrowed(self.judged(signs, span))
+            searched = self._search(signs, span, epochs=2)
+            if not searched.equal(signs) and (found := self.judged(searched, span)).complete:
+                return self._narrowed(found)
+        return None
+
+    def _narrowed(self, found: Orientation) -> Orientation:
+        """Take out of the span what a flipped sign explains."""
+        rows = unit(self.weights)
+        for _ in range(len(found.span)):
+            span = found.span
+            inside = where((rows - rows @ span.T @ span).norm(dim=1) < INSIDE_SPAN)
+            for row in inside.tolist():
+                signs = found.signs.clone()
+                signs[row] *= -1
+                others = torch.linalg.svd((span @ rows[row])[None]).Vh[1:] @ span
+                if (smaller := self.judged(signs, others)).complete:
+                    found = smaller
+                    break
+            else:
+                break
+        return found
+
+    def _search(self, start: Tensor, span: Tensor, epochs: int) -> Tensor:
+        problem = sign_search.SignProblem.of(self.patches, self.weights, span, self.slope)
+        return sign_search.search(problem, start, self.run, self.replicas, epochs, (*self.key, len(span)))

@@ -1,0 +1,98 @@
+"""How finely the oracle resolves its boundary, and the step sizes that follow from that."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from extractlab.cryptanalysis.arrays import Draws, reject, unit
+from extractlab.cryptanalysis.boundary import BoundaryPoints, View, cross
+from extractlab.cryptanalysis.frame import magnitude
+
+FLOAT64_NOISE = 1e-15  # what a few layers of float64 arithmetic leave in a boundary point
+# Above this, a normal is too blurred to show which neuron bent it. float32 gives about 3e-7.
+NOISE_LIMIT = 3e-5
+# A boundary that sags by this much over a unit step is smooth, not flat with rare bends.
+CURVATURE_LIMIT = 1e-4
+# Normals to 27 bits carry several layers, and reconstruction supplies the remaining bits more cheaply.
+NORMAL_ERROR = 2.0**-27
+
+
+@dataclass(frozen=True)
+class Precision:
+    """Lengths are relative to `magnitude(point)`."""
+
+    noise: float  # the error of a boundary point
+
+    @property
+    def step(self) -> float:
+        """A probe's step. Longer ones beat the noise but cross more bends: 3 √noise balances the two."""
+        return max(1e-5, 3 * self.noise**0.5)
+
+    @property
+    def normal_error(self) -> float:
+        """The error to aim for in each coordinate of a unit normal."""
+        return max(NORMAL_ERROR, self.noise / self.step)
+
+    @property
+    def tolerance(self) -> float:
+        """How far to bisect a probe."""
+        return self.normal_error * self.step
+
+    @property
+    def error_limit(self) -> float:
+        """A normal that is worse than this had a probe cross a bend, or was sought in too small a space."""
+        return max(1e-6, 12 * self.normal_error)
+
+    @property
+    def gap(self) -> float:
+        """How far past a bend the next normal is measured, so that its probes stay past it too."""
+        return max(1e-3, 10 * self.step)
+
+    @property
+    def is_float64(self) -> bool:
+        return self.noise < 1e-11
+
+
+@dataclass(frozen=True)
+class Survey:
+    precision: Precision
+    obstacle: str | None  # why the boundary's geometry cannot be read, if it cannot
+
+
+def survey(view: View, points: BoundaryPoints, draws: Draws) -> Survey:
+    """Measure the noise and the curvature of the boundary at a few of its `points`."""
+    tangent = unit(reject(draws.normal(*points.point.shape), points.across))
+    near, middle, far = (_sag(view, points, tangent, step) for step in (1e-5, 1e-3, 1e-2))
+    # Within 1e-5 a bend is rare and curvature is under 1e-10, so what remains is noise.
+    noise = max(FLOAT64_NOISE, float(near.median()))
+    obstacle = None
+    if noise > NOISE_LIMIT:
+        obstacle = "the oracle's answers near the boundary are noisy"
+    elif _is_curved(middle, 1e-3, noise) or _is_curved(far, 1e-2, noise):
+        obstacle = "the boundary is curved, so the victim is not a ReLU network of a size that can be read"
+    return Survey(Precision(min(noise, NOISE_LIMIT)), obstacle)
+
+
+def _is_curved(sag: Tensor, step: float, noise: float) -> bool:
+    """Even the flattest points sag. Between its bends a ReLU network does not sag at all."""
+    return float(sag.quantile(0.2)) > max(CURVATURE_LIMIT * step**2, 10 * noise)
+
+
+def _sag(view: View, points: BoundaryPoints, tangent: Tensor, step: float) -> Tensor:
+    """How far the middle of three boundary points, `step` apart, lies off the line through the others."""
+    size = magnitude(points.point)
+    # Uneven shifts, so that three bisections do not end on one grid and hide their rounding.
+    shifts = size.new_tensor([-1.0, 0.0, 0.7])[:, None, None] * step * size[:, None]
+    sizes = size.repeat(3)
+    found = cross(
+        view,
+        (points.point + shifts * tangent).flatten(0, 1),
+        points.across.repeat(3, 1),
+        points.classes[:, 0].repeat(3),
+        width=step * sizes,
+        tolerance=FLOAT64_NOISE / 2 * sizes,
+        reach=sizes,
+    )
+    before, at, after = found.offset.view(3, -1)
+    return torch.nan_to_num((at - (0.7 * before + after) / 1.7).abs() / size, nan=1.0)

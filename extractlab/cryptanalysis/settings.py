@@ -1,0 +1,12 @@
+"""What can be chosen about an extraction."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Settings:
+    seed: int = 0
+    cross_layer: bool = True
+    replicas: int = 3  # of the sign search
+    marks_per_parameter: float = 1.25  # fresh boundary points for the final fit
+    tail_steps: int = 6000  # of Adam, where geometry stalls

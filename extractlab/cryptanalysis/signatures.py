@@ -1,0 +1,122 @@
+"""What a dual point says about the row of the neuron that made it, and what several say together.
+
+A dual says that the neuron is zero there, and that its gradient lies in the plane of the two normals.
+Both are linear constraints on the row. Each is divided by its error, and the row has a unit Gaussian
+prior. Coordinates that no dual has seen then simply keep their prior spread.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from extractlab.cryptanalysis.arrays import Table, identity, unit
+from extractlab.cryptanalysis.duals import Duals
+from extractlab.cryptanalysis.prefix import Local, with_bias
+
+# Tests form Gram matrices, which square the constraints: beyond this, float64 would lose the prior.
+ERROR_FLOOR = 2e-7
+POINT_ERROR_FLOOR = 1e-12  # the same for a solve by QR, which does not square them
+# An inferred normal repeats the error of the row that it came from, so it must not outvote measured ones.
+INFERRED_PENALTY = 10.0
+
+
+@dataclass(frozen=True)
+class Signatures(Table):
+    """Partial signatures of n duals over m features and the constant."""
+
+    dual: Tensor  # (n,) index among all duals
+    constraints: Tensor  # (n, r + 1, m + 1): the last row is the position
+    sharpness: Tensor  # (n,) how much more precise the position is than ERROR_FLOOR lets it show
+    plane: Tensor  # (n, 2, m + 1): maps a row to its gradient along the mean normal and along the bend
+    lifted: Tensor  # (n, 2, m + 1): the smallest rows whose gradients are those two directions
+    half_angle: Tensor  # (n,) between the normals
+    information: Tensor  # (n,) minus the log-probability that a random row meets the constraints
+
+    @classmethod
+    def of(cls, index: Tensor, duals: Duals, local: Local) -> "Signatures":
+        """`local` holds the features at `duals`, which are those numbered `index`."""
+        plane, gradient = duals.plane(), local.gradient
+        size = gradient.flatten(1).norm(dim=1)  # the length of a typical row's gradient
+        plane_error = duals.plane_error * torch.where(duals.inferred, INFERRED_PENALTY, 1.0)
+        plane_error = torch.hypot(
+            size * plane_error.clamp_min(ERROR_FLOOR), local.gradient_variance.sum(1).sqrt()
+        )
+        features = with_bias(local.value)
+        length = features.norm(dim=1)
+        exact_error = torch.hypot(size * duals.point_error, local.value_variance.sum(1).sqrt())
+        exact_error = exact_error.maximum(POINT_ERROR_FLOOR * length)
+        point_error = exact_error.maximum(ERROR_FLOOR * length)
+
+        within = plane @ gradient
+        off_plane = (gradient - plane.mT @ within) / plane_error[:, None, None]
+        constraints = torch.cat([_pad(off_plane), (features / point_error[:, None])[:, None]], 1)
+
+        ridge = (1e-11 * size**2)[:, None, None] * identity(gradient.shape[2], size)
+        factor = torch.linalg.cholesky_ex(gradient.mT @ gradient + ridge).L
+        lifted = torch.cholesky_solve(within.mT, factor).mT
+        lifted = torch.cat([lifted, -(lifted @ local.value[:, :, None]) / features[:, -1:, None]], 2)
+        half_angle = ((duals.after - duals.before).norm(dim=1) / 2).clamp_max(1).asin()
+        information = _half_log_det(_gram_factor(constraints))
+        return cls(
+            index, constraints, point_error / exact_error, _pad(within), lifted, half_angle, information
+        )
+
+
+@dataclass(frozen=True)
+class Belief(Table):
+    """Rows of length about √(known coordinates). A row's error is `spread` times unit Gaussians."""
+
+    row: Tensor  # (n, m + 1)
+    spread: Tensor  # (n, m + 1, m + 1)
+
+
+def believe(constraints: Tensor, lead: Tensor) -> Belief:
+    """The posterior of n rows, each under (c, m + 1) `constraints`, with `lead` · row held fixed and positive.
+
+    Constraints alone would be met best by the zero row. `lead` is any functional that the true row does not zero.
+    """
+    prior = identity(lead.shape[1], lead).expand(len(lead), -1, -1)
+    upper = torch.linalg.qr(torch.cat([constraints, prior], 1), mode="r").R
+    factor = torch.linalg.solve_triangular(upper, prior, upper=True)
+    direction = unit(lead[:, None] @ factor)
+    row = factor @ direction.mT
+    spread = factor - row @ direction
+    known = (lead.shape[1] - spread.square().sum((1, 2))).clamp_min(1)
+    return Belief(unit(row[:, :, 0]) * known.sqrt()[:, None], spread)
+
+
+def misfit(row: Tensor, spread: Tensor, constraints: Tensor) -> tuple[Tensor, Tensor]:
+    """χ² of (..., c, m + 1) `constraints` under a belief, and the information that its spread absorbs.
+
+    `row` is (..., m + 1) and `spread` (..., m + 1, q). Leading axes broadcast.
+    """
+    residual, freedom = constraints @ row[..., None], constraints @ spread
+    factor = _gram_factor(freedom)
+    shift = torch.cholesky_solve(freedom.mT @ residual, factor)
+    # Summed from the residuals, since the closed form would subtract two numbers near 1e13.
+    chi_square = (residual - freedom @ shift).square().sum((-1, -2)) + shift.square().sum((-1, -2))
+    return chi_square.nan_to_num(torch.inf), _half_log_det(factor)
+
+
+def along_a_normal(mean: Tensor, bend: Tensor, half_angle: Tensor) -> Tensor:
+    """Whether a gradient with these parts in a dual's plane is one of its two normals.
+
+    Two duals that merely share a patch, or a pattern of the deeper layers, match in exactly that way.
+    """
+    off = (bend.abs() * half_angle.cos() - mean.abs() * half_angle.sin()).abs()
+    return off <= 0.05 * torch.hypot(mean, bend)
+
+
+def _pad(gradients: Tensor) -> Tensor:
+    return torch.nn.functional.pad(gradients, (0, 1))
+
+
+def _gram_factor(matrices: Tensor) -> Tensor:
+    gram = matrices.mT @ matrices
+    gram.diagonal(dim1=-2, dim2=-1).add_(1)
+    return torch.linalg.cholesky_ex(gram).L
+
+
+def _half_log_det(factor: Tensor) -> Tensor:
+    return factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)

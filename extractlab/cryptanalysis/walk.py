@@ -1,0 +1,211 @@
+"""Walking along the decision boundary from bend to bend. This is the work of a dual-point worker."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from extractlab.cryptanalysis.arrays import Draws, dot, one_thread, reject, unit, where
+from extractlab.cryptanalysis.boundary import MAX_STEPS, BoundaryPoints, View, random_points, settle
+from extractlab.cryptanalysis.duals import Duals, Findings, Segments
+from extractlab.cryptanalysis.frame import Frame, magnitude
+from extractlab.cryptanalysis.guide import Guide
+from extractlab.cryptanalysis.normals import Planes, measure, measure_fully
+from extractlab.cryptanalysis.precision import Precision
+from extractlab.oracle import Answer, BudgetSpent, Oracle
+
+FIRST_STRIDE = 0.1  # about the length of a segment in a network of a hundred neurons
+LONGEST_SEGMENT = 8.0  # a patch that runs further than this is taken to be unbounded
+BEND_SLOPE = 0.03  # the usual change of one coordinate of the normal at a bend
+FLAT_MARGIN = 6.0  # standard errors by which the boundary may leave a plane and still count as flat
+# A bend under this many times the normals' error has no usable direction.
+MIN_BEND = 100.0
+
+
+@dataclass(frozen=True)
+class Terrain:
+    """What all walks of one extraction share."""
+
+    frame: Frame
+    precision: Precision
+    basis: Tensor  # (d, r)
+
+    def to(self, device: torch.device | str) -> "Terrain":
+        return replace(self, frame=self.frame.to(device), basis=self.basis.to(device))
+
+
+@dataclass(frozen=True)
+class Aims(Planes):
+    """Chosen starts. Those with an infinite error still need their normal measured."""
+
+    heading: Tensor  # (n, d)
+
+
+@dataclass(frozen=True)
+class WalkTask:
+    """One batch of walkers. Its outcome depends on these fields alone, not on who runs it."""
+
+    key: tuple[int, ...]
+    walkers: int
+    steps: int
+    scales: tuple[float, ...]
+    guide: Guide
+    max_queries: int
+    aims: Aims | None = None  # in place of random boundary points and headings
+
+
+@dataclass(frozen=True)
+class Walked:
+    findings: Findings
+    queries: int
+
+
+def walk(answer: Answer, terrain: Terrain, task: WalkTask) -> Walked:
+    """Run a task. If its budget runs out, what was found until then comes back."""
+    oracle = Oracle(answer, task.max_queries)
+    walkers = _Walkers(View(oracle, terrain.frame), terrain, task)
+    with one_thread(), suppress(BudgetSpent):
+        walkers.run()
+    return Walked(Findings.join(walkers.found).to("cpu"), oracle.queries)
+
+
+class _Walkers:
+    """All walkers advance in lockstep, so that each call of the oracle is one batch."""
+
+    def __init__(self, view: View, terrain: Terrain, task: WalkTask) -> None:
+        self.view, self.task = view, task
+        self.basis, self.precision = terrain.basis, terrain.precision
+        self.guide = task.guide.to(self.basis.device)
+        self.draws = Draws(*task.key, device=self.basis.device)
+        self.found = [Findings.empty(self.basis.shape[1], self.basis)]
+
+    def run(self) -> None:
+        at, heading = self._start()
+        for _ in range(self.task.steps):
+            alive = where(at.error.isfinite() & at.point.isfinite().all(1))
+            if not len(alive):
+                break
+            at, heading = self._step(at[alive], heading[alive])
+
+    def _start(self) -> tuple[Planes, Tensor]:
+        task, precision = self.task, self.precision
+        if task.aims is None:
+            points = random_points(
+                self.view, self.view.frame, task.walkers, task.scales, precision.tolerance, self.draws
+            )
+            return measure_fully(self.view, points, precision, self.basis, self.draws), self._random_headings(
+                len(points)
+            )
+        aims = task.aims.to(self.basis.device)
+        points = settle(self.view, aims, precision.error_limit, precision.tolerance)
+        at = Planes(points.point, aims.across, aims.classes, aims.error)
+        rows = where(at.error.isinf() & at.point.isfinite().all(1))
+        return at.put(
+            rows, measure_fully(self.view, points[rows], precision, self.basis, self.draws)
+        ), aims.heading
+
+    def _step(self, at: Planes, heading: Tensor) -> tuple[Planes, Tensor]:
+        """Cross the next bend. A walker that cannot returns to the middle of its segment and turns back."""
+        along = unit(reject(heading, at.across))
+        gap = self.precision.gap * magnitude(at.point)
+        flat, bent = self._flat_extent(at, along, gap)
+        flat = (flat - gap).clamp_min(0)
+        end = at.point + flat[:, None] * along
+        segments = Segments(
+            at.point @ self.basis, end @ self.basis, at.across @ self.basis, at.error, at.classes
+        )
+        self.found.append(replace(self.found[0], segments=segments[flat > 0]))
+
+        rows = where(bent.isfinite())
+        beyond = BoundaryPoints(at.point + (bent + gap)[:, None] * along, at.across, at.classes)[rows]
+        beyond = settle(self.view, beyond, self.precision.gap * BEND_SLOPE, self.precision.tolerance)
+        reached = beyond.point.isfinite().all(1)
+        rows, beyond = rows[reached], beyond[reached]
+        after, inferred = self._normals(end[rows], beyond)
+        measured = after.error.isfinite()
+        rows, after, inferred = rows[measured], after[measured], inferred[measured]
+
+        crossed = torch.zeros_like(gap, dtype=torch.bool).index_fill_(0, rows, True)
+        back = BoundaryPoints(torch.where(crossed[:, None], end, (at.point + end) / 2), at.across, at.classes)
+        drift = at.error * flat / magnitude(at.point) + self.precision.tolerance
+        back = settle(self.view, back, drift, self.precision.tolerance)
+        before = Planes(back.point, at.across, at.classes, at.error)
+        self._record(before[rows], after, along[rows], inferred)
+
+        turned = self._random_headings(len(at))
+        turned = turned * -dot(turned, along).sign()[:, None]
+        return before.put(rows, after), torch.where(crossed[:, None], heading, turned)
+
+    def _flat_extent(self, at: Planes, along: Tensor, gap: Tensor) -> tuple[Tensor, Tensor]:
+        """Distances, at most `gap` apart, to a point still on the plane and to one off it (infinite if none)."""
+        size = magnitude(at.point)
+        limit = torch.minimum(LONGEST_SEGMENT * size, self.view.frame.room(at.point, along) - 2 * gap)
+        low, high = torch.zeros_like(size), torch.full_like(size, torch.inf)
+        for _ in range(MAX_STEPS):
+            rows = where((high - low > gap) & (low < limit))
+            if not len(rows):
+                break
+            distance = ((low + high) / 2).minimum(2 * low + FIRST_STRIDE * size).minimum(limit)[rows]
+            margin = FLAT_MARGIN * (at.error[rows] * distance + self.precision.tolerance * size[rows])
+            centre, shift = (
+                at.point[rows] + distance[:, None] * along[rows],
+                margin[:, None] * at.across[rows],
+            )
+            labels = self.view(torch.cat([centre - shift, centre + shift])).view(2, -1).T
+            flat = (labels == at.classes[rows]).all(1)
+            low[rows], high[rows] = (
+                torch.where(flat, distance, low[rows]),
+                torch.where(flat, high[rows], distance),
+            )
+        return low, high
+
+    def _normals(self, before: Tensor, at: BoundaryPoints) -> tuple[Planes, Tensor]:
+        """The normals past the bends, each sought in ever larger spaces until one passes its check.
+
+        A known neuron's bend leaves one number to find. Behind known layers, only their active neurons count.
+        """
+        hints = self.guide.hints(before @ self.basis, at.point @ self.basis)
+        gradient = hints.gradient @ self.basis.T
+        known = gradient.any(1)
+        count, rank = hints.gradient.shape
+        planes = Planes(
+            at.point, at.across, at.classes, torch.full_like(known, torch.inf, dtype=gradient.dtype)
+        )
+
+        def attempt(mask: Tensor, space: Tensor) -> Planes:
+            rows = where(mask & ~planes.error.isfinite())
+            if not len(rows):
+                return planes
+            return planes.put(
+                rows,
+                measure(self.view, at[rows], space[rows], self.precision, BEND_SLOPE, self.basis, self.draws),
+            )
+
+        planes = attempt(known, torch.stack([at.across, unit(reject(gradient, at.across))], 1))
+        inferred = planes.error.isfinite()
+        sizes = hints.space.any(2).sum(1)
+        planes = attempt((sizes > 0) & (sizes < rank), hints.space @ self.basis.T)
+        return attempt(torch.ones_like(known), self.basis.T.expand(count, -1, -1)), inferred
+
+    def _record(self, before: Planes, after: Planes, along: Tensor, inferred: Tensor) -> None:
+        """Intersect each line of walk with the plane past its bend."""
+        span = dot(after.point - before.point, along)
+        distance = dot(after.point - before.point, after.across) / dot(along, after.across)
+        error = torch.hypot(before.error, after.error)
+        angle = (before.across - after.across).norm(dim=1)
+        blur = 2 * self.precision.tolerance * magnitude(before.point) + error * span
+        duals = Duals(
+            (before.point + distance[:, None] * along) @ self.basis,
+            before.across @ self.basis,
+            after.across @ self.basis,
+            error / angle,
+            blur / angle,
+            inferred,
+        )
+        # An intersection outside the stretch that was stepped over means that two bends lay in it.
+        single = (distance > 0.1 * span) & (distance < 0.9 * span) & (angle > MIN_BEND * error)
+        self.found.append(replace(self.found[0], duals=duals[single]))
+
+    def _random_headings(self, count: int) -> Tensor:
+        return self.draws.normal(count, self.basis.shape[1]) @ self.basis.T

@@ -1,0 +1,77 @@
+"""Checks of what a caller passes to `extractlab.extract`. Each error names the argument and the fix."""
+
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from extractlab.errors import InputError
+
+
+def checked_count(name: str, value: Any, least: int) -> int:
+    """`value` as an int. A whole float such as 2e6 is one too."""
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Real)
+        or not float(value).is_integer()
+        or value < least
+    ):
+        raise InputError(f"`{name}` must be a whole number from {least}, not {value!r}.")
+    return int(value)  # type: ignore[call-overload]
+
+
+def checked_inputs(inputs: Any, dim: int) -> Tensor:
+    rows = _numbers("inputs", inputs)
+    if rows.ndim != 2 or rows.shape[1] != dim or not len(rows):
+        raise InputError(f"`inputs` must have shape (n, {dim}) with n at least 1, not {tuple(rows.shape)}.")
+    if len(bad := (~rows.isfinite()).nonzero()):
+        raise InputError(f"`inputs` holds NaN or infinity at row {int(bad[0, 0])}, column {int(bad[0, 1])}.")
+    return rows
+
+
+def checked_box(bounds: Any, dim: int) -> tuple[Tensor, Tensor]:
+    try:
+        low, high = bounds
+    except (TypeError, ValueError) as error:
+        raise InputError("`bounds` must be a pair (low, high).") from error
+    low, high = _numbers("bounds", low), _numbers("bounds", high)
+    for side in (low, high):
+        if side.shape not in ((), (dim,)):
+            raise InputError(
+                f"Each of the bounds must be one number or {dim} of them, not shape {tuple(side.shape)}."
+            )
+        if not side.isfinite().all():
+            raise InputError("The bounds must be finite. For no limit, leave them out.")
+    low, high = low.expand(dim).clone(), high.expand(dim).clone()
+    if len(bad := (low > high).nonzero()):
+        index = int(bad[0])
+        raise InputError(
+            f"The low bound {low[index]:g} is above the high bound {high[index]:g} for feature {index}."
+        )
+    if (low == high).all():
+        raise InputError("The low and high bounds are equal, which leaves a single input to ask about.")
+    return low, high
+
+
+def checked_device(device: Any) -> torch.device:
+    try:
+        torch.zeros(1, dtype=torch.float64, device=device).cpu()
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise InputError(
+            f"The device {device!r} cannot run float64 here: {str(error).splitlines()[0]}"
+        ) from error
+    return torch.device(device)
+
+
+def _numbers(name: str, value: Any) -> Tensor:
+    try:
+        return torch.from_numpy(
+            np.array(
+                value.detach().cpu().double().numpy() if isinstance(value, Tensor) else value,
+                dtype=np.float64,
+            )
+        )
+    except (TypeError, ValueError) as error:
+        raise InputError(f"`{name}` must hold numbers: {error}") from error

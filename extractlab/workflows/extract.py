@@ -1,0 +1,95 @@
+"""`extractlab.extract`: check the arguments, choose a crew, and run the label-only attack."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from numpy.typing import ArrayLike
+
+from extractlab.cryptanalysis.attack import attack
+from extractlab.cryptanalysis.checkpoint import Meter, metering
+from extractlab.cryptanalysis.crew import Crew, LocalCrew
+from extractlab.cryptanalysis.frame import Frame
+from extractlab.cryptanalysis.result import Extraction
+from extractlab.cryptanalysis.settings import Settings
+from extractlab.errors import InputError
+from extractlab.oracle import Answer, Oracle
+from extractlab.runtime import ray_session
+from extractlab.workflows.arguments import checked_box, checked_count, checked_device, checked_inputs
+
+Bounds = tuple[ArrayLike, ArrayLike]
+
+
+def extract(
+    label: Answer,
+    input_dim: int,
+    *,
+    seed: int = 0,
+    max_queries: int | None = None,
+    bounds: Bounds | None = None,
+    inputs: ArrayLike | None = None,
+    workers: int = 0,
+    device: str = "cpu",
+) -> Extraction:
+    """Copy a ReLU or Leaky ReLU classifier from its labels alone.
+
+    `label` maps an (n, input_dim) float64 NumPy array to n integer labels. It is never sent more than
+    `max_queries` rows, nor a row outside `bounds`, which is (low, high): numbers, or one per feature.
+    `inputs` are example rows that set the centre and scale of the search, N(0, 1) without them.
+    `workers` is the number of Ray actors that collect dual points; 0 runs in this process.
+    """
+    return run_extraction(
+        label,
+        input_dim,
+        seed=seed,
+        max_queries=max_queries,
+        bounds=bounds,
+        inputs=inputs,
+        workers=workers,
+        device=device,
+    )
+
+
+def run_extraction(
+    label: Answer,
+    input_dim: int,
+    *,
+    seed: int = 0,
+    max_queries: int | None = None,
+    bounds: Bounds | None = None,
+    inputs: ArrayLike | None = None,
+    workers: int = 0,
+    device: str = "cpu",
+    cross_layer: bool = True,
+    folder: Path | None = None,
+    progress: Callable[[str], None] | None = None,
+) -> Extraction:
+    """`extract`, which also keeps its rounds in `folder` and goes on from those that are there."""
+    if not callable(label):
+        raise InputError(f"`label` must be a function from rows to labels, not {type(label).__name__}.")
+    input_dim, workers = checked_count("input_dim", input_dim, 1), checked_count("workers", workers, 0)
+    max_queries = None if max_queries is None else checked_count("max_queries", max_queries, 0)
+    settings = Settings(seed=checked_count("seed", seed, 0), cross_layer=cross_layer)
+    box = None if bounds is None else checked_box(bounds, input_dim)
+    examples = None if inputs is None else checked_inputs(inputs, input_dim)
+    frame = Frame.around(input_dim, examples, box).to(checked_device(device))
+    with (
+        metering(folder) as meter,
+        _crew(label, meter, workers, settings, str(device)) as crew,
+        torch.no_grad(),
+    ):
+        oracle = Oracle(meter.around(label), max_queries, spent=meter.count)
+        return attack(oracle, frame, crew, settings, folder, progress or (lambda _: None))
+
+
+@contextmanager
+def _crew(label: Answer, meter: Meter, workers: int, settings: Settings, device: str) -> Iterator[Crew]:
+    if not workers:
+        yield LocalCrew(meter.around(label))
+        return
+    with ray_session():
+        from extractlab.actors.crew import ray_crew  # Ray takes seconds to import
+
+        with ray_crew(label, meter, workers=workers, replicas=settings.replicas, device=device) as crew:
+            yield crew
