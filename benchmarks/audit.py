@@ -5,6 +5,7 @@ The baseline, timed in the same run, is the bare training of as many students, o
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -64,10 +65,14 @@ def bare_student_seconds() -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    seed = parser.parse_args().seed
+    parser.add_argument("--report", type=Path, help="where to keep a copy of report.html")
+    arguments = parser.parse_args()
+    seed = arguments.seed
     with tempfile.TemporaryDirectory() as folder:
         seconds, peak = run_audit(Path(folder), seed)
         table = pd.read_csv(Path(folder, "audit", "results.csv"))
+        if arguments.report:
+            shutil.copy(Path(folder, "audit", "report.html"), arguments.report)
     students, extraction = table[table.attack != "cryptanalytic"], table.iloc[-1]
     baseline = len(students) * bare_student_seconds()
     accuracy = students.groupby(["attack", "defense", "strength"]).student_accuracy.mean()

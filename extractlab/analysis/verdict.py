@@ -170,11 +170,11 @@ def _recommendation(findings: Findings) -> str:
         return f"{serve} labels only: {effect}. No setting that keeps probabilities does as well."
     served = option.served
     return (
-        f"{serve} {option_name(option)}: {effect}. "
-        f"Honest clients lose {points(option.accuracy_cost)} of "
-        f"accuracy, with served KL {served.served_kl:.2f}, calibration error {served.calibration_error:.3f} "
-        f"and {percent(served.low_confidence_share)} of answers below {CONFIDENT} confidence. If they need "
-        f"no probabilities, labels only holds the student to {percent(comparison.labels_only.best.accuracy)}."
+        f"{serve} {option_name(option)}: {effect}. Honest clients lose {points(option.accuracy_cost)} "
+        f"of accuracy, with served KL {served.served_kl:.2f}, calibration error "
+        f"{served.calibration_error:.3f} and {percent(served.low_confidence_share)} of answers below "
+        f"{CONFIDENT} confidence. If they need no probabilities, labels only holds the student to "
+        f"{percent(comparison.labels_only.best.accuracy)}."
     )
 
 

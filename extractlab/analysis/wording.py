@@ -44,7 +44,7 @@ def describe_copy(copy: CopyRecord) -> str:
         "approximate": "made an approximate copy with",
         "failed": "failed after",
     }[copy.status]
-    reason = "" if copy.status == "exact" else f" Reason: {copy.reason.rstrip('.')}."
+    reason = "" if copy.status == "exact" else f" Why it is not exact: {copy.reason.rstrip('.')}."
     subject = "What it had by then" if copy.status == "failed" else "The copy"
     return (
         f"Label-only extraction {outcome} {copy.queries:,} queries. "

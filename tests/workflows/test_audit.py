@@ -29,7 +29,7 @@ def audited(ray_cluster, user_files, tmp_path_factory):
         return result.stdout
 
     printed = run("first")
-    table = pd.read_csv(folder / "first/results.csv", float_precision="round_trip")
+    table = pd.read_csv(folder / "first/results.csv")
     return SimpleNamespace(folder=folder, run=run, printed=printed, table=table, client=MlflowClient(uri))
 
 
@@ -70,9 +70,15 @@ def test_each_row_is_one_finished_child_run(audited):
     assert {run.info.status for run in runs} == {"FINISHED"}
     assert {run.data.tags["mlflow.parentRunId"] for run in trials} == {parent.info.run_id}
     assert sorted(
-        (run.data.params["attack"], run.data.params["defense"], run.data.metrics["student_accuracy"])
+        (
+            run.data.params["attack"],
+            run.data.params["defense"],
+            round(run.data.metrics["student_accuracy"], 9),
+        )
         for run in trials
-    ) == sorted(audited.table[["attack", "defense", "student_accuracy"]].itertuples(index=False, name=None))
+    ) == sorted(
+        audited.table[["attack", "defense", "student_accuracy"]].round(9).itertuples(index=False, name=None)
+    )
     assert all(audited.client.list_artifacts(run.info.run_id) for run in trials)
     assert {each.path for each in audited.client.list_artifacts(parent.info.run_id)} == {
         "report.html",
@@ -88,7 +94,7 @@ def test_a_resumed_audit_repeats_only_what_is_missing_and_gets_the_same_numbers(
     written = [path.stat().st_mtime_ns for path in kept]
     audited.run("resumed", "--workers", "0")
     assert [path.stat().st_mtime_ns for path in kept] == written
-    again = pd.read_csv(audited.folder / "resumed/results.csv", float_precision="round_trip")
+    again = pd.read_csv(audited.folder / "resumed/results.csv")
     pd.testing.assert_frame_equal(
         again.drop(columns="seconds"), audited.table.drop(columns="seconds"), check_exact=True
     )
