@@ -1,6 +1,7 @@
 """The whole attack: look at the oracle, collect duals in rounds, make a copy, check it, and know when to stop."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from extractlab.cryptanalysis import attempts, rounds
@@ -22,11 +23,14 @@ from extractlab.cryptanalysis.walk import Terrain
 from extractlab.oracle import BudgetSpent, Oracle
 
 SURVEY_POINTS = 24
-MAX_ROUNDS = 48
+import os
+MAX_ROUNDS = int(os.environ.get("XM", 48))
 MAX_STALLS = 4
 MAX_ATTEMPTS = 3
-READY = 0.95  # the share of the segments that geometry must reproduce before its copy is worth fitting
-GOOD_ENOUGH = 0.9995  # below this agreement, a copy trained from labels is tried as well
+READY, ROUGHLY = 0.95, 0.8  # the share of the segments that geometry must reproduce before its copy is worth fitting
+NEARLY = 1e-4  # a copy that is wrong on fewer inputs than this is given less patience
+GOOD_ENOUGH = 0.9995  # below this agreement, the copy is given more neurons
+POOR = 0.97  # ... and below this, one trained on labels alone
 # A budget under this many full normals cannot reach even the first layer, and goes to labels alone.
 FEWEST_NORMALS = 120
 NORMAL_QUERIES = 28  # per dimension
@@ -59,9 +63,14 @@ def attack(
     geometry = Geometry()
     if obstacle is None:
         state, geometry, obstacle = _search(context, save(state), save)
-    if geometry.head is not None and geometry.score > state.counters.attempted and not _is_flawless(state):
-        state = attempts.from_geometry(context, state, geometry)
-    if state.best is None or (state.best.check.agreement or 0) < GOOD_ENOUGH:
+    if _agreement(state) < GOOD_ENOUGH and geometry.levels:
+        closing = geometry if geometry.head is not None else rounds.read(context, replace(state, memos=geometry.memos), True)
+        closing = closing if closing.head is not None else closing.rough or closing
+        if closing.head is not None and closing.score != state.counters.attempted:
+            state = attempts.from_geometry(context, state, closing)
+    if state.best is not None:
+        state = attempts.by_growth(context, state, GOOD_ENOUGH)
+    if _agreement(state) < POOR:
         state = attempts.from_labels(context, state, geometry)
     return conclude(context, state, obstacle)
 
@@ -115,6 +124,10 @@ def _search(
         state = save(collected)
 
 
+def _agreement(state: State) -> float:
+    return (state.best and state.best.check.agreement) or 0.0
+
+
 def _is_flawless(state: State) -> bool:
     return state.best is not None and state.best.check.flawless
 
@@ -122,7 +135,7 @@ def _is_flawless(state: State) -> bool:
 def _is_ready(state: State, geometry: Geometry) -> bool:
     counters = state.counters
     fresh = geometry.head is not None and geometry.score > counters.attempted + 0.5
-    return fresh and (geometry.fit >= READY or counters.stalls >= 2)
+    return fresh and geometry.fit >= (READY if counters.stalls < 2 else ROUGHLY)
 
 
 def _limit(state: State, geometry: Geometry) -> str | None:
@@ -133,14 +146,12 @@ def _limit(state: State, geometry: Geometry) -> str | None:
         and not state.best.check.disagreements
     ):
         return f"the oracle resolves its boundary only to {state.terrain.precision.noise:.0e}"
-    if counters.stalls < MAX_STALLS and counters.attempts < MAX_ATTEMPTS and counters.round < MAX_ROUNDS:
+    nearly = state.best is not None and state.best.check.faults() < (NEARLY, 1.0)
+    if counters.stalls < (MAX_STALLS // 2 if nearly else MAX_STALLS) and counters.attempts < MAX_ATTEMPTS and counters.round < MAX_ROUNDS:
         return None
     if geometry.head is not None:
         return "some rarely switching neurons were not pinned down"
-    whole = next(
-        (depth for depth, level in enumerate(geometry.levels) if not level.complete), len(geometry.levels)
-    )
-    return f"geometry stopped in hidden layer {whole + 1}"
+    return f"geometry stopped in hidden layer {len(geometry.whole_levels(attempts.SOLID)) + 1}"
 
 
 def _summary(context: Context, state: State, geometry: Geometry) -> str:
@@ -151,7 +162,7 @@ def _summary(context: Context, state: State, geometry: Geometry) -> str:
     import os
 
     extra = (
-        f" {[(round(l.coverage, 2), int(l.complete)) for l in geometry.levels]} fit {geometry.fit:.3f} st {state.counters.stalls} far {state.counters.far} {state.best and state.best.check}"
+        f" {[(round(l.coverage, 2), int(l.complete), len(l.rows.members)-l.layer.switching) for l in geometry.levels]} fit {geometry.fit:.3f} st {state.counters.stalls} far {state.counters.far} {state.best and state.best.check}"
         if os.environ.get("XV")
         else ""
     )

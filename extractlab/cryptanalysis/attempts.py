@@ -3,19 +3,21 @@
 from dataclasses import replace
 
 from extractlab.cryptanalysis.candidate import Copy
-from extractlab.cryptanalysis.context import Context, Stream
+from extractlab.cryptanalysis.context import FINAL_CHECK_QUERIES, Context, Stream
 from extractlab.cryptanalysis.geometry import Geometry
 from extractlab.cryptanalysis.network import Network
 from extractlab.cryptanalysis.prefix import Prefix
 from extractlab.cryptanalysis.reconstruction import known_marks, reconstruct
 from extractlab.cryptanalysis.result import LayerOrigin
+from extractlab.cryptanalysis.growth import grown
 from extractlab.cryptanalysis.state import Attempt, State
 from extractlab.cryptanalysis.tail import train_tail
 from extractlab.cryptanalysis.verification import Verified, verify
 
 FREE_MARKS = 2000
-TRIAL_QUERIES = 24_000  # for the check that ranks one copy against another
+TRIAL_QUERIES = 21_000  # for the check that ranks one copy against another
 TAIL_LABELS = 400_000
+GROWTH_GAIN = 0.8  # a step of growth that leaves this share of the errors did not help
 WRONG_KEPT = 64
 SOLID = 0.95  # the coverage from which on a layer is kept under a trained tail
 
@@ -24,26 +26,44 @@ def from_geometry(context: Context, state: State, geometry: Geometry) -> State:
     network, counters = geometry.network(), state.counters
     assert network is not None
     origins = tuple(LayerOrigin(x.layer.switching, x.layer.persistent, 0) for x in geometry.levels)
-    state = replace(
-        state, counters=replace(counters, attempts=counters.attempts + 1, attempted=geometry.score)
-    )
-    precision, draws = state.terrain.precision, context.draws(Stream.RECONSTRUCTION, counters.round)
-    context.progress(
-        f"Fitting {' + '.join(str(len(layer)) for layer in network.layers[:-1])} neurons to the boundary"
-    )
+    state = replace(state, counters=replace(counters, attempts=counters.attempts + 1, attempted=geometry.score))
+    return _fitted(context, state, network, origins, context.settings.marks_per_parameter, 0)[0]
+
+
+def by_growth(context: Context, state: State, enough: float) -> State:
+    """Add neurons to the best copy and fit it again, for as long as that helps and its agreement is not `enough`."""
+    duals, attempt, setbacks = state.findings.duals, state.best, 0
+    for step in range(1, context.settings.growth_steps + 1):
+        assert attempt is not None and state.best is not None
+        if (state.best.check.agreement or 0) >= enough or setbacks > 1 or not len(duals) or not len(state.marks):
+            break
+        with context.stage("reconstruction"):
+            draws = context.draws(Stream.GROWTH, step)
+            network, depths = grown(attempt.network, state.marks, duals, draws)
+        origins = tuple(
+            LayerOrigin(origin.geometric, persistent, origin.trained + depths.count(depth))
+            for depth, (origin, persistent) in enumerate(zip(attempt.origins, network.persistent, strict=True))
+        )
+        before = state.best.check.faults()[0]
+        # Spare neurons would overfit as few marks as a true network needs.
+        state, attempt = _fitted(context, state, network, origins, 2 * context.settings.marks_per_parameter, step)
+        setbacks = 0 if attempt.check.faults()[0] < GROWTH_GAIN * before else setbacks + 1
+    return state
+
+
+def _fitted(
+    context: Context, state: State, network: Network, origins: tuple[LayerOrigin, ...], density: float, step: int
+) -> tuple[State, Attempt]:
+    precision, draws = state.terrain.precision, context.draws(Stream.RECONSTRUCTION, state.counters.round, step)
+    context.progress(f"Fitting {network.parameters():,} weights to the boundary")
     with context.stage("reconstruction", context.check_reserve + _trial_queries(context)):
         free = known_marks(state.findings.segments, precision, FREE_MARKS, draws)
-        density = context.settings.marks_per_parameter
         done = reconstruct(context.view, placed(network, state), free, state.marks, precision, density, draws)
-    return _entered(context, replace(state, marks=done.marks), done.copy.network, origins)
+    return _entered(context, replace(state, marks=done.marks), done.copy.network, origins, step + 1)
 
 
 def from_labels(context: Context, state: State, geometry: Geometry) -> State:
-    kept = []
-    for level in geometry.levels:
-        if not level.complete or level.coverage < SOLID:
-            break
-        kept.append(level.layer)
+    kept = [level.layer for level in geometry.whole_levels(SOLID)]
     reserve = context.check_reserve + _trial_queries(context)
     labels = context.spare(reserve, TAIL_LABELS)
     if not labels:
@@ -59,7 +79,7 @@ def from_labels(context: Context, state: State, geometry: Geometry) -> State:
         LayerOrigin(0, n, len(x) - n)
         for x, n in zip(network.layers[len(kept) :], network.persistent[len(kept) :], strict=False)
     ]
-    return _entered(context, state, network, tuple(origins))
+    return _entered(context, state, network, tuple(origins), 0)[0]
 
 
 def placed(network: Network, state: State) -> Copy:
@@ -82,11 +102,15 @@ def _trial_queries(context: Context) -> int:
     )
 
 
-def _entered(context: Context, state: State, network: Network, origins: tuple[LayerOrigin, ...]) -> State:
+def _entered(context: Context, state: State, network: Network, origins: tuple[LayerOrigin, ...], step: int) -> tuple[State, Attempt]:
     """Check a copy, and keep it if it is the best so far."""
-    key = (state.counters.round, 1, sum(origin.trained for origin in origins))
+    key = (state.counters.round, 1, step)
     verified = check(context, placed(network, state), _trial_queries(context), context.check_reserve, key)
-    best = Attempt(network, origins, verified.check)
+    if verified.check.flawless and context.spare(context.check_reserve, FINAL_CHECK_QUERIES) == FINAL_CHECK_QUERIES:
+        verified = check(context, placed(network, state), FINAL_CHECK_QUERIES, context.check_reserve, (*key, 1))
+    best = attempt = Attempt(network, origins, verified.check)
+    import os
+    if os.environ.get("XV"): print("     ->", verified.check, flush=True)
     if state.best is not None and state.best.check.faults() < best.check.faults():
         best = state.best
-    return replace(state, best=best, wrong=verified.wrong_points[:WRONG_KEPT])
+    return replace(state, best=best, wrong=verified.wrong_points[:WRONG_KEPT]), attempt

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from extractlab.cryptanalysis.arrays import where
 from extractlab.cryptanalysis.pairing import Shortlist
 from extractlab.cryptanalysis.prefix import SURE
-from extractlab.cryptanalysis.signatures import Signatures, along_a_normal, believe, misfit
+from extractlab.cryptanalysis.signatures import Signatures, along_a_normal, believe, information_of, misfit
 
 # A match must be e^16, ten million, times likelier than chance: about the number of pairs tried.
 MIN_EVIDENCE = 16.0
@@ -17,7 +18,9 @@ MIN_EVIDENCE = 16.0
 MAX_SEEDS = 1024
 SEED_BATCH = 64
 PARTNERS = 6  # the length of a seed's shortlist
-MAX_GROWTH_STEPS = 12
+MAX_GROWTH_STEPS = 16
+MAX_MERGES, MAX_PIECES = 4, 160
+MERGE_LIMIT = 2.0
 SHARP = 100.0  # a row whose surface is known to this many of a dual's errors tests that dual by position
 PLANES_PER_SOLVE = 48  # beyond so many members, the rest add only their positions
 
@@ -29,19 +32,26 @@ class Cluster:
     spread: Tensor  # (m + 1, m + 1)
 
 
+class Verdict(Enum):
+    FALSE = auto()
+    TENTATIVE = auto()  # known in too few places to tell; its duals stay free
+    SOLID = auto()
+
+
 class Clustering:
     """One pass over the signatures of a layer. A dual belongs to at most one cluster."""
 
-    def __init__(self, signatures: Signatures, plausible: Callable[[Cluster], bool], partners: int) -> None:
+    def __init__(self, signatures: Signatures, judge: Callable[[Cluster], Verdict], partners: int) -> None:
         self._shortlist, self._partners = Shortlist(signatures), partners
         self._signatures = signatures
-        self._plausible = plausible
+        self._judge = judge
         self._positions = signatures.constraints[:, -1].contiguous()
         self._free = torch.ones_like(signatures.dual, dtype=torch.bool)
         self._untried = self._free.clone()
         # Three times its degrees of freedom, plus room for a row with weights far above the prior's.
         self._limit = 30 + 3 * signatures.constraints.shape[1]
         self.clusters: list[Cluster] = []
+        self.tentative: list[Cluster] = []
 
     def resume(self, groups: Sequence[Tensor]) -> None:
         """Grow the clusters of an earlier round again."""
@@ -49,10 +59,10 @@ class Clustering:
             if len(members := members[self._free[members]]) >= 2:
                 self._adopt(members)
 
-    def discover(self) -> None:
-        """Seed clusters from the duals that are still free, newest first."""
+    def discover(self, order: Tensor) -> None:
+        """Seed clusters from the duals that are still free, taken in the given order."""
         for _ in range(MAX_SEEDS // SEED_BATCH):
-            seeds, others = where(self._free & self._untried).flip(0)[:SEED_BATCH], where(self._free)
+            seeds, others = order[(self._free & self._untried)[order]][:SEED_BATCH], where(self._free)
             if not len(seeds) or len(others) < 2:
                 return
             self._untried[seeds] = False
@@ -69,12 +79,64 @@ class Clustering:
                     spent[self._adopt(torch.stack([seeds[index], matches[0]]))] = True
             self._untried &= ~spent
 
+    def merge(self) -> None:
+        """Join tentative clusters of one neuron. Two clusters can match where no dual of one matches the other."""
+        for _ in range(MAX_MERGES):
+            pieces = self._pieces()
+            if not pieces or len(pieces) + len(self.clusters) < 2:
+                return
+            wholes = [*self.clusters, *pieces]
+            squeezed = torch.stack([self._squeezed(piece.members) for piece in pieces])
+            information = information_of(squeezed)
+            self.clusters, self.tentative, joined = [], [], torch.zeros(len(pieces), dtype=torch.bool)
+            for index, whole in enumerate(wholes, -len(wholes) + len(pieces)):
+                if index >= 0 and joined[index]:
+                    continue
+                chi_square, absorbed = misfit(whole.row, whole.spread, squeezed)
+                evidence = (information - absorbed - chi_square / 2).cpu()
+                evidence[(chi_square > MERGE_LIMIT * self._limit).cpu() | joined] = 0
+                evidence[: max(index + 1, 0)] = 0
+                grown = None
+                # One at a time, since two pieces can each fit the whole and not each other.
+                for other in evidence.argsort(descending=True)[: int((evidence > 2 * MIN_EVIDENCE).sum())].tolist():
+                    members = (grown or whole).members
+                    extra = pieces[other].members[~torch.isin(pieces[other].members, members)]
+                    union = self._solve(torch.cat([members, extra]))
+                    if self._fitting(union).all():
+                        grown, joined[other] = union, True
+                self._free[whole.members] |= index < 0
+                self._file(self._grown(grown) or whole if grown else whole)
+            if not joined.any():
+                return
+
+    def _pieces(self) -> list[Cluster]:
+        """The tentative clusters, largest first, that share no dual with a solid or a larger one."""
+        taken, pieces = ~self._free, []
+        for cluster in sorted(self.tentative, key=lambda cluster: -len(cluster.members)):
+            if taken[cluster.members].double().mean() < 0.5 and len(pieces) < MAX_PIECES:
+                taken[cluster.members] = True
+                pieces.append(cluster)
+        return pieces
+
+    def _squeezed(self, members: Tensor) -> Tensor:
+        """A cluster's constraints as one square matrix that says the same."""
+        stacked = self._signatures.constraints[members].flatten(0, 1)
+        stacked = torch.nn.functional.pad(stacked, (0, 0, 0, stacked.shape[1])) / len(members) ** 0.5
+        return torch.linalg.qr(stacked, mode="r").R
+
     def _adopt(self, members: Tensor) -> Tensor:
-        """Grow `members`, and keep the cluster if it is plausible. Returns the duals that it reached."""
+        """Grow `members`, and keep the cluster unless it is false. Returns the duals that it reached."""
         cluster = self._solve(members)
         mean, bend = (self._signatures.plane[members] @ cluster.row).T
         if along_a_normal(mean, bend, self._signatures.half_angle[members]).double().mean() >= 0.5:
             return members[:0]
+        grown = self._grown(cluster)
+        if grown is None:
+            return members[:0]
+        self._file(grown)
+        return grown.members
+
+    def _grown(self, cluster: Cluster) -> Cluster | None:
         for _ in range(MAX_GROWTH_STEPS):
             joining = self._joining(cluster)
             if not len(joining):
@@ -82,17 +144,28 @@ class Clustering:
             cluster = self._solve(torch.cat([cluster.members, joining]))
         # A member that no longer fits was taken in while the row was still vague.
         for _ in range(MAX_GROWTH_STEPS):
-            chi_square = (self._signatures.constraints[cluster.members] @ cluster.row).square().sum(1)
-            keep = chi_square <= max(self._limit, float(chi_square.max()) / 4)
+            keep = self._fitting(cluster)
             if keep.all():
                 break
             if keep.sum() < 2:
-                return members[:0]
+                return None
             cluster = self._solve(cluster.members[keep])
-        if self._plausible(cluster):
+        return cluster
+
+    def _fitting(self, cluster: Cluster) -> Tensor:
+        """Which members fit the row. Of those that do not, only the worst are blamed."""
+        chi_square = (self._signatures.constraints[cluster.members] @ cluster.row).square().sum(1)
+        chi_square = chi_square * self._signatures.sharpening(cluster.row, cluster.members)
+        fits = chi_square <= max(self._limit, float(chi_square.max()) / 4)
+        return fits & self._is_visible(cluster.row, cluster.members)
+
+    def _file(self, cluster: Cluster) -> None:
+        verdict = self._judge(cluster)
+        if verdict is Verdict.SOLID:
             self._free[cluster.members] = False
             self.clusters.append(cluster)
-        return cluster.members
+        elif verdict is Verdict.TENTATIVE:
+            self.tentative.append(cluster)
 
     def _solve(self, members: Tensor) -> Cluster:
         signatures = self._signatures
@@ -118,6 +191,7 @@ class Clustering:
         spread = cluster.spread
         doubt = (self._positions @ spread).square().sum(1) + 1
         near = self._free & ((self._positions @ cluster.row).square() < SURE**2 * doubt)
+        near &= self._is_visible(cluster.row, slice(None))
         near[cluster.members] = False
         candidates, vague = where(near & (doubt < SHARP**2)), where(near & (doubt >= SHARP**2))
         if len(vague) > 3 * self._partners:
@@ -131,8 +205,12 @@ class Clustering:
             return candidates
         return candidates[self._evidence(cluster.row, spread, candidates) > MIN_EVIDENCE]
 
+    def _is_visible(self, row: Tensor, duals: Tensor | slice) -> Tensor:
+        return (self._signatures.plane[duals] @ row).norm(dim=1) > self._signatures.faint[duals]
+
     def _evidence(self, row: Tensor, spread: Tensor, candidates: Tensor) -> Tensor:
         """The log Bayes factor for each candidate being of this row rather than of a random one."""
         chi_square, absorbed = misfit(row, spread, self._signatures.constraints[candidates])
+        chi_square = chi_square * self._signatures.sharpening(row, candidates).clamp_max(1)
         evidence = self._signatures.information[candidates] - absorbed - chi_square / 2
         return torch.where(chi_square < self._limit, evidence, 0.0).nan_to_num(0.0)

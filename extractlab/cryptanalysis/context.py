@@ -28,6 +28,7 @@ class Stream(IntEnum):
     RECONSTRUCTION = 5
     TAIL = 6
     CHECK = 7
+    GROWTH = 8
 
 
 @dataclass(frozen=True)

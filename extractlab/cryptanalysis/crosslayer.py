@@ -10,31 +10,12 @@ import torch
 from torch import Tensor
 
 from extractlab.cryptanalysis.arrays import identity
-from extractlab.cryptanalysis.prefix import Layer
 
 
 @dataclass(frozen=True)
 class Folded:
     signs: Tensor  # (n,) ±1 to multiply the rows by
     span: Tensor  # (p, m) orthonormal rows that span the persistent neurons
-
-
-def opened(layer: Layer) -> Layer:
-    """The layer's switching rows with all of its inputs passed through: it gives the stacked features."""
-    size = layer.rows.shape[1] - 1
-    return with_span(layer, identity(size, layer.rows), 0.0)
-
-
-def with_span(layer: Layer, span: Tensor, error: float) -> Layer:
-    """The layer's switching rows, then `span` (p, m) as persistent units that are good to `error`."""
-    rows, spread = layer.rows[: layer.switching], layer.spread[: layer.switching]
-    blur = error * identity(rows.shape[1], rows)
-    blur[-1, -1] = 0  # a persistent unit's bias is absorbed by the next layer's
-    return Layer(
-        torch.cat([rows, torch.nn.functional.pad(span, (0, 1))]),
-        torch.cat([spread, blur.expand(len(span), -1, -1)]),
-        len(span),
-    )
 
 
 def fold(readers: Tensor, weights: Tensor, slope: float, tolerance: float) -> Folded:

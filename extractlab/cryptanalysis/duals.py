@@ -35,6 +35,7 @@ class Segments(Table):
     normal: Tensor  # (n, r), from the first class to the second
     error: Tensor  # (n,) of the normal, per coordinate
     classes: Tensor  # (n, 2)
+    chain: Tensor  # (n,) the same for all segments of one walk
 
     def middle(self) -> Tensor:
         return (self.start + self.end) / 2
@@ -50,7 +51,7 @@ class Findings:
         vectors, numbers = like.new_zeros(0, rank), like.new_zeros(0)
         return cls(
             Duals(vectors, vectors, vectors, numbers, numbers, numbers.bool()),
-            Segments(vectors, vectors, vectors, numbers, like.new_zeros(0, 2).long()),
+            Segments(vectors, vectors, vectors, numbers, like.new_zeros(0, 2).long(), numbers.long()),
         )
 
     @classmethod

@@ -6,6 +6,7 @@ P² per point, so they are factorised only as a preconditioner, in blocks, and k
 
 from dataclasses import dataclass, replace
 
+import os,time
 import torch
 from torch import Tensor
 
@@ -16,10 +17,13 @@ from extractlab.cryptanalysis.prefix import with_bias
 
 BLOCK = 4500  # parameters per block of the preconditioner: 160 MB, and about a second to factorise
 PANEL = 512  # rows and columns of the Jacobian per product, so that only one triangle is computed
-GRADIENT_STEPS = 30  # after so many, one block's factor is stale. Several blocks get five times as many
-STEP_ACCURACY = 1e-4
+GRADIENT_STEPS = 60  # after so many, one block's factor is stale. Several blocks get three times as many
+STEP_ACCURACY = 1e-3
 ROUNDING = 1e-11  # the ridge, relative to the diagonal, that keeps the rescaling of neurons from mattering
-COOLING = 10.0  # how fast the Cauchy scale may shrink, per step
+ROUNDING_MISS = 1e-13  # residuals below this are the rounding of the copy itself
+BULK = 0.85  # the Cauchy scale stays above this share of the residuals; less would fit half the marks and ignore the rest
+FAR = 3e-5
+COOLING = 10.0  # by at least so much the Cauchy scale shrinks in a step, until it reaches the bulk
 
 
 @dataclass(frozen=True)
@@ -37,38 +41,48 @@ def residuals(network: Network, marks: Marks) -> Tensor:
     return distance.nan_to_num(10.0).clamp(-10, 10)
 
 
-def fit(network: Network, marks: Marks, steps: int) -> Network:
-    """At most `steps` steps. The Cauchy scale starts above nearly all residuals, so that marks in a region
-    with a wrong weight can pull it right. It then shrinks, so that those which cannot stop mattering."""
-    misses = residuals(network, marks).abs()
-    scale, damping = float(misses.quantile(0.98)), 10.0
-    factors: list[Tensor] = []
-    for _ in range(steps):
-        if (misses < 2 * marks.error).double().mean() > 0.98 and scale < 10 * marks.error.median():
-            break
-        scales = (3 * marks.error).clamp_min(scale)
-        weight = 1 / (scales.square() + misses.square())
-        # Scaled so that the best marks weigh 1 at any Cauchy scale, which keeps old factors valid.
-        system = _Linearised(network, marks, (weight * scales.min() ** 2).sqrt())
-        cost, gain = _cost(misses, scales), 0.0
-        for _ in range(5):
-            ridge = damping * float(scales.min()) ** 2 + ROUNDING * system.diagonal
-            factors = factors or system.factorise(ridge)
-            step, converged = system.solve(ridge, factors)
-            trial = system.moved(step)
-            trial_misses = residuals(trial, marks).abs()
-            if not converged and len(factors) == 1:
-                factors = []
-            if _cost(trial_misses, scales) < cost:
-                gain = 1 - _cost(trial_misses, scales) / cost
-                network, misses, damping = trial, trial_misses, max(damping / 4, 1.0)
+class Fitter:
+    """Fits one network again and again as marks are added, keeping its preconditioner."""
+
+    def __init__(self) -> None:
+        self._factors: list[Tensor] = []
+
+    def fit(self, network: Network, marks: Marks, steps: int, newest: int) -> Network:
+        """At most `steps` steps. The Cauchy scale starts above nearly all residuals, and above half of the `newest`
+        marks', so that a region with a wrong weight can pull it right. It then shrinks, so that marks which
+        no weight can reach stop mattering."""
+        misses, floor = residuals(network, marks).abs(), 3 * float(marks.error.median()) + ROUNDING_MISS
+        scale, damping = max(float(misses.quantile(0.98)), float(misses[-max(newest, 1) :].median())), 10.0
+        if sum(map(len, self._factors)) != network.parameters() + bool(network.slope):
+            self._factors = []
+        for _ in range(steps):
+            scales = (3 * marks.error).clamp_min(scale)
+            # Scaled so that the best marks weigh 1 at any Cauchy scale, which keeps old factors valid.
+            system = _Linearised(network, marks, scales.min() / torch.hypot(scales, misses))
+            cost, gain, converged = _cost(misses, scales), 0.0, True
+            for _ in range(5):
+                ridge = damping * float(scales.min()) ** 2 + ROUNDING * system.diagonal
+                self._factors = self._factors or system.factorise(ridge)
+                step, converged = system.solve(ridge, self._factors)
+                trial = system.moved(step)
+                trial_misses = residuals(trial, marks).abs()
+                if _cost(trial_misses, scales) < cost:
+                    gain = 1 - _cost(trial_misses, scales) / cost
+                    network, misses, damping = trial, trial_misses, max(damping / 3, 1.0)
+                    break
+                damping *= 10
+            bulk, most = float(misses.median()), float(misses.quantile(0.98))
+            if os.environ.get("XF"): print("        lm scale %.1e med %.1e q90 %.1e q98 %.1e damp %.0e gain %.2f conv %s t %.1f"%(scale,misses.median(),misses.quantile(.9),misses.quantile(.98),damping,gain,converged,time.time()%1000),flush=True)
+            stale = not converged and len(self._factors) == 1 and gain < 0.5 and bulk > floor
+            # Far from the solution every step changes the equations, so old factors are not worth trying.
+            if stale or (bulk > FAR and len(self._factors) == 1):
+                self._factors = []
+            # While the marks far out are still being pulled in, the scale waits for them.
+            cooled = max(3 * bulk, float(misses.quantile(BULK)), min(scale / COOLING, most) if gain < 0.3 else scale / COOLING)
+            if scale < floor or (gain < 0.05 and not stale and cooled > scale / 1.5):
                 break
-            damping *= 30
-        cooled = max(3 * float(misses.median()), min(scale / COOLING, float(misses.quantile(0.98))))
-        if gain < 0.03 and cooled > scale / 1.5:
-            break
-        scale = min(scale, cooled)
-    return network
+            scale = min(scale, cooled)
+        return network
 
 
 def _cost(misses: Tensor, scales: Tensor) -> float:
@@ -98,6 +112,7 @@ class _Linearised:
             by_slope += (trace.output_pulls[depth] * values * (gain < 1)).sum(1)
             inputs = values * gain
             self.parts.append((factor[:, None] * trace.pulls[depth + 1], with_bias(inputs)))
+        self.parts = [(pull[:, :rows], x) for (pull, x), rows in zip(self.parts, network.free_rows(), strict=True)]
         if network.slope:
             self.parts.append(((factor * by_slope)[:, None], torch.ones_like(factor)[:, None]))
         self.sizes = [pull.shape[1] * inputs.shape[1] for pull, inputs in self.parts]
@@ -106,7 +121,7 @@ class _Linearised:
     def moved(self, step: Tensor) -> Network:
         changes = step.split(self.sizes)
         layers = tuple(
-            layer + change.view_as(layer) for layer, change in zip(self.network.layers, changes, strict=False)
+            layer + torch.nn.functional.pad(change, (0, layer.numel() - len(change))).view_as(layer) for layer, change in zip(self.network.layers, changes, strict=False)
         )
         slope = (
             min(max(self.network.slope + float(changes[-1]), 1e-6), 1 - 1e-6) if self.network.slope else 0.0
@@ -126,7 +141,7 @@ class _Linearised:
         rest = -self._transposed(self.residual)
         step, direction = torch.zeros_like(rest), precondition(rest)
         energy = start = rest @ direction
-        for _ in range(GRADIENT_STEPS * (1 if len(factors) == 1 else 5)):
+        for _ in range(GRADIENT_STEPS * (1 if len(factors) == 1 else 3)):
             if not energy > STEP_ACCURACY**2 * start:
                 return step, True
             image = self._transposed(self._times(direction)) + ridge * direction

@@ -5,11 +5,31 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from extractlab.cryptanalysis.arrays import identity, unit
+from extractlab.cryptanalysis.arrays import TINY, dot, identity, reject, unit
+from extractlab.cryptanalysis.frame import magnitude
 from extractlab.cryptanalysis.prefix import Prefix, gains, with_bias
 
 # Directions in which a Jacobian is weaker than this share of its strongest are rounding errors.
 RANK_TOLERANCE = 1e-10
+STANDOFF = 0.03  # a homing walker reaches its gate this far from its target's surface
+# ... and then keeps the gate opening at this rate while it crosses that surface. The unknown weight on the
+# gate cannot turn it away at so low a rate, and the dual still lies well past the gate.
+OPENING = 0.25
+
+
+@dataclass(frozen=True)
+class Neurons:
+    """The pre-activations of all u known neurons at n points: layer by layer, each with its tentative rows last."""
+
+    value: Tensor  # (n, u)
+    gradient: Tensor  # (n, r, u)
+    jacobian: Tensor | None  # (n, r, m) of the outputs of the last complete layer
+
+    def distance(self, neuron: Tensor) -> tuple[Tensor, Tensor]:
+        """From each point to the surface of its own `neuron`, signed, and that surface's unit normal."""
+        rows = torch.arange(len(neuron), device=neuron.device)
+        gradient = self.gradient[rows, :, neuron]
+        return self.value[rows, neuron] / gradient.norm(dim=1).clamp_min(TINY), unit(gradient)
 
 
 @dataclass(frozen=True)
@@ -25,29 +45,60 @@ class Guide:
     """A wrong guide costs queries but no accuracy: every normal that it suggests is checked."""
 
     prefix: Prefix
+    tentative: tuple[Tensor, ...]  # per layer, rows known in too few places to build on
     complete: int = 0  # how many leading layers are believed to lack no neuron
 
     def to(self, device: torch.device | str) -> "Guide":
-        return replace(self, prefix=self.prefix.to(device))
+        return replace(self, prefix=self.prefix.to(device), tentative=tuple(t.to(device) for t in self.tentative))
+
+    def first_neuron(self, depth: int) -> int:
+        """Where the layer's neurons start among `neurons`."""
+        return sum(x.switching + len(t) for x, t in zip(self.prefix.layers[:depth], self.tentative, strict=False))
+
+    def gates(self, depth: int) -> Tensor:
+        """For each output of a layer, the neuron that turns it on, or −1 if none does."""
+        layer = self.prefix.layers[depth]
+        gates = torch.arange(len(layer.rows), device=layer.rows.device) + self.first_neuron(depth)
+        gates[layer.switching :] = self.gates(depth - 1) if depth and layer.is_open else -1
+        return gates
+
+    def neurons(self, points: Tensor) -> Neurons:
+        count, rank = points.shape
+        features, jacobian, kept = points, identity(rank, points).expand(count, -1, -1), None
+        values, gradients = [points[:, :0]], [jacobian[:, :, :0]]
+        for depth, (layer, tentative) in enumerate(zip(self.prefix.layers, self.tentative, strict=True)):
+            rows = torch.cat([layer.rows, tentative])
+            value, gradient = with_bias(features) @ rows.T, jacobian @ rows[:, :-1].T
+            values += [value[:, : layer.switching], value[:, len(layer.rows) :]]
+            gradients += [gradient[:, :, : layer.switching], gradient[:, :, len(layer.rows) :]]
+            gain = gains(value[:, : len(layer.rows)], layer, self.prefix.slope)
+            features = value[:, : len(layer.rows)] * gain
+            jacobian = gradient[:, :, : len(layer.rows)] * gain[:, None]
+            kept = jacobian if depth < self.complete else kept
+        return Neurons(torch.cat(values, 1), torch.cat(gradients, 2), kept)
 
     def hints(self, before: Tensor, after: Tensor) -> Hints:
         """What is known of the bends between the points `before` and `after`, both (n, r)."""
         count, rank = after.shape
-        values = torch.stack([before, after])
-        jacobian = bottleneck = identity(rank, after).expand(count, -1, -1)
-        gradient, switches = torch.zeros_like(after), torch.zeros_like(after[:, 0])
-        for depth, layer in enumerate(self.prefix.layers):
-            values = with_bias(values) @ layer.rows.T
-            jacobian = jacobian @ layer.rows[:, :-1].T
-            gain = gains(values, layer, self.prefix.slope)
-            switched = (gain[0] != gain[1]).double()
-            gradient += (jacobian @ switched[:, :, None])[:, :, 0]
-            switches += switched.sum(1)
-            values, jacobian = values * gain, jacobian * gain[1][:, None]
-            if depth < self.complete:
-                bottleneck = jacobian
-        gradient = unit(gradient) * (switches == 1)[:, None]
-        if not self.complete or self.prefix.slope:
+        there = self.neurons(after)
+        switched = (self.neurons(before).value * there.value < 0).double()
+        gradient = unit((there.gradient @ switched[:, :, None])[:, :, 0]) * (switched.sum(1) == 1)[:, None]
+        if there.jacobian is None or self.prefix.slope:
             return Hints(gradient, identity(rank, after).expand(count, -1, -1))
-        directions, strengths, _ = torch.linalg.svd(bottleneck, full_matrices=False)
+        directions, strengths, _ = torch.linalg.svd(there.jacobian, full_matrices=False)
         return Hints(gradient, directions.mT * (strengths > RANK_TOLERANCE * strengths[:, :1])[:, :, None])
+
+    def home(self, points: Tensor, normals: Tensor, target: Tensor, gate: Tensor) -> tuple[Tensor, Tensor]:
+        """Headings that make the neuron `target` switch while `gate` is on, and whether the gate is on already.
+
+        That is how a target's weight on a gate is found when none of its duals so far had the gate on.
+        """
+        neurons, standoff = self.neurons(points), STANDOFF * magnitude(points)
+        (to_target, across), (to_gate, opening) = neurons.distance(target), neurons.distance(gate)
+        is_open = to_gate > 0
+        wanted_across = torch.where(is_open, -to_target.sign(), to_target.sign() * standoff - to_target)
+        wanted_opening = torch.where(is_open, OPENING, standoff - to_gate)
+        across, opening = reject(across, normals), reject(opening, normals)
+        aa, ao, oo = dot(across, across) + 1e-3, dot(across, opening), dot(opening, opening) + 1e-3
+        heading = (oo * wanted_across - ao * wanted_opening)[:, None] * across
+        return unit(heading + (aa * wanted_opening - ao * wanted_across)[:, None] * opening), is_open

@@ -20,6 +20,10 @@ class Head:
     fits: Tensor  # (n,) bool: the segment's normal and position are reproduced
     miss: float  # the median relative residual
 
+    @property
+    def share(self) -> float:
+        return float(self.fits.double().mean())
+
 
 def fit_head(local: Local, normal: Tensor, error: Tensor, classes: Tensor, count: int, ridge: Tensor) -> Head:
     """Rows R for `count` classes with R_b − R_a zero on each segment, and its gradient along the normal.

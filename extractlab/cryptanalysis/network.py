@@ -39,6 +39,14 @@ class Network:
     def to(self, device: torch.device | str) -> "Network":
         return replace(self, layers=tuple(layer.to(device) for layer in self.layers))
 
+    def free_rows(self) -> list[int]:
+        """Per layer, how many leading rows are worth fitting. Passing all inputs through leaves nothing to fit."""
+        passed = [n * (n == layer.shape[1] - 1) for layer, n in zip(self.layers, (*self.persistent, 0), strict=True)]
+        return [len(layer) - count for layer, count in zip(self.layers, passed, strict=True)]
+
+    def parameters(self) -> int:
+        return sum(rows * layer.shape[1] for rows, layer in zip(self.free_rows(), self.layers, strict=True))
+
     def activations(self, points: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """The input of every layer, and the gains of every hidden one."""
         inputs, gains = [points], []

@@ -1,14 +1,15 @@
 """Turning a layer's unsigned rows into a layer: its signs, and the span of what it still lacks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from extractlab.cryptanalysis import signs as sign_search
 from extractlab.cryptanalysis import span as spans
-from extractlab.cryptanalysis.arrays import unit, where
+from extractlab.cryptanalysis.arrays import identity, unit, where
 from extractlab.cryptanalysis.patches import Leftover, Patches
+from extractlab.cryptanalysis.prefix import Layer
 
 MAX_RANK = 12
 # A row that lies this close to the fitted span was only added to it to make up for its wrong sign.
@@ -23,14 +24,26 @@ class Orientation:
     explained: float = 0.0  # the share of them that it explains
     error: float = 0.0  # of the span
 
+    def applied(self, unsigned: Layer) -> Layer:
+        """The rows with their signs, then the span as persistent units."""
+        # A persistent unit needs no bias: the next layer's absorbs it.
+        blur = self.error * torch.nn.functional.pad(identity(self.span.shape[1], self.span), (0, 1, 0, 1))
+        return Layer(
+            torch.cat([unsigned.rows * self.signs[:, None], torch.nn.functional.pad(self.span, (0, 1))]),
+            torch.cat([unsigned.spread, blur.expand(len(self.span), -1, -1)]),
+            len(self.span),
+        )
+
 
 @dataclass(frozen=True)
 class Orienter:
     patches: Patches
     weights: Tensor  # (n, m)
+    usually_on: Tensor  # (n,) bool, for the rows as they are
     slope: float
     run: sign_search.Anneal
     replicas: int
+    epochs: int
     key: tuple[int, ...]
 
     def judged(self, signs: Tensor, span: Tensor | None = None) -> Orientation:
@@ -40,7 +53,8 @@ class Orienter:
         leftover = Leftover.of(self.patches, self.weights, signs)
         span = self.weights[:0] if span is None else spans.refine(leftover, span)
         if not spans.is_complete(leftover, span):
-            return Orientation(signs, span)
+            explained = leftover.explained(span)
+            return Orientation(signs, span, False, int(explained.sum()) / max(len(explained), spans.MIN_PATCHES))
         error = float(leftover[leftover.spare > len(span)].miss(span).median())
         return Orientation(signs, span, True, float(leftover.explained(span).double().mean()), error)
 
@@ -49,9 +63,11 @@ class Orienter:
         if earlier is not None and (kept := self.judged(earlier)).explained == 1:
             return kept
         voted = sign_search.vote(self.patches, self.weights)
-        searched = self._search(voted, self.weights[:0], epochs=1)
-        candidates = [searched] if searched.equal(voted) else [searched, voted]
-        return max(map(self.judged, candidates), key=lambda found: found.explained)
+        searched = self._search(voted, self.weights[:0], sign_search.SLACK)
+        if (found := self.judged(searched)).explained == 1 or self.slope:
+            return found
+        candidates = [searched, voted, self._search(searched, self.weights[:0], sign_search.TIGHT_SLACK)]
+        return max(map(self.judged, candidates), key=lambda found: (found.complete, found.complete * found.explained))
 
     def with_persistent(self) -> Orientation | None:
         """Signs and the smallest span that completes the layer, fitted in turn. None if there is none.
@@ -66,13 +82,25 @@ class Orienter:
             span = spans.widen(leftover, span)
             if spans.is_complete(leftover, span):
                 return self._narrowed(self.judged(signs, span))
-            searched = self._search(signs, span, epochs=2)
+            searched = self._search(signs, span, sign_search.SLACK)
             if not searched.equal(signs) and (found := self.judged(searched, span)).complete:
                 return self._narrowed(found)
         return None
 
+    def can_tell(self, signs: Tensor) -> bool:
+        """Whether the normals have room to show that the layer lacks something."""
+        return spans.can_tell(Leftover.of(self.patches, self.weights, signs), 1)
+
+    def opened(self) -> Orientation:
+        """Where no span can be fitted: pass all inputs through, which needs neither signs nor a span.
+
+        Each row is turned to be off on its commoner side, so that few features are on at once.
+        """
+        signs = torch.where(self.usually_on, -1.0, 1.0).double()
+        return Orientation(signs, identity(self.weights.shape[1], self.weights), True)
+
     def _narrowed(self, found: Orientation) -> Orientation:
-        """Take out of the span what a flipped sign explains."""
+        """Take out of the span what a flipped sign explains. Then add its blind spots, which the next layer can see."""
         rows = unit(self.weights)
         for _ in range(len(found.span)):
             span = found.span
@@ -86,8 +114,12 @@ class Orienter:
                     break
             else:
                 break
-        return found
+        if not len(found.span):
+            return found
+        blind = spans.blind_spots(Leftover.of(self.patches, self.weights, found.signs), found.span)
+        span = torch.cat([found.span, blind])
+        return self.opened() if len(span) >= span.shape[1] else replace(found, span=span)
 
-    def _search(self, start: Tensor, span: Tensor, epochs: int) -> Tensor:
-        problem = sign_search.SignProblem.of(self.patches, self.weights, span, self.slope)
-        return sign_search.search(problem, start, self.run, self.replicas, epochs, (*self.key, len(span)))
+    def _search(self, start: Tensor, span: Tensor, slack: float) -> Tensor:
+        problem = sign_search.SignProblem.of(self.patches, self.weights, span, self.slope, slack)
+        return sign_search.search(problem, start, self.run, self.replicas, self.epochs, (*self.key, len(span)))

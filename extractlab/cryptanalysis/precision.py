@@ -10,6 +10,7 @@ from extractlab.cryptanalysis.boundary import BoundaryPoints, View, cross
 from extractlab.cryptanalysis.frame import magnitude
 
 FLOAT64_NOISE = 1e-15  # what a few layers of float64 arithmetic leave in a boundary point
+NOISE_MARGIN = 2.0  # over the median, since noise varies from place to place
 # Above this, a normal is too blurred to show which neuron bent it. float32 gives about 3e-7.
 NOISE_LIMIT = 3e-5
 # A boundary that sags by this much over a unit step is smooth, not flat with rare bends.
@@ -26,8 +27,8 @@ class Precision:
 
     @property
     def step(self) -> float:
-        """A probe's step. Longer ones beat the noise but cross more bends: 3 √noise balances the two."""
-        return max(1e-5, 3 * self.noise**0.5)
+        """A probe's step. Longer ones beat the noise but cross more bends: 9 √noise balances the two."""
+        return max(1e-5, 9 * self.noise**0.5)
 
     @property
     def normal_error(self) -> float:
@@ -47,7 +48,7 @@ class Precision:
     @property
     def gap(self) -> float:
         """How far past a bend the next normal is measured, so that its probes stay past it too."""
-        return max(1e-3, 10 * self.step)
+        return max(1e-3, 4 * self.step)
 
     @property
     def is_float64(self) -> bool:
@@ -63,20 +64,20 @@ class Survey:
 def survey(view: View, points: BoundaryPoints, draws: Draws) -> Survey:
     """Measure the noise and the curvature of the boundary at a few of its `points`."""
     tangent = unit(reject(draws.normal(*points.point.shape), points.across))
-    near, middle, far = (_sag(view, points, tangent, step) for step in (1e-5, 1e-3, 1e-2))
+    near, middle, far = (_sag(view, points, tangent, step) for step in (1e-5, 1e-3, 3e-2))
     # Within 1e-5 a bend is rare and curvature is under 1e-10, so what remains is noise.
-    noise = max(FLOAT64_NOISE, float(near.median()))
+    noise = max(FLOAT64_NOISE, NOISE_MARGIN * float(near.median()))
     obstacle = None
     if noise > NOISE_LIMIT:
         obstacle = "the oracle's answers near the boundary are noisy"
-    elif _is_curved(middle, 1e-3, noise) or _is_curved(far, 1e-2, noise):
+    elif _is_curved(middle, 1e-3, noise) or _is_curved(far, 3e-2, noise):
         obstacle = "the boundary is curved, so the victim is not a ReLU network of a size that can be read"
     return Survey(Precision(min(noise, NOISE_LIMIT)), obstacle)
 
 
 def _is_curved(sag: Tensor, step: float, noise: float) -> bool:
     """Even the flattest points sag. Between its bends a ReLU network does not sag at all."""
-    return float(sag.quantile(0.2)) > max(CURVATURE_LIMIT * step**2, 10 * noise)
+    return float(sag.quantile(0.1)) > max(CURVATURE_LIMIT * step**2, 5 * noise)
 
 
 def _sag(view: View, points: BoundaryPoints, tangent: Tensor, step: float) -> Tensor:
@@ -95,4 +96,6 @@ def _sag(view: View, points: BoundaryPoints, tangent: Tensor, step: float) -> Te
         reach=sizes,
     )
     before, at, after = found.offset.view(3, -1)
-    return torch.nan_to_num((at - (0.7 * before + after) / 1.7).abs() / size, nan=1.0)
+    # The search ran at an angle to the normal, which stretched the offsets. The slope shows by about how much.
+    stretch = (1 + tangent.shape[1] * ((after - before) / (1.7 * step * size)) ** 2).sqrt().nanmedian()
+    return torch.nan_to_num((at - (0.7 * before + after) / 1.7).abs() / (size * stretch), nan=1.0)

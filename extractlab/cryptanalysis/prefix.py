@@ -27,6 +27,11 @@ class Layer:
     def switching(self) -> int:
         return len(self.rows) - self.persistent
 
+    @property
+    def is_open(self) -> bool:
+        """Whether the persistent units pass all inputs through."""
+        return self.persistent == self.rows.shape[1] - 1
+
     def to(self, device: torch.device | str) -> "Layer":
         return replace(self, rows=self.rows.to(device), spread=self.spread.to(device))
 
@@ -57,7 +62,7 @@ class Local(Table):
         value_variance = self.value_variance @ weights.T**2
         gradient_variance = self.gradient_variance @ weights.T**2
         both = torch.cat([features[:, None], slopes], 1).flatten(0, 1)
-        for index, spread in enumerate(layer.spread):
+        for index, spread in enumerate(layer.spread[: layer.switching] if layer.is_open else layer.spread):
             own = (both @ spread).norm(dim=1).square().view(count, 1 + ERROR_PROBES)
             value_variance[:, index] += own[:, 0]
             gradient_variance[:, index] += own[:, 1:].sum(1)

@@ -6,6 +6,7 @@ The copy predicts each boundary point, so the victim's is found in a small brack
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+import os
 import torch
 from torch import Tensor
 
@@ -13,7 +14,7 @@ from extractlab.cryptanalysis.arrays import Draws, where
 from extractlab.cryptanalysis.boundary import BoundaryPoints, View, cross
 from extractlab.cryptanalysis.candidate import Copy
 from extractlab.cryptanalysis.duals import Segments
-from extractlab.cryptanalysis.fit import Marks, fit, residuals
+from extractlab.cryptanalysis.fit import Fitter, Marks, residuals
 from extractlab.cryptanalysis.frame import magnitude
 from extractlab.cryptanalysis.precision import Precision
 from extractlab.oracle import BudgetSpent
@@ -45,16 +46,16 @@ def reconstruct(
     view: View, copy: Copy, free: Marks, bought: Marks, precision: Precision, density: float, draws: Draws
 ) -> Reconstruction:
     """Fit `copy` to `density` marks per parameter, then to more wherever it is still wrong."""
-    parameters = sum(layer.numel() for layer in copy.network.layers)
+    parameters = copy.network.parameters()
     found = [bought]
-    wrong_before = 1.0
+    wrong_before, fitter = 1.0, Fitter()
 
     def refit() -> Copy:
         marks = Marks.join([free, *found])
         if len(marks) < parameters // 2:
             return copy
         network = copy.network.with_classes(int(marks.classes.max()) + 1)
-        return replace(copy, network=fit(network, marks, FIT_STEPS))
+        return replace(copy, network=fitter.fit(network, marks, FIT_STEPS, len(found[-1])))
 
     def typical_miss() -> float:
         marks = Marks.join([free, *found])
@@ -78,6 +79,7 @@ def reconstruct(
             # Wrong means further off than the oracle's noise accounts for.
             wrong = ~agrees(view, points, max(1e-11, 30 * precision.noise) * magnitude(points.point))
             share = float(wrong.double().mean()) if len(points) else 0.0
+            if os.environ.get("XV"): print("     fit: miss %.1e -> %.1e wrong %.4f marks %d P %d"%(miss,typical_miss(),share,sum(map(len,found)),parameters),flush=True)
             if share == 0 or (share > wrong_before * 0.7 and typical_miss() > miss / 2):
                 break
             points, wrong_before = points[where(wrong)[:parameters]], share

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from extractlab.cryptanalysis.context import Context, Stream
 from extractlab.cryptanalysis.duals import Findings
-from extractlab.cryptanalysis.geometry import Geometry, Options, recover
+from extractlab.cryptanalysis.descent import Options, recover
+from extractlab.cryptanalysis.geometry import Geometry
 from extractlab.cryptanalysis.prefix import Prefix, with_bias
 from extractlab.cryptanalysis.signs import Annealed, Replica, SignProblem
 from extractlab.cryptanalysis.state import State
@@ -19,13 +20,12 @@ NEAR = (1.0, 3.0)
 FAR = (1.0, 3.0, 10.0, 30.0)  # many neurons that never switch near the data switch far out
 # A neuron whose rarer side has less than this share of inputs suggests that others are rarer still.
 LOPSIDED = 0.25
-STEPS, AIMED_STEPS = 12, 5
+STEPS, AIMED_STEPS = 12, 8
 FEWEST_WALKERS, MOST_WALKERS = 32, 64  # per task: fewer waste the oracle's batches, more share out badly
-GROWTH = (
-    0.15  # of the duals per round, so that reading them again and again stays a bounded share of the time
-)
+# Per round, as a share of all so far. Reading the duals again and again then stays a bounded share of the time.
+GROWTH = 0.1
 SMALLEST_TASK = 1000  # queries; less buys no normal
-KEPT_PER_WEIGHT = 1.5  # duals of a row, beyond which inferred ones add time but no precision
+KEPT_PER_WEIGHT = 1.0  # duals of a row, beyond which inferred ones add time but no precision
 
 
 def collect(context: Context, state: State, geometry: Geometry) -> State | None:
@@ -60,14 +60,14 @@ def collect(context: Context, state: State, geometry: Geometry) -> State | None:
     )
 
 
-def read(context: Context, state: State) -> Geometry:
+def read(context: Context, state: State, last: bool = False) -> Geometry:
     def anneal(problem: SignProblem, replicas: Sequence[Replica]) -> list[Annealed]:
         with context.stage("signs"):
             return context.crew.anneal(problem, replicas)
 
     settings, counters = context.settings, state.counters
     key = context.key(Stream.GEOMETRY, counters.round)
-    options = Options(anneal, key, settings.replicas, settings.cross_layer, counters.effort)
+    options = Options(anneal, key, settings.replicas, settings.cross_layer, counters.effort, last)
     with context.stage("signatures"):
         return recover(state.findings, state.retired, state.memos, options)
 
@@ -85,17 +85,16 @@ def _tasks(context: Context, state: State, geometry: Geometry) -> list[WalkTask]
     # The most that one step can cost: a normal sought in each of three spaces, and the searches around it.
     step_cost = 80 * state.terrain.basis.shape[1] + 400
     walkers = max(
-        FEWEST_WALKERS, int(GROWTH * (1 + counters.stalls / 2) * len(state.findings.segments) / STEPS)
+        FEWEST_WALKERS, int(GROWTH * (1 + counters.stalls / 4) * len(state.findings.segments) / STEPS)
     )
     with context.stage("dual points"):
-        chase = counters.stalls > 0 or geometry.head is not None
+        chase = state.terrain.precision.is_float64 and (counters.stalls > 0 or geometry.head is not None)
         draws = context.draws(Stream.STEERING, counters.round)
         aims = aim(state.findings, geometry, state.terrain, state.wrong, walkers, chase, draws)
     count = -(-walkers // MOST_WALKERS)
     scales = FAR if counters.far else NEAR
     tasks = [WalkTask((), walkers // count, STEPS, scales, guide, 0)] * count
-    for start in range(0, len(aims) if aims else 0, MOST_WALKERS):
-        assert aims is not None
+    for start in range(0, len(aims), MOST_WALKERS):
         part = aims[start : start + MOST_WALKERS].to("cpu")
         tasks.append(WalkTask((), len(part), AIMED_STEPS, scales, guide, 0, part))
     return [

@@ -7,14 +7,22 @@ import torch
 from torch import Tensor
 
 from extractlab.cryptanalysis.arrays import unit, where
-from extractlab.cryptanalysis.clustering import Cluster, Clustering
+from extractlab.cryptanalysis.clustering import Cluster, Clustering, Verdict
 from extractlab.cryptanalysis.prefix import SURE, Layer, with_bias
 from extractlab.cryptanalysis.signatures import Signatures
 
-# A true neuron bends the boundary wherever it switches, so it hardly ever switches inside a segment.
-MAX_CROSSINGS_PER_DUAL = 0.3
+# A true neuron bends the boundary wherever it switches, so it switches inside a segment only when the bend is
+# too faint to see. That is rare in float64, and common with a noisy oracle.
+CROSSINGS_PER_DUAL, NOISY_CROSSINGS_PER_DUAL = 0.06, 0.3
+OVERSHOOT = 0.25
+NOISY_MEMBERS = 4  # with a noisy oracle, fewer duals can match by chance
+FAINTEST = 0.03
+# The duals of a true row differ in the other neurons about as much as any duals do. With noise, a deeper neuron
+# can pass for flat across faint neurons, but its duals then differ by less than this share of that.
+MIN_DIVERSITY = 0.3
 # A row is known at a point if its error there is under this share of its typical value.
 KNOWN = 0.02
+SAMPLE = 512  # segments on which that is judged
 MIN_COVERAGE = 0.5  # the share of the boundary on which a row must be known
 # Imprecise duals of a neuron of the layer below give a row that reads that one feature.
 UNIT_VECTOR = 0.9995
@@ -25,29 +33,57 @@ DUPLICATE = 0.9999  # the cosine above which two rows are one neuron
 class Rows:
     layer: Layer
     members: tuple[Tensor, ...]  # for each row, the numbers of its duals
+    strength: Tensor  # (n,) how sharply each bends the boundary, relative to the layer's usual bend; at most 1
+
+    def weighed(self) -> "Rows":
+        """Each row scaled by its strength. The next layer reads a faint neuron with small weights, so this keeps
+        them near 1 too, and keeps a faint neuron's larger errors from counting for more than they matter."""
+        rows, spread = self.layer.rows * self.strength[:, None], self.layer.spread * self.strength[:, None, None]
+        return Rows(Layer(rows, spread), self.members, torch.ones_like(self.strength))
+
+    def first(self, count: int) -> "Rows":
+        return Rows(Layer(self.layer.rows[:count], self.layer.spread[:count]), self.members[:count], self.strength[:count])
 
 
 def find_rows(
-    signatures: Signatures, ends: Tensor, earlier: Sequence[Tensor], *, first: bool, partners: int, seek: bool
-) -> Rows | None:
-    """Grow the `earlier` clusters, and if `seek`, look for new ones among `partners` candidates per dual.
+    signatures: Signatures, ends: Tensor, earlier: Sequence[Tensor], seeds: Tensor, *, first: bool, noisy: bool, partners: int
+) -> tuple[Rows, int]:
+    """Grow the `earlier` clusters, then try the `seeds`, each among `partners` candidates.
 
-    `ends` holds the features at both ends of the flat segments, (2, s, m).
+    `ends` holds the features at both ends of the flat segments, (2, s, m). Returns the rows, and how many
+    of them are known well enough to build on. The tentative ones follow those, largest first.
     """
     ends = with_bias(ends)
-    clustering = Clustering(signatures, lambda cluster: _is_plausible(cluster, ends, first), partners)
+    clustering = Clustering(signatures, lambda cluster: _judge(cluster, ends, first, noisy), partners)
     clustering.resume([_positions(members, signatures.dual) for members in earlier])
-    if seek:
-        clustering.discover()
-    clusters = _spanning_regions(_distinct(clustering.clusters, ends[0]), signatures)
-    if not clusters:
-        return None
-    rows = torch.stack([cluster.row for cluster in clusters])
-    # Gradients of length about 1 keep the next layer's prior and its errors on one scale.
-    lengths = torch.stack([(signatures.plane[c.members] @ c.row).norm(dim=1).mean() for c in clusters])
-    spread = torch.stack([cluster.spread for cluster in clusters])
-    layer = Layer(rows / lengths[:, None], spread / lengths[:, None, None])
-    return Rows(layer, tuple(signatures.dual[cluster.members] for cluster in clusters))
+    clustering.discover(seeds)
+    clustering.merge()
+    solid = _distinct(clustering.clusters, ends[0, : 2 * SAMPLE])
+    solid = _diverse(solid, signatures) if noisy and len(solid) > 8 else solid
+    others = torch.stack([cluster.row for cluster in solid]) if len(solid) > 2 else None
+    taken = torch.zeros_like(signatures.dual, dtype=torch.bool)
+    kept: tuple[list[Cluster], list[Cluster]] = ([], [])
+    for group, clusters in zip(kept, (solid, sorted(clustering.tentative, key=lambda c: -len(c.members))), strict=True):
+        for cluster in clusters:
+            if not taken[cluster.members].any() and (others is None or _spans_regions(cluster, others, signatures)):
+                taken[cluster.members] = True
+                group.append(cluster)
+    return _rows([*kept[0], *kept[1]], signatures), len(kept[0])
+
+
+def _rows(clusters: list[Cluster], signatures: Signatures) -> Rows:
+    size = signatures.plane.shape[2]
+    rows, spread = signatures.plane.new_zeros(len(clusters), size), signatures.plane.new_zeros(len(clusters), size, size)
+    for index, cluster in enumerate(clusters):
+        # Gradients of length about 1 keep the next layer's prior and its errors on one scale.
+        length = (signatures.plane[cluster.members] @ cluster.row).norm(dim=1).mean()
+        rows[index], spread[index] = cluster.row / length, cluster.spread / length
+    return Rows(Layer(rows, spread), tuple(signatures.dual[c.members] for c in clusters), _strengths(clusters, signatures))
+
+
+def _strengths(clusters: list[Cluster], signatures: Signatures) -> Tensor:
+    angles = signatures.half_angle.new_tensor([float(signatures.half_angle[c.members].median()) for c in clusters])
+    return (angles / angles.quantile(0.6)).clamp(FAINTEST, 1) if clusters else angles
 
 
 def _positions(members: Tensor, numbers: Tensor) -> Tensor:
@@ -56,13 +92,20 @@ def _positions(members: Tensor, numbers: Tensor) -> Tensor:
     return found[numbers[found] == members]
 
 
-def _is_plausible(cluster: Cluster, ends: Tensor, first: bool) -> bool:
-    values, errors = ends @ cluster.row, (ends @ cluster.spread).norm(dim=2)
-    known = (errors < KNOWN * ends.norm(dim=2)).all(0)
-    crosses = known & (values[0] * values[1] < 0) & (values.abs() > SURE * errors).all(0)
-    if known.double().mean() < MIN_COVERAGE or crosses.sum() > MAX_CROSSINGS_PER_DUAL * len(cluster.members):
-        return False
-    return first or bool(unit(cluster.row).abs()[:-1].max() < UNIT_VECTOR)
+def _judge(cluster: Cluster, ends: Tensor, first: bool, noisy: bool) -> Verdict:
+    values = ends @ cluster.row
+    # A faint bend is noticed late, so a segment may end just past its own neuron.
+    changes = where((values[0] * values[1] < 0) & (values[1].abs() > OVERSHOOT * values[0].abs()))
+    errors = (ends[:, changes] @ cluster.spread).norm(dim=2)
+    crosses = ((values[:, changes].abs() > 2 * SURE * errors) & (errors < KNOWN * ends[:, changes].norm(dim=2))).all(0)
+    sample = ends[0, :SAMPLE]
+    known = (sample @ cluster.spread).norm(dim=1) < KNOWN * sample.norm(dim=1)
+    if crosses.sum() > (NOISY_CROSSINGS_PER_DUAL if noisy else CROSSINGS_PER_DUAL) * len(cluster.members):
+        return Verdict.FALSE
+    if not first and unit(cluster.row).abs()[:-1].max() > UNIT_VECTOR:
+        return Verdict.FALSE
+    solid = known.double().mean() >= MIN_COVERAGE and len(cluster.members) >= (NOISY_MEMBERS if noisy else 2)
+    return Verdict.SOLID if solid else Verdict.TENTATIVE
 
 
 def _distinct(clusters: list[Cluster], features: Tensor) -> list[Cluster]:
@@ -82,18 +125,18 @@ def _distinct(clusters: list[Cluster], features: Tensor) -> list[Cluster]:
     return [clusters[index] for index in sorted(kept)]
 
 
-def _spanning_regions(clusters: list[Cluster], signatures: Signatures) -> list[Cluster]:
-    """Keep the rows that stay flat across a switch of another row.
+def _diverse(clusters: list[Cluster], signatures: Signatures) -> list[Cluster]:
+    rows, weights = torch.stack([cluster.row for cluster in clusters]), _strengths(clusters, signatures).square()
+    weights = weights * rows.new_tensor([len(cluster.members) for cluster in clusters])
+    spreads = torch.stack([(signatures.constraints[c.members, -1] @ rows.T > 0).double().var(0) for c in clusters])
+    diversity = spreads.fill_diagonal_(0) @ weights
+    return [c for c, value in zip(clusters, diversity, strict=True) if value >= MIN_DIVERSITY * diversity.quantile(0.7)]
+
+
+def _spans_regions(cluster: Cluster, rows: Tensor, signatures: Signatures) -> bool:
+    """Whether the cluster stays flat across a switch of one of the layer's other `rows`.
 
     Within one linear region of this layer, a deeper neuron looks just like one of this layer.
     """
-    if len(clusters) < 3:
-        return clusters
-    rows = torch.stack([cluster.row for cluster in clusters])
-    kept = []
-    for index, cluster in enumerate(clusters):
-        values = signatures.constraints[cluster.members, -1] @ rows.T
-        switches = (values > SURE).any(0) & (values < -SURE).any(0)
-        if (where(switches) != index).any():
-            kept.append(cluster)
-    return kept
+    values = signatures.constraints[cluster.members, -1] @ rows.T
+    return bool(((values > 4 * SURE).any(0) & (values < -4 * SURE).any(0)).any())

@@ -13,9 +13,9 @@ from extractlab.cryptanalysis.patches import Patches
 HOTTEST = 0.3
 COOLING = 3.0  # between neighbouring replicas
 FLIPS_PER_EPOCH = 8
-SLACK = (
-    1e-3  # the variance allowed outside the active rows' span; less makes the energy too rugged to descend
-)
+# The variance allowed outside the active rows' span. The loose value gives a smooth energy that leads close to
+# the answer. The tight one rewards normals that are explained exactly, and is as far as rank-one updates hold.
+SLACK, TIGHT_SLACK = 1e-3, 1e-6
 
 
 def vote(patches: Patches, weights: Tensor) -> Tensor:
@@ -42,10 +42,11 @@ class SignProblem:
     gain: float  # what a row adds to S when it turns on
 
     @classmethod
-    def of(cls, patches: Patches, weights: Tensor, span: Tensor, slope: float) -> "SignProblem":
+    def of(cls, patches: Patches, weights: Tensor, span: Tensor, slope: float, slack: float) -> "SignProblem":
         """`span` holds the rows of the layer's persistent neurons, (p, m)."""
         rows, always = unit(weights) @ patches.axes, span @ patches.axes
-        base = slope**2 * rows.mT @ rows + always.mT @ always + SLACK * identity(rows.shape[2], rows)
+        slacks = (3 * patches.error).square().clamp(slack, 1)[:, None, None]
+        base = slope**2 * rows.mT @ rows + always.mT @ always + slacks * identity(rows.shape[2], rows)
         vectors = torch.cat([rows, patches.normal[:, None]], 1)
         return cls(vectors, base, patches.values.sign(), patches.rank, 1 - slope**2)
 

@@ -10,6 +10,7 @@ from extractlab.cryptanalysis.patches import Leftover, off_span
 COMPLETE = 0.9
 MIN_PATCHES = 24  # with fewer that have room to disagree, a fit proves nothing
 MAX_ITERATIONS = 25
+BLIND = 1.0  # a direction is not pinned down if its error exceeds the tolerance of a single patch
 STALLED = 0.97  # an iteration that leaves this share of the misfit has converged
 
 
@@ -47,6 +48,38 @@ def _strongest(axes: Tensor, left: Tensor) -> Tensor:
     return unit(torch.linalg.solve_triangular(factor.T, top, upper=True)[:, 0])
 
 
+def blind_spots(leftover: Leftover, span: Tensor) -> Tensor:
+    """Orthonormal directions, outside `span`, in which the normals do not pin it down.
+
+    A feature that is rarely on is one. So is a row that is on at every patch with room to disagree.
+    """
+    telling = leftover[leftover.spare > len(span)]
+    telling = telling[telling.miss(span) < telling.tolerance]
+    hessian = _normal_equations(telling, span)[0]
+    covariance = torch.linalg.inv(hessian + (1 + 1e-13 * hessian.diagonal().max()) * identity(len(hessian), span))
+    covariance = covariance.view(*span.shape, *span.shape).diagonal(dim1=0, dim2=2).sum(2)
+    off = identity(span.shape[1], span) - span.T @ span
+    variances, directions = torch.linalg.eigh(off @ covariance @ off)
+    return directions.T[variances > (BLIND * telling.tolerance.median()) ** 2]
+
+
+def _normal_equations(telling: Leftover, span: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """For a change of `span`: the Hessian and gradient, each patch's miss, and its Cauchy scale."""
+    rank, size = span.shape
+    seen = span @ telling.axes
+    gram = seen @ seen.mT + 1e-12 * identity(rank, span)
+    coefficients = torch.linalg.solve(gram, seen @ telling.normal[:, :, None])[:, :, 0]
+    off = off_span(seen)
+    residual, axes = off @ telling.normal[:, :, None], telling.axes @ off
+    miss = residual.norm(dim=(1, 2))
+    scale = miss.median().maximum(telling.tolerance / 10)
+    weight = 1 / (scale**2 + miss**2)
+    outer = (weight[:, None, None] * coefficients[:, :, None] * coefficients[:, None]).flatten(1)
+    hessian = (outer.T @ (axes @ axes.mT).flatten(1)).view(rank, rank, size, size).transpose(1, 2)
+    gradient = (weight[:, None] * coefficients).T @ (axes @ residual)[:, :, 0]
+    return hessian.reshape(rank * size, -1), gradient, miss, scale
+
+
 def refine(leftover: Leftover, span: Tensor) -> Tensor:
     """Gauss–Newton on the span, with each patch's coefficients eliminated and outliers weighted down."""
     telling = leftover[leftover.spare > len(span)]
@@ -54,18 +87,7 @@ def refine(leftover: Leftover, span: Tensor) -> Tensor:
     span = torch.linalg.qr(span.T).Q.T
     damping = 1e-3
     for _ in range(MAX_ITERATIONS if rank and len(telling) else 0):
-        seen = span @ telling.axes
-        gram = seen @ seen.mT + 1e-12 * identity(rank, span)
-        coefficients = torch.linalg.solve(gram, seen @ telling.normal[:, :, None])[:, :, 0]
-        off = off_span(seen)
-        residual, axes = off @ telling.normal[:, :, None], telling.axes @ off
-        miss = residual.norm(dim=(1, 2))
-        scale = miss.median().maximum(telling.tolerance / 10)
-        weight = 1 / (scale**2 + miss**2)
-        outer = (weight[:, None, None] * coefficients[:, :, None] * coefficients[:, None]).flatten(1)
-        hessian = (outer.T @ (axes @ axes.mT).flatten(1)).view(rank, rank, size, size).transpose(1, 2)
-        hessian = hessian.reshape(rank * size, -1)
-        gradient = (weight[:, None] * coefficients).T @ (axes @ residual)[:, :, 0]
+        hessian, gradient, miss, scale = _normal_equations(telling, span)
         cost = (miss / scale).square().log1p().mean()
         for _ in range(4):
             ridge = damping * (hessian.diagonal().mean() + 1) * identity(len(hessian), span)

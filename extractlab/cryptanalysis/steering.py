@@ -1,20 +1,22 @@
 """Sending walkers where the layers found so far have gaps, so that rare neurons need not be met by luck."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
-from extractlab.cryptanalysis.arrays import Draws, dot, reject, unit, where
+from extractlab.cryptanalysis.arrays import Draws, dot, reject, unit
 from extractlab.cryptanalysis.boundary import BoundaryPoints
 from extractlab.cryptanalysis.duals import Findings, Segments
-from extractlab.cryptanalysis.frame import magnitude
 from extractlab.cryptanalysis.geometry import Geometry
-from extractlab.cryptanalysis.prefix import Local
+from extractlab.cryptanalysis.normals import Planes
+from extractlab.cryptanalysis.prefix import Prefix
 from extractlab.cryptanalysis.walk import Aims, Terrain
 
-SEGMENTS = 1500  # to choose starts from
-VAGUE = 1e-2  # a row with this relative error at a point has an unknown weight there
-NEAREST = 8  # a start is drawn from so many, so that a hopeless one is not tried in every round
-SIDESTEP = 1.0  # how far beside a loose dual to aim, relative to the distance from it
+SEGMENTS = 1000  # on which it is judged how often a feature is on
+UNKNOWN = 0.05  # a weight with this error, in a row whose gradient has length 1, has not been seen
+NEAREST = 4  # a start is drawn from so many, so that a hopeless one is not tried in every round
+SIDESTEP = 1.0  # how far beside a loose dual to head, per unit of distance towards its surface
 
 
 def aim(
@@ -25,79 +27,61 @@ def aim(
     count: int,
     chase: bool,
     draws: Draws,
-) -> Aims | None:
-    """Up to `count` starts each: towards rows with gaps, where the last copy was `wrong`, and, if `chase`,
+) -> Aims:
+    """Up to `count` starts each: where the last copy was `wrong`, towards unknown weights and, if `chase`,
     beside duals that no row explains."""
     basis = terrain.basis
-    unmeasured = torch.full_like(wrong.point[:, 0], torch.inf)
-    aims = [
-        Aims(
-            wrong.point,
-            wrong.across,
-            wrong.classes,
-            unmeasured,
-            draws.normal(len(wrong), basis.shape[1]) @ basis.T,
-        )[:count]
-    ]
+    wrong = wrong[:count]
+    unmeasured = Planes(wrong.point, wrong.across, wrong.classes, torch.full_like(wrong.point[:, 0], torch.inf))
+    aims = [Aims.straight(unmeasured, draws.normal(len(wrong), basis.shape[1]) @ basis.T)]
     # A segment is kept in the subspace's coordinates, and its image in the whole space may lie outside a box.
     if geometry.levels and (terrain.frame.low is None or basis.shape[0] == basis.shape[1]):
-        segments = findings.segments
-        some = segments[draws.shuffled(where(segments.error.isfinite()))[:SEGMENTS]]
-        aims.append(_aims(*_towards_gaps(some, geometry, count, draws), basis))
+        aims += _towards_gaps(findings, geometry, basis, count, draws)
         if chase and geometry.loose is not None and len(geometry.loose):
-            aims.append(_aims(*_beside(findings, draws.shuffled(geometry.loose)[:count], draws), basis))
-    joined = Aims.join(aims)
-    return joined if len(joined) else None
+            aims.append(_beside(findings, draws.shuffled(geometry.loose)[: count // 2], basis, draws))
+    return Aims.join(aims)
+
+
+def _towards_gaps(findings: Findings, geometry: Geometry, basis: Tensor, count: int, draws: Draws) -> list[Aims]:
+    """For unknown weights on features that are often on: start at the row's dual where the feature is least off."""
+    guide, segments = geometry.guide().to(basis.device), findings.segments
+    points = segments.start[draws.integers(len(segments), SEGMENTS)]
+    gaps: list[tuple[float, int, int, Tensor]] = []
+    for depth, level in enumerate(geometry.levels[1:], 1):
+        gates = guide.gates(depth - 1)
+        on = (Prefix(guide.prefix.layers[:depth]).features(points) > 0).double().mean(0) * (gates >= 0)
+        spread, members = level.rows.layer.spread, level.rows.members
+        rows, features = ((spread[:, :-1].norm(dim=2) > UNKNOWN) & (on > 0)).nonzero().T
+        # Each row's first few gaps come before any row's many, and low layers before high ones.
+        crowd = rows.bincount(minlength=1)[rows].double()
+        order = -draws.uniform(len(rows)).log() * crowd.sqrt() * 2**depth / on[features].sqrt()
+        for rank, row, feature in zip(order.tolist(), rows.tolist(), features.tolist(), strict=True):
+            gaps.append((rank, guide.first_neuron(depth) + row, int(gates[feature]), members[row]))
+    aims = []
+    for _, target, gate, duals in sorted(gaps, key=lambda gap: gap[0])[:count]:
+        at = findings.duals.point[duals[-64:]]
+        closest = guide.neurons(at).distance(torch.full_like(duals[-64:], gate))[0].argsort(descending=True)
+        start = _nearby(segments, at[draws.shuffled(closest[:NEAREST])[:1]], 2, draws)
+        straight = _aims(start, draws.normal(1, basis.shape[1]), basis)
+        aims.append(replace(straight, target=duals.new_tensor([target]), gate=duals.new_tensor([gate])))
+    return aims
+
+
+def _beside(findings: Findings, loose: Tensor, basis: Tensor, draws: Draws) -> Aims:
+    """Starts near loose duals, with headings that cross the same neuron a little further along its surface."""
+    duals = findings.duals[loose]
+    starts = _nearby(findings.segments, duals.point, 2 * NEAREST, draws)
+    bend, offset = duals.plane()[:, 1], duals.point - starts.middle()
+    aside = unit(reject(draws.normal(*offset.shape), bend))
+    return _aims(starts, dot(offset, bend).sign()[:, None] * bend + SIDESTEP * aside, basis)
+
+
+def _nearby(segments: Segments, points: Tensor, among: int, draws: Draws) -> Segments:
+    """For each point, one of the segments that start nearest to it."""
+    nearest = torch.cdist(points, segments.start).topk(among, largest=False).indices
+    return segments[nearest.gather(1, draws.integers(among, len(points))[:, None])[:, 0]]
 
 
 def _aims(starts: Segments, heading: Tensor, basis: Tensor) -> Aims:
-    return Aims(
-        starts.middle() @ basis.T, starts.normal @ basis.T, starts.classes, starts.error, heading @ basis.T
-    )
-
-
-def _towards_gaps(
-    segments: Segments, geometry: Geometry, count: int, draws: Draws
-) -> tuple[Segments, Tensor]:
-    """Segments at which a row is unknown and close to switching, and headings that make it switch."""
-    local, size = Local.at(segments.middle()), magnitude(segments.middle())
-    distances, headings = [], []
-    for level in geometry.levels:
-        sure_below = local.gradient_variance.sum(1) < VAGUE**2 / local.gradient.shape[1]
-        values = local.through(level.layer)
-        length = values.gradient.norm(dim=1)
-        vague = (values.gradient_variance * local.gradient.shape[1] > (VAGUE * length) ** 2) & sure_below[
-            :, None
-        ]
-        vague[:, level.layer.switching :] = False
-        distances.append(
-            torch.where(vague, values.value.abs() / length / size[:, None], torch.inf).nan_to_num(
-                torch.inf, torch.inf
-            )
-        )
-        headings.append(-values.value.sign()[:, None] * values.gradient)
-        local = values.activated(level.layer, geometry.slope)
-    distance, heading = torch.cat(distances, 1), torch.cat(headings, 2)
-    gaps = distance.isfinite().double().mean(0)
-    rows = where(gaps > 0)
-    if not len(rows):
-        return segments[:0], segments.normal[:0]
-    # Rows with larger gaps get more walkers, and none gets more than a few.
-    tickets = rows.repeat(4)
-    rows = tickets[(draws.uniform(len(tickets)).log() / gaps[tickets]).argsort(descending=True)[:count]]
-    nearest = distance[:, rows].topk(min(NEAREST, len(segments)), dim=0, largest=False).indices
-    chosen = nearest.gather(0, draws.integers(len(nearest), len(rows))[None])[0]
-    usable = distance[chosen, rows].isfinite()
-    chosen, rows = chosen[usable], rows[usable]
-    jitter = 0.5 * unit(draws.normal(len(rows), heading.shape[1]))
-    return segments[chosen], unit(heading[chosen, :, rows]) + jitter
-
-
-def _beside(findings: Findings, loose: Tensor, draws: Draws) -> tuple[Segments, Tensor]:
-    """Segments near loose duals, and headings that cross the same neuron a little further along its surface."""
-    duals, middles = findings.duals[loose], findings.segments.middle()
-    nearest = torch.cdist(duals.point, middles).topk(min(NEAREST, len(middles)), largest=False).indices
-    chosen = nearest.gather(1, draws.integers(nearest.shape[1], len(duals))[:, None])[:, 0]
-    bend, offset = duals.plane()[:, 1], duals.point - middles[chosen]
-    aside = unit(reject(draws.normal(*offset.shape), bend))
-    return findings.segments[chosen], dot(offset, bend).sign()[:, None] * bend + SIDESTEP * aside
+    at = Planes(starts.middle() @ basis.T, starts.normal @ basis.T, starts.classes, starts.error)
+    return Aims.straight(at, heading @ basis.T)

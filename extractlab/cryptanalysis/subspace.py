@@ -11,10 +11,7 @@ from extractlab.cryptanalysis.precision import Precision
 SCALES = (1.0, 3.0, 10.0, 30.0)
 BATCH = 6  # full normals per step: each costs as much as screening hundreds of points
 SCREENS = (48, 768)  # points searched for a direction that is still missing: first few, at last many
-# Below these sizes the saving does not pay for finding the subspace. A noisy oracle also hides its
-# weakest directions, so there the whole space is used for as long as that is affordable.
-SMALL_DIM = 40
-SMALL_DIM_NOISY = 100
+SMALL_DIM = 40  # up to this size, the saving does not pay for finding the subspace
 # Once this share of the input space is spanned, the rest is not worth leaving out.
 FULL_SHARE = 0.75
 # A step out of the subspace crosses almost no bend, so it can be long and its slope precise.
@@ -25,7 +22,7 @@ def find_subspace(view: View, precision: Precision, draws: Draws) -> Tensor:
     """An orthonormal basis, (d, r), or the identity where no smaller one was found."""
     dim = view.frame.dim
     whole = identity(dim, view.frame.centre)
-    if dim <= (SMALL_DIM if precision.is_float64 else SMALL_DIM_NOISY):
+    if dim <= SMALL_DIM:
         return whole
     found: list[Planes] = []
     rank, directions = 0, whole

@@ -20,7 +20,8 @@ LONGEST_SEGMENT = 8.0  # a patch that runs further than this is taken to be unbo
 BEND_SLOPE = 0.03  # the usual change of one coordinate of the normal at a bend
 FLAT_MARGIN = 6.0  # standard errors by which the boundary may leave a plane and still count as flat
 # A bend under this many times the normals' error has no usable direction.
-MIN_BEND = 100.0
+MIN_BEND = 30.0
+NO_NEURON = -1
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,19 @@ class Terrain:
 
 @dataclass(frozen=True)
 class Aims(Planes):
-    """Chosen starts. Those with an infinite error still need their normal measured."""
+    """Walkers. One with an infinite error still needs its normal measured."""
 
     heading: Tensor  # (n, d)
+    target: Tensor  # (n,) for `Guide.home`, or NO_NEURON to keep the heading
+    gate: Tensor
+
+    @classmethod
+    def straight(cls, at: Planes, heading: Tensor) -> "Aims":
+        none = torch.full_like(at.classes[:, 0], NO_NEURON)
+        return cls(at.point, at.across, at.classes, at.error, heading, none, none)
+
+    def planes(self) -> Planes:
+        return Planes(self.point, self.across, self.classes, self.error)
 
 
 @dataclass(frozen=True)
@@ -81,50 +92,65 @@ class _Walkers:
         self.found = [Findings.empty(self.basis.shape[1], self.basis)]
 
     def run(self) -> None:
-        at, heading = self._start()
+        walkers = self._start()
+        crossed = torch.ones_like(walkers.gate, dtype=torch.bool)
+        chain = self.draws.integers(2**62, len(walkers))
         for _ in range(self.task.steps):
-            alive = where(at.error.isfinite() & at.point.isfinite().all(1))
+            alive = where(walkers.error.isfinite() & walkers.point.isfinite().all(1))
             if not len(alive):
                 break
-            at, heading = self._step(at[alive], heading[alive])
+            # One that was just turned back goes its random way for a step, or it would meet the same obstacle.
+            walkers, chain = self._homed(walkers[alive], crossed[alive]), chain[alive]
+            at, heading, crossed = self._step(walkers.planes(), walkers.heading, chain)
+            walkers = replace(walkers, heading=heading, **at.columns())
 
-    def _start(self) -> tuple[Planes, Tensor]:
-        task, precision = self.task, self.precision
+    def _start(self) -> Aims:
+        view, task, precision = self.view, self.task, self.precision
         if task.aims is None:
-            points = random_points(
-                self.view, self.view.frame, task.walkers, task.scales, precision.tolerance, self.draws
-            )
-            return measure_fully(self.view, points, precision, self.basis, self.draws), self._random_headings(
-                len(points)
-            )
+            points = random_points(view, view.frame, task.walkers, task.scales, precision.tolerance, self.draws)
+            at = measure_fully(view, points, precision, self.basis, self.draws)
+            return Aims.straight(at, self._random_headings(len(at)))
         aims = task.aims.to(self.basis.device)
-        points = settle(self.view, aims, precision.error_limit, precision.tolerance)
-        at = Planes(points.point, aims.across, aims.classes, aims.error)
-        rows = where(at.error.isinf() & at.point.isfinite().all(1))
-        return at.put(
-            rows, measure_fully(self.view, points[rows], precision, self.basis, self.draws)
-        ), aims.heading
+        aims = replace(aims, point=settle(view, aims, precision.error_limit, precision.tolerance).point)
+        rows = where(aims.error.isinf() & aims.point.isfinite().all(1))
+        at = aims.planes().put(rows, measure_fully(view, aims[rows], precision, self.basis, self.draws))
+        return replace(aims, **at.columns())
 
-    def _step(self, at: Planes, heading: Tensor) -> tuple[Planes, Tensor]:
-        """Cross the next bend. A walker that cannot returns to the middle of its segment and turns back."""
+    def _homed(self, walkers: Aims, free: Tensor) -> Aims:
+        rows = where(free & (walkers.gate != NO_NEURON))
+        if not len(rows):
+            return walkers
+        at = walkers[rows]
+        heading, is_open = self.guide.home(at.point @ self.basis, at.across @ self.basis, at.target, at.gate)
+        heading = torch.where(heading.any(1, keepdim=True), heading @ self.basis.T, at.heading)
+        return walkers.put(rows, replace(at, heading=heading, gate=torch.where(is_open, NO_NEURON, at.gate)))
+
+    def _step(self, at: Planes, heading: Tensor, chain: Tensor) -> tuple[Planes, Tensor, Tensor]:
+        """Cross the next bend. A walker that cannot returns to the middle of its segment and turns back.
+
+        Returns where the walkers are, their headings, and which of them crossed.
+        """
         along = unit(reject(heading, at.across))
         gap = self.precision.gap * magnitude(at.point)
         flat, bent = self._flat_extent(at, along, gap)
         flat = (flat - gap).clamp_min(0)
-        end = at.point + flat[:, None] * along
-        segments = Segments(
-            at.point @ self.basis, end @ self.basis, at.across @ self.basis, at.error, at.classes
-        )
-        self.found.append(replace(self.found[0], segments=segments[flat > 0]))
 
         rows = where(bent.isfinite())
         beyond = BoundaryPoints(at.point + (bent + gap)[:, None] * along, at.across, at.classes)[rows]
         beyond = settle(self.view, beyond, self.precision.gap * BEND_SLOPE, self.precision.tolerance)
         reached = beyond.point.isfinite().all(1)
         rows, beyond = rows[reached], beyond[reached]
-        after, inferred = self._normals(end[rows], beyond)
+        after, inferred = self._normals((at.point + flat[:, None] / 2 * along)[rows], beyond)
         measured = after.error.isfinite()
         rows, after, inferred = rows[measured], after[measured], inferred[measured]
+
+        # A bend shows only once the boundary has left the margin, so it lies a little before where it was noticed.
+        margin = FLAT_MARGIN * at.error[rows] * flat[rows]
+        flat[rows] = (flat[rows] - 1.5 * margin / dot(along[rows], after.across).abs()).clamp_min(0).nan_to_num(0.0)
+        end = at.point + flat[:, None] * along
+        start, normal = at.point @ self.basis, at.across @ self.basis
+        segments = Segments(start, end @ self.basis, normal, at.error, at.classes, chain)
+        self.found.append(replace(self.found[0], segments=segments[flat > 0]))
 
         crossed = torch.zeros_like(gap, dtype=torch.bool).index_fill_(0, rows, True)
         back = BoundaryPoints(torch.where(crossed[:, None], end, (at.point + end) / 2), at.across, at.classes)
@@ -135,7 +161,7 @@ class _Walkers:
 
         turned = self._random_headings(len(at))
         turned = turned * -dot(turned, along).sign()[:, None]
-        return before.put(rows, after), torch.where(crossed[:, None], heading, turned)
+        return before.put(rows, after), torch.where(crossed[:, None], heading, turned), crossed
 
     def _flat_extent(self, at: Planes, along: Tensor, gap: Tensor) -> tuple[Tensor, Tensor]:
         """Distances, at most `gap` apart, to a point still on the plane and to one off it (infinite if none)."""
@@ -204,7 +230,7 @@ class _Walkers:
             inferred,
         )
         # An intersection outside the stretch that was stepped over means that two bends lay in it.
-        single = (distance > 0.1 * span) & (distance < 0.9 * span) & (angle > MIN_BEND * error)
+        single = (distance > 0.05 * span) & (distance < 0.95 * span) & (angle > MIN_BEND * error)
         self.found.append(replace(self.found[0], duals=duals[single]))
 
     def _random_headings(self, count: int) -> Tensor:

@@ -1,0 +1,68 @@
+"""Trying a hidden layer as the last one. The output layer then also settles its signs and its span."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from extractlab.cryptanalysis.arrays import Draws, identity
+from extractlab.cryptanalysis.crosslayer import fold
+from extractlab.cryptanalysis.head import Head, fit_head
+from extractlab.cryptanalysis.network import NEVER
+from extractlab.cryptanalysis.orient import Orientation
+from extractlab.cryptanalysis.stratum import Reading
+
+SEGMENTS = 1200
+MIN_FIT = 0.75  # the share of the segments that an output layer must reproduce
+GOOD_FIT = 0.97  # ... and from which on the layer is taken as it is
+WELL_SEEN = 30  # segments, from which on a class's row is evidence about signs
+PASS_THROUGH_RIDGE = 100.0  # where the segments leave a choice, prefer neurons to persistent units
+
+
+@dataclass(frozen=True)
+class Ending:
+    orientation: Orientation
+    head: Tensor  # (K, m + 1)
+    fit: float  # the share of the known segments that it reproduces
+    miss: float  # how far it is off their normals, typically
+
+
+def find_ending(reading: Reading, found: Orientation, classes: int, cross_layer: bool, draws: Draws) -> Ending:
+    """The best output layer on top of these rows. Its `fit` says whether they are the last."""
+    pairs = reading.stratum.segments.classes[reading.known]
+    rarity = pairs.flatten().bincount()[pairs].amin(1).double()
+    chosen = reading.known[(draws.uniform(len(pairs)).log() * rarity).argsort(descending=True)[:SEGMENTS]]
+    head = _head(reading, found, chosen, classes)
+    if head.share < GOOD_FIT:
+        weights = reading.rows.layer.rows[:, :-1]
+        stacked = Orientation(found.signs, identity(weights.shape[1], weights))
+        wide = _head(reading, stacked, chosen, classes)
+        other = _folded(reading, stacked, wide, chosen) if wide.share >= MIN_FIT else stacked
+        narrow = _head(reading, other, chosen, classes) if other is not stacked else wide
+        if narrow.share < wide.share - 0.02:
+            other, narrow = stacked, wide
+        better = narrow.share > head.share + 0.01 or (head.share < MIN_FIT and narrow.miss < head.miss / 2)
+        if better and (cross_layer or not len(other.span)):
+            found, head = other, narrow
+    rows = head.rows.clone()
+    rows[~rows.any(1), -1] = NEVER
+    return Ending(Orientation(found.signs, found.span, True, error=found.error), rows, head.share, head.miss)
+
+
+def _folded(reading: Reading, found: Orientation, head: Head, chosen: Tensor) -> Orientation:
+    """Read signs and span from an output layer on stacked features, which needed neither."""
+    weights, classes = reading.rows.layer.rows[:, :-1], len(head.rows)
+    support = reading.stratum.segments.classes[chosen][head.fits].flatten().bincount(minlength=classes)
+    readers = head.rows[support >= min(WELL_SEEN, int(support.topk(2).values[1])), :-1]
+    signed, slope = weights * found.signs[:, None], reading.stratum.prefix.slope
+    folded = fold(readers - readers.mean(0), signed, slope, max(1e-5, 10 * head.miss))
+    return Orientation(found.signs * folded.signs, folded.span, error=head.miss)
+
+
+def _head(reading: Reading, found: Orientation, chosen: Tensor, classes: int) -> Head:
+    layer, segments = found.applied(reading.rows.layer), reading.stratum.segments[chosen]
+    local = reading.outputs(layer, found.signs, chosen)
+    ridge = torch.ones(len(layer.rows) + 1, dtype=layer.rows.dtype, device=layer.rows.device)
+    ridge[layer.switching : -1] = PASS_THROUGH_RIDGE
+    error = torch.hypot(segments.error, local.doubt().nan_to_num(1.0, 1.0))
+    return fit_head(local, segments.normal, error, segments.classes, classes, ridge)
