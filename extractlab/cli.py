@@ -80,12 +80,14 @@ def extract(
     """Copy a model from its labels alone."""
     with Progress() as progress:
         progress.update("Loading PyTorch")
-        from extractlab.analysis.wording import describe_copy
+        from extractlab.analysis.wording import describe_alignment, describe_copy
         from extractlab.workflows.copying import CopySettings
         from extractlab.workflows.extract_command import extract_from_files
 
         copy = extract_from_files(model, data, out, CopySettings(seed, max_queries, workers), progress)
     Console().print(Text(f"\n{describe_copy(copy.record)}"))
+    for line in describe_alignment(copy.record):
+        typer.echo(line)
     typer.echo(f"\nCopy:   {copy.model_path}\nResult: {copy.record_path}")
 
 

@@ -6,12 +6,15 @@ from typing import Any
 
 from torch import Tensor
 
-from extractlab.analysis.scoring import Agreement, agreement, predict, random_agreement
-from extractlab.cryptanalysis.result import Extraction, StageCost, Status
+from extractlab.analysis.alignment import LayerAlignment, align
+from extractlab.analysis.scoring import Agreement, agreement, predict, random_agreement, random_inputs
+from extractlab.cryptanalysis.result import Extraction, LayerOrigin, StageCost, Status
 from extractlab.models.victim import Victim
+from extractlab.seeds import generator
 from extractlab.storage import read_record, write_record
 
 RECORD_FORMAT = 1
+ALIGNMENT_ROWS = 10_000
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class CopyRecord:
     slope: float
     victim_precision: str
     stages: tuple[StageCost, ...]
+    layers: tuple[LayerOrigin, ...] = ()  # for each hidden layer of the copy
+    alignment: tuple[LayerAlignment, ...] = ()  # for each hidden layer of the victim
 
     @property
     def seconds(self) -> float:
@@ -51,6 +56,7 @@ def score_extraction(
     if status == "exact" and any(score and score.rate < 1 for score in (on_random, on_rows)):
         status = "approximate"
         reason = "The attack's own check passed, but the copy differs from the victim on unseen inputs."
+    sample = random_inputs(ALIGNMENT_ROWS, victim.input_dim, examples, generator(seed, "alignment"))
     return CopyRecord(
         status=status,
         reason=reason,
@@ -63,6 +69,8 @@ def score_extraction(
         slope=extraction.slope,
         victim_precision=victim.precision,
         stages=extraction.stages,
+        layers=extraction.layers,
+        alignment=align(extraction.model, victim.network, sample),
     )
 
 
@@ -80,5 +88,7 @@ def _parse(fields: dict[str, Any]) -> CopyRecord:
         held_out=fields["held_out"] and Agreement(**fields["held_out"]),
         widths=tuple(fields["widths"]),
         stages=tuple(StageCost(**stage) for stage in fields["stages"]),
+        layers=tuple(LayerOrigin(**layer) for layer in fields.get("layers", ())),
+        alignment=tuple(LayerAlignment(**layer) for layer in fields.get("alignment", ())),
     )
     return CopyRecord(**fields)

@@ -52,6 +52,12 @@ def agreement(copy_labels: Tensor, victim_labels: Tensor) -> Agreement:
     return Agreement(share(copy_labels == victim_labels), int(victim_labels.bincount().max()) / rows, rows)
 
 
+def random_inputs(rows: int, dim: int, examples: Tensor | None, source: torch.Generator) -> Tensor:
+    """Gaussian inputs with each feature's mean and spread in `examples`, or N(0, 1): (rows, dim)."""
+    centre, scale = (0.0, 1.0) if examples is None else (examples.mean(dim=0), feature_scales(examples))
+    return centre + scale * torch.randn((rows, dim), generator=source, dtype=torch.float64)
+
+
 def random_agreement(
     copy: Callable[[Tensor], Tensor],
     victim: Victim,
@@ -59,13 +65,11 @@ def random_agreement(
     seed: int,
     rows: int = RANDOM_ROWS,
 ) -> Agreement:
-    """Agreement on Gaussian inputs with each feature's mean and spread in `examples`, or N(0, 1)."""
-    centre, scale = (0.0, 1.0) if examples is None else (examples.mean(dim=0), feature_scales(examples))
+    """Agreement on `random_inputs`."""
     source = generator(seed, "scoring")
     copy_labels, victim_labels = [], []
     for start in range(0, rows, _BATCH_ROWS):
-        shape = (min(_BATCH_ROWS, rows - start), victim.input_dim)
-        x = centre + scale * torch.randn(shape, generator=source, dtype=torch.float64)
+        x = random_inputs(min(_BATCH_ROWS, rows - start), victim.input_dim, examples, source)
         copy_labels.append(predict(copy, x))
         victim_labels.append(predict(victim.logits, x))
     return agreement(torch.cat(copy_labels), torch.cat(victim_labels))

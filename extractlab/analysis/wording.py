@@ -50,3 +50,16 @@ def describe_copy(copy: CopyRecord) -> str:
         f"Label-only extraction {outcome} {copy.queries:,} queries. "
         f"{subject} agrees with the model on {scores}.{reason}"
     )
+
+
+def describe_alignment(copy: CopyRecord) -> list[str]:
+    """A line for each hidden layer of the victim: how much of it the copy's weights hold."""
+    lines = []
+    for depth, layer in enumerate(copy.alignment, 1):
+        line = f"Hidden layer {depth}: {layer.found} of {layer.neurons} neurons found"
+        if layer.row_error is not None:
+            line += f", {layer.wrong_signs} with the wrong sign, row error {layer.row_error:.1e}"
+        if layer.dead or layer.persistent:
+            line += f"; the model has {layer.dead} dead and {layer.persistent} persistent"
+        lines.append(f"{line}.")
+    return lines

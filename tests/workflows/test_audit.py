@@ -61,6 +61,7 @@ def test_the_verdict_is_printed_with_the_paths(audited):
     page = (audited.folder / "first/report.html").read_text()
     assert "&lt;img src=x&gt;.safetensors" in page
     assert "evaluated in float64" in page
+    assert "Row error" in page
 
 
 def test_each_row_is_one_finished_child_run(audited):
