@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: setup audit test lint bench
+.PHONY: setup audit test lint bench bench-extraction
 
 setup: $(INSTALLED)
 
@@ -25,3 +25,7 @@ lint: setup
 
 bench: setup
 	$(BIN)/python benchmarks/audit.py
+
+bench-extraction: setup
+	$(BIN)/python benchmarks/extraction.py
+	$(BIN)/python benchmarks/extraction_speed.py

@@ -1,0 +1,133 @@
+"""The victims that the label-only attack is measured on. A case and a seed fix the weights."""
+
+import gzip
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from sklearn.datasets import load_breast_cancer, load_digits
+from torch import Tensor, nn
+
+from extractlab.models.mlp import feature_scales, mlp
+from extractlab.models.saving import load_mlp, save_mlp
+from extractlab.models.synthetic import balanced
+from extractlab.models.training import one_thread
+from extractlab.models.victim import Victim
+from extractlab.seeds import generator
+
+FASHION_FOLDER = Path("/usr/share/datasets/fashion-mnist")
+FASHION_FILES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte")
+CACHE = Path(__file__).resolve().parents[1] / "runs" / "victims"
+HELD_OUT_SHARE = 0.2
+EXAMPLE_ROWS = 2000  # the most training rows that the attack is shown
+BATCH_ROWS, LEARNING_RATE = 64, 1e-3
+
+
+@dataclass(frozen=True)
+class Case:
+    widths: tuple[int, ...]
+    data: str | None = None  # without data, the victim is balanced and not trained
+    epochs: int = 0
+    slope: float = 0.0
+    dtype: torch.dtype = torch.float64
+    standardise: bool = False  # train on standardised rows, then fold that into the first layer
+    inputs: bool = False  # the attack is given example rows
+    bounds: tuple[float, float] | None = None
+
+
+CASES = {
+    "balanced": Case((32, 32, 32, 32, 10)),
+    "leaky": Case((32, 32, 32, 32, 10), slope=0.1),
+    "digits": Case((64, 32, 32, 10), "digits", 100),
+    "digits-float32": Case((64, 32, 32, 10), "digits", 100, dtype=torch.float32),
+    "cancer": Case((30, 16, 16, 2), "cancer", 100, standardise=True, inputs=True),
+    "fashion": Case((784, 32, 16, 10), "fashion", 10),
+    "digits-bounded": Case((64, 32, 32, 10), "digits", 100, inputs=True, bounds=(0, 1)),
+    "fashion-bounded": Case((784, 32, 16, 10), "fashion", 10, inputs=True, bounds=(0, 1)),
+    "tiny": Case((8, 6, 3)),
+}
+DEFAULT_CASES = ("balanced", "leaky", "digits", "digits-float32", "cancer", "fashion")
+
+
+@dataclass(frozen=True)
+class Subject:
+    victim: Victim
+    examples: Tensor | None = None  # (n, d) training rows, if the case gives the attack any
+    held_out: Tensor | None = None  # (m, d) rows that neither training nor the attack saw
+    accuracy: float | None = None  # the victim's, on those
+
+
+def obstacle(name: str, fashion: Path) -> str | None:
+    """Why the case cannot run here, if it cannot."""
+    if CASES[name].data == "fashion" and not all(_idx_path(fashion, file) for file in FASHION_FILES):
+        return f"{fashion} lacks Fashion-MNIST. Install dataset-fashion-mnist, or give --fashion-mnist."
+    return None
+
+
+def build(name: str, seed: int, fashion: Path = FASHION_FOLDER) -> Subject:
+    case = CASES[name]
+    if case.data is None:
+        return Subject(Victim(balanced(case.widths, seed, slope=case.slope).to(case.dtype), name))
+    x, y = _table(case.data, fashion)
+    order = torch.randperm(len(x), generator=generator(seed, "split"))
+    held_out, seen = order.tensor_split([int(HELD_OUT_SHARE * len(x))])
+    recipe = (
+        case.widths,
+        case.epochs,
+        case.slope,
+        case.standardise,
+        HELD_OUT_SHARE,
+        BATCH_ROWS,
+        LEARNING_RATE,
+    )
+    path = CACHE / f"{case.data}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:8]}-{seed}.safetensors"
+    if not path.exists():
+        save_mlp(_trained(case, x[seen], y[seen], seed), case.slope, path)
+    victim = Victim(load_mlp(path).to(case.dtype).requires_grad_(False).eval(), name)
+    accuracy = float((victim.logits(x[held_out]).argmax(1) == y[held_out]).double().mean())
+    return Subject(victim, x[seen[:EXAMPLE_ROWS]] if case.inputs else None, x[held_out], accuracy)
+
+
+@one_thread()
+def _trained(case: Case, x: Tensor, y: Tensor, seed: int) -> nn.Sequential:
+    """Plain Adam in float64: no weight decay, no schedule."""
+    centre, scale = torch.zeros_like(x[0]), torch.ones_like(x[0])
+    if case.standardise:
+        centre, scale = x.mean(0), feature_scales(x)
+    network = mlp(case.widths, seed=seed, slope=case.slope, dtype=torch.float64)
+    optimiser, shuffle = torch.optim.Adam(network.parameters(), LEARNING_RATE), generator(seed, "batches")
+    for _ in range(case.epochs):
+        for rows in torch.randperm(len(x), generator=shuffle).split(BATCH_ROWS):
+            optimiser.zero_grad()
+            nn.functional.cross_entropy(network((x[rows] - centre) / scale), y[rows]).backward()
+            optimiser.step()
+    state = network.state_dict()
+    state["0.weight"] /= scale
+    state["0.bias"] -= state["0.weight"] @ centre
+    return network
+
+
+def _table(data: str, fashion: Path) -> tuple[Tensor, Tensor]:
+    """Rows and labels. Pixels run from 0 to 1, and the cancer table keeps its own units."""
+    if data == "fashion":
+        pixels, y = _read_idx(fashion, FASHION_FILES[0]), _read_idx(fashion, FASHION_FILES[1])
+        x = pixels.reshape(len(y), -1) / 255
+    elif data == "digits":
+        pixels, y = load_digits(return_X_y=True)
+        x = pixels / 16
+    else:
+        x, y = {"cancer": load_breast_cancer}[data](return_X_y=True)
+    return torch.from_numpy(x), torch.from_numpy(y.astype(np.int64))
+
+
+def _idx_path(folder: Path, name: str) -> Path | None:
+    return next((path for path in (folder / f"{name}.gz", folder / name) if path.exists()), None)
+
+
+def _read_idx(folder: Path, name: str) -> np.ndarray:
+    """The file's bytes after its header, whose fourth byte is the number of dimensions."""
+    path = _idx_path(folder, name) or folder / name
+    raw = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+    return np.frombuffer(raw, np.uint8, offset=4 + 4 * raw[3])
