@@ -23,9 +23,10 @@ from extractlab.cryptanalysis.walk import Terrain
 from extractlab.oracle import BudgetSpent, Oracle
 
 SURVEY_POINTS = 24
-import os
-MAX_ROUNDS = int(os.environ.get("XM", 48))
+MAX_ROUNDS = 48
 MAX_STALLS = 4
+# Duals per neuron found, beyond which more of them add nothing. With noise, fitting takes over much sooner.
+MOST_DUALS, NOISY_DUALS = 400, 36
 MAX_ATTEMPTS = 3
 READY, ROUGHLY = 0.95, 0.8  # the share of the segments that geometry must reproduce before its copy is worth fitting
 NEARLY = 1e-4  # a copy that is wrong on fewer inputs than this is given less patience
@@ -139,15 +140,16 @@ def _is_ready(state: State, geometry: Geometry) -> bool:
 
 
 def _limit(state: State, geometry: Geometry) -> str | None:
-    counters = state.counters
-    if (
-        state.best is not None
-        and not state.terrain.precision.is_float64
-        and not state.best.check.disagreements
-    ):
-        return f"the oracle resolves its boundary only to {state.terrain.precision.noise:.0e}"
-    nearly = state.best is not None and state.best.check.faults() < (NEARLY, 1.0)
-    if counters.stalls < (MAX_STALLS // 2 if nearly else MAX_STALLS) and counters.attempts < MAX_ATTEMPTS and counters.round < MAX_ROUNDS:
+    counters, precision = state.counters, state.terrain.precision
+    per_neuron = len(state.findings.duals) / max(16, sum(level.layer.switching for level in geometry.levels))
+    if not precision.is_float64:
+        saturated = per_neuron > (NOISY_DUALS if geometry.fit > ROUGHLY / 2 else 2 * NOISY_DUALS)
+        if saturated or _agreement(state) >= POOR or counters.stalls >= MAX_STALLS or counters.round >= MAX_ROUNDS:
+            return f"the oracle resolves its boundary only to {precision.noise:.0e} of the data's spread"
+        return None
+    nearly = _agreement(state) > 1 - NEARLY
+    patient = counters.stalls < (MAX_STALLS // 2 if nearly else MAX_STALLS)
+    if patient and counters.attempts < MAX_ATTEMPTS and counters.round < MAX_ROUNDS and per_neuron < MOST_DUALS:
         return None
     if geometry.head is not None:
         return "some rarely switching neurons were not pinned down"

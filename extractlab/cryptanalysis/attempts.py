@@ -16,6 +16,7 @@ from extractlab.cryptanalysis.verification import Verified, verify
 
 FREE_MARKS = 2000
 TRIAL_QUERIES = 21_000  # for the check that ranks one copy against another
+FEWEST_STEPS, LABELS_PER_STEP = 400, 16
 TAIL_LABELS = 400_000
 GROWTH_GAIN = 0.8  # a step of growth that leaves this share of the errors did not help
 WRONG_KEPT = 64
@@ -70,9 +71,10 @@ def from_labels(context: Context, state: State, geometry: Geometry) -> State:
         return state
     context.progress(f"Training the layers above {len(kept)} recovered ones on {labels:,} labels")
     with context.stage("reconstruction", reserve):
+        steps = min(context.settings.tail_steps, FEWEST_STEPS + labels // LABELS_PER_STEP)
         prefix, draws = Prefix(tuple(kept), geometry.slope), context.draws(Stream.TAIL, state.counters.round)
         network = train_tail(
-            context.view, state.terrain.basis, prefix, labels, context.settings.tail_steps, draws
+            context.view, state.terrain.basis, prefix, labels, steps, draws
         ).network
     origins = [LayerOrigin(layer.switching, layer.persistent, 0) for layer in kept]
     origins += [
@@ -109,8 +111,6 @@ def _entered(context: Context, state: State, network: Network, origins: tuple[La
     if verified.check.flawless and context.spare(context.check_reserve, FINAL_CHECK_QUERIES) == FINAL_CHECK_QUERIES:
         verified = check(context, placed(network, state), FINAL_CHECK_QUERIES, context.check_reserve, (*key, 1))
     best = attempt = Attempt(network, origins, verified.check)
-    import os
-    if os.environ.get("XV"): print("     ->", verified.check, flush=True)
     if state.best is not None and state.best.check.faults() < best.check.faults():
         best = state.best
     return replace(state, best=best, wrong=verified.wrong_points[:WRONG_KEPT]), attempt

@@ -14,7 +14,7 @@ from extractlab.cryptanalysis.clustering import PARTNERS
 from extractlab.cryptanalysis.duals import Findings
 from extractlab.cryptanalysis.gating import gated
 from extractlab.cryptanalysis.geometry import Geometry, Level, Memo
-from extractlab.cryptanalysis.last_layer import MIN_FIT, find_ending
+from extractlab.cryptanalysis.last_layer import GOOD_FIT, MIN_FIT, Ending, find_ending
 from extractlab.cryptanalysis.orient import Orientation, Orienter
 from extractlab.cryptanalysis.rows import Rows, find_rows
 from extractlab.cryptanalysis.signs import Anneal
@@ -27,7 +27,9 @@ SETTLED = 0.995  # the share of the normals that a layer explains when no more r
 WHOLE = 0.98  # ... and when it is built on as it is, although passing its inputs through is an option
 FREQUENT = 8  # duals, from which on a cluster is unlikely to be a piece of a deeper neuron
 STABLE_GROWTH = 0.15  # of the number of frequent rows, from one round to the next
+EXPANSIVE = 1.5  # with more rows than this many times its inputs, the normals cannot show a layer's signs
 LAST_LAYER = 0.4  # with a smaller share of its duals unexplained, a layer may be the last
+NOISY_FIT = 0.5  # of the segments, for an output layer when faint neurons are missing below it
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,22 @@ def recover(findings: Findings, retired: Tensor, earlier: tuple[Memo, ...], opti
     return descent.geometry
 
 
+@dataclass(frozen=True)
+class _Draft:
+    """A layer whose signs are still to be found."""
+
+    rows: Rows  # all that the duals give
+    chosen: Rows  # those of them to build on
+    filled: Rows  # the same, with their unknown weights gated
+    stable: bool
+
+    def level(self, found: Orientation, coverage: float) -> Level:
+        rows, count = self.rows, len(self.chosen.members)
+        kept = count + sum(len(members) > 2 for members in rows.members[count:])
+        memo = Memo(rows.members[:kept], found.signs, found.complete and found.explained >= SETTLED, self.stable)
+        return Level(found.applied(self.filled.layer), memo, rows, found.complete, coverage)
+
+
 class _Descent:
     def __init__(self, findings: Findings, earlier: tuple[Memo, ...], options: Options) -> None:
         self.findings, self.earlier, self.options = findings, earlier, options
@@ -62,59 +80,54 @@ class _Descent:
         before = self.earlier[depth] if depth < len(self.earlier) else None
         if len(stratum.numbers) < 2 or len(stratum.segments) < MIN_SEGMENTS:
             return None
-        rows, solid = self._rows(stratum, before)
-        if not rows.members:
+        draft = self._draft(stratum, before)
+        if not draft.rows.members:
             return None
-        slope = None if depth else find_slope(rows, self.findings.duals)
-        if slope:
+        if slope := None if depth else find_slope(draft.rows, self.findings.duals):
             self.geometry = replace(self.geometry, slope=slope)
             stratum = replace(stratum, prefix=replace(stratum.prefix, slope=slope))
-        stable = _is_stable(rows, before)
-        used = rows.first(solid)
-        if stable and self.options.cross_layer:
-            used = rows.first(solid + _frequent(rows.members[solid:]))
-            used = replace(used, layer=gated(used.layer, stratum.ends(), stratum.segments.chain))
-        used = used.weighed()
-        found = Orientation(torch.ones_like(used.layer.rows[:, 0]), rows.layer.rows[:0, :-1])
-        if not used.members:
-            return self._add(rows, used, found, stable, 0.0)
-        reading = stratum.under(used)
+        reading = stratum.under(draft.filled) if draft.filled.members else None
+        if reading is None or len(reading.known) < MIN_SEGMENTS:
+            rows = draft.filled.layer.rows
+            unsigned = Orientation(torch.ones_like(rows[:, 0]), rows[:0, :-1])
+            self.geometry = self.geometry.with_level(draft.level(unsigned, 0.0))
+            return None
         self.geometry = replace(self.geometry, loose=stratum.numbers[reading.unexplained])
-        if len(reading.known) < MIN_SEGMENTS:
-            return self._add(rows, used, found, stable, reading.coverage)
 
         orienter = self._orienter(reading)
-        found = orienter.plain(before.signs if before and len(before.signs) == len(used.members) else None)
-        if reading.unexplained_share() < LAST_LAYER or self.options.last:
-            classes = int(self.findings.segments.classes.max()) + 1
-            ending = find_ending(reading, found, classes, self.options.cross_layer, self.draws)
-            below = self.geometry
-            self._add(rows, used, ending.orientation, stable, reading.coverage)
-            self.geometry = replace(self.geometry, head=ending.head, fit=ending.fit * reading.coverage, rough=None)
-            if ending.fit >= MIN_FIT:
-                return None
-            closer = ending.miss < self.least_miss / 2
-            self.least_miss = ending.miss if closer else self.least_miss
-            self.geometry = replace(below, rough=self.geometry if closer else below.rough)
-        if stratum.prefix.slope:
-            found = replace(found, complete=bool(slope) or stable)
-        elif stratum.is_noisy and orienter.can_tell(found.signs):
-            # Faint neurons leave normals unexplained, and a span or all inputs in their place would drown the next layer.
-            found = found if found.explained > 0.5 or not self.options.cross_layer or not stable else orienter.with_persistent() or found
-        elif not (found.complete and found.explained >= WHOLE) and stable and self.options.cross_layer:
+        found = orienter.plain(before.signs if before and len(before.signs) == len(orienter.weights) else None)
+        if (reading.unexplained_share() < LAST_LAYER or self.options.last) and self._end(draft, reading, found):
+            return None
+        # Under Leaky ReLU no row is ever off, so there is no span to test. With noise, faint neurons leave normals
+        # unexplained, and a span or all inputs in their place would drown the next layer.
+        expansive = len(orienter.weights) > EXPANSIVE * orienter.weights.shape[1]
+        if (stratum.prefix.slope or stratum.is_noisy) and not expansive:
+            found = replace(found, complete=bool(slope) or draft.stable)
+        elif not (found.complete and found.explained >= WHOLE) and draft.stable and self.options.cross_layer:
             wider = None if found.complete else orienter.with_persistent()
             found = wider if wider and wider.explained >= WHOLE else orienter.opened()
-        self._add(rows, used, found, stable, reading.coverage)
-        return reading.above(self.geometry.levels[-1].layer, found.signs) if found.complete or stable else None
+        level = draft.level(found, reading.coverage)
+        self.geometry = self.geometry.with_level(level)
+        return reading.above(level.layer, found.signs) if found.complete or draft.stable else None
 
-    def _rows(self, stratum: Stratum, before: Memo | None) -> tuple[Rows, int]:
-        effort, count = self.options.effort, len(stratum.numbers)
+    def _draft(self, stratum: Stratum, before: Memo | None) -> _Draft:
+        effort, count, first = self.options.effort, len(stratum.numbers), not self.geometry.levels
         # The newest duals first, since every new pair has one. When that stalls, older ones get a turn too.
-        seeds = (torch.arange(count, device=stratum.numbers.device) + effort * count * self.draws.uniform(count) / 2)
-        seeds = seeds.argsort(descending=True)[: 0 if before and before.settled and not effort else count]
-        earlier, partners = before.members if before else (), PARTNERS * 2 ** min(effort, 2)
-        first = not self.geometry.levels
-        return find_rows(stratum.signatures(), stratum.ends(), earlier, seeds, first=first, noisy=stratum.is_noisy, partners=partners)
+        age = torch.arange(count, device=stratum.numbers.device) + effort * count * self.draws.uniform(count) / 2
+        seeds = age.argsort(descending=True)[: 0 if before and before.settled and not effort else count]
+        ends, earlier = stratum.ends(), before.members if before else ()
+        partners = PARTNERS * 2 ** min(effort, 2)
+        rows, solid = find_rows(
+            stratum.signatures(), ends, earlier, seeds, first=first, noisy=stratum.is_noisy, partners=partners
+        )
+        stable = _is_stable(rows, before)
+        # The first layer has no unknown weights. A row that is vague there is only imprecise.
+        if not stable or not self.options.cross_layer or first:
+            chosen = rows.first(solid).weighed()
+            return _Draft(rows, chosen, chosen, stable)
+        chosen = rows.first(solid + _frequent(rows.members[solid:]))
+        filled = replace(chosen, layer=gated(chosen.layer, ends, stratum.segments.chain))
+        return _Draft(rows, chosen.weighed(), filled.weighed(), stable)
 
     def _orienter(self, reading: Reading) -> Orienter:
         options = self.options
@@ -129,22 +142,44 @@ class _Descent:
             key=(*options.key, len(self.geometry.levels)),
         )
 
-    def _add(self, rows: Rows, used: Rows, found: Orientation, stable: bool, coverage: float) -> None:
-        kept = len(used.members) + sum(len(members) > 2 for members in rows.members[len(used.members) :])
-        memo = Memo(rows.members[:kept], found.signs, found.complete and found.explained >= SETTLED, stable)
-        level = Level(found.applied(used.layer), memo, rows, found.complete, coverage)
-        self.geometry = replace(self.geometry, levels=(*self.geometry.levels, level))
+    def _end(self, draft: _Draft, reading: Reading, found: Orientation) -> bool:
+        """Try the layer as the last one. If it is not, remember it in case no later one comes closer."""
+        ending = self._ending(draft, reading, found)
+        ended = self.geometry.with_level(draft.level(ending.orientation, reading.coverage))
+        ended = replace(ended, head=ending.head, fit=ending.fit * reading.coverage, rough=None)
+        if ending.fit >= (NOISY_FIT if reading.stratum.is_noisy else MIN_FIT):
+            self.geometry = ended
+            return True
+        if ending.miss < self.least_miss / 2:
+            self.geometry, self.least_miss = replace(self.geometry, rough=ended), ending.miss
+        return False
+
+    def _ending(self, draft: _Draft, reading: Reading, found: Orientation) -> Ending:
+        classes = int(self.findings.segments.classes.max()) + 1
+        ending = find_ending(reading, found, classes, self.options.cross_layer, self.draws)
+        if not len(ending.orientation.span) or ending.fit < MIN_FIT or draft.filled is draft.chosen:
+            return ending
+        # The span may only be making up for gated weights. If none is needed where the rows are really known,
+        # the layer lacks no neuron, and fitting those weights will give the victim's own.
+        bare = reading.stratum.under(draft.chosen)
+        if len(bare.known) < 3 * MIN_SEGMENTS:
+            return ending
+        plain = find_ending(bare, ending.orientation.without_span(), classes, False, self.draws)
+        if plain.fit < GOOD_FIT:
+            return ending
+        return replace(find_ending(reading, plain.orientation, classes, False, self.draws), fit=ending.fit)
 
 
 def _is_stable(rows: Rows, before: Memo | None) -> bool:
+    """Whether what the layer still lacks will be slow to come."""
     if before is not None and before.stable:
         return True
     frequent = _frequent(rows.members)
-    if sorted(map(len, rows.members))[-1 - frequent // 2] < 1.5 * FREQUENT:
+    if not frequent or sorted(map(len, rows.members))[-1 - frequent // 2] < 1.5 * FREQUENT:
         return False
     if frequent == len(rows.members):
         return True
-    return before is not None and 0 < frequent <= (1 + STABLE_GROWTH) * _frequent(before.members)
+    return before is not None and frequent <= (1 + STABLE_GROWTH) * _frequent(before.members)
 
 
 def _frequent(clusters: Sequence[Tensor]) -> int:

@@ -6,7 +6,6 @@ P² per point, so they are factorised only as a preconditioner, in blocks, and k
 
 from dataclasses import dataclass, replace
 
-import os,time
 import torch
 from torch import Tensor
 
@@ -53,6 +52,7 @@ class Fitter:
         no weight can reach stop mattering."""
         misses, floor = residuals(network, marks).abs(), 3 * float(marks.error.median()) + ROUNDING_MISS
         scale, damping = max(float(misses.quantile(0.98)), float(misses[-max(newest, 1) :].median())), 10.0
+        start, first_misses = network, misses
         if sum(map(len, self._factors)) != network.parameters() + bool(network.slope):
             self._factors = []
         for _ in range(steps):
@@ -72,7 +72,6 @@ class Fitter:
                     break
                 damping *= 10
             bulk, most = float(misses.median()), float(misses.quantile(0.98))
-            if os.environ.get("XF"): print("        lm scale %.1e med %.1e q90 %.1e q98 %.1e damp %.0e gain %.2f conv %s t %.1f"%(scale,misses.median(),misses.quantile(.9),misses.quantile(.98),damping,gain,converged,time.time()%1000),flush=True)
             stale = not converged and len(self._factors) == 1 and gain < 0.5 and bulk > floor
             # Far from the solution every step changes the equations, so old factors are not worth trying.
             if stale or (bulk > FAR and len(self._factors) == 1):
@@ -82,7 +81,9 @@ class Fitter:
             if scale < floor or (gain < 0.05 and not stale and cooled > scale / 1.5):
                 break
             scale = min(scale, cooled)
-        return network
+        # Marks that no weight can reach may have cost more precision than the steps won back.
+        scales = (3 * marks.error).clamp_min(min(scale, 3 * float(first_misses.quantile(BULK))))
+        return network if _cost(misses, scales) <= _cost(first_misses, scales) else start
 
 
 def _cost(misses: Tensor, scales: Tensor) -> float:

@@ -83,6 +83,13 @@ class Frame:
         inset = 2 * WALL_MARGIN * (high - low) * draws.uniform(count, self.dim)
         return points.clamp(low + inset, high - inset)
 
+    def inward(self, points: Tensor, headings: Tensor) -> Tensor:
+        """The headings, reflected off the walls that the points are close to."""
+        if self.low is None:
+            return headings
+        low, high = self._walls(4 * WALL_MARGIN)
+        return torch.where(points < low, headings.abs(), torch.where(points > high, -headings.abs(), headings))
+
     def room(self, points: Tensor, directions: Tensor) -> Tensor:
         """How far each point can go along its direction and stay clear of the walls: (n,)."""
         if self.low is None:

@@ -1,6 +1,6 @@
 """What has been read from the dual points so far."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from torch import Tensor
@@ -56,6 +56,9 @@ class Geometry:
     def score(self) -> float:
         """Grows by at least 1 with every neuron found, and also as rows are filled in."""
         return sum(level.layer.switching * (1 + level.coverage) for level in self.levels) + 20 * self.fit
+
+    def with_level(self, level: Level) -> "Geometry":
+        return replace(self, levels=(*self.levels, level))
 
     def whole_levels(self, coverage: float) -> tuple[Level, ...]:
         """The leading layers that are complete, and known on this share of the boundary."""

@@ -15,7 +15,7 @@ from extractlab.cryptanalysis.prefix import BIAS, with_bias
 CANDIDATES = 400  # per layer
 MARKS = 6000
 ASCENT_STEPS, ASCENT_RATE = 40, 0.05
-NEW_NEURONS = 6
+NEW_NEURONS = 8
 SIMILAR = 0.8  # the correlation above which two candidates would do the same job
 FIRST_WEIGHT = 1e-3  # of a new neuron's outputs: too small to harm, large enough to give its row a gradient
 

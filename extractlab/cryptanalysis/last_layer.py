@@ -1,6 +1,6 @@
 """Trying a hidden layer as the last one. The output layer then also settles its signs and its span."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from extractlab.cryptanalysis.stratum import Reading
 SEGMENTS = 1200
 MIN_FIT = 0.75  # the share of the segments that an output layer must reproduce
 GOOD_FIT = 0.97  # ... and from which on the layer is taken as it is
+TRIED_RANKS = 4
 WELL_SEEN = 30  # segments, from which on a class's row is evidence about signs
 PASS_THROUGH_RIDGE = 100.0  # where the segments leave a choice, prefer neurons to persistent units
 
@@ -37,11 +38,18 @@ def find_ending(reading: Reading, found: Orientation, classes: int, cross_layer:
         weights = reading.rows.layer.rows[:, :-1]
         stacked = Orientation(found.signs, identity(weights.shape[1], weights))
         wide = _head(reading, stacked, chosen, classes)
-        other = _folded(reading, stacked, wide, chosen) if wide.share >= MIN_FIT else stacked
-        narrow = _head(reading, other, chosen, classes) if other is not stacked else wide
-        if narrow.share < wide.share - 0.02:
-            other, narrow = stacked, wide
-        better = narrow.share > head.share + 0.01 or (head.share < MIN_FIT and narrow.miss < head.miss / 2)
+        other, narrow = stacked, wide
+        if wide.share >= MIN_FIT:
+            folded = _folded(reading, stacked, wide, chosen)
+            # Rows of rare classes are imprecise and pad the span, so its strongest directions may be enough.
+            for rank in sorted({*range(min(len(folded.span), TRIED_RANKS)), len(folded.span)}):
+                cut = replace(folded, span=folded.span[:rank])
+                if (trial := _head(reading, cut, chosen, classes)).share >= wide.share - 0.02:
+                    other, narrow = cut, trial
+                    break
+        # Spare features always fit a little more, and cost the rare classes their determination.
+        margin = 0.15 if found.explained >= GOOD_FIT and len(other.span) else 0.01
+        better = narrow.share > head.share + margin or (head.share < MIN_FIT and narrow.miss < head.miss / 2)
         if better and (cross_layer or not len(other.span)):
             found, head = other, narrow
     rows = head.rows.clone()

@@ -11,7 +11,8 @@ from extractlab.cryptanalysis.arrays import identity, unit, where
 from extractlab.cryptanalysis.patches import Leftover, Patches
 from extractlab.cryptanalysis.prefix import Layer
 
-MAX_RANK = 12
+MAX_RANK = 10
+SEARCHED_RANKS = (1, 3, 6)  # at the others, a wrong sign costs one more rank, which is taken out afterwards
 # A row that lies this close to the fitted span was only added to it to make up for its wrong sign.
 INSIDE_SPAN = 1e-2
 
@@ -23,6 +24,9 @@ class Orientation:
     complete: bool = False  # the normals show that the layer lacks nothing
     explained: float = 0.0  # the share of them that it explains
     error: float = 0.0  # of the span
+
+    def without_span(self) -> "Orientation":
+        return Orientation(self.signs, self.span[:0])
 
     def applied(self, unsigned: Layer) -> Layer:
         """The rows with their signs, then the span as persistent units."""
@@ -82,14 +86,11 @@ class Orienter:
             span = spans.widen(leftover, span)
             if spans.is_complete(leftover, span):
                 return self._narrowed(self.judged(signs, span))
-            searched = self._search(signs, span, sign_search.SLACK)
-            if not searched.equal(signs) and (found := self.judged(searched, span)).complete:
-                return self._narrowed(found)
+            if len(span) in SEARCHED_RANKS:
+                searched = self._search(signs, span, sign_search.SLACK)
+                if not searched.equal(signs) and (found := self.judged(searched, span)).complete:
+                    return self._narrowed(found)
         return None
-
-    def can_tell(self, signs: Tensor) -> bool:
-        """Whether the normals have room to show that the layer lacks something."""
-        return spans.can_tell(Leftover.of(self.patches, self.weights, signs), 1)
 
     def opened(self) -> Orientation:
         """Where no span can be fitted: pass all inputs through, which needs neither signs nor a span.

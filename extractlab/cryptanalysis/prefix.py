@@ -11,6 +11,8 @@ from extractlab.cryptanalysis.arrays import Draws, Table, identity
 BIAS = 4.0
 # A neuron this many standard errors from zero is known to be on that side.
 SURE = 5.0
+# Within this many, its state counts as doubt. Errors are overstated, and a larger margin leaves few points to use.
+UNSURE = 1.5
 # Errors of gradients are tracked along this many fixed random directions, not along all r.
 ERROR_PROBES = 2
 
@@ -71,7 +73,7 @@ class Local(Table):
     def activated(self, layer: Layer, slope: float) -> "Local":
         """The outputs, for the pre-activations of `layer`. A neuron that may be on passes its doubt on."""
         gain = gains(self.value, layer, slope)
-        unsure = self.value.square() < SURE**2 * self.value_variance
+        unsure = self.value.square() < UNSURE**2 * self.value_variance
         passed = torch.where(unsure, 1.0, gain**2)
         switched = torch.where(unsure & (gains(-self.value, layer, slope) != gain), 1.0, 0.0)
         return Local(

@@ -6,7 +6,6 @@ The copy predicts each boundary point, so the victim's is found in a small brack
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-import os
 import torch
 from torch import Tensor
 
@@ -79,7 +78,6 @@ def reconstruct(
             # Wrong means further off than the oracle's noise accounts for.
             wrong = ~agrees(view, points, max(1e-11, 30 * precision.noise) * magnitude(points.point))
             share = float(wrong.double().mean()) if len(points) else 0.0
-            if os.environ.get("XV"): print("     fit: miss %.1e -> %.1e wrong %.4f marks %d P %d"%(miss,typical_miss(),share,sum(map(len,found)),parameters),flush=True)
             if share == 0 or (share > wrong_before * 0.7 and typical_miss() > miss / 2):
                 break
             points, wrong_before = points[where(wrong)[:parameters]], share

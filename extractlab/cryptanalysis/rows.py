@@ -13,7 +13,7 @@ from extractlab.cryptanalysis.signatures import Signatures
 
 # A true neuron bends the boundary wherever it switches, so it switches inside a segment only when the bend is
 # too faint to see. That is rare in float64, and common with a noisy oracle.
-CROSSINGS_PER_DUAL, NOISY_CROSSINGS_PER_DUAL = 0.06, 0.3
+CROSSINGS_PER_DUAL, NOISY_CROSSINGS_PER_DUAL = 0.06, 1.0
 OVERSHOOT = 0.25
 NOISY_MEMBERS = 4  # with a noisy oracle, fewer duals can match by chance
 FAINTEST = 0.03
@@ -22,11 +22,12 @@ FAINTEST = 0.03
 MIN_DIVERSITY = 0.3
 # A row is known at a point if its error there is under this share of its typical value.
 KNOWN = 0.02
+MOST_LENIENCE = 8.0  # a faint neuron's row is less precise, and matters less by as much
 SAMPLE = 512  # segments on which that is judged
 MIN_COVERAGE = 0.5  # the share of the boundary on which a row must be known
 # Imprecise duals of a neuron of the layer below give a row that reads that one feature.
 UNIT_VECTOR = 0.9995
-DUPLICATE = 0.9999  # the cosine above which two rows are one neuron
+DUPLICATE, NOISY_DUPLICATE = 0.9999, 0.99  # the cosine above which two rows are one neuron
 
 
 @dataclass(frozen=True)
@@ -54,11 +55,17 @@ def find_rows(
     of them are known well enough to build on. The tentative ones follow those, largest first.
     """
     ends = with_bias(ends)
-    clustering = Clustering(signatures, lambda cluster: _judge(cluster, ends, first, noisy), partners)
+    usual = signatures.half_angle.median()
+
+    def judge(cluster: Cluster) -> Verdict:
+        faintness = float((usual / signatures.half_angle[cluster.members].median()).clamp(1, MOST_LENIENCE))
+        return _judge(cluster, ends, first, noisy, faintness if noisy else 1.0)
+
+    clustering = Clustering(signatures, judge, partners)
     clustering.resume([_positions(members, signatures.dual) for members in earlier])
     clustering.discover(seeds)
     clustering.merge()
-    solid = _distinct(clustering.clusters, ends[0, : 2 * SAMPLE])
+    solid = _distinct(clustering.clusters, ends[0, : 2 * SAMPLE], noisy)
     solid = _diverse(solid, signatures) if noisy and len(solid) > 8 else solid
     others = torch.stack([cluster.row for cluster in solid]) if len(solid) > 2 else None
     taken = torch.zeros_like(signatures.dual, dtype=torch.bool)
@@ -92,14 +99,14 @@ def _positions(members: Tensor, numbers: Tensor) -> Tensor:
     return found[numbers[found] == members]
 
 
-def _judge(cluster: Cluster, ends: Tensor, first: bool, noisy: bool) -> Verdict:
+def _judge(cluster: Cluster, ends: Tensor, first: bool, noisy: bool, lenience: float) -> Verdict:
     values = ends @ cluster.row
     # A faint bend is noticed late, so a segment may end just past its own neuron.
     changes = where((values[0] * values[1] < 0) & (values[1].abs() > OVERSHOOT * values[0].abs()))
     errors = (ends[:, changes] @ cluster.spread).norm(dim=2)
     crosses = ((values[:, changes].abs() > 2 * SURE * errors) & (errors < KNOWN * ends[:, changes].norm(dim=2))).all(0)
     sample = ends[0, :SAMPLE]
-    known = (sample @ cluster.spread).norm(dim=1) < KNOWN * sample.norm(dim=1)
+    known = (sample @ cluster.spread).norm(dim=1) < KNOWN * lenience * sample.norm(dim=1)
     if crosses.sum() > (NOISY_CROSSINGS_PER_DUAL if noisy else CROSSINGS_PER_DUAL) * len(cluster.members):
         return Verdict.FALSE
     if not first and unit(cluster.row).abs()[:-1].max() > UNIT_VECTOR:
@@ -108,16 +115,16 @@ def _judge(cluster: Cluster, ends: Tensor, first: bool, noisy: bool) -> Verdict:
     return Verdict.SOLID if solid else Verdict.TENTATIVE
 
 
-def _distinct(clusters: list[Cluster], features: Tensor) -> list[Cluster]:
+def _distinct(clusters: list[Cluster], features: Tensor, noisy: bool) -> list[Cluster]:
     """Of two clusters of one neuron, keep the larger: a duplicate row would stall the next layer."""
     if not clusters:
         return clusters
     values = torch.stack([features @ cluster.row for cluster in clusters])
     errors = torch.stack([(features @ cluster.spread).norm(dim=1) for cluster in clusters])
-    known = (errors < KNOWN * features.norm(dim=1)).double()
+    known = (errors < KNOWN * (MOST_LENIENCE if noisy else 1) * features.norm(dim=1)).double()
     values = values * known / features.norm(dim=1)
     energy = values.square() @ known.T
-    same = (values @ values.T).abs() > DUPLICATE * (energy * energy.T).sqrt()
+    same = (values @ values.T).abs() > (NOISY_DUPLICATE if noisy else DUPLICATE) * (energy * energy.T).sqrt()
     kept: list[int] = []
     for index in sorted(range(len(clusters)), key=lambda index: -len(clusters[index].members)):
         if not same[index, kept].any():
@@ -126,11 +133,15 @@ def _distinct(clusters: list[Cluster], features: Tensor) -> list[Cluster]:
 
 
 def _diverse(clusters: list[Cluster], signatures: Signatures) -> list[Cluster]:
-    rows, weights = torch.stack([cluster.row for cluster in clusters]), _strengths(clusters, signatures).square()
-    weights = weights * rows.new_tensor([len(cluster.members) for cluster in clusters])
+    """With noise the crossing test is blunt, so deeper neurons are told by their few and similar duals."""
+    rows, strengths = torch.stack([cluster.row for cluster in clusters]), _strengths(clusters, signatures)
+    counts = rows.new_tensor([len(cluster.members) for cluster in clusters])
     spreads = torch.stack([(signatures.constraints[c.members, -1] @ rows.T > 0).double().var(0) for c in clusters])
-    diversity = spreads.fill_diagonal_(0) @ weights
-    return [c for c, value in zip(clusters, diversity, strict=True) if value >= MIN_DIVERSITY * diversity.quantile(0.7)]
+    diversity = spreads.fill_diagonal_(0) @ (strengths.square() * counts)
+    # A faint neuron's bends often go unseen, so it is excused for having few duals.
+    keep = (counts >= MIN_DIVERSITY * counts.quantile(0.7)) | (strengths < MIN_DIVERSITY)
+    keep &= diversity >= MIN_DIVERSITY * diversity.quantile(0.7)
+    return [cluster for cluster, kept in zip(clusters, keep.tolist(), strict=True) if kept]
 
 
 def _spans_regions(cluster: Cluster, rows: Tensor, signatures: Signatures) -> bool:

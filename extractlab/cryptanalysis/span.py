@@ -9,9 +9,9 @@ from extractlab.cryptanalysis.patches import Leftover, off_span
 # A layer lacks nothing if it explains this share of the normals. The rest is left to rare neurons.
 COMPLETE = 0.9
 MIN_PATCHES = 24  # with fewer that have room to disagree, a fit proves nothing
-MAX_ITERATIONS = 25
-BLIND = 1.0  # a direction is not pinned down if its error exceeds the tolerance of a single patch
-STALLED = 0.97  # an iteration that leaves this share of the misfit has converged
+MAX_ITERATIONS = 16
+BLIND = 3e-3  # a direction is not pinned down if its error could move a unit normal by this much
+STALLED = 0.93  # an iteration that leaves this share of the misfit has converged
 
 
 def is_complete(leftover: Leftover, span: Tensor) -> bool:
@@ -56,20 +56,26 @@ def blind_spots(leftover: Leftover, span: Tensor) -> Tensor:
     telling = leftover[leftover.spare > len(span)]
     telling = telling[telling.miss(span) < telling.tolerance]
     hessian = _normal_equations(telling, span)[0]
+    coefficients = _coefficients(telling, span)
+    usage = coefficients.T @ coefficients / len(telling)
     covariance = torch.linalg.inv(hessian + (1 + 1e-13 * hessian.diagonal().max()) * identity(len(hessian), span))
-    covariance = covariance.view(*span.shape, *span.shape).diagonal(dim1=0, dim2=2).sum(2)
+    covariance = torch.einsum("ij,iajb->ab", usage, covariance.view(*span.shape, *span.shape))
     off = identity(span.shape[1], span) - span.T @ span
     variances, directions = torch.linalg.eigh(off @ covariance @ off)
-    return directions.T[variances > (BLIND * telling.tolerance.median()) ** 2]
+    return directions.T[variances > BLIND**2]
+
+
+def _coefficients(telling: Leftover, span: Tensor) -> Tensor:
+    """How much of each row of `span` each normal holds: (n, p)."""
+    seen = span @ telling.axes
+    gram = seen @ seen.mT + 1e-12 * identity(len(span), span)
+    return torch.linalg.solve(gram, seen @ telling.normal[:, :, None])[:, :, 0]
 
 
 def _normal_equations(telling: Leftover, span: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """For a change of `span`: the Hessian and gradient, each patch's miss, and its Cauchy scale."""
     rank, size = span.shape
-    seen = span @ telling.axes
-    gram = seen @ seen.mT + 1e-12 * identity(rank, span)
-    coefficients = torch.linalg.solve(gram, seen @ telling.normal[:, :, None])[:, :, 0]
-    off = off_span(seen)
+    coefficients, off = _coefficients(telling, span), off_span(span @ telling.axes)
     residual, axes = off @ telling.normal[:, :, None], telling.axes @ off
     miss = residual.norm(dim=(1, 2))
     scale = miss.median().maximum(telling.tolerance / 10)

@@ -12,17 +12,19 @@ SCALES = (1.0, 3.0, 10.0, 30.0)
 BATCH = 6  # full normals per step: each costs as much as screening hundreds of points
 SCREENS = (48, 768)  # points searched for a direction that is still missing: first few, at last many
 SMALL_DIM = 40  # up to this size, the saving does not pay for finding the subspace
+SMALL_DIM_IN_BOX = 128  # in a box, neurons that are rarely on hide their directions, and the subspace would lose them
 # Once this share of the input space is spanned, the rest is not worth leaving out.
 FULL_SHARE = 0.75
 # A step out of the subspace crosses almost no bend, so it can be long and its slope precise.
 LONG_STEP = 0.25
+LONG_STEP_IN_BOX = 0.02  # stays within the margin that starts keep from the walls
 
 
 def find_subspace(view: View, precision: Precision, draws: Draws) -> Tensor:
     """An orthonormal basis, (d, r), or the identity where no smaller one was found."""
     dim = view.frame.dim
     whole = identity(dim, view.frame.centre)
-    if dim <= SMALL_DIM:
+    if dim <= (SMALL_DIM if view.frame.low is None else SMALL_DIM_IN_BOX):
         return whole
     found: list[Planes] = []
     rank, directions = 0, whole
@@ -75,11 +77,12 @@ def _sharpen(view: View, planes: Planes, directions: Tensor, rank: int, precisio
     """Measure the normals' small parts outside the subspace again, with long steps, and tilt it to match."""
     inside, outside = directions[:rank], directions[rank:]
     blur = float(planes.error.median())
-    aim = precision.noise / LONG_STEP
+    step = LONG_STEP if view.frame.low is None else LONG_STEP_IN_BOX
+    aim = precision.noise / step
     at = BoundaryPoints(planes.point, unit(planes.across @ inside.T) @ inside, planes.classes)
     at = settle(view, at, precision.tolerance, precision.noise)
     at = at[at.point.isfinite().all(1)]
-    slopes = rises(view, at, outside.expand(len(at), -1, -1), LONG_STEP, width=blur / 4, tolerance=aim)
+    slopes = rises(view, at, outside.expand(len(at), -1, -1), step, width=blur / 4, tolerance=aim)
     good = slopes.isfinite().all(1)
     normals = at.across[good] @ inside.T
     # Directions that the surviving normals do not span keep their first estimate.

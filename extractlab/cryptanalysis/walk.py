@@ -130,6 +130,7 @@ class _Walkers:
 
         Returns where the walkers are, their headings, and which of them crossed.
         """
+        heading = self.view.frame.inward(at.point, heading)
         along = unit(reject(heading, at.across))
         gap = self.precision.gap * magnitude(at.point)
         flat, bent = self._flat_extent(at, along, gap)
