@@ -80,8 +80,7 @@ class Oracle:
             # Copies in both directions: a victim may scale its input in place or reuse its output.
             batch = rows[start : start + BATCH_ROWS].copy()
             self.queries += len(batch)
-            answer = self._answer(batch)
-            answer = np.array(answer.detach().cpu().numpy() if isinstance(answer, Tensor) else answer)
+            answer = _as_array(self._answer(batch))
             if answer.ndim not in (1, 2) or len(answer) != len(batch):
                 raise InputError(
                     f"The oracle answered {len(batch)} rows with shape {answer.shape}. "
@@ -91,10 +90,21 @@ class Oracle:
         return answers
 
 
+def _as_array(answer: Any) -> NDArray[Any]:
+    try:
+        return np.array(answer.detach().cpu().numpy() if isinstance(answer, Tensor) else answer)
+    except ValueError as error:
+        raise InputError(
+            f"The oracle's answers differ in shape. It must return one label for each row: {error}"
+        ) from error
+
+
 def _as_labels(answer: NDArray[Any]) -> NDArray[np.int64]:
     if answer.dtype.kind not in "biuf":
         raise InputError(f"The oracle returned {answer.dtype} values. Labels must be integers from 0.")
     if answer.ndim == 2:
+        if np.isnan(answer).any():
+            raise InputError("The oracle returned NaN among its scores, so its label is not defined.")
         answer = answer[:, 0] if answer.shape[1] == 1 else answer.argmax(axis=1)
     if answer.dtype.kind == "f" and not (np.isfinite(answer) & (answer == np.round(answer))).all():
         raise InputError("The oracle returned fractions or NaN. Labels must be integers from 0.")

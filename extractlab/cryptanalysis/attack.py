@@ -1,4 +1,5 @@
-"""The whole attack: look at the oracle, collect duals in rounds, make a copy, check it, and know when to stop."""
+"""The whole attack: look at the oracle, collect duals in rounds, make a copy, check it, and know when to
+stop."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -28,7 +29,10 @@ MAX_STALLS = 4
 # Duals per neuron found, beyond which more of them add nothing. With noise, fitting takes over much sooner.
 MOST_DUALS, NOISY_DUALS = 400, 36
 MAX_ATTEMPTS = 3
-READY, ROUGHLY = 0.95, 0.8  # the share of the segments that geometry must reproduce before its copy is worth fitting
+READY, ROUGHLY = (
+    0.95,
+    0.8,
+)  # the share of the segments that geometry must reproduce before its copy is worth fitting
 NEARLY = 1e-4  # a copy that is wrong on fewer inputs than this is given less patience
 GOOD_ENOUGH = 0.9995  # below this agreement, the copy is given more neurons
 POOR = 0.97  # ... and below this, one trained on labels alone
@@ -47,7 +51,8 @@ def attack(
     folder: Path | None,
     progress: Callable[[str], None],
 ) -> Extraction:
-    """Copy the oracle's classifier. `folder` keeps each round, and `oracle` must count those of earlier runs."""
+    """Copy the oracle's classifier. `folder` keeps each round, and `oracle` must count those of earlier
+    runs."""
     saved = load_state(folder, frame) if folder else None
     costs = saved.costs if saved else ()
     if lost := oracle.queries - sum(cost.queries for cost in costs):
@@ -65,7 +70,11 @@ def attack(
     if obstacle is None:
         state, geometry, obstacle = _search(context, save(state), save)
     if _agreement(state) < GOOD_ENOUGH and geometry.levels:
-        closing = geometry if geometry.head is not None else rounds.read(context, replace(state, memos=geometry.memos), True)
+        closing = (
+            geometry
+            if geometry.head is not None
+            else rounds.read(context, replace(state, memos=geometry.memos), True)
+        )
         closing = closing if closing.head is not None else closing.rough or closing
         if closing.head is not None and closing.score != state.counters.attempted:
             state = attempts.from_geometry(context, state, closing)
@@ -144,12 +153,22 @@ def _limit(state: State, geometry: Geometry) -> str | None:
     per_neuron = len(state.findings.duals) / max(16, sum(level.layer.switching for level in geometry.levels))
     if not precision.is_float64:
         saturated = per_neuron > (NOISY_DUALS if geometry.fit > ROUGHLY / 2 else 2 * NOISY_DUALS)
-        if saturated or _agreement(state) >= POOR or counters.stalls >= MAX_STALLS or counters.round >= MAX_ROUNDS:
+        if (
+            saturated
+            or _agreement(state) >= POOR
+            or counters.stalls >= MAX_STALLS
+            or counters.round >= MAX_ROUNDS
+        ):
             return f"the oracle resolves its boundary only to {precision.noise:.0e} of the data's spread"
         return None
     nearly = _agreement(state) > 1 - NEARLY
     patient = counters.stalls < (MAX_STALLS // 2 if nearly else MAX_STALLS)
-    if patient and counters.attempts < MAX_ATTEMPTS and counters.round < MAX_ROUNDS and per_neuron < MOST_DUALS:
+    if (
+        patient
+        and counters.attempts < MAX_ATTEMPTS
+        and counters.round < MAX_ROUNDS
+        and per_neuron < MOST_DUALS
+    ):
         return None
     if geometry.head is not None:
         return "some rarely switching neurons were not pinned down"
@@ -161,14 +180,8 @@ def _summary(context: Context, state: State, geometry: Geometry) -> str:
         f"{x.layer.switching}{f'+{x.layer.persistent}' if x.layer.persistent else ''}"
         for x in geometry.levels
     ]
-    import os
 
-    extra = (
-        f" {[(round(l.coverage, 2), int(l.complete), len(l.rows.members)-l.layer.switching) for l in geometry.levels]} fit {geometry.fit:.3f} st {state.counters.stalls} far {state.counters.far} {state.best and state.best.check}"
-        if os.environ.get("XV")
-        else ""
-    )
     return (
         f"Round {state.counters.round}: {context.view.oracle.queries:,} queries, "
-        f"{len(state.findings.duals):,} dual points, neurons by layer: {', '.join(widths) or 'none yet'}{extra}"
+        f"{len(state.findings.duals):,} dual points, neurons by layer: {', '.join(widths) or 'none yet'}"
     )

@@ -5,16 +5,16 @@ from dataclasses import replace
 from extractlab.cryptanalysis.candidate import Copy
 from extractlab.cryptanalysis.context import FINAL_CHECK_QUERIES, Context, Stream
 from extractlab.cryptanalysis.geometry import Geometry
+from extractlab.cryptanalysis.growth import grown
 from extractlab.cryptanalysis.network import Network
 from extractlab.cryptanalysis.prefix import Prefix
 from extractlab.cryptanalysis.reconstruction import known_marks, reconstruct
 from extractlab.cryptanalysis.result import LayerOrigin
-from extractlab.cryptanalysis.growth import grown
 from extractlab.cryptanalysis.state import Attempt, State
 from extractlab.cryptanalysis.tail import train_tail
 from extractlab.cryptanalysis.verification import Verified, verify
 
-FREE_MARKS = 2000
+FREE_MARKS = 1200
 TRIAL_QUERIES = 21_000  # for the check that ranks one copy against another
 FEWEST_STEPS, LABELS_PER_STEP = 400, 16
 TAIL_LABELS = 400_000
@@ -27,35 +27,55 @@ def from_geometry(context: Context, state: State, geometry: Geometry) -> State:
     network, counters = geometry.network(), state.counters
     assert network is not None
     origins = tuple(LayerOrigin(x.layer.switching, x.layer.persistent, 0) for x in geometry.levels)
-    state = replace(state, counters=replace(counters, attempts=counters.attempts + 1, attempted=geometry.score))
+    state = replace(
+        state, counters=replace(counters, attempts=counters.attempts + 1, attempted=geometry.score)
+    )
     return _fitted(context, state, network, origins, context.settings.marks_per_parameter, 0)[0]
 
 
 def by_growth(context: Context, state: State, enough: float) -> State:
-    """Add neurons to the best copy and fit it again, for as long as that helps and its agreement is not `enough`."""
+    """Add neurons to the best copy and fit it again, for as long as that helps and its agreement is not
+    `enough`."""
     duals, attempt, setbacks = state.findings.duals, state.best, 0
     for step in range(1, context.settings.growth_steps + 1):
         assert attempt is not None and state.best is not None
-        if (state.best.check.agreement or 0) >= enough or setbacks > 1 or not len(duals) or not len(state.marks):
+        if (
+            (state.best.check.agreement or 0) >= enough
+            or setbacks > 1
+            or not len(duals)
+            or not len(state.marks)
+        ):
             break
         with context.stage("reconstruction"):
             draws = context.draws(Stream.GROWTH, step)
             network, depths = grown(attempt.network, state.marks, duals, draws)
         origins = tuple(
             LayerOrigin(origin.geometric, persistent, origin.trained + depths.count(depth))
-            for depth, (origin, persistent) in enumerate(zip(attempt.origins, network.persistent, strict=True))
+            for depth, (origin, persistent) in enumerate(
+                zip(attempt.origins, network.persistent, strict=True)
+            )
         )
         before = state.best.check.faults()[0]
         # Spare neurons would overfit as few marks as a true network needs.
-        state, attempt = _fitted(context, state, network, origins, 2 * context.settings.marks_per_parameter, step)
+        state, attempt = _fitted(
+            context, state, network, origins, 2 * context.settings.marks_per_parameter, step
+        )
         setbacks = 0 if attempt.check.faults()[0] < GROWTH_GAIN * before else setbacks + 1
     return state
 
 
 def _fitted(
-    context: Context, state: State, network: Network, origins: tuple[LayerOrigin, ...], density: float, step: int
+    context: Context,
+    state: State,
+    network: Network,
+    origins: tuple[LayerOrigin, ...],
+    density: float,
+    step: int,
 ) -> tuple[State, Attempt]:
-    precision, draws = state.terrain.precision, context.draws(Stream.RECONSTRUCTION, state.counters.round, step)
+    precision, draws = (
+        state.terrain.precision,
+        context.draws(Stream.RECONSTRUCTION, state.counters.round, step),
+    )
     context.progress(f"Fitting {network.parameters():,} weights to the boundary")
     with context.stage("reconstruction", context.check_reserve + _trial_queries(context)):
         free = known_marks(state.findings.segments, precision, FREE_MARKS, draws)
@@ -73,9 +93,7 @@ def from_labels(context: Context, state: State, geometry: Geometry) -> State:
     with context.stage("reconstruction", reserve):
         steps = min(context.settings.tail_steps, FEWEST_STEPS + labels // LABELS_PER_STEP)
         prefix, draws = Prefix(tuple(kept), geometry.slope), context.draws(Stream.TAIL, state.counters.round)
-        network = train_tail(
-            context.view, state.terrain.basis, prefix, labels, steps, draws
-        ).network
+        network = train_tail(context.view, state.terrain.basis, prefix, labels, steps, draws).network
     origins = [LayerOrigin(layer.switching, layer.persistent, 0) for layer in kept]
     origins += [
         LayerOrigin(0, n, len(x) - n)
@@ -104,12 +122,19 @@ def _trial_queries(context: Context) -> int:
     )
 
 
-def _entered(context: Context, state: State, network: Network, origins: tuple[LayerOrigin, ...], step: int) -> tuple[State, Attempt]:
+def _entered(
+    context: Context, state: State, network: Network, origins: tuple[LayerOrigin, ...], step: int
+) -> tuple[State, Attempt]:
     """Check a copy, and keep it if it is the best so far."""
     key = (state.counters.round, 1, step)
     verified = check(context, placed(network, state), _trial_queries(context), context.check_reserve, key)
-    if verified.check.flawless and context.spare(context.check_reserve, FINAL_CHECK_QUERIES) == FINAL_CHECK_QUERIES:
-        verified = check(context, placed(network, state), FINAL_CHECK_QUERIES, context.check_reserve, (*key, 1))
+    if (
+        verified.check.flawless
+        and context.spare(context.check_reserve, FINAL_CHECK_QUERIES) == FINAL_CHECK_QUERIES
+    ):
+        verified = check(
+            context, placed(network, state), FINAL_CHECK_QUERIES, context.check_reserve, (*key, 1)
+        )
     best = attempt = Attempt(network, origins, verified.check)
     if state.best is not None and state.best.check.faults() < best.check.faults():
         best = state.best

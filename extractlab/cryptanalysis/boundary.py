@@ -14,8 +14,9 @@ Labeller = Callable[[Tensor], Tensor]  # (n, d) points -> (n,) labels
 
 # More steps than doubling out and halving back can need in float64.
 MAX_STEPS = 130
-# Pairs are drawn in at most this many batches, so that a nearly constant oracle ends the search.
-MAX_BATCHES = 6
+# Pairs are drawn in at most this many batches, and none starts after this many inputs, so that a nearly
+# constant oracle ends the search.
+MAX_BATCHES, MOST_DRAWN = 8, 50_000
 # Lines are bisected in groups of about this many coordinates, which stay in the processor's cache.
 CACHED_NUMBERS = 2**16
 
@@ -109,7 +110,8 @@ def settle(
     tolerance: Tensor | float,
     reach: float = 1.0,
 ) -> BoundaryPoints:
-    """Move points that are about `width` off onto the boundary between their classes, or to NaN if it is not there.
+    """Move points that are about `width` off onto the boundary between their classes, or to NaN if it is not
+    there.
 
     Lengths are relative to each point's magnitude.
     """
@@ -159,7 +161,7 @@ def random_points(
     for batch in range(MAX_BATCHES):
         fresh = frame.sample(len(scales) * (4 * count // len(scales) + 1) * 2**batch, scales, draws)
         pool, labels = torch.cat([pool, fresh]), torch.cat([labels, label(fresh)])
-        if len(labels) - labels.bincount().max() >= count:
+        if len(labels) - labels.bincount().max() >= count or len(labels) > MOST_DRAWN:
             break
     chance = labels.bincount()[labels].double() ** -0.5
     first = (draws.uniform(len(labels)).log() / chance).argsort(descending=True)[: 2 * count]

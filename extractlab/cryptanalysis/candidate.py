@@ -27,9 +27,15 @@ class Copy:
         return self.network.logits(points @ self.basis).argmax(1)
 
     def boundary(self, count: int, scales: Sequence[float], draws: Draws) -> BoundaryPoints:
-        """Up to `count` random points of the copy's own boundary, each with its normal. They cost no query."""
-        sizes = [min(CHUNK, count - start) for start in range(0, max(count, 1), CHUNK)]
-        return BoundaryPoints.join([self._boundary(max(size, 1), scales, draws) for size in sizes])[:count]
+        """Up to `count` random points of the copy's own boundary, each with its normal. They cost no
+        query."""
+        parts: list[BoundaryPoints] = []
+        for start in range(0, max(count, 1), CHUNK):
+            wanted = min(CHUNK, max(count - start, 1))
+            parts.append(self._boundary(wanted, scales, draws))
+            if 2 * len(parts[-1]) < wanted:  # the copy is all but constant, and more draws would not help
+                break
+        return BoundaryPoints.join(parts)[:count]
 
     def export(self) -> nn.Sequential:
         samples = self.frame.sample(256, (1.0, 3.0), Draws(0, device=self.basis.device))

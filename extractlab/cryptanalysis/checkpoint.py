@@ -91,13 +91,17 @@ def save_state(folder: Path, state: State, costs: Sequence[StageCost]) -> None:
     for name, table in tables.items():
         tensors |= {f"{name}.{column}": values for column, values in table.columns().items()}
     for depth, memo in enumerate(state.memos):
-        tensors |= {f"members.{depth}": torch.cat([*memo.members, state.retired[:0].long()]), f"signs.{depth}": memo.signs}
+        tensors |= {
+            f"members.{depth}": torch.cat([*memo.members, state.retired[:0].long()]),
+            f"signs.{depth}": memo.signs,
+        }
     notes: dict[str, Any] = {
         "noise": state.terrain.precision.noise,
         "counters": asdict(state.counters),
         "costs": [asdict(cost) for cost in costs],
         "memos": [
-            {"sizes": [len(row) for row in memo.members], "settled": memo.settled, "stable": memo.stable} for memo in state.memos
+            {"sizes": [len(row) for row in memo.members], "settled": memo.settled, "stable": memo.stable}
+            for memo in state.memos
         ],
         "best": None,
     }
@@ -130,7 +134,8 @@ def load_state(folder: Path, frame: Frame) -> Saved | None:
                 Memo(
                     tensors[f"members.{depth}"].split([*memo["sizes"], 0])[:-1],
                     tensors[f"signs.{depth}"],
-                    memo["settled"], memo["stable"],
+                    memo["settled"],
+                    memo["stable"],
                 )
                 for depth, memo in enumerate(notes["memos"])
             ),

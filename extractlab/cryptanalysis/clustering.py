@@ -80,7 +80,8 @@ class Clustering:
             self._untried &= ~spent
 
     def merge(self) -> None:
-        """Join tentative clusters of one neuron. Two clusters can match where no dual of one matches the other."""
+        """Join tentative clusters of one neuron. Two clusters can match where no dual of one matches the
+        other."""
         for _ in range(MAX_MERGES):
             pieces = self._pieces()
             if not pieces or len(pieces) + len(self.clusters) < 2:
@@ -98,7 +99,9 @@ class Clustering:
                 evidence[: max(index + 1, 0)] = 0
                 grown = None
                 # One at a time, since two pieces can each fit the whole and not each other.
-                for other in evidence.argsort(descending=True)[: int((evidence > 2 * MIN_EVIDENCE).sum())].tolist():
+                for other in evidence.argsort(descending=True)[
+                    : int((evidence > 2 * MIN_EVIDENCE).sum())
+                ].tolist():
                     members = (grown or whole).members
                     extra = pieces[other].members[~torch.isin(pieces[other].members, members)]
                     union = self._solve(torch.cat([members, extra]))

@@ -10,8 +10,7 @@ from extractlab.cryptanalysis.verification import EXACT_DISTANCE, Check
 
 def conclude(context: Context, state: State, obstacle: str | None) -> Extraction:
     """The check that chose the best copy would flatter it, so the one reported is fresh."""
-    basis = state.terrain.basis
-    constant = Network((basis.new_zeros(1, basis.shape[1] + 1),), (), 0.0)
+    constant = Network.constant(0, state.terrain.basis)
     network, origins = (state.best.network, state.best.origins) if state.best else (constant, ())
     copy = attempts.placed(network, state)
     if state.best is not None and state.best.check.exact:

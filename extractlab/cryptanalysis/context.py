@@ -12,7 +12,8 @@ from extractlab.cryptanalysis.ledger import Ledger
 from extractlab.cryptanalysis.settings import Settings
 
 FINAL_CHECK_QUERIES = 70_000
-# A budget is spent in this order, and each phase leaves the later ones a share of it, up to what they can use.
+# A budget is spent in this order, and each phase leaves the later ones a share of it, up to what they can
+# use.
 CHECK_SHARE = 0.1
 COPY_SHARE, COPY_QUERIES = 0.2, 1_000_000
 

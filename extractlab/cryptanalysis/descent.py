@@ -64,7 +64,9 @@ class _Draft:
     def level(self, found: Orientation, coverage: float) -> Level:
         rows, count = self.rows, len(self.chosen.members)
         kept = count + sum(len(members) > 2 for members in rows.members[count:])
-        memo = Memo(rows.members[:kept], found.signs, found.complete and found.explained >= SETTLED, self.stable)
+        memo = Memo(
+            rows.members[:kept], found.signs, found.complete and found.explained >= SETTLED, self.stable
+        )
         return Level(found.applied(self.filled.layer), memo, rows, found.complete, coverage)
 
 
@@ -95,11 +97,15 @@ class _Descent:
         self.geometry = replace(self.geometry, loose=stratum.numbers[reading.unexplained])
 
         orienter = self._orienter(reading)
-        found = orienter.plain(before.signs if before and len(before.signs) == len(orienter.weights) else None)
-        if (reading.unexplained_share() < LAST_LAYER or self.options.last) and self._end(draft, reading, found):
+        found = orienter.plain(
+            before.signs if before and len(before.signs) == len(orienter.weights) else None
+        )
+        if (reading.unexplained_share() < LAST_LAYER or self.options.last) and self._end(
+            draft, reading, found
+        ):
             return None
-        # Under Leaky ReLU no row is ever off, so there is no span to test. With noise, faint neurons leave normals
-        # unexplained, and a span or all inputs in their place would drown the next layer.
+        # Under Leaky ReLU no row is ever off, so there is no span to test. With noise, faint neurons leave
+        # normals unexplained, and a span or all inputs in their place would drown the next layer.
         expansive = len(orienter.weights) > EXPANSIVE * orienter.weights.shape[1]
         if (stratum.prefix.slope or stratum.is_noisy) and not expansive:
             found = replace(found, complete=bool(slope) or draft.stable)
@@ -113,7 +119,10 @@ class _Descent:
     def _draft(self, stratum: Stratum, before: Memo | None) -> _Draft:
         effort, count, first = self.options.effort, len(stratum.numbers), not self.geometry.levels
         # The newest duals first, since every new pair has one. When that stalls, older ones get a turn too.
-        age = torch.arange(count, device=stratum.numbers.device) + effort * count * self.draws.uniform(count) / 2
+        age = (
+            torch.arange(count, device=stratum.numbers.device)
+            + effort * count * self.draws.uniform(count) / 2
+        )
         seeds = age.argsort(descending=True)[: 0 if before and before.settled and not effort else count]
         ends, earlier = stratum.ends(), before.members if before else ()
         partners = PARTNERS * 2 ** min(effort, 2)

@@ -20,7 +20,8 @@ GRADIENT_STEPS = 60  # after so many, one block's factor is stale. Several block
 STEP_ACCURACY = 1e-3
 ROUNDING = 1e-11  # the ridge, relative to the diagonal, that keeps the rescaling of neurons from mattering
 ROUNDING_MISS = 1e-13  # residuals below this are the rounding of the copy itself
-BULK = 0.85  # the Cauchy scale stays above this share of the residuals; less would fit half the marks and ignore the rest
+# The Cauchy scale stays above this share of the residuals; less would fit half the marks and ignore the rest.
+BULK = 0.85
 FAR = 3e-5
 COOLING = 10.0  # by at least so much the Cauchy scale shrinks in a step, until it reaches the bulk
 
@@ -47,9 +48,9 @@ class Fitter:
         self._factors: list[Tensor] = []
 
     def fit(self, network: Network, marks: Marks, steps: int, newest: int) -> Network:
-        """At most `steps` steps. The Cauchy scale starts above nearly all residuals, and above half of the `newest`
-        marks', so that a region with a wrong weight can pull it right. It then shrinks, so that marks which
-        no weight can reach stop mattering."""
+        """At most `steps` steps. The Cauchy scale starts above nearly all residuals, and above half of the
+        `newest` marks', so that a region with a wrong weight can pull it right. It then shrinks, so that
+        marks which no weight can reach stop mattering."""
         misses, floor = residuals(network, marks).abs(), 3 * float(marks.error.median()) + ROUNDING_MISS
         scale, damping = max(float(misses.quantile(0.98)), float(misses[-max(newest, 1) :].median())), 10.0
         start, first_misses = network, misses
@@ -77,7 +78,11 @@ class Fitter:
             if stale or (bulk > FAR and len(self._factors) == 1):
                 self._factors = []
             # While the marks far out are still being pulled in, the scale waits for them.
-            cooled = max(3 * bulk, float(misses.quantile(BULK)), min(scale / COOLING, most) if gain < 0.3 else scale / COOLING)
+            cooled = max(
+                3 * bulk,
+                float(misses.quantile(BULK)),
+                min(scale / COOLING, most) if gain < 0.3 else scale / COOLING,
+            )
             if scale < floor or (gain < 0.05 and not stale and cooled > scale / 1.5):
                 break
             scale = min(scale, cooled)
@@ -113,7 +118,9 @@ class _Linearised:
             by_slope += (trace.output_pulls[depth] * values * (gain < 1)).sum(1)
             inputs = values * gain
             self.parts.append((factor[:, None] * trace.pulls[depth + 1], with_bias(inputs)))
-        self.parts = [(pull[:, :rows], x) for (pull, x), rows in zip(self.parts, network.free_rows(), strict=True)]
+        self.parts = [
+            (pull[:, :rows], x) for (pull, x), rows in zip(self.parts, network.free_rows(), strict=True)
+        ]
         if network.slope:
             self.parts.append(((factor * by_slope)[:, None], torch.ones_like(factor)[:, None]))
         self.sizes = [pull.shape[1] * inputs.shape[1] for pull, inputs in self.parts]
@@ -122,7 +129,8 @@ class _Linearised:
     def moved(self, step: Tensor) -> Network:
         changes = step.split(self.sizes)
         layers = tuple(
-            layer + torch.nn.functional.pad(change, (0, layer.numel() - len(change))).view_as(layer) for layer, change in zip(self.network.layers, changes, strict=False)
+            layer + torch.nn.functional.pad(change, (0, layer.numel() - len(change))).view_as(layer)
+            for layer, change in zip(self.network.layers, changes, strict=False)
         )
         slope = (
             min(max(self.network.slope + float(changes[-1]), 1e-6), 1 - 1e-6) if self.network.slope else 0.0

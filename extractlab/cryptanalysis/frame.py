@@ -88,7 +88,9 @@ class Frame:
         if self.low is None:
             return headings
         low, high = self._walls(4 * WALL_MARGIN)
-        return torch.where(points < low, headings.abs(), torch.where(points > high, -headings.abs(), headings))
+        return torch.where(
+            points < low, headings.abs(), torch.where(points > high, -headings.abs(), headings)
+        )
 
     def room(self, points: Tensor, directions: Tensor) -> Tensor:
         """How far each point can go along its direction and stay clear of the walls: (n,)."""

@@ -36,7 +36,8 @@ def gated(layer: Layer, ends: Tensor, chain: Tensor) -> Layer:
 
 
 def _shift(values: Tensor, reach: Tensor, walks: Tensor) -> Tensor:
-    """The unknown part, in units of its prior, that keeps `values + reach @ shift` on one side along each walk."""
+    """The unknown part, in units of its prior, that keeps `values + reach @ shift` on one side along each
+    walk."""
     above, below = (_any_in_walk(side, walks) for side in (values > CONFIDENT, values < -CONFIDENT))
     open_points = (values.abs() <= 3 * CONFIDENT) & (reach.norm(dim=1) > 0.5) & ~(above & below)
     side = above.double() - below.double()
@@ -62,5 +63,7 @@ def _logistic(values: Tensor, reach: Tensor, side: Tensor) -> Tensor:
         wrong = torch.sigmoid(-values - reach @ shift)
         hessian = (reach.T * wrong * (1 - wrong)) @ reach + identity(len(shift), shift)
         step = torch.linalg.solve(hessian, wrong @ reach - shift)
-        shift = min((shift + step * length for length in (1.0, 0.25, 0.05, 0.0)), key=lambda trial: float(loss(trial)))
+        shift = min(
+            (shift + step * length for length in (1.0, 0.25, 0.05, 0.0)), key=lambda trial: float(loss(trial))
+        )
     return shift

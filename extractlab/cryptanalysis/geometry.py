@@ -68,7 +68,9 @@ class Geometry:
         if self.head is None:
             return None
         layers = [level.layer for level in self.levels]
-        return Network((*(x.rows for x in layers), self.head), tuple(x.persistent for x in layers), self.slope)
+        return Network(
+            (*(x.rows for x in layers), self.head), tuple(x.persistent for x in layers), self.slope
+        )
 
     def guide(self) -> Guide:
         tentative = tuple(level.rows.layer.rows[level.layer.switching :] for level in self.levels)

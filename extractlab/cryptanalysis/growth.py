@@ -35,14 +35,19 @@ def grown(network: Network, marks: Marks, duals: Duals, draws: Draws) -> tuple[N
     found = []
     for depth, (features, jacobian) in enumerate(_linearised(network, duals.point)):
         gram = jacobian.mT @ jacobian
-        gram = gram + 1e-3 * (gram.diagonal(dim1=1, dim2=2).mean(1)[:, None, None] + TINY) * identity(gram.shape[1], gram)
+        gram = gram + 1e-3 * (gram.diagonal(dim1=1, dim2=2).mean(1)[:, None, None] + TINY) * identity(
+            gram.shape[1], gram
+        )
         weights = unit(torch.linalg.solve(gram, (duals.plane()[:, 1:] @ jacobian)[:, 0]))
         rows = torch.cat([weights, -(weights * features).sum(1, keepdim=True) / BIAS], 1)
         # What the next layer can do with a new feature: the few strongest patterns of its pulls.
         pulls = trace.pulls[depth + 1] / trace.gradient.norm(dim=1, keepdim=True).clamp_min(TINY)
         left, strengths, _ = torch.linalg.svd(pulls.nan_to_num(0.0, 0.0, 0.0), full_matrices=False)
         pulls = left[:, strengths > 0.05 * strengths[0]][:, :12]
-        found += [(score, depth, row) for score, row in _best_rows(rows, with_bias(inputs[depth]) / size, pulls, misses)]
+        found += [
+            (score, depth, row)
+            for score, row in _best_rows(rows, with_bias(inputs[depth]) / size, pulls, misses)
+        ]
     chosen = sorted(found, key=lambda candidate: -candidate[0])[:NEW_NEURONS]
     # From the top down, so that the layers below still have the features that the rows were made for.
     for _, depth, row in sorted(chosen, key=lambda candidate: -candidate[1]):
@@ -98,7 +103,9 @@ def _with_neuron(network: Network, depth: int, row: Tensor, draws: Draws) -> Net
     place = 0
     for above in range(depth + 1, len(layers)):
         layer = layers[above]
-        column = FIRST_WEIGHT * draws.normal(len(layer), 1) * layer[:, :-1].square().mean(1, keepdim=True).sqrt()
+        column = (
+            FIRST_WEIGHT * draws.normal(len(layer), 1) * layer[:, :-1].square().mean(1, keepdim=True).sqrt()
+        )
         layer = layers[above] = torch.cat([layer[:, :place], column, layer[:, place:]], 1)
         if free[above] == len(layer):
             break

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from extractlab.cryptanalysis.arrays import TINY, dot, identity, reject, unit
+from extractlab.cryptanalysis.arrays import TINY, dot, identity, reject, unit, where
 from extractlab.cryptanalysis.frame import magnitude
 from extractlab.cryptanalysis.prefix import Prefix, gains, with_bias
 
@@ -19,7 +19,8 @@ OPENING = 0.25
 
 @dataclass(frozen=True)
 class Neurons:
-    """The pre-activations of all u known neurons at n points: layer by layer, each with its tentative rows last."""
+    """The pre-activations of all u known neurons at n points: layer by layer, each with its tentative rows
+    last."""
 
     value: Tensor  # (n, u)
     gradient: Tensor  # (n, r, u)
@@ -36,7 +37,7 @@ class Neurons:
 class Hints:
     """For each of n bends, in the subspace's coordinates."""
 
-    gradient: Tensor  # (n, r) of the one known neuron that switched; zero if none did, or several
+    known: Tensor  # (n,) bool: exactly one known neuron switched
     space: Tensor  # (n, k, r) orthonormal rows that should span the next normal, padded with zeros
 
 
@@ -49,11 +50,15 @@ class Guide:
     complete: int = 0  # how many leading layers are believed to lack no neuron
 
     def to(self, device: torch.device | str) -> "Guide":
-        return replace(self, prefix=self.prefix.to(device), tentative=tuple(t.to(device) for t in self.tentative))
+        return replace(
+            self, prefix=self.prefix.to(device), tentative=tuple(t.to(device) for t in self.tentative)
+        )
 
     def first_neuron(self, depth: int) -> int:
         """Where the layer's neurons start among `neurons`."""
-        return sum(x.switching + len(t) for x, t in zip(self.prefix.layers[:depth], self.tentative, strict=False))
+        return sum(
+            x.switching + len(t) for x, t in zip(self.prefix.layers[:depth], self.tentative, strict=False)
+        )
 
     def gates(self, depth: int) -> Tensor:
         """For each output of a layer, the neuron that turns it on, or −1 if none does."""
@@ -77,19 +82,32 @@ class Guide:
             kept = jacobian if depth < self.complete else kept
         return Neurons(torch.cat(values, 1), torch.cat(gradients, 2), kept)
 
-    def hints(self, before: Tensor, after: Tensor) -> Hints:
-        """What is known of the bends between the points `before` and `after`, both (n, r)."""
+    def hints(self, before: Tensor, after: Tensor, normal: Tensor) -> Hints:
+        """What is known of the bends between the points `before`, which have this `normal`, and `after`. All
+        are (n, r).
+
+        A known neuron's bend leaves one number to find. Behind complete layers, only their active neurons
+        count.
+        """
         count, rank = after.shape
         there = self.neurons(after)
         switched = (self.neurons(before).value * there.value < 0).double()
-        gradient = unit((there.gradient @ switched[:, :, None])[:, :, 0]) * (switched.sum(1) == 1)[:, None]
-        if there.jacobian is None or self.prefix.slope:
-            return Hints(gradient, identity(rank, after).expand(count, -1, -1))
-        directions, strengths, _ = torch.linalg.svd(there.jacobian, full_matrices=False)
-        return Hints(gradient, directions.mT * (strengths > RANK_TOLERANCE * strengths[:, :1])[:, :, None])
+        gradient = (there.gradient @ switched[:, :, None])[:, :, 0]
+        known = (switched.sum(1) == 1) & gradient.any(1) & (rank > 1)
+        space = identity(rank, after).repeat(count, 1, 1)
+        if there.jacobian is not None and not self.prefix.slope:
+            rows = where(~known & there.jacobian.flatten(1).any(1))
+            directions, strengths, _ = torch.linalg.svd(there.jacobian[rows], full_matrices=False)
+            directions = directions.mT * (strengths > RANK_TOLERANCE * strengths[:, :1])[:, :, None]
+            space[rows] = torch.nn.functional.pad(directions, (0, 0, 0, rank - directions.shape[1]))
+        if known.any():
+            pair = torch.stack([normal, unit(reject(gradient, normal))], 1)[known]
+            space[known] = torch.nn.functional.pad(pair, (0, 0, 0, rank - 2))
+        return Hints(known, space)
 
     def home(self, points: Tensor, normals: Tensor, target: Tensor, gate: Tensor) -> tuple[Tensor, Tensor]:
-        """Headings that make the neuron `target` switch while `gate` is on, and whether the gate is on already.
+        """Headings that make the neuron `target` switch while `gate` is on, and whether the gate is on
+        already.
 
         That is how a target's weight on a gate is found when none of its duals so far had the gate on.
         """

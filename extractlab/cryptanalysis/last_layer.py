@@ -28,7 +28,9 @@ class Ending:
     miss: float  # how far it is off their normals, typically
 
 
-def find_ending(reading: Reading, found: Orientation, classes: int, cross_layer: bool, draws: Draws) -> Ending:
+def find_ending(
+    reading: Reading, found: Orientation, classes: int, cross_layer: bool, draws: Draws
+) -> Ending:
     """The best output layer on top of these rows. Its `fit` says whether they are the last."""
     pairs = reading.stratum.segments.classes[reading.known]
     rarity = pairs.flatten().bincount()[pairs].amin(1).double()

@@ -36,12 +36,21 @@ class Network:
     persistent: tuple[int, ...]  # per hidden layer: how many of its last units have no activation
     slope: float
 
+    @classmethod
+    def constant(cls, label: int, basis: Tensor) -> "Network":
+        head = basis.new_zeros(label + 1, basis.shape[1] + 1)
+        head[label, -1] = 1
+        return cls((head,), (), 0.0)
+
     def to(self, device: torch.device | str) -> "Network":
         return replace(self, layers=tuple(layer.to(device) for layer in self.layers))
 
     def free_rows(self) -> list[int]:
-        """Per layer, how many leading rows are worth fitting. Passing all inputs through leaves nothing to fit."""
-        passed = [n * (n == layer.shape[1] - 1) for layer, n in zip(self.layers, (*self.persistent, 0), strict=True)]
+        """Per layer, how many leading rows are worth fitting. Passing all inputs through leaves nothing to
+        fit."""
+        passed = [
+            n * (n == layer.shape[1] - 1) for layer, n in zip(self.layers, (*self.persistent, 0), strict=True)
+        ]
         return [len(layer) - count for layer, count in zip(self.layers, passed, strict=True)]
 
     def parameters(self) -> int:

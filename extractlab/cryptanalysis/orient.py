@@ -58,7 +58,9 @@ class Orienter:
         span = self.weights[:0] if span is None else spans.refine(leftover, span)
         if not spans.is_complete(leftover, span):
             explained = leftover.explained(span)
-            return Orientation(signs, span, False, int(explained.sum()) / max(len(explained), spans.MIN_PATCHES))
+            return Orientation(
+                signs, span, False, int(explained.sum()) / max(len(explained), spans.MIN_PATCHES)
+            )
         error = float(leftover[leftover.spare > len(span)].miss(span).median())
         return Orientation(signs, span, True, float(leftover.explained(span).double().mean()), error)
 
@@ -71,7 +73,9 @@ class Orienter:
         if (found := self.judged(searched)).explained == 1 or self.slope:
             return found
         candidates = [searched, voted, self._search(searched, self.weights[:0], sign_search.TIGHT_SLACK)]
-        return max(map(self.judged, candidates), key=lambda found: (found.complete, found.complete * found.explained))
+        return max(
+            map(self.judged, candidates), key=lambda found: (found.complete, found.complete * found.explained)
+        )
 
     def with_persistent(self) -> Orientation | None:
         """Signs and the smallest span that completes the layer, fitted in turn. None if there is none.
@@ -101,7 +105,8 @@ class Orienter:
         return Orientation(signs, identity(self.weights.shape[1], self.weights), True)
 
     def _narrowed(self, found: Orientation) -> Orientation:
-        """Take out of the span what a flipped sign explains. Then add its blind spots, which the next layer can see."""
+        """Take out of the span what a flipped sign explains. Then add its blind spots, which the next layer
+        can see."""
         rows = unit(self.weights)
         for _ in range(len(found.span)):
             span = found.span
@@ -123,4 +128,6 @@ class Orienter:
 
     def _search(self, start: Tensor, span: Tensor, slack: float) -> Tensor:
         problem = sign_search.SignProblem.of(self.patches, self.weights, span, self.slope, slack)
-        return sign_search.search(problem, start, self.run, self.replicas, self.epochs, (*self.key, len(span)))
+        return sign_search.search(
+            problem, start, self.run, self.replicas, self.epochs, (*self.key, len(span))
+        )

@@ -48,7 +48,8 @@ class Shortlist:
         return others[score.masked_fill(void, torch.inf).topk(min(count, len(others)), largest=False).indices]
 
     def likeness(self, row: Tensor, known: Tensor) -> Tensor:
-        """The same score, lower for likelier, between every dual and a row that is `known` on some coordinates."""
+        """The same score, lower for likelier, between every dual and a row that is `known` on some
+        coordinates."""
         mm, mb, bb = self._squares @ known
         m, b = self._mean @ (row * known), self._bend @ (row * known)
         inside = (bb * m * m - 2 * mb * m * b + mm * b * b) / (mm * bb - mb * mb)

@@ -15,8 +15,8 @@ NOISE_MARGIN = 2.0  # over the median, since noise varies from place to place
 NOISE_LIMIT = 3e-5
 # A boundary that sags by this much over a unit step is smooth, not flat with rare bends.
 CURVATURE_LIMIT = 1e-4
-# Normals to 27 bits carry several layers, and reconstruction supplies the remaining bits more cheaply.
-NORMAL_ERROR = 2.0**-27
+# Normals to 25 bits carry several layers, and reconstruction supplies the remaining bits more cheaply.
+NORMAL_ERROR = 2.0**-25
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Precision:
     @property
     def error_limit(self) -> float:
         """A normal that is worse than this had a probe cross a bend, or was sought in too small a space."""
-        return max(1e-6, 12 * self.normal_error)
+        return max(2e-6, 12 * self.normal_error)
 
     @property
     def gap(self) -> float:
@@ -96,6 +96,7 @@ def _sag(view: View, points: BoundaryPoints, tangent: Tensor, step: float) -> Te
         reach=sizes,
     )
     before, at, after = found.offset.view(3, -1)
-    # The search ran at an angle to the normal, which stretched the offsets. The slope shows by about how much.
+    # The search ran at an angle to the normal, which stretched the offsets. The slope shows by about how
+    # much.
     stretch = (1 + tangent.shape[1] * ((after - before) / (1.7 * step * size)) ** 2).sqrt().nanmedian()
     return torch.nan_to_num((at - (0.7 * before + after) / 1.7).abs() / (size * stretch), nan=1.0)

@@ -5,16 +5,18 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from extractlab.cryptanalysis.arrays import Draws, Table, identity
+from extractlab.cryptanalysis.arrays import Draws, Table, identity, where
 
 # The constant feature that carries the bias. Weights are about 1, and a bias is a few times that.
 BIAS = 4.0
 # A neuron this many standard errors from zero is known to be on that side.
 SURE = 5.0
-# Within this many, its state counts as doubt. Errors are overstated, and a larger margin leaves few points to use.
+# Within this many, its state counts as doubt. Errors are overstated, and a larger margin leaves few points to
+# use.
 UNSURE = 1.5
 # Errors of gradients are tracked along this many fixed random directions, not along all r.
 ERROR_PROBES = 2
+NEGLIGIBLE = 1e-5
 
 
 @dataclass(frozen=True)
@@ -64,10 +66,14 @@ class Local(Table):
         value_variance = self.value_variance @ weights.T**2
         gradient_variance = self.gradient_variance @ weights.T**2
         both = torch.cat([features[:, None], slopes], 1).flatten(0, 1)
-        for index, spread in enumerate(layer.spread[: layer.switching] if layer.is_open else layer.spread):
-            own = (both @ spread).norm(dim=1).square().view(count, 1 + ERROR_PROBES)
-            value_variance[:, index] += own[:, 0]
-            gradient_variance[:, index] += own[:, 1:].sum(1)
+        doubtful = layer.spread[: layer.switching] if layer.is_open else layer.spread
+        # Errors that are too small to matter are estimated from the row's total, which is far cheaper.
+        totals = doubtful.square().sum((1, 2))
+        own = (both.square().mean(1, keepdim=True) * totals).view(count, 1 + ERROR_PROBES, len(doubtful))
+        for index in where(totals > NEGLIGIBLE**2).tolist():
+            own[:, :, index] = (both @ doubtful[index]).norm(dim=1).square().view(count, 1 + ERROR_PROBES)
+        value_variance[:, : len(doubtful)] += own[:, 0]
+        gradient_variance[:, : len(doubtful)] += own[:, 1:].sum(1)
         return Local(features @ layer.rows.T, self.gradient @ weights.T, value_variance, gradient_variance)
 
     def activated(self, layer: Layer, slope: float) -> "Local":

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from extractlab.cryptanalysis.context import Context, Stream
-from extractlab.cryptanalysis.duals import Findings
 from extractlab.cryptanalysis.descent import Options, recover
+from extractlab.cryptanalysis.duals import Findings
 from extractlab.cryptanalysis.geometry import Geometry
 from extractlab.cryptanalysis.prefix import Prefix, with_bias
 from extractlab.cryptanalysis.signs import Annealed, Replica, SignProblem
@@ -22,7 +22,8 @@ FAR = (1.0, 3.0, 10.0, 30.0)  # many neurons that never switch near the data swi
 LOPSIDED = 0.25
 STEPS, AIMED_STEPS = 12, 8
 FEWEST_WALKERS, MOST_WALKERS = 32, 64  # per task: fewer waste the oracle's batches, more share out badly
-# Per round, as a share of all so far. Reading the duals again and again then stays a bounded share of the time.
+# Per round, as a share of all so far. Reading the duals again and again then stays a bounded share of the
+# time.
 GROWTH = 0.1
 SMALLEST_TASK = 1000  # queries; less buys no normal
 KEPT_PER_WEIGHT = 1.0  # duals of a row, beyond which inferred ones add time but no precision

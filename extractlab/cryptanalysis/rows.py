@@ -16,9 +16,10 @@ from extractlab.cryptanalysis.signatures import Signatures
 CROSSINGS_PER_DUAL, NOISY_CROSSINGS_PER_DUAL = 0.06, 1.0
 OVERSHOOT = 0.25
 NOISY_MEMBERS = 4  # with a noisy oracle, fewer duals can match by chance
+ROWS_PER_SWITCH = 7
 FAINTEST = 0.03
-# The duals of a true row differ in the other neurons about as much as any duals do. With noise, a deeper neuron
-# can pass for flat across faint neurons, but its duals then differ by less than this share of that.
+# The duals of a true row differ in the other neurons about as much as any duals do. With noise, a deeper
+# neuron can pass for flat across faint neurons, but its duals then differ by less than this share of that.
 MIN_DIVERSITY = 0.3
 # A row is known at a point if its error there is under this share of its typical value.
 KNOWN = 0.02
@@ -34,20 +35,37 @@ DUPLICATE, NOISY_DUPLICATE = 0.9999, 0.99  # the cosine above which two rows are
 class Rows:
     layer: Layer
     members: tuple[Tensor, ...]  # for each row, the numbers of its duals
-    strength: Tensor  # (n,) how sharply each bends the boundary, relative to the layer's usual bend; at most 1
+    strength: (
+        Tensor  # (n,) how sharply each bends the boundary, relative to the layer's usual bend; at most 1
+    )
 
     def weighed(self) -> "Rows":
-        """Each row scaled by its strength. The next layer reads a faint neuron with small weights, so this keeps
-        them near 1 too, and keeps a faint neuron's larger errors from counting for more than they matter."""
-        rows, spread = self.layer.rows * self.strength[:, None], self.layer.spread * self.strength[:, None, None]
+        """Each row scaled by its strength. The next layer reads a faint neuron with small weights, so this
+        keeps them near 1 too, and keeps a faint neuron's larger errors from counting for more than they
+        matter."""
+        rows, spread = (
+            self.layer.rows * self.strength[:, None],
+            self.layer.spread * self.strength[:, None, None],
+        )
         return Rows(Layer(rows, spread), self.members, torch.ones_like(self.strength))
 
     def first(self, count: int) -> "Rows":
-        return Rows(Layer(self.layer.rows[:count], self.layer.spread[:count]), self.members[:count], self.strength[:count])
+        return Rows(
+            Layer(self.layer.rows[:count], self.layer.spread[:count]),
+            self.members[:count],
+            self.strength[:count],
+        )
 
 
 def find_rows(
-    signatures: Signatures, ends: Tensor, earlier: Sequence[Tensor], seeds: Tensor, *, first: bool, noisy: bool, partners: int
+    signatures: Signatures,
+    ends: Tensor,
+    earlier: Sequence[Tensor],
+    seeds: Tensor,
+    *,
+    first: bool,
+    noisy: bool,
+    partners: int,
 ) -> tuple[Rows, int]:
     """Grow the `earlier` clusters, then try the `seeds`, each among `partners` candidates.
 
@@ -70,9 +88,14 @@ def find_rows(
     others = torch.stack([cluster.row for cluster in solid]) if len(solid) > 2 else None
     taken = torch.zeros_like(signatures.dual, dtype=torch.bool)
     kept: tuple[list[Cluster], list[Cluster]] = ([], [])
-    for group, clusters in zip(kept, (solid, sorted(clustering.tentative, key=lambda c: -len(c.members))), strict=True):
+    tentative = sorted(clustering.tentative, key=lambda cluster: -len(cluster.members))
+    # A partly known row can seem to switch where it is unknown, so tentative clusters must span more regions.
+    needs = (1, 1 + len(solid) // ROWS_PER_SWITCH)
+    for group, clusters, need in zip(kept, (solid, tentative), needs, strict=True):
         for cluster in clusters:
-            if not taken[cluster.members].any() and (others is None or _spans_regions(cluster, others, signatures)):
+            if not taken[cluster.members].any() and (
+                others is None or _switches(cluster, others, signatures) >= need
+            ):
                 taken[cluster.members] = True
                 group.append(cluster)
     return _rows([*kept[0], *kept[1]], signatures), len(kept[0])
@@ -80,16 +103,25 @@ def find_rows(
 
 def _rows(clusters: list[Cluster], signatures: Signatures) -> Rows:
     size = signatures.plane.shape[2]
-    rows, spread = signatures.plane.new_zeros(len(clusters), size), signatures.plane.new_zeros(len(clusters), size, size)
+    rows, spread = (
+        signatures.plane.new_zeros(len(clusters), size),
+        signatures.plane.new_zeros(len(clusters), size, size),
+    )
     for index, cluster in enumerate(clusters):
         # Gradients of length about 1 keep the next layer's prior and its errors on one scale.
         length = (signatures.plane[cluster.members] @ cluster.row).norm(dim=1).mean()
         rows[index], spread[index] = cluster.row / length, cluster.spread / length
-    return Rows(Layer(rows, spread), tuple(signatures.dual[c.members] for c in clusters), _strengths(clusters, signatures))
+    return Rows(
+        Layer(rows, spread),
+        tuple(signatures.dual[c.members] for c in clusters),
+        _strengths(clusters, signatures),
+    )
 
 
 def _strengths(clusters: list[Cluster], signatures: Signatures) -> Tensor:
-    angles = signatures.half_angle.new_tensor([float(signatures.half_angle[c.members].median()) for c in clusters])
+    angles = signatures.half_angle.new_tensor(
+        [float(signatures.half_angle[c.members].median()) for c in clusters]
+    )
     return (angles / angles.quantile(0.6)).clamp(FAINTEST, 1) if clusters else angles
 
 
@@ -104,7 +136,9 @@ def _judge(cluster: Cluster, ends: Tensor, first: bool, noisy: bool, lenience: f
     # A faint bend is noticed late, so a segment may end just past its own neuron.
     changes = where((values[0] * values[1] < 0) & (values[1].abs() > OVERSHOOT * values[0].abs()))
     errors = (ends[:, changes] @ cluster.spread).norm(dim=2)
-    crosses = ((values[:, changes].abs() > 2 * SURE * errors) & (errors < KNOWN * ends[:, changes].norm(dim=2))).all(0)
+    crosses = (
+        (values[:, changes].abs() > 2 * SURE * errors) & (errors < KNOWN * ends[:, changes].norm(dim=2))
+    ).all(0)
     sample = ends[0, :SAMPLE]
     known = (sample @ cluster.spread).norm(dim=1) < KNOWN * lenience * sample.norm(dim=1)
     if crosses.sum() > (NOISY_CROSSINGS_PER_DUAL if noisy else CROSSINGS_PER_DUAL) * len(cluster.members):
@@ -136,7 +170,9 @@ def _diverse(clusters: list[Cluster], signatures: Signatures) -> list[Cluster]:
     """With noise the crossing test is blunt, so deeper neurons are told by their few and similar duals."""
     rows, strengths = torch.stack([cluster.row for cluster in clusters]), _strengths(clusters, signatures)
     counts = rows.new_tensor([len(cluster.members) for cluster in clusters])
-    spreads = torch.stack([(signatures.constraints[c.members, -1] @ rows.T > 0).double().var(0) for c in clusters])
+    spreads = torch.stack(
+        [(signatures.constraints[c.members, -1] @ rows.T > 0).double().var(0) for c in clusters]
+    )
     diversity = spreads.fill_diagonal_(0) @ (strengths.square() * counts)
     # A faint neuron's bends often go unseen, so it is excused for having few duals.
     keep = (counts >= MIN_DIVERSITY * counts.quantile(0.7)) | (strengths < MIN_DIVERSITY)
@@ -144,10 +180,10 @@ def _diverse(clusters: list[Cluster], signatures: Signatures) -> list[Cluster]:
     return [cluster for cluster, kept in zip(clusters, keep.tolist(), strict=True) if kept]
 
 
-def _spans_regions(cluster: Cluster, rows: Tensor, signatures: Signatures) -> bool:
-    """Whether the cluster stays flat across a switch of one of the layer's other `rows`.
+def _switches(cluster: Cluster, rows: Tensor, signatures: Signatures) -> int:
+    """Across how many of the layer's other `rows` the cluster stays flat.
 
     Within one linear region of this layer, a deeper neuron looks just like one of this layer.
     """
     values = signatures.constraints[cluster.members, -1] @ rows.T
-    return bool(((values > 4 * SURE).any(0) & (values < -4 * SURE).any(0)).any())
+    return int(((values > 4 * SURE).any(0) & (values < -4 * SURE).any(0)).sum())

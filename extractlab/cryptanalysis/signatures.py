@@ -14,7 +14,8 @@ from extractlab.cryptanalysis.arrays import Table, identity, unit
 from extractlab.cryptanalysis.duals import Duals
 from extractlab.cryptanalysis.prefix import Local, with_bias
 
-# The spread of a weight that no dual has seen, where those seen are about 1. Trained weights have heavy tails.
+# The spread of a weight that no dual has seen, where those seen are about 1. Trained weights have heavy
+# tails.
 PRIOR = 3.0
 ERROR_MARGIN = 2.0  # a dual's own estimate of its errors rests on two probes, and is often too low
 # Tests form Gram matrices, which square the constraints: beyond this, float64 would lose the prior.
@@ -22,7 +23,8 @@ ERROR_FLOOR = 3e-7
 POINT_ERROR_FLOOR = 1e-12  # the same for a solve by QR, which does not square them
 # An inferred normal repeats the error of the row that it came from, so it must not outvote measured ones.
 INFERRED_PENALTY = 10.0
-# A row that is zero on all the features that are on meets any constraint. It must be this share of a typical one.
+# A row that is zero on all the features that are on meets any constraint. It must be this share of a typical
+# one.
 FAINT = 2e-3
 LEAST_BEND = 0.15
 
@@ -37,7 +39,9 @@ class Signatures(Table):
     plane: Tensor  # (n, 2, m + 1): maps a row to its gradient along the mean normal and along the bend
     lifted: Tensor  # (n, 2, m + 1): the smallest rows whose gradients are those two directions
     half_angle: Tensor  # (n,) between the normals
-    bend_noise: Tensor  # (n,) the share of the constraints' variance that grows with the gradient along the bend
+    bend_noise: (
+        Tensor  # (n,) the share of the constraints' variance that grows with the gradient along the bend
+    )
     size: Tensor  # (n,) the length of a typical row's gradient
     faint: Tensor  # (n,) a gradient shorter than this could not have made the bend
     information: Tensor  # (n,) minus the log-probability that a random row meets the constraints
@@ -70,13 +74,23 @@ class Signatures(Table):
         faint = torch.maximum(FAINT * size, 5 * plane_error)
         information = information_of(constraints)
         return cls(
-            index, constraints, point_error / exact_error, _pad(within), lifted, half_angle, bend_noise, size, faint, information
+            index,
+            constraints,
+            point_error / exact_error,
+            _pad(within),
+            lifted,
+            half_angle,
+            bend_noise,
+            size,
+            faint,
+            information,
         )
 
     def sharpening(self, row: Tensor, duals: Tensor) -> Tensor:
         """What to multiply χ² by, now that the row is known. Rows broadcast against `duals`.
 
-        Only the bend's direction is noisy, so a gradient that lies mostly along the normals must fit more tightly.
+        Only the bend's direction is noisy, so a gradient that lies mostly along the normals must fit more
+        tightly.
         """
         bend = (self.plane[duals, 1] * row).sum(-1) / self.size[duals]
         noise = self.bend_noise[duals]
@@ -92,9 +106,11 @@ class Belief(Table):
 
 
 def believe(constraints: Tensor, lead: Tensor) -> Belief:
-    """The posterior of n rows, each under (c, m + 1) `constraints`, with `lead` · row held fixed and positive.
+    """The posterior of n rows, each under (c, m + 1) `constraints`, with `lead` · row held fixed and
+    positive.
 
-    Constraints alone would be met best by the zero row. `lead` is any functional that the true row does not zero.
+    Constraints alone would be met best by the zero row. `lead` is any functional that the true row does not
+    zero.
     """
     prior = identity(lead.shape[1], lead).expand(len(lead), -1, -1)
     upper = torch.linalg.qr(torch.cat([constraints, prior / PRIOR], 1), mode="r").R
@@ -120,7 +136,8 @@ def misfit(row: Tensor, spread: Tensor, constraints: Tensor) -> tuple[Tensor, Te
 
 
 def information_of(constraints: Tensor) -> Tensor:
-    """Minus the log-probability that a random row of the usual length meets the constraints, up to a constant."""
+    """Minus the log-probability that a random row of the usual length meets the constraints, up to a
+    constant."""
     return _half_log_det(_gram_factor(constraints))
 
 

@@ -13,8 +13,9 @@ from extractlab.cryptanalysis.patches import Patches
 HOTTEST = 0.3
 COOLING = 3.0  # between neighbouring replicas
 FLIPS_PER_EPOCH = 8
-# The variance allowed outside the active rows' span. The loose value gives a smooth energy that leads close to
-# the answer. The tight one rewards normals that are explained exactly, and is as far as rank-one updates hold.
+# The variance allowed outside the active rows' span. The loose value gives a smooth energy that leads close
+# to the answer. The tight one rewards normals that are explained exactly, and is as far as rank-one updates
+# hold.
 SLACK, TIGHT_SLACK = 1e-3, 1e-6
 
 
@@ -96,7 +97,8 @@ def search(
 
 
 def anneal(problem: SignProblem, replica: Replica) -> Annealed:
-    """One epoch of one replica: heat-bath flips at its temperature, then a descent by single and paired flips."""
+    """One epoch of one replica: heat-bath flips at its temperature, then a descent by single and paired
+    flips."""
     device = problem.vectors.device
     draws = Draws(*replica.key, device=device)
     with one_thread():

@@ -58,7 +58,9 @@ def blind_spots(leftover: Leftover, span: Tensor) -> Tensor:
     hessian = _normal_equations(telling, span)[0]
     coefficients = _coefficients(telling, span)
     usage = coefficients.T @ coefficients / len(telling)
-    covariance = torch.linalg.inv(hessian + (1 + 1e-13 * hessian.diagonal().max()) * identity(len(hessian), span))
+    covariance = torch.linalg.inv(
+        hessian + (1 + 1e-13 * hessian.diagonal().max()) * identity(len(hessian), span)
+    )
     covariance = torch.einsum("ij,iajb->ab", usage, covariance.view(*span.shape, *span.shape))
     off = identity(span.shape[1], span) - span.T @ span
     variances, directions = torch.linalg.eigh(off @ covariance @ off)

@@ -32,7 +32,9 @@ def aim(
     beside duals that no row explains."""
     basis = terrain.basis
     wrong = wrong[:count]
-    unmeasured = Planes(wrong.point, wrong.across, wrong.classes, torch.full_like(wrong.point[:, 0], torch.inf))
+    unmeasured = Planes(
+        wrong.point, wrong.across, wrong.classes, torch.full_like(wrong.point[:, 0], torch.inf)
+    )
     aims = [Aims.straight(unmeasured, draws.normal(len(wrong), basis.shape[1]) @ basis.T)]
     # A segment is kept in the subspace's coordinates, and its image in the whole space may lie outside a box.
     if geometry.levels and (terrain.frame.low is None or basis.shape[0] == basis.shape[1]):
@@ -42,8 +44,11 @@ def aim(
     return Aims.join(aims)
 
 
-def _towards_gaps(findings: Findings, geometry: Geometry, basis: Tensor, count: int, draws: Draws) -> list[Aims]:
-    """For unknown weights on features that are often on: start at the row's dual where the feature is least off."""
+def _towards_gaps(
+    findings: Findings, geometry: Geometry, basis: Tensor, count: int, draws: Draws
+) -> list[Aims]:
+    """For unknown weights on features that are often on: start at the row's dual where the feature is least
+    off."""
     guide, segments = geometry.guide().to(basis.device), findings.segments
     points = segments.start[draws.integers(len(segments), SEGMENTS)]
     gaps: list[tuple[float, int, int, Tensor]] = []
@@ -68,7 +73,8 @@ def _towards_gaps(findings: Findings, geometry: Geometry, basis: Tensor, count: 
 
 
 def _beside(findings: Findings, loose: Tensor, basis: Tensor, draws: Draws) -> Aims:
-    """Starts near loose duals, with headings that cross the same neuron a little further along its surface."""
+    """Starts near loose duals, with headings that cross the same neuron a little further along its
+    surface."""
     duals = findings.duals[loose]
     starts = _nearby(findings.segments, duals.point, 2 * NEAREST, draws)
     bend, offset = duals.plane()[:, 1], duals.point - starts.middle()

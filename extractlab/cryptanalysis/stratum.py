@@ -97,7 +97,8 @@ class Reading:
         return Patches.of(stratum.at_segments[chosen], segments.normal, error, values.value)
 
     def outputs(self, layer: Layer, signs: Tensor, chosen: Tensor) -> Local:
-        """At the `chosen` segments, the outputs of `layer`: these rows times `signs`, then its persistent units."""
+        """At the `chosen` segments, the outputs of `layer`: these rows times `signs`, then its persistent
+        units."""
         return self._outputs(layer, signs, self.at_segments[chosen], self.stratum.at_segments[chosen])
 
     def above(self, layer: Layer, signs: Tensor) -> Stratum:
@@ -105,7 +106,10 @@ class Reading:
         stratum, left = self.stratum, where(self.unexplained)
         at_duals = self._outputs(layer, signs, self.at_duals[left], stratum.at_duals[left])
         at_segments = self._outputs(layer, signs, self.at_segments, stratum.at_segments)
-        duals, segments = where(at_duals.doubt() < stratum.max_doubt), where(at_segments.doubt() < stratum.max_doubt)
+        duals, segments = (
+            where(at_duals.doubt() < stratum.max_doubt),
+            where(at_segments.doubt() < stratum.max_doubt),
+        )
         return replace(
             stratum,
             prefix=replace(stratum.prefix, layers=(*stratum.prefix.layers, layer)),
@@ -119,5 +123,7 @@ class Reading:
     def _outputs(self, layer: Layer, signs: Tensor, values: Local, inputs: Local) -> Local:
         values = replace(values, value=values.value * signs, gradient=values.gradient * signs)
         if layer.persistent:
-            values = values.beside(inputs.through(Layer(layer.rows[len(signs) :], layer.spread[len(signs) :], layer.persistent)))
+            values = values.beside(
+                inputs.through(Layer(layer.rows[len(signs) :], layer.spread[len(signs) :], layer.persistent))
+            )
         return values.activated(layer, self.stratum.prefix.slope)

@@ -12,7 +12,9 @@ SCALES = (1.0, 3.0, 10.0, 30.0)
 BATCH = 6  # full normals per step: each costs as much as screening hundreds of points
 SCREENS = (48, 768)  # points searched for a direction that is still missing: first few, at last many
 SMALL_DIM = 40  # up to this size, the saving does not pay for finding the subspace
-SMALL_DIM_IN_BOX = 128  # in a box, neurons that are rarely on hide their directions, and the subspace would lose them
+SMALL_DIM_IN_BOX = (
+    128  # in a box, neurons that are rarely on hide their directions, and the subspace would lose them
+)
 # Once this share of the input space is spanned, the rest is not worth leaving out.
 FULL_SHARE = 0.75
 # A step out of the subspace crosses almost no bend, so it can be long and its slope precise.

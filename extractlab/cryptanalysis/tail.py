@@ -1,7 +1,6 @@
 """Where geometry stalls: keep the layers that it found, and train the rest from labels."""
 
 from contextlib import suppress
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,19 +9,23 @@ from extractlab.cryptanalysis.arrays import Draws
 from extractlab.cryptanalysis.boundary import View
 from extractlab.cryptanalysis.candidate import Copy
 from extractlab.cryptanalysis.network import Network, affine
-from extractlab.cryptanalysis.prefix import Prefix
+from extractlab.cryptanalysis.prefix import BIAS, Prefix
 from extractlab.oracle import BudgetSpent
 
 WIDTH = 96
 SCALES = (1.0, 1.0, 1.0, 3.0)
 PHASES = 4  # the first asks about random inputs, the others about the student's own boundary
+NEIGHBOURS = 4  # labels around each point of that boundary
+NEARBY = 0.3  # how far from it, at first; this halves with each phase
+CHUNK = 4096
 BATCH = 256
 RATE = 5e-3
+LOGIT_GAIN = 4.0  # labels have no noise, so the logits must grow large quickly
 
 
-def train_tail(view: View, basis: Tensor, prefix: Prefix, labels: int, steps: int, draws: Draws) -> Copy:
-    """Spend up to `labels` queries and `steps` steps of Adam on the layers above `prefix`."""
-    frame = view.frame
+def train_tail(view: View, basis: Tensor, prefix: Prefix, labels: int, steps: int, draws: Draws) -> Network:
+    """Spend up to `labels` queries, at least one, and `steps` steps of Adam on the layers above `prefix`."""
+    frame, per_phase = view.frame, -(-labels // PHASES)
     features: list[Tensor] = []
     answers: list[Tensor] = []
 
@@ -30,44 +33,43 @@ def train_tail(view: View, basis: Tensor, prefix: Prefix, labels: int, steps: in
         answers.append(view(points))
         features.append(prefix.features(frame.clip(points) @ basis).float())
 
-    for start in range(0, labels // PHASES + 1, 4096):
-        ask(frame.sample(min(4096, labels // PHASES + 1 - start), SCALES, draws))
-    x = torch.cat(features)
+    for start in range(0, per_phase, CHUNK):
+        count = min(CHUNK, per_phase - start)
+        ask(torch.cat([frame.reference(count // 2, draws), frame.sample(count - count // 2, SCALES, draws)]))
+    x, seen = torch.cat(features), torch.cat(answers).unique()
+    if len(seen) == 1:
+        return Network.constant(int(seen), basis)
     mean, spread = x.mean(0), x.std(0, correction=0).clamp_min(1e-3)
-    classes = int(torch.cat(answers).max()) + 1
+    classes = int(seen.max()) + 1
     layers = [
         _initial(WIDTH, x.shape[1], draws),
         _initial(WIDTH, WIDTH, draws),
         _initial(classes, WIDTH, draws),
     ]
-    copy = Copy(Network((), (), 0.0), frame, basis)
     for phase in range(PHASES):
         x, y = (torch.cat(features) - mean) / spread, torch.cat(answers)
-        known = y < classes
-        _adam(layers, x[known], y[known], prefix.slope, steps // PHASES, RATE / 2**phase, draws)
-        first = layers[0].detach().double()
-        weight = first[:, :-1] / spread
-        first = torch.cat([weight, first[:, -1:] - weight @ mean.double()[:, None] / 4], 1)
-        tail = (first, *(layer.detach().double() for layer in layers[1:]))
-        persistent = (*(layer.persistent for layer in prefix.layers), 0, 0)
-        copy = replace(
-            copy, network=Network((*(layer.rows for layer in prefix.layers), *tail), persistent, prefix.slope)
-        )
+        _adam(layers, x[y < classes], y[y < classes], prefix.slope, steps // PHASES, RATE / 2**phase, draws)
+        network = _assembled(prefix, layers, mean, spread)
         if phase < PHASES - 1:
+            near = Copy(network, frame, basis).boundary(per_phase // NEIGHBOURS, SCALES, draws)
             with suppress(BudgetSpent):
-                near = copy.boundary(labels // PHASES // 4, SCALES, draws)
-                for _ in range(4):
-                    ask(
-                        near.point
-                        + 0.3
-                        / 2**phase
-                        * (draws.normal(len(near), 1) * near.across + draws.normal(*near.point.shape))
-                    )
-    return copy
+                for _ in range(NEIGHBOURS):
+                    shift = draws.normal(len(near), 1) * near.across + draws.normal(*near.point.shape)
+                    ask(near.point + NEARBY / 2**phase * shift)
+    return network
+
+
+def _assembled(prefix: Prefix, layers: list[Tensor], mean: Tensor, spread: Tensor) -> Network:
+    """The prefix and the tail as one network, with the standardisation between them folded in."""
+    first, *rest = (layer.detach().double() for layer in layers)
+    weight = first[:, :-1] / spread
+    first = torch.cat([weight, first[:, -1:] - weight @ mean.double()[:, None] / BIAS], 1)
+    persistent = (*(layer.persistent for layer in prefix.layers), *(0 for _ in rest))
+    return Network((*(layer.rows for layer in prefix.layers), first, *rest), persistent, prefix.slope)
 
 
 def _initial(width: int, fan_in: int, draws: Draws) -> Tensor:
-    return (draws.normal(width, fan_in + 1) / (fan_in + 16) ** 0.5).float().requires_grad_()
+    return (draws.normal(width, fan_in + 1) / (fan_in + BIAS**2) ** 0.5).float().requires_grad_()
 
 
 def _adam(
@@ -82,5 +84,5 @@ def _adam(
             for layer in layers[:-1]:
                 hidden = torch.nn.functional.leaky_relu(affine(hidden, layer), slope)
             optimiser.zero_grad()
-            torch.nn.functional.cross_entropy(4 * affine(hidden, layers[-1]), y[rows]).backward()
+            torch.nn.functional.cross_entropy(LOGIT_GAIN * affine(hidden, layers[-1]), y[rows]).backward()
             optimiser.step()

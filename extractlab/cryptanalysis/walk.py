@@ -99,7 +99,8 @@ class _Walkers:
             alive = where(walkers.error.isfinite() & walkers.point.isfinite().all(1))
             if not len(alive):
                 break
-            # One that was just turned back goes its random way for a step, or it would meet the same obstacle.
+            # One that was just turned back goes its random way for a step, or it would meet the same
+            # obstacle.
             walkers, chain = self._homed(walkers[alive], crossed[alive]), chain[alive]
             at, heading, crossed = self._step(walkers.planes(), walkers.heading, chain)
             walkers = replace(walkers, heading=heading, **at.columns())
@@ -107,7 +108,9 @@ class _Walkers:
     def _start(self) -> Aims:
         view, task, precision = self.view, self.task, self.precision
         if task.aims is None:
-            points = random_points(view, view.frame, task.walkers, task.scales, precision.tolerance, self.draws)
+            points = random_points(
+                view, view.frame, task.walkers, task.scales, precision.tolerance, self.draws
+            )
             at = measure_fully(view, points, precision, self.basis, self.draws)
             return Aims.straight(at, self._random_headings(len(at)))
         aims = task.aims.to(self.basis.device)
@@ -145,9 +148,12 @@ class _Walkers:
         measured = after.error.isfinite()
         rows, after, inferred = rows[measured], after[measured], inferred[measured]
 
-        # A bend shows only once the boundary has left the margin, so it lies a little before where it was noticed.
+        # A bend shows only once the boundary has left the margin, so it lies a little before where it was
+        # noticed.
         margin = FLAT_MARGIN * at.error[rows] * flat[rows]
-        flat[rows] = (flat[rows] - 1.5 * margin / dot(along[rows], after.across).abs()).clamp_min(0).nan_to_num(0.0)
+        flat[rows] = (
+            (flat[rows] - 1.5 * margin / dot(along[rows], after.across).abs()).clamp_min(0).nan_to_num(0.0)
+        )
         end = at.point + flat[:, None] * along
         start, normal = at.point @ self.basis, at.across @ self.basis
         segments = Segments(start, end @ self.basis, normal, at.error, at.classes, chain)
@@ -165,7 +171,8 @@ class _Walkers:
         return before.put(rows, after), torch.where(crossed[:, None], heading, turned), crossed
 
     def _flat_extent(self, at: Planes, along: Tensor, gap: Tensor) -> tuple[Tensor, Tensor]:
-        """Distances, at most `gap` apart, to a point still on the plane and to one off it (infinite if none)."""
+        """Distances, at most `gap` apart, to a point still on the plane and to one off it (infinite if
+        none)."""
         size = magnitude(at.point)
         limit = torch.minimum(LONGEST_SEGMENT * size, self.view.frame.room(at.point, along) - 2 * gap)
         low, high = torch.zeros_like(size), torch.full_like(size, torch.inf)
@@ -188,32 +195,22 @@ class _Walkers:
         return low, high
 
     def _normals(self, before: Tensor, at: BoundaryPoints) -> tuple[Planes, Tensor]:
-        """The normals past the bends, each sought in ever larger spaces until one passes its check.
+        """The normals past the bends, and which were inferred from a known neuron.
 
-        A known neuron's bend leaves one number to find. Behind known layers, only their active neurons count.
+        Each is sought in the smallest space that the guide suggests, and in the whole one if that fails its
+        check.
         """
-        hints = self.guide.hints(before @ self.basis, at.point @ self.basis)
-        gradient = hints.gradient @ self.basis.T
-        known = gradient.any(1)
-        count, rank = hints.gradient.shape
-        planes = Planes(
-            at.point, at.across, at.classes, torch.full_like(known, torch.inf, dtype=gradient.dtype)
+        hints = self.guide.hints(before @ self.basis, at.point @ self.basis, at.across @ self.basis)
+        planes = measure(
+            self.view, at, hints.space @ self.basis.T, self.precision, BEND_SLOPE, self.basis, self.draws
         )
-
-        def attempt(mask: Tensor, space: Tensor) -> Planes:
-            rows = where(mask & ~planes.error.isfinite())
-            if not len(rows):
-                return planes
-            return planes.put(
-                rows,
-                measure(self.view, at[rows], space[rows], self.precision, BEND_SLOPE, self.basis, self.draws),
-            )
-
-        planes = attempt(known, torch.stack([at.across, unit(reject(gradient, at.across))], 1))
-        inferred = planes.error.isfinite()
-        sizes = hints.space.any(2).sum(1)
-        planes = attempt((sizes > 0) & (sizes < rank), hints.space @ self.basis.T)
-        return attempt(torch.ones_like(known), self.basis.T.expand(count, -1, -1)), inferred
+        inferred = hints.known & planes.error.isfinite()
+        rows = where(planes.error.isinf() & (hints.space.any(2).sum(1) < self.basis.shape[1]))
+        if len(rows):
+            whole = self.basis.T.expand(len(rows), -1, -1)
+            again = measure(self.view, at[rows], whole, self.precision, BEND_SLOPE, self.basis, self.draws)
+            planes = planes.put(rows, again)
+        return planes, inferred
 
     def _record(self, before: Planes, after: Planes, along: Tensor, inferred: Tensor) -> None:
         """Intersect each line of walk with the plane past its bend."""
