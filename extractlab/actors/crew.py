@@ -65,10 +65,10 @@ def ray_crew(answer: Answer, meter: Meter, *, workers: int, replicas: int, devic
     shares = {"num_cpus": _share(total.get("CPU", 0), workers + replicas, CPU_SHARE)}
     if device.startswith("cuda"):
         shares["num_gpus"] = _share(total.get("GPU", 0), workers + replicas, 1.0)
-    walkers = [
+    walkers: list[Any] = [
         ray.remote(DualPointWorker).options(**shares).remote(shared_answer, device) for _ in range(workers)
     ]
-    searchers = [ray.remote(SignReplica).options(**shares).remote(device) for _ in range(replicas)]
+    searchers: list[Any] = [ray.remote(SignReplica).options(**shares).remote(device) for _ in range(replicas)]
     try:
         yield RayCrew(walkers, searchers, meter)
     finally:

@@ -93,11 +93,12 @@ def from_labels(context: Context, state: State, geometry: Geometry) -> State:
     with context.stage("reconstruction", reserve):
         steps = min(context.settings.tail_steps, FEWEST_STEPS + labels // LABELS_PER_STEP)
         prefix, draws = Prefix(tuple(kept), geometry.slope), context.draws(Stream.TAIL, state.counters.round)
-        network = train_tail(context.view, state.terrain.basis, prefix, labels, steps, draws).network
-    origins = [LayerOrigin(layer.switching, layer.persistent, 0) for layer in kept]
-    origins += [
-        LayerOrigin(0, n, len(x) - n)
-        for x, n in zip(network.layers[len(kept) :], network.persistent[len(kept) :], strict=False)
+        network = train_tail(context.view, state.terrain.basis, prefix, labels, steps, draws)
+    origins = [
+        LayerOrigin(len(rows) - persistent, persistent, 0)
+        if depth < len(kept)
+        else LayerOrigin(0, 0, len(rows))
+        for depth, (rows, persistent) in enumerate(zip(network.layers, network.persistent, strict=False))
     ]
     return _entered(context, state, network, tuple(origins), 0)[0]
 

@@ -114,7 +114,8 @@ class Clustering:
 
     def _pieces(self) -> list[Cluster]:
         """The tentative clusters, largest first, that share no dual with a solid or a larger one."""
-        taken, pieces = ~self._free, []
+        taken = ~self._free
+        pieces: list[Cluster] = []
         for cluster in sorted(self.tentative, key=lambda cluster: -len(cluster.members)):
             if taken[cluster.members].double().mean() < 0.5 and len(pieces) < MAX_PIECES:
                 taken[cluster.members] = True

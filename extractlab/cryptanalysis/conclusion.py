@@ -35,7 +35,8 @@ def conclude(context: Context, state: State, obstacle: str | None) -> Extraction
 def _reason(check: Check, obstacle: str | None) -> str:
     sides = f"{EXACT_DISTANCE:.0e} either side of".replace("e-0", "e-")
     if check.exact:
-        return f"No disagreement on {check.inputs:,} random inputs, nor at {sides} {check.points:,} boundary points."
+        inputs, points = f"{check.inputs:,} random inputs", f"{check.points:,} boundary points"
+        return f"No disagreement on {inputs}, nor at {sides} {points}."
     findings = [obstacle] if obstacle else []
     if not check.inputs:
         findings.append("no query was left to check the copy")

@@ -76,7 +76,8 @@ class Network:
         pull = points.new_zeros(len(points), len(head)).scatter_(
             1, classes, points.new_tensor([-1, 1]).expand(len(points), 2)
         )
-        pulls, output_pulls = [pull], []
+        pulls = [pull]
+        output_pulls: list[Tensor] = []
         for layer, gain in zip(self.layers[:0:-1], gains[::-1], strict=True):
             output_pulls.insert(0, pulls[0] @ layer[:, :-1])
             pulls.insert(0, output_pulls[0] * gain)

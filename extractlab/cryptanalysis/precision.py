@@ -13,6 +13,7 @@ FLOAT64_NOISE = 1e-15  # what a few layers of float64 arithmetic leave in a boun
 NOISE_MARGIN = 2.0  # over the median, since noise varies from place to place
 # Above this, a normal is too blurred to show which neuron bent it. float32 gives about 3e-7.
 NOISE_LIMIT = 3e-5
+REPEATS = 16  # of each input, to see whether the oracle is deterministic
 # A boundary that sags by this much over a unit step is smooth, not flat with rare bends.
 CURVATURE_LIMIT = 1e-4
 # Normals to 25 bits carry several layers, and reconstruction supplies the remaining bits more cheaply.
@@ -68,11 +69,20 @@ def survey(view: View, points: BoundaryPoints, draws: Draws) -> Survey:
     # Within 1e-5 a bend is rare and curvature is under 1e-10, so what remains is noise.
     noise = max(FLOAT64_NOISE, NOISE_MARGIN * float(near.median()))
     obstacle = None
-    if noise > NOISE_LIMIT:
+    if noise > NOISE_LIMIT or _wavers(view, points):
         obstacle = "the oracle's answers near the boundary are noisy"
     elif _is_curved(middle, 1e-3, noise) or _is_curved(far, 3e-2, noise):
         obstacle = "the boundary is curved, so the victim is not a ReLU network of a size that can be read"
     return Survey(Precision(min(noise, NOISE_LIMIT)), obstacle)
+
+
+def _wavers(view: View, points: BoundaryPoints) -> bool:
+    """Whether the same input gets different labels, further from the boundary than rounding could explain."""
+    step = 10 * NOISE_LIMIT * magnitude(points.point)[:, None] * points.across
+    inputs = torch.cat([points.point - step, points.point + step])
+    labels = view(inputs.repeat(REPEATS, 1)).view(REPEATS, -1)
+    # Rounding may tip the odd input that happens to lie on another part of the boundary.
+    return int((labels != labels[0]).any(0).sum()) > 1
 
 
 def _is_curved(sag: Tensor, step: float, noise: float) -> bool:

@@ -1,7 +1,7 @@
 """Which side of each neuron is on: a vote, then a search by replicas at several temperatures."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -52,8 +52,9 @@ class SignProblem:
         return cls(vectors, base, patches.values.sign(), patches.rank, 1 - slope**2)
 
     def to(self, device: torch.device | str) -> "SignProblem":
-        moved = {name: value.to(device) for name, value in vars(self).items() if isinstance(value, Tensor)}
-        return replace(self, **moved)
+        tensors = (tensor.to(device) for tensor in (self.vectors, self.base, self.above, self.rank))
+        vectors, base, above, rank = tensors
+        return SignProblem(vectors, base, above, rank, self.gain)
 
 
 @dataclass(frozen=True)
