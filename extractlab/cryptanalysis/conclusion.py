@@ -3,6 +3,7 @@
 from extractlab.cryptanalysis import attempts
 from extractlab.cryptanalysis.context import FINAL_CHECK_QUERIES, Context
 from extractlab.cryptanalysis.network import Network
+from extractlab.cryptanalysis.precision import CURVED, NOISY
 from extractlab.cryptanalysis.result import Extraction, Status
 from extractlab.cryptanalysis.state import State
 from extractlab.cryptanalysis.verification import EXACT_DISTANCE, Check
@@ -29,6 +30,7 @@ def conclude(context: Context, state: State, obstacle: str | None) -> Extraction
         widths=tuple(len(layer) for layer in network.layers[:-1]),
         slope=network.slope,
         layers=origins,
+        modelled=obstacle not in (NOISY, CURVED),
     )
 
 

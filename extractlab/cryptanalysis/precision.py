@@ -19,6 +19,9 @@ CURVATURE_LIMIT = 1e-4
 # Normals to 25 bits carry several layers, and reconstruction supplies the remaining bits more cheaply.
 NORMAL_ERROR = 2.0**-25
 
+NOISY = "the oracle's answers near the boundary are noisy"
+CURVED = "the boundary is curved, so the victim is not a ReLU network of a size that can be read"
+
 
 @dataclass(frozen=True)
 class Precision:
@@ -70,9 +73,9 @@ def survey(view: View, points: BoundaryPoints, draws: Draws) -> Survey:
     noise = max(FLOAT64_NOISE, NOISE_MARGIN * float(near.median()))
     obstacle = None
     if noise > NOISE_LIMIT or _wavers(view, points):
-        obstacle = "the oracle's answers near the boundary are noisy"
+        obstacle = NOISY
     elif _is_curved(middle, 1e-3, noise) or _is_curved(far, 3e-2, noise):
-        obstacle = "the boundary is curved, so the victim is not a ReLU network of a size that can be read"
+        obstacle = CURVED
     return Survey(Precision(min(noise, NOISE_LIMIT)), obstacle)
 
 

@@ -39,3 +39,5 @@ class Extraction:
     widths: tuple[int, ...]  # of the hidden layers
     slope: float  # of the activation below zero: 0 for ReLU
     layers: tuple[LayerOrigin, ...] = ()
+    # False if the boundary was curved or noisy: geometry did not apply, and the copy is only a student.
+    modelled: bool = True

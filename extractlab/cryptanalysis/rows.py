@@ -17,6 +17,7 @@ CROSSINGS_PER_DUAL, NOISY_CROSSINGS_PER_DUAL = 0.06, 1.0
 OVERSHOOT = 0.25
 NOISY_MEMBERS = 4  # with a noisy oracle, fewer duals can match by chance
 ROWS_PER_SWITCH = 7
+MANY = 24  # duals. A cluster this large in few regions is a rare neuron rather than a piece of a deeper one
 FAINTEST = 0.03
 # The duals of a true row differ in the other neurons about as much as any duals do. With noise, a deeper
 # neuron can pass for flat across faint neurons, but its duals then differ by less than this share of that.
@@ -94,7 +95,8 @@ def find_rows(
     for group, clusters, need in zip(kept, (solid, tentative), needs, strict=True):
         for cluster in clusters:
             if not taken[cluster.members].any() and (
-                others is None or _switches(cluster, others, signatures) >= need
+                others is None
+                or _switches(cluster, others, signatures) >= (need if len(cluster.members) < MANY else 1)
             ):
                 taken[cluster.members] = True
                 group.append(cluster)

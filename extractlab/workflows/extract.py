@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -31,6 +32,7 @@ def extract(
     inputs: ArrayLike | None = None,
     workers: int = 0,
     device: str = "cpu",
+    cross_layer: bool = True,
 ) -> Extraction:
     """Copy a ReLU or Leaky ReLU classifier from its labels alone.
 
@@ -38,6 +40,7 @@ def extract(
     `max_queries` rows, nor a row outside `bounds`, which is (low, high): numbers, or one per feature.
     `inputs` are example rows that set the centre and scale of the search, N(0, 1) without them.
     `workers` is the number of Ray actors that collect dual points; 0 runs in this process.
+    `cross_layer=False` leaves out the handling of neurons that never switch, for comparison.
     """
     return run_extraction(
         label,
@@ -48,6 +51,7 @@ def extract(
         inputs=inputs,
         workers=workers,
         device=device,
+        settings=Settings(cross_layer=bool(cross_layer)),
     )
 
 
@@ -61,7 +65,7 @@ def run_extraction(
     inputs: ArrayLike | None = None,
     workers: int = 0,
     device: str = "cpu",
-    cross_layer: bool = True,
+    settings: Settings | None = None,
     folder: Path | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Extraction:
@@ -70,7 +74,7 @@ def run_extraction(
         raise InputError(f"`label` must be a function from rows to labels, not {type(label).__name__}.")
     input_dim, workers = checked_count("input_dim", input_dim, 1), checked_count("workers", workers, 0)
     max_queries = None if max_queries is None else checked_count("max_queries", max_queries, 0)
-    settings = Settings(seed=checked_count("seed", seed, 0), cross_layer=cross_layer)
+    settings = replace(settings or Settings(), seed=checked_count("seed", seed, 0))
     box = None if bounds is None else checked_box(bounds, input_dim)
     examples = None if inputs is None else checked_inputs(inputs, input_dim)
     frame = Frame.around(input_dim, examples, box).to(checked_device(device))
