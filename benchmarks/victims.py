@@ -2,6 +2,7 @@
 
 import gzip
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,6 +32,7 @@ class Case:
     data: str | None = None  # without data, the victim is balanced and not trained
     epochs: int = 0
     slope: float = 0.0
+    persistent: Mapping[int, int] | None = None  # planted in a balanced victim, by layer
     dtype: torch.dtype = torch.float64
     standardise: bool = False  # train on standardised rows, then fold that into the first layer
     inputs: bool = False  # the attack is given example rows
@@ -44,8 +46,12 @@ CASES = {
     "digits-float32": Case((64, 32, 32, 10), "digits", 100, dtype=torch.float32),
     "cancer": Case((30, 16, 16, 2), "cancer", 100, standardise=True, inputs=True),
     "fashion": Case((784, 32, 16, 10), "fashion", 10),
+    "persistent-1": Case((32, 32, 32, 32, 10), persistent={1: 2}),
+    "persistent-2": Case((32, 32, 32, 32, 10), persistent={2: 3}),
+    "digits-deep": Case((64, *[16] * 4, 10), "digits", 100),
+    "fashion-deep": Case((784, *[16] * 4, 10), "fashion", 10),
+    "fashion-deeper": Case((784, *[16] * 6, 10), "fashion", 10),
     "digits-bounded": Case((64, 32, 32, 10), "digits", 100, inputs=True, bounds=(0, 1)),
-    "fashion-bounded": Case((784, 32, 16, 10), "fashion", 10, inputs=True, bounds=(0, 1)),
     "tiny": Case((8, 6, 3)),
 }
 DEFAULT_CASES = ("balanced", "leaky", "digits", "digits-float32", "cancer", "fashion")
@@ -69,7 +75,8 @@ def obstacle(name: str, fashion: Path) -> str | None:
 def build(name: str, seed: int, fashion: Path = FASHION_FOLDER) -> Subject:
     case = CASES[name]
     if case.data is None:
-        return Subject(Victim(balanced(case.widths, seed, slope=case.slope).to(case.dtype), name))
+        network = balanced(case.widths, seed, slope=case.slope, persistent=case.persistent)
+        return Subject(Victim(network.to(case.dtype), name))
     x, y = _table(case.data, fashion)
     order = torch.randperm(len(x), generator=generator(seed, "split"))
     held_out, seen = order.tensor_split([int(HELD_OUT_SHARE * len(x))])

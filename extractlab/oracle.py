@@ -15,6 +15,7 @@ Answer = Callable[[NDArray[np.float64]], Any]
 
 # Victims that are small enough to extract run fastest while a batch stays in the processor's cache.
 BATCH_ROWS = 2048
+MAX_CLASSES = 100_000  # a copy has one output for every label up to the largest
 
 
 class BudgetSpent(Exception):
@@ -110,4 +111,8 @@ def _as_labels(answer: NDArray[Any]) -> NDArray[np.int64]:
         raise InputError("The oracle returned fractions or NaN. Labels must be integers from 0.")
     if answer.min() < 0:
         raise InputError(f"The oracle returned the label {answer.min()}. Labels must be integers from 0.")
+    if answer.max() >= MAX_CLASSES:
+        raise InputError(
+            f"The oracle returned the label {answer.max()}. Number the classes from 0, below {MAX_CLASSES:,}."
+        )
     return answer.astype(np.int64, copy=False)

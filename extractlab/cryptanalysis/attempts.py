@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from extractlab.cryptanalysis.candidate import Copy
 from extractlab.cryptanalysis.context import FINAL_CHECK_QUERIES, Context, Stream
+from extractlab.cryptanalysis.fit import BLOCK
 from extractlab.cryptanalysis.geometry import Geometry
 from extractlab.cryptanalysis.growth import grown
 from extractlab.cryptanalysis.network import Network
@@ -45,6 +46,8 @@ def by_growth(context: Context, state: State, enough: float) -> State:
             or not len(duals)
             or not len(state.marks)
         ):
+            break
+        if attempt.network.parameters() > BLOCK:
             break
         with context.stage("reconstruction"):
             draws = context.draws(Stream.GROWTH, step)

@@ -4,13 +4,15 @@ Only the clusters' memberships carry over, so a layer that was wrong is mended w
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from extractlab.cryptanalysis.arrays import Draws
+from extractlab.cryptanalysis.arrays import Draws, one_thread
 from extractlab.cryptanalysis.clustering import PARTNERS
+from extractlab.cryptanalysis.crosslayer import consistency, recover_span
 from extractlab.cryptanalysis.duals import Findings
 from extractlab.cryptanalysis.gating import gated
 from extractlab.cryptanalysis.geometry import Geometry, Level, Memo
@@ -26,9 +28,11 @@ MIN_SEGMENTS = 32
 SETTLED = 0.995  # the share of the normals that a layer explains when no more rows are sought
 WHOLE = 0.98  # ... and when it is built on as it is, although passing its inputs through is an option
 FREQUENT = 8  # duals, from which on a cluster is unlikely to be a piece of a deeper neuron
+SAMPLED = 0.35  # duals per weight that the median row needs before the layer can count as stable
 STABLE_GROWTH = 0.15  # of the number of frequent rows, from one round to the next
 EXPANSIVE = 1.5  # with more rows than this many times its inputs, the normals cannot show a layer's signs
 LAST_LAYER = 0.4  # with a smaller share of its duals unexplained, a layer may be the last
+TESTED_DUALS = 96
 NOISY_FIT = 0.5  # of the segments, for an output layer when faint neurons are missing below it
 
 
@@ -47,8 +51,11 @@ def recover(findings: Findings, retired: Tensor, earlier: tuple[Memo, ...], opti
         return Geometry()
     descent = _Descent(findings, earlier, options)
     stratum: Stratum | None = Stratum.first(findings, retired, descent.draws)
-    while stratum is not None and len(descent.geometry.levels) < MAX_DEPTH:
-        stratum = descent.add_level(stratum)
+    # Duals that belong to no ReLU network can make a factorisation fail. The layers below that point still
+    # stand.
+    with one_thread(), suppress(torch.linalg.LinAlgError):
+        while stratum is not None and len(descent.geometry.levels) < MAX_DEPTH:
+            stratum = descent.add_level(stratum)
     return descent.geometry
 
 
@@ -75,6 +82,7 @@ class _Descent:
         self.findings, self.earlier, self.options = findings, earlier, options
         self.draws = Draws(*options.key, device=findings.duals.point.device)
         self.geometry, self.least_miss = Geometry(), torch.inf
+        self.below: tuple[_Draft, Reading, Orientation] | None = None  # the last level, if it has a span
 
     def add_level(self, stratum: Stratum) -> Stratum | None:
         """Read one more layer. Returns the next one's stratum, if it is worth reading."""
@@ -85,6 +93,8 @@ class _Descent:
         draft = self._draft(stratum, before)
         if not draft.rows.members:
             return None
+        if narrower := self._seen_through(draft):
+            return narrower
         if slope := None if depth else find_slope(draft.rows, self.findings.duals):
             self.geometry = replace(self.geometry, slope=slope)
             stratum = replace(stratum, prefix=replace(stratum.prefix, slope=slope))
@@ -114,7 +124,27 @@ class _Descent:
             found = wider if wider and wider.explained >= WHOLE else orienter.opened()
         level = draft.level(found, reading.coverage)
         self.geometry = self.geometry.with_level(level)
+        self.below = (draft, reading, found) if len(found.span) else None
         return reading.above(level.layer, found.signs) if found.complete or draft.stable else None
+
+    def _seen_through(self, above: _Draft) -> Stratum | None:
+        """Test the span of the level below on the clusters `above` it. If they show a smaller one, and the
+        signs that go with it, put that in its place and return the stratum to read again."""
+        if self.below is None:
+            return None
+        (draft, reading, found), self.below = self.below, None
+        clusters = [members[:TESTED_DUALS] for members in above.rows.members if len(members) >= FREQUENT]
+        tests = [consistency(*reading.stacked(found.signs, members)) for members in clusters]
+        weights = reading.rows.layer.rows[:, :-1] * found.signs[:, None]
+        folded = recover_span(
+            tests, float(reading.stratum.duals.plane_error.median()), weights, self.geometry.slope
+        )
+        if folded is None or len(folded.span) >= len(found.span):
+            return None
+        found = Orientation(found.signs * folded.signs, folded.span, True, error=folded.error)
+        level = draft.level(found, reading.coverage)
+        self.geometry = replace(self.geometry, levels=(*self.geometry.levels[:-1], level))
+        return reading.above(level.layer, found.signs)
 
     def _draft(self, stratum: Stratum, before: Memo | None) -> _Draft:
         effort, count, first = self.options.effort, len(stratum.numbers), not self.geometry.levels
@@ -184,7 +214,9 @@ def _is_stable(rows: Rows, before: Memo | None) -> bool:
     if before is not None and before.stable:
         return True
     frequent = _frequent(rows.members)
-    if not frequent or sorted(map(len, rows.members))[-1 - frequent // 2] < 1.5 * FREQUENT:
+    if not frequent or sorted(map(len, rows.members))[-1 - frequent // 2] < max(
+        1.5 * FREQUENT, SAMPLED * rows.layer.rows.shape[1]
+    ):
         return False
     if frequent == len(rows.members):
         return True

@@ -40,6 +40,8 @@ def fit_head(local: Local, normal: Tensor, error: Tensor, classes: Tensor, count
     equations = torch.cat([gradient - normal[:, :, None] * across[:, None], position[:, None] / size**0.5], 1)
     tolerance = (FIT_MARGIN * error).clamp(FIT_FLOOR, FIT_CEILING)
     pull = float(tolerance.median()) ** 2 / 10
+    seen, classes = classes.unique(return_inverse=True)
+    rows_of_all, count = across.new_zeros(count, size), len(seen)
     pairs = classes.sort(1).values
     groups = [(a, b, where((pairs[:, 0] == a) & (pairs[:, 1] == b))) for a, b in pairs.unique(dim=0).tolist()]
     weight = torch.ones_like(error)
@@ -71,6 +73,5 @@ def fit_head(local: Local, normal: Tensor, error: Tensor, classes: Tensor, count
         if (weight - previous).abs().mean() < 1e-3:
             break
     solution = solution / rise.abs().median().clamp_min(TINY)
-    seen = classes.unique()
-    solution[seen] -= solution[seen].mean(0)
-    return Head(solution, miss < tolerance, float(miss.median()))
+    rows_of_all[seen] = solution - solution.mean(0)
+    return Head(rows_of_all, miss < tolerance, float(miss.median()))

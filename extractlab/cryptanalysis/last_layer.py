@@ -13,6 +13,7 @@ from extractlab.cryptanalysis.orient import Orientation
 from extractlab.cryptanalysis.stratum import Reading
 
 SEGMENTS = 1200
+MOST_UNKNOWNS = 8000
 MIN_FIT = 0.75  # the share of the segments that an output layer must reproduce
 GOOD_FIT = 0.97  # ... and from which on the layer is taken as it is
 TRIED_RANKS = 4
@@ -33,8 +34,15 @@ def find_ending(
 ) -> Ending:
     """The best output layer on top of these rows. Its `fit` says whether they are the last."""
     pairs = reading.stratum.segments.classes[reading.known]
-    rarity = pairs.flatten().bincount()[pairs].amin(1).double()
-    chosen = reading.known[(draws.uniform(len(pairs)).log() * rarity).argsort(descending=True)[:SEGMENTS]]
+    counts = pairs.flatten().bincount()
+    # The equations are solved densely, so with very many classes the rarest are left to the final fit.
+    features = len(reading.rows.members) + reading.rows.layer.rows.shape[1]
+    solved = counts.argsort(descending=True, stable=True)[: max(2, MOST_UNKNOWNS // features)]
+    order = draws.uniform(len(pairs)).log() * counts[pairs].amin(1)
+    affordable = torch.isin(pairs, solved).all(1)
+    chosen = reading.known[
+        order.masked_fill(~affordable, -torch.inf).topk(max(1, min(SEGMENTS, int(affordable.sum())))).indices
+    ]
     head = _head(reading, found, chosen, classes)
     if head.share < GOOD_FIT:
         weights = reading.rows.layer.rows[:, :-1]

@@ -13,14 +13,14 @@ from extractlab.cryptanalysis.arrays import Draws, where
 from extractlab.cryptanalysis.boundary import BoundaryPoints, View, cross
 from extractlab.cryptanalysis.candidate import Copy
 from extractlab.cryptanalysis.duals import Segments
-from extractlab.cryptanalysis.fit import Fitter, Marks, residuals
+from extractlab.cryptanalysis.fit import BLOCK, Fitter, Marks, residuals
 from extractlab.cryptanalysis.frame import magnitude
 from extractlab.cryptanalysis.precision import Precision
 from extractlab.oracle import BudgetSpent
 
 SCALES = (1.0, 1.0, 3.0)
-FIT_STEPS = 14
-MAX_PASSES = 5
+FIT_STEPS, PASSES = 14, 5
+LARGE_FIT_STEPS, LARGE_PASSES = 4, 2  # beyond one block of parameters, a step takes many times as long
 BATCH = 1024  # marks per batch, so that those paid for are kept when the budget ends
 # A mark is worth no more digits than the copy can gain in one fit.
 MAX_GAIN = 1e-9
@@ -46,6 +46,7 @@ def reconstruct(
 ) -> Reconstruction:
     """Fit `copy` to `density` marks per parameter, then to more wherever it is still wrong."""
     parameters = copy.network.parameters()
+    steps, passes = (FIT_STEPS, PASSES) if parameters <= BLOCK else (LARGE_FIT_STEPS, LARGE_PASSES)
     found = [bought]
     wrong_before, fitter = 1.0, Fitter()
 
@@ -54,7 +55,7 @@ def reconstruct(
         if len(marks) < parameters // 2:
             return copy
         network = copy.network.with_classes(int(marks.classes.max()) + 1)
-        return replace(copy, network=fitter.fit(network, marks, FIT_STEPS, len(found[-1])))
+        return replace(copy, network=fitter.fit(network, marks, steps, len(found[-1])))
 
     def typical_miss() -> float:
         marks = Marks.join([free, *found])
@@ -65,7 +66,7 @@ def reconstruct(
     pending = True
     with suppress(BudgetSpent):
         points = copy.boundary(max(BATCH, int(density * parameters) - len(bought)), SCALES, draws)
-        for _ in range(MAX_PASSES):
+        for _ in range(passes):
             miss = typical_miss()
             tolerance = max(precision.noise, miss * (COARSE_GAIN if miss > COARSE else MAX_GAIN))
             for start in range(0, len(points), BATCH):

@@ -85,9 +85,10 @@ def _tasks(context: Context, state: State, geometry: Geometry) -> list[WalkTask]
     counters, guide = state.counters, geometry.guide()
     # The most that one step can cost: a normal sought in each of three spaces, and the searches around it.
     step_cost = 80 * state.terrain.basis.shape[1] + 400
-    walkers = max(
-        FEWEST_WALKERS, int(GROWTH * (1 + counters.stalls / 4) * len(state.findings.segments) / STEPS)
-    )
+    # A layer's rows need more duals each, and are more in number, the wider it is.
+    widest = max((level.layer.switching for level in geometry.levels), default=0)
+    growth = GROWTH * (1 + counters.stalls / 4) * len(state.findings.segments) / STEPS
+    walkers = max(FEWEST_WALKERS, widest**2 // (FEWEST_WALKERS + 4), int(growth))
     with context.stage("dual points"):
         chase = state.terrain.precision.is_float64 and (counters.stalls > 0 or geometry.head is not None)
         draws = context.draws(Stream.STEERING, counters.round)

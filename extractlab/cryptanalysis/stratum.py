@@ -101,6 +101,14 @@ class Reading:
         units."""
         return self._outputs(layer, signs, self.at_segments[chosen], self.stratum.at_segments[chosen])
 
+    def stacked(self, signs: Tensor, numbers: Tensor) -> tuple[Duals, Local]:
+        """The duals with these `numbers`, and at them these rows' outputs beside all their inputs."""
+        chosen = torch.searchsorted(self.stratum.numbers, numbers)
+        values = self.at_duals[chosen]
+        values = replace(values, value=values.value * signs, gradient=values.gradient * signs)
+        outputs = values.activated(self.rows.layer, self.stratum.prefix.slope)
+        return self.stratum.duals[chosen], outputs.beside(self.stratum.at_duals[chosen])
+
     def above(self, layer: Layer, signs: Tensor) -> Stratum:
         """The stratum of the next layer."""
         stratum, left = self.stratum, where(self.unexplained)
