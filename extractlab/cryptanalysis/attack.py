@@ -151,6 +151,8 @@ def _is_ready(state: State, geometry: Geometry) -> bool:
 def _limit(state: State, geometry: Geometry) -> str | None:
     counters, precision = state.counters, state.terrain.precision
     per_neuron = len(state.findings.duals) / max(16, sum(level.layer.switching for level in geometry.levels))
+    if int((~state.retired).sum()) > rounds.room(state, geometry):
+        return "the network is too wide for the dual points that fit in memory"
     if not precision.is_float64:
         saturated = per_neuron > (NOISY_DUALS if geometry.fit > ROUGHLY / 2 else 2 * NOISY_DUALS)
         if (

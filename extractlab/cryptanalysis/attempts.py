@@ -18,7 +18,7 @@ from extractlab.cryptanalysis.verification import Verified, verify
 FREE_MARKS = 1200
 TRIAL_QUERIES = 21_000  # for the check that ranks one copy against another
 FEWEST_STEPS, LABELS_PER_STEP = 400, 16
-TAIL_LABELS = 400_000
+TAIL_LABELS, TAIL_NUMBERS = 400_000, 60_000_000  # the second bounds the memory for their features
 GROWTH_GAIN = 0.8  # a step of growth that leaves this share of the errors did not help
 WRONG_KEPT = 64
 SOLID = 0.95  # the coverage from which on a layer is kept under a trained tail
@@ -89,7 +89,8 @@ def _fitted(
 def from_labels(context: Context, state: State, geometry: Geometry) -> State:
     kept = [level.layer for level in geometry.whole_levels(SOLID)]
     reserve = context.check_reserve + _trial_queries(context)
-    labels = context.spare(reserve, TAIL_LABELS)
+    features = len(kept[-1].rows) if kept else state.terrain.basis.shape[1]
+    labels = context.spare(reserve, min(TAIL_LABELS, TAIL_NUMBERS // features))
     if not labels:
         return state
     context.progress(f"Training the layers above {len(kept)} recovered ones on {labels:,} labels")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from extractlab.cryptanalysis.arrays import Draws, dot, identity, reject, unit, where
+from extractlab.cryptanalysis.arrays import Draws, dot, reject, unit, where
 from extractlab.cryptanalysis.boundary import BoundaryPoints, Labeller, cross
 from extractlab.cryptanalysis.frame import magnitude
 from extractlab.cryptanalysis.precision import Precision
@@ -42,7 +42,7 @@ def measure(
     mirror = guess.clone()
     mirror[:, 0] += torch.where(guess[:, 0] < 0, -1.0, 1.0)
     mirror = unit(mirror)
-    tangents = ((identity(guess.shape[1], guess) - 2 * mirror[:, :, None] * mirror[:, None]) @ space)[:, 1:]
+    tangents = (space - 2 * mirror[:, :, None] * (mirror[:, None] @ space))[:, 1:]
     along = (guess[:, None] @ space)[:, 0]
     start = BoundaryPoints(at.point, along, at.classes)
     slopes = rises(label, start, tangents, precision.step, width=slope, tolerance=precision.normal_error)

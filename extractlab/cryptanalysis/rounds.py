@@ -14,6 +14,7 @@ from extractlab.cryptanalysis.prefix import Prefix, with_bias
 from extractlab.cryptanalysis.signs import Annealed, Replica, SignProblem
 from extractlab.cryptanalysis.state import State
 from extractlab.cryptanalysis.steering import aim
+from extractlab.cryptanalysis.stratum import capacity
 from extractlab.cryptanalysis.walk import WalkTask
 
 NEAR = (1.0, 3.0)
@@ -81,6 +82,13 @@ def judge(context: Context, state: State, geometry: Geometry) -> State:
     return replace(state, counters=replace(counters, judged=True, far=far, stalls=stalls, record=record))
 
 
+def room(state: State, geometry: Geometry) -> int:
+    """How many duals memory allows."""
+    return capacity(
+        max([state.terrain.basis.shape[1], *(level.layer.switching for level in geometry.levels)])
+    )
+
+
 def _tasks(context: Context, state: State, geometry: Geometry) -> list[WalkTask]:
     counters, guide = state.counters, geometry.guide()
     # The most that one step can cost: a normal sought in each of three spaces, and the searches around it.
@@ -89,6 +97,7 @@ def _tasks(context: Context, state: State, geometry: Geometry) -> list[WalkTask]
     widest = max((level.layer.switching for level in geometry.levels), default=0)
     growth = GROWTH * (1 + counters.stalls / 4) * len(state.findings.segments) / STEPS
     walkers = max(FEWEST_WALKERS, widest**2 // (FEWEST_WALKERS + 4), int(growth))
+    walkers = min(walkers, max(2, room(state, geometry) // (4 * STEPS)))
     with context.stage("dual points"):
         chase = state.terrain.precision.is_float64 and (counters.stalls > 0 or geometry.head is not None)
         draws = context.draws(Stream.STEERING, counters.round)

@@ -17,6 +17,12 @@ DOUBT_MARGIN, LEAST_DOUBT, MOST_DOUBT = 100.0, 1e-4, 1e-2
 MOST_BLUR = 0.15  # radians. A dual whose plane is less sure than this would match its neighbours too
 MAX_SEGMENTS = 5000
 PATCHES = 384
+MOST_NUMBERS = 10**8  # in the Jacobians of all duals, of which a few copies are held at once
+
+
+def capacity(width: int) -> int:
+    """How many duals of a network this wide can be read at once."""
+    return MOST_NUMBERS // width**2
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,11 @@ class Stratum:
         blur = findings.duals.plane_error * findings.duals.point.shape[1] ** 0.5
         numbers = where(~retired & (blur < MOST_BLUR))
         duals = findings.duals[numbers]
-        segments = findings.segments[draws.shuffled(where(findings.segments.error > 0))[:MAX_SEGMENTS]]
+        segments = findings.segments[
+            draws.shuffled(where(findings.segments.error > 0))[
+                : min(MAX_SEGMENTS, capacity(duals.point.shape[1]))
+            ]
+        ]
         doubt = float((DOUBT_MARGIN * segments.error.median()).clamp(LEAST_DOUBT, MOST_DOUBT))
         at_duals, at_segments = Local.at(duals.point), Local.at(segments.middle())
         return cls(Prefix(), numbers, duals, at_duals, segments, at_segments, len(segments), doubt)
