@@ -74,19 +74,29 @@ def extract(
     max_queries: Annotated[
         int | None, typer.Option(min=1, help="The query budget.", show_default="none")
     ] = None,
+    bounds: Annotated[
+        tuple[float, float] | None,
+        typer.Option(
+            metavar="LO HI", help="Keep every feature of every query between these, and score there."
+        ),
+    ] = None,
+    no_cross_layer: Annotated[
+        bool, typer.Option("--no-cross-layer", help="Do not carry on past neurons that never switch.")
+    ] = False,
     workers: Workers = 0,
     out: Out = None,
 ) -> None:
     """Copy a model from its labels alone."""
     with Progress() as progress:
         progress.update("Loading PyTorch")
-        from extractlab.analysis.wording import describe_alignment, describe_copy
+        from extractlab.analysis.wording import describe_alignment, describe_copy, describe_origins
         from extractlab.workflows.copying import CopySettings
         from extractlab.workflows.extract_command import extract_from_files
 
-        copy = extract_from_files(model, data, out, CopySettings(seed, max_queries, workers), progress)
+        settings = CopySettings(seed, max_queries, workers, bounds, cross_layer=not no_cross_layer)
+        copy = extract_from_files(model, data, out, settings, progress)
     Console().print(Text(f"\n{describe_copy(copy.record)}"))
-    for line in describe_alignment(copy.record):
+    for line in (*describe_origins(copy.record), *describe_alignment(copy.record)):
         typer.echo(line)
     typer.echo(f"\nCopy:   {copy.model_path}\nResult: {copy.record_path}")
 

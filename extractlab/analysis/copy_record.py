@@ -4,10 +4,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from extractlab.analysis.alignment import LayerAlignment, align
-from extractlab.analysis.scoring import Agreement, agreement, predict, random_agreement, random_inputs
+from extractlab.analysis.scoring import Agreement, Box, held_out_agreement, random_agreement, random_inputs
 from extractlab.cryptanalysis.result import Extraction, LayerOrigin, StageCost, Status
 from extractlab.models.victim import Victim
 from extractlab.seeds import generator
@@ -15,6 +16,7 @@ from extractlab.storage import read_record, write_record
 
 RECORD_FORMAT = 1
 ALIGNMENT_ROWS = 10_000
+RANK_TOLERANCE = 1e-10  # far above the rounding of an exported layer
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,11 @@ class CopyRecord:
     stages: tuple[StageCost, ...]
     layers: tuple[LayerOrigin, ...] = ()  # for each hidden layer of the copy
     alignment: tuple[LayerAlignment, ...] = ()  # for each hidden layer of the victim
+    # For each hidden layer of the copy: the rank of its persistent span, or None where that is not known.
+    span_ranks: tuple[int | None, ...] = ()
+    bounds: Box | None = None
+    cross_layer: bool = True
+    modelled: bool = True  # if not, geometry did not apply, and the copy is only a student
 
     @property
     def seconds(self) -> float:
@@ -46,17 +53,17 @@ def score_extraction(
     held_out: Tensor | None,
     seed: int,
     max_queries: int | None,
+    bounds: Box | None = None,
+    cross_layer: bool = True,
 ) -> CopyRecord:
     """Check the copy on inputs that the attack never saw. One wrong label there, and it is not exact."""
-    on_random = random_agreement(extraction.model, victim, examples, seed)
-    on_rows = None
-    if held_out is not None:
-        on_rows = agreement(predict(extraction.model, held_out), predict(victim.logits, held_out))
+    on_random = random_agreement(extraction.model, victim, examples, seed, bounds=bounds)
+    on_rows = held_out_agreement(extraction.model, victim, held_out, bounds)
     status, reason = extraction.status, extraction.reason
     if status == "exact" and any(score and score.rate < 1 for score in (on_random, on_rows)):
         status = "approximate"
         reason = "The attack's own check passed, but the copy differs from the victim on unseen inputs."
-    sample = random_inputs(ALIGNMENT_ROWS, victim.input_dim, examples, generator(seed, "alignment"))
+    sample = random_inputs(ALIGNMENT_ROWS, victim.input_dim, examples, generator(seed, "alignment"), bounds)
     return CopyRecord(
         status=status,
         reason=reason,
@@ -71,6 +78,22 @@ def score_extraction(
         stages=extraction.stages,
         layers=extraction.layers,
         alignment=align(extraction.model, victim.network, sample),
+        span_ranks=_span_ranks(extraction),
+        bounds=bounds,
+        cross_layer=cross_layer,
+        modelled=extraction.modelled,
+    )
+
+
+def _span_ranks(extraction: Extraction) -> tuple[int | None, ...]:
+    """A layer that passes all its inputs through holds the true span, whatever its rank."""
+    weights = [layer.weight.detach() for layer in extraction.model if isinstance(layer, nn.Linear)]
+    # The attack's first layer reads only the subspace that the victim looks at, not every feature.
+    subspace = torch.linalg.matrix_rank(nn.functional.normalize(weights[0]), rtol=RANK_TOLERANCE)
+    inputs = [int(subspace), *(weight.shape[1] for weight in weights[1:])]
+    return tuple(
+        None if layer.persistent and layer.persistent >= width else layer.persistent
+        for layer, width in zip(extraction.layers, inputs, strict=False)
     )
 
 
@@ -90,5 +113,7 @@ def _parse(fields: dict[str, Any]) -> CopyRecord:
         stages=tuple(StageCost(**stage) for stage in fields["stages"]),
         layers=tuple(LayerOrigin(**layer) for layer in fields.get("layers", ())),
         alignment=tuple(LayerAlignment(**layer) for layer in fields.get("alignment", ())),
+        span_ranks=tuple(fields.get("span_ranks", ())),
+        bounds=tuple(fields["bounds"]) if fields.get("bounds") else None,
     )
     return CopyRecord(**fields)

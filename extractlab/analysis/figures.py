@@ -9,6 +9,7 @@ from matplotlib.ticker import EngFormatter, FuncFormatter, NullFormatter, Percen
 from torch import Tensor
 
 from extractlab.analysis.comparison import Comparison, Option
+from extractlab.analysis.switching import Switching
 from extractlab.analysis.wording import DEFENSE_NAMES
 from extractlab.cryptanalysis.result import StageCost
 
@@ -80,6 +81,41 @@ def stage_figure(stages: Sequence[StageCost]) -> Figure:
         axes.grid(visible=False, axis="y")
     by_queries.xaxis.set_major_formatter(EngFormatter(sep=""))
     by_queries.invert_yaxis()
+    return figure
+
+
+def switching_figure(switching: Switching) -> Figure:
+    """Each neuron's switching probability by layer. Those that never switched lie in a band underneath."""
+    figure = Figure(figsize=(9.6, 3.6), layout="constrained")
+    axes = figure.subplots()
+    least = 1 / switching.points
+    on = np.concatenate([sorted(layer.on, key=layer.rarer) for layer in switching.layers])
+    x = np.concatenate(
+        [
+            depth + np.linspace(-0.4, 0.4, len(layer.on) + 2)[1:-1]
+            for depth, layer in enumerate(switching.layers, 1)
+        ]
+    )
+    rarer = np.minimum(on, switching.points - on) * least
+    y = np.where(rarer > 0, rarer, least / 4)
+    for chosen, name, marker, colour in (
+        (rarer > 0, "Switches", "o", COLOURS["ads-c"]),
+        (on == switching.points, "Persistent: always on", "^", COLOURS["ads"]),
+        (on == 0, "Dead: always off", "x", INK),
+    ):
+        axes.semilogy(
+            x[chosen], y[chosen], marker, color=colour, markersize=5, label=f"{name} ({chosen.sum()})"
+        )
+    axes.axhspan(least / 8, least / 2, color=GRID, zorder=0)
+    decades = [10.0**-power for power in range(1, int(np.log10(switching.points)) + 1)]
+    axes.set_yticks([0.5, *decades, least / 4], ["0.5", *(f"{each:g}" for each in decades), "never"])
+    axes.minorticks_off()
+    depths = range(1, len(switching.layers) + 1)
+    axes.set(xlabel="Hidden layer", ylabel="Switching probability", xticks=depths, ylim=(least / 8, 0.8))
+    axes.set_xlim(0.5, len(depths) + 0.5)
+    figure.legend(frameon=False, loc="outside lower center", ncols=3)
+    _style(axes)
+    axes.grid(visible=False, axis="x")
     return figure
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from extractlab.analysis.comparison import Comparison, compare
 from extractlab.analysis.copy_record import CopyRecord
 from extractlab.analysis.results import CRYPTANALYTIC, Row
+from extractlab.analysis.switching import Switching
 from extractlab.data.splits import Splits
 from extractlab.defenses.penalty import Calibration
 from extractlab.models.victim import Victim
@@ -22,6 +23,7 @@ class Findings:
     flip_thresholds: Tensor  # (n,), of the evaluation rows
     rows: tuple[Row, ...]
     copy: CopyRecord
+    switching: Switching | None = None
 
     @cached_property
     def comparison(self) -> Comparison:

@@ -9,11 +9,12 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
 from extractlab.analysis.comparison import LABELS_ONLY, MAX_ACCURACY_COST
-from extractlab.analysis.figures import flip_figure, stage_figure, tradeoff_figure
+from extractlab.analysis.figures import flip_figure, stage_figure, switching_figure, tradeoff_figure
 from extractlab.analysis.findings import Findings
 from extractlab.analysis.scoring import CONFIDENT
+from extractlab.analysis.switching import QUERIES_PER_FEATURE
 from extractlab.analysis.verdict import Verdict
-from extractlab.analysis.wording import option_name, percent, points
+from extractlab.analysis.wording import NOT_TESTED, describe_origins, option_name, percent, points
 from extractlab.defenses.composition import DEFAULT_FLOOR
 from extractlab.models.mlp import STUDENT_HIDDEN
 from extractlab.storage import write_atomic
@@ -41,6 +42,10 @@ def write_report(findings: Findings, verdict: Verdict, path: Path) -> None:
         tradeoff_figure=_data_uri(tradeoff_figure(comparison)),
         flip_figure=_data_uri(flip_figure(findings.flip_thresholds, strengths)),
         stage_figure=_data_uri(stage_figure(findings.copy.stages)),
+        switching_figure=findings.switching and _data_uri(switching_figure(findings.switching)),
+        queries_per_feature=QUERIES_PER_FEATURE,
+        origins=describe_origins(findings.copy),
+        not_tested=NOT_TESTED,
         labels_only=LABELS_ONLY,
         max_accuracy_cost=MAX_ACCURACY_COST,
         confident=CONFIDENT,

@@ -16,6 +16,8 @@ CONFIDENT = 0.9  # a common threshold at which clients act on an answer
 CALIBRATION_BINS = 15  # the usual choice, from Guo et al. 2017
 _BATCH_ROWS = 5_000
 
+Box = tuple[float, float]  # the lowest and the highest value of every feature
+
 
 @dataclass(frozen=True)
 class Agreement:
@@ -52,8 +54,27 @@ def agreement(copy_labels: Tensor, victim_labels: Tensor) -> Agreement:
     return Agreement(share(copy_labels == victim_labels), int(victim_labels.bincount().max()) / rows, rows)
 
 
-def random_inputs(rows: int, dim: int, examples: Tensor | None, source: torch.Generator) -> Tensor:
-    """Gaussian inputs with each feature's mean and spread in `examples`, or N(0, 1): (rows, dim)."""
+def inside(x: Tensor, bounds: Box | None) -> Tensor:
+    """Which rows of `x`, (n, d), an API with these bounds would take: (n,) bool."""
+    low, high = bounds or (-torch.inf, torch.inf)
+    return ((x >= low) & (x <= high)).all(dim=1)
+
+
+def held_out_agreement(
+    copy: Callable[[Tensor], Tensor], victim: Victim, x: Tensor | None, bounds: Box | None
+) -> Agreement | None:
+    """Agreement on the rows of `x`, (n, d), that lie within `bounds`. None if there are none."""
+    if x is None or not len(x := x[inside(x, bounds)]):
+        return None
+    return agreement(predict(copy, x), predict(victim.logits, x))
+
+
+def random_inputs(
+    rows: int, dim: int, examples: Tensor | None, source: torch.Generator, bounds: Box | None = None
+) -> Tensor:
+    """(rows, dim): uniform in `bounds`, else Gaussian with the spread of `examples`, or N(0, 1)."""
+    if bounds is not None:
+        return torch.empty(rows, dim, dtype=torch.float64).uniform_(*bounds, generator=source)
     centre, scale = (0.0, 1.0) if examples is None else (examples.mean(dim=0), feature_scales(examples))
     return centre + scale * torch.randn((rows, dim), generator=source, dtype=torch.float64)
 
@@ -64,12 +85,13 @@ def random_agreement(
     examples: Tensor | None,
     seed: int,
     rows: int = RANDOM_ROWS,
+    bounds: Box | None = None,
 ) -> Agreement:
     """Agreement on `random_inputs`."""
     source = generator(seed, "scoring")
     copy_labels, victim_labels = [], []
     for start in range(0, rows, _BATCH_ROWS):
-        x = random_inputs(min(_BATCH_ROWS, rows - start), victim.input_dim, examples, source)
+        x = random_inputs(min(_BATCH_ROWS, rows - start), victim.input_dim, examples, source, bounds)
         copy_labels.append(predict(copy, x))
         victim_labels.append(predict(victim.logits, x))
     return agreement(torch.cat(copy_labels), torch.cat(victim_labels))

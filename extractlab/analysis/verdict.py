@@ -5,7 +5,14 @@ from dataclasses import dataclass
 from extractlab.analysis.comparison import LABELS_ONLY, Comparison, Option, Outcome
 from extractlab.analysis.findings import Findings
 from extractlab.analysis.scoring import CONFIDENT, Agreement, agreement
-from extractlab.analysis.wording import agreement_phrase, describe_copy, option_name, percent, points
+from extractlab.analysis.wording import (
+    NOT_TESTED,
+    agreement_phrase,
+    describe_copy,
+    option_name,
+    percent,
+    points,
+)
 
 # Below this many evaluation rows, one row is worth more than half a point of accuracy.
 FEW_ROWS = 200
@@ -64,6 +71,11 @@ def _extraction_is_best(findings: Findings) -> bool:
 
 
 def _headline(findings: Findings) -> str:
+    best = _best_copy(findings)
+    return best if findings.copy.modelled else f"{best} This model was {NOT_TESTED}."
+
+
+def _best_copy(findings: Findings) -> str:
     student, extraction = _closest_student(findings), findings.extraction
     if extraction.status == "exact":
         return (
@@ -149,6 +161,11 @@ def _best_response(comparison: Comparison, option: Option) -> str:
 
 
 def _effect_on_extraction(findings: Findings) -> str:
+    if not findings.copy.modelled:
+        return (
+            f"This model was {NOT_TESTED}. ADS-C never changes a label, so it would not hinder an attack on "
+            "labels that can model it."
+        )
     text = "ADS-C never changes a label, so label-only extraction runs against it exactly as it did here."
     if findings.copy.status == "exact":
         return text
@@ -165,7 +182,8 @@ def _recommendation(findings: Findings) -> str:
         )
     effect = f"the best student falls from {percent(undefended.accuracy)} to {percent(option.best.accuracy)}"
     # No setting here is known to stop the extraction, so if that is the best attack, a budget comes first.
-    serve = "Once that budget rules out extraction, serve" if _extraction_is_best(findings) else "Serve"
+    first = _extraction_is_best(findings) and findings.copy.modelled
+    serve = "Once that budget rules out extraction, serve" if first else "Serve"
     if option.defense == LABELS_ONLY:
         return f"{serve} labels only: {effect}. No setting that keeps probabilities does as well."
     served = option.served
@@ -181,7 +199,7 @@ def _recommendation(findings: Findings) -> str:
 def _budget_advice(findings: Findings) -> str:
     student_queries = findings.comparison.undefended.served.queries
     bound = "A better attack may need fewer, above all where probabilities are served."
-    if _extraction_is_best(findings):
+    if _extraction_is_best(findings) and findings.copy.modelled:
         return (
             f"Give clients a query budget far below the {findings.copy.queries:,} that extraction used. "
             f"{bound} A budget of {student_queries:,} or more does not stop the student."

@@ -2,9 +2,10 @@
 
 from extractlab.analysis.comparison import LABELS_ONLY, Option
 from extractlab.analysis.copy_record import CopyRecord
-from extractlab.analysis.scoring import Agreement
+from extractlab.analysis.scoring import Agreement, Box
 
 DEFENSE_NAMES = {"none": "No defense", LABELS_ONLY: "Labels only", "ads": "ADS", "ads-c": "ADS-C"}
+NOT_TESTED = "not tested by cryptanalytic extraction"
 
 
 def percent(fraction: float) -> str:
@@ -34,11 +35,25 @@ def agreement_phrase(score: Agreement, inputs: str) -> str:
     )
 
 
+def input_names(bounds: Box | None) -> tuple[str, str]:
+    """What to call the held-out rows and the random inputs on which a copy is scored."""
+    if bounds is None:
+        return "held-out rows", "random inputs"
+    return "held-out rows inside the box", f"uniform inputs inside the box [{bounds[0]:g}, {bounds[1]:g}]"
+
+
 def describe_copy(copy: CopyRecord) -> str:
     """What a label-only extraction obtained, and why it is not exact if it is not."""
-    scores = agreement_phrase(copy.random_inputs, "random inputs")
+    held_out, random = input_names(copy.bounds)
+    scores = agreement_phrase(copy.random_inputs, random)
     if copy.held_out:
-        scores = f"{agreement_phrase(copy.held_out, 'held-out rows')} and {scores}"
+        scores = f"{agreement_phrase(copy.held_out, held_out)} and {scores}"
+    if not copy.modelled:
+        return (
+            f"This model was {NOT_TESTED}, which cannot model it. That is no evidence that it is hard to "
+            f"copy. The copy is only a student trained on labels: after {copy.queries:,} queries, it agrees "
+            f"with the model on {scores}. {copy.reason.rstrip('.')}."
+        )
     outcome = {
         "exact": "made an exact copy with",
         "approximate": "made an approximate copy with",
@@ -52,8 +67,24 @@ def describe_copy(copy: CopyRecord) -> str:
     )
 
 
+def describe_origins(copy: CopyRecord) -> list[str]:
+    """A line for each hidden layer of the copy: what geometry recovered, and what training filled in."""
+    lines = []
+    for depth, (layer, rank) in enumerate(zip(copy.layers, copy.span_ranks, strict=False), 1):
+        line = f"Layer {depth} of the copy: {layer.geometric} neurons from geometry"
+        line += f", {layer.trained} from training"
+        if rank is None:
+            line += "; it passes all its inputs through, so no rank of a persistent span is known"
+        elif rank:
+            line += f"; a persistent span of rank {rank}"
+        lines.append(f"{line}.")
+    return lines
+
+
 def describe_alignment(copy: CopyRecord) -> list[str]:
     """A line for each hidden layer of the victim: how much of it the copy's weights hold."""
+    if not copy.modelled:  # no neuron was looked for, and "0 found" would read as resistance
+        return []
     lines = []
     for depth, layer in enumerate(copy.alignment, 1):
         line = f"Hidden layer {depth}: {layer.found} of {layer.neurons} neurons found"

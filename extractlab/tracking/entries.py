@@ -33,5 +33,9 @@ def copy_entry(record: CopyRecord, artifacts: Sequence[Path]) -> Entry:
     for stage in record.stages:
         name = re.sub(r"\W+", "_", stage.name)
         metrics |= {f"queries.{name}": stage.queries, f"seconds.{name}": stage.seconds}
-    tags = {"extractlab.status": record.status, "extractlab.max_queries": record.max_queries}
+    tags = {
+        "extractlab.status": record.status,
+        "extractlab.modelled": record.modelled,
+        "extractlab.max_queries": record.max_queries,
+    }
     return Entry(metrics=metrics, tags=tags, artifacts=artifacts)

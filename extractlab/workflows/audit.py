@@ -8,6 +8,7 @@ from extractlab.analysis.copy_record import CopyRecord
 from extractlab.analysis.findings import Findings
 from extractlab.analysis.report import write_report
 from extractlab.analysis.results import CRYPTANALYTIC, Row, write_results
+from extractlab.analysis.switching import measure_switching
 from extractlab.analysis.verdict import Verdict, judge
 from extractlab.data.dataset import check_labels
 from extractlab.data.loading import load_dataset, load_digits
@@ -121,7 +122,11 @@ def _measure(
         rows = run_trials(arena, trials, folder, run, progress)
         progress.step(f"Copying the model from labels alone, within {settings.max_queries:,} queries")
         record, row = _extraction_trial(arena, settings, folder / EXTRACTION_FOLDER, run, progress)
-    return Findings(victim, splits, settings.seed, calibration, on_evaluation, (*rows, row), record)
+    progress.step("Measuring how often each neuron switches")
+    switching = measure_switching(victim, splits.pool.x, settings.seed) if record.modelled else None
+    return Findings(
+        victim, splits, settings.seed, calibration, on_evaluation, (*rows, row), record, switching
+    )
 
 
 def _grid(strengths: tuple[float, ...], seeds: range) -> list[Trial]:

@@ -3,12 +3,17 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from torch import Tensor, nn
 
 from extractlab.analysis.copy_record import CopyRecord, read_copy_record, score_extraction, write_copy_record
+from extractlab.analysis.scoring import Box
+from extractlab.cryptanalysis.settings import Settings
+from extractlab.errors import InputError
 from extractlab.models.saving import load_mlp, save_mlp
 from extractlab.models.victim import Victim
 from extractlab.progress import Progress
+from extractlab.workflows.arguments import checked_box
 from extractlab.workflows.extract import run_extraction
 
 RECORD_FILE, MODEL_FILE, ROUNDS_FOLDER = "result.json", "model.safetensors", "rounds"
@@ -19,6 +24,8 @@ class CopySettings:
     seed: int
     max_queries: int | None
     workers: int
+    bounds: Box | None = None
+    cross_layer: bool = True
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,15 @@ class Copy:
     record: CopyRecord
     record_path: Path
     model_path: Path
+
+
+def check_bounds(bounds: Box | None, victim: Victim) -> None:
+    """Refuse a box that is empty, or so large that the victim's arithmetic cannot span it."""
+    if bounds is None:
+        return
+    low, high = checked_box(bounds, victim.input_dim)
+    if not victim.logits(torch.stack([low, high, high - low])).isfinite().all():
+        raise InputError(f"{victim.name} overflows {victim.precision} at these bounds. Give narrower ones.")
 
 
 def copy_victim(
@@ -49,7 +65,9 @@ def copy_victim(
         seed=settings.seed,
         max_queries=settings.max_queries,
         inputs=None if examples is None else examples.numpy(),
+        bounds=settings.bounds,
         workers=settings.workers,
+        settings=Settings(cross_layer=settings.cross_layer),
         folder=folder / ROUNDS_FOLDER,
         progress=progress.update,
     )
@@ -60,6 +78,8 @@ def copy_victim(
         held_out=held_out,
         seed=settings.seed,
         max_queries=settings.max_queries,
+        bounds=settings.bounds,
+        cross_layer=settings.cross_layer,
     )
     # The record goes first and comes last, so that it never describes another model than the one beside it.
     record_path.unlink(missing_ok=True)

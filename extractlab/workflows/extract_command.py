@@ -14,6 +14,7 @@ from extractlab.workflows.copying import (
     ROUNDS_FOLDER,
     Copy,
     CopySettings,
+    check_bounds,
     copy_victim,
 )
 from extractlab.workflows.folder import Identity, content_hash, run_folder, victim_hash
@@ -23,6 +24,7 @@ def extract_from_files(
     model: Path, data: Path | None, out: Path | None, settings: CopySettings, progress: Progress
 ) -> Copy:
     victim = load_victim(model)
+    check_bounds(settings.bounds, victim)
     x = examples = held_out = None
     if data is not None:
         x = load_inputs(data)
@@ -34,6 +36,8 @@ def extract_from_files(
         "model": victim_hash(victim),
         "data": None if x is None else content_hash([x]),
         "seed": settings.seed,
+        "bounds": settings.bounds and list(settings.bounds),
+        "cross_layer": settings.cross_layer,
     }
     with (
         run_folder(out, identity, settings.max_queries, (RECORD_FILE, MODEL_FILE, ROUNDS_FOLDER)) as folder,

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 from extractlab.analysis.copy_record import read_copy_record, score_extraction, write_copy_record
 from extractlab.analysis.scoring import Agreement, agreement, random_agreement, served_quality
-from extractlab.analysis.wording import percent
-from extractlab.cryptanalysis.result import Extraction, StageCost
+from extractlab.analysis.wording import describe_copy, describe_origins, percent
+from extractlab.cryptanalysis.result import Extraction, LayerOrigin, StageCost
 from extractlab.defenses.defense import Defense, Served
+from extractlab.models.mlp import mlp
 from extractlab.models.victim import Victim
 
 
@@ -60,3 +61,31 @@ def test_a_percentage_is_never_rounded_to_all_or_nothing(count):
     shown = float(percent(count / 1_000_000).rstrip("%"))
     assert 0 < shown < 100
     assert shown == pytest.approx(count / 10_000, abs=0.0501)
+
+
+def test_with_bounds_a_copy_is_scored_inside_them_only(user_files, tmp_path):
+    victim, x = Victim(user_files.network, "victim"), torch.from_numpy(user_files.x)
+
+    def right_inside(rows):
+        return user_files.network(rows.clamp(-1, 2))
+
+    assert random_agreement(right_inside, victim, x, 0, 5000).rate < 1
+    assert random_agreement(right_inside, victim, x, 0, 5000, (-1, 2)).rate == 1
+    claim = Extraction(user_files.network, 9, "exact", "", 1.0, (), (6,), 0.0)
+    record = score_extraction(claim, victim, examples=x, held_out=x, seed=0, max_queries=9, bounds=(20, 21))
+    assert record.held_out is None
+    assert "100,000 uniform inputs inside the box [20, 21]" in describe_copy(record)
+    write_copy_record(record, tmp_path / "result.json")
+    assert read_copy_record(tmp_path / "result.json") == record
+
+
+def test_a_layer_that_passes_all_its_inputs_through_has_no_rank():
+    model = mlp((8, 5, 7, 6, 3), dtype=torch.float64).requires_grad_(False)
+    model[0].weight[:2] = model[0].weight[2:4] + model[0].weight[3:5]  # it reads a subspace of 3
+    layers = (LayerOrigin(2, 3, 0), LayerOrigin(2, 5, 0), LayerOrigin(3, 2, 1))
+    claim = Extraction(model, 9, "approximate", "", 1.0, (), (5, 7, 6), 0.0, layers)
+    record = score_extraction(claim, Victim(model, "v"), examples=None, held_out=None, seed=0, max_queries=9)
+    assert record.span_ranks == (None, None, 2)
+    first, _, last = describe_origins(record)
+    assert "passes all its inputs through" in first
+    assert last.endswith("3 neurons from geometry, 1 from training; a persistent span of rank 2.")

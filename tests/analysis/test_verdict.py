@@ -135,3 +135,18 @@ def test_the_report_needs_no_other_file_and_keeps_names_as_text(tmp_path):
     assert "&lt;script&gt;alert(1)" in page
     assert re.findall(r'(?:src|href)="(\w+):', page) == ["data"] * 4
     assert page.index(judge(audit).headline) < page.index("<img")
+
+
+@pytest.mark.parametrize(("status", "rate"), [("approximate", 0.99), ("failed", 0.1)])
+def test_a_victim_that_the_attack_cannot_model_is_not_tested_by_it(tmp_path, status, rate):
+    audit = findings(USUAL, status, rate)
+    audit = replace(audit, copy=replace(audit.copy, modelled=False))
+    verdict = judge(audit)
+    for text in (verdict.headline, verdict.in_brief[0], verdict.does_not_stop[1]):
+        assert "not tested by cryptanalytic extraction" in text
+    assert "only a student trained on labels" in verdict.in_brief[0]
+    assert "that extraction used" not in verdict.next_steps[0]
+    write_report(audit, verdict, tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert "<b>not tested by cryptanalytic extraction</b>" in page
+    assert status not in page

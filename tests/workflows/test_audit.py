@@ -62,6 +62,7 @@ def test_the_verdict_is_printed_with_the_paths(audited):
     assert "&lt;img src=x&gt;.safetensors" in page
     assert "evaluated in float64" in page
     assert "Row error" in page
+    assert "share of 30,000 boundary points on its rarer side" in page
 
 
 def test_each_row_is_one_finished_child_run(audited):

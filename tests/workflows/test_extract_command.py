@@ -6,6 +6,8 @@ from mlflow import MlflowClient
 from typer.testing import CliRunner
 
 from extractlab.cli import app
+from extractlab.data.splits import split_rows
+from extractlab.errors import InputError
 from extractlab.models.loading import load_victim
 
 
@@ -39,3 +41,23 @@ def test_a_spent_budget_is_reported_and_a_larger_one_finishes_the_copy(extract, 
     client = MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
     (run,) = client.search_runs([client.get_experiment_by_name("extractlab").experiment_id])
     assert (run.info.status, run.data.metrics["queries"]) == ("FINISHED", result["queries"])
+
+
+def test_bounds_and_cross_layer_identify_the_run_and_scoring_stays_in_the_box(extract, user_files):
+    options = ["--data", str(user_files.data), "--max-queries", "3000"]
+    result = extract(*options, "--bounds", "-2.5", "2.5", "--no-cross-layer")
+    assert (result["bounds"], result["cross_layer"], result["modelled"]) == ([-2.5, 2.5], False, True)
+    held_out = user_files.x[split_rows(400, 0)[0]]
+    assert 0 < result["held_out"]["rows"] == (abs(held_out) <= 2.5).all(axis=1).sum() < 100
+    with pytest.raises(InputError, match="differs in: bounds, cross_layer"):
+        extract(*options)
+
+
+@pytest.mark.parametrize(
+    ("bounds", "cause"),
+    [("1 0", "above"), ("1 1", "equal"), ("0 nan", "finite"), ("-1e308 1e308", "overflows")],
+)
+def test_bad_bounds_are_refused_before_anything_is_written(extract, tmp_path, bounds, cause):
+    with pytest.raises(InputError, match=cause):
+        extract("--bounds", *bounds.split())
+    assert not list(tmp_path.iterdir())
