@@ -103,4 +103,7 @@ def fold(readers: Tensor, weights: Tensor, slope: float, tolerance: float) -> Fo
         if rank_of(guess) <= rank:
             wrong = guess
             break
+    # The alternation can settle with a wrong sign hidden in the span, where it costs one rank.
+    for flip in identity(len(wrong), wrong):
+        wrong = min(wrong, (wrong - flip).abs(), key=rank_of)
     return Folded(1 - 2 * wrong, torch.linalg.svd(rest(wrong)).Vh[: rank_of(wrong)])

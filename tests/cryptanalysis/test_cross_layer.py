@@ -1,0 +1,91 @@
+"""Neurons that never switch."""
+
+import pytest
+import torch
+
+from extractlab import extract
+from extractlab.analysis.alignment import align
+from extractlab.cryptanalysis.arrays import unit
+from extractlab.cryptanalysis.crosslayer import consistency, recover_span
+from extractlab.cryptanalysis.duals import Duals
+from extractlab.cryptanalysis.gating import gated
+from extractlab.cryptanalysis.prefix import BIAS, Layer, Local
+from extractlab.models.synthetic import balanced
+
+WIDTHS = (12, 10, 10, 8, 5)
+BOX = (-4, 4)  # too small for any input to turn a planted neuron off
+
+
+@pytest.mark.parametrize(("layer", "planted"), [(1, 1), (1, 2), (2, 2)])
+def test_the_span_of_planted_neurons_is_recovered_with_its_rank(serve, layer, planted):
+    victim = balanced(WIDTHS, layer + planted, persistent={layer: planted})
+    api = serve(victim)
+    result = extract(api, WIDTHS[0], bounds=BOX)
+    inside = api.fresh().clamp(*BOX)
+    assert api.agreement(result.model, inside) >= 0.9999
+    assert [origin.persistent for origin in result.layers] == [
+        planted * (depth == layer) for depth in (1, 2, 3)
+    ]
+    assert align(result.model, victim, inside)[layer - 1].span_angle < 1e-6
+
+
+def test_without_cross_layer_extraction_geometry_stops_at_the_next_layer(serve):
+    api = serve(balanced(WIDTHS, 0, persistent={1: 2}))
+    result = extract(api, WIDTHS[0], bounds=BOX, cross_layer=False, max_queries=400_000)
+    assert result.status != "exact"
+    assert not any(origin.geometric for origin in result.layers[1:])
+
+
+@pytest.fixture(scope="module")
+def second_layer():
+    """Exact duals of each second-layer neuron, on stacked features whose rows 0 and 3 have the wrong sign."""
+    source = torch.Generator().manual_seed(0)
+    first, _, second, *_ = balanced((12, 10, 8, 3), 0, persistent={1: 2})
+    signs = torch.ones(8, dtype=torch.float64).index_fill(0, torch.tensor([0, 3]), -1)
+    rows = torch.cat([first.weight, first.bias[:, None] / BIAS], 1)[2:] * signs[:, None]
+    layer = Layer(rows, rows.new_zeros(8, 13, 1))
+    clusters = []
+    for weight, bias in zip(second.weight, second.bias, strict=True):
+        x = torch.randn(60, 12, generator=source, dtype=torch.float64)
+        for _ in range(30):
+            gradient = (weight * (first(x) > 0)) @ first.weight
+            x = x - ((first(x).relu() @ weight + bias) / gradient.square().sum(1))[:, None] * gradient
+        before = unit(torch.randn(60, 12, generator=source, dtype=torch.float64))
+        error = torch.full((60,), 1e-12, dtype=torch.float64)
+        duals = Duals(x, before, unit(before + 0.2 * unit(gradient)), error, error, error < 0)
+        inputs = Local.at(x)
+        clusters.append((duals, inputs.through(layer).activated(layer, 0.0).beside(inputs)))
+    return clusters, rows[:, :-1], signs, first.weight[:2]
+
+
+def test_duals_of_one_neuron_are_consistent_and_those_of_two_are_not(second_layer):
+    (duals, local), (other_duals, other_local), *_ = second_layer[0]
+    assert consistency(duals, local).holds(1e-9)
+    assert not consistency(Duals.join([duals, other_duals[:1]]), Local.join([local, other_local[:1]])).holds(
+        1e-9
+    )
+
+
+def test_the_next_layer_gives_the_span_and_mends_the_signs(second_layer):
+    clusters, weights, signs, planted = second_layer
+    tests = [consistency(*cluster) for cluster in clusters]
+    folded = recover_span(tests, 1e-9, weights, 0.0)
+    assert folded.signs.equal(signs)
+    assert len(folded.span) == 2
+    assert (planted - planted @ folded.span.T @ folded.span).norm() < 1e-9
+    assert recover_span(tests[:2], 1e-9, weights, 0.0) is None
+
+
+def test_gating_keeps_a_neuron_in_the_state_that_its_walks_show():
+    """The true row is (1, 2): on throughout. Without its second weight, it would seem to switch off."""
+    along = torch.linspace(0, 1, 11, dtype=torch.float64)[:, None]
+    path = torch.cat([1 - 3 * along, 2 * along], 1)
+    rows = torch.tensor([[1.0, 0.0, 0.0]], dtype=torch.float64)
+    spread = torch.diag(torch.tensor([1e-9, 3.0, 1e-9], dtype=torch.float64))[None]
+    filled = gated(
+        Layer(rows, spread), torch.stack([path[:-1], path[1:]]), torch.zeros(10, dtype=torch.int64)
+    )
+    assert (path @ rows[0, :2] < 0).any()
+    assert (path @ filled.rows[0, :2] > 0).all()
+    assert filled.rows[0, 0] == pytest.approx(1)
+    assert filled.spread.abs().max() < 1e-6
