@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -54,13 +55,10 @@ def audit(
 
         settings = CopySettings(seed, max_queries, workers)
         result = audit_files(model, data, out, QUICK if quick else STANDARD, settings, progress)
-    console, verdict = Console(), result.verdict
-    console.print(Text(f"\n{verdict.headline}", "bold"))
-    for warning in verdict.warnings:
-        console.print(Text(f"\nWarning: {warning}", "yellow"))
-    for paragraph in verdict.in_brief:
-        console.print(Text(f"\n{paragraph}"))
-    typer.echo(f"\nReport:  {result.report_path}\nResults: {result.results_path}")
+    verdict = result.verdict
+    _print_findings(
+        verdict.headline, verdict.warnings, verdict.in_brief, result.report_path, result.results_path
+    )
 
 
 @app.command()
@@ -99,6 +97,34 @@ def extract(
     for line in (*describe_origins(copy.record), *describe_alignment(copy.record)):
         typer.echo(line)
     typer.echo(f"\nCopy:   {copy.model_path}\nResult: {copy.record_path}")
+
+
+@app.command()
+def sweep(
+    spec: Annotated[Path, typer.Argument(metavar="SPEC.yaml", help="A victim and a grid of settings.")],
+    out: Out = None,
+) -> None:
+    """Run a grid of extractions, and plot their agreement against queries beside a student's."""
+    with Progress() as progress:
+        progress.update("Loading PyTorch")
+        from extractlab.workflows.sweep_command import sweep_file
+
+        result = sweep_file(spec, out, progress)
+    _print_findings(
+        result.curves.headline, result.curves.warnings, (), result.report_path, result.results_path
+    )
+
+
+def _print_findings(
+    headline: str, warnings: Sequence[str], paragraphs: Sequence[str], report: Path, results: Path
+) -> None:
+    console = Console()
+    console.print(Text(f"\n{headline}", "bold"))
+    for warning in warnings:
+        console.print(Text(f"\nWarning: {warning}", "yellow"))
+    for paragraph in paragraphs:
+        console.print(Text(f"\n{paragraph}"))
+    typer.echo(f"\nReport:  {report}\nResults: {results}")
 
 
 def main() -> None:

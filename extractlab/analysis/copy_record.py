@@ -1,5 +1,6 @@
 """result.json: what a label-only extraction cost, and how its copy scores against the victim."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,11 @@ class CopyRecord:
         return sum(stage.seconds for stage in self.stages)
 
 
+def confirmed_status(claimed: Status, rates: Iterable[float]) -> Status:
+    """One wrong label on inputs that the attack never saw, and a copy is not exact."""
+    return "approximate" if claimed == "exact" and min(rates) < 1 else claimed
+
+
 def score_extraction(
     extraction: Extraction,
     victim: Victim,
@@ -56,12 +62,12 @@ def score_extraction(
     bounds: Box | None = None,
     cross_layer: bool = True,
 ) -> CopyRecord:
-    """Check the copy on inputs that the attack never saw. One wrong label there, and it is not exact."""
+    """Check the copy on inputs that the attack never saw."""
     on_random = random_agreement(extraction.model, victim, examples, seed, bounds=bounds)
     on_rows = held_out_agreement(extraction.model, victim, held_out, bounds)
-    status, reason = extraction.status, extraction.reason
-    if status == "exact" and any(score and score.rate < 1 for score in (on_random, on_rows)):
-        status = "approximate"
+    status = confirmed_status(extraction.status, (score.rate for score in (on_random, on_rows) if score))
+    reason = extraction.reason
+    if status != extraction.status:
         reason = "The attack's own check passed, but the copy differs from the victim on unseen inputs."
     sample = random_inputs(ALIGNMENT_ROWS, victim.input_dim, examples, generator(seed, "alignment"), bounds)
     return CopyRecord(

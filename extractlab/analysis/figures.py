@@ -9,12 +9,15 @@ from matplotlib.ticker import EngFormatter, FuncFormatter, NullFormatter, Percen
 from torch import Tensor
 
 from extractlab.analysis.comparison import Comparison, Option
+from extractlab.analysis.curves import Curves, Measure
 from extractlab.analysis.switching import Switching
-from extractlab.analysis.wording import DEFENSE_NAMES
+from extractlab.analysis.wording import DEFENSE_NAMES, percent
 from extractlab.cryptanalysis.result import StageCost
 
 # From the Okabe-Ito palette, which stays distinct for colour-blind readers.
 COLOURS = {"ads": "#d55e00", "ads-c": "#0072b2"}
+SETTING_COLOURS = ("#0072b2", "#009e73", "#cc79a7", "#56b4e9", "#e69f00")
+SETTING_MARKERS = "o^Dv"
 INK, MUTED, GRID = "#1c2430", "#66707e", "#e6e9ee"
 
 
@@ -113,10 +116,44 @@ def switching_figure(switching: Switching) -> Figure:
     depths = range(1, len(switching.layers) + 1)
     axes.set(xlabel="Hidden layer", ylabel="Switching probability", xticks=depths, ylim=(least / 8, 0.8))
     axes.set_xlim(0.5, len(depths) + 0.5)
+    axes.vlines([depth - 0.5 for depth in depths[1:]], least / 8, 0.8, MUTED, linewidth=0.5)
     figure.legend(frameon=False, loc="outside lower center", ncols=3)
     _style(axes)
     axes.grid(visible=False, axis="x")
     return figure
+
+
+def curves_figure(curves: Curves) -> Figure:
+    """Agreement against queries, one panel for each set of inputs."""
+    figure = Figure(figsize=(9.6, 4.2 + 0.12 * len(curves.lines)), layout="constrained")
+    panels = figure.subplots(1, len(curves.measures), squeeze=False)[0]
+    for axes, measure in zip(panels, curves.measures, strict=True):
+        _plot_curves(axes, curves, measure)
+    panels[0].set_ylabel("Agreement with the model")
+    figure.legend(*panels[0].get_legend_handles_labels(), frameon=False, loc="outside lower center", ncols=2)
+    return figure
+
+
+def _plot_curves(axes: Axes, curves: Curves, measure: Measure) -> None:
+    """The scale is logarithmic in the errors, and linear from one error to none, so that 100% has a place."""
+    for index, curve in enumerate(curves.lines):
+        colour = COLOURS["ads"] if curve.is_student else SETTING_COLOURS[index % len(SETTING_COLOURS)]
+        style = "s--" if curve.is_student else f"{SETTING_MARKERS[index % len(SETTING_MARKERS)]}-"
+        spent = [point.spread("queries") for point in curve.points]
+        scores = [point.spread(measure.column) for point in curve.points]
+        x, y = [each.mean for each in spent], [1 - each.mean for each in scores]
+        axes.plot(x, y, style, color=colour, markersize=5, label=curve.name)
+        axes.vlines(x, [1 - each.lowest for each in scores], [1 - each.highest for each in scores], colour)
+        axes.hlines(y, [each.lowest for each in spent], [each.highest for each in spent], colour)
+    axes.axhline(1 - measure.majority_share, color=MUTED, linestyle=":", label="Most common label")
+    axes.set_xscale("log")
+    axes.set_yscale("symlog", linthresh=1 / measure.rows, linscale=0.5)
+    errors = [*(10.0**-power for power in range(int(np.log10(measure.rows)) + 1)), 0]
+    axes.set_yticks(errors, [percent(1 - each) for each in errors])
+    axes.set(xlabel="Queries", ylim=(1.2, -0.4 / measure.rows))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.set_title(f"{measure.rows:,} {measure.inputs}", loc="left", fontsize=10, color=INK)
+    _style(axes)
 
 
 def _plot_settings(axes: Axes, options: Sequence[Option], attack: str) -> None:

@@ -9,7 +9,14 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
 from extractlab.analysis.comparison import LABELS_ONLY, MAX_ACCURACY_COST
-from extractlab.analysis.figures import flip_figure, stage_figure, switching_figure, tradeoff_figure
+from extractlab.analysis.curves import Curves
+from extractlab.analysis.figures import (
+    curves_figure,
+    flip_figure,
+    stage_figure,
+    switching_figure,
+    tradeoff_figure,
+)
 from extractlab.analysis.findings import Findings
 from extractlab.analysis.scoring import CONFIDENT
 from extractlab.analysis.switching import QUERIES_PER_FEATURE
@@ -17,25 +24,21 @@ from extractlab.analysis.verdict import Verdict
 from extractlab.analysis.wording import NOT_TESTED, describe_origins, option_name, percent, points
 from extractlab.defenses.composition import DEFAULT_FLOOR
 from extractlab.models.mlp import STUDENT_HIDDEN
+from extractlab.models.victim import Victim
 from extractlab.storage import write_atomic
 
+REPORT_FILE = "report.html"
 REPORT_FORMAT = 1
 
 
 def write_report(findings: Findings, verdict: Verdict, path: Path) -> None:
-    environment = Environment(
-        loader=PackageLoader("extractlab.analysis"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters.update(
-        percent=percent, points=points, option_name=option_name, thousands="{:,}".format
-    )
     comparison = findings.comparison
     strengths = [option.strength for option in comparison.settings_of("ads-c")]
-    page = environment.get_template("report.html").render(
+    _write_page(
+        "report.html",
+        path,
+        headline=verdict.headline,
+        warnings=verdict.warnings,
         findings=findings,
         verdict=verdict,
         comparison=comparison,
@@ -50,6 +53,34 @@ def write_report(findings: Findings, verdict: Verdict, path: Path) -> None:
         max_accuracy_cost=MAX_ACCURACY_COST,
         confident=CONFIDENT,
         floor=DEFAULT_FLOOR,
+    )
+
+
+def write_sweep_report(curves: Curves, victim: Victim, path: Path) -> None:
+    _write_page(
+        "sweep.html",
+        path,
+        headline=curves.headline,
+        warnings=curves.warnings,
+        curves=curves,
+        victim=victim,
+        figure=_data_uri(curves_figure(curves)),
+    )
+
+
+def _write_page(template: str, path: Path, **values: object) -> None:
+    environment = Environment(
+        loader=PackageLoader("extractlab.analysis"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        percent=percent, points=points, option_name=option_name, thousands="{:,}".format
+    )
+    page = environment.get_template(template).render(
+        **values,
         student_hidden=STUDENT_HIDDEN,
         version=version("extractlab"),
         format_version=REPORT_FORMAT,

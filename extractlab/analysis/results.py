@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import pandas as pd
 
 from extractlab.storage import read_record, write_atomic, write_record
 
+RESULTS_FILE = "results.csv"
 RESULTS_FORMAT = 1
 CRYPTANALYTIC = "cryptanalytic"
 
@@ -36,15 +38,47 @@ class Row:
     seconds: float
 
 
-def write_results(rows: Sequence[Row], path: Path) -> None:
-    table = pd.DataFrame([{**asdict(row), "format_version": RESULTS_FORMAT} for row in rows])
+@dataclass(frozen=True, kw_only=True)
+class SweepRow:
+    """One trial of an extraction sweep. What does not apply to it is None."""
+
+    attack: str
+    defense: str = "none"
+    strength: float = 0.0
+    seed: int
+    max_queries: int
+    cross_layer: bool | None = None
+    replicas: int | None = None
+    marks_per_parameter: float | None = None
+    growth_steps: int | None = None
+    tail_steps: int | None = None
+    queries: int
+    victim_accuracy: float | None
+    served_accuracy: float | None
+    student_accuracy: float | None
+    held_out_rows: int
+    agreement: float  # on the held-out rows or, if there are none, on the random inputs
+    majority_share: float
+    random_agreement: float
+    random_majority_share: float
+    served_kl: float = 0.0  # nothing is defended
+    status: str = ""
+    modelled: bool | None = None
+    seconds: float
+
+
+AnyRow = TypeVar("AnyRow", Row, SweepRow)
+
+
+def write_results(rows: Sequence[AnyRow], path: Path) -> None:
+    table = pd.DataFrame([{**asdict(row), "format_version": RESULTS_FORMAT} for row in rows], dtype=object)
     write_atomic(path, table.to_csv(index=False, lineterminator="\n").encode())
 
 
-def write_row(row: Row, path: Path) -> None:
+def write_row(row: AnyRow, path: Path) -> None:
     """Store one finished trial, so that a resumed run need not repeat it."""
     write_record(path, RESULTS_FORMAT, asdict(row))
 
 
-def read_row(path: Path) -> Row:
-    return read_record(path, RESULTS_FORMAT, lambda fields: Row(**fields))
+def read_row(path: Path, kind: type[AnyRow]) -> AnyRow:
+    return read_record(path, RESULTS_FORMAT, lambda fields: kind(**fields))

@@ -69,6 +69,10 @@ def train(network: nn.Module, x: Tensor, targets: Tensor, recipe: Recipe, seed: 
                 optimiser.step()
             schedule.step()
     network.eval()
-    # A diverged student would score at chance, and read as a defense that works.
+    check_finite(network)
+
+
+def check_finite(network: nn.Module) -> None:
+    """A diverged student would score at chance, and read as a defense that works."""
     if not all(parameter.isfinite().all() for parameter in network.parameters()):
         raise RunError("Training diverged. Look for extreme outliers in the data.")

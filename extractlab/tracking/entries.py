@@ -2,21 +2,22 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 
 from extractlab.analysis.copy_record import CopyRecord
-from extractlab.analysis.results import Row
+from extractlab.analysis.results import AnyRow
+from extractlab.cryptanalysis.settings import Settings
 from extractlab.tracking.runs import Entry
 
-_ROW_SETTINGS = ("attack", "defense", "strength", "seed")
+_ROW_SETTINGS = {"attack", "defense", "strength", "max_queries", *(field.name for field in fields(Settings))}
 
 
-def row_entry(row: Row, artifacts: Sequence[Path] = ()) -> Entry:
+def row_entry(row: AnyRow, artifacts: Sequence[Path] = ()) -> Entry:
     """A row of results.csv: its settings as parameters, and its other numbers as metrics of the same name."""
-    fields = asdict(row)
-    params = {name: fields.pop(name) for name in _ROW_SETTINGS}
-    metrics = {name: value for name, value in fields.items() if not isinstance(value, str)}
+    values = {name: value for name, value in asdict(row).items() if value is not None}
+    params = {name: values.pop(name) for name in _ROW_SETTINGS & set(values)}
+    metrics = {name: float(value) for name, value in values.items() if not isinstance(value, str)}
     return Entry(params=params, metrics=metrics, artifacts=artifacts)
 
 

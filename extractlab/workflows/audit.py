@@ -6,8 +6,8 @@ from pathlib import Path
 
 from extractlab.analysis.copy_record import CopyRecord
 from extractlab.analysis.findings import Findings
-from extractlab.analysis.report import write_report
-from extractlab.analysis.results import CRYPTANALYTIC, Row, write_results
+from extractlab.analysis.report import REPORT_FILE, write_report
+from extractlab.analysis.results import CRYPTANALYTIC, RESULTS_FILE, Row, write_results
 from extractlab.analysis.switching import measure_switching
 from extractlab.analysis.verdict import Verdict, judge
 from extractlab.data.dataset import check_labels
@@ -28,9 +28,9 @@ from extractlab.tracking.runs import Entry, TrackedRun, tracked_run
 from extractlab.workflows.copying import CopySettings, copy_victim
 from extractlab.workflows.folder import Identity, content_hash, run_folder, victim_hash
 from extractlab.workflows.sweep import TRIALS_FOLDER, TUNE_FOLDER, run_trials
-from extractlab.workflows.trials import Arena, Attempt, Trial, score
+from extractlab.workflows.trials import Arena, Attempt, Trial, run_distillation, score
 
-RESULTS_FILE, REPORT_FILE, EXTRACTION_FOLDER = "results.csv", "report.html", "extraction"
+EXTRACTION_FOLDER = "extraction"
 OUTPUTS = (RESULTS_FILE, REPORT_FILE, EXTRACTION_FOLDER, TRIALS_FOLDER, TUNE_FOLDER)
 DEFENSES: tuple[DefenseName, ...] = ("ads", "ads-c")
 
@@ -119,7 +119,8 @@ def _measure(
     )
     progress.step("Starting Ray")
     with ray_session():
-        rows = run_trials(arena, trials, folder, run, progress)
+        named = {trial.name: trial for trial in trials}
+        rows = run_trials(run_distillation, arena, named, Row, folder, run, progress)
         progress.step(f"Copying the model from labels alone, within {settings.max_queries:,} queries")
         record, row = _extraction_trial(arena, settings, folder / EXTRACTION_FOLDER, run, progress)
     progress.step("Measuring how often each neuron switches")

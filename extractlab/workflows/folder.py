@@ -48,14 +48,17 @@ def victim_hash(victim: Victim) -> str:
     return content_hash(victim.network.state_dict().values(), f"slope={victim.slope}")
 
 
+def default_folder(identity: Identity) -> Path:
+    digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+    return DEFAULT_PARENT / f"{identity['command']}-{digest[:8]}"
+
+
 @contextmanager
 def run_folder(
     out: Path | None, identity: Identity, max_queries: int | None, outputs: Sequence[str]
 ) -> Iterator[RunFolder]:
     """Claim `out`, or a folder under runs/ named after `identity`, for a run that will write `outputs`."""
-    if out is None:
-        digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
-        out = DEFAULT_PARENT / f"{identity['command']}-{digest[:8]}"
+    out = out or default_folder(identity)
     lock = FileLock(out / ".lock")
     try:
         out.mkdir(parents=True, exist_ok=True)

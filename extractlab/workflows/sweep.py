@@ -1,39 +1,44 @@
-"""Runs the distillation trials that a folder does not hold yet, and records each as it ends."""
+"""Runs the trials that a folder does not hold yet, and records each as it ends."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from extractlab.analysis.results import Row, read_row, write_row
+from extractlab.analysis.results import AnyRow, read_row, write_row
 from extractlab.progress import Progress
 from extractlab.tracking.entries import row_entry
 from extractlab.tracking.runs import TrackedRun
-from extractlab.tune.grid import Metrics, run_grid
-from extractlab.workflows.trials import Arena, Trial, run_distillation
+from extractlab.tune.grid import Metrics, Setting, Shared, run_grid
 
 TRIALS_FOLDER, TUNE_FOLDER = "trials", "tune"
 
 
 def run_trials(
-    arena: Arena, trials: Sequence[Trial], folder: Path, run: TrackedRun, progress: Progress
-) -> list[Row]:
-    """The row of each trial, in order."""
-    paths = {trial.name: folder / TRIALS_FOLDER / f"{trial.name}.json" for trial in trials}
-    rows: dict[str, Row] = {}
+    function: Callable[[Shared, Setting], AnyRow],
+    shared: Shared,
+    trials: Mapping[str, Setting],
+    kind: type[AnyRow],
+    folder: Path,
+    run: TrackedRun,
+    progress: Progress,
+) -> list[AnyRow]:
+    """`function(shared, trial)`, a row of type `kind`, for each named trial in order."""
+    paths = {name: folder / TRIALS_FOLDER / f"{name}.json" for name in trials}
+    rows: dict[str, AnyRow] = {}
 
     def record(name: str) -> None:
-        rows[name] = read_row(paths[name])
+        rows[name] = read_row(paths[name], kind)
         run.log_trial(name, row_entry(rows[name], [paths[name]]))
-        progress.update(f"{len(rows)} of {len(trials)} students trained")
+        progress.update(f"{len(rows)} of {len(trials)} trials done")
 
     def save(name: str, fields: Metrics) -> None:
-        write_row(Row(**fields), paths[name])
+        write_row(kind(**fields), paths[name])
         record(name)
 
     for name, path in paths.items():
         if path.exists():
             record(name)
-    pending = {trial.name: trial for trial in trials if trial.name not in rows}
+    pending = {name: trial for name, trial in trials.items() if name not in rows}
     resumed = f" ({len(rows)} more were already done)" if rows else ""
-    progress.step(f"Training {len(pending)} students{resumed}")
-    run_grid(run_distillation, arena, pending, folder=folder / TUNE_FOLDER, on_result=save)
-    return [rows[trial.name] for trial in trials]
+    progress.step(f"Running {len(pending)} trials{resumed}")
+    run_grid(function, shared, pending, folder=folder / TUNE_FOLDER, on_result=save)
+    return [rows[name] for name in trials]

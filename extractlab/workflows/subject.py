@@ -1,0 +1,56 @@
+"""The victim of a sweep, with the data and the bounds that go with it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from extractlab.analysis.scoring import Box, inside
+from extractlab.data.dataset import Dataset, check_labels
+from extractlab.data.loading import load_dataset, load_digits
+from extractlab.data.splits import split_rows
+from extractlab.models.loading import load_victim
+from extractlab.models.synthetic import balanced
+from extractlab.models.victim import Victim, train_demo_victim
+from extractlab.tune.spec import VictimSpec
+from extractlab.workflows.copying import check_bounds
+from extractlab.workflows.folder import Identity, content_hash, victim_hash
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What all the trials of a sweep share."""
+
+    victim: Victim
+    examples: Tensor | None  # (n, d): they set the centre and scale of every attacker's queries
+    held_out: Dataset | None  # only rows within the bounds
+    bounds: Box | None
+    seed: int  # of the random inputs, which are the same for every copy
+    identity: Identity
+
+
+def load_subject(spec: VictimSpec, base: Path) -> Subject:
+    """Relative paths in `spec` start at `base`."""
+    data = load_digits() if spec.demo else load_dataset(base / spec.data) if spec.data else None
+    pool = held_out = None
+    if data:
+        held_out, pool = map(data.take, split_rows(len(data), spec.seed))
+        held_out = held_out.take(inside(held_out.x, spec.bounds))
+    if spec.balanced:
+        victim = Victim(balanced(spec.balanced, spec.seed, persistent=spec.persistent), "a balanced network")
+    elif spec.model:
+        victim = load_victim(base / spec.model)
+    else:
+        assert data and pool
+        victim = train_demo_victim(pool.x, pool.y, int(data.y.max()) + 1, spec.seed)
+    if data:
+        victim.check_inputs(data.x, data.name)
+        check_labels(data, victim.classes)
+    check_bounds(spec.bounds, victim)
+    identity: Identity = {
+        "model": victim_hash(victim),
+        "data": content_hash([data.x, data.y]) if data else None,
+        "bounds": spec.bounds and list(spec.bounds),
+        "seed": spec.seed,
+    }
+    return Subject(victim, pool.x if pool else None, held_out or None, spec.bounds, spec.seed, identity)

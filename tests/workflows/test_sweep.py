@@ -1,0 +1,100 @@
+"""A small sweep on real Ray and MLflow, and the files that are refused."""
+
+import os
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from mlflow import MlflowClient
+from typer.testing import CliRunner
+
+from extractlab.cli import app
+from extractlab.errors import InputError
+from extractlab.tune.reading import read_spec
+from extractlab.workflows.sweep_trials import sweep_trials
+
+SPEC = """
+format_version: 1
+kind: extraction
+victim: {balanced: [8, 6, 3]}
+grid: {seeds: 0, max_queries: [2e3], tail_steps: [4, 400]}
+"""
+
+
+@pytest.fixture
+def sweep(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+
+    def run(text):
+        Path("spec.yaml").write_text(text)
+        result = CliRunner().invoke(app, ["sweep", "spec.yaml", "--out", "out"], catch_exceptions=False)
+        assert result.exit_code == 0
+        return pd.read_csv("out/results.csv")
+
+    return run
+
+
+def test_a_sweep_is_tracked_and_repeats_no_finished_trial(ray_cluster, sweep, user_files):
+    spec = SPEC.replace(
+        "balanced: [8, 6, 3]", f"model: '{user_files.model}', data: '{user_files.data}', bounds: [-5, 5]"
+    )
+    first = sweep(spec.replace("[2e3]", "[2e3, 50]"))
+    hurried, trained, student = first[:3].itertuples()
+    assert (student.attack, student.queries, hurried.tail_steps) == ("hard", 2000, 4)
+    assert hurried.random_agreement < trained.random_agreement
+    assert min(student.random_agreement, trained.random_agreement) > 0.9 > student.random_majority_share
+    written = {path: path.stat().st_mtime_ns for path in Path("out/trials").iterdir()}
+
+    table = sweep(spec.replace("[2e3]", "[2e3, 50]"))
+    assert {path: path.stat().st_mtime_ns for path in written} == written
+    pd.testing.assert_frame_equal(table, first)
+    assert list(table.max_queries[3:]) == [50] * 3
+    assert (table.queries <= table.max_queries).all()
+    page = Path("out/report.html").read_text()
+    assert "&lt;img src=x&gt;.safetensors" in page
+    assert "<img src=x>" not in page
+    assert "Extraction, tail_steps 400" in page
+    assert "uniform inputs inside the box [-5, 5]" in page
+
+    client = MlflowClient(os.environ["MLFLOW_TRACKING_URI"])
+    runs = client.search_runs([client.get_experiment_by_name("extractlab").experiment_id])
+    (parent,) = (run for run in runs if run.data.tags["extractlab.kind"] == "sweep")
+    children = [run for run in runs if run.data.tags.get("mlflow.parentRunId") == parent.info.run_id]
+    assert sorted(run.data.metrics["random_agreement"] for run in children) == pytest.approx(
+        sorted(table.random_agreement)
+    )
+    with pytest.raises(InputError, match="lacks its trial"):
+        sweep(spec)
+    with pytest.raises(InputError, match="differs in: bounds"):
+        sweep(spec.replace("[2e3]", "[2e3, 50]").replace("[-5, 5]", "[-6, 6]"))
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "cause"),
+    [
+        ("tail_steps", "tail_stpes", "grid.tail_stpes is not a valid key; the nearest is tail_steps"),
+        ("victim", "victum", "victim is missing. victum is not a valid key; the nearest is victim"),
+        ("version: 1", "version: 2", "format_version"),
+        ("extraction", "other", "kind"),
+        ("[4, 400]", "[4, 4]", "listed twice"),
+        ("[4, 400]", "[]", "tail_steps"),
+        ("[2e3]", "[0]", "max_queries"),
+        ("seeds: 0", "seeds: yes", "a number is needed"),
+        ("seeds: 0", "seeds: 0, seeds: 1", "given twice"),
+        ("3]}", "3], demo: digits}", "exactly one"),
+        ("3]}", "3], persistent: {2: 1}}", "hidden layer 2"),
+        ("3]}", "3], bounds: [1, 0]}", "above"),
+        ("3]}", "3]", "not valid YAML"),
+        ("balanced: [8, 6, 3]", "model: gone.pt", "no model file at gone.pt"),
+    ],
+)
+def test_a_wrong_file_is_refused_before_anything_is_written(sweep, tmp_path, right, wrong, cause):
+    with pytest.raises(InputError, match=cause):
+        sweep(SPEC.replace(right, wrong))
+    assert [path.name for path in tmp_path.iterdir()] == ["spec.yaml"]
+
+
+@pytest.mark.parametrize(("name", "trials"), [("small", 18), ("cross-layer", 30), ("reconstruction", 45)])
+def test_the_example_files_are_valid(name, trials):
+    assert len(sweep_trials(read_spec(Path(__file__).parents[2] / f"tune/{name}.yaml").grid)) == trials
