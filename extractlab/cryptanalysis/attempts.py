@@ -17,7 +17,7 @@ from extractlab.cryptanalysis.verification import Verified, verify
 
 FREE_MARKS = 1200
 TRIAL_QUERIES = 21_000  # for the check that ranks one copy against another
-FEWEST_STEPS, LABELS_PER_STEP = 400, 16
+FEWEST_STEPS, LABELS_PER_STEP = 500, 12
 TAIL_LABELS, TAIL_NUMBERS = 400_000, 60_000_000  # the second bounds the memory for their features
 GROWTH_GAIN = 0.8  # a step of growth that leaves this share of the errors did not help
 WRONG_KEPT = 64

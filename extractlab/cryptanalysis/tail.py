@@ -15,12 +15,11 @@ from extractlab.oracle import BudgetSpent
 WIDTH = 96
 SCALES = (1.0, 1.0, 1.0, 3.0)
 PHASES = 4  # the first asks about random inputs, the others about the student's own boundary
-NEIGHBOURS = 4  # labels around each point of that boundary
-NEARBY = 0.3  # how far from it, at first; this halves with each phase
+MOST_POINTS = 12_000  # of that boundary per phase. Beyond that, each is used for several labels
+NEARBY = 0.15  # how far from it they lie, at first; this halves with each phase
 CHUNK = 4096
 BATCH = 256
-RATE = 5e-3
-LOGIT_GAIN = 4.0  # labels have no noise, so the logits must grow large quickly
+RATE = 1e-2
 
 
 def train_tail(view: View, basis: Tensor, prefix: Prefix, labels: int, steps: int, draws: Draws) -> Network:
@@ -51,9 +50,10 @@ def train_tail(view: View, basis: Tensor, prefix: Prefix, labels: int, steps: in
         _adam(layers, x[y < classes], y[y < classes], prefix.slope, steps // PHASES, RATE / 2**phase, draws)
         network = _assembled(prefix, layers, mean, spread)
         if phase < PHASES - 1:
-            near = Copy(network, frame, basis).boundary(per_phase // NEIGHBOURS, SCALES, draws)
+            neighbours = -(-per_phase // MOST_POINTS)
+            near = Copy(network, frame, basis).boundary(per_phase // neighbours, SCALES, draws)
             with suppress(BudgetSpent):
-                for _ in range(NEIGHBOURS):
+                for _ in range(neighbours):
                     shift = draws.normal(len(near), 1) * near.across + draws.normal(*near.point.shape)
                     ask(near.point + NEARBY / 2**phase * shift)
     return network
@@ -84,5 +84,5 @@ def _adam(
             for layer in layers[:-1]:
                 hidden = torch.nn.functional.leaky_relu(affine(hidden, layer), slope)
             optimiser.zero_grad()
-            torch.nn.functional.cross_entropy(LOGIT_GAIN * affine(hidden, layers[-1]), y[rows]).backward()
+            torch.nn.functional.cross_entropy(affine(hidden, layers[-1]), y[rows]).backward()
             optimiser.step()
