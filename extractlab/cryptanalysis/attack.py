@@ -154,6 +154,8 @@ def _limit(state: State, geometry: Geometry) -> str | None:
     if int((~state.retired).sum()) > rounds.room(state, geometry):
         return "the network is too wide for the dual points that fit in memory"
     if not precision.is_float64:
+        # In few dimensions a dual says less, and costs less.
+        per_neuron *= min(1, state.terrain.basis.shape[1] / SMALL_RANK)
         saturated = per_neuron > (NOISY_DUALS if geometry.fit > ROUGHLY / 2 else 2 * NOISY_DUALS)
         if (
             saturated

@@ -47,7 +47,7 @@ def by_growth(context: Context, state: State, enough: float) -> State:
             or not len(state.marks)
         ):
             break
-        if attempt.network.parameters() > BLOCK:
+        if attempt.network.parameters() > BLOCK or not attempt.origins:
             break
         with context.stage("reconstruction"):
             draws = context.draws(Stream.GROWTH, step)

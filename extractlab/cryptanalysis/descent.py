@@ -16,7 +16,7 @@ from extractlab.cryptanalysis.crosslayer import consistency, recover_span
 from extractlab.cryptanalysis.duals import Findings
 from extractlab.cryptanalysis.gating import gated
 from extractlab.cryptanalysis.geometry import Geometry, Level, Memo
-from extractlab.cryptanalysis.last_layer import GOOD_FIT, MIN_FIT, Ending, find_ending
+from extractlab.cryptanalysis.last_layer import GOOD_FIT, MIN_FIT, Ending, find_ending, linear_head
 from extractlab.cryptanalysis.orient import Orientation, Orienter
 from extractlab.cryptanalysis.rows import Rows, find_rows
 from extractlab.cryptanalysis.signs import Anneal
@@ -50,12 +50,16 @@ def recover(findings: Findings, retired: Tensor, earlier: tuple[Memo, ...], opti
     if len(findings.segments) < MIN_SEGMENTS:
         return Geometry()
     descent = _Descent(findings, earlier, options)
-    stratum: Stratum | None = Stratum.first(findings, retired, descent.draws)
+    first = Stratum.first(findings, retired, descent.draws)
+    stratum: Stratum | None = first
     # Duals that belong to no ReLU network can make a factorisation fail. The layers below that point still
     # stand.
     with one_thread(), suppress(torch.linalg.LinAlgError):
         while stratum is not None and len(descent.geometry.levels) < MAX_DEPTH:
             stratum = descent.add_level(stratum)
+        if not descent.geometry.levels:
+            head, fit = linear_head(first, descent.classes)
+            return Geometry(head=head, fit=fit) if fit >= GOOD_FIT else Geometry()
     return descent.geometry
 
 
@@ -81,6 +85,7 @@ class _Descent:
     def __init__(self, findings: Findings, earlier: tuple[Memo, ...], options: Options) -> None:
         self.findings, self.earlier, self.options = findings, earlier, options
         self.draws = Draws(*options.key, device=findings.duals.point.device)
+        self.classes = int(findings.segments.classes.max()) + 1
         self.geometry, self.least_miss = Geometry(), torch.inf
         self.below: tuple[_Draft, Reading, Orientation] | None = None  # the last level, if it has a span
 
@@ -194,7 +199,7 @@ class _Descent:
         return False
 
     def _ending(self, draft: _Draft, reading: Reading, found: Orientation) -> Ending:
-        classes = int(self.findings.segments.classes.max()) + 1
+        classes = self.classes
         ending = find_ending(reading, found, classes, self.options.cross_layer, self.draws)
         if not len(ending.orientation.span) or ending.fit < MIN_FIT or draft.filled is draft.chosen:
             return ending

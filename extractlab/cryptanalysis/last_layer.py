@@ -10,7 +10,8 @@ from extractlab.cryptanalysis.crosslayer import fold
 from extractlab.cryptanalysis.head import Head, fit_head
 from extractlab.cryptanalysis.network import NEVER
 from extractlab.cryptanalysis.orient import Orientation
-from extractlab.cryptanalysis.stratum import Reading
+from extractlab.cryptanalysis.prefix import with_bias
+from extractlab.cryptanalysis.stratum import Reading, Stratum
 
 SEGMENTS = 1200
 MOST_UNKNOWNS = 8000
@@ -62,9 +63,25 @@ def find_ending(
         better = narrow.share > head.share + margin or (head.share < MIN_FIT and narrow.miss < head.miss / 2)
         if better and (cross_layer or not len(other.span)):
             found, head = other, narrow
+    orientation = Orientation(found.signs, found.span, True, error=found.error)
+    return Ending(orientation, _with_unseen(head), head.share, head.miss)
+
+
+def linear_head(stratum: Stratum, classes: int) -> tuple[Tensor, float]:
+    """An output layer straight on the inputs, and the share of the segments that it reproduces."""
+    segments, local = stratum.segments[:SEGMENTS], stratum.at_segments[:SEGMENTS]
+    ridge = torch.ones_like(with_bias(local.value)[0])
+    if len(segments.classes.unique()) * len(ridge) > MOST_UNKNOWNS:
+        return ridge.new_zeros(classes, len(ridge)), 0.0
+    head = fit_head(local, segments.normal, segments.error, segments.classes, classes, ridge)
+    return _with_unseen(head), head.share
+
+
+def _with_unseen(head: Head) -> Tensor:
+    """The head's rows, with the classes that no segment showed made to lose."""
     rows = head.rows.clone()
     rows[~rows.any(1), -1] = NEVER
-    return Ending(Orientation(found.signs, found.span, True, error=found.error), rows, head.share, head.miss)
+    return rows
 
 
 def _folded(reading: Reading, found: Orientation, head: Head, chosen: Tensor) -> Orientation:
