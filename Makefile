@@ -15,7 +15,7 @@ audit: setup
 	$(BIN)/extractlab audit
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check .

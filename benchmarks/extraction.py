@@ -4,6 +4,7 @@ import argparse
 import json
 import multiprocessing
 import os
+import resource
 import sys
 import time
 import traceback
@@ -38,6 +39,7 @@ class Run:
     reason: str
     queries: int
     seconds: float
+    peak_bytes: int  # resident, of the whole process
     random_inputs: Agreement
     held_out: Agreement | None
     victim_accuracy: float | None
@@ -50,9 +52,9 @@ class Run:
         return sum(getattr(layer, field) for layer in self.alignment)
 
 
-def measure(name: str, seed: int, max_queries: int | None, fashion: Path) -> Run:
+def measure(name: str, seed: int, max_queries: int | None, fashion: Path, published: Path) -> Run:
     torch.set_num_threads(1)
-    case, subject = CASES[name], build(name, seed, fashion)
+    case, subject = CASES[name], build(name, seed, fashion, published)
     victim, queries = subject.victim, 0
 
     def label(x: np.ndarray) -> np.ndarray:
@@ -88,6 +90,8 @@ def measure(name: str, seed: int, max_queries: int | None, fashion: Path) -> Run
         reason=result.reason,
         queries=queries,
         seconds=seconds,
+        peak_bytes=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        * (1 if sys.platform == "darwin" else 1024),
         random_inputs=on_random,
         held_out=on_rows,
         victim_accuracy=subject.accuracy,
@@ -138,6 +142,7 @@ def table(names: Sequence[str], runs: Sequence[Run], crashes: Counter[str]) -> s
                 "Wrong signs": _cell([run.total("wrong_signs") for run in own], max, "g"),
                 "Row error": _cell(errors, max, ".1e"),
                 "Seconds": _cell([run.seconds for run in own], max, ".0f"),
+                "GiB": _cell([run.peak_bytes / 2**30 for run in own], max, ".1f"),
             }
         )
     lines = [list(rows[0]), ["---"] * len(rows[0]), *(list(row.values()) for row in rows)]
@@ -155,21 +160,22 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=1, help="processes, of one thread each")
     parser.add_argument("--max-queries", type=int)
     parser.add_argument("--fashion-mnist", type=Path, default=FASHION_FOLDER, help="the folder of idx files")
+    parser.add_argument("--published", type=Path, default=Path(), help="the folder of cifar-mlp-64x4.pth")
     parser.add_argument("--out", type=Path, default=Path("runs/extraction.jsonl"), help="runs are appended")
     arguments = parser.parse_args()
-    names = []
+    names, folders = [], (arguments.fashion_mnist, arguments.published)
     for name in arguments.cases:
-        if reason := obstacle(name, arguments.fashion_mnist):
+        if reason := obstacle(name, *folders):
             print(f"{name} is skipped: {reason}")
         else:
             names.append(name)
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
     runs, crashes = [], Counter[str]()
-    pool = ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn"))
+    pool = ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
     try:
         pending = {
-            pool.submit(measure, name, seed, arguments.max_queries, arguments.fashion_mnist): (name, seed)
+            pool.submit(measure, name, seed, arguments.max_queries, *folders): (name, seed)
             for name in names
             for seed in arguments.seeds
         }

@@ -118,7 +118,7 @@ def _task(seed: int, index: int) -> WalkTask:
 
 def main() -> None:
     parts = {part.__name__: part for part in (whole, clustering, actors)}
-    untrained = [name for name, case in CASES.items() if case.data is None]
+    untrained = [name for name, case in CASES.items() if not (case.data or case.file)]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--case", choices=untrained, default="balanced", help="the targets are for balanced")

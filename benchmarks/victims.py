@@ -11,6 +11,7 @@ import torch
 from sklearn.datasets import load_breast_cancer, load_digits
 from torch import Tensor, nn
 
+from extractlab.models.loading import load_victim
 from extractlab.models.mlp import feature_scales, mlp
 from extractlab.models.saving import load_mlp, save_mlp
 from extractlab.models.synthetic import balanced
@@ -37,6 +38,7 @@ class Case:
     standardise: bool = False  # train on standardised rows, then fold that into the first layer
     inputs: bool = False  # the attack is given example rows
     bounds: tuple[float, float] | None = None
+    file: str | None = None  # somebody else's weights, in the folder of published models
 
 
 CASES = {
@@ -52,6 +54,7 @@ CASES = {
     "fashion-deep": Case((784, *[16] * 4, 10), "fashion", 10),
     "fashion-deeper": Case((784, *[16] * 6, 10), "fashion", 10),
     "digits-bounded": Case((64, 32, 32, 10), "digits", 100, inputs=True, bounds=(0, 1)),
+    "cifar": Case((64, *[64] * 4, 10), file="cifar-mlp-64x4.pth"),
     "tiny": Case((8, 6, 3)),
 }
 DEFAULT_CASES = ("balanced", "leaky", "digits", "digits-float32", "cancer", "fashion")
@@ -65,15 +68,20 @@ class Subject:
     accuracy: float | None = None  # the victim's, on those
 
 
-def obstacle(name: str, fashion: Path) -> str | None:
+def obstacle(name: str, fashion: Path, published: Path) -> str | None:
     """Why the case cannot run here, if it cannot."""
-    if CASES[name].data == "fashion" and not all(_idx_path(fashion, file) for file in FASHION_FILES):
+    case = CASES[name]
+    if case.data == "fashion" and not all(_idx_path(fashion, file) for file in FASHION_FILES):
         return f"{fashion} lacks Fashion-MNIST. Install dataset-fashion-mnist, or give --fashion-mnist."
+    if case.file and not (published / case.file).is_file():
+        return f"{published} lacks {case.file}. Give its folder with --published."
     return None
 
 
-def build(name: str, seed: int, fashion: Path = FASHION_FOLDER) -> Subject:
+def build(name: str, seed: int, fashion: Path = FASHION_FOLDER, published: Path = Path()) -> Subject:
     case = CASES[name]
+    if case.file:
+        return Subject(load_victim(published / case.file))
     if case.data is None:
         network = balanced(case.widths, seed, slope=case.slope, persistent=case.persistent)
         return Subject(Victim(network.to(case.dtype), name))

@@ -58,7 +58,7 @@ class Oracle:
         answers = [_as_labels(answer) for answer in self._ask(x)]
         if not answers:
             return torch.zeros(0, dtype=torch.int64, device=x.device)
-        return torch.from_numpy(np.concatenate(answers)).to(x.device)
+        return torch.from_numpy(np.concatenate(answers) if len(answers) > 1 else answers[0]).to(x.device)
 
     def probabilities(self, x: Tensor) -> Tensor:
         """The served probabilities: (n, ...) -> (n, K) float64, on the device of `x`."""

@@ -1,3 +1,4 @@
+import os
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,6 +10,10 @@ from safetensors.torch import save_file
 from extractlab.models.mlp import mlp
 from extractlab.models.training import Recipe, train
 from extractlab.runtime import ray_session
+
+# Tests run side by side, and on a busy machine PyTorch's threads spend their time waiting for each other.
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")

@@ -1,5 +1,6 @@
 """Finding points on the decision boundary by bisection, many at a time."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -81,16 +82,23 @@ def _bisect(
     at, beyond = torch.zeros_like(width), inside.clone()
     found = Crossings(torch.full_like(width, torch.nan), inside.clone())
     rows = torch.arange(len(base), device=base.device)
+    plain = 0  # how many more steps every line is sure to spend on halving
     for _ in range(MAX_STEPS if len(base) else 0):
         answer = label(torch.addcmul(base, at[:, None], direction))
         stayed = answer == inside
         low, high = torch.where(stayed, at, low), torch.where(stayed, high, at)
         beyond = torch.where(stayed, beyond, answer)
+        if plain > 0:
+            at, plain = (low + high).mul_(0.5), plain - 1
+            continue
         # With one end still at infinity, the clamp turns the midpoint into the next stride.
         stride = at.abs() + width
         at = ((low + high) / 2).clamp(at - stride, at + stride)
-        closed = high - low <= tolerance
+        slack = (high - low) / tolerance
+        closed = slack <= 1
         done = closed | (at.abs() > reach)
+        least, most = map(float, slack.aminmax())
+        plain = int(math.log2(least)) - 1 if least > 1 and most < math.inf else 0
         if done.any():
             found.offset[rows[closed]], found.beyond[rows[closed]] = at[closed], beyond[closed]
             keep = where(~done)

@@ -46,6 +46,7 @@ class Clustering:
         self._signatures = signatures
         self._judge = judge
         self._positions = signatures.constraints[:, -1].contiguous()
+        self._lengths = self._positions.square().sum(1)
         self._free = torch.ones_like(signatures.dual, dtype=torch.bool)
         self._untried = self._free.clone()
         # Three times its degrees of freedom, plus room for a row with weights far above the prior's.
@@ -107,8 +108,11 @@ class Clustering:
                     union = self._solve(torch.cat([members, extra]))
                     if self._fitting(union).all():
                         grown, joined[other] = union, True
+                if grown is None:
+                    (self.clusters if index < 0 else self.tentative).append(whole)
+                    continue
                 self._free[whole.members] |= index < 0
-                self._file(self._grown(grown) or whole if grown else whole)
+                self._file(self._grown(grown) or whole)
             if not joined.any():
                 return
 
@@ -192,24 +196,27 @@ class Clustering:
 
     def _joining(self, cluster: Cluster) -> Tensor:
         """The free duals that match the cluster."""
-        spread = cluster.spread
-        doubt = (self._positions @ spread).square().sum(1) + 1
-        near = self._free & ((self._positions @ cluster.row).square() < SURE**2 * doubt)
-        near &= self._is_visible(cluster.row, slice(None))
-        near[cluster.members] = False
-        candidates, vague = where(near & (doubt < SHARP**2)), where(near & (doubt >= SHARP**2))
+        spread, misses = cluster.spread, (self._positions @ cluster.row).square()
+        # A bound on each dual's doubt, which is cheap and leaves few to work out once the row is sharp.
+        possible = self._free & (misses < SURE**2 * (self._lengths * spread.square().sum() + 1))
+        duals = where(possible.index_fill_(0, cluster.members, False))
+        if not len(duals):
+            return duals
+        doubt = (self._positions[duals] @ spread).square_().sum(1) + 1
+        near = (misses[duals] < SURE**2 * doubt) & self._is_visible(cluster.row, duals)
+        duals, doubt = duals[near], doubt[near]
+        sharp = doubt < SHARP**2
+        candidates, vague, doubt = duals[sharp], duals[~sharp], doubt[~sharp]
         if len(vague) > 3 * self._partners:
-            likeness = self._shortlist.likeness(cluster.row, (cluster.spread.norm(dim=1) < 0.5).double())
+            likeness = self._shortlist.likeness(cluster.row, (spread.norm(dim=1) < 0.5).double())
             likely = likeness[vague].topk(2 * self._partners, largest=False).indices
-            vague = vague[
-                torch.cat([likely, doubt[vague].topk(self._partners, largest=False).indices]).unique()
-            ]
+            vague = vague[torch.cat([likely, doubt.topk(self._partners, largest=False).indices]).unique()]
         candidates = torch.cat([candidates, vague])
         if not len(candidates):
             return candidates
         return candidates[self._evidence(cluster.row, spread, candidates) > MIN_EVIDENCE]
 
-    def _is_visible(self, row: Tensor, duals: Tensor | slice) -> Tensor:
+    def _is_visible(self, row: Tensor, duals: Tensor) -> Tensor:
         return (self._signatures.plane[duals] @ row).norm(dim=1) > self._signatures.faint[duals]
 
     def _evidence(self, row: Tensor, spread: Tensor, candidates: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from extractlab.cryptanalysis.network import Network, affine
 from extractlab.cryptanalysis.prefix import with_bias
 
 BLOCK = 4500  # parameters per block of the preconditioner: 160 MB, and about a second to factorise
-PANEL = 512  # rows and columns of the Jacobian per product, so that only one triangle is computed
+PANEL = 256  # rows and columns of the Jacobian per product, so that only one triangle is computed
 GRADIENT_STEPS = 60  # after so many, one block's factor is stale. Several blocks get three times as many
 STEP_ACCURACY = 1e-3
 ROUNDING = 1e-11  # the ridge, relative to the diagonal, that keeps the rescaling of neurons from mattering
@@ -163,26 +163,27 @@ class _Linearised:
 
     def factorise(self, ridge: Tensor) -> list[Tensor]:
         """Cholesky factors of the diagonal blocks of the normal equations. Blocks end between neurons."""
-        neurons = [
-            (pull[:, [index]], inputs) for pull, inputs in self.parts for index in range(pull.shape[1])
-        ]
+        transposed = [(pulls.T.contiguous(), inputs.T.contiguous()) for pulls, inputs in self.parts]
+        neurons = [(pull, inputs) for pulls, inputs in transposed for pull in pulls]
         blocks: list[list[tuple[Tensor, Tensor]]] = [[]]
         for neuron in neurons:
-            if sum(inputs.shape[1] for _, inputs in [*blocks[-1], neuron]) > BLOCK and blocks[-1]:
+            if sum(len(inputs) for _, inputs in [*blocks[-1], neuron]) > BLOCK and blocks[-1]:
                 blocks.append([])
             blocks[-1].append(neuron)
         factors = []
-        for block, own in zip(
-            blocks, ridge.split([sum(x.shape[1] for _, x in b) for b in blocks]), strict=True
-        ):
+        for block, own in zip(blocks, ridge.split([sum(len(x) for _, x in b) for b in blocks]), strict=True):
             gram = torch.diag(own + TINY)
+            columns = gram.new_empty(len(gram), min(4 * PANEL, len(self.residual)))
             for start in range(0, len(self.residual), 4 * PANEL):
                 rows = slice(start, start + 4 * PANEL)
-                jacobian = torch.cat([pull[rows] * inputs[rows] for pull, inputs in block], 1)
+                jacobian = columns[:, : len(self.residual[rows])]  # transposed
+                pieces = jacobian.split([len(inputs) for _, inputs in block])
+                for (pull, inputs), piece in zip(block, pieces, strict=True):
+                    torch.mul(pull[rows], inputs[:, rows], out=piece)
                 for low in range(0, len(gram), PANEL):
                     high = low + PANEL
-                    gram[low:high, :high].addmm_(jacobian[:, low:high].T, jacobian[:, :high])
-            factor, failed = torch.linalg.cholesky_ex(gram)
+                    gram[low:high, low:].addmm_(jacobian[low:high], jacobian[low:].T)
+            factor, failed = torch.linalg.cholesky_ex(gram.T)
             factors.append(torch.diag(gram.diagonal().sqrt()) if failed else factor)
         return factors
 

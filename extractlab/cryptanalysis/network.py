@@ -68,7 +68,10 @@ class Network:
         return inputs, gains
 
     def logits(self, points: Tensor) -> Tensor:
-        return affine(self.activations(points)[0][-1], self.layers[-1])
+        for layer, persistent in zip(self.layers[:-1], self.persistent, strict=True):
+            points = affine(points, layer)
+            nn.functional.leaky_relu_(points[:, : len(layer) - persistent], self.slope)
+        return affine(points, self.layers[-1])
 
     def trace(self, points: Tensor, classes: Tensor) -> Trace:
         inputs, gains = self.activations(points)

@@ -56,6 +56,11 @@ class Local(Table):
         zeros = torch.zeros_like(points)
         return cls(points, identity(rank, points).expand(count, -1, -1), zeros, zeros)
 
+    @property
+    def is_input(self) -> bool:
+        """Whether these are still the coordinates that `at` gave, with one identity for all points."""
+        return len(self.gradient) > 1 and self.gradient.stride(0) == 0
+
     def through(self, layer: Layer) -> "Local":
         """The layer's pre-activations."""
         weights = layer.rows[:, :-1]

@@ -62,12 +62,16 @@ class Signatures(Table):
         point_error = exact_error.maximum(ERROR_FLOOR * length)
 
         within = plane @ gradient
-        off_plane = (gradient - plane.mT @ within) / plane_error[:, None, None]
-        constraints = torch.cat([_pad(off_plane), (features / point_error[:, None])[:, None]], 1)
+        constraints = gradient.new_zeros(len(gradient), gradient.shape[1] + 1, gradient.shape[2] + 1)
+        off_plane = gradient.baddbmm(plane.mT, within, alpha=-1)
+        constraints[:, :-1, :-1] = off_plane.div_(plane_error[:, None, None])
+        constraints[:, -1] = features / point_error[:, None]
 
-        ridge = (1e-11 * size**2)[:, None, None] * identity(gradient.shape[2], size)
-        factor = torch.linalg.cholesky_ex(gradient.mT @ gradient + ridge).L
-        lifted = torch.cholesky_solve(within.mT, factor).mT
+        lifted = within
+        if not local.is_input:
+            gram = gradient.mT @ gradient
+            gram.diagonal(dim1=1, dim2=2).add_(1e-11 * size[:, None] ** 2)
+            lifted = _solved(torch.linalg.cholesky_ex(gram.mT).L, within.mT).mT
         lifted = torch.cat([lifted, -(lifted @ local.value[:, :, None]) / features[:, -1:, None]], 2)
         half_angle = ((duals.after - duals.before).norm(dim=1) / 2).clamp_max(1).asin()
         bend_noise = (size * own_error / plane_error) ** 2
@@ -129,7 +133,7 @@ def misfit(row: Tensor, spread: Tensor, constraints: Tensor) -> tuple[Tensor, Te
     """
     residual, freedom = constraints @ row[..., None], constraints @ spread
     factor = _gram_factor(freedom)
-    shift = torch.cholesky_solve(freedom.mT @ residual, factor)
+    shift = _solved(factor, freedom.mT @ residual)
     # Summed from the residuals, since the closed form would subtract two numbers near 1e13.
     chi_square = (residual - freedom @ shift).square().sum((-1, -2)) + shift.square().sum((-1, -2))
     return chi_square.nan_to_num(torch.inf), _half_log_det(factor)
@@ -157,7 +161,13 @@ def _pad(gradients: Tensor) -> Tensor:
 def _gram_factor(matrices: Tensor) -> Tensor:
     gram = matrices.mT @ matrices
     gram.diagonal(dim1=-2, dim2=-1).add_(1)
-    return torch.linalg.cholesky_ex(gram).L
+    return torch.linalg.cholesky_ex(gram.mT).L  # the transpose is already in LAPACK's order
+
+
+def _solved(factor: Tensor, right: Tensor) -> Tensor:
+    """What `torch.cholesky_solve` gives, without its copy of every factor."""
+    solve = torch.linalg.solve_triangular
+    return solve(factor.mT, solve(factor, right, upper=False), upper=True)
 
 
 def _half_log_det(factor: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from extractlab.cryptanalysis.arrays import Draws
+from extractlab.cryptanalysis.arrays import Draws, one_thread
 from extractlab.cryptanalysis.boundary import View
 from extractlab.cryptanalysis.candidate import Copy
 from extractlab.cryptanalysis.network import Network, affine
@@ -76,7 +76,7 @@ def _adam(
     layers: list[Tensor], x: Tensor, y: Tensor, slope: float, steps: int, rate: float, draws: Draws
 ) -> None:
     optimiser = torch.optim.Adam(layers, rate, fused=True)
-    with torch.enable_grad():
+    with one_thread(), torch.enable_grad():
         for step in range(steps):
             optimiser.param_groups[0]["lr"] = rate * min(1, 2 * (1 - step / steps))
             rows = draws.integers(len(x), BATCH)
