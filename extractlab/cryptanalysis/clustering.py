@@ -83,26 +83,30 @@ class Clustering:
     def merge(self) -> None:
         """Join tentative clusters of one neuron. Two clusters can match where no dual of one matches the
         other."""
+        met: list[Cluster] = []  # each other in the pass before, and need not again
         for _ in range(MAX_MERGES):
             pieces = self._pieces()
             if not pieces or len(pieces) + len(self.clusters) < 2:
                 return
-            wholes = [*self.clusters, *pieces]
+            wholes, old = [*self.clusters, *pieces], set(map(id, met))
+            fresh = torch.tensor([id(piece) not in old for piece in pieces])
             squeezed = torch.stack([self._squeezed(piece.members) for piece in pieces])
             information = information_of(squeezed)
             self.clusters, self.tentative, joined = [], [], torch.zeros(len(pieces), dtype=torch.bool)
             for index, whole in enumerate(wholes, -len(wholes) + len(pieces)):
                 if index >= 0 and joined[index]:
                     continue
-                chi_square, absorbed = misfit(whole.row, whole.spread, squeezed)
-                evidence = (information - absorbed - chi_square / 2).cpu()
-                evidence[(chi_square > MERGE_LIMIT * self._limit).cpu() | joined] = 0
-                evidence[: max(index + 1, 0)] = 0
+                others = where(~joined & (fresh | (id(whole) not in old)))
+                others = others[others > index].to(squeezed.device)
+                chi_square, absorbed = misfit(whole.row, whole.spread, squeezed[others])
+                evidence = information[others] - absorbed - chi_square / 2
+                evidence[chi_square > MERGE_LIMIT * self._limit] = 0
                 grown = None
                 # One at a time, since two pieces can each fit the whole and not each other.
-                for other in evidence.argsort(descending=True)[
+                matches = others[evidence.argsort(descending=True)][
                     : int((evidence > 2 * MIN_EVIDENCE).sum())
-                ].tolist():
+                ]
+                for other in matches.tolist():
                     members = (grown or whole).members
                     extra = pieces[other].members[~torch.isin(pieces[other].members, members)]
                     union = self._solve(torch.cat([members, extra]))
@@ -115,6 +119,7 @@ class Clustering:
                 self._file(self._grown(grown) or whole)
             if not joined.any():
                 return
+            met = wholes
 
     def _pieces(self) -> list[Cluster]:
         """The tentative clusters, largest first, that share no dual with a solid or a larger one."""
