@@ -12,6 +12,7 @@ from extractlab.cryptanalysis.checkpoint import load_state, save_state
 from extractlab.cryptanalysis.conclusion import conclude
 from extractlab.cryptanalysis.context import Context, Stream
 from extractlab.cryptanalysis.crew import Crew
+from extractlab.cryptanalysis.descent import BROAD
 from extractlab.cryptanalysis.frame import Frame
 from extractlab.cryptanalysis.geometry import Geometry
 from extractlab.cryptanalysis.ledger import Ledger
@@ -70,12 +71,10 @@ def attack(
     if obstacle is None:
         state, geometry, obstacle = _search(context, save(state), save)
     if _agreement(state) < GOOD_ENOUGH and geometry.levels:
-        closing = (
-            geometry
-            if geometry.head is not None
-            else rounds.read(context, replace(state, memos=geometry.memos), True)
-        )
-        closing = closing if closing.head is not None else closing.rough or closing
+        closing = geometry
+        if geometry.head is None or geometry.levels[-1].coverage < BROAD:
+            closing = rounds.read(context, replace(state, memos=geometry.memos), True)
+            closing = closing if closing.head is not None else closing.rough or geometry
         if closing.head is not None and closing.score != state.counters.attempted:
             state = attempts.from_geometry(context, state, closing)
     if state.best is not None:

@@ -22,6 +22,7 @@ MAX_GROWTH_STEPS = 16
 MAX_MERGES, MAX_PIECES = 4, 160
 MERGE_LIMIT = 2.0
 SHARP = 100.0  # a row whose surface is known to this many of a dual's errors tests that dual by position
+WORTH_MENDING = 20  # duals. A smaller false cluster is nearly always a piece of a deeper neuron
 PLANES_PER_SOLVE = 48  # beyond so many members, the rest add only their positions
 
 
@@ -174,11 +175,21 @@ class Clustering:
 
     def _file(self, cluster: Cluster) -> None:
         verdict = self._judge(cluster)
+        if verdict is Verdict.FALSE and len(cluster.members) >= WORTH_MENDING:
+            cluster = self._mended(cluster)
+            verdict = self._judge(cluster)
         if verdict is Verdict.SOLID:
             self._free[cluster.members] = False
             self.clusters.append(cluster)
         elif verdict is Verdict.TENTATIVE:
             self.tentative.append(cluster)
+
+    def _mended(self, cluster: Cluster) -> Cluster:
+        """Without the few members that no other vouches for. One dual of another neuron can slip in on
+        weights that were still unknown, and then sets them wrong."""
+        leverage = (self._signatures.constraints[cluster.members] @ cluster.spread).square().sum((1, 2))
+        kept = leverage.argsort()[: len(leverage) - len(leverage) // 8].sort().values
+        return self._solve(cluster.members[kept])
 
     def _solve(self, members: Tensor) -> Cluster:
         signatures = self._signatures

@@ -18,7 +18,7 @@ from extractlab.cryptanalysis.gating import gated
 from extractlab.cryptanalysis.geometry import Geometry, Level, Memo
 from extractlab.cryptanalysis.last_layer import GOOD_FIT, MIN_FIT, Ending, find_ending, linear_head
 from extractlab.cryptanalysis.orient import Orientation, Orienter
-from extractlab.cryptanalysis.rows import Rows, find_rows
+from extractlab.cryptanalysis.rows import FREQUENT, Rows, find_rows
 from extractlab.cryptanalysis.signs import Anneal
 from extractlab.cryptanalysis.slope import find_slope
 from extractlab.cryptanalysis.stratum import Reading, Stratum
@@ -27,12 +27,12 @@ MAX_DEPTH = 24
 MIN_SEGMENTS = 32
 SETTLED = 0.995  # the share of the normals that a layer explains when no more rows are sought
 WHOLE = 0.98  # ... and when it is built on as it is, although passing its inputs through is an option
-FREQUENT = 8  # duals, from which on a cluster is unlikely to be a piece of a deeper neuron
 SAMPLED = 0.35  # duals per weight that the median row needs before the layer can count as stable
 STABLE_GROWTH = 0.15  # of the number of frequent rows, from one round to the next
 EXPANSIVE = 1.5  # with more rows than this many times its inputs, the normals cannot show a layer's signs
 LAST_LAYER = 0.4  # with a smaller share of its duals unexplained, a layer may be the last
 TESTED_DUALS = 96
+BROAD = 0.5  # the share of the boundary on which a layer must be known for a copy to start from it
 NOISY_FIT = 0.5  # of the segments, for an output layer when faint neurons are missing below it
 
 
@@ -158,7 +158,8 @@ class _Descent:
             torch.arange(count, device=stratum.numbers.device)
             + effort * count * self.draws.uniform(count) / 2
         )
-        seeds = age.argsort(descending=True)[: 0 if before and before.settled and not effort else count]
+        searched = before is not None and (self.options.last or (before.settled and not effort))
+        seeds = age.argsort(descending=True)[: 0 if searched else count]
         ends, earlier = stratum.ends(), before.members if before else ()
         partners = PARTNERS * 2 ** min(effort, 2)
         rows, solid = find_rows(
@@ -191,10 +192,14 @@ class _Descent:
         ending = self._ending(draft, reading, found)
         ended = self.geometry.with_level(draft.level(ending.orientation, reading.coverage))
         ended = replace(ended, head=ending.head, fit=ending.fit * reading.coverage, rough=None)
-        if ending.fit >= (NOISY_FIT if reading.stratum.is_noisy else MIN_FIT):
+        # On a corner of the boundary, any layer passes for the last. Only more duals could widen that corner.
+        broad = reading.coverage >= BROAD
+        if ending.fit >= (NOISY_FIT if reading.stratum.is_noisy else MIN_FIT) and (
+            broad or not self.options.last
+        ):
             self.geometry = ended
             return True
-        if ending.miss < self.least_miss / 2:
+        if broad and ending.miss < self.least_miss / 2:
             self.geometry, self.least_miss = replace(self.geometry, rough=ended), ending.miss
         return False
 

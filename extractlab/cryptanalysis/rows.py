@@ -1,7 +1,7 @@
 """The rows of one layer, up to sign: cluster the duals, and throw out what only passes for a neuron."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -18,6 +18,10 @@ OVERSHOOT = 0.25
 NOISY_MEMBERS = 4  # with a noisy oracle, fewer duals can match by chance
 ROWS_PER_SWITCH = 7
 MANY = 24  # duals. A cluster this large in few regions is a rare neuron rather than a piece of a deeper one
+FREQUENT = 8  # duals, from which on a cluster is unlikely to be a piece of a deeper neuron
+# A true row's duals lie on both sides of at least this share of the rows that random duals would.
+STRADDLED = 0.25
+SHARED = 0.2  # a cluster that has this share of its duals in common with a larger one is part of it
 FAINTEST = 0.03
 # The duals of a true row differ in the other neurons about as much as any duals do. With noise, a deeper
 # neuron can pass for flat across faint neurons, but its duals then differ by less than this share of that.
@@ -94,13 +98,30 @@ def find_rows(
     needs = (1, 1 + len(solid) // ROWS_PER_SWITCH)
     for group, clusters, need in zip(kept, (solid, tentative), needs, strict=True):
         for cluster in clusters:
-            if not taken[cluster.members].any() and (
+            shared = taken[cluster.members]
+            if shared.double().mean() < SHARED and (
                 others is None
                 or _switches(cluster, others, signatures) >= (need if len(cluster.members) < MANY else 1)
             ):
                 taken[cluster.members] = True
-                group.append(cluster)
-    return _rows([*kept[0], *kept[1]], signatures), len(kept[0])
+                group.append(replace(cluster, members=cluster.members[~shared]))
+    return _rows([*kept[0], *_without_pieces(*kept, signatures)], signatures), len(kept[0])
+
+
+def _without_pieces(solid: list[Cluster], tentative: list[Cluster], signatures: Signatures) -> list[Cluster]:
+    """Where few rows are solid, the frequent tentative ones help to tell pieces of deeper neurons too."""
+    frequent = [cluster for cluster in (*solid, *tentative) if len(cluster.members) >= FREQUENT]
+    if not frequent:
+        return tentative
+    rows = torch.stack([cluster.row for cluster in frequent])
+    on = (signatures.constraints[:, -1] @ rows.T > 0).double().mean(0)
+
+    def is_piece(cluster: Cluster) -> bool:
+        count = len(cluster.members)
+        by_chance = float((1 - on**count - (1 - on) ** count).sum()) - 1  # less the row itself
+        return FREQUENT <= count < MANY and _switches(cluster, rows, signatures) < STRADDLED * by_chance
+
+    return [cluster for cluster in tentative if not is_piece(cluster)]
 
 
 def _rows(clusters: list[Cluster], signatures: Signatures) -> Rows:
