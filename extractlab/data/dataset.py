@@ -1,24 +1,27 @@
 """Labelled rows, and the check that the labels fit a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from extractlab.errors import InputError
+from extractlab.models.image import Image
 
 
 @dataclass(frozen=True)
 class Dataset:
-    x: Tensor  # (n, d) float64, as the model takes it
+    x: Tensor  # (n, d), as the model takes it: float64, or uint8 for pictures
     y: Tensor  # (n,) int64
     name: str
+    image: Image | None = None  # how a row is read, if it is a picture
+    class_names: tuple[str, ...] | None = None  # by label
 
     def __len__(self) -> int:
         return len(self.x)
 
     def take(self, rows: Tensor) -> "Dataset":
-        return Dataset(self.x[rows], self.y[rows], self.name)
+        return replace(self, x=self.x[rows], y=self.y[rows])
 
 
 def check_labels(data: Dataset, classes: int) -> None:

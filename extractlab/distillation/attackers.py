@@ -3,23 +3,49 @@
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 
-from torch import Tensor, nn
+from torch import nn
 
-from extractlab.models.mlp import student_network
-from extractlab.models.training import Recipe, train
+from extractlab.distillation.denoiser import denoiser
+from extractlab.distillation.means import Lesson, Means
+from extractlab.distillation.sharpening import choose_power, sharpened
+from extractlab.distillation.smoothing import smoothing
+from extractlab.errors import InputError
+from extractlab.models.training import Progress
 from extractlab.oracle import Oracle
 from extractlab.seeds import derive_seed
 
-# From an oracle and rows, (n, d), to what the student learns: (n, K) probabilities or (n,) labels.
-Attacker = Callable[[Oracle, Tensor], Tensor]
-
-ATTACKERS: Mapping[str, Attacker] = MappingProxyType({"soft": Oracle.probabilities, "hard": Oracle.labels})
+Attacker = Callable[[Oracle, Means], Lesson]
 
 
-def distil(attacker: Attacker, oracle: Oracle, x: Tensor, classes: int, seed: int) -> nn.Module:
-    """A student trained on the answers to `x`, (n, d). With no true labels, it cannot pick a best epoch."""
-    seed = derive_seed(seed, "student")
-    targets = attacker(oracle, x)
-    student = student_network(x, classes, seed)
-    train(student, x, targets, Recipe.for_rows(len(x)), seed)
-    return student
+def soft(oracle: Oracle, means: Means) -> Lesson:
+    """The ADS-C paper's attacker: the served vectors, at temperature 1."""
+    rows = means.choose(oracle.remaining)
+    return Lesson.of_served(rows, oracle.probabilities(rows))
+
+
+def hard(oracle: Oracle, means: Means) -> Lesson:
+    rows = means.choose(oracle.remaining)
+    return Lesson(rows, oracle.labels(rows))
+
+
+def sharpen(oracle: Oracle, means: Means) -> Lesson:
+    served = soft(oracle, means)
+    return Lesson(served.rows, sharpened(served.targets, choose_power(served.targets)))
+
+
+ATTACKERS: Mapping[str, Attacker] = MappingProxyType(
+    {"soft": soft, "hard": hard, "sharpen": sharpen, "smoothing": smoothing, "denoiser": denoiser}
+)
+
+
+def distil(attack: str, oracle: Oracle, means: Means, progress: Progress | None = None) -> nn.Module:
+    """A student on `means.device`, within the oracle's budget. With no true labels, it picks no best epoch."""
+    if attack not in ATTACKERS:
+        raise InputError(f"There is no attacker {attack!r}. Use one of {', '.join(ATTACKERS)}.")
+    if not len(means.rows) or (oracle.remaining is not None and oracle.remaining < 1):
+        raise InputError("A student needs at least one row and one query. Give more of them.")
+    lesson = ATTACKERS[attack](oracle, means)
+    seed = derive_seed(means.seed, "student")
+    return means.student.fit(
+        lesson.rows, lesson.targets, means.classes, seed, device=means.device, progress=progress
+    )

@@ -1,16 +1,21 @@
 """One training loop for victims, proxies and students."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
+from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, LRScheduler, SequentialLR
 
-from extractlab.errors import RunError
+from extractlab.errors import InputError, RunError
+from extractlab.models.image import Image, augment
 from extractlab.seeds import generator
+
+# Called after each epoch with the epochs done, the epochs in all, and that epoch's mean loss.
+Progress = Callable[[int, int, float], None]
 
 
 @dataclass(frozen=True)
@@ -22,12 +27,41 @@ class Recipe:
     batch_size: int = 128
     momentum: float = 0.9
     weight_decay: float = 1e-4
+    warmup_epochs: int = 0  # of `epochs`, in which the rate rises linearly; annealing takes the rest
+    crop_padding: int = 0  # pixels of zeros around an image, from which its own size is cut at random
+    flip: bool = False  # mirror half of the images
+
+    def __post_init__(self) -> None:
+        rules = {
+            "epochs": (self.epochs >= 1, "1 or more"),
+            "learning_rate": (0 < self.learning_rate < math.inf, "above 0"),
+            "batch_size": (self.batch_size >= 1, "1 or more"),
+            "momentum": (0 <= self.momentum < 1, "from 0 to below 1"),
+            "weight_decay": (0 <= self.weight_decay < math.inf, "0 or more"),
+            "warmup_epochs": (self.warmup_epochs >= 0, "0 or more"),
+            "crop_padding": (self.crop_padding >= 0, "0 or more"),
+        }
+        for name, (holds, wanted) in rules.items():
+            if not holds:
+                raise InputError(f"A recipe's {name} must be {wanted}, not {getattr(self, name)}.")
+
+    @property
+    def augments(self) -> bool:
+        return self.flip or self.crop_padding > 0
 
     @classmethod
-    def for_rows(cls, rows: int) -> "Recipe":
+    def for_rows(cls, rows: int, min_steps: int = 1000, min_epochs: int = 20) -> "Recipe":
         """Enough epochs for a small network to converge on `rows` rows, whether they are few or many."""
-        min_steps, min_epochs = 1000, 20
         return cls(epochs=max(min_epochs, math.ceil(min_steps / math.ceil(rows / cls.batch_size))))
+
+    def schedule(self, optimiser: torch.optim.Optimizer) -> LRScheduler:
+        """Sets the rate of each epoch. A run that is shorter than its warm-up still reaches the full rate."""
+        warmup = min(self.warmup_epochs, self.epochs - 1)
+        annealing = CosineAnnealingLR(optimiser, self.epochs - warmup)
+        if not warmup:
+            return annealing
+        rise = LambdaLR(optimiser, lambda epoch: (epoch + 1) / warmup)
+        return SequentialLR(optimiser, [rise, annealing], milestones=[warmup])
 
 
 @contextmanager
@@ -41,33 +75,56 @@ def one_thread() -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def train(network: nn.Module, x: Tensor, targets: Tensor, recipe: Recipe, seed: int) -> None:
+def train(
+    network: nn.Module,
+    x: Tensor,
+    targets: Tensor,
+    recipe: Recipe,
+    seed: int,
+    image: Image | None = None,
+    progress: Progress | None = None,
+) -> None:
     """Fit `network` in place and leave it in eval mode, as it is after the last step.
 
     `targets` are (n,) labels or (n, K) probabilities. Cross-entropy to probabilities differs from the KL
-    divergence by a constant, so one loss serves both.
+    divergence by a constant, so one loss serves both. The rows `x`, (n, d), keep their device and type, and
+    each batch moves to the network. A recipe that augments needs `image`.
     """
+    if recipe.augments and image is None:
+        raise InputError("Only images can be cropped and flipped. Train these rows without that.")
     optimiser = torch.optim.SGD(
         network.parameters(),
         lr=recipe.learning_rate,
         momentum=recipe.momentum,
-        nesterov=True,
+        nesterov=recipe.momentum > 0,
         weight_decay=recipe.weight_decay,
     )
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, recipe.epochs)
-    shuffle = generator(seed, "batches")
-    if targets.is_floating_point():
-        targets = targets.to(next(network.parameters()).dtype)
+    schedule = recipe.schedule(optimiser)
+    shuffle, crops = generator(seed, "batches"), generator(seed, "augmentation")
+    weight = next(network.parameters())
+    targets = targets.to(x.device, weight.dtype if targets.is_floating_point() else torch.int64)
     # Batches of nearly equal size: a last one of a few rows would undo each epoch with a noisy step.
     batches = math.ceil(len(x) / recipe.batch_size)
     network.train()
     with torch.enable_grad():
-        for _ in range(recipe.epochs):
+        for epoch in range(1, recipe.epochs + 1):
+            losses = []
             for rows in torch.randperm(len(x), generator=shuffle).to(x.device).tensor_split(batches):
+                batch = x.index_select(0, rows).to(weight.device)
+                if recipe.augments and image is not None:
+                    batch = augment(batch, image, recipe.crop_padding, recipe.flip, crops)
                 optimiser.zero_grad()
-                cross_entropy(network(x[rows]), targets[rows]).backward()
+                loss = cross_entropy(network(batch), targets[rows].to(weight.device))
+                loss.backward()
                 optimiser.step()
+                losses.append(loss.detach())
             schedule.step()
+            mean_loss = float(torch.stack(losses).mean())
+            if not math.isfinite(mean_loss):
+                check_finite(network)  # now, and not hours later
+            if progress is not None:
+                progress(epoch, recipe.epochs, mean_loss)
+    optimiser.zero_grad()  # or the gradients would travel with every copy of the network
     network.eval()
     check_finite(network)
 
@@ -75,4 +132,6 @@ def train(network: nn.Module, x: Tensor, targets: Tensor, recipe: Recipe, seed: 
 def check_finite(network: nn.Module) -> None:
     """A diverged student would score at chance, and read as a defense that works."""
     if not all(parameter.isfinite().all() for parameter in network.parameters()):
-        raise RunError("Training diverged. Look for extreme outliers in the data.")
+        raise RunError(
+            "Training diverged. Look for extreme outliers in the data, or lower the learning rate."
+        )

@@ -1,6 +1,7 @@
 """The classifier under audit, as its owner sees it. Attacks never import this."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -8,6 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from extractlab.errors import InputError
+from extractlab.models.image import Pixels
+from extractlab.models.inference import batch_rows
 from extractlab.models.mlp import layer_widths, mlp
 from extractlab.models.training import Recipe, one_thread, train
 from extractlab.seeds import derive_seed
@@ -18,24 +21,39 @@ DEMO_RECIPE = Recipe(epochs=100, learning_rate=0.1, batch_size=64)
 
 @dataclass(frozen=True)
 class Victim:
-    """A network in eval mode, evaluated in the precision of its own weights."""
+    """A network on flat rows, in eval mode, evaluated in the precision of its own weights."""
 
-    network: nn.Sequential
+    network: nn.Module
     name: str
     assumption: str | None = None  # what its file did not record, and was taken for granted
     is_demo: bool = False  # trained by the audit itself, so known not to have seen the evaluation rows
+    input_dim: int = 0  # 0: read from the first layer
+    classes: int = 0  # 0: read from the last linear layer
+
+    def __post_init__(self) -> None:
+        layers = list(self.network.modules())
+        pixels = next((layer for layer in layers if isinstance(layer, Pixels)), None)
+        if not self.input_dim:
+            if pixels is None and any(isinstance(layer, nn.Conv2d) for layer in layers):
+                raise InputError(f"The layers of {self.name} do not show how long a row is. Give input_dim.")
+            object.__setattr__(self, "input_dim", self.widths[0] if pixels is None else pixels.image.size)
+        if not self.classes:
+            object.__setattr__(self, "classes", self.widths[-1])
+
+    @property
+    def is_mlp(self) -> bool:
+        """Whether it is a plain chain of Linear layers with ReLU or Leaky ReLU between them."""
+        layers = list(self.network) if isinstance(self.network, nn.Sequential) else []
+        return (
+            len(layers) % 2 == 1
+            and all(isinstance(layer, nn.Linear) for layer in layers[::2])
+            and all(isinstance(layer, nn.ReLU | nn.LeakyReLU) for layer in layers[1::2])
+        )
 
     @property
     def widths(self) -> tuple[int, ...]:
+        """Of its linear layers, input first."""
         return layer_widths(self.network)
-
-    @property
-    def input_dim(self) -> int:
-        return self.widths[0]
-
-    @property
-    def classes(self) -> int:
-        return self.widths[-1]
 
     @property
     def precision(self) -> str:
@@ -45,13 +63,22 @@ class Victim:
     @property
     def slope(self) -> float:
         """Of the activation below zero."""
-        return next((layer.negative_slope for layer in self.network if isinstance(layer, nn.LeakyReLU)), 0.0)
+        layers = self.network.modules()
+        return next((layer.negative_slope for layer in layers if isinstance(layer, nn.LeakyReLU)), 0.0)
 
     @property
     def summary(self) -> str:
         """Its shape, its precision and what was assumed."""
-        shape = "-".join(map(str, self.widths))
+        if self.is_mlp:
+            shape = "-".join(map(str, self.widths))
+        else:
+            parameters = sum(parameter.numel() for parameter in self.network.parameters())
+            shape = f"{self.input_dim:,} inputs, {self.classes:,} classes, {parameters:,} parameters"
         return f"{shape}, evaluated in {self.precision}. {self.assumption or ''}".rstrip()
+
+    @cached_property
+    def _batch_rows(self) -> int:
+        return batch_rows(self.network, self.input_dim)
 
     def check_inputs(self, x: Tensor, source: str) -> None:
         """Refuse rows, (n, d), that it cannot take or cannot answer."""
@@ -68,7 +95,9 @@ class Victim:
     @torch.no_grad()
     def logits(self, x: Tensor) -> Tensor:
         """(n, d) -> (n, K) float64, on the device of `x`."""
-        return self.network(x.to(next(self.network.parameters()))).to(x.device, torch.float64)
+        weight = next(self.network.parameters())
+        answers = [self.network(batch.to(weight)) for batch in x.split(self._batch_rows)]
+        return (torch.cat(answers) if len(answers) > 1 else answers[0]).to(x.device, torch.float64)
 
     def label(self, x: NDArray[np.float64]) -> NDArray[np.int64]:
         """What a labels-only API answers: (n, d) -> (n,)."""

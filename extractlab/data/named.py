@@ -1,0 +1,95 @@
+"""Public data sets by name, from a local folder or through torchvision's download."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from zipfile import BadZipFile
+
+import torch
+
+from extractlab.data.cifar import read_cifar10, read_cifar100
+from extractlab.data.dataset import Dataset
+from extractlab.data.fashion_mnist import read_fashion_mnist
+from extractlab.data.loading import load_digits
+from extractlab.data.tiny_imagenet import read_tiny_imagenet
+from extractlab.errors import InputError
+from extractlab.models.image import Image
+from extractlab.seeds import generator
+
+DEFAULT_ROOT = Path("data")
+DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+DIGITS_TEST_SHARE = 0.25
+TINY_IMAGENET_URL = "https://cs231n.stanford.edu/tiny-imagenet-200.zip"
+
+
+@dataclass(frozen=True)
+class _Source:
+    read: Callable[[Path], tuple[Dataset, Dataset]]
+    marks: tuple[str, ...]  # patterns, one of which matches in a folder that holds the data
+    folders: tuple[str, ...]  # where the data lie below a root; the first is where a download puts them
+    torchvision: str | None  # its class there
+
+
+_SOURCES = {
+    "fashion-mnist": _Source(
+        read_fashion_mnist, ("*-ubyte", "*-ubyte.gz"), ("FashionMNIST/raw", "fashion-mnist"), "FashionMNIST"
+    ),
+    "cifar10": _Source(
+        read_cifar10, ("data_batch_*",), ("cifar-10-batches-py", "cifar-10-batches-bin"), "CIFAR10"
+    ),
+    "cifar100": _Source(
+        read_cifar100, ("meta", "train.bin"), ("cifar-100-python", "cifar-100-binary"), "CIFAR100"
+    ),
+    "tiny-imagenet": _Source(read_tiny_imagenet, ("wnids.txt",), ("tiny-imagenet-200",), None),
+}
+DATASETS = ("digits", *_SOURCES)
+
+
+def load_named(name: str, root: Path | None = None, download: bool = False) -> tuple[Dataset, Dataset]:
+    """The training and the test rows. Digits are float64 in [0, 1]. The others are uint8, channel by channel.
+
+    `root` is the data set's own folder or the one above it, ./data by default. Nothing is fetched unless
+    `download` is set and the data are missing.
+    """
+    if name == "digits":
+        return _digits()
+    if name not in _SOURCES:
+        raise InputError(f"There is no data set named {name!r}. Use one of {', '.join(DATASETS)}.")
+    source, base = _SOURCES[name], (root or DEFAULT_ROOT).expanduser()
+    folders = [*(base / folder for folder in source.folders), base]
+    if name == "fashion-mnist" and root is None:
+        folders.append(DEBIAN_FASHION_MNIST)
+    for folder in folders:
+        if any(any(folder.glob(mark)) for mark in source.marks):
+            return source.read(folder)
+    if not download:
+        raise InputError(
+            f"{name} was not found in {', '.join(map(str, folders))}. "
+            "Name the folder that holds it, or allow the download."
+        )
+    _download(name, base)
+    return source.read(folders[0])
+
+
+def _digits() -> tuple[Dataset, Dataset]:
+    """They come with no division, so one is fixed here for every run and seed."""
+    data = replace(load_digits(), image=Image(1, 8, 8), class_names=tuple("0123456789"))
+    order = torch.randperm(len(data), generator=generator(0, "digits"))
+    test_rows = round(DIGITS_TEST_SHARE * len(data))
+    return data.take(order[test_rows:]), data.take(order[:test_rows])
+
+
+def _download(name: str, root: Path) -> None:
+    from torchvision import datasets  # slow to import
+
+    try:
+        if (loader := _SOURCES[name].torchvision) is None:
+            datasets.utils.download_and_extract_archive(TINY_IMAGENET_URL, root)
+        else:
+            # torchvision checks the archive's checksum, and each file's, before it reads any.
+            getattr(datasets, loader)(root, download=True)
+    except (OSError, RuntimeError, BadZipFile) as error:
+        raise InputError(
+            f"{name} could not be downloaded to {root}: {' '.join(str(error).split())}. "
+            "Fetch it on another machine, and name the folder that holds it."
+        ) from error

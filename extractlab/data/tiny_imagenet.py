@@ -1,0 +1,55 @@
+"""Tiny-ImageNet, as its archive unpacks. The validation images are the test rows: the others lack labels."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+import torch
+
+from extractlab.data.dataset import Dataset
+from extractlab.data.files import reading
+from extractlab.models.image import Image
+
+IMAGE = Image(3, 64, 64)
+
+
+def read_tiny_imagenet(folder: Path) -> tuple[Dataset, Dataset]:
+    """Classes are numbered in the order of their WordNet ids, as torchvision's ImageFolder does."""
+    with reading(path := folder / "wnids.txt"):
+        labels = {wnid: label for label, wnid in enumerate(sorted(set(path.read_text("utf-8").split())))}
+        if not labels:
+            raise ValueError("it names no class")
+    with reading(path := folder / "words.txt"):
+        words = dict(fields[:2] for fields in _table(path))
+        if unnamed := labels.keys() - words.keys():
+            raise ValueError(f"it lacks the class {min(unnamed)}")
+    names = tuple(words[wnid] for wnid in labels)
+    with reading(path := folder / "val" / "val_annotations.txt"):
+        answers = sorted((Path(file).name, wnid) for file, wnid, *_ in _table(path))
+        if not answers or any(wnid not in labels for _, wnid in answers):
+            raise ValueError("it is empty, or names a class that wnids.txt lacks")
+    test = [(folder / "val" / "images" / file, labels[wnid]) for file, wnid in answers]
+    train = []
+    for wnid, label in labels.items():
+        with reading(path := folder / "train" / wnid / "images"):
+            # Names that start with a dot are what macOS leaves beside each file.
+            if not (files := sorted(path.glob("[!.]*.JPEG"))):
+                raise FileNotFoundError(path)
+        train += [(file, label) for file in files]
+    return _decode(train, names), _decode(test, names)
+
+
+def _table(path: Path) -> list[list[str]]:
+    return [line.split("\t") for line in path.read_text("utf-8").splitlines() if line.strip()]
+
+
+def _decode(files: Sequence[tuple[Path, int]], names: tuple[str, ...]) -> Dataset:
+    x = np.empty((len(files), IMAGE.channels, IMAGE.height, IMAGE.width), np.uint8)
+    for row, (path, _) in enumerate(files):
+        with reading(path), PIL.Image.open(path, formats=["JPEG"]) as picture:
+            if picture.size != (IMAGE.width, IMAGE.height):
+                raise ValueError(f"it is not {IMAGE.width}×{IMAGE.height}")
+            x[row] = np.asarray(picture.convert("RGB")).transpose(2, 0, 1)  # some are grey
+    y = torch.tensor([label for _, label in files])
+    return Dataset(torch.from_numpy(x).flatten(1), y, "Tiny-ImageNet", IMAGE, names)

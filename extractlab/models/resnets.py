@@ -1,0 +1,106 @@
+"""The ADS-C paper's networks. Each maps normalised images, (n, C, H, W), to logits, (n, K)."""
+
+import pickle
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from torch.nn.functional import pad, relu
+
+from extractlab.errors import InputError
+
+_WEIGHTS_HINT = "Give torchvision's ResNet-50 state dict as weights, or use resnet50, which starts untrained."
+
+
+class _Block(nn.Module):
+    """Two 3×3 convolutions, and a shortcut without parameters."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.stride = outputs // inputs  # the picture halves where the channels double
+        self.padding = (outputs - inputs) // 2
+        self.conv1 = nn.Conv2d(inputs, outputs, 3, self.stride, padding=1, bias=False)
+        self.bn1 = nn.BatchNorm2d(outputs)
+        self.conv2 = nn.Conv2d(outputs, outputs, 3, padding=1, bias=False)
+        self.bn2 = nn.BatchNorm2d(outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        residual = self.bn2(self.conv2(relu(self.bn1(self.conv1(x)))))
+        if self.padding:
+            x = pad(x[:, :, :: self.stride, :: self.stride], (0, 0, 0, 0, self.padding, self.padding))
+        return relu(residual + x)
+
+
+class CifarResNet(nn.Module):
+    """He et al.'s ResNet for small images, with `depth` = 6n + 2 layers of widths 16, 32 and 64.
+
+    Its state dict has the keys of Yerlan Idelbayev's checkpoints, less their `module.` prefix.
+    """
+
+    def __init__(self, depth: int, classes: int = 10, channels: int = 3) -> None:
+        super().__init__()
+        blocks, rest = divmod(depth - 2, 6)
+        if blocks < 1 or rest:
+            raise InputError(f"A CIFAR ResNet has 6n + 2 layers, not {depth}. Use 8, 14, 20, 56, 110, ...")
+        self.conv1 = nn.Conv2d(channels, 16, 3, padding=1, bias=False)
+        self.bn1 = nn.BatchNorm2d(16)
+        self.layer1, self.layer2, self.layer3 = (
+            nn.Sequential(_Block(inputs, width), *(_Block(width, width) for _ in range(blocks - 1)))
+            for inputs, width in ((16, 16), (16, 32), (32, 64))
+        )
+        self.linear = nn.Linear(64, classes)
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d):
+                nn.init.kaiming_normal_(layer.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        features = self.layer3(self.layer2(self.layer1(relu(self.bn1(self.conv1(x))))))
+        return self.linear(features.mean(dim=(2, 3)))
+
+
+def adapted_resnet(
+    name: str, classes: int, channels: int = 3, pretrained: bool = False, weights: Path | None = None
+) -> nn.Module:
+    """torchvision's `name`, adapted to 64×64: the first convolution has stride 1, and no pooling follows.
+
+    If `pretrained`, all but the head starts from the file `weights`, or else from torchvision's download.
+    """
+    from torchvision import models  # slow to import, and needed for these networks alone
+
+    network = models.get_model(name)
+    if pretrained:
+        if channels != 3:
+            raise InputError(f"ImageNet's weights take 3 channels, not {channels}. Use {name}.")
+        try:
+            network.load_state_dict(_downloaded_weights(name) if weights is None else _read_weights(weights))
+        except (RuntimeError, TypeError, AttributeError) as error:
+            raise InputError(f"{weights} does not hold the weights of {name}. {_WEIGHTS_HINT}") from error
+    elif channels != 3:
+        network.conv1 = nn.Conv2d(channels, 64, 7, padding=3, bias=False)
+    network.conv1.stride = (1, 1)
+    network.maxpool = nn.Identity()
+    network.fc = nn.Linear(network.fc.in_features, classes)
+    return network
+
+
+def _downloaded_weights(name: str) -> dict[str, Tensor]:
+    from torchvision import models
+
+    source = models.get_model_weights(name)["IMAGENET1K_V2"]
+    try:
+        return source.get_state_dict(progress=False, check_hash=True, weights_only=True)
+    except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+        raise InputError(f"{source.url} could not be fetched: {error}. {_WEIGHTS_HINT}") from error
+
+
+def _read_weights(path: Path) -> dict[str, Tensor]:
+    if not path.is_file():
+        raise InputError(f"There is no file of weights at {path}. {_WEIGHTS_HINT}")
+    try:
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except (SafetensorError, OSError, RuntimeError, EOFError, LookupError, pickle.UnpicklingError) as error:
+        raise InputError(f"{path} is damaged, or holds more than tensors. {_WEIGHTS_HINT}") from error
