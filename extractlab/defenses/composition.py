@@ -25,9 +25,8 @@ def ads_c(logits: Tensor, penalty: Tensor, strength: float = 3.0, floor: float =
     )
 
 
-def ads_log_probabilities(logits: Tensor, penalty: Tensor, strength: float) -> Tensor:
-    """Equation 4, which may change the top class: (n, K), (n, K) -> (n, K)."""
-    _check_setting("strength", strength)
+def ads_log_probabilities(logits: Tensor, penalty: Tensor, strength: float | Tensor) -> Tensor:
+    """Equation 4, which may change the top class: (n, K), (n, K), a number or (n, 1) -> (n, K)."""
     gap, rate = _gaps_and_rates(logits, penalty)
     return (strength * rate - gap).log_softmax(dim=1)
 
@@ -37,15 +36,31 @@ def ads_c_log_probabilities(logits: Tensor, penalty: Tensor, strength: float, fl
     _check_setting("strength", strength)
     _check_setting("floor", floor)
     gap, rate = _gaps_and_rates(logits, penalty)
-    budget = _first_crossing(gap - floor, rate).clamp(0, strength)  # equation 9
-    served_gap = gap - budget[:, None] * rate
+    served_gap = gap - _budgets(gap, rate, strength, floor)[:, None] * rate
     # Already true in exact arithmetic. With huge gaps, rounding can swallow the floor.
     return (-served_gap.maximum(gap.clamp(max=floor))).log_softmax(dim=1)
+
+
+def budgets(logits: Tensor, penalty: Tensor, strength: float, floor: float) -> Tensor:
+    """Equation 9: the strength that ADS-C gives each row. (n, K), (n, K) -> (n,)."""
+    return _budgets(*_gaps_and_rates(logits, penalty), strength, floor)
 
 
 def flip_thresholds(logits: Tensor, penalty: Tensor) -> Tensor:
     """Equation 6: the strength at which ADS changes each row's label, or infinity. (n, K), (n, K) -> (n,)."""
     return _first_crossing(*_gaps_and_rates(logits, penalty))
+
+
+def contrasts(logits: Tensor, penalty: Tensor) -> Tensor:
+    """Equation 5: how fast the most favoured rival gains on the top class. (n, K), (n, K) -> (n,)."""
+    _, rate = _gaps_and_rates(logits, penalty)
+    return rate.scatter(1, logits.argmax(dim=1, keepdim=True), -math.inf).amax(dim=1)
+
+
+def margins(logits: Tensor) -> Tensor:
+    """The top logit less the runner-up: (n, K) -> (n,)."""
+    first, second = logits.double().topk(2, dim=1).values.unbind(dim=1)
+    return first - second
 
 
 def keep_top_class(probabilities: Tensor, top: Tensor) -> Tensor:
@@ -74,6 +89,10 @@ def _gaps_and_rates(logits: Tensor, penalty: Tensor) -> tuple[Tensor, Tensor]:
             "logits or penalty hold NaN or infinity. Only a rival's logit may be minus infinity."
         )
     return gap, rate
+
+
+def _budgets(gap: Tensor, rate: Tensor, strength: float, floor: float) -> Tensor:
+    return _first_crossing(gap - floor, rate).clamp(0, strength)
 
 
 def _first_crossing(gap: Tensor, rate: Tensor) -> Tensor:

@@ -1,18 +1,18 @@
 """The ADS penalty: how much serving each class would hurt a proxy of the attacker's student."""
 
 import copy
+import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, grad, jvp
 from torch.nn.functional import cross_entropy
 
-from extractlab.data.dataset import Dataset
-from extractlab.models.mlp import student_network
-from extractlab.models.training import Recipe, one_thread, train
-from extractlab.seeds import derive_seed
+from extractlab.defenses.batches import as_input, batch_rows, outputs
+from extractlab.errors import InputError
 
 Parameters = dict[str, Tensor]
 
@@ -29,64 +29,123 @@ class Penalty:
     minus: nn.Module
     epsilon: float
 
-    @torch.no_grad()
     def __call__(self, x: Tensor) -> Tensor:
-        """Equation 3: (n, d) -> (n, K) float64."""
-        up, down = (clone(x).double().log_softmax(dim=1) for clone in (self.plus, self.minus))
-        return (up - down) / (2 * self.epsilon)
+        """Equation 3: (n, d) -> (n, K) float64, on the device of `x`."""
+        return self.with_surrogate(x)[0]
+
+    def with_surrogate(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The penalty, and the probabilities of the proxy, which lies midway between its clones."""
+        up, down = (outputs(clone, x).log_softmax(dim=1) for clone in (self.plus, self.minus))
+        return (up - down) / (2 * self.epsilon), ((up + down) / 2).softmax(dim=1)
+
+
+@dataclass(frozen=True)
+class StepFit:
+    """How the finite difference at one step compares with the exact derivative, over the reference rows."""
+
+    epsilon: float
+    relative_error: float  # the norm of their difference over the norm of the exact one
+    cosine: float
+    magnitude_ratio: float  # of their norms
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """The penalty whose step best matches the exact directional derivative."""
+    """The penalty at the chosen step, and how every step that was tried fared (appendix B)."""
 
     penalty: Penalty
     relative_error: float
+    gradient_norm: float = 0.0
+    curve: tuple[StepFit, ...] = ()
+
+    def to_json(self) -> dict[str, Any]:
+        """The chosen step's `StepFit` fields, `gradient_norm`, and `curve`: a `StepFit` for each step."""
+        curve = [asdict(fit) for fit in self.curve]
+        chosen = next((fit for fit in curve if fit["epsilon"] == self.penalty.epsilon), {})
+        return chosen | {
+            "epsilon": self.penalty.epsilon,
+            "relative_error": self.relative_error,
+            "gradient_norm": self.gradient_norm,
+            "curve": curve,
+        }
 
 
-@one_thread()
-def train_proxy(data: Dataset, classes: int, seed: int) -> nn.Module:
-    """A stand-in for the attacker's student. Float64, so that a row's penalty is the same in any batch."""
-    seed = derive_seed(seed, "proxy")
-    proxy = student_network(data.x, classes, seed, torch.float64)
-    train(proxy, data.x, data.y, Recipe.for_rows(len(data)), seed)
-    return proxy
+def calibrate(
+    proxy: nn.Module, holdout: Tensor, victim_logits: Tensor, epsilon: float | None = None
+) -> Calibration:
+    """Build the penalty from rows, (n, d), that did not train the proxy, and the victim's logits on them.
 
-
-def calibrate(proxy: nn.Module, holdout: Tensor, victim_logits: Tensor) -> Calibration:
-    """Build the penalty from rows, (n, d), that did not train the proxy, and the victim's logits on them."""
+    The step is `epsilon`, or else the one with the least relative error. `proxy` is left as it is.
+    """
+    if epsilon is not None and not 0 < epsilon < math.inf:
+        raise InputError(
+            f"epsilon must be a finite number above 0, not {epsilon}. Leave it out to calibrate."
+        )
     proxy = copy.deepcopy(proxy).eval().requires_grad_(False)
+    _check_holdout(proxy, holdout, victim_logits)
     direction = holdout_gradient(proxy, holdout, victim_logits)
-    reference = holdout[:CALIBRATION_ROWS]
+    gradient_norm = math.hypot(*(float(part.double().norm()) for part in direction.values()))
+    reference = holdout[: min(CALIBRATION_ROWS, batch_rows(holdout))]
     exact = exact_penalty(proxy, direction, reference)
-    size = float(exact.norm()) or 1.0  # zero only if the proxy already matches the victim
 
-    def at(epsilon: float) -> Calibration:
-        penalty = Penalty(_moved(proxy, direction, epsilon), _moved(proxy, direction, -epsilon), epsilon)
-        return Calibration(penalty, float((penalty(reference) - exact).norm()) / size)
+    def at(step: float) -> Penalty:
+        return Penalty(_moved(proxy, direction, step), _moved(proxy, direction, -step), step)
 
-    return min(map(at, EPSILON_GRID), key=lambda calibration: calibration.relative_error)
+    steps = sorted({*EPSILON_GRID, epsilon} if epsilon else EPSILON_GRID)
+    fits = (_fit(step, at(step)(reference), exact) for step in steps)
+    curve = tuple(fit for fit in fits if math.isfinite(fit.relative_error))
+    allowed = [fit for fit in curve if epsilon in (None, fit.epsilon)]
+    if not allowed:
+        raise InputError(
+            "The penalty is not finite. Look for NaN or extreme values in the holdout rows and in the "
+            "victim's logits, and leave epsilon out to calibrate it."
+        )
+    best = min(allowed, key=lambda fit: fit.relative_error)
+    return Calibration(at(best.epsilon), best.relative_error, gradient_norm, curve)
 
 
 def holdout_gradient(proxy: nn.Module, x: Tensor, victim_logits: Tensor) -> Parameters:
     """The gradient of the mean KL(victim ‖ proxy) over `x`, for each of the proxy's parameters."""
 
-    def loss(parameters: Parameters) -> Tensor:
-        return cross_entropy(functional_call(proxy, parameters, (x,)).double(), victim_logits.softmax(dim=1))
+    def loss(parameters: Parameters, rows: Tensor, logits: Tensor) -> Tensor:
+        predicted = functional_call(proxy, parameters, (as_input(proxy, rows),)).double()
+        return cross_entropy(predicted, logits.to(predicted).softmax(dim=1), reduction="sum") / len(x)
 
-    gradient: Parameters = grad(loss)(dict(proxy.named_parameters()))
-    return gradient
+    parameters = dict(proxy.named_parameters())
+    total = {name: torch.zeros_like(parameter) for name, parameter in parameters.items()}
+    for rows, logits in zip(x.split(batch_rows(x)), victim_logits.split(batch_rows(x)), strict=True):
+        for name, part in grad(loss)(parameters, rows, logits).items():
+            total[name] += part
+    return total
 
 
 def exact_penalty(proxy: nn.Module, direction: Parameters, x: Tensor) -> Tensor:
     """What equation 3 approximates: the derivative of the proxy's log-probabilities along `direction`."""
 
     def log_probabilities(parameters: Parameters) -> Tensor:
-        return functional_call(proxy, parameters, (x,)).log_softmax(dim=1)
+        return functional_call(proxy, parameters, (as_input(proxy, x),)).double().log_softmax(dim=1)
 
     # On first use, forward-mode differentiation warns about PyTorch's own use of TorchScript.
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        return jvp(log_probabilities, (dict(proxy.named_parameters()),), (direction,))[1].double()
+        return jvp(log_probabilities, (dict(proxy.named_parameters()),), (direction,))[1].to(x.device)
+
+
+def _check_holdout(proxy: nn.Module, holdout: Tensor, victim_logits: Tensor) -> None:
+    if not len(holdout):
+        raise InputError("The proxy's holdout has no rows. Give it some that did not train the proxy.")
+    expected = (len(holdout), outputs(proxy, holdout[:1]).shape[1])
+    if victim_logits.shape != expected:
+        raise InputError(
+            f"The victim's logits must have a row for each holdout row and a column for each of the "
+            f"proxy's classes, {expected}, not {tuple(victim_logits.shape)}."
+        )
+
+
+def _fit(epsilon: float, estimate: Tensor, exact: Tensor) -> StepFit:
+    # A norm is zero only if the proxy already matches the victim, or the step is lost in rounding.
+    size, estimated = float(exact.norm()) or 1.0, float(estimate.norm())
+    cosine = float((estimate * exact).sum()) / (size * (estimated or 1.0))
+    return StepFit(epsilon, float((estimate - exact).norm()) / size, cosine, estimated / size)
 
 
 def _moved(proxy: nn.Module, direction: Parameters, step: float) -> nn.Module:
