@@ -42,7 +42,10 @@ class Verdict(Enum):
 class Clustering:
     """One pass over the signatures of a layer. A dual belongs to at most one cluster."""
 
-    def __init__(self, signatures: Signatures, judge: Callable[[Cluster], Verdict], partners: int) -> None:
+    def __init__(
+        self, signatures: Signatures, judge: Callable[[Cluster], Verdict], partners: int, mend: bool
+    ) -> None:
+        self._mend = mend
         self._shortlist, self._partners = Shortlist(signatures), partners
         self._signatures = signatures
         self._judge = judge
@@ -175,7 +178,7 @@ class Clustering:
 
     def _file(self, cluster: Cluster) -> None:
         verdict = self._judge(cluster)
-        if verdict is Verdict.FALSE and len(cluster.members) >= WORTH_MENDING:
+        if verdict is Verdict.FALSE and self._mend and len(cluster.members) >= WORTH_MENDING:
             cluster = self._mended(cluster)
             verdict = self._judge(cluster)
         if verdict is Verdict.SOLID:

@@ -163,7 +163,14 @@ class _Descent:
         ends, earlier = stratum.ends(), before.members if before else ()
         partners = PARTNERS * 2 ** min(effort, 2)
         rows, solid = find_rows(
-            stratum.signatures(), ends, earlier, seeds, first=first, noisy=stratum.is_noisy, partners=partners
+            stratum.signatures(),
+            ends,
+            earlier,
+            seeds,
+            first=first,
+            noisy=stratum.is_noisy,
+            partners=partners,
+            stacked=any(layer.is_open for layer in stratum.prefix.layers),
         )
         stable = _is_stable(rows, before)
         # The first layer has no unknown weights. A row that is vague there is only imprecise.

@@ -15,13 +15,13 @@ from extractlab.cryptanalysis.signs import Annealed, Replica, SignProblem
 from extractlab.cryptanalysis.state import State
 from extractlab.cryptanalysis.steering import aim
 from extractlab.cryptanalysis.stratum import capacity
-from extractlab.cryptanalysis.walk import WalkTask
+from extractlab.cryptanalysis.walk import AIMED_STEPS, WalkTask
 
 NEAR = (1.0, 3.0)
 FAR = (1.0, 3.0, 10.0, 30.0)  # many neurons that never switch near the data switch far out
 # A neuron whose rarer side has less than this share of inputs suggests that others are rarer still.
 LOPSIDED = 0.25
-STEPS, AIMED_STEPS = 12, 8
+STEPS = 12
 FEWEST_WALKERS, MOST_WALKERS = 32, 64  # per task: fewer waste the oracle's batches, more share out badly
 # Per round, as a share of all so far. Reading the duals again and again then stays a bounded share of the
 # time.
@@ -36,8 +36,7 @@ def collect(context: Context, state: State, geometry: Geometry) -> State | None:
     wanted = sum(task.max_queries for task in tasks)
     share = context.spare(context.copy_reserve, wanted) / wanted
     # Short of queries, fewer walkers go the whole way, rather than all of them a step or two.
-    tasks = [replace(task, max_queries=int(share * task.max_queries)) for task in tasks]
-    tasks = [replace(task, walkers=max(2, int(min(1, 3 * share) * task.walkers))) for task in tasks]
+    tasks = [_thinned(task, min(1, 3 * share), int(share * task.max_queries)) for task in tasks]
     if share < 0.02 or min(task.max_queries for task in tasks) < SMALLEST_TASK:
         return None
     with context.stage("dual points"):
@@ -104,18 +103,17 @@ def _tasks(context: Context, state: State, geometry: Geometry) -> list[WalkTask]
         aims = aim(state.findings, geometry, state.terrain, state.wrong, walkers, chase, draws)
     count = -(-walkers // MOST_WALKERS)
     scales = FAR if counters.far else NEAR
-    tasks = [WalkTask((), walkers // count, STEPS, scales, guide, 0)] * count
-    for start in range(0, len(aims), MOST_WALKERS):
-        part = aims[start : start + MOST_WALKERS].to("cpu")
-        tasks.append(WalkTask((), len(part), AIMED_STEPS, scales, guide, 0, part))
-    return [
-        replace(
-            task,
-            key=context.key(Stream.WALK, counters.round, index),
-            max_queries=task.walkers * (task.steps + 1) * step_cost // 2,
-        )
-        for index, task in enumerate(tasks)
-    ]
+    tasks = []
+    for index in range(count):
+        own, key = aims[index::count].to("cpu"), context.key(Stream.WALK, counters.round, index)
+        steps = walkers // count * (STEPS + 1) + len(own) * (AIMED_STEPS + 1)
+        tasks.append(WalkTask(key, walkers // count, STEPS, scales, guide, steps * step_cost // 2, own))
+    return tasks
+
+
+def _thinned(task: WalkTask, share: float, max_queries: int) -> WalkTask:
+    aims = task.aims and task.aims[: int(share * len(task.aims))]
+    return replace(task, walkers=max(2, int(share * task.walkers)), aims=aims, max_queries=max_queries)
 
 
 def _retired(state: State, geometry: Geometry) -> Tensor:

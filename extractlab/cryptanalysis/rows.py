@@ -71,11 +71,15 @@ def find_rows(
     first: bool,
     noisy: bool,
     partners: int,
+    stacked: bool = False,
 ) -> tuple[Rows, int]:
     """Grow the `earlier` clusters, then try the `seeds`, each among `partners` candidates.
 
     `ends` holds the features at both ends of the flat segments, (2, s, m). Returns the rows, and how many
     of them are known well enough to build on. The tentative ones follow those, largest first.
+
+    `stacked` says that a layer below passes its inputs through. Rows then keep many unknown weights, on which
+    foreign duals and pieces of deeper neurons get in.
     """
     ends = with_bias(ends)
     usual = signatures.half_angle.median()
@@ -84,7 +88,7 @@ def find_rows(
         faintness = float((usual / signatures.half_angle[cluster.members].median()).clamp(1, MOST_LENIENCE))
         return _judge(cluster, ends, first, noisy, faintness if noisy else 1.0)
 
-    clustering = Clustering(signatures, judge, partners)
+    clustering = Clustering(signatures, judge, partners, mend=stacked)
     clustering.resume([_positions(members, signatures.dual) for members in earlier])
     clustering.discover(seeds)
     clustering.merge()
@@ -105,7 +109,8 @@ def find_rows(
             ):
                 taken[cluster.members] = True
                 group.append(replace(cluster, members=cluster.members[~shared]))
-    return _rows([*kept[0], *_without_pieces(*kept, signatures)], signatures), len(kept[0])
+    tentative = _without_pieces(*kept, signatures) if stacked else kept[1]
+    return _rows([*kept[0], *tentative], signatures), len(kept[0])
 
 
 def _without_pieces(solid: list[Cluster], tentative: list[Cluster], signatures: Signatures) -> list[Cluster]:

@@ -22,6 +22,7 @@ FLAT_MARGIN = 6.0  # standard errors by which the boundary may leave a plane and
 # A bend under this many times the normals' error has no usable direction.
 MIN_BEND = 30.0
 NO_NEURON = -1
+AIMED_STEPS = 8  # after so many, an aimed walker has reached its target or lost it
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class WalkTask:
     scales: tuple[float, ...]
     guide: Guide
     max_queries: int
-    aims: Aims | None = None  # in place of random boundary points and headings
+    aims: Aims | None = None  # more walkers, beside those that start at random
 
 
 @dataclass(frozen=True)
@@ -92,32 +93,34 @@ class _Walkers:
         self.found = [Findings.empty(self.basis.shape[1], self.basis)]
 
     def run(self) -> None:
-        walkers = self._start()
+        walkers, steps = self._start()
         crossed = torch.ones_like(walkers.gate, dtype=torch.bool)
         chain = self.draws.integers(2**62, len(walkers))
-        for _ in range(self.task.steps):
-            alive = where(walkers.error.isfinite() & walkers.point.isfinite().all(1))
+        for step in range(self.task.steps):
+            alive = where(walkers.error.isfinite() & walkers.point.isfinite().all(1) & (step < steps))
             if not len(alive):
                 break
             # One that was just turned back goes its random way for a step, or it would meet the same
             # obstacle.
-            walkers, chain = self._homed(walkers[alive], crossed[alive]), chain[alive]
+            walkers, chain, steps = self._homed(walkers[alive], crossed[alive]), chain[alive], steps[alive]
             at, heading, crossed = self._step(walkers.planes(), walkers.heading, chain)
             walkers = replace(walkers, heading=heading, **at.columns())
 
-    def _start(self) -> Aims:
+    def _start(self) -> tuple[Aims, Tensor]:
+        """The walkers, and how many steps each may take."""
         view, task, precision = self.view, self.task, self.precision
-        if task.aims is None:
-            points = random_points(
-                view, view.frame, task.walkers, task.scales, precision.tolerance, self.draws
-            )
-            at = measure_fully(view, points, precision, self.basis, self.draws)
-            return Aims.straight(at, self._random_headings(len(at)))
-        aims = task.aims.to(self.basis.device)
-        aims = replace(aims, point=settle(view, aims, precision.error_limit, precision.tolerance).point)
-        rows = where(aims.error.isinf() & aims.point.isfinite().all(1))
-        at = aims.planes().put(rows, measure_fully(view, aims[rows], precision, self.basis, self.draws))
-        return replace(aims, **at.columns())
+        points = random_points(view, view.frame, task.walkers, task.scales, precision.tolerance, self.draws)
+        at = Planes(**points.columns(), error=torch.full_like(points.point[:, 0], torch.inf))
+        walkers = Aims.straight(at, self._random_headings(len(at)))
+        if task.aims is not None and len(task.aims):
+            aims = task.aims.to(self.basis.device)
+            aims = replace(aims, point=settle(view, aims, precision.error_limit, precision.tolerance).point)
+            walkers = Aims.join([walkers, aims])
+        rows = where(walkers.error.isinf() & walkers.point.isfinite().all(1))
+        at = walkers.planes().put(rows, measure_fully(view, walkers[rows], precision, self.basis, self.draws))
+        steps = torch.full_like(walkers.gate, AIMED_STEPS)
+        steps[: len(points)] = task.steps
+        return replace(walkers, **at.columns()), steps
 
     def _homed(self, walkers: Aims, free: Tensor) -> Aims:
         rows = where(free & (walkers.gate != NO_NEURON))
