@@ -7,16 +7,29 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import extractlab
-from extractlab.defenses.composition import ads_c_log_probabilities, ads_log_probabilities, flip_thresholds
+from extractlab.defenses.composition import (
+    ads_c_log_probabilities,
+    ads_log_probabilities,
+    budgets,
+    flip_thresholds,
+    margins,
+)
 from extractlab.defenses.strengths import strength_grid
 
 LOGITS, PENALTY = torch.tensor([[4.0, 1, 0, -2]]), torch.tensor([[-0.5, 1, 3, -4]])
 AWKWARD = st.sampled_from([0.0, 1e-300, 1e-17, 0.05, 1.0, math.nextafter(1, 2), 1e18, -1e18, 1e150])
 
 
+# Ties, gaps under the floor and at it, and classes that the penalty moves together.
+COARSE = st.sampled_from([0.0, 0.01, 0.05, 0.06, 1.0, -3.0]) | st.integers(-20_000, 20_000).map(
+    lambda n: n / 1000
+)
+FLOORS = st.sampled_from([0, 0.05, 2])
+
+
 @st.composite
 def batches(draw, values):
-    shape = draw(st.tuples(st.integers(0, 4), st.integers(2, 6)))
+    shape = draw(st.tuples(st.integers(0, 4), st.sampled_from([2, 3, 6, 1000])))
     return tuple(torch.from_numpy(draw(arrays(float, shape, elements=values))) for _ in range(2))
 
 
@@ -30,25 +43,46 @@ def test_an_example_worked_by_hand():
     assert flip_thresholds(LOGITS, PENALTY).item() == pytest.approx(4 / 3.5)
 
 
-@settings(max_examples=300)
-@given(batches(st.floats(-50, 50) | AWKWARD), st.floats(0, 1e6), st.sampled_from([0, 0.05, 2]))
-def test_the_served_label_is_the_victims(batch, strength, floor):
-    logits, penalty = batch
-    served = extractlab.ads_c(logits, penalty, strength, floor)
-    assert torch.equal(served.argmax(dim=1), logits.argmax(dim=1))
-    assert (served >= 0).all()
-    assert served.sum(dim=1).tolist() == pytest.approx([1] * len(logits))
-
-
-@given(batches(st.floats(-20, 20)), st.floats(0, 100))
-def test_every_margin_keeps_the_floor_and_the_budget_is_spent_in_full(batch, strength):
+@settings(max_examples=100)
+@given(batches(st.floats(-50, 50) | AWKWARD), st.floats(0, 1e6), FLOORS)
+def test_proposition_1_the_label_and_the_margin_bound_hold_at_any_scale(batch, strength, floor):
     logits, penalty = batch
     top = logits.argmax(dim=1)
-    served = ads_c_log_probabilities(logits, penalty, strength, 0.05)
-    assert (gaps(served, top) >= gaps(logits, top).clamp(max=0.05) - 1e-9).all()
-    full_strength = torch.isclose(served, ads_log_probabilities(logits, penalty, strength)).all(dim=1)
-    at_the_floor = ((gaps(penalty, top) < 0) & (gaps(served, top) <= 0.05 + 1e-9)).any(dim=1)
-    assert (full_strength | at_the_floor).all()
+    served = extractlab.ads_c(logits, penalty, strength, floor)
+    assert torch.equal(served.argmax(dim=1), top)
+    assert (served >= 0).all()
+    assert served.sum(dim=1).tolist() == pytest.approx([1] * len(logits))
+    assert (gaps(served.log(), top) >= gaps(logits, top).clamp(max=floor) - 1e-12).all()
+
+
+@settings(max_examples=100)
+@given(batches(COARSE), st.floats(0, 100), FLOORS, st.sampled_from([1, 1e6]), st.sampled_from([0, 1e9]))
+def test_proposition_1_the_budget_is_the_largest_that_keeps_the_bound(batch, strength, floor, scale, offset):
+    logits, penalty = scale * batch[0] + offset, batch[1]
+    top = logits.argmax(dim=1)
+    clean, budget = gaps(logits, top), budgets(logits, penalty, strength, floor)
+    slack = 1e-12 * scale
+
+    def keeps_bound(strengths):
+        return (clean + strengths[:, None] * gaps(penalty, top) >= clean.clamp(max=floor) - slack).all(dim=1)
+
+    assert ((budget >= 0) & (budget <= strength)).all()
+    assert keeps_bound(budget).all()
+    # Penalties differ by 0.001 or not at all, so this much more is well past the slack.
+    assert ((budget == strength) | ~keeps_bound(budget + 1e4 * slack)).all()
+    equation_4 = (budget[:, None] * penalty - clean).log_softmax(dim=1)
+    served = ads_c_log_probabilities(logits, penalty, strength, floor)
+    assert torch.allclose(served, equation_4, rtol=1e-9, atol=1e-9 * scale)
+
+
+def test_a_thousand_distinct_classes_bind_at_the_floor_or_take_the_full_strength():
+    logits, penalty = 5 * torch.randn(2, 200, 1000, generator=torch.Generator().manual_seed(0)).double()
+    top = logits.argmax(dim=1)
+    served = gaps(ads_c_log_probabilities(logits, penalty, 0.3, 0.05), top)
+    closest = served.where(gaps(penalty, top) < 0, math.inf).amin(dim=1)
+    bound = (budgets(logits, penalty, 0.3, 0.05) < 0.3) & (margins(logits) > 0.05)
+    assert 0 < bound.sum() < len(logits)
+    assert torch.allclose(closest[bound], torch.tensor(0.05).double())
 
 
 def test_plain_ads_flips_a_label_at_its_threshold():
