@@ -20,6 +20,7 @@ DEFAULT_ROOT = Path("data")
 DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 DIGITS_TEST_SHARE = 0.25
 TINY_IMAGENET_URL = "https://cs231n.stanford.edu/tiny-imagenet-200.zip"
+TINY_IMAGENET_MD5 = "90528d7ca1a48142e341f4ef8d21d0de"
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ def _download(name: str, root: Path) -> None:
 
     try:
         if (loader := _SOURCES[name].torchvision) is None:
-            datasets.utils.download_and_extract_archive(TINY_IMAGENET_URL, root)
+            datasets.utils.download_and_extract_archive(TINY_IMAGENET_URL, root, md5=TINY_IMAGENET_MD5)
         else:
             # torchvision checks the archive's checksum, and each file's, before it reads any.
             getattr(datasets, loader)(root, download=True)

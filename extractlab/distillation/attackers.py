@@ -39,7 +39,7 @@ ATTACKERS: Mapping[str, Attacker] = MappingProxyType(
 
 
 def distil(attack: str, oracle: Oracle, means: Means, progress: Progress | None = None) -> nn.Module:
-    """A student on `means.device`, within the oracle's budget. With no true labels, it picks no best epoch."""
+    """A student on `means.device`, within the oracle's budget. With no true labels, no epoch is picked."""
     if attack not in ATTACKERS:
         raise InputError(f"There is no attacker {attack!r}. Use one of {', '.join(ATTACKERS)}.")
     if not len(means.rows) or (oracle.remaining is not None and oracle.remaining < 1):

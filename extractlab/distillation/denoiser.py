@@ -1,4 +1,4 @@
-"""D-DAE (Chen et al. 2023): learns to undo a known defense on shadow models, then undoes it on the answers."""
+"""D-DAE (Chen et al. 2023): learns to undo a known defense on shadow models, then restores the answers."""
 
 import torch
 from torch import Tensor, nn
