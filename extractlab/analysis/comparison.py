@@ -52,6 +52,7 @@ class Option:
     defense: str
     strength: float
     outcomes: dict[str, Outcome]
+    variant: str = ""
 
     @property
     def best(self) -> Outcome:
@@ -86,8 +87,18 @@ class Comparison:
         return self.options[1]
 
     def settings_of(self, defense: str) -> list[Option]:
-        """Weakest first."""
-        return [option for option in self.options if option.defense == defense]
+        """Weakest first, and without relaxations."""
+        return [option for option in self.options if option.defense == defense and not option.variant]
+
+    def ranked(self) -> list[tuple[int, Option]]:
+        """From the option that leaves its best attacker least. Those that tie with the first of a rank share
+        it, and stand in order of their harm."""
+        ranks: list[tuple[int, Option]] = []
+        for place, option in enumerate(sorted(self.options, key=lambda option: option.best.accuracy), 1):
+            leader = ranks[ranks[-1][0] - 1][1].best if ranks else None
+            tied = leader and option.best.accuracy - leader.accuracy <= self.noise(leader, option.best)
+            ranks.append((ranks[-1][0] if tied else place, option))
+        return sorted(ranks, key=lambda ranked: (ranked[0], ranked[1].harm))
 
     def noise(self, first: Outcome, second: Outcome) -> float:
         """The largest difference that is still a tie: the wider spread over seeds, and at least one row."""
@@ -119,13 +130,15 @@ class Comparison:
 
 def compare(rows: Sequence[Row], evaluation_rows: int) -> Comparison:
     """Group the students' rows, which must include the hard attacker against no defense."""
-    grouped: dict[tuple[str, float], dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
+    grouped: dict[tuple[str, str, float], dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
         if row.attack != CRYPTANALYTIC:
-            grouped[row.defense, row.strength][row.attack].append(row)
+            grouped[row.defense, row.variant, row.strength][row.attack].append(row)
     undefended, *defended = (
-        Option(*setting, {attack: Outcome(tuple(trials)) for attack, trials in grouped[setting].items()})
-        for setting in sorted(grouped, key=lambda setting: (setting[0] != "none", setting))
+        Option(defense, strength, {attack: Outcome(tuple(own)) for attack, own in trials.items()}, variant)
+        for (defense, variant, strength), trials in sorted(
+            grouped.items(), key=lambda group: (group[0][0] != "none", group[0])
+        )
     )
     labels_only = Option(LABELS_ONLY, 0.0, {"hard": undefended.outcomes["hard"]})
     return Comparison((undefended, labels_only, *defended), evaluation_rows)

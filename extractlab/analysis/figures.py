@@ -11,7 +11,7 @@ from torch import Tensor
 from extractlab.analysis.comparison import Comparison, Option
 from extractlab.analysis.curves import Curves, Measure
 from extractlab.analysis.switching import Switching
-from extractlab.analysis.wording import DEFENSE_NAMES, percent
+from extractlab.analysis.wording import DEFENSE_NAMES, option_name, percent
 from extractlab.cryptanalysis.result import StageCost
 
 # From the Okabe-Ito palette, which stays distinct for colour-blind readers.
@@ -22,14 +22,14 @@ INK, MUTED, GRID = "#1c2430", "#66707e", "#e6e9ee"
 
 
 def tradeoff_figure(comparison: Comparison) -> Figure:
-    """Student against served accuracy, one panel for each attacker."""
+    """Student against served accuracy, for the paper's two attackers."""
     undefended = comparison.undefended
     figure = Figure(figsize=(9.6, 4.3), layout="constrained")
-    panels = figure.subplots(1, len(undefended.outcomes), sharex=True, sharey=True, squeeze=False)[0]
+    panels = figure.subplots(1, 2, sharex=True, sharey=True)
     served = undefended.served.served_accuracy
     left = min(option.served.served_accuracy for option in comparison.options) - 0.05
-    for axes, (attack, start) in zip(panels, undefended.outcomes.items(), strict=True):
-        even = np.array([left, served])
+    for axes, attack in zip(panels, ("soft", "hard"), strict=True):
+        start, even = undefended.outcomes[attack], np.array([left, served])
         axes.plot(even, even + start.accuracy - served, "--", color=MUTED, linewidth=1, label="Break-even")
         for defense in COLOURS:
             _plot_settings(axes, [undefended, *comparison.settings_of(defense)], attack)
@@ -43,6 +43,24 @@ def tradeoff_figure(comparison: Comparison) -> Figure:
         _style(axes)
     panels[0].set_ylabel("Accuracy of the attacker's student")
     figure.legend(*panels[0].get_legend_handles_labels(), frameon=False, loc="outside lower center", ncols=4)
+    return figure
+
+
+def ranking_figure(comparison: Comparison) -> Figure:
+    """Every attacker's student against each way to serve the model, beside what honest clients get."""
+    options = [option for _, option in comparison.ranked()]
+    figure = Figure(figsize=(9.6, 1.2 + 0.27 * len(options)), layout="constrained")
+    axes, places = figure.subplots(), range(len(options))
+    for attack, colour, marker in zip(comparison.undefended.outcomes, SETTING_COLOURS, "os^Dv", strict=False):
+        scores = [each.outcomes[attack].accuracy if attack in each.outcomes else np.nan for each in options]
+        axes.plot(scores, places, marker, color=colour, markersize=5, alpha=0.8, label=attack.capitalize())
+    served = [option.served.served_accuracy for option in options]
+    axes.plot(served, places, "|", color=INK, markersize=13, markeredgewidth=2, label="Honest clients")
+    axes.set_yticks(places, [option_name(option) for option in options], fontsize=9)
+    axes.set(xlabel="Accuracy", ylim=(len(options) - 0.4, -0.6))
+    axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    figure.legend(frameon=False, loc="outside lower center", ncols=6)
+    _style(axes)
     return figure
 
 

@@ -13,6 +13,7 @@ from extractlab.analysis.curves import Curves
 from extractlab.analysis.figures import (
     curves_figure,
     flip_figure,
+    ranking_figure,
     stage_figure,
     switching_figure,
     tradeoff_figure,
@@ -43,6 +44,7 @@ def write_report(findings: Findings, verdict: Verdict, path: Path) -> None:
         verdict=verdict,
         comparison=comparison,
         tradeoff_figure=_data_uri(tradeoff_figure(comparison)),
+        ranking_figure=findings.is_thorough and _data_uri(ranking_figure(comparison)),
         flip_figure=_data_uri(flip_figure(findings.flip_thresholds, strengths)),
         stage_figure=_data_uri(stage_figure(findings.copy.stages)),
         switching_figure=findings.switching and _data_uri(switching_figure(findings.switching)),

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import pandas as pd
 
+from extractlab.defenses.defense import Defense
 from extractlab.storage import read_record, write_atomic, write_record
 
 RESULTS_FILE = "results.csv"
@@ -36,6 +37,17 @@ class Row:
     labels_changed: int  # by the defense, over the attacker's queries and the evaluation rows
     status: str  # an extraction's status; empty for a student
     seconds: float
+    max_queries: int | None = None
+    predicted_cost: float | None = None  # in served accuracy, where a closed form gives it
+    variant: str = ""  # those of the settings below that are not at their defaults
+    floor: float = Defense.floor
+    temperature: float = Defense.temperature
+    gate: float = Defense.gate
+    enforcement: float = Defense.enforcement
+    min_strength: float = Defense.min_strength
+    sacrifice: float = Defense.sacrifice
+    gamma: float = Defense.gamma
+    input_step: float = Defense.input_step
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,10 +1,11 @@
 """Scores copies against the victim, and served answers against the truth."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from extractlab.defenses.defense import Served
 from extractlab.models.mlp import feature_scales
@@ -14,7 +15,12 @@ from extractlab.seeds import generator
 RANDOM_ROWS = 100_000
 CONFIDENT = 0.9  # a common threshold at which clients act on an answer
 CALIBRATION_BINS = 15  # the usual choice, from Guo et al. 2017
+SERVED_ZERO = (
+    1e-12  # what a served probability of 0 counts as, which keeps the KL of rounding and top-k finite
+)
 _BATCH_ROWS = 5_000
+_BATCH_VALUES = 2**19  # of the inputs: about 170 CIFAR images, whose activations take far more
+_EXAMPLE_VALUES, _FEWEST_EXAMPLES = 2**24, 500  # more would not change the means and spreads
 
 Box = tuple[float, float]  # the lowest and the highest value of every feature
 
@@ -46,7 +52,9 @@ def share(mask: Tensor) -> float:
 @torch.no_grad()
 def predict(network: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """(n, d) -> (n,) labels."""
-    return network(x).argmax(dim=1)
+    weights = next(network.parameters(), x) if isinstance(network, nn.Module) else x
+    batches = x.split(max(1, _BATCH_VALUES // x.shape[1]))
+    return torch.cat([network(batch.to(weights.device)).argmax(dim=1) for batch in batches]).to(x.device)
 
 
 def agreement(copy_labels: Tensor, victim_labels: Tensor) -> Agreement:
@@ -75,8 +83,11 @@ def random_inputs(
     """(rows, dim): uniform in `bounds`, else Gaussian with the spread of `examples`, or N(0, 1)."""
     if bounds is not None:
         return torch.empty(rows, dim, dtype=torch.float64).uniform_(*bounds, generator=source)
-    centre, scale = (0.0, 1.0) if examples is None else (examples.mean(dim=0), feature_scales(examples))
-    return centre + scale * torch.randn((rows, dim), generator=source, dtype=torch.float64)
+    noise = torch.randn((rows, dim), generator=source, dtype=torch.float64)
+    if examples is None:
+        return noise
+    examples = examples[: max(_FEWEST_EXAMPLES, _EXAMPLE_VALUES // dim)].double()
+    return examples.mean(dim=0) + feature_scales(examples) * noise
 
 
 def random_agreement(
@@ -100,7 +111,8 @@ def random_agreement(
 def served_quality(served: Served, victim_logits: Tensor, y: Tensor) -> ServedQuality:
     """Compare the answers to n rows with the victim's clean logits, (n, K), and the true labels, (n,)."""
     clean = victim_logits.log_softmax(dim=1)
-    kl = (clean.exp() * (clean - served.log_probabilities)).sum(dim=1).mean()
+    answered = served.log_probabilities.nan_to_num(neginf=math.log(SERVED_ZERO)).log_softmax(dim=1)
+    kl = torch.where(clean.isfinite(), clean.exp() * (clean - answered), 0.0).sum(dim=1).mean()
     confidence = served.probabilities.amax(dim=1)
     correct = served.probabilities.argmax(dim=1) == y
     return ServedQuality(

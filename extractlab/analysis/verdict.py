@@ -30,11 +30,15 @@ class Verdict:
     stops: tuple[str, ...]
     does_not_stop: tuple[str, ...]
     next_steps: tuple[str, ...]
+    ranking: tuple[str, ...] = ()  # of a thorough audit: a line for each way to serve the model
+    shifts: tuple[str, ...] = ()  # ... and a paragraph for each that extraction was also run against
 
     @property
     def in_brief(self) -> tuple[str, ...]:
         """For a terminal. The drop of the soft student never appears without the attacker's best response."""
-        return (self.obtains[0], f"{self.stops[0]} {self.does_not_stop[0]}", " ".join(self.next_steps))
+        effect, ranking = f"{self.stops[0]} {self.does_not_stop[0]}", "\n".join(self.ranking)
+        parts = (self.obtains[0], effect, ranking, *self.shifts, " ".join(self.next_steps))
+        return tuple(filter(None, parts))
 
     @property
     def sections(self) -> dict[str, tuple[str, ...]]:
@@ -56,7 +60,18 @@ def judge(findings: Findings) -> Verdict:
         stops=(_effect_on_soft_student(comparison, strongest), _harm(comparison, strongest)),
         does_not_stop=(_best_response(comparison, strongest), _effect_on_extraction(findings)),
         next_steps=(_budget_advice(findings), _recommendation(findings)),
+        ranking=_ranking(comparison) if findings.is_thorough else (),
+        shifts=tuple(shift.describe() for shift in findings.shifts),
     )
+
+
+def _ranking(comparison: Comparison) -> tuple[str, ...]:
+    lines = (
+        f"{rank:>4}  {option.best.accuracy:>6.1%} {option.best.attack:<9}  "
+        f"{option.served.served_accuracy:>6.1%}  {option_name(option)}"
+        for rank, option in comparison.ranked()
+    )
+    return ("Rank  Best student      Served  Setting", *lines)
 
 
 def _closest_student(findings: Findings) -> Outcome:
@@ -113,9 +128,11 @@ def _warnings(findings: Findings) -> tuple[str, ...]:
 
 def _describe_student(comparison: Comparison) -> str:
     student, row = comparison.undefended.best, comparison.undefended.served
+    rows = comparison.undefended.outcomes["hard"].rows[0].queries
+    spent = "one query for each" if row.queries == rows else f"{row.queries:,} queries"
     score = Agreement(student.agreement, row.majority_share, comparison.evaluation_rows)
     return (
-        f"With {row.queries:,} unlabelled rows like yours and one query for each, the best student is "
+        f"With {rows:,} unlabelled rows like yours and {spent}, the best student is "
         f"{percent(student.accuracy)} accurate, against the model's {percent(row.victim_accuracy)}. "
         f"It agrees with the model on {agreement_phrase(score, 'held-out rows')}."
     )
@@ -130,7 +147,7 @@ def _effect_on_soft_student(comparison: Comparison, option: Option) -> str:
             f"served probabilities goes {change}: no drop beyond the spread over seeds."
         )
     return (
-        f"ADS-C hurts only an attacker who trains on the probabilities as served: at strength "
+        f"ADS-C hurts an attacker who trains on the probabilities as served: at strength "
         f"{option.strength:g}, that student falls {change}."
     )
 
@@ -150,8 +167,13 @@ def _best_response(comparison: Comparison, option: Option) -> str:
     undefended, hard = comparison.undefended.best, option.outcomes["hard"]
     lead = "An attacker who ignores the probabilities and trains on the labels"
     if option.best.accuracy > hard.accuracy:
+        rival = (
+            "Training on the probabilities still does"
+            if option.best.attack == "soft"
+            else f"The {option.best.attack} attacker, who knows the defense, does"
+        )
         return (
-            f"{lead} reaches {percent(hard.accuracy)}. Training on the probabilities still does better, "
+            f"{lead} reaches {percent(hard.accuracy)}. {rival} better, "
             f"with {percent(option.best.accuracy)}. Undefended, the best is {percent(undefended.accuracy)}."
         )
     return (
@@ -178,7 +200,7 @@ def _recommendation(findings: Findings) -> str:
     if option is None:
         return (
             "Nothing tested here helps against the best student at a cost worth paying, so do not rely on "
-            "ADS or ADS-C. If your clients can do without probabilities, labels only gives away least."
+            "these defenses. If your clients can do without probabilities, labels only gives away least."
         )
     effect = f"the best student falls from {percent(undefended.accuracy)} to {percent(option.best.accuracy)}"
     # No setting here is known to stop the extraction, so if that is the best attack, a budget comes first.
@@ -197,11 +219,11 @@ def _recommendation(findings: Findings) -> str:
 
 
 def _budget_advice(findings: Findings) -> str:
-    student_queries = findings.comparison.undefended.served.queries
+    student_queries = findings.comparison.labels_only.served.queries
     bound = "A better attack may need fewer, above all where probabilities are served."
     if _extraction_is_best(findings) and findings.copy.modelled:
         return (
             f"Give clients a query budget far below the {findings.copy.queries:,} that extraction used. "
-            f"{bound} A budget of {student_queries:,} or more does not stop the student."
+            f"{bound} A budget of {student_queries:,} or more does not stop a student."
         )
-    return f"Give clients a query budget. The student used only {student_queries:,} queries. {bound}"
+    return f"Give clients a query budget. A student used only {student_queries:,} queries. {bound}"

@@ -4,7 +4,26 @@ from extractlab.analysis.comparison import LABELS_ONLY, Option
 from extractlab.analysis.copy_record import CopyRecord
 from extractlab.analysis.scoring import Agreement, Box
 
-DEFENSE_NAMES = {"none": "No defense", LABELS_ONLY: "Labels only", "ads": "ADS", "ads-c": "ADS-C"}
+DEFENSE_NAMES = {
+    "none": "No defense",
+    LABELS_ONLY: "Labels only",
+    "ads": "ADS",
+    "ads-c": "ADS-C",
+    "rounding": "Rounding",
+    "top-k": "Top-k",
+    "noise": "Noise",
+    "reverse-sigmoid": "Reverse Sigmoid",
+    "mad": "MAD",
+    "modelguard-w": "ModelGuard-W",
+}
+_KNOBS = {
+    "rounding": "to {:g} dp",
+    "top-k": "with k = {:g}",
+    "noise": "with σ = {:g}",
+    "reverse-sigmoid": "with β = {:g}",
+    "mad": "with ε = {:g}",
+    "modelguard-w": "with ε = {:g}",
+}
 NOT_TESTED = "not tested by cryptanalytic extraction"
 
 
@@ -23,8 +42,14 @@ def points(difference: float) -> str:
 
 
 def option_name(option: Option) -> str:
-    name = DEFENSE_NAMES[option.defense]
-    return f"{name} at strength {option.strength:g}" if option.strength else name
+    return setting_name(option.defense, option.strength, option.variant)
+
+
+def setting_name(defense: str, strength: float, variant: str = "") -> str:
+    name = "Clean probabilities" if defense == "none" and variant else DEFENSE_NAMES[defense]
+    if strength or defense in _KNOBS:
+        name = f"{name} {_KNOBS.get(defense, 'at strength {:g}').format(strength)}"
+    return f"{name} ({', '.join(variant.split())})" if variant else name
 
 
 def agreement_phrase(score: Agreement, inputs: str) -> str:

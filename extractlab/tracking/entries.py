@@ -8,9 +8,13 @@ from pathlib import Path
 from extractlab.analysis.copy_record import CopyRecord
 from extractlab.analysis.results import AnyRow
 from extractlab.cryptanalysis.settings import Settings
+from extractlab.defenses.defense import Defense
 from extractlab.tracking.runs import Entry
 
-_ROW_SETTINGS = {"attack", "defense", "strength", "max_queries", *(field.name for field in fields(Settings))}
+_ROW_SETTINGS = {
+    *("attack", "defense", "variant", "max_queries"),
+    *(field.name for field in (*fields(Defense), *fields(Settings))),
+}
 
 
 def row_entry(row: AnyRow, artifacts: Sequence[Path] = ()) -> Entry:

@@ -1,8 +1,9 @@
 """`extractlab audit`: builds ADS-C for a victim, attacks it every way, and writes the verdict."""
 
 from dataclasses import dataclass, replace
-from itertools import product
 from pathlib import Path
+
+import torch
 
 from extractlab.analysis.copy_record import CopyRecord
 from extractlab.analysis.findings import Findings
@@ -10,21 +11,26 @@ from extractlab.analysis.report import REPORT_FILE, write_report
 from extractlab.analysis.results import CRYPTANALYTIC, RESULTS_FILE, Row, write_results
 from extractlab.analysis.switching import measure_switching
 from extractlab.analysis.verdict import Verdict, judge
+from extractlab.analysis.wording import setting_name
 from extractlab.data.dataset import check_labels
 from extractlab.data.loading import load_dataset, load_digits
 from extractlab.data.splits import Splits, split
 from extractlab.defenses.composition import DEFAULT_FLOOR, flip_thresholds
-from extractlab.defenses.defense import Defense, DefenseName
-from extractlab.defenses.penalty import calibrate, train_proxy
-from extractlab.defenses.strengths import REGIME_QUANTILES, strength_grid
-from extractlab.distillation.attackers import ATTACKERS
+from extractlab.defenses.defender import DefendedApi, Defender
+from extractlab.defenses.defense import Defense
+from extractlab.defenses.diagnosis import diagnose
+from extractlab.defenses.penalty import Calibration, calibrate
 from extractlab.errors import InputError
+from extractlab.models.blueprint import Blueprint
 from extractlab.models.loading import load_victim
+from extractlab.models.training import one_thread
 from extractlab.models.victim import Victim, train_demo_victim
 from extractlab.progress import Progress
 from extractlab.runtime import ray_session
+from extractlab.seeds import derive_seed
 from extractlab.tracking.entries import copy_entry, row_entry
 from extractlab.tracking.runs import Entry, TrackedRun, tracked_run
+from extractlab.workflows.audit_plan import Effort, plan
 from extractlab.workflows.copying import CopySettings, copy_victim
 from extractlab.workflows.folder import Identity, content_hash, run_folder, victim_hash
 from extractlab.workflows.sweep import TRIALS_FOLDER, TUNE_FOLDER, run_trials
@@ -32,19 +38,6 @@ from extractlab.workflows.trials import Arena, Attempt, Trial, run_distillation,
 
 EXTRACTION_FOLDER = "extraction"
 OUTPUTS = (RESULTS_FILE, REPORT_FILE, EXTRACTION_FOLDER, TRIALS_FOLDER, TUNE_FOLDER)
-DEFENSES: tuple[DefenseName, ...] = ("ads", "ads-c")
-
-
-@dataclass(frozen=True)
-class Effort:
-    name: str
-    seeds: int
-    quantiles: tuple[float, ...]  # of the flip thresholds; a saturating strength is always added
-    max_queries: int  # for the extraction, unless the user sets a budget
-
-
-STANDARD = Effort("standard", seeds=3, quantiles=REGIME_QUANTILES, max_queries=10_000_000)
-QUICK = Effort("quick", seeds=2, quantiles=(), max_queries=3_000_000)
 
 
 @dataclass(frozen=True)
@@ -108,39 +101,65 @@ def _measure(
     progress: Progress,
 ) -> Findings:
     progress.step("Building ADS-C: the proxy, its gradient and two clones")
-    proxy = train_proxy(splits.proxy, victim.classes, settings.seed)
-    calibration = calibrate(proxy, splits.holdout.x, victim.logits(splits.holdout.x))
-    arena = Arena(victim, calibration.penalty, splits.pool.x, splits.evaluation, settings.seed)
-    on_pool, on_evaluation = (
-        flip_thresholds(victim.logits(x), arena.penalty(x)) for x in (splits.pool.x, splits.evaluation.x)
-    )
-    trials = _grid(
-        strength_grid(on_pool, effort.quantiles), range(settings.seed, settings.seed + effort.seeds)
-    )
+    pool, evaluation, seed = splits.pool.x, splits.evaluation, settings.seed
+    calibration = build_penalty(victim, splits, effort.student, seed)
+    # An audit's answers reach only its own attackers, so its secret may follow from the seed.
+    defender = Defender(victim.logits, calibration.penalty, secret=f"audit {seed}".encode())
+    arena = Arena(victim, defender.remembering(pool, evaluation.x), pool, evaluation, seed, effort.student)
+    on_pool, on_evaluation = (arena.defender.signals(x) for x in (pool, evaluation.x))
+    todo = plan(effort, flip_thresholds(on_pool.logits, on_pool.penalty), pool, seed)
     progress.step("Starting Ray")
     with ray_session():
-        named = {trial.name: trial for trial in trials}
+        named = {trial.name: trial for trial in todo.students}
         rows = run_trials(run_distillation, arena, named, Row, folder, run, progress)
-        progress.step(f"Copying the model from labels alone, within {settings.max_queries:,} queries")
-        record, row = _extraction_trial(arena, settings, folder / EXTRACTION_FOLDER, run, progress)
+        records = []
+        for defense in (Defense(), *todo.shifting):
+            record, row = _extraction_trial(arena, defender, defense, settings, folder, run, progress)
+            records.append(record)
+            rows.append(row)
     progress.step("Measuring how often each neuron switches")
-    switching = measure_switching(victim, splits.pool.x, settings.seed) if record.modelled else None
+    switching = measure_switching(victim, pool, seed) if records[0].modelled else None
+    thresholds = flip_thresholds(on_evaluation.logits, on_evaluation.penalty)
+    diagnosis = diagnose(on_evaluation, evaluation.y)
     return Findings(
-        victim, splits, settings.seed, calibration, on_evaluation, (*rows, row), record, switching
+        victim, splits, seed, calibration, thresholds, tuple(rows), records[0], switching, diagnosis
     )
 
 
-def _grid(strengths: tuple[float, ...], seeds: range) -> list[Trial]:
-    defenses = [Defense(), *(Defense(name, strength) for name, strength in product(DEFENSES, strengths))]
-    return [Trial(attack, defense, seed) for defense, attack, seed in product(defenses, ATTACKERS, seeds)]
+def build_penalty(victim: Victim, splits: Splits, proxy: Blueprint, seed: int) -> Calibration:
+    """The proxy is float64, so that a row's penalty is the same in any batch."""
+    with one_thread():
+        trained = proxy.fit(
+            splits.proxy.x, splits.proxy.y, victim.classes, derive_seed(seed, "proxy"), torch.float64
+        )
+    return calibrate(trained, splits.holdout.x, victim.logits(splits.holdout.x))
 
 
 def _extraction_trial(
-    arena: Arena, settings: CopySettings, folder: Path, run: TrackedRun, progress: Progress
+    arena: Arena,
+    defender: Defender,
+    defense: Defense,
+    settings: CopySettings,
+    folder: Path,
+    run: TrackedRun,
+    progress: Progress,
 ) -> tuple[CopyRecord, Row]:
-    copy = copy_victim(arena.victim, arena.queries, arena.evaluation.x, settings, folder, progress)
-    record, trial = copy.record, Trial(CRYPTANALYTIC, Defense(), settings.seed)
-    attempt = Attempt(copy.model, record.random_inputs, record.queries, record.seconds, status=record.status)
+    """Copy what `defender` serves under `defense`, and score the copy against the undefended victim."""
+    trial, folder, api, against = (
+        Trial(CRYPTANALYTIC, defense, settings.seed),
+        folder / EXTRACTION_FOLDER,
+        None,
+        "",
+    )
+    if defense != Defense():
+        folder, api = folder / trial.name, DefendedApi(defender, defense)
+        against = f", through {setting_name(defense.name, defense.strength, defense.variant)}"
+    progress.step(f"Copying the model from labels alone, within {settings.max_queries:,} queries{against}")
+    copy = copy_victim(arena.victim, arena.queries, arena.evaluation.x, settings, folder, progress, api)
+    record = copy.record
+    attempt = Attempt(
+        copy.model, record.random_inputs, record.queries, record.max_queries, record.seconds, 0, record.status
+    )
     row = score(arena, trial, attempt)
     run.log_trial(trial.name, row_entry(row) | copy_entry(record, (copy.record_path, copy.model_path)))
     return record, row

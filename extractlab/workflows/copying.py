@@ -12,6 +12,7 @@ from extractlab.cryptanalysis.settings import Settings
 from extractlab.errors import InputError
 from extractlab.models.saving import load_mlp, save_mlp
 from extractlab.models.victim import Victim
+from extractlab.oracle import Answer
 from extractlab.progress import Progress
 from extractlab.workflows.arguments import checked_box
 from extractlab.workflows.extract import run_extraction
@@ -52,15 +53,17 @@ def copy_victim(
     settings: CopySettings,
     folder: Path,
     progress: Progress,
+    api: Answer | None = None,
 ) -> Copy:
-    """The attack gets the victim's labels and `examples`, (n, d). `held_out`, (m, d), only scores it."""
+    """The attack gets `examples`, (n, d), and the labels of `api`, or else the victim's own. `held_out`,
+    (m, d), only scores the copy."""
     record_path, model_path = folder / RECORD_FILE, folder / MODEL_FILE
     if record_path.exists() and model_path.exists():
         earlier = read_copy_record(record_path)
         if earlier.max_queries == settings.max_queries:
             return Copy(load_mlp(model_path), earlier, record_path, model_path)
     extraction = run_extraction(
-        victim.label,
+        api or victim.label,
         victim.input_dim,
         seed=settings.seed,
         max_queries=settings.max_queries,

@@ -2,32 +2,45 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
+from functools import partial
 
+import torch
 from torch import Tensor
 
 from extractlab.analysis.results import Row
-from extractlab.analysis.scoring import Agreement, agreement, predict, random_agreement, served_quality, share
+from extractlab.analysis.scoring import Agreement, agreement, predict, random_inputs, served_quality, share
 from extractlab.data.dataset import Dataset
-from extractlab.defenses.defense import DefendedApi, Defense
-from extractlab.defenses.penalty import Penalty
-from extractlab.distillation.attackers import ATTACKERS, distil
+from extractlab.defenses.defender import DefendedApi, Defender, imitate
+from extractlab.defenses.defense import Defense
+from extractlab.defenses.diagnosis import predicted_cost
+from extractlab.distillation.attackers import Means, distil
+from extractlab.models.blueprint import Blueprint
 from extractlab.models.victim import Victim
 from extractlab.oracle import Oracle
+from extractlab.seeds import generator
 
 # Enough for a student, which is never near 100%. On wide inputs, more would take longer than its training.
-STUDENT_RANDOM_ROWS = 10_000
+RANDOM_ROWS, FEWEST_RANDOM_ROWS, RANDOM_VALUES = 10_000, 500, 2**20
 
 
 @dataclass(frozen=True)
 class Arena:
-    """What all the trials of an audit share."""
+    """What all the trials of an audit or a sweep share."""
 
     victim: Victim
-    penalty: Penalty
+    defender: Defender
     queries: Tensor  # (n, d): the attackers' own rows
     evaluation: Dataset
     seed: int  # of the random inputs, which are the same for every copy
+    student: Blueprint = field(default_factory=Blueprint)
+    random: Dataset = field(init=False)  # those inputs, with the victim's labels
+
+    def __post_init__(self) -> None:
+        dim = self.queries.shape[1]
+        rows = min(RANDOM_ROWS, max(FEWEST_RANDOM_ROWS, RANDOM_VALUES // dim))
+        x = random_inputs(rows, dim, self.queries, generator(self.seed, "scoring"))
+        object.__setattr__(self, "random", Dataset(x, predict(self.victim.logits, x), "random inputs"))
 
 
 @dataclass(frozen=True)
@@ -35,10 +48,15 @@ class Trial:
     attack: str
     defense: Defense
     seed: int
+    max_queries: int | None = None  # without one, a query for each of the attacker's rows
 
     @property
     def name(self) -> str:
-        return f"{self.attack}_{self.defense.name}_{self.defense.strength:g}_seed{self.seed}"
+        defense = self.defense
+        strength = repr(float(defense.strength)).removesuffix(".0")
+        settings = defense.variant.replace("=", "").split()
+        budget = [] if self.max_queries is None else [f"queries{self.max_queries}"]
+        return "_".join([self.attack, defense.name, strength, *settings, *budget, f"seed{self.seed}"])
 
 
 @dataclass(frozen=True)
@@ -48,6 +66,7 @@ class Attempt:
     copy: Callable[[Tensor], Tensor]
     on_random: Agreement
     queries: int
+    max_queries: int | None
     seconds: float
     labels_changed: int = 0
     status: str = ""
@@ -55,25 +74,28 @@ class Attempt:
 
 def run_distillation(arena: Arena, trial: Trial) -> Row:
     started = time.perf_counter()
-    api = DefendedApi(arena.victim.logits, arena.penalty, trial.defense)
-    oracle = Oracle(api, max_queries=len(arena.queries))
-    student = distil(ATTACKERS[trial.attack], oracle, arena.queries, arena.victim.classes, trial.seed)
+    api = DefendedApi(arena.defender, trial.defense)
+    oracle = Oracle(api, max_queries=trial.max_queries or len(arena.queries))
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    known = partial(imitate, trial.defense)
+    means = Means(arena.queries, arena.victim.classes, trial.seed, arena.student, known, device)
+    student = distil(trial.attack, oracle, means)
     seconds = time.perf_counter() - started
-    on_random = random_agreement(student, arena.victim, arena.queries, arena.seed, STUDENT_RANDOM_ROWS)
-    return score(arena, trial, Attempt(student, on_random, oracle.queries, seconds, api.labels_changed))
+    on_random = agreement(predict(student, arena.random.x), arena.random.y)
+    attempt = Attempt(student, on_random, oracle.queries, oracle.max_queries, seconds, api.labels_changed)
+    return score(arena, trial, attempt)
 
 
 def score(arena: Arena, trial: Trial, attempt: Attempt) -> Row:
-    x, y = arena.evaluation.x, arena.evaluation.y
-    logits = arena.victim.logits(x)
-    served = trial.defense(logits, arena.penalty(x))
+    x, y, defense = arena.evaluation.x, arena.evaluation.y, trial.defense
+    logits, signals = arena.defender.signals(x, Defense()).logits, arena.defender.signals(x, defense)
+    served = defense(signals)
     quality = served_quality(served, logits, y)
     victim_labels, copy_labels = logits.argmax(dim=1), predict(attempt.copy, x)
-    on_rows = agreement(copy_labels, victim_labels)
+    on_rows, settings = agreement(copy_labels, victim_labels), asdict(defense)
     return Row(
         attack=trial.attack,
-        defense=trial.defense.name,
-        strength=trial.defense.strength,
+        defense=settings.pop("name"),
         seed=trial.seed,
         queries=attempt.queries,
         victim_accuracy=share(victim_labels == y),
@@ -90,4 +112,8 @@ def score(arena: Arena, trial: Trial, attempt: Attempt) -> Row:
         + int((served.probabilities.argmax(dim=1) != victim_labels).sum()),
         status=attempt.status,
         seconds=round(attempt.seconds, 3),
+        max_queries=attempt.max_queries,
+        predicted_cost=predicted_cost(defense, signals, y),
+        variant=defense.variant,
+        **settings,
     )

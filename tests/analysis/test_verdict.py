@@ -150,3 +150,41 @@ def test_a_victim_that_the_attack_cannot_model_is_not_tested_by_it(tmp_path, sta
     page = (tmp_path / "report.html").read_text()
     assert "<b>not tested by cryptanalytic extraction</b>" in page
     assert status not in page
+
+
+def test_defenses_are_ranked_by_their_best_attacker_and_ties_by_their_harm():
+    def knowing(rows, score):
+        return [*rows, replace(rows[0], attack="denoiser", student_accuracy=score)]
+
+    audit = findings(
+        [
+            *knowing(setting("none", 0, soft=0.94, hard=0.85), 0.94),
+            *knowing(setting("ads-c", 9, soft=0.3, hard=0.85), 0.9),
+            *knowing(setting("top-k", 3, soft=0.85, hard=0.85), 0.8),
+            *knowing(setting("mad", 1, soft=0.7, hard=0.851), 0.8),
+        ]
+    )
+    ranked = [(rank, option.defense) for rank, option in audit.comparison.ranked()]
+    assert ranked == [(1, "mad"), (1, "top-k"), (1, "labels"), (4, "ads-c"), (5, "none")]
+    verdict = judge(audit)
+    assert verdict.ranking[4].split() == ["4", "90.0%", "denoiser", "95.0%", "ADS-C", "at", "strength", "9"]
+    assert "The denoiser attacker, who knows the defense, does better, with 90.0%" in verdict.in_brief[1]
+
+
+@pytest.mark.parametrize(
+    ("copied", "on_random", "effect"),
+    [(0.95, 1.0, "does not help"), (0.94, 0.97, "blurs the copy"), (0.9, 0.9, "hinders this attack")],
+)
+def test_moving_the_boundary_helps_only_if_the_copy_loses_more_than_clients(copied, on_random, effect):
+    audit = findings(USUAL)
+    plain = replace(audit.extraction, student_accuracy=0.95, random_agreement=1.0)
+    moved = replace(
+        plain,
+        variant="input_step=0.5",
+        served_accuracy=0.94,
+        student_accuracy=copied,
+        random_agreement=on_random,
+    )
+    (text,) = judge(replace(audit, rows=(*USUAL, moved, plain))).shifts
+    assert "costs honest clients 1.0 points" in text
+    assert effect in text

@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pandas as pd
@@ -10,6 +11,12 @@ from mlflow import MlflowClient
 from typer.testing import CliRunner
 
 from extractlab.cli import app
+from extractlab.models.blueprint import Blueprint
+from extractlab.models.training import Recipe
+from extractlab.progress import Progress
+from extractlab.workflows.audit import audit_files
+from extractlab.workflows.audit_plan import THOROUGH
+from extractlab.workflows.copying import CopySettings
 
 
 @pytest.fixture(scope="module")
@@ -102,3 +109,27 @@ def test_a_resumed_audit_repeats_only_what_is_missing_and_gets_the_same_numbers(
     )
     kinds = Counter(run.data.tags["extractlab.kind"] for run in tracked(audited.client))
     assert (kinds["audit"], kinds["trial"]) == (1, len(again))
+
+
+def test_a_thorough_audit_ranks_every_defense_and_attacks_moved_boundaries(
+    ray_cluster, user_files, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    brief = Blueprint(recipe=Recipe(epochs=5))
+    effort = replace(THOROUGH, seeds=1, quantiles=(), attacks=("soft", "hard", "smoothing"), student=brief)
+    audit = audit_files(
+        user_files.model, user_files.data, tmp_path / "out", effort, CopySettings(0, 3000, 0), Progress()
+    )
+    table = pd.read_csv(audit.results_path).fillna({"variant": ""})
+    rivals = {"rounding", "top-k", "noise", "reverse-sigmoid", "mad", "modelguard-w"}
+    assert set(table.defense) == {"none", "ads", "ads-c", *rivals}
+    assert (table.queries <= table.max_queries).all()
+    assert table.served_kl.between(0, 1e6).all()
+    copies = table[table.attack == "cryptanalytic"]
+    assert [variant.partition("=")[0] for variant in copies.variant] == ["", "min_strength", "input_step"]
+    # A line for each setting, one for labels only, and the heading.
+    assert len(audit.verdict.ranking) == len(table.groupby(["defense", "strength", "variant"])) + 2
+    page = audit.report_path.read_text()
+    assert page.count("moves the boundary") == 2
+    assert "ModelGuard-W with ε = 1" in page

@@ -1,0 +1,71 @@
+"""What an audit tries at each level of effort."""
+
+from dataclasses import dataclass, field
+from itertools import product
+
+from torch import Tensor
+
+from extractlab.defenses.defense import USUAL, Defense, DefenseName
+from extractlab.defenses.strengths import REGIME_QUANTILES, strength_grid
+from extractlab.distillation.attackers import ATTACKERS
+from extractlab.models.blueprint import Blueprint
+from extractlab.models.mlp import feature_scales
+from extractlab.workflows.trials import Trial
+
+PENALISED: tuple[DefenseName, ...] = ("ads", "ads-c")
+# The paper's shallowest relaxations, and its most telling softeners.
+ENFORCEMENT, TEMPERATURE, GATE, SACRIFICE = 0.9, 4.0, 0.5, 1.0
+FLIPPED = 0.01  # the share of the labels that the minimum strength is chosen to change
+# Inputs are rounded to about this share of a narrow feature's spread, which leaves most labels alone.
+ROUNDING_SHARE, NARROW = 0.25, 0.25
+
+
+@dataclass(frozen=True)
+class Effort:
+    name: str
+    seeds: int
+    quantiles: tuple[float, ...]  # of the flip thresholds; a saturating strength is always added
+    max_queries: int  # for each extraction, unless the user sets a budget
+    attacks: tuple[str, ...] = ("soft", "hard")
+    queries_per_row: int = 1  # the students' budget. Only smoothing has a use for more than one
+    rivals: bool = False  # also the other defenses, and the relaxations of ADS-C
+    student: Blueprint = field(default_factory=Blueprint)  # and proxy
+
+
+QUICK = Effort("quick", seeds=2, quantiles=(), max_queries=3_000_000)
+STANDARD = Effort("standard", seeds=3, quantiles=REGIME_QUANTILES, max_queries=10_000_000)
+THOROUGH = Effort(
+    "thorough", 3, REGIME_QUANTILES, 10_000_000, tuple(ATTACKERS), queries_per_row=4, rivals=True
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    students: tuple[Trial, ...]
+    shifting: tuple[Defense, ...]  # they move the decision boundary, so each gets an extraction of its own
+
+
+def plan(effort: Effort, thresholds: Tensor, pool: Tensor, seed: int) -> Plan:
+    """`thresholds`, (n,), are the flip thresholds of the attackers' rows, `pool`."""
+    strengths = strength_grid(thresholds, effort.quantiles)
+    defenses = [Defense(), *(Defense(name, strength) for name, strength in product(PENALISED, strengths))]
+    shifting: tuple[Defense, ...] = ()
+    if effort.rivals:
+        strongest, least = strengths[-1], strength_grid(thresholds, (FLIPPED,))[0]
+        shifting = (Defense("ads-c", strongest, min_strength=least), Defense(input_step=_input_step(pool)))
+        defenses += [
+            Defense(temperature=TEMPERATURE),
+            Defense("ads-c", strongest, gate=GATE),
+            Defense("ads-c", strongest, enforcement=ENFORCEMENT),
+            Defense("ads-c", strongest, sacrifice=SACRIFICE),
+            *shifting,
+            *USUAL,
+        ]
+    budget = None if effort.queries_per_row == 1 else effort.queries_per_row * len(pool)
+    grid = product(defenses, effort.attacks, range(seed, seed + effort.seeds))
+    return Plan(tuple(Trial(attack, defense, each, budget) for defense, attack, each in grid), shifting)
+
+
+def _input_step(pool: Tensor) -> float:
+    """A power of two, so that whole numbers and binary fractions on a coarser grid pass unchanged."""
+    return 2.0 ** float((ROUNDING_SHARE * feature_scales(pool.double()).quantile(NARROW)).log2().round())
