@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
+import ray
 from ray import tune
 from ray.tune.experiment import Trial
 
@@ -34,15 +35,19 @@ def run_grid(
     *,
     folder: Path,
     on_result: Callable[[str, Metrics], None],
+    gpu_share: float = 0.0,
 ) -> None:
     """Call `function(shared, setting)` for each named setting, on the connected Ray. It returns a dataclass.
 
     `shared` crosses the object store once. `on_result` gets the fields in this process as each trial ends,
     so workers need no access to the output folder or to MLflow. If trials fail, the others finish first.
+    Each trial reserves a core and, if the cluster has GPUs, `gpu_share` of one.
     """
     if not settings:
         return
     trainable = tune.with_parameters(_trainable, function=function, shared=shared, settings=dict(settings))
+    if gpu_share and ray.cluster_resources().get("GPU"):
+        trainable = tune.with_resources(trainable, {"cpu": 1, "gpu": gpu_share})
     with temporary_environment(_TUNE_ENVIRONMENT):
         results = tune.Tuner(
             trainable,

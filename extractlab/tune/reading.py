@@ -1,15 +1,29 @@
-"""Reads a sweep file, and says all that is wrong with it in one message."""
+"""Reads a sweep file and those that it extends, and says all that is wrong with them in one message."""
 
-from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from extractlab.errors import InputError
-from extractlab.tune.spec import ExtractionSweep
+from extractlab.tune.distillation_spec import DistillationSweep
+from extractlab.tune.extraction_spec import ExtractionSweep
+from extractlab.tune.fields import Section, nearest
+
+Spec = ExtractionSweep | DistillationSweep
+Fields = dict[str, Any]
+
+KINDS: dict[str, type[Spec]] = {"extraction": ExtractionSweep, "distillation": DistillationSweep}
+EXTENDS = "extends"
+_PATHS = {
+    "victim": ("model", "data"),
+    "data": ("root", "file"),
+    "teacher": ("model", "weights"),
+    "proxy": ("weights",),
+    "student": ("weights",),
+}
 
 
 class _Loader(yaml.SafeLoader):
@@ -22,7 +36,41 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_spec(path: Path) -> ExtractionSweep:
+def read_spec(path: Path) -> Spec:
+    """Each relative path in the result starts at the folder of the file that gave it."""
+    fields: Fields = {}
+    for layer in _layers(path, ()).values():
+        earlier, later = fields.get("grids"), layer.get("grids")
+        fields |= layer
+        if isinstance(earlier, list) and isinstance(later, list):
+            fields["grids"] = earlier + later
+    sweep = _kind(fields, path)
+    try:
+        return sweep.model_validate(fields)
+    except ValidationError as error:
+        problems = " ".join(_problem(each, sweep) for each in error.errors())
+        raise InputError(f"In {path}: {problems}") from error
+
+
+def _layers(path: Path, extending: tuple[Path, ...]) -> dict[Path, Fields]:
+    """The keys of each file, bases first. A file that is reached twice counts where it came first."""
+    fields = _load(path)
+    if path.resolve() in extending:
+        raise InputError(f"{path} extends itself, directly or through another file.")
+    bases = fields.pop(EXTENDS, [])
+    layers: dict[Path, Fields] = {}
+    for base in bases if isinstance(bases, list) else [bases]:
+        if not isinstance(base, str):
+            raise InputError(f"In {path}: {EXTENDS} must be a file name or a list of them.")
+        layers |= _layers(path.parent / base, (*extending, path.resolve()))
+    for name, keys in _PATHS.items():
+        if isinstance(section := fields.get(name), dict):
+            given = (key for key in keys if isinstance(section.get(key), str))
+            fields[name] = section | {key: path.parent / Path(section[key]).expanduser() for key in given}
+    return layers | {path.resolve(): fields}
+
+
+def _load(path: Path) -> Fields:
     try:
         fields = yaml.load(path.read_bytes(), _Loader)
     except OSError as error:
@@ -30,24 +78,42 @@ def read_spec(path: Path) -> ExtractionSweep:
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(fields, dict):
-        raise InputError(f"{path} must hold the keys {', '.join(ExtractionSweep.model_fields)}.")
-    try:
-        return ExtractionSweep.model_validate(fields)
-    except ValidationError as error:
-        raise InputError(f"In {path}: {' '.join(map(_problem, error.errors()))}") from error
+        raise InputError(f"{path} must hold keys and their values, such as format_version and kind.")
+    return fields
 
 
-def _problem(error: ErrorDetails) -> str:
+def _kind(fields: Fields, path: Path) -> type[Spec]:
+    if "kind" not in fields:
+        valid = {EXTENDS, *(key for sweep in KINDS.values() for key in sweep.model_fields)}
+        typos = "".join(
+            f" {key} is not a valid key; the nearest is {nearest(key, valid)}."
+            for key in fields
+            if key not in valid
+        )
+        raise InputError(f"In {path}: kind is missing. It is {' or '.join(KINDS)}.{typos}")
+    if (kind := str(fields["kind"])) not in KINDS:
+        raise InputError(f"In {path}: {kind} is not a kind of sweep; the nearest is {nearest(kind, KINDS)}.")
+    return KINDS[kind]
+
+
+def _problem(error: ErrorDetails, sweep: type[Spec]) -> str:
     place = ".".join(map(str, error["loc"]))
     if error["type"] == "missing":
         return f"{place} is missing."
     if error["type"] == "model_type":
         return f"{place} must hold keys and their values."
     if error["type"] != "extra_forbidden":
-        return f"{place}: {error['msg'].removeprefix('Value error, ')}."
+        message = error["msg"].removeprefix("Value error, ").removesuffix(".")
+        return f"{place}: {message}." if place else f"{message}."
     *parents, key = error["loc"]
-    section: Any = ExtractionSweep
+    section: type[Section] = sweep
     for parent in parents:
-        section = section.model_fields[parent].annotation
-    (nearest,) = get_close_matches(str(key), section.model_fields, n=1, cutoff=0)
-    return f"{place} is not a valid key; the nearest is {nearest}."
+        if isinstance(parent, str):
+            section = _section_in(section.model_fields[parent].annotation)
+    valid = [*section.model_fields, *([] if parents else [EXTENDS])]
+    return f"{place} is not a valid key; the nearest is {nearest(key, valid)}."
+
+
+def _section_in(annotation: Any) -> type[Section]:
+    """The section in an annotation such as `Section | None` or `list[Section]`."""
+    return next(iter(get_args(annotation)), annotation)

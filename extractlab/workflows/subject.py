@@ -1,7 +1,6 @@
 """The victim of a sweep, with the data and the bounds that go with it."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from torch import Tensor
 
@@ -12,7 +11,7 @@ from extractlab.data.splits import split_rows
 from extractlab.models.loading import load_victim
 from extractlab.models.synthetic import balanced
 from extractlab.models.victim import Victim, train_demo_victim
-from extractlab.tune.spec import VictimSpec
+from extractlab.tune.extraction_spec import VictimSpec
 from extractlab.workflows.copying import check_bounds
 from extractlab.workflows.folder import Identity, content_hash, victim_hash
 
@@ -29,9 +28,8 @@ class Subject:
     identity: Identity
 
 
-def load_subject(spec: VictimSpec, base: Path) -> Subject:
-    """Relative paths in `spec` start at `base`."""
-    data = load_digits() if spec.demo else load_dataset(base / spec.data) if spec.data else None
+def load_subject(spec: VictimSpec) -> Subject:
+    data = load_digits() if spec.demo else load_dataset(spec.data) if spec.data else None
     pool = held_out = None
     if data:
         held_out, pool = map(data.take, split_rows(len(data), spec.seed))
@@ -39,7 +37,7 @@ def load_subject(spec: VictimSpec, base: Path) -> Subject:
     if spec.balanced:
         victim = Victim(balanced(spec.balanced, spec.seed, persistent=spec.persistent), "a balanced network")
     elif spec.model:
-        victim = load_victim(base / spec.model)
+        victim = load_victim(spec.model)
     else:
         assert data and pool
         victim = train_demo_victim(pool.x, pool.y, int(data.y.max()) + 1, spec.seed)

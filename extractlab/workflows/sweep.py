@@ -20,6 +20,7 @@ def run_trials(
     folder: Path,
     run: TrackedRun,
     progress: Progress,
+    gpu_share: float = 0.0,
 ) -> list[AnyRow]:
     """`function(shared, trial)`, a row of type `kind`, for each named trial in order."""
     paths = {name: folder / TRIALS_FOLDER / f"{name}.json" for name in trials}
@@ -40,5 +41,5 @@ def run_trials(
     pending = {name: trial for name, trial in trials.items() if name not in rows}
     resumed = f" ({len(rows)} more were already done)" if rows else ""
     progress.step(f"Running {len(pending)} trials{resumed}")
-    run_grid(function, shared, pending, folder=folder / TUNE_FOLDER, on_result=save)
+    run_grid(function, shared, pending, folder=folder / TUNE_FOLDER, on_result=save, gpu_share=gpu_share)
     return [rows[name] for name in trials]

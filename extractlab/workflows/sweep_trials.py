@@ -17,7 +17,7 @@ from extractlab.distillation.streaming import distil_stream
 from extractlab.models.training import one_thread
 from extractlab.oracle import Oracle
 from extractlab.seeds import generator
-from extractlab.tune.spec import ExtractionGrid
+from extractlab.tune.extraction_spec import ExtractionGrid
 from extractlab.workflows.extract import run_extraction
 from extractlab.workflows.subject import Subject
 

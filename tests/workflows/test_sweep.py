@@ -10,8 +10,6 @@ from typer.testing import CliRunner
 
 from extractlab.cli import app
 from extractlab.errors import InputError
-from extractlab.tune.reading import read_spec
-from extractlab.workflows.sweep_trials import sweep_trials
 
 SPEC = """
 format_version: 1
@@ -26,9 +24,11 @@ def sweep(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
 
-    def run(text):
+    def run(text, *options):
         Path("spec.yaml").write_text(text)
-        result = CliRunner().invoke(app, ["sweep", "spec.yaml", "--out", "out"], catch_exceptions=False)
+        result = CliRunner().invoke(
+            app, ["sweep", "spec.yaml", "--out", "out", *options], catch_exceptions=False
+        )
         assert result.exit_code == 0
         return pd.read_csv("out/results.csv")
 
@@ -95,6 +95,7 @@ def test_a_wrong_file_is_refused_before_anything_is_written(sweep, tmp_path, rig
     assert [path.name for path in tmp_path.iterdir()] == ["spec.yaml"]
 
 
-@pytest.mark.parametrize(("name", "trials"), [("small", 18), ("cross-layer", 30), ("reconstruction", 45)])
-def test_the_example_files_are_valid(name, trials):
-    assert len(sweep_trials(read_spec(Path(__file__).parents[2] / f"tune/{name}.yaml").grid)) == trials
+def test_a_smoke_test_is_small_and_says_that_it_is_no_result(ray_cluster, sweep):
+    table = sweep(SPEC.replace("seeds: 0", "seeds: [0, 1]").replace("[2e3]", "[1e9]"), "--smoke")
+    assert list(table.max_queries) == [2000, 2000]
+    assert "not a result" in Path("out/report.html").read_text()

@@ -1,0 +1,152 @@
+"""What a sweep file of `kind: distillation` may say."""
+
+from dataclasses import fields
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Literal, Self, get_args
+
+from pydantic import BeforeValidator, Field, StrictBool, model_validator
+
+from extractlab.data.named import DATASETS
+from extractlab.defenses.defense import Defense, DefenseName
+from extractlab.distillation.attackers import ATTACKERS
+from extractlab.models.blueprint import ARCHITECTURES, PRETRAINED, Blueprint
+from extractlab.models.image import Image
+from extractlab.models.training import Recipe
+from extractlab.tune.fields import Axis, Count, Real, Section, Seed, Whole, one_of
+
+Architecture = Annotated[str, one_of(ARCHITECTURES)]
+Positive = Annotated[Real, Field(gt=0)]
+Share = Annotated[Real, Field(gt=0, lt=1)]
+
+
+class ImageSpec(Section):
+    channels: Count
+    height: Count
+    width: Count
+    layout: Annotated[Literal["CHW", "HWC"], one_of(("CHW", "HWC"))] = "CHW"
+
+
+class DataSpec(Section):
+    name: Annotated[str, one_of(DATASETS)] | None = None
+    root: Path | None = None
+    download: StrictBool = False
+    file: Path | None = None
+    image: ImageSpec | None = None  # how a row of the file is read
+    test_share: Share = 0.25  # of the file's rows
+    train_rows: Count | None = None
+    test_rows: Count | None = None
+
+    @model_validator(mode="after")
+    def _is_one_source(self) -> Self:
+        if (self.name is None) == (self.file is None):
+            raise ValueError("give exactly one of name and file")
+        other, its_keys = ("file", {"image", "test_share"}) if self.name else ("name", {"root", "download"})
+        if stray := sorted(its_keys & self.model_fields_set):
+            raise ValueError(f"{stray[0]} goes only with {other}")
+        return self
+
+
+class RecipeSpec(Section):
+    epochs: Count
+    learning_rate: Positive = Recipe.learning_rate
+    batch_size: Annotated[Whole, Field(ge=2)] = Recipe.batch_size
+    momentum: Annotated[Real, Field(ge=0, lt=1)] = Recipe.momentum
+    weight_decay: Annotated[Real, Field(ge=0)] = Recipe.weight_decay
+    warmup_epochs: Annotated[Whole, Field(ge=0)] = Recipe.warmup_epochs
+    crop_padding: Annotated[Whole, Field(ge=0)] = Recipe.crop_padding
+    flip: StrictBool = Recipe.flip
+
+    @model_validator(mode="after")
+    def _outlasts_its_warmup(self) -> Self:
+        if self.warmup_epochs >= self.epochs:
+            raise ValueError("warmup_epochs must be fewer than epochs")
+        return self
+
+
+class NetworkSpec(Section):
+    architecture: Architecture = Blueprint.architecture
+    recipe: RecipeSpec | None = None
+    weights: Path | None = None  # ImageNet's, in place of torchvision's download
+
+    @model_validator(mode="after")
+    def _can_take_its_weights(self) -> Self:
+        if self.weights and self.architecture != PRETRAINED:
+            raise ValueError(f"weights goes only with {PRETRAINED}")
+        return self
+
+    def blueprint(self, image: Image | None) -> Blueprint:
+        recipe = Recipe(**self.recipe.model_dump()) if self.recipe else None
+        return Blueprint(self.architecture, image, recipe, self.weights)
+
+
+class TeacherSpec(NetworkSpec):
+    model: Path | None = None
+
+    @model_validator(mode="after")
+    def _is_trained_or_loaded(self) -> Self:
+        if self.model and self.model_fields_set != {"model"}:
+            raise ValueError("give a model file, or an architecture and a recipe to train one, not both")
+        return self
+
+
+class ProxySpec(NetworkSpec):
+    learns_from: Annotated[str, one_of(("labels", "teacher"))] = "labels"
+
+
+class Grid(Section):
+    attack: Axis[Annotated[str, one_of(ATTACKERS)]] = Field(default=["soft"])
+    defense: Axis[Annotated[DefenseName, one_of(get_args(DefenseName))]]
+    strength: Axis[Real] | None = None
+    floor: Axis[Real] | None = None
+    temperature: Axis[Real] | None = None
+    gate: Axis[Real] | None = None
+    enforcement: Axis[Real] | None = None
+    min_strength: Axis[Real] | None = None
+    sacrifice: Axis[Real] | None = None
+    gamma: Axis[Real] | None = None
+    input_step: Axis[Real] | None = None
+    max_queries: Axis[Count] | None = None
+    seeds: Axis[Seed] | None = None
+
+    @property
+    def settings(self) -> dict[str, list[float]]:
+        """The values of each setting of a `Defense` that the grid gives."""
+        return self.model_dump(include={field.name for field in fields(Defense)}, exclude_none=True)
+
+    @property
+    def defenses(self) -> list[Defense]:
+        return [
+            Defense(name, **dict(zip(self.settings, values, strict=True)))
+            for name, *values in product(self.defense, *self.settings.values())
+        ]
+
+    @model_validator(mode="after")
+    def _is_possible(self) -> Self:
+        if self.strength is None and (needy := [name for name in self.defense if name != "none"]):
+            raise ValueError(f"{needy[0]} needs a strength")
+        _ = self.defenses  # each checks its own settings
+        return self
+
+
+def _none_if_calibrated(value: object) -> object:
+    if isinstance(value, str) and value[:1].isalpha():
+        if value != "calibrated":
+            raise ValueError(f"give a number or the word calibrated, not {value}")
+        return None
+    return value
+
+
+class DistillationSweep(Section):
+    format_version: Literal[1]
+    kind: Literal["distillation"]
+    name: Annotated[str, Field(min_length=1, max_length=100)]
+    data: DataSpec
+    teacher: TeacherSpec
+    proxy: ProxySpec
+    student: NetworkSpec
+    holdout: Share = 0.1  # of the training rows: they give the gradient, and do not train the proxy
+    epsilon: Annotated[Positive | None, BeforeValidator(_none_if_calibrated)] = None
+    setup_seed: Seed = 0  # of everything but the attackers
+    seeds: Axis[Seed]
+    grids: Annotated[list[Grid], Field(min_length=1)]

@@ -1,0 +1,54 @@
+"""The kinds of value that sweep files hold."""
+
+from collections.abc import Collection, Hashable
+from difflib import get_close_matches
+from typing import Annotated, TypeVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+Value = TypeVar("Value", bound=Hashable)
+
+
+def _as_list(value: object) -> object:
+    return value if isinstance(value, list) else [value]
+
+
+def _distinct(values: list[Value]) -> list[Value]:
+    if len(set(values)) < len(values):
+        raise ValueError("a value is listed twice")
+    return values
+
+
+def _as_number(value: object) -> object:
+    """YAML reads 1e6 as text, and yes as a truth value that would pass for 1."""
+    if isinstance(value, bool):
+        raise ValueError("a number is needed, not true or false")
+    return float(value) if isinstance(value, str) else value
+
+
+Whole = Annotated[int, BeforeValidator(_as_number)]
+Real = Annotated[float, BeforeValidator(_as_number), Field(allow_inf_nan=False)]
+Count = Annotated[Whole, Field(ge=1)]
+Seed = Annotated[Whole, Field(ge=0, lt=2**32)]
+Axis = Annotated[list[Value], Field(min_length=1), BeforeValidator(_as_list), AfterValidator(_distinct)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+def nearest(word: object, valid: Collection[str]) -> str:
+    return get_close_matches(str(word), valid, n=1, cutoff=0)[0]
+
+
+def one_of(names: Collection[str]) -> BeforeValidator:
+    """A check for a name, whose error suggests the nearest."""
+
+    def check(name: object) -> object:
+        if not isinstance(name, str) or name not in names:
+            raise ValueError(
+                f"{name} is not one of {', '.join(names)}; the nearest is {nearest(name, names)}"
+            )
+        return name
+
+    return BeforeValidator(check)

@@ -1,0 +1,144 @@
+"""A sweep of `kind: distillation`: one teacher and one penalty, and a student for each place in the grids."""
+
+import hashlib
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from extractlab.analysis.distillation_report import write_distillation_report
+from extractlab.analysis.results import Row, write_results
+from extractlab.data.dataset import check_labels
+from extractlab.defenses.defender import Defender
+from extractlab.defenses.diagnosis import diagnose
+from extractlab.defenses.penalty import calibrate
+from extractlab.models.loading import load_victim
+from extractlab.models.victim import Victim
+from extractlab.progress import Progress
+from extractlab.runtime import ray_session
+from extractlab.seeds import derive_seed
+from extractlab.storage import read_record, write_record
+from extractlab.tracking.runs import Entry
+from extractlab.tune import smoke
+from extractlab.tune.distillation_spec import DistillationSweep
+from extractlab.workflows.folder import Identity, content_hash, victim_hash
+from extractlab.workflows.sweep import TRIALS_FOLDER, run_trials
+from extractlab.workflows.sweep_data import SweepData, check_fit, load_sweep_data
+from extractlab.workflows.sweep_folder import DIAGNOSIS_FILE, NETWORKS_FOLDER, Sweep, sweep_folder
+from extractlab.workflows.sweep_networks import NetworkStore, Training
+from extractlab.workflows.sweep_plan import SweepOptions, distillation_trials
+from extractlab.workflows.trials import Arena, run_distillation
+
+DIAGNOSIS_FORMAT = 1
+
+
+def sweep_distillation(spec: DistillationSweep, options: SweepOptions, progress: Progress) -> Sweep:
+    progress.step("Loading the data")
+    data = load_sweep_data(spec)
+    given = _given_teacher(spec.teacher.model, data) if spec.teacher.model else None
+    if given:
+        data = replace(data, classes=given.classes)
+    trials = distillation_trials(spec, len(data.train))
+    check_fit(spec, data)
+    with sweep_folder(spec, spec.name, _identity(spec, data, given), trials, options) as (folder, run):
+        progress.step(f"Sweeping {spec.name} in {folder}")
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        has_trials = any((folder / TRIALS_FOLDER).glob("*.json"))
+        store = NetworkStore(folder / NETWORKS_FOLDER, options.cache, has_trials, device, progress)
+        arena = _arena(spec, data, given or _trained_teacher(spec, data, store), store, folder)
+        run.log(Entry(artifacts=(folder / DIAGNOSIS_FILE,)))
+        progress.step("Starting Ray")
+        with ray_session():
+            gpu_share = 1 / options.trials_per_gpu
+            rows = run_trials(run_distillation, arena, trials, Row, folder, run, progress, gpu_share)
+        progress.step("Writing the report")
+        sweep = Sweep("", (), folder)
+        write_results(rows, sweep.results_path)
+        warnings = (smoke.WARNING,) if options.smoke else ()
+        headline = write_distillation_report(
+            f"{spec.name}: smoke test, not a result" if options.smoke else spec.name,
+            [*warnings, *_notes(spec, data, given)],
+            rows,
+            read_record(folder / DIAGNOSIS_FILE, DIAGNOSIS_FORMAT, dict),
+            len(data.test),
+            sweep.report_path,
+        )
+    return Sweep(headline, warnings, folder)
+
+
+def _given_teacher(path: Path, data: SweepData) -> Victim:
+    teacher = load_victim(path)
+    for rows in (data.train, data.test):
+        teacher.check_inputs(rows.x, rows.name)
+    for rows in (data.train, data.test):
+        check_labels(rows, teacher.classes)
+    return teacher
+
+
+def _trained_teacher(spec: DistillationSweep, data: SweepData, store: NetworkStore) -> Victim:
+    blueprint, seed = spec.teacher.blueprint(data.train.image), derive_seed(spec.setup_seed, "teacher")
+    network = store.trained(Training("teacher", blueprint, data.train.x, data.train.y, data.classes, seed))
+    return Victim(network, blueprint.architecture)
+
+
+def _arena(
+    spec: DistillationSweep, data: SweepData, teacher: Victim, store: NetworkStore, folder: Path
+) -> Arena:
+    """Build the defense, write its diagnosis, and compute what every trial would otherwise compute again."""
+    image, seed = data.train.image, spec.setup_seed
+    teacher.network.to(store.device)
+    targets = (
+        data.proxy.y if spec.proxy.learns_from == "labels" else teacher.logits(data.proxy.x).softmax(dim=1)
+    )
+    proxy = store.trained(
+        Training(
+            "proxy",
+            spec.proxy.blueprint(image),
+            data.proxy.x,
+            targets,
+            data.classes,
+            derive_seed(seed, "proxy"),
+        )
+    )
+    store.progress.step("Computing the teacher's logits and the penalty")
+    calibration = calibrate(proxy, data.holdout.x, teacher.logits(data.holdout.x), spec.epsilon)
+    # Made from the seed, so that a sweep can be repeated. No attacker is given it.
+    secret = hashlib.sha256(f"{seed}/secret".encode()).digest()
+    defender = Defender(teacher.logits, calibration.penalty, secret).remembering(data.train.x, data.test.x)
+    diagnosis = diagnose(defender.signals(data.test.x), data.test.y)
+    record = {"diagnosis": diagnosis.to_json(), "calibration": calibration.to_json()}
+    write_record(folder / DIAGNOSIS_FILE, DIAGNOSIS_FORMAT, record)
+    arena = Arena(teacher, defender, data.train.x, data.test, seed, spec.student.blueprint(image))
+    # Tensors on a GPU could not be read by a worker without one.
+    for network in (teacher.network, calibration.penalty.plus, calibration.penalty.minus):
+        network.cpu()
+    return arena
+
+
+def _identity(spec: DistillationSweep, data: SweepData, given: Victim | None) -> Identity:
+    """All but the grids: a trial's name holds its own settings, so a folder can take more trials."""
+    return {
+        "name": spec.name,
+        "data": data.name,
+        "data_hash": content_hash(
+            [data.train.x, data.train.y, data.test.x, data.test.y], repr(data.train.image)
+        ),
+        "teacher": victim_hash(given) if given else spec.teacher.model_dump_json(exclude_none=True),
+        "proxy": spec.proxy.model_dump_json(exclude_none=True),
+        "student": spec.student.model_dump_json(exclude_none=True),
+        "holdout": spec.holdout,
+        "epsilon": spec.epsilon or "calibrated",
+        "setup_seed": spec.setup_seed,
+    }
+
+
+def _notes(spec: DistillationSweep, data: SweepData, given: Victim | None) -> list[str]:
+    notes = [
+        f"Teacher: {given.name if given else spec.teacher.architecture}. Proxy: {spec.proxy.architecture}. "
+        f"Student: {spec.student.architecture}. The attackers hold the {len(data.train):,} training rows of "
+        f"{data.name}, without labels. {len(data.holdout):,} of them give the penalty's gradient."
+    ]
+    if given:
+        notes.append(f"If {given.name} was trained on the test rows, its accuracy here is too high.")
+        notes += [given.assumption] if given.assumption else []
+    return notes

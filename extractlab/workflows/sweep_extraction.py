@@ -1,0 +1,39 @@
+"""A sweep of `kind: extraction`: label-only attacks on one victim, over seeds, budgets and settings."""
+
+import json
+from dataclasses import replace
+
+from extractlab.analysis.curves import gather
+from extractlab.analysis.report import write_sweep_report
+from extractlab.analysis.results import SweepRow, write_results
+from extractlab.progress import Progress
+from extractlab.runtime import ray_session
+from extractlab.tune import smoke
+from extractlab.tune.extraction_spec import ExtractionSweep
+from extractlab.workflows.folder import Identity
+from extractlab.workflows.subject import load_subject
+from extractlab.workflows.sweep import run_trials
+from extractlab.workflows.sweep_folder import Sweep, sweep_folder
+from extractlab.workflows.sweep_plan import SweepOptions
+from extractlab.workflows.sweep_trials import run_sweep_trial, sweep_trials
+
+
+def sweep_extraction(spec: ExtractionSweep, name: str, options: SweepOptions, progress: Progress) -> Sweep:
+    subject, grid = load_subject(spec.victim), spec.grid
+    victim, trials = subject.victim, sweep_trials(grid)
+    identity: Identity = {
+        **subject.identity,
+        **{f"grid.{key}": json.dumps(sorted(values)) for key, values in grid if key != "max_queries"},
+    }
+    with sweep_folder(spec, name, identity, trials, options) as (folder, run):
+        progress.step(f"Sweeping {victim.name} in {folder}: {victim.summary}")
+        with ray_session():
+            rows = run_trials(run_sweep_trial, subject, trials, SweepRow, folder, run, progress)
+        progress.step("Writing the report")
+        curves = gather(rows, list(grid.attack_axes), subject.bounds)
+        if options.smoke:
+            curves = replace(curves, headline=f"{smoke.WARNING} {curves.headline}")
+        sweep = Sweep(curves.headline, curves.warnings, folder)
+        write_results(rows, sweep.results_path)
+        write_sweep_report(curves, victim, sweep.report_path)
+    return sweep

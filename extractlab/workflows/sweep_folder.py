@@ -1,0 +1,60 @@
+"""The tracked output folder of a sweep of either kind."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from extractlab.analysis.report import REPORT_FILE
+from extractlab.analysis.results import RESULTS_FILE
+from extractlab.errors import InputError
+from extractlab.storage import write_record
+from extractlab.tracking.runs import Entry, TrackedRun, tracked_run
+from extractlab.tune.reading import Spec
+from extractlab.workflows.folder import Identity, run_folder
+from extractlab.workflows.sweep import TRIALS_FOLDER, TUNE_FOLDER
+from extractlab.workflows.sweep_plan import SweepOptions
+
+SPEC_FILE, DIAGNOSIS_FILE, NETWORKS_FOLDER = "sweep.json", "diagnosis.json", "networks"
+OUTPUTS = (RESULTS_FILE, REPORT_FILE, SPEC_FILE, DIAGNOSIS_FILE, NETWORKS_FOLDER, TRIALS_FOLDER, TUNE_FOLDER)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    headline: str
+    warnings: tuple[str, ...]
+    folder: Path
+
+    @property
+    def report_path(self) -> Path:
+        return self.folder / REPORT_FILE
+
+    @property
+    def results_path(self) -> Path:
+        return self.folder / RESULTS_FILE
+
+
+@contextmanager
+def sweep_folder(
+    spec: Spec, name: str, identity: Identity, trials: Collection[str], options: SweepOptions
+) -> Iterator[tuple[Path, TrackedRun]]:
+    """Claim the folder and open its MLflow run. The block writes results.csv and report.html."""
+    identity = {"command": "sweep", "kind": spec.kind, "smoke": options.smoke, **identity}
+    title = f"smoke test of {name}, not a result" if options.smoke else f"sweep {name}"
+    with run_folder(options.out, identity, None, OUTPUTS) as folder:
+        _check_none_dropped(folder.path, trials)
+        with tracked_run("sweep", title, folder.id) as run:
+            write_record(folder.path / SPEC_FILE, spec.format_version, spec.model_dump(mode="json"))
+            run.log(Entry(params=identity, artifacts=(folder.path / SPEC_FILE,)))
+            yield folder.path, run
+            run.log(Entry(artifacts=(folder.path / RESULTS_FILE, folder.path / REPORT_FILE)))
+
+
+def _check_none_dropped(out: Path, names: Collection[str]) -> None:
+    """Trials may be added to a folder. Dropping one would leave MLflow with runs that results.csv lacks."""
+    if dropped := sorted(
+        path.stem for path in (out / TRIALS_FOLDER).glob("*.json") if path.stem not in names
+    ):
+        raise InputError(
+            f"{out} holds a different run: this sweep lacks its trial {dropped[0]}. Use another --out."
+        )

@@ -1,0 +1,48 @@
+"""What a sweep will run, worked out from its file alone: no data, no Ray, and nothing written."""
+
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+
+from extractlab.errors import InputError
+from extractlab.tune.distillation_spec import DistillationSweep
+from extractlab.tune.reading import Spec, read_spec
+from extractlab.tune.smoke import shrink
+from extractlab.workflows.sweep_trials import sweep_trials
+from extractlab.workflows.trials import Trial
+
+
+@dataclass(frozen=True)
+class SweepOptions:
+    out: Path | None = None
+    smoke: bool = False
+    data_root: Path | None = None  # in place of the file's data.root
+    cache: Path | None = None  # of trained teachers and proxies, shared between sweeps
+    trials_per_gpu: int = 1
+
+
+def plan(path: Path, options: SweepOptions) -> Spec:
+    """The sweep in a file, as the options change it."""
+    spec = read_spec(path)
+    if options.data_root:
+        if not isinstance(spec, DistillationSweep) or not spec.data.name:
+            raise InputError(f"--data-root is for a sweep with data.name, and {path} has none. Leave it out.")
+        data = spec.data.model_copy(update={"root": options.data_root})
+        spec = spec.model_copy(update={"data": data})
+    return shrink(spec) if options.smoke else spec
+
+
+def trial_names(spec: Spec) -> list[str]:
+    return list(distillation_trials(spec) if isinstance(spec, DistillationSweep) else sweep_trials(spec.grid))
+
+
+def distillation_trials(spec: DistillationSweep, rows: int | None = None) -> dict[str, Trial]:
+    """Each trial once, however many grids hold it. The default budget is the attacker's `rows`."""
+    trials = (
+        Trial(attack, defense, seed, None if budget == rows else budget)
+        for grid in spec.grids
+        for defense, attack, budget, seed in product(
+            grid.defenses, grid.attack, grid.max_queries or [rows], grid.seeds or spec.seeds
+        )
+    )
+    return {trial.name: trial for trial in trials}

@@ -1,0 +1,163 @@
+"""The shipped sweep files against the paper, and what --dry-run says of wrong ones."""
+
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from extractlab.cli import app
+from extractlab.defenses.defense import USUAL
+from extractlab.distillation.attackers import ATTACKERS
+from extractlab.errors import InputError
+from extractlab.models.training import Recipe
+from extractlab.tune.reading import read_spec
+from extractlab.workflows.sweep_plan import SweepOptions, distillation_trials, plan
+
+TUNE = Path(__file__).parents[2] / "tune"
+SHIPPED = sorted(str(path.relative_to(TUNE)) for path in TUNE.rglob("*.yaml") if path.parent.name != "parts")
+STRENGTHS = {0.1, 0.2, 0.35, 0.5, 0.75, 1, 1.5, 2, 3}
+# Architecture, epochs, learning rate and batch size of the teacher, the proxy and the student.
+TABLE_4 = {
+    "cifar100": (("resnet110", 200, 0.1, 256), ("resnet20", 50, 0.1, 256), ("resnet20", 50, 0.1, 512)),
+    "cifar10": (("resnet56", 200, 0.1, 256), ("resnet20", 50, 0.1, 256), ("resnet20", 50, 0.1, 512)),
+    "tiny-imagenet": (
+        ("resnet50-pretrained", 40, 0.02, 128),
+        ("resnet18", 60, 0.1, 128),
+        ("resnet18", 50, 0.1, 256),
+    ),
+}
+SPEC = """
+format_version: 1
+kind: distillation
+name: mine
+data: {name: cifar10}
+teacher: {architecture: cnn, recipe: {epochs: 2}}
+proxy: {architecture: mlp}
+student: {}
+seeds: [0, 1]
+grids:
+  - {defense: ads-c, strength: [1, 3]}
+  - {attack: [soft, hard], defense: ads-c, strength: 3.0, gate: 1, seeds: 0}
+"""
+
+
+@pytest.fixture
+def dry_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(path, *options):
+        before = set(tmp_path.rglob("*"))
+        result = CliRunner().invoke(app, ["sweep", str(path), "--dry-run", *options], catch_exceptions=False)
+        assert (result.exit_code, set(tmp_path.rglob("*"))) == (0, before)
+        return result.stdout.split()
+
+    return run
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_a_shipped_file_lists_its_trials_and_fewer_as_a_smoke_test(dry_run, name):
+    assert 0 < len(dry_run(TUNE / name, "--smoke")) < len(dry_run(TUNE / name))
+
+
+@pytest.mark.parametrize(
+    ("name", "trials"),
+    [
+        ("small", 18),
+        ("cross-layer", 30),
+        ("reconstruction", 45),
+        ("cifar10/softener", 180),
+        ("cifar100/softener", 180),
+    ],
+)
+def test_trial_counts(dry_run, name, trials):
+    """The paper counts 360 runs in its softener ablation."""
+    assert len(dry_run(TUNE / f"{name}.yaml")) == trials
+
+
+@pytest.mark.parametrize("name", [name for name in SHIPPED if "/" in name])
+def test_the_recipes_are_the_papers(name):
+    spec, data = read_spec(TUNE / name), Path(name).parent.name
+    tiny = data == "tiny-imagenet"
+    assert (spec.data.name, spec.data.train_rows, spec.data.test_rows) == (data, None, None)
+    assert (spec.epsilon, spec.holdout) == (1e-2 if tiny else 3e-3, 0.1)
+    assert {trial.seed for trial in distillation_trials(spec).values()} == {92, 786, 1337}
+    defenders = {"warmup_epochs": 5, "crop_padding": 8 if tiny else 4, "flip": True}
+    for role, (architecture, *numbers) in zip(("teacher", "proxy", "student"), TABLE_4[data], strict=True):
+        if role == "proxy" and spec.proxy.learns_from == "teacher":
+            continue
+        network, extras = getattr(spec, role), {} if role == "student" else defenders
+        assert network.architecture == architecture
+        assert Recipe(**network.recipe.model_dump()) == Recipe(*numbers, 0.9, 1e-4, **extras)
+
+
+@pytest.mark.parametrize("data", TABLE_4)
+def test_the_main_experiment_has_the_papers_grid(data):
+    defenses = {trial.defense for trial in distillation_trials(read_spec(TUNE / data / "main.yaml")).values()}
+    strengths = {
+        name: {each.strength for each in defenses if each.name == name} for name in ("none", "ads", "ads-c")
+    }
+    tail = set() if data == "tiny-imagenet" else {10}
+    assert strengths == {"none": {0}, "ads": STRENGTHS | tail, "ads-c": STRENGTHS}
+    assert {(each.floor, each.variant) for each in defenses} == {(0.05, "")}
+
+
+def test_every_rival_meets_every_attacker():
+    pairs = {
+        (each.defense, each.attack) for each in distillation_trials(read_spec(TUNE / "rivals.yaml")).values()
+    }
+    assert pairs >= {(defense, attack) for defense in USUAL for attack in ATTACKERS}
+
+
+def test_a_smoke_test_downloads_no_weights():
+    assert plan(TUNE / "tiny-imagenet/main.yaml", SweepOptions(smoke=True)).teacher.architecture == "resnet50"
+
+
+def test_a_trial_in_two_grids_runs_once(dry_run):
+    Path("spec.yaml").write_text(SPEC)
+    assert dry_run("spec.yaml") == [
+        *(f"soft_ads-c_{strength}_seed{seed}" for strength in (1, 3) for seed in (0, 1)),
+        "hard_ads-c_3_seed0",
+    ]
+
+
+def test_a_file_replaces_keys_of_its_base_adds_grids_and_keeps_paths(tmp_path):
+    (tmp_path / "base").mkdir()
+    (tmp_path / "base/a.yaml").write_text(SPEC.replace("cifar10", "cifar10, root: pictures"))
+    (tmp_path / "base/b.yaml").write_text("extends: a.yaml\nname: b")
+    (tmp_path / "c.yaml").write_text(
+        "extends: [base/b.yaml, base/a.yaml]\nseeds: 7\ngrids: [{defense: none}]"
+    )
+    spec = read_spec(tmp_path / "c.yaml")
+    assert (spec.name, spec.seeds, len(spec.grids)) == ("b", [7], 3)
+    assert spec.data.root == tmp_path / "base/pictures"
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "cause"),
+    [
+        ("epochs", "epoch", "teacher.recipe.epoch is not a valid key; the nearest is epochs"),
+        ("gate", "gait", r"grids\.1\.gait is not a valid key; the nearest is gate"),
+        ("name: cifar10", "file: a.npz, image: {hieght: 1}", "data.image.hieght .* nearest is height"),
+        ("name: mine", "name: mine\nextend: a.yaml", "the nearest is extends"),
+        ("kind:", "knid:", "the nearest is kind"),
+        ("distillation", "distilation", "the nearest is distillation"),
+        ("cifar10", "cifar-100", "the nearest is cifar100"),
+        ("cnn", "resnet-56", "the nearest is resnet56"),
+        ("hard", "hardd", "the nearest is hard"),
+        ("ads-c", "adsc", "the nearest is ads-c"),
+        ("ads-c, strength: 3.0, gate: 1", "noise, strength: 1, gate: 0.9", "gate does not apply to noise"),
+        ("[1, 3]", "[1, -3]", "strength of ads-c must be"),
+        (", strength: [1, 3]", "", "ads-c needs a strength"),
+        ("epochs: 2", "epochs: 2, warmup_epochs: 5", "fewer than epochs"),
+        ("cnn,", "cnn, model: a.pt,", "not both"),
+        ("cifar10", "cifar10, test_share: 0.5", "goes only with file"),
+        ("name: mine", "name: mine\nepsilon: 0", "epsilon"),
+        ("name: mine", "name: mine\nepsilon: auto", "the word calibrated"),
+        ("name: mine", "extends: spec.yaml", "extends itself"),
+        ("name: mine", "extends: gone.yaml", "Cannot read the sweep file gone.yaml"),
+    ],
+)
+def test_a_wrong_file_is_refused(dry_run, right, wrong, cause):
+    Path("spec.yaml").write_text(SPEC.replace(right, wrong))
+    with pytest.raises(InputError, match=cause):
+        dry_run("spec.yaml")

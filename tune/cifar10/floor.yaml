@@ -1,0 +1,2 @@
+name: cifar10-floor
+extends: [../parts/cifar10.yaml, ../parts/floor.yaml]

@@ -1,0 +1,2 @@
+name: cifar10-hard-label
+extends: [../parts/cifar10.yaml, ../parts/hard-label.yaml]

@@ -1,0 +1,2 @@
+name: cifar10-main
+extends: [../parts/cifar10.yaml, ../parts/main.yaml, ../parts/saturation.yaml]

@@ -1,0 +1,2 @@
+name: cifar10-sacrifice
+extends: [../parts/cifar10.yaml, ../parts/sacrifice.yaml]

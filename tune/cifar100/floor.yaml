@@ -1,0 +1,2 @@
+name: cifar100-floor
+extends: [../parts/cifar100.yaml, ../parts/floor.yaml]

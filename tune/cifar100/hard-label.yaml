@@ -1,0 +1,2 @@
+name: cifar100-hard-label
+extends: [../parts/cifar100.yaml, ../parts/hard-label.yaml]

@@ -1,0 +1,2 @@
+name: tiny-imagenet-main
+extends: [../parts/tiny-imagenet.yaml, ../parts/main.yaml]
