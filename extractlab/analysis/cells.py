@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from statistics import fmean, stdev
+from typing import cast
 
 from extractlab.analysis.results import CRYPTANALYTIC, Row
 from extractlab.analysis.wording import setting_name
-from extractlab.defenses.defense import Defense
+from extractlab.defenses.defense import Defense, DefenseName
 
 SOFT, HARD = "soft", "hard"
 BEST = "best"  # stands for whichever attacker does best against each setting
@@ -54,14 +55,14 @@ class Cell:
     @property
     def cost(self) -> float:
         """The accuracy that honest clients lose."""
-        return self.mean("victim_accuracy") - self.mean("served_accuracy")
+        return fmean(row.victim_accuracy - row.served_accuracy for row in self.rows)
 
 
 Reader = Callable[[Cell], float]  # a cell's student accuracy: its mean, or one seed's
 
 
 def over_seeds(metric: Callable[[Reader], float], cells: Sequence[Cell]) -> Estimate:
-    """`metric` of the mean accuracies, with its spread when each seed that all `cells` share is read alone."""
+    """`metric` of the mean accuracies, and its spread over the seeds that all `cells` share."""
     try:
         value = metric(lambda cell: cell.accuracy)
     except Unanswerable as error:
@@ -83,6 +84,10 @@ class Grid:
 
     max_queries: int | None
     settings: dict[Defense, dict[str, Cell]]  # weakest first within each defense; by attack
+
+    @property
+    def budget(self) -> str:
+        return "no query limit" if self.max_queries is None else f"at most {self.max_queries:,} queries"
 
     @property
     def attacks(self) -> list[str]:
@@ -144,8 +149,8 @@ def grids(rows: Sequence[Row]) -> list[Grid]:
 
 def defense_of(row: Row) -> Defense:
     """ADS or ADS-C at strength 0 adds nothing, so it is the same setting as the softening alone."""
-    values = {"name": row.defense, "strength": row.strength} | {knob: getattr(row, knob) for knob in KNOBS}
-    defense = Defense(**values)
+    knobs = {knob: getattr(row, knob) for knob in KNOBS}
+    defense = Defense(cast(DefenseName, row.defense), row.strength, **knobs)
     return (None if defense.strength else _unpoisoned(defense)) or defense
 
 

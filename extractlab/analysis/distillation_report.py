@@ -3,20 +3,20 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from extractlab.analysis import paper_tables, relaxation_charts, student_charts
-from extractlab.analysis.cells import Estimate, Grid, Unanswerable, grids
-from extractlab.analysis.comparison import LABELS_ONLY, MAX_ACCURACY_COST
+from extractlab.analysis import diagnosis_charts, paper_tables, relaxation_charts, student_charts
+from extractlab.analysis.cells import Grid, Unanswerable, grids
 from extractlab.analysis.drawing import draw
-from extractlab.analysis.exhibits import Chart, Column, Entry, Exhibit, Table
+from extractlab.analysis.exhibits import Chart, Exhibit
 from extractlab.analysis.report import _data_uri, _write_page
 from extractlab.analysis.results import Row
-from extractlab.analysis.scoring import CONFIDENT
-from extractlab.analysis.standings import Standing, Standings, rank_settings
-from extractlab.analysis.wording import option_name, percent, points
+from extractlab.analysis.standing_tables import harm, ranking
+from extractlab.analysis.standings import Standings, rank_settings
 
+Source = TypeVar("Source")
 _OF_TRIALS: tuple[Callable[[Grid], Exhibit], ...] = (
     student_charts.main_result,
     paper_tables.operating_points,
@@ -30,6 +30,11 @@ _OF_TRIALS: tuple[Callable[[Grid], Exhibit], ...] = (
     relaxation_charts.sacrifices,
     student_charts.floors,
     paper_tables.predicted_costs,
+)
+_OF_DIAGNOSIS = (
+    diagnosis_charts.confidence,
+    diagnosis_charts.margin_blindness,
+    diagnosis_charts.penalty_by_rank,
 )
 
 
@@ -56,18 +61,19 @@ def write_distillation_report(
     standings = [rank_settings(grid, evaluation_rows) for grid in found]
     parts: list[_Part] = []
     for grid, ranked in zip(found, standings, strict=True):
-        scope = f" ({_budget(grid)})" if len(found) > 1 else ""
-        parts += (_Part(exhibit, scope) for exhibit in _exhibits(grid, ranked, bool(scope)))
+        scope = f" ({grid.budget})" if len(found) > 1 else ""
+        parts += (_Part(exhibit, scope) for exhibit in _of_trials(grid, ranked, diagnosis))
+    parts += map(_Part, _supported(_OF_DIAGNOSIS, diagnosis))
     headline = standings[0].headline
     if len(found) > 1:
-        headline += f" That is with {_budget(found[0])}; smaller budgets follow."
+        headline += f" That is with {found[0].budget}; smaller budgets follow."
     _write_page(
         "distillation.html",
         path,
         title=title,
         headline=headline,
         warnings=[
-            f"With {_budget(grid)}: {warning}" if len(found) > 1 else warning
+            f"With {grid.budget}: {warning}" if len(found) > 1 else warning
             for grid, ranked in zip(found, standings, strict=True)
             for warning in ranked.warnings
         ],
@@ -78,71 +84,13 @@ def write_distillation_report(
     return headline
 
 
-def _budget(grid: Grid) -> str:
-    return "no query limit" if grid.max_queries is None else f"at most {grid.max_queries:,} queries"
+def _of_trials(grid: Grid, standings: Standings, diagnosis: Mapping[str, Any]) -> Iterator[Exhibit]:
+    yield ranking(grid, standings)
+    yield harm(standings)
+    yield from _supported((*_OF_TRIALS, partial(diagnosis_charts.regimes, diagnosis)), grid)
 
 
-def _exhibits(grid: Grid, standings: Standings, repeat_headline: bool) -> Iterator[Exhibit]:
-    yield _ranking(grid, standings, f"{standings.headline} " if repeat_headline else "")
-    yield _harm(standings)
-    for build in _OF_TRIALS:
+def _supported(builders: Sequence[Callable[[Source], Exhibit]], source: Source) -> Iterator[Exhibit]:
+    for build in builders:
         with suppress(Unanswerable):
-            yield build(grid)
-
-
-def _ranking(grid: Grid, standings: Standings, opening: str) -> Table:
-    def entries(line: Standing) -> tuple[Entry, ...]:
-        best = line.cells[line.option.best.attack]
-        return (
-            option_name(line.option),
-            str(line.rank or "not ranked"),
-            best.attack + ("*" if best.carried else "") if line.rank else None,
-            *(line.cells[attack].spread() if attack in line.cells else None for attack in grid.attacks),
-            best.spread("agreement") if line.rank else None,
-            best.cost,
-            None if line.helps is None else "yes" if line.helps else "no",
-        )
-
-    first = standings.lines[0].option.served
-    caption = (
-        f"{opening}The accuracy of each attacker's student, beside the model's {percent(first.victim_accuracy)}"
-        ". Ranks go by the best attacker, and differences within the range over seeds are ties. A setting "
-        "helps if that student loses more than honest clients do, by more than that range, and clients lose "
-        f"at most {points(MAX_ACCURACY_COST)}."
-    )
-    if any(cell.carried for line in standings.lines for cell in line.cells.values()):
-        caption += (
-            " Settings that change no label share one set of hard students (*): the answers are the same."
-        )
-    columns = (
-        Column("Served with"),
-        Column("Rank"),
-        Column("Best attacker"),
-        *(Column(attack.capitalize(), "percent") for attack in grid.attacks),
-        Column(f"Best student's agreement (most common label: {percent(first.majority_share)})", "percent"),
-        paper_tables.COST,
-        Column("Helps?"),
-    )
-    return Table("Settings by their best attacker", caption, columns, tuple(map(entries, standings.lines)))
-
-
-def _harm(standings: Standings) -> Table:
-    def entries(line: Standing) -> tuple[Entry, ...]:
-        row = line.option.served
-        read: tuple[Entry, ...] = row.served_kl, row.calibration_error, row.low_confidence_share
-        if line.option.defense == LABELS_ONLY:
-            read = (Estimate(None, reason="no probabilities are served"),) * len(read)
-        return option_name(line.option), row.served_accuracy, *read
-
-    return Table(
-        "What honest clients get",
-        "A setting that keeps every label can still mislead a client who reads the probabilities.",
-        (
-            Column("Served with"),
-            Column("Accuracy", "percent"),
-            Column("Served KL (nats)", "number"),
-            Column("Calibration error", "percent"),
-            Column(f"Confidence below {CONFIDENT}", "percent"),
-        ),
-        tuple(map(entries, sorted(standings.lines, key=lambda line: line.option.harm))),
-    )
+            yield build(source)

@@ -3,6 +3,7 @@
 from itertools import cycle
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis as Scale
 from matplotlib.figure import Figure
@@ -25,8 +26,11 @@ def draw(chart: Chart, heading: str = "") -> Figure:
     looks = _looks(chart)
     columns = min(len(chart.panels), _PANELS_PER_ROW)
     lines = -(-len(chart.panels) // columns)
-    figure = Figure(figsize=(9.6, 0.7 + 3.5 * lines + 0.07 * len(labels)), layout="constrained")
-    handles = {}
+    figure = Figure(
+        figsize=(9.6, 0.7 + 3.5 * lines + 0.07 * len(labels) + 0.2 * len(heading.splitlines())),
+        layout="constrained",
+    )
+    handles: dict[str, Artist] = {}
     for index, panel in enumerate(chart.panels, 1):
         axes = figure.add_subplot(lines, columns, index)
         _draw_panel(axes, panel, looks)
@@ -36,7 +40,7 @@ def draw(chart: Chart, heading: str = "") -> Figure:
         [handles[each] for each in names], names, frameon=False, loc="outside lower center", ncols=3
     )
     if heading:
-        figure.suptitle(heading, x=0.01, ha="left", fontsize=11, color=INK, fontweight="bold")
+        figure.suptitle(heading, x=0.01, ha="left", fontsize=9, color=INK)
     for text in figure.findobj(Text):
         text.set_parse_math(False)
     return figure

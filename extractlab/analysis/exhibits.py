@@ -6,6 +6,7 @@ from typing import Literal
 from extractlab.analysis.cells import Estimate
 
 Entry = Estimate | float | str | None
+Style = Literal["measured", "curve", "points", "reference", "anchor", "bars"]
 Unit = Literal["text", "percent", "points", "number", "small"]  # percent and points are stored as fractions
 
 
@@ -54,7 +55,7 @@ class Series:
     marks: tuple[str, ...] = ()  # written beside the points
     low: tuple[float, ...] = ()  # with `high`, a band around y
     high: tuple[float, ...] = ()
-    style: Literal["measured", "curve", "points", "reference", "anchor", "bars"] = "measured"
+    style: Style = "measured"
 
 
 @dataclass(frozen=True)

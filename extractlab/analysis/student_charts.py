@@ -112,8 +112,8 @@ def fidelity(grid: Grid) -> Chart:
         series.append(students("No defense", [anchor], kl, style="anchor"))
     table = Table(
         "ADS-C against each softener",
-        f"How much lower ADS-C at strength {deepest.defense.strength:g} holds the soft student than each gate "
-        f"does at the same served KL, {kl(deepest):.2f}.",
+        f"How much lower ADS-C at strength {deepest.defense.strength:g} holds the soft student than each "
+        f"gate does at the same served KL, {kl(deepest):.2f}.",
         (Column("Gate", "small"), Column("Advantage of ADS-C (points)", "points")),
         tuple((each, advantage_at_matched_kl(deepest, cells)) for each, cells in gated.items()),
     )

@@ -20,7 +20,7 @@ class Decomposition:
 
 
 def interpolate(xs: Sequence[float], ys: Sequence[float], at: float) -> float | None:
-    """y where the line through the points, in the order given, first meets x = `at`. None if it never does."""
+    """y where the line through the points, in the order given, first meets x = `at`. None if never."""
     if xs and xs[0] == at:
         return ys[0]
     for (x0, y0), (x1, y1) in pairwise(zip(xs, ys, strict=True)):

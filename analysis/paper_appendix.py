@@ -1,0 +1,14 @@
+"""Draws the ADS-C paper's Figures 15 and 16, on the step and the margin floor, from MLflow."""
+
+from extractlab.analysis.diagnosis_charts import calibration, floor_effects
+from extractlab.analysis.student_charts import floors
+from extractlab.workflows.paper import Item, run_script
+
+ITEMS = (
+    Item("figure15", lambda study: calibration(study.diagnosis)),
+    Item("floor-effects", lambda study: floor_effects(study.diagnosis)),
+    Item("figure16", lambda study: floors(study.grid), ("floor",)),
+)
+
+if __name__ == "__main__":
+    run_script(__doc__, ITEMS)

@@ -1,0 +1,15 @@
+"""Draws the ADS-C paper's Figures 12 to 14, on relaxing the guarantee, from MLflow."""
+
+from extractlab.analysis.paper_tables import exchange_rates
+from extractlab.analysis.relaxation_charts import channels, enforcement, sacrifices
+from extractlab.workflows.paper import Item, run_script
+
+ITEMS = (
+    Item("figure12", lambda study: enforcement(study.grid), ("enforcement",)),
+    Item("figure13", lambda study: channels(study.grid), ("enforcement",)),
+    Item("figure14", lambda study: sacrifices(study.grid), ("min-strength", "sacrifice")),
+    Item("exchange-rates", lambda study: exchange_rates(study.grid), ("enforcement",)),
+)
+
+if __name__ == "__main__":
+    run_script(__doc__, ITEMS)

@@ -1,0 +1,119 @@
+"""Reads distillation sweeps back from MLflow. MLflow is imported late, with its telemetry switched off."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from extractlab.analysis.results import Row
+from extractlab.errors import InputError, RunError
+from extractlab.runtime import temporary_environment
+from extractlab.storage import read_record
+from extractlab.tracking.runs import _QUIET, DEFAULT_URI, EXPERIMENT, KIND_TAG, PARENT_TAG, _search
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Run
+
+_DIAGNOSIS_FILE, _DIAGNOSIS_FORMAT = "diagnosis.json", 1
+_SQLITE = "sqlite:///"
+_ROW = TypeAdapter(Row)
+
+
+@dataclass(frozen=True)
+class TrackedSweep:
+    run_id: str
+    name: str
+    finished: bool  # a sweep that is still running, or was stopped, has only some of its trials
+    setup: Mapping[str, str]  # its other parameters: data, teacher, proxy, student and so on
+    diagnosis: Mapping[str, Any]
+    rows: tuple[Row, ...]
+
+
+def read_sweeps(names: Collection[str] = (), smoke: bool = False) -> list[TrackedSweep]:
+    """The sweeps with finished trials, oldest first: those in `names`, or all. Only smoke runs, or none."""
+    uri = os.environ.get("MLFLOW_TRACKING_URI") or DEFAULT_URI
+    # Opening a store that is not there would create it.
+    if uri.startswith(_SQLITE) and not (file := Path(uri.removeprefix(_SQLITE).split("?")[0])).is_file():
+        raise InputError(
+            f"There is no MLflow store at {file}. Run a sweep first, or set MLFLOW_TRACKING_URI."
+        )
+    with temporary_environment({**_QUIET, "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false"}):
+        from mlflow import MlflowClient
+        from mlflow.exceptions import MlflowException
+        from sqlalchemy.exc import SQLAlchemyError
+
+        logging.getLogger("mlflow").setLevel(logging.WARNING)
+        try:
+            client = MlflowClient(uri)
+            parents = _parents(client, names, smoke)
+            sweeps = [sweep for parent in parents if (sweep := _sweep(client, parent))]
+        except (MlflowException, SQLAlchemyError) as error:
+            raise RunError(f"MLflow could not be read. Check MLFLOW_TRACKING_URI. {error}") from error
+    if not sweeps:
+        raise InputError("No such sweep has a finished trial yet. Let one finish, or run it again.")
+    return sweeps
+
+
+def _parents(client: "MlflowClient", names: Collection[str], smoke: bool) -> list["Run"]:
+    experiment = client.get_experiment_by_name(EXPERIMENT)
+    runs = _search(client, experiment.experiment_id, KIND_TAG, "sweep") if experiment else ()
+    every = [run for run in runs if run.data.params.get("kind") == "distillation"]
+    found = [run for run in every if (run.data.params.get("smoke") == "True") == smoke]
+    known = {run.data.params["name"] for run in found}
+    if not found or not known.issuperset(names):
+        wanted = f" named {', '.join(sorted(set(names) - known))}" if names else ""
+        fix = f"It has: {', '.join(sorted(known))}." if known else "Run `extractlab sweep` on one."
+        if len(found) < len(every):
+            fix += " Smoke runs are read only with --smoke, and the others only without it."
+        raise InputError(
+            f"MLflow holds no {'smoke run of a ' if smoke else ''}distillation sweep{wanted}. {fix}"
+        )
+    chosen = [run for run in found if not names or run.data.params["name"] in names]
+    return sorted(chosen, key=lambda run: run.info.start_time)
+
+
+def _sweep(client: "MlflowClient", parent: "Run") -> TrackedSweep | None:
+    setup = dict(parent.data.params)
+    name = setup.pop("name")
+    trials = [
+        child
+        for child in _search(client, parent.info.experiment_id, PARENT_TAG, parent.info.run_id)
+        if child.info.status == "FINISHED" and child.data.tags.get(KIND_TAG) == "trial"
+    ]
+    if not trials:
+        return None
+    rows = tuple(_row(trial) for trial in sorted(trials, key=lambda trial: trial.info.run_name))
+    diagnosis = _diagnosis(client, parent.info.run_id, name)
+    return TrackedSweep(parent.info.run_id, name, parent.info.status == "FINISHED", setup, diagnosis, rows)
+
+
+def _row(trial: "Run") -> Row:
+    """The inverse of `row_entry`. A student has no status, and parameters come back as text."""
+    values = {"status": "", **trial.data.params, **trial.data.metrics}
+    try:
+        return _ROW.validate_python({f.name: values[f.name] for f in fields(Row) if f.name in values})
+    except ValidationError as error:
+        raise InputError(
+            f"MLflow's run {trial.info.run_id} is not a whole trial: its {error.errors()[0]['loc'][0]} is "
+            "missing or wrong. Delete that run, and run its sweep again to record it anew."
+        ) from error
+
+
+def _diagnosis(client: "MlflowClient", run_id: str, name: str) -> dict[str, Any]:
+    from mlflow.exceptions import MlflowException
+
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            path = client.download_artifacts(run_id, _DIAGNOSIS_FILE, folder)
+        except (MlflowException, OSError) as error:
+            raise InputError(
+                f"MLflow has lost {_DIAGNOSIS_FILE} of the sweep {name}. Run that sweep again on its folder "
+                "to record it anew, or choose others with --sweep."
+            ) from error
+        return read_record(Path(path), _DIAGNOSIS_FORMAT, dict)
