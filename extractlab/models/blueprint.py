@@ -17,7 +17,7 @@ from extractlab.seeds import seeded
 
 PRETRAINED = "resnet50-pretrained"
 _MLPS = {"mlp": STUDENT_HIDDEN, "mlp-wide": (256, 256)}
-_CNNS = {"cnn": (8, 64), "cnn-wide": (16, 128)}  # the first stage's channels, and the hidden units
+_CNNS = {"cnn": (16, 64), "cnn-wide": (32, 128)}  # the first stage's channels, and the hidden units
 _ADAPTED = ("resnet18", "resnet50", PRETRAINED)
 ARCHITECTURES = (*_MLPS, *_CNNS, "resnet20", "resnet56", "resnet110", *_ADAPTED)
 
