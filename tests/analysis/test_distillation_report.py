@@ -1,0 +1,87 @@
+import re
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from extractlab.analysis.cells import Unanswerable, grids
+from extractlab.analysis.distillation_report import _OF_TRIALS, write_distillation_report
+from extractlab.analysis.standing_tables import harm, ranking
+from extractlab.analysis.standings import rank_settings
+from extractlab.defenses.defense import Defense
+
+NONE, STRICT, ADS = Defense(), Defense("ads-c", 3), Defense("ads", 1)
+
+
+def judge(rows):
+    return rank_settings(grids(rows)[0], 1000)
+
+
+@pytest.fixture
+def baseline(trials):
+    return trials(NONE, [0.80, 0.81]) + trials(NONE, [0.80, 0.81], attack="hard")
+
+
+def test_a_soft_label_drop_alone_is_not_protection(trials):
+    found = judge(trials(NONE, [0.80, 0.81]) + trials(STRICT, [0.3, 0.3]))
+    assert found.headline.startswith("No hard-label attacker was run") and "30" not in found.headline
+    assert {(line.rank, line.helps) for line in found.lines} == {(None, None)}
+    assert "no evidence of protection" in found.warnings[0]
+
+
+def test_the_hard_student_undoes_the_soft_label_drop(trials, baseline):
+    found = judge(baseline + trials(STRICT, [0.3, 0.3], kl=0.8))
+    assert found.headline.startswith("Nothing tested here helps")
+    assert [(line.option.defense, line.rank) for line in found.lines] == [
+        ("none", 1),
+        ("ads-c", 1),
+        ("labels", 1),
+    ]
+    assert harm(found).texts[1][2:] == ["0.80", "2.0%", "80.0%"]
+
+
+def test_labels_only_is_a_candidate_and_the_least_harmful_tie_is_named(trials):
+    rows = trials(NONE, [0.80, 0.81]) + trials(NONE, [0.70, 0.71], attack="hard")
+    assert judge(rows).headline.startswith("Labels only lowers the best student from 80.5% to 70.5%")
+    assert judge(rows + trials(STRICT, [0.3, 0.3], kl=0.8)).headline.startswith("ADS-C at strength 3 lowers")
+
+
+def test_what_the_trials_leave_open_is_not_counted_for_a_defense(trials, baseline):
+    def helps(rows):
+        return next(line.helps for line in judge(rows).lines if line.option.defense == "ads")
+
+    soft, hard = (trials(ADS, [0.5, 0.5], 0.01, attack=attack) for attack in ("soft", "hard"))
+    assert helps(baseline + soft + hard) is True
+    assert helps(baseline + soft) is None
+    assert helps(baseline + hard) is None
+    assert helps(baseline + soft[:1] + hard[:1]) is None
+    assert helps(baseline + soft + hard + trials(NONE, [0.9, 0.9], attack="sharpen")) is None
+    assert helps(soft + hard) is None
+    assert "that can be judged" in judge(baseline + soft).headline
+
+
+@given(st.data())
+def test_any_part_of_a_grid_gives_numbers_or_a_reason(paper_rows, data):
+    (grid,) = grids(data.draw(st.lists(st.sampled_from(paper_rows), min_size=1, max_size=40)))
+    found = rank_settings(grid, 1000)
+    assert len(ranking(grid, found).texts) == len(harm(found).texts) >= len(grid.settings)
+    for build in _OF_TRIALS:
+        with suppress(Unanswerable):
+            assert not re.search(r"\b(nan|inf)\b", repr(build(grid)))
+
+
+def test_the_page_stands_alone_and_keeps_users_text_as_text(paper_rows, diagnosis_record, tmp_path):
+    path = tmp_path / "report.html"
+    headline = write_distillation_report("<i>$x^$", ["<script>"], paper_rows, diagnosis_record, 200, path)
+    page = path.read_text()
+    assert headline in page and "&lt;i&gt;$x^$" in page and "<script>" not in page
+    assert page.count('<img src="data:') == 11 and not re.search("https?://", page)
+
+
+def test_each_budget_is_reported_apart(trials, diagnosis_record, tmp_path):
+    rows = trials(STRICT, [0.4], max_queries=10) + trials(STRICT, [0.6], max_queries=2000)
+    headline = write_distillation_report("t", [], rows, diagnosis_record, 200, tmp_path / "report.html")
+    assert "60.0%" in headline and "2,000 queries" in headline
+    page = (tmp_path / "report.html").read_text()
+    assert "(at most 10 queries)" in page and "<td>40.0%</td>" in page and "No trial was undefended" in page
