@@ -30,14 +30,23 @@ def read_tiny_imagenet(folder: Path) -> tuple[Dataset, Dataset]:
         if not answers or any(wnid not in labels for _, wnid in answers):
             raise ValueError("it is empty, or names a class that wnids.txt lacks")
     test = [(folder / "val" / "images" / file, labels[wnid]) for file, wnid in answers]
-    train = []
-    for wnid, label in labels.items():
-        with reading(path := folder / "train" / wnid / "images"):
-            # Names that start with a dot are what macOS leaves beside each file.
-            if not (files := sorted(path.glob("[!.]*.JPEG"))):
-                raise FileNotFoundError(path)
-        train += [(file, label) for file in files]
+    by_class = _training_files([folder / "train" / wnid / "images" for wnid in labels])
+    train = [(file, label) for label, files in enumerate(by_class) for file in files]
     return _decode(train, names), _decode(test, names)
+
+
+def _training_files(folders: Sequence[Path]) -> list[list[Path]]:
+    """Nothing lists them, but classes are of one size, so an unpacking that stopped early shows."""
+    # Names that start with a dot are what macOS leaves beside each file.
+    by_class = [sorted(folder.glob("[!.]*.JPEG")) for folder in folders]
+    most = max(map(len, by_class))
+    for folder, files in zip(folders, by_class, strict=True):
+        with reading(folder):
+            if not files:
+                raise FileNotFoundError(folder)
+            if len(files) < most:
+                raise ValueError(f"it holds {len(files)} images, and other classes have {most}")
+    return by_class
 
 
 def _table(path: Path) -> list[list[str]]:

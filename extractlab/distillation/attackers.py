@@ -6,7 +6,7 @@ from types import MappingProxyType
 from torch import nn
 
 from extractlab.distillation.denoiser import denoiser
-from extractlab.distillation.means import Lesson, Means
+from extractlab.distillation.means import Lesson, Means, ask
 from extractlab.distillation.sharpening import choose_power, sharpened
 from extractlab.distillation.smoothing import smoothing
 from extractlab.errors import InputError
@@ -20,12 +20,12 @@ Attacker = Callable[[Oracle, Means], Lesson]
 def soft(oracle: Oracle, means: Means) -> Lesson:
     """The ADS-C paper's attacker: the served vectors, at temperature 1."""
     rows = means.choose(oracle.remaining)
-    return Lesson.of_served(rows, oracle.probabilities(rows))
+    return Lesson.of_served(rows, ask(oracle.probabilities, rows))
 
 
 def hard(oracle: Oracle, means: Means) -> Lesson:
     rows = means.choose(oracle.remaining)
-    return Lesson(rows, oracle.labels(rows))
+    return Lesson(rows, ask(oracle.labels, rows))
 
 
 def sharpen(oracle: Oracle, means: Means) -> Lesson:

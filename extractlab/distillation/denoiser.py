@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from extractlab.distillation.means import Lesson, Means, normalised
+from extractlab.distillation.means import Lesson, Means, ask, normalised
 from extractlab.errors import InputError
 from extractlab.models.blueprint import Blueprint
 from extractlab.models.inference import outputs
@@ -23,7 +23,7 @@ def denoiser(oracle: Oracle, means: Means) -> Lesson:
     if means.imitate is None:
         raise InputError("The denoiser runs the defense on models of its own. Give it Means.imitate.")
     rows = means.choose(oracle.remaining)
-    served = Lesson.of_served(rows, oracle.probabilities(rows))
+    served = Lesson.of_served(rows, ask(oracle.probabilities, rows))
     source = generator(means.seed, "denoiser")
     first, second = _shadows(served, means, source)
     defended, clean = [], []

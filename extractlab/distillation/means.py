@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from extractlab.models.blueprint import Blueprint
+from extractlab.oracle import BATCH_ROWS
 from extractlab.seeds import generator
 
 SUM_TOLERANCE = 1e-6  # a float32 softmax is this close to 1, and is left as it was served
@@ -47,6 +48,11 @@ class Lesson:
         if not said.any():
             return cls(rows, torch.full_like(served, 1 / served.shape[1]))
         return cls(rows, served) if said.all() else cls(rows[said], served[said])
+
+
+def ask(question: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+    """An oracle's answers, batch by batch: it casts what it gets to float64, eight times bytes' size."""
+    return torch.cat([question(batch) for batch in rows.split(BATCH_ROWS)])
 
 
 def normalised(served: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from extractlab.distillation.means import Lesson, Means, normalised
+from extractlab.distillation.means import Lesson, Means, ask, normalised
 from extractlab.distillation.sharpening import choose_power, sharpened
 from extractlab.models.mlp import feature_scales
 from extractlab.oracle import Oracle
@@ -20,34 +20,57 @@ TOLERATED_CHANGES = 0.02
 NOISE_STEP = 1.25
 BATCH_ROWS = 256
 _SCALE_ROWS = 2000
+# A margin that this share of answers has in common is a defense's floor, and no accident.
+PINNED_SHARE = 0.05
+MARGIN_DECIMALS = 4  # coarser than the rounding of float32 probabilities
 
 
 def smoothing(oracle: Oracle, means: Means) -> Lesson:
-    """Asks for each row once, and spends the rest of the budget on copies, of the most doubtful rows first.
-
-    Answers are sharpened before they are averaged. Otherwise one confident wrong answer would outweigh
-    any number of the near ties that ADS-C serves.
-    """
+    """Asks for each row once, and spends the rest of the budget on copies, doubtful rows first."""
     budget = MOST_ASKS * len(means.rows)
     if oracle.remaining is not None:
         budget = min(budget, oracle.remaining)
     rows = means.choose(math.ceil((1 - LEAST_COPY_SHARE) * budget))
-    served = normalised(oracle.probabilities(rows))
-    power = choose_power(served)
-    votes, labels = sharpened(served, power), served.argmax(dim=1)
+    served = normalised(ask(oracle.probabilities, rows))
+    vote = _Vote(served)
+    votes, labels = vote(served), served.argmax(dim=1)
     source = generator(means.seed, "copies")
     copier, noise = _Copier(rows, source), FIRST_NOISE
     for spent in range(len(rows), budget, len(rows)):
         doubtful = votes.amax(dim=1).argsort(stable=True)[: budget - spent]
         for batch in doubtful[torch.randperm(len(doubtful), generator=source)].split(BATCH_ROWS):
             answers = normalised(oracle.probabilities(copier(rows[batch], noise)))
-            votes[batch] += sharpened(answers, power)
+            votes[batch] += vote(answers)
             calm = (answers.argmax(dim=1) != labels[batch]).double().mean() <= TOLERATED_CHANGES
             noise = (
                 min(LARGEST_NOISE, noise * NOISE_STEP) if calm else max(SMALLEST_NOISE, noise / NOISE_STEP)
             )
     average = normalised(votes)
     return Lesson.of_served(rows, sharpened(average, choose_power(average)))
+
+
+class _Vote:
+    """What answers, (n, K), add to their rows' sums, on a scale set by the first answers.
+
+    Each is sharpened, or one confident wrong answer would outweigh many of ADS-C's near ties. One whose
+    margin is pinned at the floor outvotes all others, since there the guarantee was enforced.
+    """
+
+    def __init__(self, served: Tensor) -> None:
+        self._power = choose_power(served)
+        margins = _margins(served)
+        values, counts = margins[(margins > 0) & (margins < 1)].unique(return_counts=True)
+        self._floors = values[counts > max(1, PINNED_SHARE * len(served))]
+
+    def __call__(self, served: Tensor) -> Tensor:
+        pinned = torch.isin(_margins(served), self._floors)
+        return sharpened(served, self._power) * torch.where(pinned, MOST_ASKS**2, 1)[:, None]
+
+
+def _margins(served: Tensor) -> Tensor:
+    """Log-units between the top two classes, (n, K) -> (n,)."""
+    top = served.topk(2, dim=1).values.log()
+    return (top[:, 0] - top[:, 1]).round(decimals=MARGIN_DECIMALS)
 
 
 class _Copier:

@@ -4,7 +4,6 @@ import pickle
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.functional import pad, relu
@@ -102,5 +101,5 @@ def _read_weights(path: Path) -> dict[str, Tensor]:
         if path.suffix == ".safetensors":
             return load_file(path)
         return torch.load(path, map_location="cpu", weights_only=True)
-    except (SafetensorError, OSError, RuntimeError, EOFError, LookupError, pickle.UnpicklingError) as error:
+    except Exception as error:  # the restricted unpickler raises nearly anything on arbitrary bytes
         raise InputError(f"{path} is damaged, or holds more than tensors. {_WEIGHTS_HINT}") from error

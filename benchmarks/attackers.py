@@ -1,0 +1,60 @@
+"""Prints the accuracy of every attacker's student on digits under strong defenses: the mean over seeds."""
+
+import argparse
+import statistics
+from functools import partial
+
+import torch
+
+from extractlab.data.named import load_named
+from extractlab.defenses.defender import DefendedApi, Defender, imitate
+from extractlab.defenses.defense import Defense
+from extractlab.defenses.penalty import calibrate
+from extractlab.distillation.attackers import ATTACKERS, distil
+from extractlab.distillation.means import Means
+from extractlab.models.blueprint import Blueprint
+from extractlab.models.training import Recipe
+from extractlab.models.victim import Victim
+from extractlab.oracle import Oracle
+
+DEFENSES = {
+    "None": Defense(),
+    "ADS-C, λ = 30": Defense("ads-c", 30.0),
+    "ADS-C, λ = 30, q = 0.6": Defense("ads-c", 30.0, enforcement=0.6),
+    "Reverse Sigmoid, β = 1": Defense("reverse-sigmoid", 1.0),
+    "Noise, σ = 0.5": Defense("noise", 0.5),
+}
+ATTACKS = [*((name, 1) for name in ATTACKERS), ("smoothing", 8)]  # each with its queries per row
+STUDENT = Blueprint(recipe=Recipe(epochs=30))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    seeds = parser.parse_args().seeds
+    torch.set_num_threads(1)
+    train, test = load_named("digits")
+    victim = Victim(Blueprint("mlp-wide").fit(train.x, train.y, 10, seed=0), "victim")
+    held = len(train) // 10
+    proxy = STUDENT.fit(train.x[held:], train.y[held:], 10, seed=1, dtype=torch.float64)
+    penalty = calibrate(proxy, train.x[:held], victim.logits(train.x[:held])).penalty
+    defender = Defender(victim.logits, penalty, b"a benchmark's secret")
+
+    def accuracy(logits: torch.Tensor) -> float:
+        return 100 * float((logits.argmax(dim=1) == test.y).double().mean())
+
+    def student(attack: str, asks: int, defense: Defense, seed: int) -> float:
+        oracle = Oracle(DefendedApi(defender, defense), asks * len(train))
+        means = Means(train.x, 10, seed, STUDENT, partial(imitate, defense))
+        return accuracy(distil(attack, oracle, means)(test.x))
+
+    print(f"The victim scores {accuracy(victim.logits(test.x)):.1f}%.\n")
+    print("| Defense |", " | ".join(f"{name} ×{asks}" for name, asks in ATTACKS), "|")
+    print("|---" * (len(ATTACKS) + 1) + "|")
+    for title, defense in DEFENSES.items():
+        scores = ([student(*attack, defense, seed) for seed in seeds] for attack in ATTACKS)
+        print(f"| {title} |", " | ".join(f"{statistics.mean(each):.1f}" for each in scores), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()
