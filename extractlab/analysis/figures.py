@@ -67,7 +67,8 @@ def ranking_figure(comparison: Comparison) -> Figure:
 def flip_figure(thresholds: Tensor, strengths: Sequence[float]) -> Figure:
     """The share of rows whose label plain ADS changes, against strength, with the tested strengths marked."""
     ordered = np.sort(thresholds.numpy())
-    grid = np.geomspace(min(strengths) / 30, max(strengths) * 3, 400)
+    onset = ordered[len(ordered) // 100] or np.inf
+    grid = np.geomspace(min(min(strengths) / 30, onset), max(strengths) * 3, 400)
 
     def flipped(at: Sequence[float] | np.ndarray) -> np.ndarray:
         return np.searchsorted(ordered, at, side="right") / len(ordered)

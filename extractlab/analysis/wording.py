@@ -46,10 +46,12 @@ def option_name(option: Option) -> str:
 
 
 def setting_name(defense: str, strength: float, variant: str = "") -> str:
-    name = "Clean probabilities" if defense == "none" and variant else DEFENSE_NAMES[defense]
+    name, settings = DEFENSE_NAMES[defense], ", ".join(variant.split())
+    if defense == "none" and variant:
+        return f"Only {settings}"
     if strength or defense in _KNOBS:
         name = f"{name} {_KNOBS.get(defense, 'at strength {:g}').format(strength)}"
-    return f"{name} ({', '.join(variant.split())})" if variant else name
+    return f"{name} ({settings})" if variant else name
 
 
 def agreement_phrase(score: Agreement, inputs: str) -> str:
