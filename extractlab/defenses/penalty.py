@@ -111,7 +111,7 @@ def holdout_gradient(proxy: nn.Module, x: Tensor, victim_logits: Tensor) -> Para
         predicted = functional_call(proxy, parameters, (as_input(proxy, rows),)).double()
         return cross_entropy(predicted, logits.to(predicted).softmax(dim=1), reduction="sum") / len(x)
 
-    parameters = dict(proxy.named_parameters())
+    parameters: Parameters = dict(proxy.named_parameters())
     total = {name: torch.zeros_like(parameter) for name, parameter in parameters.items()}
     for rows, logits in zip(x.split(batch_rows(x)), victim_logits.split(batch_rows(x)), strict=True):
         for name, part in grad(loss)(parameters, rows, logits).items():
