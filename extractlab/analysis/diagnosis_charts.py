@@ -10,7 +10,7 @@ from typing import Any
 
 from extractlab.analysis.cells import SOFT, Grid, Unanswerable
 from extractlab.analysis.exhibits import Axis, Band, Chart, Column, Panel, Series, Style, Table
-from extractlab.analysis.paper_tables import SOFT_ONLY, poisoned
+from extractlab.analysis.paper_tables import NOT_BEST, poisoned
 from extractlab.analysis.tradeoffs import damage
 from extractlab.analysis.wording import percent
 from extractlab.defenses.defense import Defense
@@ -122,7 +122,7 @@ def regimes(record: Record, grid: Grid) -> Chart:
     )
     return Chart(
         "The three regimes of plain ADS",
-        f"Inert while it changes at most 5% of the labels, and saturated from 80%. {SOFT_ONLY}",
+        f"Inert while it changes at most 5% of the labels, and saturated from 80%. {NOT_BEST}",
         (Panel(STRENGTH, Axis("Accuracy lost", "points"), series, bands=tuple(bands)),),
     )
 

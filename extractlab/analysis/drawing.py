@@ -50,7 +50,7 @@ def _looks(chart: Chart) -> dict[str, tuple[str, str]]:
     colours, markers = cycle(_OTHERS), cycle(_MARKERS)
     looks: dict[str, tuple[str, str]] = {}
     for series in (each for panel in chart.panels for each in panel.series):
-        if series.label not in looks and series.style not in ("reference", "anchor"):
+        if series.label not in looks and series.style not in ("reference", "anchor", "ring"):
             looks[series.label] = _FIXED.get(series.label) or next(colours), next(markers)
     return looks
 
@@ -64,6 +64,8 @@ def _draw_panel(axes: Axes, panel: Panel, looks: dict[str, tuple[str, str]]) -> 
             axes.plot(series.x, series.y, next(dashes), color=MUTED, linewidth=1, label=series.label)
         elif series.style == "anchor":
             axes.plot(series.x, series.y, "*", color=INK, markersize=12, label=series.label, zorder=4)
+        elif series.style == "ring":  # stays visible on top of another point
+            axes.plot(series.x, series.y, "o", color=INK, fillstyle="none", markersize=16, label=series.label)
         elif series.style == "bars":
             width = 0.8 / len(bars)
             places = np.arange(len(series.x)) + width * (bars.index(series) + 0.5) - 0.4
@@ -85,7 +87,7 @@ def _draw_panel(axes: Axes, panel: Panel, looks: dict[str, tuple[str, str]]) -> 
 
 
 def _draw_line(axes: Axes, series: Series, colour: str, marker: str) -> None:
-    shape = {"measured": f"{marker}-", "curve": "-", "points": marker}[series.style]
+    shape = "-" if series.style == "curve" else f"{marker}-"
     axes.errorbar(
         series.x, series.y, _errors(series), fmt=shape, color=colour, markersize=4.5, label=series.label
     )

@@ -6,7 +6,7 @@ from typing import Literal
 from extractlab.analysis.cells import Estimate
 
 Entry = Estimate | float | str | None
-Style = Literal["measured", "curve", "points", "reference", "anchor", "bars"]
+Style = Literal["measured", "curve", "ring", "reference", "anchor", "bars"]
 Unit = Literal["text", "percent", "points", "number", "small"]  # percent and points are stored as fractions
 
 

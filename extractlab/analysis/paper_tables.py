@@ -13,6 +13,7 @@ from extractlab.defenses.defense import Defense
 
 SETTING, COST = Column("Setting"), Column("Accuracy cost (points)", "points")
 SOFT_ONLY = "This is the soft student: an attacker who reads only the label is untouched by ADS-C."
+NOT_BEST = "This is the soft student, which need not be the attacker's best."
 _NO_HARD = Estimate(None, reason="the hard attacker was not run")
 
 

@@ -2,7 +2,7 @@
 
 from extractlab.analysis.cells import HARD, SOFT, Cell, Grid, Unanswerable
 from extractlab.analysis.exhibits import Axis, Chart, Panel, Series
-from extractlab.analysis.paper_tables import SOFT_ONLY
+from extractlab.analysis.paper_tables import NOT_BEST
 from extractlab.analysis.student_charts import COST, STUDENT, cost, cost_plane, students
 from extractlab.analysis.tradeoffs import lower_envelope
 from extractlab.defenses.defense import Defense
@@ -23,8 +23,8 @@ def enforcement(grid: Grid) -> Chart:
     strict, plain = (students(name.upper(), grid.curve(SOFT, name), cost) for name in ("ads-c", "ads"))
     return Chart(
         "Stochastic enforcement",
-        "The margin budget holds for a share q of the inputs, and each line runs through rising strengths. "
-        "This is the soft student, which need not be the attacker's best.",
+        "The margin budget holds for a share q of the inputs, and each line runs through rising "
+        f"strengths. {NOT_BEST}",
         (cost_plane(grid, [strict, *curves, plain]),),
     )
 
@@ -72,15 +72,18 @@ def sacrifices(grid: Grid) -> Chart:
         for label, cells in families.items()
         if (shown := [cell for cell in cells if cell.defense.strength == strength])
     ]
-    if envelope := lower_envelope(varying("enforcement")):
+    if relaxed := varying("enforcement"):
+        envelope = lower_envelope([strict, *relaxed])
         reach = _COST_RANGE * max(x for each in series for x in each.x)
         near = [cell for cell in envelope if cell.cost <= reach]
         series.append(students("Stochastic enforcement, best settings", envelope[: len(near) + 1], cost))
     costs = [0.0, *(x for each in series for x in each.x)]
     series.append(students(f"ADS-C at λ={strength:g}", [strict], cost, style="anchor"))
-    series.append(Series("Its student", (min(costs), max(costs)), (strict.accuracy,) * 2, style="reference"))
+    series.append(
+        Series("Level of ADS-C", (min(costs), max(costs)), (strict.accuracy,) * 2, style="reference")
+    )
     return Chart(
         "Ways to give up the guarantee",
-        f"A relaxation pays only below the level of ADS-C, which costs no accuracy. {SOFT_ONLY}",
+        f"A relaxation pays only below the level of ADS-C, which costs no accuracy. {NOT_BEST}",
         (Panel(COST, STUDENT, tuple(series)),),
     )

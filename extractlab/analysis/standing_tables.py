@@ -27,7 +27,8 @@ def ranking(grid: Grid, standings: Standings) -> Table:
         f"The accuracy of each attacker's student, beside the model's {percent(first.victim_accuracy)}. "
         "Ranks go by the best attacker, and differences within the range over seeds are ties. A setting "
         "helps if that student loses more than honest clients do, by more than that range, and clients lose "
-        f"at most {points(MAX_ACCURACY_COST)}."
+        f"at most {points(MAX_ACCURACY_COST)}. Agreement is the best student's with the model: always giving "
+        f"the most common label scores {percent(first.majority_share)}."
     )
     if any(cell.carried for line in standings.lines for cell in line.cells.values()):
         caption += (
@@ -38,7 +39,7 @@ def ranking(grid: Grid, standings: Standings) -> Table:
         Column("Rank"),
         Column("Best attacker"),
         *(Column(attack.capitalize(), "percent") for attack in grid.attacks),
-        Column(f"Best student's agreement (most common label: {percent(first.majority_share)})", "percent"),
+        Column("Agreement", "percent"),
         COST,
         Column("Helps?"),
     )

@@ -74,14 +74,17 @@ def _headline(lines: list[Standing], unranked: list[Standing], judged: Compariso
         return f"There is no undefended hard-label baseline to compare with: {kept}."
     start = percent(judged.undefended.best.accuracy)
     if choice := judged.recommended():
+        has_probabilities = choice.defense != LABELS_ONLY
+        harm = f"a served KL of {choice.served.served_kl:.2f}" if has_probabilities else "the probabilities"
         return (
-            f"{option_name(choice)} lowers the best student from {start} to {percent(choice.best.accuracy)}, "
-            f"and costs honest clients {points(choice.accuracy_cost)} of accuracy."
+            f"{option_name(choice)} lowers the best student from {start} to {percent(choice.best.accuracy)}. "
+            f"It costs honest clients {points(choice.accuracy_cost)} of accuracy, and {harm}."
         )
     if len(judged.options) == 1:
         return f"One seed cannot show that a setting helps. From {start} undefended, {kept}."
     scope = "tested here" if len(judged.options) == len(lines) + len(unranked) else "that can be judged here"
-    if not (free := [each.best.accuracy for each in judged.options[2:] if not each.accuracy_cost]):
+    defended = (each for each in judged.options[1:] if each.defense != LABELS_ONLY)
+    if not (free := [each.best.accuracy for each in defended if not each.accuracy_cost]):
         return f"Nothing {scope} helps. Undefended, the best student reaches {start}."
     return (
         f"Nothing {scope} helps: the best student reaches {start} undefended, and at least "
@@ -95,14 +98,16 @@ def _warnings(grid: Grid, unranked: list[Standing], judged: Comparison | None) -
         warnings.append(
             f"No hard-label attacker was run against {len(unranked)} of {len(grid.settings)} settings, so "
             "they are not ranked. An attacker can always train on the served label alone: a drop in another "
-            "student's accuracy is no evidence of protection. Add `attack: hard` to the sweep."
+            "student's accuracy is no evidence of protection. Add the attack hard to the sweep."
         )
     if Defense() not in grid.settings:
         warnings.append(
-            "No trial was undefended, so no damage can be given. Add `defense: none` to the sweep."
+            "No trial was undefended, so no damage can be given. Add the defense none to the sweep."
         )
-    elif judged and any(set(cells) < set(judged.undefended.outcomes) for cells in grid.settings.values()):
-        warnings.append("Settings that met fewer attackers than the undefended model did are not judged.")
+    elif judged and any(
+        HARD in cells and judged.undefended.outcomes.keys() - cells for cells in grid.settings.values()
+    ):
+        warnings.append("Settings that did not meet every attacker of the undefended model are not judged.")
     if any(len(cell.rows) == 1 for cells in grid.settings.values() for cell in cells.values()):
         warnings.append("A number without ± comes from one seed, so a difference may be chance.")
     return tuple(warnings)

@@ -50,7 +50,7 @@ def main_result(grid: Grid) -> Chart:
         label = f"ADS spends {100 * matched:.1f} points to match ADS-C"
         extra.append(Series(label, (0.0, matched), (budgeted[-1].accuracy,) * 2, style="reference"))
     if budgeted and (hard := grid.cell(budgeted[-1].defense, HARD)):
-        extra.append(students("Hard student against ADS-C", [hard], cost, style="points"))
+        extra.append(students("Hard student against ADS-C", [hard], cost, style="ring"))
     teacher = grid.require(Defense(), SOFT).mean("victim_accuracy")
     series = tuple(replace(each, x=tuple(teacher - x for x in each.x)) for each in (*panel.series, *extra))
     return Chart(

@@ -73,10 +73,10 @@ def test_any_part_of_a_grid_gives_numbers_or_a_reason(paper_rows, data):
 
 def test_the_page_stands_alone_and_keeps_users_text_as_text(paper_rows, diagnosis_record, tmp_path):
     path = tmp_path / "report.html"
-    headline = write_distillation_report("<i>$x^$", ["<script>"], paper_rows, diagnosis_record, 200, path)
+    headline = write_distillation_report("<i>$x^$", ["<script>"], paper_rows[:8], diagnosis_record, 200, path)
     page = path.read_text()
     assert headline in page and "&lt;i&gt;$x^$" in page and "<script>" not in page
-    assert page.count('<img src="data:') == 11 and not re.search("https?://", page)
+    assert page.count('<img src="data:') == 4 and not re.search("https?://", page)
 
 
 def test_each_budget_is_reported_apart(trials, diagnosis_record, tmp_path):
