@@ -11,9 +11,9 @@ from torch import Tensor
 from extractlab.analysis.results import Row
 from extractlab.analysis.scoring import Agreement, agreement, predict, random_inputs, served_quality, share
 from extractlab.data.dataset import Dataset
+from extractlab.defenses.cost import predicted_cost
 from extractlab.defenses.defender import DefendedApi, Defender, imitate
 from extractlab.defenses.defense import Defense
-from extractlab.defenses.diagnosis import predicted_cost
 from extractlab.distillation.attackers import Means, distil
 from extractlab.models.blueprint import Blueprint
 from extractlab.models.victim import Victim
