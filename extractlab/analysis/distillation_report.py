@@ -11,7 +11,7 @@ from extractlab.analysis import diagnosis_charts, paper_tables, relaxation_chart
 from extractlab.analysis.cells import Grid, Unanswerable, grids
 from extractlab.analysis.drawing import draw
 from extractlab.analysis.exhibits import Chart, Exhibit
-from extractlab.analysis.report import _data_uri, _write_page
+from extractlab.analysis.report import data_uri, write_page
 from extractlab.analysis.results import Row
 from extractlab.analysis.standing_tables import harm, ranking
 from extractlab.analysis.standings import Standings, rank_settings
@@ -45,7 +45,7 @@ class _Part:
 
     @property
     def image(self) -> str | None:
-        return _data_uri(draw(self.exhibit)) if isinstance(self.exhibit, Chart) else None
+        return data_uri(draw(self.exhibit)) if isinstance(self.exhibit, Chart) else None
 
 
 def write_distillation_report(
@@ -67,7 +67,7 @@ def write_distillation_report(
     headline = standings[0].headline
     if len(found) > 1:
         headline += f" That is with {found[0].budget}; smaller budgets follow."
-    _write_page(
+    write_page(
         "distillation.html",
         path,
         title=title,

@@ -11,7 +11,7 @@ from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from extractlab.analysis.exhibits import Axis, Chart, Panel, Series
-from extractlab.analysis.figures import COLOURS, GRID, INK, MUTED, _style
+from extractlab.analysis.figures import COLOURS, GRID, INK, MUTED, style_axes
 
 _FIXED = {"ADS": COLOURS["ads"], "ADS-C": COLOURS["ads-c"]}
 _OTHERS = ("#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a", "#8c613c", "#7f7f00")
@@ -82,7 +82,7 @@ def _draw_panel(axes: Axes, panel: Panel, looks: dict[str, tuple[str, str]]) -> 
     if bars:
         axes.set_xticks(range(len(bars[0].x)), [f"{each:g}" for each in bars[0].x])
     axes.set_title(panel.title, loc="left", fontweight="bold", fontsize=10, color=INK)
-    _style(axes)
+    style_axes(axes)
     _write_marks(axes, panel)
 
 

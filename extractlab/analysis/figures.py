@@ -40,7 +40,7 @@ def tradeoff_figure(comparison: Comparison) -> Figure:
         axes.set_xlabel("Accuracy served to honest clients")
         axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-        _style(axes)
+        style_axes(axes)
     panels[0].set_ylabel("Accuracy of the attacker's student")
     figure.legend(*panels[0].get_legend_handles_labels(), frameon=False, loc="outside lower center", ncols=4)
     return figure
@@ -60,7 +60,7 @@ def ranking_figure(comparison: Comparison) -> Figure:
     axes.set(xlabel="Accuracy", ylim=(len(options) - 0.4, -0.6))
     axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     figure.legend(frameon=False, loc="outside lower center", ncols=6)
-    _style(axes)
+    style_axes(axes)
     return figure
 
 
@@ -84,7 +84,7 @@ def flip_figure(thresholds: Tensor, strengths: Sequence[float]) -> Figure:
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     figure.legend(frameon=False, loc="outside lower center", ncols=2)
-    _style(axes)
+    style_axes(axes)
     return figure
 
 
@@ -99,7 +99,7 @@ def stage_figure(stages: Sequence[StageCost]) -> Figure:
     ):
         axes.bar_label(axes.barh(names, values, height=0.6, color=colour), fmt=pattern, padding=4)
         axes.set(xlabel=title, xlim=(0, 1.2 * max([*values, 1])))
-        _style(axes)
+        style_axes(axes)
         axes.grid(visible=False, axis="y")
     by_queries.xaxis.set_major_formatter(EngFormatter(sep=""))
     by_queries.invert_yaxis()
@@ -137,7 +137,7 @@ def switching_figure(switching: Switching) -> Figure:
     axes.set_xlim(0.5, len(depths) + 0.5)
     axes.vlines([depth - 0.5 for depth in depths[1:]], least / 8, 0.8, MUTED, linewidth=0.5)
     figure.legend(frameon=False, loc="outside lower center", ncols=3)
-    _style(axes)
+    style_axes(axes)
     axes.grid(visible=False, axis="x")
     return figure
 
@@ -172,7 +172,7 @@ def _plot_curves(axes: Axes, curves: Curves, measure: Measure) -> None:
     axes.set(xlabel="Queries", ylim=(1.2, -0.4 / measure.rows))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.set_title(f"{measure.rows:,} {measure.inputs}", loc="left", fontsize=10, color=INK)
-    _style(axes)
+    style_axes(axes)
 
 
 def _plot_settings(axes: Axes, options: Sequence[Option], attack: str) -> None:
@@ -185,7 +185,7 @@ def _plot_settings(axes: Axes, options: Sequence[Option], attack: str) -> None:
     axes.vlines(x, [each.lowest for each in outcomes], [each.highest for each in outcomes], COLOURS[defense])
 
 
-def _style(axes: Axes) -> None:
+def style_axes(axes: Axes) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.spines[["left", "bottom"]].set_color(MUTED)
     axes.tick_params(which="both", color=MUTED, labelcolor=INK)

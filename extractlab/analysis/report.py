@@ -35,7 +35,7 @@ REPORT_FORMAT = 1
 def write_report(findings: Findings, verdict: Verdict, path: Path) -> None:
     comparison = findings.comparison
     strengths = [option.strength for option in comparison.settings_of("ads-c")]
-    _write_page(
+    write_page(
         "report.html",
         path,
         headline=verdict.headline,
@@ -43,11 +43,11 @@ def write_report(findings: Findings, verdict: Verdict, path: Path) -> None:
         findings=findings,
         verdict=verdict,
         comparison=comparison,
-        tradeoff_figure=_data_uri(tradeoff_figure(comparison)),
-        ranking_figure=findings.is_thorough and _data_uri(ranking_figure(comparison)),
-        flip_figure=_data_uri(flip_figure(findings.flip_thresholds, strengths)),
-        stage_figure=_data_uri(stage_figure(findings.copy.stages)),
-        switching_figure=findings.switching and _data_uri(switching_figure(findings.switching)),
+        tradeoff_figure=data_uri(tradeoff_figure(comparison)),
+        ranking_figure=findings.is_thorough and data_uri(ranking_figure(comparison)),
+        flip_figure=data_uri(flip_figure(findings.flip_thresholds, strengths)),
+        stage_figure=data_uri(stage_figure(findings.copy.stages)),
+        switching_figure=findings.switching and data_uri(switching_figure(findings.switching)),
         queries_per_feature=QUERIES_PER_FEATURE,
         origins=describe_origins(findings.copy),
         not_tested=NOT_TESTED,
@@ -59,18 +59,18 @@ def write_report(findings: Findings, verdict: Verdict, path: Path) -> None:
 
 
 def write_sweep_report(curves: Curves, victim: Victim, path: Path) -> None:
-    _write_page(
+    write_page(
         "sweep.html",
         path,
         headline=curves.headline,
         warnings=curves.warnings,
         curves=curves,
         victim=victim,
-        figure=_data_uri(curves_figure(curves)),
+        figure=data_uri(curves_figure(curves)),
     )
 
 
-def _write_page(template: str, path: Path, **values: object) -> None:
+def write_page(template: str, path: Path, **values: object) -> None:
     environment = Environment(
         loader=PackageLoader("extractlab.analysis"),
         autoescape=True,
@@ -91,7 +91,7 @@ def _write_page(template: str, path: Path, **values: object) -> None:
     write_atomic(path, page.encode(errors="replace"))
 
 
-def _data_uri(figure: Figure) -> str:
+def data_uri(figure: Figure) -> str:
     svg = io.BytesIO()
     figure.savefig(svg, format="svg", metadata={"Date": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"

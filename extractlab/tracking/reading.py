@@ -14,7 +14,7 @@ from extractlab.analysis.results import Row
 from extractlab.errors import InputError, RunError
 from extractlab.runtime import temporary_environment
 from extractlab.storage import read_record
-from extractlab.tracking.runs import _QUIET, DEFAULT_URI, EXPERIMENT, KIND_TAG, PARENT_TAG, _search
+from extractlab.tracking.runs import DEFAULT_URI, EXPERIMENT, KIND_TAG, PARENT_TAG, QUIET, search_runs
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -43,7 +43,7 @@ def read_sweeps(names: Collection[str] = (), smoke: bool = False) -> list[Tracke
         raise InputError(
             f"There is no MLflow store at {file}. Run a sweep first, or set MLFLOW_TRACKING_URI."
         )
-    with temporary_environment({**_QUIET, "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false"}):
+    with temporary_environment({**QUIET, "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false"}):
         from mlflow import MlflowClient
         from mlflow.exceptions import MlflowException
         from sqlalchemy.exc import SQLAlchemyError
@@ -62,7 +62,7 @@ def read_sweeps(names: Collection[str] = (), smoke: bool = False) -> list[Tracke
 
 def _parents(client: "MlflowClient", names: Collection[str], smoke: bool) -> list["Run"]:
     experiment = client.get_experiment_by_name(EXPERIMENT)
-    runs = _search(client, experiment.experiment_id, KIND_TAG, "sweep") if experiment else ()
+    runs = search_runs(client, experiment.experiment_id, KIND_TAG, "sweep") if experiment else ()
     every = [run for run in runs if run.data.params.get("kind") == "distillation"]
     found = [run for run in every if (run.data.params.get("smoke") == "True") == smoke]
     known = {run.data.params["name"] for run in found}
@@ -83,7 +83,7 @@ def _sweep(client: "MlflowClient", parent: "Run") -> TrackedSweep | None:
     name = setup.pop("name")
     trials = [
         child
-        for child in _search(client, parent.info.experiment_id, PARENT_TAG, parent.info.run_id)
+        for child in search_runs(client, parent.info.experiment_id, PARENT_TAG, parent.info.run_id)
         if child.info.status == "FINISHED" and child.data.tags.get(KIND_TAG) == "trial"
     ]
     if not trials:

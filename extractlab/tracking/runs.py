@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 EXPERIMENT = "extractlab"
 DEFAULT_URI = "sqlite:///mlflow.db"
 KIND_TAG, FOLDER_TAG, PARENT_TAG = "extractlab.kind", "extractlab.folder_id", "mlflow.parentRunId"
-_QUIET = {
+QUIET = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_MODEL_CATALOG_URI": "",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
@@ -59,7 +59,7 @@ class TrackedRun:
         self._client, self._experiment_id, self.run_id = client, experiment_id, run_id
         self._earlier = {
             child.info.run_name: child
-            for child in _search(client, experiment_id, PARENT_TAG, run_id)
+            for child in search_runs(client, experiment_id, PARENT_TAG, run_id)
             if child.info.status == "FINISHED" and child.data.tags.get(KIND_TAG) == "trial"
         }
 
@@ -80,7 +80,7 @@ class TrackedRun:
 
     def close(self, status: str) -> None:
         """End this run, and any child that was interrupted half written, now or in an earlier attempt."""
-        for child in list(_search(self._client, self._experiment_id, PARENT_TAG, self.run_id)):
+        for child in list(search_runs(self._client, self._experiment_id, PARENT_TAG, self.run_id)):
             if child.info.status == "RUNNING":
                 self._retire(child.info.run_id, "KILLED")
         self._client.set_terminated(self.run_id, status)
@@ -94,7 +94,7 @@ class TrackedRun:
 def tracked_run(kind: str, name: str, folder_id: str) -> Iterator[TrackedRun]:
     """Open the run of the folder `folder_id`, and end it as finished, failed or killed."""
     uri = os.environ.get("MLFLOW_TRACKING_URI") or DEFAULT_URI
-    with temporary_environment(_QUIET):
+    with temporary_environment(QUIET):
         from mlflow.exceptions import MlflowException
         from sqlalchemy.exc import SQLAlchemyError
 
@@ -120,7 +120,7 @@ def _open(uri: str, kind: str, name: str, folder_id: str) -> TrackedRun:
     client = MlflowClient(uri)
     experiment = client.get_experiment_by_name(EXPERIMENT)
     experiment_id = experiment.experiment_id if experiment else client.create_experiment(EXPERIMENT)
-    if earlier := next(_search(client, experiment_id, FOLDER_TAG, folder_id), None):
+    if earlier := next(search_runs(client, experiment_id, FOLDER_TAG, folder_id), None):
         run = TrackedRun(client, experiment_id, earlier.info.run_id)
         client.update_run(run.run_id, status="RUNNING")
         return run
@@ -130,7 +130,7 @@ def _open(uri: str, kind: str, name: str, folder_id: str) -> TrackedRun:
     )
 
 
-def _search(client: "MlflowClient", experiment_id: str, tag: str, value: str) -> Iterator["Run"]:
+def search_runs(client: "MlflowClient", experiment_id: str, tag: str, value: str) -> Iterator["Run"]:
     token = None
     while True:
         page = client.search_runs([experiment_id], f"tags.`{tag}` = '{value}'", page_token=token)
