@@ -22,7 +22,6 @@ DEFENSES = {
     "ADS-C, λ = 30": Defense("ads-c", 30.0),
     "ADS-C, λ = 30, q = 0.6": Defense("ads-c", 30.0, enforcement=0.6),
     "Reverse Sigmoid, β = 1": Defense("reverse-sigmoid", 1.0),
-    "Noise, σ = 0.5": Defense("noise", 0.5),
 }
 ATTACKS = [*((name, 1) for name in ATTACKERS), ("smoothing", 8)]  # each with its queries per row
 STUDENT = Blueprint(recipe=Recipe(epochs=30))
