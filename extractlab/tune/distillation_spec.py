@@ -118,7 +118,8 @@ class Grid(Section):
     def defenses(self) -> list[Defense]:
         return [
             Defense(name, **dict(zip(self.settings, values, strict=True)))
-            for name, *values in product(self.defense, *self.settings.values())
+            for name in self.defense
+            for values in product(*self.settings.values())
         ]
 
     @model_validator(mode="after")
