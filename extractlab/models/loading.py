@@ -40,8 +40,8 @@ def load_victim(path: Path) -> Victim:
     for target, layer in zip(network[::2], layers, strict=True):
         target.load_state_dict({"weight": layer.weight, "bias": layer.bias})
     assumed = checkpoint.slope is None and len(layers) > 1
-    assumption = "A state dict does not record its activation, so ReLU was assumed." if assumed else None
-    return Victim(network.eval().requires_grad_(False), path.name, assumption)
+    notes = ("A state dict does not record its activation, so ReLU was assumed.",) if assumed else ()
+    return Victim(network.eval().requires_grad_(False), path.name, notes)
 
 
 def _read(path: Path) -> _Checkpoint:

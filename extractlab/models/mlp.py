@@ -29,6 +29,21 @@ def layer_widths(network: nn.Module) -> tuple[int, ...]:
     return (linear[0].in_features, *(layer.out_features for layer in linear))
 
 
+def is_plain(network: nn.Module) -> bool:
+    """Whether it is a chain of Linear layers with ReLU or Leaky ReLU between them."""
+    layers = list(network) if isinstance(network, nn.Sequential) else []
+    return (
+        len(layers) % 2 == 1
+        and all(isinstance(layer, nn.Linear) for layer in layers[::2])
+        and all(isinstance(layer, nn.ReLU | nn.LeakyReLU) for layer in layers[1::2])
+    )
+
+
+def slope_of(network: nn.Module) -> float:
+    """Of its first Leaky ReLU below zero, or 0."""
+    return next((layer.negative_slope for layer in network.modules() if isinstance(layer, nn.LeakyReLU)), 0.0)
+
+
 def feature_scales(x: Tensor) -> Tensor:
     """Each column's standard deviation, (n, d) -> (d,). A constant column gets the median of the others."""
     varies = x.amax(dim=0) > x.amin(dim=0)

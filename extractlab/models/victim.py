@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from extractlab.errors import InputError
+from extractlab.models.fingerprint import fingerprint
 from extractlab.models.image import Pixels
 from extractlab.models.inference import batch_rows
-from extractlab.models.mlp import layer_widths, mlp
+from extractlab.models.mlp import is_plain, layer_widths, mlp, slope_of
+from extractlab.models.options import Outputs
 from extractlab.models.training import Recipe, one_thread, train
 from extractlab.seeds import derive_seed
 
@@ -21,14 +23,18 @@ DEMO_RECIPE = Recipe(epochs=100, learning_rate=0.1, batch_size=64)
 
 @dataclass(frozen=True)
 class Victim:
-    """A network on flat rows, in eval mode, evaluated in the precision of its own weights."""
+    """A network from flat raw rows to logits, in eval mode, evaluated in the precision of its own weights."""
 
     network: nn.Module
     name: str
-    assumption: str | None = None  # what its file did not record, and was taken for granted
+    notes: tuple[str, ...] = ()  # all that was assumed or changed in loading it
     is_demo: bool = False  # trained by the audit itself, so known not to have seen the evaluation rows
     input_dim: int = 0  # 0: read from the first layer
     classes: int = 0  # 0: read from the last linear layer
+    outputs: Outputs = "logits"  # what the model itself answers
+    class_names: tuple[str, ...] | None = None  # by label, where the model names them
+    feature_names: tuple[str, ...] | None = None
+    mlp: nn.Sequential | None = None  # the same function as a plain chain on raw rows, where it is one
 
     def __post_init__(self) -> None:
         layers = list(self.network.modules())
@@ -39,21 +45,18 @@ class Victim:
             object.__setattr__(self, "input_dim", self.widths[0] if pixels is None else pixels.image.size)
         if not self.classes:
             object.__setattr__(self, "classes", self.widths[-1])
+        if is_plain(self.network):
+            object.__setattr__(self, "mlp", self.network)
 
     @property
     def is_mlp(self) -> bool:
         """Whether it is a plain chain of Linear layers with ReLU or Leaky ReLU between them."""
-        layers = list(self.network) if isinstance(self.network, nn.Sequential) else []
-        return (
-            len(layers) % 2 == 1
-            and all(isinstance(layer, nn.Linear) for layer in layers[::2])
-            and all(isinstance(layer, nn.ReLU | nn.LeakyReLU) for layer in layers[1::2])
-        )
+        return self.mlp is not None
 
     @property
     def widths(self) -> tuple[int, ...]:
         """Of its linear layers, input first."""
-        return layer_widths(self.network)
+        return layer_widths(self.mlp or self.network)
 
     @property
     def precision(self) -> str:
@@ -63,18 +66,23 @@ class Victim:
     @property
     def slope(self) -> float:
         """Of the activation below zero."""
-        layers = self.network.modules()
-        return next((layer.negative_slope for layer in layers if isinstance(layer, nn.LeakyReLU)), 0.0)
+        return slope_of(self.mlp or self.network)
 
     @property
     def summary(self) -> str:
-        """Its shape, its precision and what was assumed."""
+        """Its shape and its precision. What was assumed is in `notes`."""
         if self.is_mlp:
             shape = "-".join(map(str, self.widths))
         else:
             parameters = sum(parameter.numel() for parameter in self.network.parameters())
             shape = f"{self.input_dim:,} inputs, {self.classes:,} classes, {parameters:,} parameters"
-        return f"{shape}, evaluated in {self.precision}. {self.assumption or ''}".rstrip()
+        return f"{shape}, evaluated in {self.precision}."
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of its weights, architecture and preprocessing, whichever file they came from."""
+        weights = list(self.network.state_dict().values())
+        return fingerprint(repr(self.network), weights, self.class_names, self.feature_names)
 
     @cached_property
     def _batch_rows(self) -> int:
@@ -87,10 +95,14 @@ class Victim:
                 f"{self.name} takes {self.input_dim} features, but each row of {source} has {x.shape[1]}. "
                 "Give the data in the form that the model was trained on."
             )
-        if not self.logits(x).isfinite().all():
+        if not self.can_answer(x):
             raise InputError(
                 f"{self.name} overflows {self.precision} on {source}. Scale the data as in training."
             )
+
+    def can_answer(self, x: Tensor) -> bool:
+        """Whether no row of `x`, (n, d), gives NaN or overflows. A logit of -inf is a probability of 0."""
+        return bool(self.logits(x).amax(dim=1).isfinite().all())
 
     @torch.no_grad()
     def logits(self, x: Tensor) -> Tensor:

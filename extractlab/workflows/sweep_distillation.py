@@ -140,5 +140,5 @@ def _notes(spec: DistillationSweep, data: SweepData, given: Victim | None) -> li
     ]
     if given:
         notes.append(f"If {given.name} was trained on the test rows, its accuracy here is too high.")
-        notes += [given.assumption] if given.assumption else []
+        notes += given.notes
     return notes
