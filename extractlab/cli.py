@@ -40,6 +40,9 @@ def audit(
     quick: Annotated[
         bool, typer.Option("--quick", help="One strength, two seeds, a smaller budget.")
     ] = False,
+    thorough: Annotated[
+        bool, typer.Option("--thorough", help="Every defense against every attacker, ranked.")
+    ] = False,
     seed: Seed = 0,
     max_queries: Annotated[
         int | None, typer.Option(min=1, help="The extraction's budget.", show_default="10M; 3M with --quick")
@@ -48,13 +51,17 @@ def audit(
     out: Out = None,
 ) -> None:
     """Attack a model with and without ADS-C, and write a report."""
+    if quick and thorough:
+        raise InputError("Give --quick or --thorough, not both.")
     with Progress() as progress:
         progress.update("Loading PyTorch")
-        from extractlab.workflows.audit import QUICK, STANDARD, audit_files
+        from extractlab.workflows.audit import audit_files
+        from extractlab.workflows.audit_plan import QUICK, STANDARD, THOROUGH
         from extractlab.workflows.copying import CopySettings
 
         settings = CopySettings(seed, max_queries, workers)
-        result = audit_files(model, data, out, QUICK if quick else STANDARD, settings, progress)
+        effort = QUICK if quick else THOROUGH if thorough else STANDARD
+        result = audit_files(model, data, out, effort, settings, progress)
     verdict = result.verdict
     _print_findings(
         verdict.headline, verdict.warnings, verdict.in_brief, result.report_path, result.results_path
@@ -101,18 +108,39 @@ def extract(
 
 @app.command()
 def sweep(
-    spec: Annotated[Path, typer.Argument(metavar="SPEC.yaml", help="A victim and a grid of settings.")],
+    spec: Annotated[Path, typer.Argument(metavar="SPEC.yaml", help="The models and a grid of settings.")],
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the file and list its trials.")] = False,
+    smoke: Annotated[
+        bool, typer.Option("--smoke", help="Shrink the sweep, to see that it runs. It gives no result.")
+    ] = False,
+    data_root: Annotated[
+        Path | None, typer.Option(help="The folder of a named data set.", show_default="the file's data.root")
+    ] = None,
+    cache: Annotated[
+        Path | None, typer.Option(help="A folder through which sweeps share trained teachers and proxies.")
+    ] = None,
+    trials_per_gpu: Annotated[
+        int, typer.Option(min=1, max=100, help="Students that train on each GPU at once.")
+    ] = 1,
     out: Out = None,
 ) -> None:
-    """Run a grid of extractions, and plot their agreement against queries beside a student's."""
+    """Run a grid of distillations against defenses, or of label-only extractions, and write a report."""
     with Progress() as progress:
         progress.update("Loading PyTorch")
-        from extractlab.workflows.sweep_command import sweep_file
+        from extractlab.workflows.sweep_plan import SweepOptions, plan, trial_names
 
-        result = sweep_file(spec, out, progress)
-    _print_findings(
-        result.curves.headline, result.curves.warnings, (), result.report_path, result.results_path
-    )
+        options = SweepOptions(out, smoke, data_root, cache, trials_per_gpu)
+        if dry_run:
+            names = trial_names(plan(spec, options))
+            progress.step(f"{spec} has {len(names)} trials")
+        else:
+            from extractlab.workflows.sweep_command import sweep_file
+
+            result = sweep_file(spec, options, progress)
+    if dry_run:
+        typer.echo("\n".join(names))
+    else:
+        _print_findings(result.headline, result.warnings, (), result.report_path, result.results_path)
 
 
 def _print_findings(
