@@ -1,5 +1,6 @@
 """Labelled rows, and the check that the labels fit a model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,17 +12,37 @@ from extractlab.models.image import Image
 
 @dataclass(frozen=True)
 class Dataset:
-    x: Tensor  # (n, d), as the model takes it: float64, or uint8 for pictures
+    x: Tensor  # (n, d), the user's numbers in the user's order: float64, or uint8 for pictures
     y: Tensor  # (n,) int64
     name: str
     image: Image | None = None  # how a row is read, if it is a picture
     class_names: tuple[str, ...] | None = None  # by label
+    shape: tuple[int, ...] = ()  # of one row as stored, such as (32, 32, 3); () stands for (d,)
+    feature_names: tuple[str, ...] | None = None  # by column
 
     def __len__(self) -> int:
         return len(self.x)
 
     def take(self, rows: Tensor) -> "Dataset":
         return replace(self, x=self.x[rows], y=self.y[rows])
+
+
+@dataclass(frozen=True)
+class Data:
+    """All that a file, a folder or an object held."""
+
+    rows: Dataset  # all of them, or the training part where there is a test part
+    test: Dataset | None = None
+    notes: tuple[str, ...] = ()  # what was assumed
+
+    @property
+    def parts(self) -> tuple[Dataset, ...]:
+        return (self.rows,) if self.test is None else (self.rows, self.test)
+
+    def changed(self, change: Callable[[Dataset], Dataset], *notes: str) -> "Data":
+        """The same change to each part."""
+        test = None if self.test is None else change(self.test)
+        return Data(change(self.rows), test, (*self.notes, *notes))
 
 
 def check_labels(data: Dataset, classes: int) -> None:

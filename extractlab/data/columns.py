@@ -1,0 +1,119 @@
+"""Which columns of a table are features, labels or an index, and what is wrong in them."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+
+from extractlab.data.contents import LISTED, folded, listed
+from extractlab.errors import InputError
+
+PLAIN_TARGETS = ("target", "label", "class", "y")
+_UNNAMED = re.compile(r"(unnamed: \d+(\.\d+)?)?")  # pandas' name for a column that had none
+_INDEX = re.compile(r"#|index|idx|id|row|row ?(id|no|number|names?)|n[or]\.?|level 0")
+SHOWN = 5  # places for each column and kind of problem
+
+
+@dataclass(frozen=True)
+class Roles:
+    features: list[int]
+    target: int | None
+    notes: tuple[str, ...]
+
+
+def assign(
+    names: Sequence[str], target: str | None, labelled: bool, source: str, is_index: Callable[[int], bool]
+) -> Roles:
+    """`is_index` says whether a column's values could be an index. Only its name makes it one."""
+    notes = []
+    label = _target(names, target, labelled, source)
+    if target is None and label is not None:
+        role = "taken as the labels" if labelled else "left out as the labels"
+        notes.append(f"The column {names[label]} was {role}. Name another with --target.")
+    features = [k for k in range(len(names)) if k != label]
+    while len(features) > 1 and is_index_name(names[first := features[0]]) and is_index(first):
+        notes.append(f"The column {names[first] or 'without a name'} was left out as an index.")
+        features.pop(0)
+    if not features:
+        raise InputError(f"{source} has no column of features, only: {listed(names)}.")
+    if twice := [name for name, count in Counter(names[k] for k in features).items() if count > 1 and name]:
+        raise InputError(f"{source} has more than one column named {listed(twice)}. Rename or remove them.")
+    return Roles(features, label, tuple(notes))
+
+
+def is_index_name(name: str) -> bool:
+    return bool(_UNNAMED.fullmatch(folded(name)) or _INDEX.fullmatch(folded(name)))
+
+
+def targets_among(names: Sequence[str], target: str | None) -> list[int]:
+    if target is None:
+        return [k for k, name in enumerate(names) if folded(name) in PLAIN_TARGETS]
+    exact = [k for k, name in enumerate(names) if name == target]
+    return exact or [k for k, name in enumerate(names) if folded(name) == folded(target)]
+
+
+def _target(names: Sequence[str], target: str | None, labelled: bool, source: str) -> int | None:
+    found = targets_among(names, target)
+    if target is None and "x" in map(folded, names):
+        found = [k for k in found if folded(names[k]) != "y"]  # beside x, it is a coordinate
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise InputError(
+            f"In {source}, the labels could be in any of {listed(names[k] for k in found)}. "
+            "Name one with --target, and give the others another name if they are spelled alike."
+        )
+    if target is not None:
+        near = "".join(f" The nearest is {name}." for name in get_close_matches(target, names, n=1))
+        raise InputError(f"{source} has no column {target}.{near} Give --target one of: {listed(names)}.")
+    if labelled:
+        raise InputError(f"Name the column of labels in {source} with --target. It has: {listed(names)}.")
+    return None
+
+
+@dataclass
+class Problems:
+    """Collects all that is wrong with a table, for one message. Its size does not grow with the rows."""
+
+    unit: str  # what a place is called: "line" or "row"
+    counts: Counter[str] = field(default_factory=Counter)
+    places: dict[str, list[str]] = field(default_factory=dict)
+    fixes: dict[str, None] = field(default_factory=dict)
+
+    def add(self, what: str, fix: str, place: int, value: object = None) -> None:
+        self.counts[what] += 1
+        self.fixes[fix] = None
+        if self.counts[what] <= SHOWN:
+            shown = "" if value in (None, "") else f" ({str(value)[:40]!r})"
+            self.places.setdefault(what, []).append(f"{self.unit} {place}{shown}")
+
+    def missing(self, column: str, place: int, value: object = None) -> None:
+        self.add(
+            f"column {column} has a missing value",
+            "Fill in missing values, or drop their rows.",
+            place,
+            value,
+        )
+
+    def text(self, column: str, place: int, value: object) -> None:
+        fix = "Write features as the numbers that the model takes, and remove the columns that it does not take."
+        self.add(f"column {column} has text instead of a number", fix, place, value)
+
+    def infinite(self, column: str, place: int) -> None:
+        self.add(f"column {column} is infinite", "Replace infinite values, or drop their rows.", place)
+
+    def fraction(self, column: str, place: int, value: object) -> None:
+        fix = "Check --target: labels are classes, so whole numbers or text."
+        self.add(f"column {column} has a fraction for a label", fix, place, value)
+
+    def refuse(self, source: str) -> None:
+        lines = [
+            f"- {what} at {', '.join(self.places[what])}"
+            + (f", … ({count:,} in all)" if count > SHOWN else "")
+            for what, count in self.counts.items()
+        ]
+        if len(lines) > LISTED:
+            lines[LISTED:] = [f"- and {len(lines) - LISTED:,} more"]
+        if lines:
+            raise InputError("\n".join([f"In {source}:", *lines, " ".join(self.fixes)]))

@@ -1,0 +1,59 @@
+"""What every reader returns, the size limits, and the wording that readers share. It needs no PyTorch."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from extractlab.errors import InputError
+
+GIB = 2**30
+MAX_BYTES = 8 * GIB  # of a file, and of its rows in memory. CIFAR-10 takes 0.2 GiB, or 1.4 as float64.
+MAX_TEXT_BYTES = MAX_BYTES // 4  # two characters, a digit and a separator, can become eight bytes
+MAX_PIXELS = 64_000_000  # in one picture
+LISTED = 20  # names in a message
+
+
+@dataclass(frozen=True)
+class Part:
+    x: NDArray[Any]  # (n, ...), as stored
+    y: NDArray[Any] | None  # (n,), (n, 1) or one-hot (n, K), of numbers or text; None if not asked for
+    x_name: str = "x"  # as messages call them
+    y_name: str = "y"
+
+
+@dataclass(frozen=True)
+class Contents:
+    parts: tuple[Part, ...]  # all rows, or the training and the test rows
+    class_names: tuple[str, ...] | None = None
+    feature_names: tuple[str, ...] | None = None
+    notes: tuple[str, ...] = ()
+
+
+def check_size(size: int, what: str, limit: int = MAX_BYTES) -> None:
+    if size > limit:
+        raise InputError(
+            f"{what} would take {size / GIB:,.1f} GiB, and the limit is {limit / GIB:g} GiB. "
+            "Give a random sample of the rows: some ten thousand are enough."
+        )
+
+
+def loaded_size(values: int, axes: int, dtype: DTypeLike) -> int:
+    """Bytes that an array with this many values and axes takes once it is loaded."""
+    stays_bytes = np.dtype(dtype) == np.uint8 and axes > 2
+    return values * (1 if stays_bytes else max(8, np.dtype(dtype).itemsize))
+
+
+def folded(name: object) -> str:
+    """A name without what people vary: letter case, and spaces, hyphens or underscores between words."""
+    return " ".join(str(name).replace("_", " ").replace("-", " ").casefold().split())
+
+
+def listed(names: Iterable[object], most: int = LISTED) -> str:
+    """The last is always shown, because a table's labels tend to be in its last column."""
+    texts = [str(name) for name in names]
+    if len(texts) > most:
+        return f"{', '.join(texts[: most - 1])}, … {texts[-1]} ({len(texts):,} in all)"
+    return ", ".join(texts) or "none"

@@ -1,0 +1,115 @@
+"""Fits labels and columns to a model's classes and features."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from extractlab.data.contents import folded, listed
+from extractlab.data.dataset import Data, Dataset
+from extractlab.errors import InputError
+
+Names = tuple[str, ...] | None
+# A sample can miss a class or two. Labels that run without a gap and then stop at this share of the model's
+# classes, or earlier, belong to another task.
+SHORT_SHARE = 0.75
+
+
+def match_labels(data: Data, classes: int, class_names: Names) -> Data:
+    """Renumber the labels so that label k is the model's output k, named `class_names[k]` if it has names."""
+    name, own = data.rows.name, data.rows.class_names
+    present: list[int] = torch.cat([part.y for part in data.parts]).unique().tolist()
+    texts = [own[label] if own else str(label) for label in present]
+    for part, role in zip(data.parts, ("row", "test row"), strict=False):
+        if len(part.y.unique()) < 2:
+            label = texts[present.index(int(part.y[0]))]
+            raise InputError(
+                f"Every {role} of {name} has the label {label}, so there is only one class. "
+                "Give rows of two classes or more."
+            )
+    numbered = class_names is None or _positions(class_names, range(classes)) == list(range(classes))
+    found = _positions(texts, class_names or ())
+    if None not in found and len(set(found)) == len(found):
+        outputs, names, notes = [k for k in found if k is not None], class_names, []
+    elif class_names and not numbered and (own or any(map(_is_number, class_names))):
+        unknown = [text for text, k in zip(texts, found, strict=True) if k is None or found.count(k) > 1]
+        raise InputError(
+            f"{name} has the labels {listed(unknown)}, which are not among the model's {classes} classes: "
+            f"{listed(class_names)}. Check --target, and spell the labels as in training."
+        )
+    else:
+        outputs = _by_order(present, own, classes, name)
+        names = own if numbered else class_names
+        if names is None and outputs != present:
+            names = tuple(texts if len(texts) == classes else map(str, range(1, classes + 1)))
+        notes = [f"The model's outputs were taken to be, in this order: {listed(names)}."] if names else []
+    if absent := sorted(set(range(classes)) - set(outputs)):
+        notes.append(
+            f"No row has these of the model's classes: {listed(names[k] if names else k for k in absent)}."
+        )
+    old, new = torch.tensor(present), torch.tensor(outputs)
+    return data.changed(lambda p: replace(p, y=new[torch.searchsorted(old, p.y)], class_names=names), *notes)
+
+
+def _by_order(present: list[int], own: Names, classes: int, name: str) -> list[int]:
+    """The output for each label that is present, where names do not tell."""
+    if own:
+        if len(own) == classes:
+            return present
+    elif len(present) == classes:
+        return list(range(classes))
+    elif present[0] >= 1 and present[-1] == classes:
+        return [label - 1 for label in present]
+    elif present[-1] < classes:
+        unbroken = present[0] <= 1 and present[-1] - present[0] + 1 == len(present)
+        if not (unbroken and len(present) <= SHORT_SHARE * classes):
+            return present
+    raise InputError(
+        f"{name} has {len(own or present):,} classes ({listed(own or present)}), but the model has {classes}. "
+        "Check --target, and that the model and the data belong together. "
+        f"Label k stands for the model's output k, from 0 to {classes - 1}."
+    )
+
+
+def match_features(data: Data, feature_names: Names) -> Data:
+    """Put the columns in the model's order, where both name them."""
+    own = data.rows.feature_names
+    if not own or not feature_names or own == feature_names:
+        return data
+    found = _positions(feature_names, own)
+    columns = [k for k in found if k is not None]
+    extra = [own[k] for k in sorted(set(range(len(own))) - set(columns))]
+    if missing := [name for name, k in zip(feature_names, found, strict=True) if k is None]:
+        raise InputError(
+            f"{data.rows.name} lacks columns that the model was trained on: {listed(missing)}. "
+            f"Its other columns are: {listed(extra)}. Name the columns as in training, and check --target."
+        )
+    notes = [f"Columns that the model does not take were left out: {listed(extra)}."] if extra else []
+    if columns != sorted(columns):
+        notes.append("The columns were put in the model's order.")
+
+    def reorder(part: Dataset) -> Dataset:
+        return replace(part, x=part.x[:, columns], feature_names=feature_names, image=None, shape=())
+
+    return data.changed(reorder, *notes)
+
+
+def _positions(wanted: Sequence[str], names: Sequence[object]) -> list[int | None]:
+    """Where each is in `names`: as spelled, or else as the only one that differs just in its spelling."""
+    exact = {str(name): k for k, name in enumerate(names)}
+    loose: dict[str | float, int | None] = {}
+    for text, k in exact.items():
+        loose[_key(text)] = None if _key(text) in loose else k
+    return [exact.get(text, loose.get(_key(text))) for text in wanted]
+
+
+def _key(text: str) -> str | float:
+    """1, 1.0 and True are one class."""
+    try:
+        return float({"false": "0", "true": "1"}.get(folded(text), text))
+    except ValueError:
+        return folded(text)
+
+
+def _is_number(text: str) -> bool:
+    return isinstance(_key(text), float)

@@ -1,0 +1,101 @@
+"""Data that is already in Python: arrays, tensors, DataFrames and torch Datasets."""
+
+from collections.abc import Iterable, Mapping, Sized
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from scipy import sparse
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+
+from extractlab.data.arrays import read_arrays
+from extractlab.data.contents import Contents, Part, check_size, loaded_size
+from extractlab.data.frames import read_frame
+from extractlab.errors import InputError
+
+NAME = "the data"
+
+
+def read_object(source: object, target: str | None, labelled: bool) -> Contents:
+    if isinstance(source, pd.DataFrame):
+        return read_frame(source, target, labelled, NAME)
+    if isinstance(source, DataLoader):
+        return _read_loader(source, labelled)
+    if isinstance(source, Dataset):
+        return _read_dataset(source, labelled)
+    if isinstance(source, Mapping):
+        keys = [str(key) for key, value in source.items() if value is not None]
+        return read_arrays(keys, lambda key: _array(source[key], key), NAME, labelled)
+    if isinstance(source, tuple | list) and len(source) == 2:
+        return _read_pair(*source, labelled)
+    if not labelled and hasattr(source, "shape"):
+        return _read_pair(source, None, labelled)
+    raise InputError(
+        f"A {type(source).__name__} cannot be read as labelled data. "
+        "Give a path, (x, y), a DataFrame with target, or a torch Dataset."
+    )
+
+
+def _read_pair(x: object, y: object, labelled: bool) -> Contents:
+    labels = _array(y, "y") if labelled else None
+    if not isinstance(x, pd.DataFrame):
+        return Contents((Part(_array(x, "x"), labels),))
+    # The caller has set the labels apart, so every column is a feature, whatever its name.
+    features = read_frame(x.set_axis([f"'{name}'" for name in x.columns], axis=1), None, False, "x")
+    names = tuple(x.columns) if all(isinstance(name, str) for name in x.columns) else None
+    return Contents((replace(features.parts[0], y=labels),), feature_names=names)
+
+
+def _read_loader(loader: DataLoader[Any], labelled: bool) -> Contents:
+    """Its sampler may choose some rows of its data set. They are sorted, so that each run sees the same."""
+    if isinstance(loader.dataset, IterableDataset):
+        return _read_dataset(loader.dataset, labelled)
+    batches = loader.batch_sampler or [loader.sampler]
+    rows = {int(row) for batch in batches for row in batch} if not loader.drop_last else set(loader.sampler)
+    return _read_dataset(Subset(loader.dataset, sorted(rows)), labelled)
+
+
+def _read_dataset(dataset: Dataset[Any], labelled: bool) -> Contents:
+    count = len(dataset) if isinstance(dataset, Sized) else 0
+    if not isinstance(dataset, IterableDataset | Sized):
+        raise InputError(f"{type(dataset).__name__} has no length. Give it a __len__ method.")
+    items: Iterable[Any] = (
+        dataset if isinstance(dataset, IterableDataset) else (dataset[k] for k in range(count))
+    )
+    xs: list[NDArray[Any]] = []
+    ys = []
+    for row, item in enumerate(items):
+        paired = isinstance(item, tuple | list) and len(item) > 0
+        if isinstance(item, Mapping) or (labelled and not (paired and len(item) > 1)):
+            raise InputError(f"Item {row} of {NAME} is a {type(item).__name__}. Each must be a pair (x, y).")
+        xs.append(x := _array(item[0] if paired else item, f"item {row}").copy())
+        if x.shape != xs[0].shape:
+            raise InputError(
+                f"Item {row} of {NAME} has shape {x.shape}, and item 0 has {xs[0].shape}. "
+                "Give it a transform that makes them all the size that the model takes."
+            )
+        check_size(loaded_size(max(count, row + 1) * x.size, x.ndim + 1, x.dtype), f"The rows of {NAME}")
+        if labelled:
+            ys.append(_array(item[1], f"the label of item {row}").tolist())
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    # torchvision's sets list their classes, which a transform of the labels makes void.
+    names = None if getattr(dataset, "target_transform", None) else getattr(dataset, "classes", None)
+    class_names = tuple(map(str, names)) if isinstance(names, list | tuple) else None
+    return Contents((Part(np.array(xs), _array(ys, "y") if labelled else None),), class_names)
+
+
+def _array(values: Any, name: str) -> NDArray[Any]:
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu()
+        return np.asarray((values.float() if values.dtype == torch.bfloat16 else values).numpy())
+    if sparse.issparse(values):
+        check_size(8 * values.shape[0] * values.shape[1], f"As a dense array, {name}")
+        return np.asarray(values.toarray())
+    try:
+        return np.asarray(values)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"In {NAME}, {name} is not one array. Give every row the same shape.") from error
