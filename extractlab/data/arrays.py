@@ -23,7 +23,7 @@ _HINT = "Save it with numpy.savez('data.npz', x=x, y=y), or with x_train, y_trai
 _DAMAGE = (ValueError, OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
-def read_npz(path: Path, labelled: bool) -> Contents:
+def read_npz(path: Path, target: str | None, labelled: bool) -> Contents:
     try:
         archive = zipfile.ZipFile(path)
     except _DAMAGE as error:
@@ -52,13 +52,18 @@ def read_npz(path: Path, labelled: bool) -> Contents:
 
     with archive:
         keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-        return read_arrays(keys, read, str(path), labelled)
+        return read_arrays(keys, read, str(path), target, labelled)
 
 
 def read_arrays(
-    keys: Collection[str], read: Callable[[str], NDArray[Any]], source: str, labelled: bool
+    keys: Collection[str],
+    read: Callable[[str], NDArray[Any]],
+    source: str,
+    target: str | None,
+    labelled: bool,
 ) -> Contents:
-    """`read` is called only for the keys that are used."""
+    """`read` is called only for the keys that are used. `target` names the labels, in place of y."""
+    labels = _LABELS if target is None else (target,)
     used: set[str] = set()
 
     def find(names: Collection[str], part: str = "") -> str | None:
@@ -83,9 +88,9 @@ def read_arrays(
     def pair(part: str) -> Part:
         x = needed(_ROWS, part)
         if not labelled:
-            used.add(find(_LABELS, part) or x)
+            used.add(find(labels, part) or x)
             return Part(read(x), None, x)
-        y = needed(_LABELS, part)
+        y = needed(labels, part)
         return Part(read(x), read(y), x, y)
 
     def texts(names: tuple[str, ...]) -> tuple[str, ...] | None:

@@ -32,7 +32,10 @@ def assign(
         role = "taken as the labels" if labelled else "left out as the labels"
         notes.append(f"The column {names[label]} was {role}. Name another with --target.")
     features = [k for k in range(len(names)) if k != label]
-    while len(features) > 1 and is_index_name(names[first := features[0]]) and is_index(first):
+    while len(features) > 1:
+        name = folded(names[first := features[0]])
+        if not (_UNNAMED.fullmatch(name) or (_INDEX.fullmatch(name) and is_index(first))):
+            break
         notes.append(f"The column {names[first] or 'without a name'} was left out as an index.")
         features.pop(0)
     if not features:
@@ -40,10 +43,6 @@ def assign(
     if twice := [name for name, count in Counter(names[k] for k in features).items() if count > 1 and name]:
         raise InputError(f"{source} has more than one column named {listed(twice)}. Rename or remove them.")
     return Roles(features, label, tuple(notes))
-
-
-def is_index_name(name: str) -> bool:
-    return bool(_UNNAMED.fullmatch(folded(name)) or _INDEX.fullmatch(folded(name)))
 
 
 def targets_among(names: Sequence[str], target: str | None) -> list[int]:
@@ -97,7 +96,7 @@ class Problems:
         )
 
     def text(self, column: str, place: int, value: object) -> None:
-        fix = "Write features as the numbers that the model takes, and remove the columns that it does not take."
+        fix = "Encode text as in the model's training, and remove the columns that the model does not take."
         self.add(f"column {column} has text instead of a number", fix, place, value)
 
     def infinite(self, column: str, place: int) -> None:

@@ -18,8 +18,9 @@ def read_parquet(path: Path, target: str | None, labelled: bool) -> Contents:
     try:
         with parquet.ParquetFile(path) as file:
             about = file.metadata
-            unpacked = sum(about.row_group(k).total_byte_size for k in range(about.num_row_groups))
-            check_size(max(unpacked, 8 * about.num_rows * about.num_columns), f"The rows of {path}")
+            groups = [about.row_group(k) for k in range(about.num_row_groups)]
+            values = sum(group.column(k).num_values for group in groups for k in range(group.num_columns))
+            check_size(max(8 * values, sum(group.total_byte_size for group in groups)), f"The rows of {path}")
             frame = file.read().to_pandas()
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{path} is damaged or not a Parquet file. Copy or save it again.") from error

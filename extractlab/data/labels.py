@@ -38,7 +38,8 @@ def number_labels(parts: Sequence[Part], names: Names, source: str) -> tuple[NDA
         return np.array([names.index(text) for text in texts], np.int64)[codes], names
     if values.dtype.kind == "O" or len(names) != len(values):
         raise InputError(
-            f"{source} names the classes {listed(names)}, but has the labels {listed(texts)}. Make them agree."
+            f"{source} names the classes {listed(names)}, but has the labels {listed(texts)}. "
+            "Give one name for each label."
         )
     return codes.astype(np.int64), names
 

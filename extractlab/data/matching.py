@@ -29,10 +29,10 @@ def match_labels(data: Data, classes: int, class_names: Names) -> Data:
             )
     numbered = class_names is None or _positions(class_names, range(classes)) == list(range(classes))
     found = _positions(texts, class_names or ())
-    if None not in found and len(set(found)) == len(found):
+    if None not in found and len(set(texts)) == len(texts) and len(set(found)) > 1:
         outputs, names, notes = [k for k in found if k is not None], class_names, []
-    elif class_names and not numbered and (own or any(map(_is_number, class_names))):
-        unknown = [text for text, k in zip(texts, found, strict=True) if k is None or found.count(k) > 1]
+    elif None in found and class_names and not numbered and (own or any(map(_is_number, class_names))):
+        unknown = [text for text, k in zip(texts, found, strict=True) if k is None]
         raise InputError(
             f"{name} has the labels {listed(unknown)}, which are not among the model's {classes} classes: "
             f"{listed(class_names)}. Check --target, and spell the labels as in training."
@@ -65,8 +65,8 @@ def _by_order(present: list[int], own: Names, classes: int, name: str) -> list[i
         if not (unbroken and len(present) <= SHORT_SHARE * classes):
             return present
     raise InputError(
-        f"{name} has {len(own or present):,} classes ({listed(own or present)}), but the model has {classes}. "
-        "Check --target, and that the model and the data belong together. "
+        f"{name} has {len(own or present):,} classes ({listed(own or present)}), "
+        f"but the model has {classes}. Check --target, and that the model and the data belong together. "
         f"Label k stands for the model's output k, from 0 to {classes - 1}."
     )
 

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from zipfile import BadZipFile
 
 import torch
 
 from extractlab.data.cifar import read_cifar10, read_cifar100
+from extractlab.data.contents import folded
 from extractlab.data.dataset import Dataset
-from extractlab.data.fashion_mnist import read_fashion_mnist
 from extractlab.data.loading import load_digits
+from extractlab.data.mnist import DIGIT_NAMES, FASHION_NAMES, KANA_NAMES, read_mnist
 from extractlab.data.tiny_imagenet import read_tiny_imagenet
 from extractlab.errors import InputError
 from extractlab.models.image import Image
@@ -30,11 +32,20 @@ class _Source:
     folders: tuple[str, ...]  # where the data lie below a root; the first is where a download puts them
     torchvision: str | None  # its class there
 
+    def lies_in(self, folder: Path) -> bool:
+        return any(any(folder.glob(mark)) for mark in self.marks)
+
+
+def _mnist(name: str, classes: tuple[str, ...]) -> _Source:
+    loader = name.replace("-", "")
+    folders = (f"{loader}/raw", name.lower())
+    return _Source(partial(read_mnist, name, classes), ("*-ubyte", "*-ubyte.gz"), folders, loader)
+
 
 _SOURCES = {
-    "fashion-mnist": _Source(
-        read_fashion_mnist, ("*-ubyte", "*-ubyte.gz"), ("FashionMNIST/raw", "fashion-mnist"), "FashionMNIST"
-    ),
+    "mnist": _mnist("MNIST", DIGIT_NAMES),
+    "fashion-mnist": _mnist("Fashion-MNIST", FASHION_NAMES),
+    "kmnist": _mnist("KMNIST", KANA_NAMES),
     "cifar10": _Source(
         read_cifar10, ("data_batch_*",), ("cifar-10-batches-py", "cifar-10-batches-bin"), "CIFAR10"
     ),
@@ -61,20 +72,45 @@ def load_named(name: str, root: Path | None = None, download: bool = False) -> t
     if name == "fashion-mnist" and root is None:
         folders.append(DEBIAN_FASHION_MNIST)
     for folder in folders:
-        if any(any(folder.glob(mark)) for mark in source.marks):
+        if source.lies_in(folder):
             return source.read(folder)
     if not download:
+        fetch = f"torchvision.datasets.{source.torchvision}({str(base)!r}, download=True)"
         raise InputError(
-            f"{name} was not found in {', '.join(map(str, folders))}. "
-            "Name the folder that holds it, or allow the download."
+            f"{name} was not found in {', '.join(map(str, folders))}. Name the folder that holds it, "
+            "allow the download in a sweep, "
+            f"or fetch it: {fetch if source.torchvision else TINY_IMAGENET_URL}"
         )
     _download(name, base)
     return source.read(folders[0])
 
 
+def known_name(text: str) -> str | None:
+    """The data set that is meant by a spelling such as torchvision's FashionMNIST, or CIFAR-10."""
+    return next((name for name in DATASETS if _letters(name) == _letters(text)), None)
+
+
+def named_in(folder: Path) -> tuple[str, Path] | None:
+    """The data set whose files lie in `folder` or just below it, and where. None if it is not exactly one."""
+    found = {
+        name: place
+        for name, source in _SOURCES.items()
+        for place in (folder / "raw", folder, *(folder / below for below in source.folders))
+        if source.lies_in(place)
+    }
+    if len(found) > 1:
+        # The files of MNIST and its kin are alike, so only the folder's name tells them apart.
+        found = {name: at for name, at in found.items() if name in map(known_name, at.resolve().parts[-2:])}
+    return found.popitem() if len(found) == 1 else None
+
+
+def _letters(text: str) -> str:
+    return folded(text).replace(" ", "")
+
+
 def _digits() -> tuple[Dataset, Dataset]:
     """They come with no division, so one is fixed here for every run and seed."""
-    data = replace(load_digits(), image=Image(1, 8, 8), class_names=tuple("0123456789"))
+    data = replace(load_digits(), image=Image(1, 8, 8), class_names=DIGIT_NAMES)
     order = torch.randperm(len(data), generator=generator(0, "digits"))
     test_rows = round(DIGITS_TEST_SHARE * len(data))
     return data.take(order[test_rows:]), data.take(order[:test_rows])

@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 from scipy import sparse
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, SubsetRandomSampler
 
 from extractlab.data.arrays import read_arrays
 from extractlab.data.contents import Contents, Part, check_size, loaded_size
@@ -17,6 +17,7 @@ from extractlab.data.frames import read_frame
 from extractlab.errors import InputError
 
 NAME = "the data"
+_REREAD = 16  # items, of which a random flip leaves all unchanged once in 65,536 times
 
 
 def read_object(source: object, target: str | None, labelled: bool) -> Contents:
@@ -28,7 +29,7 @@ def read_object(source: object, target: str | None, labelled: bool) -> Contents:
         return _read_dataset(source, labelled)
     if isinstance(source, Mapping):
         keys = [str(key) for key, value in source.items() if value is not None]
-        return read_arrays(keys, lambda key: _array(source[key], key), NAME, labelled)
+        return read_arrays(keys, lambda key: _array(source[key], key), NAME, target, labelled)
     if isinstance(source, tuple | list) and len(source) == 2:
         return _read_pair(*source, labelled)
     if not labelled and hasattr(source, "shape"):
@@ -50,12 +51,12 @@ def _read_pair(x: object, y: object, labelled: bool) -> Contents:
 
 
 def _read_loader(loader: DataLoader[Any], labelled: bool) -> Contents:
-    """Its sampler may choose some rows of its data set. They are sorted, so that each run sees the same."""
-    if isinstance(loader.dataset, IterableDataset):
-        return _read_dataset(loader.dataset, labelled)
-    batches = loader.batch_sampler or [loader.sampler]
-    rows = {int(row) for batch in batches for row in batch} if not loader.drop_last else set(loader.sampler)
-    return _read_dataset(Subset(loader.dataset, sorted(rows)), labelled)
+    """In the data set's own order, so that each run sees the same rows."""
+    if isinstance(loader.sampler, SubsetRandomSampler):
+        return _read_dataset(Subset(loader.dataset, sorted(loader.sampler.indices)), labelled)
+    contents = _read_dataset(loader.dataset, labelled)
+    note = "The DataLoader's whole data set was read, without its sampler or its collate_fn."
+    return replace(contents, notes=(*contents.notes, note))
 
 
 def _read_dataset(dataset: Dataset[Any], labelled: bool) -> Contents:
@@ -80,12 +81,23 @@ def _read_dataset(dataset: Dataset[Any], labelled: bool) -> Contents:
         check_size(loaded_size(max(count, row + 1) * x.size, x.ndim + 1, x.dtype), f"The rows of {NAME}")
         if labelled:
             ys.append(_array(item[1], f"the label of item {row}").tolist())
+    notes: tuple[str, ...] = ()
+    if xs and not isinstance(dataset, IterableDataset) and _varies(dataset, xs):
+        notes = (
+            "The data set changes its items at random. Use the transform for testing, not for training.",
+        )
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
     # torchvision's sets list their classes, which a transform of the labels makes void.
     names = None if getattr(dataset, "target_transform", None) else getattr(dataset, "classes", None)
     class_names = tuple(map(str, names)) if isinstance(names, list | tuple) else None
-    return Contents((Part(np.array(xs), _array(ys, "y") if labelled else None),), class_names)
+    return Contents((Part(np.array(xs), _array(ys, "y") if labelled else None),), class_names, None, notes)
+
+
+def _varies(dataset: Dataset[Any], xs: list[NDArray[Any]]) -> bool:
+    again = (dataset[k] for k in range(min(len(xs), _REREAD)))
+    firsts = (item[0] if isinstance(item, tuple | list) else item for item in again)
+    return any(_array(x, "x").tobytes() != before.tobytes() for x, before in zip(firsts, xs, strict=False))
 
 
 def _array(values: Any, name: str) -> NDArray[Any]:

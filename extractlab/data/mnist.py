@@ -1,4 +1,4 @@
-"""Fashion-MNIST, from its four idx files, each gzipped or not."""
+"""MNIST and its kin, from their four idx files, each gzipped or not."""
 
 import gzip
 import math
@@ -12,7 +12,7 @@ from extractlab.data.dataset import Dataset
 from extractlab.data.files import checked_labels, reading
 from extractlab.models.image import Image
 
-CLASS_NAMES = (
+FASHION_NAMES = (
     "T-shirt/top",
     "Trouser",
     "Pullover",
@@ -24,22 +24,24 @@ CLASS_NAMES = (
     "Bag",
     "Ankle boot",
 )
+DIGIT_NAMES = tuple("0123456789")
+KANA_NAMES = ("o", "ki", "su", "tsu", "na", "ha", "ma", "ya", "re", "wo")
 IMAGE = Image(1, 28, 28)
 _UNSIGNED_BYTE = 8  # idx's code for the type of its values
 
 
-def read_fashion_mnist(folder: Path) -> tuple[Dataset, Dataset]:
-    return _read_part(folder, "train"), _read_part(folder, "t10k")
+def read_mnist(name: str, classes: tuple[str, ...], folder: Path) -> tuple[Dataset, Dataset]:
+    return _read_part(folder, "train", name, classes), _read_part(folder, "t10k", name, classes)
 
 
-def _read_part(folder: Path, part: str) -> Dataset:
+def _read_part(folder: Path, part: str, name: str, classes: tuple[str, ...]) -> Dataset:
     with reading(path := _plain_or_gzipped(folder / f"{part}-images-idx3-ubyte")):
         images = _read_idx(path, dimensions=3)
         if images.shape[1:] != (IMAGE.height, IMAGE.width):
             raise ValueError(f"its images are not {IMAGE.height}×{IMAGE.width}")
     with reading(path := _plain_or_gzipped(folder / f"{part}-labels-idx1-ubyte")):
-        y = checked_labels(_read_idx(path, dimensions=1), len(images), len(CLASS_NAMES))
-    return Dataset(torch.tensor(images).flatten(1), y, "Fashion-MNIST", IMAGE, CLASS_NAMES)
+        y = checked_labels(_read_idx(path, dimensions=1), len(images), len(classes))
+    return Dataset(torch.tensor(images).flatten(1), y, name, IMAGE, classes)
 
 
 def _plain_or_gzipped(path: Path) -> Path:

@@ -1,0 +1,35 @@
+"""Chooses the reader for a path."""
+
+from pathlib import Path
+
+from extractlab.data.arrays import read_npz
+from extractlab.data.contents import Contents, check_size
+from extractlab.data.delimited import read_delimited
+from extractlab.data.frames import read_parquet
+from extractlab.data.pictures import read_pictures
+from extractlab.errors import InputError
+
+_TEXT = (".csv", ".tsv", ".tab", ".txt", ".data", ".dat")
+_PARQUET = (".parquet", ".parq", ".pq")
+
+
+def read_path(path: Path, target: str | None, labelled: bool) -> Contents:
+    try:
+        if path.is_dir():
+            return read_pictures(path, labelled)
+        if not path.is_file():
+            raise InputError(f"There is no data file at {path}. Check the path given to --data.")
+        suffix = path.suffix.lower()
+        if suffix in _TEXT:
+            return read_delimited(path, target, labelled)
+        check_size(path.stat().st_size, f"The file {path}")
+        if suffix in _PARQUET:
+            return read_parquet(path, target, labelled)
+        if suffix == ".npz":
+            return read_npz(path, target, labelled)
+    except OSError as error:
+        raise InputError(f"{error.filename or path} cannot be read: {error.strerror}.") from error
+    raise InputError(
+        f"{path} is no kind of file that data is read from. Save it as .npz, .csv, .tsv or .parquet, "
+        "or give a folder with a folder of pictures for each class."
+    )
