@@ -6,14 +6,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from extractlab.defenses.composition import ads_c
     from extractlab.errors import InputError
+    from extractlab.workflows.api import audit, check
     from extractlab.workflows.extract import extract
 
-__all__ = ["InputError", "ads_c", "extract"]
+__all__ = ["InputError", "ads_c", "audit", "check", "extract"]
 
 # Loaded on first use, so that `extractlab --help` does not wait for PyTorch.
 _HOMES = {
     "InputError": "extractlab.errors",
     "ads_c": "extractlab.defenses.composition",
+    "audit": "extractlab.workflows.api",
+    "check": "extractlab.workflows.api",
     "extract": "extractlab.workflows.extract",
 }
 

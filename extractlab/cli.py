@@ -1,8 +1,10 @@
 """The command line. Commands import their workflow when they run, so that --help answers at once."""
 
+import json
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +12,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from extractlab import cli_options as flags
 from extractlab.errors import InputError, RunError
 from extractlab.progress import Progress
 from extractlab.runtime.environment import exit_on_signal, signal_handler
@@ -21,47 +24,57 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-MODEL_HELP = "The state dict of an MLP: .safetensors or .pt."
-Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The same seed gives the same results.")]
-Workers = Annotated[
-    int, typer.Option(min=0, help="Ray actors for the extraction; 0 runs it in this process.")
-]
-Out = Annotated[
-    Path | None, typer.Option(help="The output folder. Give it again to resume.", show_default="under runs/")
-]
-
 
 @app.command()
 def audit(
-    model: Annotated[Path | None, typer.Option(help=MODEL_HELP, show_default="a demo network")] = None,
-    data: Annotated[
-        Path | None, typer.Option(help="An .npz with rows x and labels y.", show_default="digits")
-    ] = None,
+    model: Annotated[str | None, typer.Option(help=flags.MODEL_HELP, show_default="a demo network")] = None,
+    data: Annotated[str | None, typer.Option(help=flags.DATA_HELP, show_default="digits")] = None,
     quick: Annotated[
         bool, typer.Option("--quick", help="One strength, two seeds, a smaller budget.")
     ] = False,
     thorough: Annotated[
         bool, typer.Option("--thorough", help="Every defense against every attacker, ranked.")
     ] = False,
-    seed: Seed = 0,
+    seed: flags.Seed = 0,
     max_queries: Annotated[
         int | None, typer.Option(min=1, help="The extraction's budget.", show_default="10M; 3M with --quick")
     ] = None,
-    workers: Workers = 2,
-    out: Out = None,
+    student: Annotated[
+        str | None,
+        typer.Option(
+            help="The attackers' architecture, such as resnet20.", show_default="mlp; cnn for images"
+        ),
+    ] = None,
+    proxy: Annotated[
+        str | None, typer.Option(help="The architecture of ADS-C's proxy.", show_default="the student's")
+    ] = None,
+    workers: flags.Workers = 2,
+    out: flags.Out = None,
+    target: flags.Target = None,
+    arch: flags.Arch = None,
+    activation: flags.Activation = None,
+    mean: flags.Mean = None,
+    std: flags.Std = None,
+    scale: flags.Scale = None,
+    layout: flags.Layout = None,
+    outputs: flags.Outputs = None,
+    trust_pickle: flags.TrustPickle = False,
 ) -> None:
     """Attack a model with and without ADS-C, and write a report."""
-    if quick and thorough:
-        raise InputError("Give --quick or --thorough, not both.")
     with Progress() as progress:
         progress.update("Loading PyTorch")
-        from extractlab.workflows.audit import audit_files
-        from extractlab.workflows.audit_plan import QUICK, STANDARD, THOROUGH
+        from extractlab.workflows.audit import audit_sources
+        from extractlab.workflows.audit_plan import choose_effort
         from extractlab.workflows.copying import CopySettings
 
-        settings = CopySettings(seed, max_queries, workers)
-        effort = QUICK if quick else THOROUGH if thorough else STANDARD
-        result = audit_files(model, data, out, effort, settings, progress)
+        sources = flags.sources(
+            model, data, target, arch, activation, mean, std, scale, layout, outputs, trust_pickle
+        )
+        effort, settings = (
+            choose_effort(quick, thorough, student, proxy),
+            CopySettings(seed, max_queries, workers),
+        )
+        result = audit_sources(sources, out, effort, settings, progress)
     verdict = result.verdict
     _print_findings(
         verdict.headline, verdict.warnings, verdict.in_brief, result.report_path, result.results_path
@@ -69,13 +82,41 @@ def audit(
 
 
 @app.command()
+def check(
+    model: Annotated[str, typer.Option(help=flags.MODEL_HELP)],
+    data: Annotated[str, typer.Option(help=flags.DATA_HELP)],
+    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+    target: flags.Target = None,
+    arch: flags.Arch = None,
+    activation: flags.Activation = None,
+    mean: flags.Mean = None,
+    std: flags.Std = None,
+    scale: flags.Scale = None,
+    layout: flags.Layout = None,
+    outputs: flags.Outputs = None,
+    trust_pickle: flags.TrustPickle = False,
+) -> None:
+    """Show how a model and its data are read, the model's accuracy, and anything that looks wrong."""
+    with Progress() as progress, redirect_stdout(sys.stderr):  # a user's model may print
+        progress.update("Loading PyTorch")
+        from extractlab.workflows.check import check_sources
+
+        sources = flags.sources(
+            model, data, target, arch, activation, mean, std, scale, layout, outputs, trust_pickle
+        )
+        progress.update("Checking the model on the data")
+        found = check_sources(sources)[2]
+    verdict = [f"Warning:  {warning}" for warning in found.warnings] or ["No problem was found."]
+    typer.echo(json.dumps(found.to_json(), indent=2) if as_json else "\n".join([*found.lines(), *verdict]))
+
+
+@app.command()
 def extract(
-    model: Annotated[Path, typer.Option(help=MODEL_HELP)],
+    model: Annotated[str, typer.Option(help=flags.MODEL_HELP)],
     data: Annotated[
-        Path | None,
-        typer.Option(help="An .npz with rows x, which set the scale of the search and score the copy."),
+        str | None, typer.Option(help="Rows, which set the scale of the search and score the copy.")
     ] = None,
-    seed: Seed = 0,
+    seed: flags.Seed = 0,
     max_queries: Annotated[
         int | None, typer.Option(min=1, help="The query budget.", show_default="none")
     ] = None,
@@ -88,18 +129,30 @@ def extract(
     no_cross_layer: Annotated[
         bool, typer.Option("--no-cross-layer", help="Do not carry on past neurons that never switch.")
     ] = False,
-    workers: Workers = 0,
-    out: Out = None,
+    workers: flags.Workers = 0,
+    out: flags.Out = None,
+    target: flags.Target = None,
+    arch: flags.Arch = None,
+    activation: flags.Activation = None,
+    mean: flags.Mean = None,
+    std: flags.Std = None,
+    scale: flags.Scale = None,
+    layout: flags.Layout = None,
+    outputs: flags.Outputs = None,
+    trust_pickle: flags.TrustPickle = False,
 ) -> None:
     """Copy a model from its labels alone."""
     with Progress() as progress:
         progress.update("Loading PyTorch")
         from extractlab.analysis.wording import describe_alignment, describe_copy, describe_origins
         from extractlab.workflows.copying import CopySettings
-        from extractlab.workflows.extract_command import extract_from_files
+        from extractlab.workflows.extract_command import extract_sources
 
         settings = CopySettings(seed, max_queries, workers, bounds, cross_layer=not no_cross_layer)
-        copy = extract_from_files(model, data, out, settings, progress)
+        sources = flags.sources(
+            model, data, target, arch, activation, mean, std, scale, layout, outputs, trust_pickle
+        )
+        copy = extract_sources(sources, out, settings, progress)
     Console().print(Text(f"\n{describe_copy(copy.record)}"))
     for line in (*describe_origins(copy.record), *describe_alignment(copy.record)):
         typer.echo(line)
@@ -122,7 +175,7 @@ def sweep(
     trials_per_gpu: Annotated[
         int, typer.Option(min=1, max=100, help="Students that train on each GPU at once.")
     ] = 1,
-    out: Out = None,
+    out: flags.Out = None,
 ) -> None:
     """Run a grid of distillations against defenses, or of label-only extractions, and write a report."""
     with Progress() as progress:

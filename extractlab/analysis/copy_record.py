@@ -69,7 +69,12 @@ def score_extraction(
     reason = extraction.reason
     if status != extraction.status:
         reason = "The attack's own check passed, but the copy differs from the victim on unseen inputs."
-    sample = random_inputs(ALIGNMENT_ROWS, victim.input_dim, examples, generator(seed, "alignment"), bounds)
+    alignment: tuple[LayerAlignment, ...] = ()
+    if victim.mlp is not None:
+        sample = random_inputs(
+            ALIGNMENT_ROWS, victim.input_dim, examples, generator(seed, "alignment"), bounds
+        )
+        alignment = align(extraction.model, victim.mlp, sample)
     return CopyRecord(
         status=status,
         reason=reason,
@@ -83,7 +88,7 @@ def score_extraction(
         victim_precision=victim.precision,
         stages=extraction.stages,
         layers=extraction.layers,
-        alignment=align(extraction.model, victim.network, sample),
+        alignment=alignment,
         span_ranks=_span_ranks(extraction),
         bounds=bounds,
         cross_layer=cross_layer,

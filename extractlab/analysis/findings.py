@@ -8,6 +8,7 @@ from torch import Tensor
 from extractlab.analysis.comparison import Comparison, compare
 from extractlab.analysis.copy_record import CopyRecord
 from extractlab.analysis.results import CRYPTANALYTIC, Row
+from extractlab.analysis.scoring import ClassScore
 from extractlab.analysis.shifting import Shift
 from extractlab.analysis.switching import Switching
 from extractlab.data.splits import Splits
@@ -24,25 +25,36 @@ class Findings:
     calibration: Calibration
     flip_thresholds: Tensor  # (n,), of the evaluation rows
     rows: tuple[Row, ...]
-    copy: CopyRecord
+    copy: CopyRecord | None  # None if label-only extraction was not run
     switching: Switching | None = None
     diagnosis: Diagnosis | None = None
+    untested: str | None = None  # why it was not
+    warnings: tuple[str, ...] = ()  # from checking the model and splitting the data
+    notes: tuple[str, ...] = ()  # what was assumed in reading them
+    classes: tuple[ClassScore, ...] = ()  # the victim's accuracy on each
+    student: str = "mlp"
+    proxy: str = "mlp"
+
+    @property
+    def modelled(self) -> bool:
+        """Whether the victim was tested by cryptanalytic extraction."""
+        return self.copy is not None and self.copy.modelled
 
     @cached_property
     def comparison(self) -> Comparison:
         return compare(self.rows, len(self.splits.evaluation))
 
     @property
-    def extraction(self) -> Row:
+    def extraction(self) -> Row | None:
         """The one against no defense."""
-        return next(row for row in self.rows if row.attack == CRYPTANALYTIC and not row.variant)
+        return next((row for row in self.rows if row.attack == CRYPTANALYTIC and not row.variant), None)
 
     @property
     def shifts(self) -> list[Shift]:
         student = self.comparison.undefended.best
         noise = self.comparison.noise(student, student)
         rows = (row for row in self.rows if row.attack == CRYPTANALYTIC and row.variant)
-        return [Shift(row, self.extraction, noise) for row in rows]
+        return [Shift(row, self.extraction, noise) for row in rows] if self.extraction else []
 
     @property
     def is_thorough(self) -> bool:

@@ -1,5 +1,6 @@
 """results.csv: one row for each trial."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from extractlab.storage import read_record, write_atomic, write_record
 RESULTS_FILE = "results.csv"
 RESULTS_FORMAT = 1
 CRYPTANALYTIC = "cryptanalytic"
+_FORMULA = re.compile(r"(?!-\d+$)\s*[=+\-@]")
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Row:
     seconds: float
     max_queries: int | None = None
     predicted_cost: float | None = None  # in served accuracy, where a closed form gives it
+    worst_class: str = ""  # of the victim's answers, the one that the copy repeats least often
+    worst_class_agreement: float | None = None
     variant: str = ""  # those of the settings below that are not at their defaults
     floor: float = Defense.floor
     temperature: float = Defense.temperature
@@ -83,8 +87,18 @@ AnyRow = TypeVar("AnyRow", Row, SweepRow)
 
 
 def write_results(rows: Sequence[AnyRow], path: Path) -> None:
-    table = pd.DataFrame([{**asdict(row), "format_version": RESULTS_FORMAT} for row in rows], dtype=object)
-    write_atomic(path, table.to_csv(index=False, lineterminator="\n").encode())
+    cells = [{name: _as_text(cell) for name, cell in asdict(row).items()} for row in rows]
+    table = pd.DataFrame(cells, dtype=object).assign(format_version=RESULTS_FORMAT)
+    text = table.to_csv(index=False, lineterminator="\n")
+    write_atomic(path, text.encode(errors="replace"))
+
+
+def _as_text(cell: object) -> object:
+    """A spreadsheet would run a class name that looks like a formula. A leading apostrophe keeps it text."""
+    if not isinstance(cell, str):
+        return cell
+    cell = " ".join(cell.splitlines())
+    return f"'{cell}" if _FORMULA.match(cell) else cell
 
 
 def write_row(row: AnyRow, path: Path) -> None:

@@ -1,7 +1,7 @@
 """Scores copies against the victim, and served answers against the truth."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -42,6 +42,24 @@ class ServedQuality:
     kl: float  # mean KL(clean ‖ served), in nats
     calibration_error: float
     low_confidence_share: float
+
+
+@dataclass(frozen=True)
+class ClassScore:
+    name: str
+    rows: int
+    rate: float  # the share of its rows that got its label
+
+
+def class_scores(labels: Tensor, truth: Tensor, names: Sequence[str] | None) -> tuple[ClassScore, ...]:
+    """For each class that occurs in `truth`, (n,), how often `labels` give it."""
+    rows = truth.bincount()
+    right = truth[labels == truth].bincount(minlength=len(rows))
+    return tuple(
+        ClassScore(names[label] if names and label < len(names) else str(label), count, hits / count)
+        for label, (count, hits) in enumerate(zip(rows.tolist(), right.tolist(), strict=True))
+        if count
+    )
 
 
 def share(mask: Tensor) -> float:

@@ -97,9 +97,11 @@ def measure_switching(
 ) -> Switching | None:
     """On up to `points` boundary points, each between its own two random inputs like `examples`, (n, d).
 
-    None if the victim has no hidden layer, or no boundary was found.
+    None if the victim is no plain MLP, has no hidden layer, or shows no boundary.
     """
-    first, rest = victim.network[0], nn.Sequential(*list(victim.network)[1:])
+    if victim.mlp is None:
+        return None
+    first, rest = victim.mlp[0], nn.Sequential(*list(victim.mlp)[1:])
     counts = [torch.zeros(width, dtype=torch.int64) for width in victim.widths[1:-1]]
     if not counts:
         return None

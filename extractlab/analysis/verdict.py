@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from extractlab.analysis.comparison import LABELS_ONLY, Comparison, Option, Outcome
 from extractlab.analysis.findings import Findings
-from extractlab.analysis.scoring import CONFIDENT, Agreement, agreement
+from extractlab.analysis.results import Row
+from extractlab.analysis.scoring import CONFIDENT, Agreement
 from extractlab.analysis.wording import (
     NOT_TESTED,
     agreement_phrase,
@@ -16,8 +17,7 @@ from extractlab.analysis.wording import (
 
 # Below this many evaluation rows, one row is worth more than half a point of accuracy.
 FEW_ROWS = 200
-# A model that gets right less than this share of what the commonest label gets wrong was probably misread.
-MIN_SKILL = 0.25
+WEAK_STUDENT = 0.2  # a student this far below the model says more about its own means than about the model
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def judge(findings: Findings) -> Verdict:
     return Verdict(
         headline=_headline(findings),
         warnings=_warnings(findings),
-        obtains=(describe_copy(findings.copy), _describe_student(comparison)),
+        obtains=(_describe_extraction(findings), _describe_student(comparison)),
         stops=(_effect_on_soft_student(comparison, strongest), _harm(comparison, strongest)),
         does_not_stop=(_best_response(comparison, strongest), _effect_on_extraction(findings)),
         next_steps=(_budget_advice(findings), _recommendation(findings)),
@@ -78,52 +78,59 @@ def _closest_student(findings: Findings) -> Outcome:
     return max(findings.comparison.undefended.outcomes.values(), key=lambda outcome: outcome.agreement)
 
 
-def _extraction_is_best(findings: Findings) -> bool:
-    student, extraction = _closest_student(findings), findings.extraction
-    return extraction.status == "exact" or extraction.agreement > max(
-        student.agreement, extraction.majority_share
-    )
+def _winning_extraction(findings: Findings) -> Row | None:
+    """The label-only copy, if it is closer to the model than any student."""
+    student, row = _closest_student(findings), findings.extraction
+    best = row and (row.status == "exact" or row.agreement > max(student.agreement, row.majority_share))
+    return row if best else None
 
 
 def _headline(findings: Findings) -> str:
     best = _best_copy(findings)
-    return best if findings.copy.modelled else f"{best} This model was {NOT_TESTED}."
+    return best if findings.modelled else f"{best} This model was {NOT_TESTED}."
 
 
 def _best_copy(findings: Findings) -> str:
-    student, extraction = _closest_student(findings), findings.extraction
-    if extraction.status == "exact":
+    student, extraction = _closest_student(findings), _winning_extraction(findings)
+    if extraction is None:
+        queries, rate = f"{student.rows[0].queries:,} queries", student.agreement
+    elif extraction.status == "exact":
         return (
             f"This model can be copied exactly from its labels alone, with {extraction.queries:,} queries. "
             "ADS-C does not prevent it."
         )
-    if _extraction_is_best(findings):
-        queries, rate = f"{extraction.queries:,} label-only queries", extraction.agreement
     else:
-        queries, rate = f"{student.rows[0].queries:,} queries", student.agreement
-    if rate <= extraction.majority_share:
+        queries, rate = f"{extraction.queries:,} label-only queries", extraction.agreement
+    if rate <= (majority := student.rows[0].majority_share):
         return "No attack tried here beat always giving the most common label. A better attack may."
     return (
         f"{queries} give a copy that agrees with this model on {percent(rate)} of held-out rows "
-        f"(most common label: {percent(extraction.majority_share)})."
+        f"(most common label: {percent(majority)})."
     )
 
 
 def _warnings(findings: Findings) -> tuple[str, ...]:
-    y, accuracy = findings.splits.evaluation.y, findings.extraction.victim_accuracy
-    chance = agreement(y, y).majority_share
-    warnings = []
-    if accuracy - chance < MIN_SKILL * (1 - chance):
+    rows, comparison, warnings = len(findings.splits.evaluation), findings.comparison, list(findings.warnings)
+    if rows < FEW_ROWS:
         warnings.append(
-            f"The model is {percent(accuracy)} accurate on this data, and always giving the commonest class "
-            f"scores {percent(chance)}. Check its activation, the scaling of the data and the order of the "
-            "labels before you rely on anything here."
+            f"Only {rows} rows were held out, so one row moves an accuracy by {points(1 / rows)}."
         )
-    if len(y) < FEW_ROWS:
+    if comparison.undefended.served.victim_accuracy - comparison.undefended.best.accuracy > WEAK_STUDENT:
         warnings.append(
-            f"Only {len(y)} rows were held out, so one row moves an accuracy by {points(1 / len(y))}."
+            f"The students are far less accurate than the model, with {len(findings.splits.pool):,} rows and "
+            f"the architecture {findings.student}. An attacker with more rows, or a larger or pretrained "
+            "network, may do much better. --student tries another."
         )
     return tuple(warnings)
+
+
+def _describe_extraction(findings: Findings) -> str:
+    if findings.copy:
+        return describe_copy(findings.copy)
+    return (
+        f"This model was {NOT_TESTED}, which models only fully connected ReLU networks: {findings.untested}. "
+        "That is no evidence that it is hard to copy."
+    )
 
 
 def _describe_student(comparison: Comparison) -> str:
@@ -183,7 +190,7 @@ def _best_response(comparison: Comparison, option: Option) -> str:
 
 
 def _effect_on_extraction(findings: Findings) -> str:
-    if not findings.copy.modelled:
+    if findings.copy is None or not findings.modelled:
         return (
             f"This model was {NOT_TESTED}. ADS-C never changes a label, so it would not hinder an attack on "
             "labels that can model it."
@@ -204,7 +211,7 @@ def _recommendation(findings: Findings) -> str:
         )
     effect = f"the best student falls from {percent(undefended.accuracy)} to {percent(option.best.accuracy)}"
     # No setting here is known to stop the extraction, so if that is the best attack, a budget comes first.
-    first = _extraction_is_best(findings) and findings.copy.modelled
+    first = _winning_extraction(findings) and findings.modelled
     serve = "Once that budget rules out extraction, serve" if first else "Serve"
     if option.defense == LABELS_ONLY:
         return f"{serve} labels only: {effect}. No setting that keeps probabilities does as well."
@@ -221,9 +228,9 @@ def _recommendation(findings: Findings) -> str:
 def _budget_advice(findings: Findings) -> str:
     student_queries = findings.comparison.labels_only.served.queries
     bound = "A better attack may need fewer, above all where probabilities are served."
-    if _extraction_is_best(findings) and findings.copy.modelled:
+    if (extraction := _winning_extraction(findings)) and findings.modelled:
         return (
-            f"Give clients a query budget far below the {findings.copy.queries:,} that extraction used. "
+            f"Give clients a query budget far below the {extraction.queries:,} that extraction used. "
             f"{bound} A budget of {student_queries:,} or more does not stop a student."
         )
     return f"Give clients a query budget. A student used only {student_queries:,} queries. {bound}"

@@ -12,6 +12,7 @@ from extractlab.seeds import generator
 EVALUATION_SHARE = 0.25
 HOLDOUT_SHARE = 0.1  # of the pool, as in the paper
 MIN_ROWS = 40  # leaves ten rows to evaluate on, and three for the holdout gradient
+MIN_POOL_ROWS = 30
 # Each of some fifty students trains on the pool, so these bound the time of an audit on a large file.
 MAX_EVALUATION_ROWS = 10_000
 MAX_POOL_ROWS = 20_000
@@ -23,24 +24,39 @@ class Splits:
     pool: Dataset  # the attackers' queries, without the labels; also trains the demo victim
     proxy: Dataset  # the part of the pool that trains the defender's proxy
     holdout: Dataset  # the rest of the pool, for the proxy's gradient
+    from_test: bool = False  # the evaluation rows are the data's own test rows
+    repeated: int = 0  # evaluation rows that the other rows repeated
 
 
-def split(data: Dataset, seed: int) -> Splits:
-    """Shuffle and divide the rows. The result depends on `seed` and the number of rows alone."""
-    if len(data) < MIN_ROWS:
-        raise InputError(f"{data.name} has {len(data)} rows, and an audit needs at least {MIN_ROWS}.")
-    evaluation, pool = split_rows(len(data), seed)
-    holdout_rows = round(HOLDOUT_SHARE * len(pool))
-    return Splits(
-        evaluation=data.take(evaluation),
-        pool=data.take(pool),
-        proxy=data.take(pool[holdout_rows:]),
-        holdout=data.take(pool[:holdout_rows]),
-    )
+def split(data: Dataset, seed: int, test: Dataset | None = None) -> Splits:
+    """Shuffle and divide the rows. With `test`, evaluation takes its rows, and none of `data`."""
+    if len(data) < (needed := MIN_ROWS if test is None else MIN_POOL_ROWS):
+        raise InputError(f"{data.name} has {len(data)} rows, and an audit needs at least {needed}.")
+    if test is None:
+        evaluation, pool = map(data.take, split_rows(len(data), seed))
+    else:
+        evaluation = test.take(_shuffled(len(test), seed)[:MAX_EVALUATION_ROWS])
+        pool = data.take(_shuffled(len(data), seed)[:MAX_POOL_ROWS])
+    held, pooled = _identities(evaluation.x), _identities(pool.x)
+    fresh, repeated = ~torch.isin(pooled, held), int(torch.isin(held, pooled).sum())
+    # Where most rows repeat, the features take few values, and leaving those out would skew the pool.
+    if fresh.sum() >= max(MIN_POOL_ROWS, len(pool) / 2):
+        pool = pool.take(fresh)
+    order, holdout_rows = torch.arange(len(pool)), round(HOLDOUT_SHARE * len(pool))
+    proxy, holdout = pool.take(order[holdout_rows:]), pool.take(order[:holdout_rows])
+    return Splits(evaluation, pool, proxy, holdout, test is not None, repeated)
 
 
 def split_rows(rows: int, seed: int) -> tuple[Tensor, Tensor]:
     """The indices of the evaluation rows, and of the pool."""
-    order = torch.randperm(rows, generator=generator(seed, "splits"))
-    evaluation_rows = min(round(EVALUATION_SHARE * rows), MAX_EVALUATION_ROWS)
+    order, evaluation_rows = _shuffled(rows, seed), min(round(EVALUATION_SHARE * rows), MAX_EVALUATION_ROWS)
     return order[:evaluation_rows], order[evaluation_rows:][:MAX_POOL_ROWS]
+
+
+def _shuffled(rows: int, seed: int) -> Tensor:
+    return torch.randperm(rows, generator=generator(seed, "splits"))
+
+
+def _identities(x: Tensor) -> Tensor:
+    """A number for each row of (n, d), the same for equal rows."""
+    return torch.tensor([hash(row.tobytes()) for row in (x + 0).numpy()], dtype=torch.int64)

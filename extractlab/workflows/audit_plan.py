@@ -1,6 +1,6 @@
 """What an audit tries at each level of effort."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from itertools import product
 
 from torch import Tensor
@@ -8,16 +8,21 @@ from torch import Tensor
 from extractlab.defenses.defense import USUAL, Defense, DefenseName
 from extractlab.defenses.strengths import REGIME_QUANTILES, strength_grid
 from extractlab.distillation.attackers import ATTACKERS
+from extractlab.errors import InputError
 from extractlab.models.blueprint import Blueprint
+from extractlab.models.image import Image
 from extractlab.models.mlp import feature_scales
+from extractlab.models.training import Recipe
 from extractlab.workflows.trials import Trial
 
 PENALISED: tuple[DefenseName, ...] = ("ads", "ads-c")
 # The paper's shallowest relaxations, and its most telling softeners.
 ENFORCEMENT, TEMPERATURE, GATE, SACRIFICE = 0.9, 4.0, 0.5, 1.0
+VARIANTS = 6  # those four, and the two that move the boundary
 FLIPPED = 0.01  # the share of the labels that the minimum strength is chosen to change
 # Inputs are rounded to about this share of a narrow feature's spread, which leaves most labels alone.
 ROUNDING_SHARE, NARROW = 0.25, 0.25
+SCALE_ROWS = 2000
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,24 @@ class Effort:
     attacks: tuple[str, ...] = ("soft", "hard")
     queries_per_row: int = 1  # the students' budget. Only smoothing has a use for more than one
     rivals: bool = False  # also the other defenses, and the relaxations of ADS-C
-    student: Blueprint = field(default_factory=Blueprint)  # and proxy
+    student: str | None = None  # an architecture; None picks one for the data
+    proxy: str | None = None  # None: the student's, as in the paper
+    recipe: Recipe | None = None  # of both; None picks one for the architecture
+
+    @property
+    def students(self) -> int:
+        """How many it trains, or a few fewer if strengths coincide."""
+        defenses = 1 + len(PENALISED) * (len(self.quantiles) + 1) + self.rivals * (VARIANTS + len(USUAL))
+        return defenses * len(self.attacks) * self.seeds
+
+    @property
+    def extractions(self) -> int:
+        return 3 if self.rivals else 1
+
+    def blueprints(self, image: Image | None) -> tuple[Blueprint, Blueprint]:
+        """The student and the proxy."""
+        student = self.student or ("mlp" if image is None else "cnn")
+        return Blueprint(student, image, self.recipe), Blueprint(self.proxy or student, image, self.recipe)
 
 
 QUICK = Effort("quick", seeds=2, quantiles=(), max_queries=3_000_000)
@@ -37,6 +59,12 @@ STANDARD = Effort("standard", seeds=3, quantiles=REGIME_QUANTILES, max_queries=1
 THOROUGH = Effort(
     "thorough", 3, REGIME_QUANTILES, 10_000_000, tuple(ATTACKERS), queries_per_row=4, rivals=True
 )
+
+
+def choose_effort(quick: bool, thorough: bool, student: str | None, proxy: str | None) -> Effort:
+    if quick and thorough:
+        raise InputError("Give --quick or --thorough, not both.")
+    return replace(QUICK if quick else THOROUGH if thorough else STANDARD, student=student, proxy=proxy)
 
 
 @dataclass(frozen=True)
@@ -68,4 +96,6 @@ def plan(effort: Effort, thresholds: Tensor, pool: Tensor, seed: int) -> Plan:
 
 def _input_step(pool: Tensor) -> float:
     """A power of two, so that whole numbers and binary fractions on a coarser grid pass unchanged."""
-    return 2.0 ** float((ROUNDING_SHARE * feature_scales(pool.double()).quantile(NARROW)).log2().round())
+    return 2.0 ** float(
+        (ROUNDING_SHARE * feature_scales(pool[:SCALE_ROWS].double()).quantile(NARROW)).log2().round()
+    )

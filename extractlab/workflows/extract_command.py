@@ -2,9 +2,7 @@
 
 from pathlib import Path
 
-from extractlab.data.loading import load_inputs
-from extractlab.data.splits import split_rows
-from extractlab.models.loading import load_victim
+from extractlab.data.splits import MAX_EVALUATION_ROWS, split_rows
 from extractlab.progress import Progress
 from extractlab.tracking.entries import copy_entry
 from extractlab.tracking.runs import Entry, tracked_run
@@ -18,23 +16,23 @@ from extractlab.workflows.copying import (
     copy_victim,
 )
 from extractlab.workflows.folder import Identity, content_hash, run_folder, victim_hash
+from extractlab.workflows.opening import Sources, open_sources
 
 
-def extract_from_files(
-    model: Path, data: Path | None, out: Path | None, settings: CopySettings, progress: Progress
-) -> Copy:
-    victim = load_victim(model)
+def extract_sources(sources: Sources, out: Path | None, settings: CopySettings, progress: Progress) -> Copy:
+    victim, data = open_sources(sources, labelled=False)
     check_bounds(settings.bounds, victim)
-    x = examples = held_out = None
+    examples = held_out = None
     if data is not None:
-        x = load_inputs(data)
-        victim.check_inputs(x, data.name)
-        evaluation, pool = split_rows(len(x), settings.seed)
-        examples, held_out = x[pool], x[evaluation] if len(evaluation) else None
+        evaluation, pool = split_rows(len(data.rows), settings.seed)
+        examples = data.rows.x[pool].double()
+        held_out = (data.test.x[:MAX_EVALUATION_ROWS] if data.test else data.rows.x[evaluation]).double()
+        victim.check_inputs(held_out if len(held_out) else examples, data.rows.name)
+        held_out = held_out if len(held_out) else None
     identity: Identity = {
         "command": "extract",
         "model": victim_hash(victim),
-        "data": None if x is None else content_hash([x]),
+        "data": data and content_hash(part.x for part in (data.rows, data.test) if part),
         "seed": settings.seed,
         "bounds": settings.bounds and list(settings.bounds),
         "cross_layer": settings.cross_layer,
@@ -45,6 +43,8 @@ def extract_from_files(
     ):
         run.log(Entry(params=identity))
         progress.step(f"Loaded {victim.name}: {victim.summary}")
+        for note in (*victim.notes, *(data.notes if data else ())):
+            progress.step(note)
         progress.step("Copying it from labels alone")
         copy = copy_victim(victim, examples, held_out, settings, folder.path, progress)
         run.log(copy_entry(copy.record, (copy.record_path, copy.model_path)))

@@ -45,7 +45,7 @@ def content_hash(tensors: Iterable[Tensor], extra: str = "") -> str:
 
 
 def victim_hash(victim: Victim) -> str:
-    return content_hash(victim.network.state_dict().values(), f"slope={victim.slope}")
+    return victim.fingerprint
 
 
 def default_folder(identity: Identity) -> Path:

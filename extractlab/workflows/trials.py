@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 
 from extractlab.analysis.results import Row
-from extractlab.analysis.scoring import Agreement, agreement, predict, random_inputs, served_quality, share
+from extractlab.analysis.scoring import (
+    Agreement,
+    agreement,
+    class_scores,
+    predict,
+    random_inputs,
+    served_quality,
+    share,
+)
 from extractlab.data.dataset import Dataset
 from extractlab.defenses.cost import predicted_cost
 from extractlab.defenses.defender import DefendedApi, Defender, imitate
@@ -91,8 +99,10 @@ def score(arena: Arena, trial: Trial, attempt: Attempt) -> Row:
     logits, signals = arena.defender.signals(x, Defense()).logits, arena.defender.signals(x, defense)
     served = defense(signals)
     quality = served_quality(served, logits, y)
-    victim_labels, copy_labels = logits.argmax(dim=1), predict(attempt.copy, x)
+    victim_labels, copy_labels = logits.argmax(dim=1), predict(attempt.copy, x.double())
     on_rows, settings = agreement(copy_labels, victim_labels), asdict(defense)
+    by_class = class_scores(copy_labels, victim_labels, arena.evaluation.class_names)
+    worst = min(by_class, key=lambda score: score.rate)
     return Row(
         attack=trial.attack,
         defense=settings.pop("name"),
@@ -114,6 +124,8 @@ def score(arena: Arena, trial: Trial, attempt: Attempt) -> Row:
         seconds=round(attempt.seconds, 3),
         max_queries=attempt.max_queries,
         predicted_cost=predicted_cost(defense, signals, y),
+        worst_class=worst.name,
+        worst_class_agreement=worst.rate,
         variant=defense.variant,
         **settings,
     )

@@ -31,7 +31,7 @@ def setting(defense, strength, *, soft, hard, served=0.95, spread=0.0):
     ]
 
 
-def findings(rows, status="exact", rate=1.0, name="model.pt", accuracy=0.95):
+def findings(rows, status="exact", rate=1.0, name="model.pt"):
     on_random, on_rows = Agreement(rate, 0.2, 100_000), Agreement(rate, 0.1, 500)
     stages = (StageCost("duals", 2_000_000, 9.0),)
     copy = CopyRecord(
@@ -43,7 +43,6 @@ def findings(rows, status="exact", rate=1.0, name="model.pt", accuracy=0.95):
         queries=2_000_000,
         agreement=rate,
         status=status,
-        victim_accuracy=accuracy,
     )
     splits = split(Dataset(torch.zeros(2000, 1), torch.arange(2000) % 10, name), 0)
     calibration = Calibration(Penalty(NETWORK, NETWORK, 1e-5), 1e-9)
@@ -122,9 +121,20 @@ def test_an_inexact_extraction_is_neither_exact_nor_safe(status, rate, headline)
     assert "does not make the model safe" in verdict.does_not_stop[1]
 
 
-def test_a_model_near_chance_gets_a_warning():
+def test_the_verdict_carries_the_warnings_of_the_check_and_doubts_weak_students():
     assert judge(findings(USUAL)).warnings == ()
-    assert "Check its activation" in judge(findings(USUAL, accuracy=0.15)).warnings[0]
+    assert judge(replace(findings(USUAL), warnings=("Near chance.",))).warnings == ("Near chance.",)
+    weak = [*setting("none", 0, soft=0.5, hard=0.5), *setting("ads-c", 9, soft=0.3, hard=0.5)]
+    assert "far less accurate than the model" in judge(findings(weak)).warnings[0]
+
+
+def test_a_model_that_extraction_was_not_run_on_is_not_called_safe(tmp_path):
+    audit = replace(findings(USUAL), rows=tuple(USUAL), copy=None, untested="it has convolutions")
+    verdict = judge(audit)
+    assert verdict.headline.endswith("not tested by cryptanalytic extraction.")
+    assert "it has convolutions. That is no evidence" in verdict.in_brief[0]
+    write_report(audit, verdict, tmp_path / "report.html")
+    assert "<b>Not tested</b>" in (tmp_path / "report.html").read_text()
 
 
 def test_the_report_needs_no_other_file_and_keeps_names_as_text(tmp_path):

@@ -5,18 +5,24 @@ from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pandas as pd
 import pytest
 from mlflow import MlflowClient
+from sklearn.datasets import load_wine
+from sklearn.neural_network import MLPClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from typer.testing import CliRunner
 
+import extractlab
 from extractlab.cli import app
-from extractlab.models.blueprint import Blueprint
 from extractlab.models.training import Recipe
 from extractlab.progress import Progress
-from extractlab.workflows.audit import audit_files
+from extractlab.workflows.audit import audit_sources
 from extractlab.workflows.audit_plan import THOROUGH
 from extractlab.workflows.copying import CopySettings
+from extractlab.workflows.opening import Sources
 
 
 @pytest.fixture(scope="module")
@@ -116,10 +122,15 @@ def test_a_thorough_audit_ranks_every_defense_and_attacks_moved_boundaries(
 ):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
-    brief = Blueprint(recipe=Recipe(epochs=5))
-    effort = replace(THOROUGH, seeds=1, quantiles=(), attacks=("soft", "hard", "smoothing"), student=brief)
-    audit = audit_files(
-        user_files.model, user_files.data, tmp_path / "out", effort, CopySettings(0, 3000, 0), Progress()
+    effort = replace(
+        THOROUGH, seeds=1, quantiles=(), attacks=("soft", "hard", "smoothing"), recipe=Recipe(epochs=5)
+    )
+    audit = audit_sources(
+        Sources(user_files.model, user_files.data),
+        tmp_path / "out",
+        effort,
+        CopySettings(0, 3000, 0),
+        Progress(),
     )
     table = pd.read_csv(audit.results_path).fillna({"variant": ""})
     rivals = {"rounding", "top-k", "noise", "reverse-sigmoid", "mad", "modelguard-w"}
@@ -133,3 +144,22 @@ def test_a_thorough_audit_ranks_every_defense_and_attacks_moved_boundaries(
     page = audit.report_path.read_text()
     assert page.count("moves the boundary") == 2
     assert "ModelGuard-W with ε = 1" in page
+
+
+def test_a_scikit_learn_model_is_audited_on_a_csv_and_class_names_stay_text(
+    ray_cluster, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    x, y = load_wine(return_X_y=True, as_frame=True)
+    kinds = np.array(["=1+1", "=<script>", "@SUM(A1)"])[y]
+    model = make_pipeline(StandardScaler(), MLPClassifier((8,), solver="lbfgs", random_state=0)).fit(x, kinds)
+    x.assign(kind=kinds).to_csv("wine.csv", sep=";", decimal=",", index=False)
+    audit = extractlab.audit(model, "wine.csv", target="kind", quick=True, max_queries=3000, workers=0)
+    table = pd.read_csv(audit.results_path)
+    assert (table.victim_accuracy == 1).all()
+    assert set(table.worst_class) <= {"'=1+1", "'=<script>", "'@SUM(A1)"}
+    assert any("may have trained the model" in warning for warning in audit.warnings)
+    page = audit.report_path.read_text()
+    assert "<script" not in page
+    assert "=&lt;script&gt;" in page

@@ -1,0 +1,64 @@
+"""`extractlab.audit` and `extractlab.check`: the commands, also for models and data in memory."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from extractlab.errors import InputError
+from extractlab.models.options import ModelOptions
+from extractlab.progress import Progress
+from extractlab.workflows.arguments import checked_count
+from extractlab.workflows.audit import Audit, audit_sources
+from extractlab.workflows.audit_plan import choose_effort
+from extractlab.workflows.check import Check, check_sources
+from extractlab.workflows.copying import CopySettings
+from extractlab.workflows.opening import Sources
+
+
+def audit(
+    model: object = None,
+    data: object = None,
+    *,
+    target: str | None = None,
+    quick: bool = False,
+    thorough: bool = False,
+    seed: int = 0,
+    max_queries: int | None = None,
+    workers: int = 2,
+    student: str | None = None,
+    proxy: str | None = None,
+    out: str | Path | None = None,
+    **reading: Any,
+) -> Audit:
+    """Attack `model` with and without defenses, and write report.html and results.csv to `out`.
+
+    `model` is a path, an MLflow URI, an nn.Module, a scikit-learn classifier or a callable. `data` is a path,
+    a data set's name, a pair (x, y), a DataFrame with a `target` column, or a torch Dataset. `reading` takes
+    `arch`, `activation`, `mean`, `std`, `scale`, `layout`, `outputs` and `trust_pickle`, as the flags do.
+    """
+    budget = None if max_queries is None else checked_count("max_queries", max_queries, 1)
+    settings = CopySettings(checked_count("seed", seed, 0), budget, checked_count("workers", workers, 0))
+    effort, sources = choose_effort(quick, thorough, student, proxy), _sources(model, data, target, reading)
+    with Progress() as progress:
+        return audit_sources(sources, None if out is None else Path(out), effort, settings, progress)
+
+
+def check(model: object, data: object, *, target: str | None = None, **reading: Any) -> Check:
+    """How `model` and `data` are read, the model's accuracy, and any doubts. The arguments are `audit`'s."""
+    return check_sources(_sources(model, data, target, reading))[2]
+
+
+def _sources(model: object, data: object, target: str | None, reading: dict[str, Any]) -> Sources:
+    numbers = {
+        name: _numbers(name, reading[name]) for name in ("mean", "std") if reading.get(name) is not None
+    }
+    return Sources(model, data, target, ModelOptions(**reading | numbers))
+
+
+def _numbers(name: str, values: Sequence[float] | float) -> tuple[float, ...]:
+    try:
+        return tuple(np.asarray(values, dtype=np.float64).ravel().tolist())
+    except (TypeError, ValueError) as error:
+        raise InputError(f"`{name}` must be a number, or one for each channel or feature.") from error

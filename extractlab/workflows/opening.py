@@ -1,0 +1,57 @@
+"""Opens a user's model and data together, and names all that is wrong with either in one message."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from extractlab.data.dataset import Dataset
+from extractlab.data.source import Data, load_data, match_features, match_labels
+from extractlab.errors import InputError
+from extractlab.models.options import ModelOptions
+from extractlab.models.victim import Victim
+from extractlab.workflows.models import open_model
+
+
+@dataclass(frozen=True)
+class Sources:
+    """What the user gave: paths, names or Python objects."""
+
+    model: object = None
+    data: object = None
+    target: str | None = None
+    options: ModelOptions = field(default_factory=ModelOptions)
+
+
+def open_sources(sources: Sources, *, labelled: bool = True) -> tuple[Victim, Data | None]:
+    problems: list[str] = []
+    data = victim = None
+    if sources.data is not None:
+        with _collecting(problems):
+            data = load_data(sources.data, sources.target, labelled=labelled)
+    elif sources.target is not None:
+        problems.append("--target names a column of --data. Give both.")
+    with _collecting(problems):
+        victim = open_model(sources.model, sources.options, data and data.rows)
+    if victim is not None and data is not None:
+        with _collecting(problems):
+            data = match_features(data, victim.feature_names)
+            victim.check_inputs(scored_rows(data).x[:1], data.rows.name)
+        if labelled:
+            with _collecting(problems):
+                data = match_labels(data, victim.classes, victim.class_names)
+    if problems or victim is None:
+        raise InputError(" Also: ".join(problems))
+    return victim, data
+
+
+def scored_rows(data: Data) -> Dataset:
+    """The test pair where there is one, else all rows."""
+    return data.rows if data.test is None else data.test
+
+
+@contextmanager
+def _collecting(problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        problems.append(str(error))

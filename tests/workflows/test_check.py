@@ -1,0 +1,106 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.datasets import load_wine
+from torch import nn
+from typer.testing import CliRunner
+
+from extractlab import InputError, check
+from extractlab.cli import app
+from extractlab.data.dataset import Dataset
+from extractlab.data.splits import split
+from extractlab.models.mlp import mlp
+from extractlab.models.training import Recipe, train
+
+SHARED = Path(__file__).parents[3] / "shared" / "data"
+
+
+@pytest.fixture(scope="module")
+def wine():
+    """A network that was trained on standardised rows."""
+    x, y = load_wine(return_X_y=True)
+    standardised, network = (x - x.mean(0)) / x.std(0), mlp((13, 8, 3), dtype=torch.float64)
+    train(network, torch.from_numpy(standardised), torch.from_numpy(y), Recipe(epochs=40), seed=0)
+    return network, x, standardised, y
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, ["check", *map(str, arguments)], catch_exceptions=False).stdout
+
+
+def test_accuracy_is_measured_on_all_rows_or_on_the_test_pair(user_files, tmp_path):
+    x, y = user_files.x, user_files.y
+    right = user_files.network(torch.from_numpy(x)).argmax(dim=1).numpy() == y
+    np.savez(tmp_path / "pair.npz", x_train=x[:350], y_train=y[:350], x_test=x[350:], y_test=y[350:])
+    for data, rows in ((user_files.data, right), (tmp_path / "pair.npz", right[350:])):
+        found = json.loads(run("--model", user_files.model, "--data", data, "--json"))
+        assert (found["accuracy"], found["rows"], found["classes"]) == (rows.mean(), len(rows), 3)
+        assert found["warnings"] == []
+    assert run("--model", user_files.model, "--data", user_files.data).endswith("No problem was found.\n")
+
+
+def test_missing_normalisation_is_named_and_mean_and_std_mend_it(wine):
+    network, x, _, y = wine
+    (warning,) = check(network, (x, y)).warnings
+    assert "near chance" in warning
+    assert "each feature standardised" in warning
+    mended = check(network, (x, y), mean=x.mean(0), std=x.std(0))
+    assert mended.accuracy > 0.95
+    assert mended.warnings == ()
+
+
+def test_doubled_normalisation_is_named(wine):
+    network, x, standardised, y = wine
+    assert (
+        "no --mean and --std" in check(network, (standardised, y), mean=x.mean(0), std=x.std(0)).warnings[0]
+    )
+
+
+def test_classes_in_another_order_are_named(wine):
+    network, _, x, y = wine
+    assert "classes in another order" in check(network, (x, (y + 1) % 3)).warnings[0]
+
+
+def test_no_cause_is_made_up_for_labels_that_are_noise(wine):
+    network, _, x, y = wine
+    (warning,) = check(network, (x, np.random.default_rng(0).permutation(y))).warnings
+    assert "near chance" in warning
+    assert "With " not in warning
+
+
+@pytest.mark.parametrize(
+    ("layer", "cause"), [(nn.Dropout(), "dropout"), (nn.BatchNorm1d(13), "rest of its batch")]
+)
+def test_a_function_around_a_model_in_training_mode_is_not_deterministic(wine, layer, cause):
+    network, _, x, y = wine
+    model = nn.Sequential(layer.double().train(), network)
+    found = check(lambda rows: model(torch.as_tensor(rows)).detach(), (x, y))
+    assert not found.deterministic
+    assert cause in found.warnings[-1]
+    assert check(model, (x, y)).deterministic
+
+
+def test_a_bad_model_and_bad_data_are_named_in_one_message(tmp_path):
+    with pytest.raises(InputError, match=r"gone\.npz.*gone\.pt"):
+        check(tmp_path / "gone.pt", tmp_path / "gone.npz")
+
+
+@pytest.mark.skipif(not SHARED.is_dir(), reason="needs the published ResNet-56 and a sample of CIFAR-10")
+def test_the_published_resnet_56_has_its_published_accuracy():
+    files = ["--model", SHARED / "resnet56-4bfd9763.th", "--data", SHARED / "cifar10-sample.npz"]
+    assert "92.6% on 1,000 test rows" in run(*files, "--mean", ".485,.456,.406", "--std", ".229,.224,.225")
+
+
+@given(rows=st.integers(80, 200), repeats=st.integers(0, 20), seed=st.integers(0, 99), paired=st.booleans())
+def test_no_evaluation_row_is_among_the_others_even_if_the_file_repeats_it(rows, repeats, seed, paired):
+    x = torch.cat([torch.arange(rows), torch.arange(repeats)]).double()[:, None]
+    data = Dataset(x, x[:, 0].long() % 2, "rows")
+    splits = split(data, seed, data.take(torch.arange(15)) if paired else None)
+    assert not torch.isin(splits.pool.x, splits.evaluation.x).any()
+    assert torch.cat([splits.holdout.x, splits.proxy.x]).equal(splits.pool.x)
+    assert splits.repeated == 15 if paired else splits.repeated <= repeats
