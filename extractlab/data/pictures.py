@@ -136,7 +136,12 @@ def _opened(path: Path) -> Iterator[PIL.Image.Image]:
     too_large = f"{path} has more than {MAX_PIXELS:,} pixels. Resize it to what the model takes."
     try:
         # Pillow warns of sizes that are refused here anyway, and of transparency that RGB drops.
-        with warnings.catch_warnings(action="ignore"), PIL.Image.open(path, formats=_FORMATS) as picture:
+        # Given a path, it maps an uncompressed TIFF into memory with its sides swapped if it is turned.
+        with (
+            warnings.catch_warnings(action="ignore"),
+            path.open("rb") as file,
+            PIL.Image.open(file, formats=_FORMATS) as picture,
+        ):
             if picture.width * picture.height > MAX_PIXELS:
                 raise InputError(too_large)
             yield picture

@@ -102,7 +102,12 @@ def _with_header(sheet: Sheet, top: list[Record], target: str | None) -> Sheet:
     first = next((k for k in full if len(rows[k]) >= width and _is_data(rows[k])), len(rows))
     above = [k for k in full if k < first and not _is_data(rows[k])]
     # Names can be numbers, such as wavelengths or years. The target's name then tells the header.
-    named = [k for k in (*above, first) if k < len(rows) and _names_target(rows[k:], target)]
+    complete = any(len(rows[k]) >= width and rows[k].count("") <= 1 for k in above)
+    named = [
+        k
+        for k in (above if complete else (*above, first))
+        if k < len(rows) and _names_target(rows[k:], target)
+    ]
     if not named and not above:
         return _without_header(sheet, top[full[0] if full else 0].line, width)
     header = max(named or above, key=lambda k: sum(map(bool, rows[k])))

@@ -42,9 +42,12 @@ def nearest(word: object, valid: Collection[str]) -> str:
 
 
 def one_of(names: Collection[str]) -> BeforeValidator:
-    """A check for a name, whose error suggests the nearest."""
+    """A check for a name in any letter case, whose error suggests the nearest."""
 
     def check(name: object) -> object:
+        name = next(
+            (known for known in names if isinstance(name, str) and known.lower() == name.lower()), name
+        )
         if not isinstance(name, str) or name not in names:
             raise ValueError(
                 f"{name} is not one of {', '.join(names)}; the nearest is {nearest(name, names)}"

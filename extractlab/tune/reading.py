@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any, get_args
 
-import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
@@ -11,6 +10,7 @@ from extractlab.errors import InputError
 from extractlab.tune.distillation_spec import DistillationSweep
 from extractlab.tune.extraction_spec import ExtractionSweep
 from extractlab.tune.fields import Section, nearest
+from extractlab.tune.yaml_text import load_yaml
 
 Spec = ExtractionSweep | DistillationSweep
 Fields = dict[str, Any]
@@ -26,16 +26,6 @@ _PATHS = {
 }
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which PyYAML would silently keep the last."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
-        keys = [key.value for key, _ in node.value]
-        if repeated := [key for key in keys if keys.count(key) > 1]:
-            raise yaml.YAMLError(f"the key {repeated[0]} is given twice")
-        return super().construct_mapping(node, deep)
-
-
 def read_spec(path: Path) -> Spec:
     """Each relative path in the result starts at the folder of the file that gave it."""
     fields: Fields = {}
@@ -44,6 +34,8 @@ def read_spec(path: Path) -> Spec:
         fields |= layer
         if isinstance(earlier, list) and isinstance(later, list):
             fields["grids"] = earlier + later
+    if isinstance(fields.get("kind"), str):
+        fields["kind"] = fields["kind"].strip().lower()
     sweep = _kind(fields, path)
     try:
         return sweep.model_validate(fields)
@@ -71,12 +63,7 @@ def _layers(path: Path, extending: tuple[Path, ...]) -> dict[Path, Fields]:
 
 
 def _load(path: Path) -> Fields:
-    try:
-        fields = yaml.load(path.read_bytes(), _Loader)
-    except OSError as error:
-        raise InputError(f"Cannot read the sweep file {path}: {error.strerror}.") from error
-    except (yaml.YAMLError, ValueError) as error:
-        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    fields = load_yaml(path)
     if not isinstance(fields, dict):
         raise InputError(f"{path} must hold keys and their values, such as format_version and kind.")
     return fields

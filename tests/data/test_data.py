@@ -26,16 +26,20 @@ def test_images_and_a_column_of_float_labels_load_like_a_table(tmp_path):
 @pytest.mark.parametrize(
     ("arrays", "cause"),
     [
-        ({"X": X, "y": Y}, "no array named x, only: X, y"),
+        ({"a": X, "y": Y}, "no array named x, only: a, y"),
+        ({"x": X, "X": X, "y": Y}, "both x and X"),
+        ({"x_train": X, "y_train": Y, "x_test": X}, "no array named y_test"),
+        ({"x_train": X, "y_train": Y, "x_test": X[:, :3], "y_test": Y}, "Store both in the same way"),
+        ({"x_train": X, "y_train": Y, "x_test": X, "y_test": Y}, "a sweep divides one set"),
+        ({"x": X, "y": Y, "class_names": ["a", "b"]}, "names 2 classes"),
         ({"x": X}, "no array named y"),
         ({"x": X, "y": Y[:5]}, "6 rows but y has shape"),
-        ({"x": X, "y": np.eye(3)[Y]}, "one integer label per row"),
-        ({"x": X[:0], "y": Y[:0]}, r"shape \(0, 4\)"),
+        ({"x": X, "y": np.eye(3)[Y] / 2}, "not one-hot"),
+        ({"x": X[:0], "y": Y[:0]}, "no rows"),
         ({"x": np.where(X == 9, np.nan, X), "y": Y}, "NaN or infinity, first at row 2, column 1"),
-        ({"x": X, "y": Y - 1}, r"y\[0\] is -1"),
         ({"x": X, "y": Y / 2}, r"y\[1\] is 0.5"),
-        ({"x": X, "y": np.where(Y == 2, np.nan, Y)}, r"y\[2\] is NaN"),
-        ({"x": X, "y": Y.astype(str)}, "Convert them"),
+        ({"x": X, "y": np.where(Y == 2, np.nan, Y)}, r"y\[2\] is missing"),
+        ({"x": X.astype(str), "y": Y}, "Convert them"),
         ({"x": X.astype(object), "y": Y}, "does not unpickle"),
     ],
 )
@@ -46,9 +50,9 @@ def test_bad_data_is_refused_with_the_cause(tmp_path, arrays, cause):
 
 
 def test_another_kind_of_file_is_refused(tmp_path):
-    (tmp_path / "d.csv").write_text("1,2\n")
+    (tmp_path / "d.npz").write_text("1,2\n")
     with pytest.raises(InputError, match=r"not an \.npz"):
-        load_dataset(tmp_path / "d.csv")
+        load_dataset(tmp_path / "d.npz")
 
 
 @pytest.mark.parametrize(

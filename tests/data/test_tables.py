@@ -1,0 +1,148 @@
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from extractlab.data.source import load_data
+from extractlab.errors import InputError
+
+CLEAN = "mass,pH,proline,kind\n0.1,3.25,1065,Rosé\n-2e-05,0.30000000000000004,520,red\n7,1.5,1480,Rosé\n"
+X = [[0.1, 3.25, 1065], [-2e-05, 0.1 + 0.2, 520], [7, 1.5, 1480]]
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+def each_line(change, text=CLEAN):
+    return "".join(change(k, line) + "\n" for k, line in enumerate(text.splitlines()))
+
+
+def load(tmp_path, text, target="kind", **options):
+    (tmp_path / "d.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return load_data(tmp_path / "d.csv", target, **options)
+
+
+SAVED = {
+    "clean": CLEAN,
+    "decimal commas": GERMAN,
+    "thousands points": GERMAN.replace("1065", "1.065"),
+    "thousands spaces": GERMAN.replace("1065", "1\xa0065,0"),
+    "quoted decimal commas": each_line(lambda _, line: '"' + line.replace(";", '","') + '"', GERMAN),
+    "tabs": CLEAN.replace(",", "\t"),
+    "spaces": CLEAN.replace(",", "  "),
+    "spaces after commas": "Wine of 2024 and 2025\n" + CLEAN.replace(",", ", "),
+    "mark": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "windows": GERMAN.replace("\n", "\r\n").encode("cp1252"),
+    "old mac": CLEAN.replace("\n", "\r"),
+    "separate accent": CLEAN.replace("é", "e\u0301", 1),
+    "title": "Wine, by kind;;;\nRows;3\n;;;\n" + GERMAN,
+    "groups above names": "Chemistry,,,Kind\n" + CLEAN,
+    "blank rows": CLEAN.replace("\n", "\n\n,,,\n"),
+    "target's spelling": CLEAN.replace("kind", " KIND "),
+    "pandas index": each_line(lambda k, line: f"{k or ''},{line}"),
+    "named index": each_line(lambda k, line: f"{k or 'ID'},{line}"),
+    "R row names": each_line(lambda k, line: f'"{k}",{line}' if k else line),
+    "trailing separator": CLEAN.replace("\n", ",\n"),
+    "trailing separator on rows": each_line(lambda k, line: line + "," * bool(k)),
+    "sep line": "sep=;\n" + GERMAN,
+    "savetxt header": "# " + CLEAN,
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_table_as_people_save_it_reads_as_the_clean_one(tmp_path, form):
+    rows = load(tmp_path, SAVED[form]).rows
+    assert (rows.x.tolist(), rows.y.tolist()) == (X, [0, 1, 0])
+    assert (rows.feature_names, rows.class_names) == (("mass", "pH", "proline"), ("Rosé", "red"))
+
+
+@settings(max_examples=25)
+@given(
+    values=st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1, max_size=8),
+    marks=st.sampled_from([",.", ";,", ";.", "\t,"]),
+)
+def test_every_float_comes_back_bit_for_bit(tmp_path_factory, values, marks):
+    frame = pd.DataFrame({"a": values, "b": 0.5, "kind": 1})
+    text = frame.to_csv(sep=marks[0], decimal=marks[1])
+    x = load(tmp_path_factory.mktemp("csv"), text).rows.x
+    assert x.numpy().tobytes() == np.ascontiguousarray(frame[["a", "b"]]).tobytes()
+
+
+def test_all_problems_are_named_by_line_and_column_in_one_message(tmp_path):
+    text = 'Title\n\na,b,kind\n1.5,,"two\nlines"\nabout 3,inf,x\n1,2\n1,"2,5",\n2024_01,NA,x\n'
+    with pytest.raises(InputError) as caught:
+        load(tmp_path, text)
+    for problem in (
+        "column b has a missing value at line 4, line 9 ('NA')",
+        "column a has text instead of a number at line 6 ('about 3'), line 9 ('2024_01')",
+        "column b is infinite at line 6",
+        "2 fields instead of 3 at line 7",
+        "column b has another decimal mark at line 8",
+        "column kind has a missing value at line 8",
+    ):
+        assert problem in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "target", "cause"),
+    [
+        (CLEAN, None, "--target. It has: mass, pH, proline, kind"),
+        (CLEAN, "kinds", "no column kinds. The nearest is kind"),
+        (CLEAN, "pH", "fraction for a label at line 2"),
+        ("a,b,flag\n1,2,Y\n3,4,N\n", None, "It has: a, b, flag"),
+        ("x,y,kind\n1,2,a\n3,4,b\n", None, "It has: x, y, kind"),
+        ("a,label,class\n1,2,3\n", None, "any of label, class"),
+        ("a,a,kind\n1,2,3\n", "kind", "more than one column named a"),
+        ("a;b;kind\n2;1,234;0\n", "kind", "line 2 has 1,234"),
+        ("a;b;kind\n2;1.234;0\n", "kind", "line 2 has 1.234"),
+        ("a,b,kind\n1,5,2,5,0\n3,5,4,5,1\n", "kind", "5 fields instead of 3 at line 2"),
+        (CLEAN.replace("kind\n", "kind\nkg,-,mg,\n"), "kind", "no number at all at line 2"),
+        ("a,b,kind\n", "kind", "no rows"),
+        ("", "kind", "no rows"),
+        (CLEAN.encode("utf-16-le"), "kind", "Save it as UTF-8"),
+    ],
+)
+def test_an_unclear_table_is_refused_with_the_cause(tmp_path, text, target, cause):
+    with pytest.raises(InputError, match=re.escape(cause)):
+        load(tmp_path, text, target)
+
+
+@pytest.mark.parametrize(
+    ("text", "target", "names"),
+    [
+        ("1.5,2,0\n3,4,1\n", "3", None),
+        ("1.5,2,no\n3,4,yes\n", "3", None),
+        ("0,1,Label\n1.5,2,0\n3,4,1\n", None, None),
+        ("400,410.5,y\n1.5,2,-1\n3,4,1\n", None, ("400", "410.5")),
+        ("NO,b,class\n1.5,2,False\n3,4,TRUE\n", None, ("NO", "b")),
+    ],
+)
+def test_no_row_or_column_is_taken_for_a_header_or_an_index(tmp_path, text, target, names):
+    data = load(tmp_path, text, target)
+    assert (data.rows.x.tolist(), data.rows.y.tolist()) == ([[1.5, 2], [3, 4]], [0, 1])
+    assert data.rows.feature_names == names
+    assert data.notes
+
+
+def test_without_labels_the_target_is_left_out_and_not_read(tmp_path):
+    rows = load(tmp_path, CLEAN.replace("red", ""), labelled=False).rows
+    assert (rows.x.tolist(), rows.y.tolist()) == (X, [0, 0, 0])
+
+
+def test_parquet_and_a_frame_read_as_the_csv_does(tmp_path):
+    frame = pd.DataFrame(X, columns=["mass", "pH", "proline"], index=[7, 3, 5]).astype({"proline": "Int64"})
+    frame["kind"] = pd.Categorical(["=1+1", "<script>", "=1+1"])
+    frame.to_parquet(tmp_path / "d.parquet")
+    for source in (frame, frame.reset_index(), tmp_path / "d.parquet"):
+        rows = load_data(source, "Kind").rows
+        assert (rows.x.tolist(), rows.y.tolist(), rows.class_names) == (X, [1, 0, 1], ("<script>", "=1+1"))
+
+
+def test_a_frames_problems_are_named_by_row_and_column():
+    frame = pd.DataFrame({"a": [1, None], "b": ["2", "two"], "y": [None, "u"]})
+    with pytest.raises(
+        InputError, match=r"(?s)a has a missing value at row 1.*b has text.*row 1.*y has.*row 0"
+    ):
+        load_data(frame)
