@@ -43,7 +43,9 @@ def _pieces(value: object, within: tuple[int, ...]) -> Iterator[bytes]:
         for item in value.flat if isinstance(value, np.ndarray) else value:
             yield from _pieces(item, within)
     elif isinstance(value, FunctionType):
-        yield value.__code__.co_code
+        code = value.__code__
+        constants = [item for item in code.co_consts if isinstance(item, int | float | str)]
+        yield from _pieces((code.co_code, code.co_names, constants), within)
     elif type(value).__module__.startswith(("sklearn.", "scipy.sparse")) or _is_estimator(value):
         yield type(value).__name__.encode()
         yield from _pieces(value.__getstate__(), within)

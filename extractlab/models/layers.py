@@ -1,103 +1,109 @@
-"""Finds the linear layers in a state dict, and the order in which they run."""
+"""Rebuilds a fully connected network from its state dict."""
 
-import re
+import copy
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
-from operator import attrgetter
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from extractlab.errors import InputError
+from extractlab.models.core import Core
+from extractlab.models.linear import Layer, read_layers
+from extractlab.models.mlp import is_plain, layer_widths
+from extractlab.models.norms import fold_norms, split_norms
+
+ACTIVATIONS: dict[str, type[nn.Module]] = {
+    "relu": nn.ReLU,
+    "leaky-relu": nn.LeakyReLU,
+    "tanh": nn.Tanh,
+    "gelu": nn.GELU,
+    "sigmoid": nn.Sigmoid,
+    "silu": nn.SiLU,
+    "elu": nn.ELU,
+    "selu": nn.SELU,
+    "softplus": nn.Softplus,
+    "mish": nn.Mish,
+    "relu6": nn.ReLU6,
+    "hardswish": nn.Hardswish,
+    "identity": nn.Identity,
+}
+_NEVER_NEGATIVE = (nn.ReLU, nn.ReLU6, nn.Sigmoid, nn.Softplus)
 
 
-@dataclass(frozen=True)
-class Layer:
-    name: str
-    weight: Tensor  # (outputs, inputs)
-    bias: Tensor  # (outputs,)
-
-    @property
-    def stem(self) -> str:
-        """The name without its numbers: the same for fc1 and fc2."""
-        return re.sub(r"\d+", "#", self.name)
-
-    @property
-    def numbers(self) -> list[int]:
-        return [int(number) for number in re.findall(r"\d+", self.name)]
-
-
-def read_layers(tensors: Mapping[str, Tensor], ordered: bool, path: Path) -> list[Layer]:
-    """The layers from input to output. `ordered` says that `tensors` is in the order of definition."""
-    *hidden, last = _in_forward_order(_linear_layers(tensors, path), ordered, path)
-    return [*hidden, _as_two_classes(last) if len(last.bias) == 1 else last]
-
-
-def _linear_layers(tensors: Mapping[str, Tensor], path: Path) -> list[Layer]:
-    """Every tensor must belong to a linear layer: ignoring one would audit a different model."""
-    layers, unused = [], dict(tensors)
-    for key, weight in tensors.items():
-        if (
-            not weight.is_floating_point()
-            or weight.ndim != 2
-            or not weight.numel()
-            or not key.endswith("weight")
-        ):
-            continue
-        name = key.removesuffix("weight")
-        bias = unused.pop(f"{name}bias", weight.new_zeros(len(weight)))
-        if bias.shape != weight.shape[:1]:
-            raise InputError(
-                f"In {path}, {name}bias has shape {tuple(bias.shape)}, but {key} has {len(weight)} rows."
-            )
-        if not (weight.double().isfinite().all() and bias.double().isfinite().all()):
-            raise InputError(f"In {path}, the layer of {key} holds NaN or infinity. Use another checkpoint.")
-        layers.append(Layer(name, unused.pop(key), bias))
-    if unused or not layers:
-        found = f"it holds {', '.join(list(unused)[:3])}" if unused else "it is empty"
-        raise InputError(f"{path} is not a plain MLP: {found}. Only Linear layers and ReLU can be read.")
-    return layers
-
-
-def _in_forward_order(layers: list[Layer], ordered: bool, path: Path) -> list[Layer]:
-    """By the numbers in the names, else by the order in the file, else by shapes that leave no doubt."""
-    candidates = []
-    if len({layer.stem for layer in layers}) == 1:
-        candidates.append(sorted(layers, key=attrgetter("numbers")))
-    if ordered:
-        candidates.append(layers)
-    by_shape = [chain for first in layers if (chain := _chain_from(first, layers))]
-    if len(by_shape) == 1:
-        candidates += by_shape
-    for candidate in candidates:
-        if all(len(before.bias) == after.weight.shape[1] for before, after in pairwise(candidate)):
-            return candidate
-    shapes = ", ".join(f"{layer.name}weight {tuple(layer.weight.shape)}" for layer in layers)
+def activation_named(text: str) -> nn.Module:
+    """`text` is one of ACTIVATIONS or leaky-relu:SLOPE, in any letter case, with a hyphen or without."""
+    name, colon, slope = text.strip().lower().replace("_", "").partition(":")
+    kind = {key.replace("-", ""): value for key, value in ACTIVATIONS.items()}.get(name.replace("-", ""))
+    if kind is not None and not colon:
+        return kind()
+    try:
+        if kind is nn.LeakyReLU and math.isfinite(float(slope)):
+            return nn.LeakyReLU(float(slope))
+    except ValueError:
+        pass
     raise InputError(
-        f"The layers in {path} form no clear chain: {shapes}. "
-        "Save the state dict of a torch.nn.Sequential, whose layers are numbered."
+        f"There is no activation {text!r}. Use one of {', '.join(ACTIVATIONS)}, or a slope: leaky-relu:0.1."
     )
 
 
-def _chain_from(first: Layer, layers: Sequence[Layer]) -> list[Layer] | None:
-    """All layers in the one order that fits after `first`, keeping fc1, fc2, ... in order."""
-    chain = [first]
-    rest = sorted((layer for layer in layers if layer is not first), key=attrgetter("numbers"))
-    while rest:
-        width = len(chain[-1].bias)
-        fitting = [layer for layer in rest if layer.weight.shape[1] == width]
-        # A square layer must come before the one that leaves this width.
-        fitting = [layer for layer in fitting if len(layer.bias) == width] or fitting
-        if len({layer.stem for layer in fitting}) != 1:
-            return None
-        chain.append(fitting[0])
-        rest = [layer for layer in rest if layer is not fitting[0]]
-    return chain
+def rectifier(slope: float) -> nn.Module:
+    return nn.LeakyReLU(slope) if slope else nn.ReLU()
 
 
-def _as_two_classes(layer: Layer) -> Layer:
-    """A single logit z stands for the two logits (0, z)."""
-    weight, bias = (torch.cat([torch.zeros_like(part), part]) for part in (layer.weight, layer.bias))
-    return Layer(layer.name, weight, bias)
+def precision_of(tensors: Mapping[str, Tensor]) -> torch.dtype:
+    """Float64 weights stay float64. All others run as float32."""
+    weights = [tensor for tensor in tensors.values() if tensor.ndim > 1]
+    return torch.float64 if any(weight.dtype == torch.float64 for weight in weights) else torch.float32
+
+
+def as_chain(layers: Sequence[Layer], activation: nn.Module, dtype: torch.dtype) -> nn.Sequential:
+    """`activation` runs between the layers. A single logit z becomes the two logits (0, z)."""
+    modules: list[nn.Module] = []
+    for index, layer in enumerate(layers, 1):
+        weight, bias = layer.weight, layer.bias
+        if index == len(layers) and len(bias) == 1:
+            weight, bias = (torch.cat([torch.zeros_like(part), part]) for part in (weight, bias))
+        linear = nn.Linear(weight.shape[1], len(bias), device="meta")
+        linear.weight, linear.bias = (
+            nn.Parameter(part.to("cpu", dtype, copy=True).contiguous()) for part in (weight, bias)
+        )
+        modules += [linear, copy.copy(activation)]
+    return nn.Sequential(*modules[:-1]).requires_grad_(False).eval()
+
+
+def read_mlp(
+    tensors: Mapping[str, Tensor], ordered: bool, activation: nn.Module, path: Path
+) -> tuple[nn.Sequential, list[str]]:
+    """The network, and what was assumed of it. `ordered`: `tensors` is in the order of definition."""
+    norms, rest = split_norms(tensors)
+    layers, notes = read_layers(rest, ordered, path), list[str]()
+    if norms:
+        layers, notes = fold_norms(layers, norms, isinstance(activation, _NEVER_NEGATIVE), path)
+    if len(layers[-1].bias) == 1:
+        notes.append("Its one output is read as the logit of the second of two classes.")
+    return as_chain(layers, activation, precision_of(tensors)), notes
+
+
+def chain_core(network: nn.Sequential, notes: tuple[str, ...] = ()) -> Core:
+    """Of Linear layers with an activation between them, in eval mode."""
+    return Core(
+        network,
+        "an MLP",
+        next(network.parameters()).dtype,
+        takes=layer_widths(network)[:1],
+        outputs="logits",
+        chain=network if is_plain(network) else None,
+        notes=notes,
+    )
+
+
+def chain_like(tensors: Mapping[str, Tensor], slope: float) -> nn.Sequential | None:
+    """The plain MLP that a module with these weights may be. Only its answers can show that it is."""
+    if not all(isinstance(tensor, Tensor) and tensor.ndim <= 2 for tensor in tensors.values()):
+        return None
+    try:
+        return read_mlp(tensors, True, rectifier(slope), Path())[0]
+    except InputError:
+        return None

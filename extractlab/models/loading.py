@@ -1,86 +1,157 @@
-"""Reads a fully connected network from a state dict, taking its shape from the weights."""
+"""Turns a model file, or a model in memory, into a Victim."""
 
-import pickle
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from torch import nn
 
 from extractlab.errors import InputError
-from extractlab.models.layers import read_layers
-from extractlab.models.mlp import mlp
-from extractlab.models.saving import MODEL_FORMAT
+from extractlab.models.architectures import checkpoint_core
+from extractlab.models.assembly import assemble
+from extractlab.models.checkpoints import Checkpoint, find_weights, load_torch, missing_code, read_safetensors
+from extractlab.models.core import Core, Sample
+from extractlab.models.estimators import estimator_core, is_estimator
+from extractlab.models.files import SAVE_HINT, file_kind, reading, untrusted
+from extractlab.models.graphs import program_core, script_core, stored_form
+from extractlab.models.image import Pixels
+from extractlab.models.layers import chain_core, read_mlp, rectifier
+from extractlab.models.mlp import layer_widths
+from extractlab.models.objects import copied, function_cores, module_cores, unwrapped
+from extractlab.models.onnx_models import onnx_core
+from extractlab.models.options import ModelOptions
+from extractlab.models.portable import importable
+from extractlab.models.saving import MODEL_FORMAT, load_network
 from extractlab.models.victim import Victim
 
-TORCH_SUFFIXES = (".pt", ".pth", ".th")
-_SAVE_HINT = "Save it with torch.save(model.state_dict(), 'model.pt')."
+# Not on skops' list. They hold an MLPClassifier's training state, which prediction never calls.
+_INERT_TYPES = {f"sklearn.neural_network._stochastic_optimizers.{name}Optimizer" for name in ("Adam", "SGD")}
+_EXPORT_HINT = "Otherwise give its state dict with --arch, or export it to ONNX."
+_DEFAULTS = ModelOptions()
 
 
-@dataclass(frozen=True)
-class _Checkpoint:
-    tensors: Mapping[str, Tensor]
-    ordered: bool  # whether the file keeps the order in which the layers were defined
-    slope: float | None = None  # recorded only in extractlab's own files
+def load_victim(
+    path: Path, options: ModelOptions = _DEFAULTS, sample: Sample | None = None, name: str | None = None
+) -> Victim:
+    """The model in a file, fitted to rows like `sample`."""
+    return assemble(_file_cores(path, options), name or path.name, options, sample)
 
 
-def load_victim(path: Path) -> Victim:
-    """The network in a .safetensors or .pt file. Float64 weights stay float64; all others run as float32."""
-    checkpoint = _read(path)
-    layers = read_layers(checkpoint.tensors, checkpoint.ordered, path)
-    double = any(layer.weight.dtype == torch.float64 for layer in layers)
-    network = mlp(
-        (layers[0].weight.shape[1], *(len(layer.bias) for layer in layers)),
-        slope=checkpoint.slope or 0.0,
-        dtype=torch.float64 if double else torch.float32,
-    )
-    for target, layer in zip(network[::2], layers, strict=True):
-        target.load_state_dict({"weight": layer.weight, "bias": layer.bias})
-    assumed = checkpoint.slope is None and len(layers) > 1
-    notes = ("A state dict does not record its activation, so ReLU was assumed.",) if assumed else ()
-    return Victim(network.eval().requires_grad_(False), path.name, notes)
+def wrap_victim(model: object, options: ModelOptions = _DEFAULTS, sample: Sample | None = None) -> Victim:
+    """A module, an estimator, a function, an exported program or a state dict. `model` is left unchanged."""
+    name = getattr(model, "__name__", type(model).__name__)
+    return assemble(_object_cores(model, options, Path(name)), name, options, sample)
 
 
-def _read(path: Path) -> _Checkpoint:
-    if not path.is_file():
-        raise InputError(f"There is no model file at {path}. Check the path given to --model.")
-    if path.suffix.lower() == ".safetensors":
-        return _read_safetensors(path)
-    if path.suffix.lower() in TORCH_SUFFIXES:
-        return _read_torch(path)
-    raise InputError(f"{path} is not a .safetensors, .pt, .pth or .th file. {_SAVE_HINT}")
+def _file_cores(path: Path, options: ModelOptions) -> list[Core]:
+    kind, trusted = file_kind(path), options.trust_pickle
+    if kind == "safetensors":
+        checkpoint = read_safetensors(path)
+        if checkpoint.metadata.get("producer") != "extractlab":
+            return [checkpoint_core(checkpoint, options, path)]
+        cores = [_own_core(checkpoint, path)]
+    elif kind == "onnx":
+        with reading(path, "an ONNX model that ONNX Runtime can run"):
+            cores = [onnx_core(path)]
+    elif kind in ("export", "script"):
+        what = "a torch.export file" if kind == "export" else "a TorchScript file"
+        if not trusted:
+            raise untrusted(path, what, _EXPORT_HINT)
+        with reading(path, f"{what} that this PyTorch reads"):
+            cores = [(program_core if kind == "export" else script_core)(path.read_bytes())]
+    else:
+        with importable(Path()):
+            model = {"checkpoint": load_torch, "skops": _load_skops, "pickle": _unpickle}[kind](path, trusted)
+        return _object_cores(
+            model if kind != "checkpoint" or callable(model) else find_weights(model, path), options, path
+        )
+    return _complete(cores, options)
 
 
-def _read_safetensors(path: Path) -> _Checkpoint:
-    try:
-        with safe_open(path, framework="pt") as file:
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not iterable)
-            metadata = file.metadata() or {}
-        if metadata.get("producer") != "extractlab":
-            return _Checkpoint(tensors, ordered=False)
-        version, slope = int(metadata["format_version"]), float(metadata["slope"])
-    except (SafetensorError, OSError, KeyError, ValueError) as error:
-        raise InputError(f"{path} is damaged or not a safetensors file ({error}). Save it again.") from error
+def _object_cores(model: object, options: ModelOptions, path: Path) -> list[Core]:
+    if isinstance(model, Mapping):
+        estimators = [item for item in model.values() if is_estimator(item)]
+        if estimators:
+            raise InputError(f"{path} is a dictionary of estimators. Save one Pipeline of all the steps.")
+        model = find_weights(model, path)
+    if isinstance(model, Checkpoint):
+        return [checkpoint_core(model, options, path)]
+    if getattr(model, "__name__", None) == "predict_proba" and is_estimator(
+        owner := getattr(model, "__self__", None)
+    ):
+        model = owner  # which also knows the names of its classes and features
+    if isinstance(model, nn.Module):
+        model = unwrapped(model)
+    if isinstance(model, torch.jit.ScriptModule):
+        cores = [script_core(stored_form(model))]
+    elif isinstance(model, torch.export.ExportedProgram):
+        cores = [program_core(stored_form(model))]
+    elif isinstance(model, nn.Module):
+        cores = module_cores(copied(model))
+    elif is_estimator(model):
+        cores = [estimator_core(model)]
+    elif callable(model) and not isinstance(model, type):
+        cores = function_cores(model)
+    else:
+        raise InputError(
+            f"The model is a {type(model).__name__}. Give a torch.nn.Module, a fitted scikit-learn classifier, "
+            "a function from rows to scores, a file or an MLflow URI."
+        )
+    return _complete(cores, options)
+
+
+def _complete(cores: list[Core], options: ModelOptions) -> list[Core]:
+    """A model that is more than a state dict has its own architecture."""
+    given = [f"--{name}" for name in ("arch", "activation") if getattr(options, name) is not None]
+    notes = [f"The model has its own architecture, so {name} was not used." for name in given]
+    return [replace(core, notes=(*core.notes, *notes)) for core in cores]
+
+
+def _own_core(checkpoint: Checkpoint, path: Path) -> Core:
+    """A copy from `extract`, or a network from a sweep. Both take raw rows."""
+    if "blueprint" in checkpoint.metadata:
+        network = load_network(path).requires_grad_(False)
+        picture = next((layer.image for layer in network.modules() if isinstance(layer, Pixels)), None)
+        return Core(
+            network,
+            f"extractlab's {checkpoint.metadata['blueprint']}",
+            torch.float64,
+            takes=(picture.size,) if picture else layer_widths(network)[:1],
+            outputs="logits",
+            raw=True,
+            picture=picture,
+        )
+    with reading(path, "extractlab's"):
+        version, slope = int(checkpoint.metadata["format_version"]), float(checkpoint.metadata["slope"])
     if version > MODEL_FORMAT:
         raise InputError(f"{path} has format {version}, newer than this extractlab reads. Upgrade it.")
-    return _Checkpoint(tensors, ordered=False, slope=slope)
+    return replace(chain_core(read_mlp(checkpoint.tensors, False, rectifier(slope), path)[0]), raw=True)
 
 
-def _read_torch(path: Path) -> _Checkpoint:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            loaded = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise InputError(
-            f"{path} is damaged, or holds more than tensors. extractlab does not unpickle it. {_SAVE_HINT}"
-        ) from error
-    except Exception as error:  # torch.load has no error type of its own: damage surfaces as almost anything
-        raise InputError(f"{path} is damaged or not a PyTorch state dict. {_SAVE_HINT}") from error
-    if not isinstance(loaded, Mapping) or not all(
-        isinstance(name, str) and isinstance(value, Tensor) for name, value in loaded.items()
-    ):
-        raise InputError(f"{path} is not a plain state dict of named tensors. {_SAVE_HINT}")
-    return _Checkpoint(loaded, ordered=True)
+def _load_skops(path: Path, trust_pickle: bool) -> object:
+    """An MLflow model lists types to trust, but that list comes with the file, so it is not consulted."""
+    if not find_spec("skops"):
+        raise InputError(f"{path} needs skops. Install it with: pip install skops")
+    from skops import io
+
+    with reading(path, "a skops file"), warnings.catch_warnings(action="ignore"):
+        needed = io.get_untrusted_types(file=path)
+        if (unknown := sorted(set(needed) - _INERT_TYPES)) and not trust_pickle:
+            what = f"a skops file with types that skops does not vouch for ({', '.join(unknown[:3])})"
+            raise untrusted(path, what, "Otherwise export it to ONNX.")
+        return io.load(path, trusted=needed)
+
+
+def _unpickle(path: Path, trust_pickle: bool) -> object:
+    if not trust_pickle:
+        raise untrusted(path, "a pickle", f"Otherwise use skops or ONNX, or for PyTorch: {SAVE_HINT}")
+    import joblib
+
+    with reading(path, "a pickle"):
+        try:
+            return joblib.load(path)
+        except (ImportError, AttributeError) as error:
+            raise missing_code(path, error) from error

@@ -1,6 +1,7 @@
 """The ADS-C paper's networks. Each maps normalised images, (n, C, H, W), to logits, (n, K)."""
 
 import pickle
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -14,9 +15,9 @@ _WEIGHTS_HINT = "Give torchvision's ResNet-50 state dict as weights, or use resn
 
 
 class _Block(nn.Module):
-    """Two 3×3 convolutions, and a shortcut without parameters."""
+    """Two 3×3 convolutions. Where it widens, its shortcut pads with zeros or, if it `projects`, learns."""
 
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, inputs: int, outputs: int, projects: bool) -> None:
         super().__init__()
         self.stride = outputs // inputs  # the picture halves where the channels double
         self.padding = (outputs - inputs) // 2
@@ -24,10 +25,16 @@ class _Block(nn.Module):
         self.bn1 = nn.BatchNorm2d(outputs)
         self.conv2 = nn.Conv2d(outputs, outputs, 3, padding=1, bias=False)
         self.bn2 = nn.BatchNorm2d(outputs)
+        self.shortcut = None
+        if projects and self.padding:
+            projection = nn.Conv2d(inputs, outputs, 1, self.stride, bias=False)
+            self.shortcut = nn.Sequential(projection, nn.BatchNorm2d(outputs))
 
     def forward(self, x: Tensor) -> Tensor:
         residual = self.bn2(self.conv2(relu(self.bn1(self.conv1(x)))))
-        if self.padding:
+        if self.shortcut is not None:
+            x = self.shortcut(x)
+        elif self.padding:
             x = pad(x[:, :, :: self.stride, :: self.stride], (0, 0, 0, 0, self.padding, self.padding))
         return relu(residual + x)
 
@@ -35,27 +42,40 @@ class _Block(nn.Module):
 class CifarResNet(nn.Module):
     """He et al.'s ResNet for small images, with `depth` = 6n + 2 layers of widths 16, 32 and 64.
 
-    Its state dict has the keys of Yerlan Idelbayev's checkpoints, less their `module.` prefix.
+    Its state dict has the keys of Yerlan Idelbayev's checkpoints, less their `module.` prefix. For other
+    checkpoints, `blocks` counts the blocks in each stage, and `width` is that of the first.
     """
 
-    def __init__(self, depth: int, classes: int = 10, channels: int = 3) -> None:
+    def __init__(
+        self,
+        depth: int,
+        classes: int = 10,
+        channels: int = 3,
+        *,
+        width: int = 16,
+        blocks: Sequence[int] | None = None,
+        projects: bool = False,
+    ) -> None:
         super().__init__()
-        blocks, rest = divmod(depth - 2, 6)
-        if blocks < 1 or rest:
+        if blocks is None and (depth < 8 or depth % 6 != 2):
             raise InputError(f"A CIFAR ResNet has 6n + 2 layers, not {depth}. Use 8, 14, 20, 56, 110, ...")
-        self.conv1 = nn.Conv2d(channels, 16, 3, padding=1, bias=False)
-        self.bn1 = nn.BatchNorm2d(16)
-        self.layer1, self.layer2, self.layer3 = (
-            nn.Sequential(_Block(inputs, width), *(_Block(width, width) for _ in range(blocks - 1)))
-            for inputs, width in ((16, 16), (16, 32), (32, 64))
-        )
-        self.linear = nn.Linear(64, classes)
+        self.conv1 = nn.Conv2d(channels, width, 3, padding=1, bias=False)
+        self.bn1 = nn.BatchNorm2d(width)
+        self.stages = []
+        for stage, count in enumerate(blocks or [depth // 6] * 3, 1):
+            inputs, width = width, width if stage == 1 else 2 * width
+            layers = [_Block(width if index else inputs, width, projects) for index in range(count)]
+            self.stages.append(f"layer{stage}")
+            self.add_module(self.stages[-1], nn.Sequential(*layers))
+        self.linear = nn.Linear(width, classes)
         for layer in self.modules():
             if isinstance(layer, nn.Conv2d):
                 nn.init.kaiming_normal_(layer.weight)
 
     def forward(self, x: Tensor) -> Tensor:
-        features = self.layer3(self.layer2(self.layer1(relu(self.bn1(self.conv1(x))))))
+        features = relu(self.bn1(self.conv1(x)))
+        for stage in self.stages:
+            features = self.get_submodule(stage)(features)
         return self.linear(features.mean(dim=(2, 3)))
 
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from extractlab.errors import InputError
+from extractlab.models.adapter import Adapter
 from extractlab.models.fingerprint import fingerprint
 from extractlab.models.image import Pixels
 from extractlab.models.inference import batch_rows
@@ -35,6 +36,7 @@ class Victim:
     class_names: tuple[str, ...] | None = None  # by label, where the model names them
     feature_names: tuple[str, ...] | None = None
     mlp: nn.Sequential | None = None  # the same function as a plain chain on raw rows, where it is one
+    kind: str = ""  # such as "an ONNX model"
 
     def __post_init__(self) -> None:
         layers = list(self.network.modules())
@@ -61,7 +63,9 @@ class Victim:
     @property
     def precision(self) -> str:
         """Either "float32" or "float64"."""
-        return str(next(self.network.parameters()).dtype).removeprefix("torch.")
+        network = self.network
+        dtype = network.precision if isinstance(network, Adapter) else next(network.parameters()).dtype
+        return str(dtype).removeprefix("torch.")
 
     @property
     def slope(self) -> float:
@@ -71,12 +75,14 @@ class Victim:
     @property
     def summary(self) -> str:
         """Its shape and its precision. What was assumed is in `notes`."""
+        parts = [self.kind] if self.kind else []
         if self.is_mlp:
-            shape = "-".join(map(str, self.widths))
+            parts.append("-".join(map(str, self.widths)))
         else:
-            parameters = sum(parameter.numel() for parameter in self.network.parameters())
-            shape = f"{self.input_dim:,} inputs, {self.classes:,} classes, {parameters:,} parameters"
-        return f"{shape}, evaluated in {self.precision}."
+            parts += [f"{self.input_dim:,} inputs", f"{self.classes:,} classes"]
+            if parameters := sum(parameter.numel() for parameter in self.network.parameters()):
+                parts.append(f"{parameters:,} parameters")
+        return f"{', '.join(parts)}, evaluated in {self.precision}."
 
     @cached_property
     def fingerprint(self) -> str:
@@ -97,7 +103,8 @@ class Victim:
             )
         if not self.can_answer(x):
             raise InputError(
-                f"{self.name} overflows {self.precision} on {source}. Scale the data as in training."
+                f"{self.name} overflows {self.precision} or answers NaN on {source}. "
+                "Scale the data as in training."
             )
 
     def can_answer(self, x: Tensor) -> bool:
@@ -107,6 +114,8 @@ class Victim:
     @torch.no_grad()
     def logits(self, x: Tensor) -> Tensor:
         """(n, d) -> (n, K) float64, on the device of `x`."""
+        if isinstance(self.network, Adapter):  # it batches and casts for itself
+            return self.network(x).to(x.device)
         weight = next(self.network.parameters())
         answers = [self.network(batch.to(weight)) for batch in x.split(self._batch_rows)]
         return (torch.cat(answers) if len(answers) > 1 else answers[0]).to(x.device, torch.float64)

@@ -1,13 +1,33 @@
 """The one way in for a user's model."""
 
+import os
+from contextlib import nullcontext
 from pathlib import Path
 
 from extractlab.data.dataset import Dataset
-from extractlab.models.loading import load_victim
+from extractlab.errors import InputError
+from extractlab.models.core import Sample
+from extractlab.models.loading import load_victim, wrap_victim
 from extractlab.models.options import ModelOptions
+from extractlab.models.portable import importable
 from extractlab.models.victim import Victim
+from extractlab.tracking.models import is_mlflow_model, logged_model
 
 
 def open_model(source: str | Path | object, options: ModelOptions, sample: Dataset | None) -> Victim:
-    """`sample` gives the shape of a row, and rows on which to tell what the outputs are."""
-    return load_victim(Path(str(source)))
+    """`source` is a file, an MLflow URI or folder, or a model in memory.
+
+    `sample` gives the shape of a row, and rows on which to tell what the outputs are.
+    """
+    rows = None if sample is None else Sample(sample.x, sample.name, sample.image, sample.shape)
+    if not isinstance(source, str | os.PathLike):
+        return wrap_victim(source, options, rows)
+    location = os.path.expanduser(os.fspath(source))  # noqa: PTH111 (a Path would fold a URI's slashes)
+    if not is_mlflow_model(location):
+        return load_victim(Path(location), options, rows)
+    with logged_model(location) as logged:
+        try:
+            with importable(logged.code) if logged.code and options.trust_pickle else nullcontext():
+                return load_victim(logged.file, options, rows, name=location)
+        except InputError as error:  # a downloaded file's path would mean nothing to the user
+            raise InputError(str(error).replace(str(logged.file), location)) from error

@@ -74,14 +74,14 @@ def test_a_saved_copy_keeps_its_slope(tmp_path):
     save_mlp(network, 0.1, path)
     assert torch.equal(load_mlp(path)(X), network(X))
     assert torch.equal(load_victim(path).logits(X), network(X))
-    assert load_victim(path).assumption is None
+    assert load_victim(path).notes == ()
 
 
 @pytest.mark.parametrize(
     ("state", "cause"),
     [
         (
-            nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4)).state_dict(),
+            nn.Sequential(nn.Linear(5, 4), nn.LayerNorm(4)).state_dict(),
             "not a plain MLP: it holds 1.weight",
         ),
         (nn.Conv2d(1, 2, 3).state_dict(), "not a plain MLP"),

@@ -1,0 +1,57 @@
+"""Any model as a network from flat raw rows to logits."""
+
+import torch
+from torch import Tensor, nn
+
+from extractlab.models.core import Core
+from extractlab.models.inference import CPU_IMAGE_BATCH_VALUES, DENSE_BATCH_VALUES
+from extractlab.models.options import Outputs
+from extractlab.models.preprocessing import Preprocess
+from extractlab.models.readings import as_logits, scores
+
+# An unknown model's hidden layers may be far wider than its input.
+_MOST_ROWS = 2**14
+
+
+class Adapter(nn.Module):
+    """(n, d) of any type -> (n, K) float64. Probing settles `outputs`, `precision` and `identity`."""
+
+    def __init__(self, core: Core, preprocess: Preprocess) -> None:
+        super().__init__()
+        self.preprocess, self.model = preprocess, core.module
+        self.input_dtype, self.least_rows = core.dtype, max(core.least_rows, 1)
+        values = CPU_IMAGE_BATCH_VALUES if preprocess.form.stored else DENSE_BATCH_VALUES
+        rows = min(values // len(preprocess.mean), core.most_rows or _MOST_ROWS)
+        self.batch_rows = max(rows, self.least_rows)
+        self.outputs: Outputs = "logits"
+        weight = next(core.module.parameters(), None)
+        double = (core.dtype if weight is None else weight.dtype) == torch.float64
+        self.precision = torch.float64 if double else torch.float32
+        self.identity = core.identity
+
+    def extra_repr(self) -> str:
+        return f"{self.input_dtype}, {self.outputs}, {self.identity}"
+
+    @torch.no_grad()
+    def answers(self, x: Tensor) -> Tensor:
+        """(n, d) -> (n, K), as the model gives them. K may be 1."""
+        return torch.cat([self._answer(batch) for batch in x.split(self.batch_rows)])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return as_logits(self.answers(x), self.outputs)
+
+    def _answer(self, x: Tensor) -> Tensor:
+        rows, batch = len(x), self.preprocess(x)
+        if rows < self.least_rows:
+            filler = batch[-1:] if rows else batch.new_zeros(1, *batch.shape[1:])
+            batch = torch.cat([batch, filler.expand(self.least_rows - rows, *batch.shape[1:])])
+        if not self.input_dtype.is_floating_point:
+            limits = torch.iinfo(self.input_dtype)
+            batch = batch.round().clamp(limits.min, limits.max)
+        # A copy, since a model may work in place.
+        answer = scores(self.model(batch.to(self.input_dtype, copy=True)))
+        if len(batch) == 1 and answer.ndim < 2:  # squeeze() takes a lone row's axis too
+            answer = answer.reshape(1, -1)
+        if answer.shape[:1] != batch.shape[:1] or sum(size > 1 for size in answer.shape[1:]) > 1:
+            raise ValueError(f"it answers {len(batch)} rows with the shape {tuple(answer.shape)}")
+        return answer.reshape(len(batch), -1)[:rows]

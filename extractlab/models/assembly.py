@@ -1,0 +1,157 @@
+"""Fits a model to the user's rows: how it takes them, what it answers, and whether it is a plain MLP."""
+
+import copy
+import math
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from extractlab.errors import InputError
+from extractlab.models.adapter import Adapter
+from extractlab.models.core import Core, Sample, first_line
+from extractlab.models.estimators import disagreement_notes
+from extractlab.models.fingerprint import fingerprint
+from extractlab.models.image import Image
+from extractlab.models.options import ModelOptions
+from extractlab.models.preprocessing import Preprocess, forms, preprocessing_notes, scale_for
+from extractlab.models.readings import as_logits, reading_notes, tell
+from extractlab.models.victim import Victim
+from extractlab.seeds import generator
+
+PROBE_ROWS = 64
+_PROBE_VALUES = 2**19  # so that large pictures are probed with a few only
+_FIRST_ROWS = 5  # to find the form. A model must not be able to mistake them for one picture's channels.
+_FAR = 30.0  # spreads from the data, where a logit leaves [0, 1] and a bounded activation shows itself
+_SAME = 1e-4  # relative to the largest logit: above float32's rounding, below any other activation's effect
+_VISIBLE = -5.0  # a log-probability that float32 still resolves in 1 - p
+
+
+def assemble(cores: Sequence[Core], name: str, options: ModelOptions, sample: Sample | None) -> Victim:
+    """`cores` are ways to call one model. The first that answers is used."""
+    if sample is None or not len(sample.x):
+        sample = _made_up(cores[0], name, sample)
+    count = max(_FIRST_ROWS, min(PROBE_ROWS, _PROBE_VALUES // sample.x.shape[1]))
+    rows = sample.x[torch.linspace(0, len(sample.x) - 1, count, dtype=torch.float64).long()].double()
+    with warnings.catch_warnings(action="ignore"):
+        core, adapter, answers = _first_that_answers(cores, name, options, sample, rows[:_FIRST_ROWS])
+        notes = [*core.notes, *preprocessing_notes(adapter.preprocess, sample, options)]
+        if core.outputs is None:
+            rows, answers = _probe(adapter, rows)
+        elif options.outputs not in (None, core.outputs):
+            notes.append(f"It answers with {core.outputs}, so --outputs was not used.")
+        adapter.outputs = core.outputs or tell(answers, options.outputs)
+        notes += reading_notes(answers, adapter.outputs) if core.outputs is None else []
+        notes += disagreement_notes(adapter, sample.x)
+        logits = as_logits(answers, adapter.outputs)
+        chain = _plain_chain(core, adapter, rows, logits)
+    if core.identity is None:
+        adapter.precision = torch.float64 if answers.dtype == torch.float64 else torch.float32
+        adapter.identity = fingerprint(logits.softmax(dim=1).round(decimals=2), logits.argmax(dim=1))
+    if core.class_names and len(core.class_names) != logits.shape[1]:
+        raise InputError(
+            f"{name} names {len(core.class_names)} classes but has {logits.shape[1]} outputs. "
+            "Give a classifier with one score for each class."
+        )
+    direct = core.module is core.chain and not adapter.preprocess.changes_rows
+    return Victim(
+        core.module if direct else adapter,
+        name,
+        tuple(notes),
+        input_dim=sample.x.shape[1],
+        classes=logits.shape[1],
+        outputs=adapter.outputs,
+        class_names=core.class_names,
+        feature_names=core.feature_names,
+        mlp=chain,
+        kind=core.kind,
+    )
+
+
+def _made_up(core: Core, name: str, empty: Sample | None) -> Sample:
+    """N(0, 1) rows, in the shape that the model states."""
+    stated = tuple(filter(None, core.takes)) if core.takes and all(core.takes) else core.usual
+    shape = (empty.shape or empty.x.shape[1:]) if empty else stated
+    if not shape:
+        raise InputError(f"{name} does not show the shape of its input. Give some rows with --data.")
+    x = torch.randn(PROBE_ROWS, math.prod(shape), generator=generator(0, "probe"), dtype=torch.float64)
+    if empty:
+        return replace(empty, x=x)
+    image = None
+    if len(shape) == 3:
+        last = shape[2] < shape[0]
+        image = Image(shape[2], shape[0], shape[1], "HWC") if last else Image(shape[0], shape[1], shape[2])
+    return Sample(x, "random input", image, tuple(shape))
+
+
+def _first_that_answers(
+    cores: Sequence[Core], name: str, options: ModelOptions, sample: Sample, rows: Tensor
+) -> tuple[Core, Adapter, Tensor]:
+    failures: list[str] = []
+    for core in cores:
+        for form in forms(core, sample, options):
+            try:
+                adapter = Adapter(core, Preprocess(form, scale_for(core, sample, options), options))
+            except InputError as error:
+                failures.insert(0, first_line(error))  # --mean may suit a later form
+                continue
+            try:
+                return core, adapter, adapter.answers(rows)
+            except InputError:
+                raise
+            except Exception as error:  # the user's own code, which may raise anything
+                failures.append(
+                    f"{name} fails on the rows of {sample.name}, given as {form}: {first_line(error)}"
+                )
+    fix = "Give the data in the form that the model was trained on."
+    if failures:
+        raise InputError(f"{failures[0]}. {fix}")
+    takes = cores[0].takes or ()
+    wanted = f"{takes[0]} features" if len(takes) == 1 else "×".join(str(size or "any") for size in takes)
+    shape = "×".join(map(str, sample.shape)) if len(takes) > 1 and sample.shape else sample.x.shape[1]
+    layout = f", which does not fit --layout {options.layout}" if options.layout else ""
+    raise InputError(
+        f"{name} takes {cores[0].picture or wanted or 'pictures'}, but each row of {sample.name} has {shape}"
+        f"{layout}. {fix}"
+    )
+
+
+def _probe(adapter: Adapter, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """`rows` and, if the model takes them, others far from the data; then its answers to all of those."""
+    try:
+        answers = adapter.answers(rows)
+    except Exception as error:
+        raise InputError(
+            f"The model answers {_FIRST_ROWS} rows, but fails on {len(rows)}: {first_line(error)}. "
+            "Give one that takes a batch of any size."
+        ) from error
+    noise = torch.randn(rows[::2].shape, generator=generator(0, "far rows"), dtype=torch.float64)
+    far = rows.mean(dim=0) + _FAR * rows.std(dim=0) * noise
+    with suppress(Exception):  # a model may refuse what is out of its range
+        more = adapter.answers(far)
+        usable = more.double().amax(dim=1).isfinite()
+        return torch.cat([rows, far[usable]]), torch.cat([answers, more[usable]])
+    return rows, answers
+
+
+def _plain_chain(core: Core, adapter: Adapter, rows: Tensor, logits: Tensor) -> nn.Sequential | None:
+    """The core's chain with the preprocessing folded in, if it gives `logits` on `rows`."""
+    if core.chain is None or core.chain[0].in_features != rows.shape[1]:
+        return None
+    chain = copy.deepcopy(core.chain).double().requires_grad_(False)
+    first = chain[0]
+    assert isinstance(first, nn.Linear)
+    first.weight.data, first.bias.data = adapter.preprocess.folded(first.weight, first.bias)
+    if core.module is core.chain:
+        return chain
+    ours = chain(rows)
+    if ours.shape != logits.shape:
+        return None
+    ours, theirs = ours.log_softmax(dim=1), logits.log_softmax(dim=1)
+    # Probabilities lose what is far below the top, and one column alone also loses what is near 1.
+    kept = theirs.maximum(ours) > _VISIBLE if adapter.outputs == "probabilities" else theirs.isfinite()
+    close = (ours - theirs).abs() <= _SAME * (1 + ours.abs().amax(dim=1, keepdim=True))
+    return chain if close[kept].all() else None

@@ -1,0 +1,151 @@
+"""scikit-learn classifiers and pipelines. The library is imported only once a user brings one."""
+
+import copy
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from extractlab.errors import InputError
+from extractlab.models.adapter import Adapter
+from extractlab.models.core import Core
+from extractlab.models.fingerprint import fingerprint
+from extractlab.models.layers import as_chain
+from extractlab.models.linear import Layer
+from extractlab.models.portable import UserCode
+
+_COMPARED_ROWS = 1000
+
+
+@dataclass(frozen=True)
+class _Scorer:
+    estimator: Any
+    method: str
+    columns: tuple[str, ...] | None
+
+    def table(self, x: Tensor) -> object:
+        """A pipeline that was fitted on a DataFrame may pick its columns by name."""
+        if self.columns is None:
+            return x.cpu().numpy()
+        import pandas as pd
+
+        return pd.DataFrame(x.cpu().numpy(), columns=list(self.columns))
+
+    def __call__(self, x: Tensor) -> object:
+        answer = getattr(self.estimator, self.method)(self.table(x))
+        if isinstance(answer, list):
+            raise InputError("The estimator predicts several targets. Give a classifier with one.")
+        return answer
+
+
+def is_estimator(model: object) -> bool:
+    return hasattr(model, "fit") and hasattr(model, "get_params") and not isinstance(model, type)
+
+
+def estimator_core(estimator: Any) -> Core:
+    kind = f"a scikit-learn {type(estimator).__name__}"
+    classes = getattr(estimator, "classes_", None)
+    if classes is None:
+        raise InputError(f"The model is {kind} without classes. Give a classifier, and fit it first.")
+    method = next((name for name in ("predict_proba", "decision_function") if hasattr(estimator, name)), None)
+    if method is None:
+        raise InputError(
+            f"The model is {kind} with neither predict_proba nor decision_function. Give one that has scores."
+        )
+    names = getattr(estimator, "feature_names_in_", None)
+    columns = None if names is None else tuple(map(str, names))
+    features = getattr(estimator, "n_features_in_", None)
+    estimator = copy.deepcopy(estimator)
+    _score_each_class(estimator)
+    core = Core(
+        UserCode(_Scorer(estimator, method, columns)),
+        kind,
+        torch.float64,
+        takes=(features,),
+        outputs="probabilities" if method == "predict_proba" else "logits",
+        identity=fingerprint(estimator),
+        class_names=tuple(map(str, classes)),
+        feature_names=columns,
+    )
+    if method == "decision_function":
+        return replace(core, notes=("It has no predict_proba, so its decision_function is read as logits.",))
+    if (chain := _chain(estimator)) is None:
+        return core
+    # Its own probabilities are the softmax of these logits, less what rounds to 0 or 1.
+    return replace(core, module=chain, chain=chain, outputs="logits", identity="")
+
+
+def _steps(estimator: Any) -> list[Any]:
+    """What a row goes through, with searches and nested pipelines opened."""
+    if hasattr(estimator, "best_estimator_"):
+        return _steps(estimator.best_estimator_)
+    if type(estimator).__name__ == "Pipeline":
+        parts = [step for _, step in estimator.steps if step not in (None, "passthrough")]
+        return [step for part in parts for step in _steps(part)]
+    return [estimator]
+
+
+def _score_each_class(estimator: Any) -> None:
+    """An SVC can score pairs of classes. With three classes, that would pass for one score for each."""
+    if getattr(last := _steps(estimator)[-1], "decision_function_shape", None) == "ovo":
+        last.decision_function_shape = "ovr"
+
+
+def _chain(estimator: Any) -> nn.Sequential | None:
+    """An MLPClassifier with ReLU, and the scalers before it, in float64."""
+    from sklearn.neural_network import MLPClassifier
+
+    *scalers, last = _steps(estimator)
+    if type(last) is not MLPClassifier or last.activation != "relu":
+        return None
+    if last.out_activation_ == "logistic" and last.n_outputs_ > 1:
+        raise InputError("The MLPClassifier predicts several labels for a row. Give one that predicts one.")
+    weights, biases = [w.T.astype(float) for w in last.coefs_], [b.astype(float) for b in last.intercepts_]
+    for scaler in reversed(scalers):
+        if (affine := _affine(scaler)) is None:
+            return None
+        factor, shift = (np.broadcast_to(part, weights[0].shape[1]) for part in affine)
+        weights[0], biases[0] = weights[0] * factor, biases[0] + weights[0] @ shift
+    layers = [Layer("", torch.tensor(w), torch.tensor(b)) for w, b in zip(weights, biases, strict=True)]
+    return as_chain(layers, nn.ReLU(), torch.float64)
+
+
+def _affine(scaler: Any) -> tuple[Any, Any] | None:
+    """The factor and the shift of each feature, if that is all that `scaler` does."""
+    from sklearn import preprocessing
+
+    kind = type(scaler)
+    if getattr(scaler, "clip", False):
+        return None
+    if kind is preprocessing.MinMaxScaler:
+        return scaler.scale_, scaler.min_
+    if kind is preprocessing.StandardScaler:
+        centre = scaler.mean_ if scaler.with_mean else 0.0
+    elif kind is preprocessing.RobustScaler:
+        centre = scaler.center_ if scaler.with_centering else 0.0
+    elif kind is preprocessing.MaxAbsScaler:
+        centre = 0.0
+    else:
+        return None
+    factor = 1.0 if scaler.scale_ is None else 1 / scaler.scale_.astype(float)
+    return factor, -centre * factor
+
+
+def disagreement_notes(adapter: Adapter, x: Tensor) -> list[str]:
+    """Says so if an estimator's predict is not always the class that it scores highest on `x`, (n, d)."""
+    scorer = getattr(adapter.model, "inner", None)
+    if not isinstance(scorer, _Scorer):
+        return []
+    x, last = x[:: 1 + len(x) // _COMPARED_ROWS], _steps(scorer.estimator)[-1]
+    predicted = np.ravel(scorer.estimator.predict(scorer.table(adapter.preprocess(x).clone())))
+    highest = np.asarray(scorer.estimator.classes_)[adapter(x).argmax(dim=1).numpy()]
+    differing = int((predicted != highest).sum())
+    votes = hasattr(last, "break_ties") and (scorer.method == "predict_proba" or len(last.classes_) > 2)
+    if not (differing or votes or "Threshold" in type(last).__name__):
+        return []
+    return [
+        f"Its predict can differ from the class that {scorer.method} puts first, and does on "
+        f"{differing:,} of {len(x):,} rows. The label here is the latter."
+    ]

@@ -1,0 +1,125 @@
+"""ONNX files, run by ONNX Runtime. Both are in the optional extra `onnx`."""
+
+import math
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from extractlab.errors import InputError
+from extractlab.models.core import Core
+from extractlab.models.files import check_size
+from extractlab.models.fingerprint import fingerprint
+from extractlab.models.portable import Reopened
+
+MAX_ONNX_BYTES = 2**31 - 1  # of a protocol buffer, in which the model travels to workers
+
+
+def onnx_core(path: Path) -> Core:
+    if not (find_spec("onnx") and find_spec("onnxruntime")):
+        raise InputError(f"{path} needs ONNX Runtime. Install it with: pip install 'extractlab[onnx]'")
+    import onnx
+
+    model = onnx.load(path, format="protobuf", load_external_data=False)
+    graph = model.graph
+    declared = sum(math.prod(item.dims) * _dtype(item.data_type).itemsize for item in graph.initializer)
+    check_size(path, declared, MAX_ONNX_BYTES)
+    onnx.load_external_data_for_model(model, str(path.parent))
+    weights = {item.name for item in graph.initializer}
+    inputs = [item for item in graph.input if item.name not in weights]
+    batch, *shape = _shape(inputs[0]) or [None]
+    # skl2onnx gives each column of a DataFrame an input of its own.
+    columns = tuple(item.name for item in inputs) if len(inputs) > 1 else None
+    if columns and any(_shape(item)[1:] != [1] for item in inputs):
+        raise InputError(f"{path} takes {', '.join(columns)}. Export it with one input: a batch of rows.")
+    types = [_dtype(item.type.tensor_type.elem_type) for item in inputs]
+    if any(dtype.kind not in "fiu" for dtype in types):
+        raise InputError(f"{path} takes text. Export a model that takes numbers.")
+    class_names = _class_names(graph)
+    notes = _keep_scores(graph, path)
+    stored = model.SerializeToString()
+    module = Reopened(stored, _session)
+    module.open()
+    return Core(
+        module,
+        "an ONNX model",
+        torch.from_numpy(np.empty(0, np.result_type(*types))).dtype,
+        takes=(len(columns),) if columns else tuple(shape) or None,
+        least_rows=batch or 0,
+        most_rows=batch,
+        raw=types[0] == np.uint8,
+        identity=fingerprint(stored),
+        notes=notes,
+        class_names=class_names,
+        feature_names=columns,
+    )
+
+
+def _dtype(code: int) -> np.dtype[Any]:
+    from onnx.helper import tensor_dtype_to_np_dtype
+
+    return np.dtype(tensor_dtype_to_np_dtype(code))
+
+
+def _shape(value: Any) -> list[int | None]:
+    return [size.dim_value if size.dim_value > 0 else None for size in value.type.tensor_type.shape.dim]
+
+
+def _class_names(graph: Any) -> tuple[str, ...] | None:
+    """Where a converter from scikit-learn leaves them: on an operator, or else in a constant."""
+    from onnx.numpy_helper import to_array
+
+    attributes = [item for node in reversed(graph.node) for item in node.attribute]
+    found = [list(item.strings or item.ints) for item in attributes if item.name.startswith("classlabels_")]
+    found += [list(to_array(item).flat) for item in graph.initializer if item.name == "classes"]
+    labels = next(filter(None, found), [])
+    return tuple(label.decode() if isinstance(label, bytes) else str(label) for label in labels) or None
+
+
+def _keep_scores(graph: Any, path: Path) -> tuple[str, ...]:
+    """Leaves `graph` with one output, a tensor of scores. Returns a note if there was a choice."""
+    from onnx import TensorProto
+    from onnx.helper import make_tensor_value_info
+
+    # A ZipMap turns each row of scores into a dictionary.
+    zipped = [node.input[0] for node in graph.node if node.op_type == "ZipMap"]
+    outputs = [make_tensor_value_info(name, TensorProto.FLOAT, None) for name in zipped]
+    outputs += [
+        item
+        for item in graph.output
+        if item.type.tensor_type.elem_type and _dtype(item.type.tensor_type.elem_type).kind == "f"
+    ]
+    if not outputs:
+        raise InputError(f"{path} answers with labels, not scores. Export it with logits or probabilities.")
+    named = [item for item in outputs if any(word in item.name.lower() for word in ("logit", "prob"))]
+    chosen = (named or outputs)[0]
+    del graph.output[:]
+    graph.output.append(chosen)
+    return (f"Of its outputs, {chosen.name!r} is read as the class scores.",) if len(outputs) > 1 else ()
+
+
+def _session(stored: bytes) -> Callable[[Tensor], object]:
+    import onnx
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads, settings.log_severity_level = torch.get_num_threads(), 4
+    session = onnxruntime.InferenceSession(stored, settings, providers=["CPUExecutionProvider"])
+    declared = {
+        item.name: item.type.tensor_type.elem_type for item in onnx.load_from_string(stored).graph.input
+    }
+    types = {item.name: _dtype(declared[item.name]) for item in session.get_inputs()}
+
+    def run(x: Tensor) -> object:
+        parts = np.split(x.numpy(), len(types), axis=1) if len(types) > 1 else [x.numpy()]
+        feed = {
+            name: np.ascontiguousarray(part, types[name]) for name, part in zip(types, parts, strict=True)
+        }
+        return session.run(None, feed)[0]
+
+    return run

@@ -1,0 +1,83 @@
+"""Lets a user's model travel to Ray workers, which cannot import the user's files or unpickle a session."""
+
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from importlib import invalidate_caches
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+from torch import Tensor, nn
+
+
+@contextmanager
+def importable(folder: Path) -> Iterator[None]:
+    """An installed command does not have the working folder on its path."""
+    entry = str(folder.resolve())
+    sys.path.insert(0, entry)
+    invalidate_caches()
+    try:
+        yield
+    finally:
+        sys.path.remove(entry)
+
+
+class UserCode(nn.Module):
+    """Calls `inner`. When pickled, it takes along the code that is not part of an installed package."""
+
+    def __init__(self, inner: Callable[[Tensor], object]) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x: Tensor) -> object:
+        return self.inner(x)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        registered = cloudpickle.list_registry_pickle_by_value()
+        modules = [module for module in _own_modules() if module.__name__ not in registered]
+        for module in modules:
+            cloudpickle.register_pickle_by_value(module)
+        try:
+            # Their globals may hold something that cannot travel. Workers must then import them.
+            with suppress(Exception):
+                return _restored, (cloudpickle.dumps(self.inner),)
+        finally:
+            for module in modules:
+                cloudpickle.unregister_pickle_by_value(module)
+        return _restored, (cloudpickle.dumps(self.inner),)
+
+
+def _restored(pickled: bytes) -> UserCode:
+    return UserCode(cloudpickle.loads(pickled))  # written above, by the process that sent it
+
+
+def _own_modules() -> Iterator[ModuleType]:
+    installed = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]) + "/")
+    for name, module in list(sys.modules.items()):
+        file = vars(module).get("__file__") if type(module) is ModuleType else None
+        own = isinstance(file, str) and file.endswith(".py") and not file.startswith(installed)
+        if own and "-packages" not in str(file) and module.__name__ == name != "__main__":
+            yield module
+
+
+class Reopened(nn.Module):
+    """A model that cannot be pickled. It keeps its stored form, and opens that once in each process."""
+
+    def __init__(self, stored: bytes, opener: Callable[[bytes], Callable[[Tensor], object]]) -> None:
+        super().__init__()
+        self.stored, self.opener = stored, opener
+        self._opened: list[Callable[[Tensor], object]] = []  # a list, so that it is not taken for a layer
+
+    def open(self) -> Callable[[Tensor], object]:
+        if not self._opened:
+            self._opened.append(self.opener(self.stored))
+        return self._opened[0]
+
+    def forward(self, x: Tensor) -> object:
+        return self.open()(x.cpu())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Reopened, (self.stored, self.opener)

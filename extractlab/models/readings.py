@@ -1,0 +1,125 @@
+"""What a model's answers are, and the logits that they stand for."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from extractlab.errors import InputError
+from extractlab.models.options import Outputs
+
+# How far probabilities may sum from 1. It allows for bfloat16, and for APIs that round to two decimals.
+SUM_TOLERANCE = 0.03
+# Probabilities that come back from under a second softmax have float32's error, or half precision's.
+_RECOVERY_TOLERANCE = 2e-3
+_CONFIDENT = 0.9
+_SCORE_KEYS = ("logits", "log_probs", "probabilities", "probs", "scores", "output", "out")
+
+
+class LabelsOnlyError(InputError):
+    def __init__(self) -> None:
+        super().__init__(
+            "The model answers with labels, not scores. Give one that returns logits or probabilities, such "
+            "as predict_proba. To copy a function that only returns labels, use extractlab.extract."
+        )
+
+
+def scores(answer: object) -> Tensor:
+    """The tensor in whatever a model returned."""
+    if isinstance(answer, Tensor):
+        return answer
+    if hasattr(answer, "logits"):
+        return scores(answer.logits)
+    if isinstance(answer, Mapping):
+        keys = [key for key in _SCORE_KEYS if key in answer] or list(answer)
+        if len(keys) > 1 and keys[0] not in _SCORE_KEYS:
+            raise InputError(
+                f"The model returns {', '.join(map(str, keys))}. Name the class scores 'logits'."
+            )
+        return scores(answer[keys[0]])
+    if isinstance(answer, tuple) or (isinstance(answer, list) and _holds_batches(answer)):
+        parts = [scores(part) for part in answer if isinstance(part, Tensor | np.ndarray)]
+        return next((part for part in parts if part.is_floating_point()), parts[0])
+    array = np.array(answer)
+    if array.dtype.kind in "US" or (array.ndim == 1 and isinstance(array[0], str)):
+        raise LabelsOnlyError
+    return torch.from_numpy(array)
+
+
+def _holds_batches(answer: list[object]) -> bool:
+    """As opposed to one answer for each row."""
+    return any(isinstance(part, Tensor | np.ndarray) and part.ndim > 1 for part in answer)
+
+
+def tell(answers: Tensor, stated: Outputs | None) -> Outputs:
+    """What `answers`, (n, K) with K of 1 or more, are. If that was `stated`, they must allow it."""
+    single, values = answers.shape[1] == 1, answers.double()
+    whole = bool((values == values.round()).all())
+    if single and (not answers.is_floating_point() or (whole and stated is None)):
+        raise LabelsOnlyError
+    values = values[~values.isnan().any(dim=1)]
+    if not len(values):
+        raise InputError("The model answers NaN to every row. Check its weights, --mean and --std.")
+    fits: dict[Outputs, bool] = {
+        "probabilities": _are_probabilities(values),
+        "log-probabilities": _are_probabilities(values.exp()),
+        "logits": True,
+    }
+    if stated is None:
+        # One column that is never positive is more likely a logit that favours the first class.
+        fits["log-probabilities"] &= not single
+        return next(outputs for outputs, fit in fits.items() if fit)
+    if not fits[stated]:
+        raise InputError(
+            f"The model's outputs are not {stated}: they run from {values.min():.3g} to {values.max():.3g}, "
+            "and do not make a distribution. Leave out --outputs."
+        )
+    return stated
+
+
+def _are_probabilities(values: Tensor) -> bool:
+    rounding = torch.finfo(torch.float32).eps
+    within = bool(((values >= -rounding) & (values <= 1 + SUM_TOLERANCE)).all())
+    if values.shape[1] == 1:
+        return within and bool((values <= 1 + rounding).all())
+    return within and bool(((values.sum(dim=1) - 1).abs() <= SUM_TOLERANCE).all())
+
+
+def as_logits(answers: Tensor, outputs: Outputs) -> Tensor:
+    """(n, K) -> (n, max(K, 2)) float64. A single column speaks for the second of two classes."""
+    values = answers.double()
+    if values.shape[1] > 1:
+        return values.clamp(min=0).log() if outputs == "probabilities" else values
+    if outputs == "logits":
+        # An infinite margin means that the other class has probability 0.
+        certain = values.isposinf()
+        pair = [torch.zeros_like(values).masked_fill(certain, -torch.inf), values.masked_fill(certain, 0)]
+        return torch.cat(pair, dim=1)
+    second = (values if outputs == "probabilities" else values.exp()).clamp(0, 1)
+    return torch.cat([1 - second, second], dim=1).log()
+
+
+def reading_notes(answers: Tensor, outputs: Outputs) -> list[str]:
+    """What is worth saying about `answers`, (n, K), read as `outputs`."""
+    notes = []
+    if answers.shape[1] == 1:
+        noun = {"logits": "logit", "probabilities": "probability"}.get(outputs, "log-probability")
+        notes.append(f"Its one output is read as the {noun} of the second of two classes.")
+    elif outputs == "logits" and _are_probabilities(answers.double().reshape(-1, 1)):
+        notes.append(
+            "Its outputs lie in [0, 1] but do not sum to 1, as after a sigmoid for each class. They are read "
+            "as logits, which keeps the labels. For true confidences, give the model without the sigmoid."
+        )
+    if outputs != "logits" and _softmax_twice(as_logits(answers, outputs)):
+        notes.append(
+            "Softmax seems to be applied twice: the outputs are the softmax of probabilities. Labels are "
+            "unaffected, but confidences are flattened. Remove one softmax, unless the API serves these."
+        )
+    return notes
+
+
+def _softmax_twice(logits: Tensor) -> bool:
+    """The logits of softmax(p) are p and a constant, which follows from p summing to 1."""
+    inner = logits - logits.mean(dim=1, keepdim=True) + 1 / logits.shape[1]
+    return bool((inner >= -_RECOVERY_TOLERANCE).all() and inner.max() > _CONFIDENT)

@@ -1,0 +1,109 @@
+"""Finds the model file behind an MLflow URI. MLflow's own loaders are not used: they unpickle by default."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import yaml
+
+from extractlab.errors import InputError
+from extractlab.models.core import first_line
+from extractlab.models.files import check_size, reading
+from extractlab.runtime import temporary_environment
+from extractlab.tracking.runs import DEFAULT_URI, QUIET
+
+MANIFEST = "MLmodel"
+_URI = re.compile(r"(runs|models|mlflow-artifacts|file):/")
+_FILE_KEYS = {"sklearn": "pickled_model", "pytorch": "model_data", "onnx": "data"}
+_MAX_MANIFEST_BYTES = 2**24
+
+
+@dataclass(frozen=True)
+class Logged:
+    file: Path
+    code: Path | None = None  # the folder of modules that were logged with it
+
+
+def is_mlflow_model(source: str) -> bool:
+    path = Path(source)
+    return bool(_URI.match(source)) or path.name == MANIFEST or os.path.isfile(path / MANIFEST)  # noqa: PTH113 (never raises)
+
+
+@contextmanager
+def logged_model(source: str) -> Iterator[Logged]:
+    """What was downloaded lasts as long as the block."""
+    if not _URI.match(source):
+        path = Path(source)
+        yield _in_folder(path.parent if path.name == MANIFEST else path, source)
+        return
+    with TemporaryDirectory(prefix="extractlab-model-") as folder:
+        path = _download(source, folder)
+        yield Logged(path) if path.is_file() else _in_folder(path, source)
+
+
+def _download(uri: str, folder: str) -> Path:
+    store = os.environ.get("MLFLOW_TRACKING_URI") or DEFAULT_URI
+    quiet = {**QUIET, "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false"}
+    with temporary_environment(quiet):
+        import mlflow
+        from mlflow.artifacts import download_artifacts
+
+        logging.getLogger("mlflow").setLevel(logging.WARNING)
+        if mlflow.is_tracking_uri_set():  # in Python, by the user's own script
+            store = mlflow.get_tracking_uri()
+        fix = "Check the URI, and set MLFLOW_TRACKING_URI to where the model was logged."
+        # Asking would create an empty database.
+        database = store.removeprefix("sqlite:///")
+        if (
+            database != store
+            and not uri.startswith("file:")
+            and not Path(database.partition("?")[0]).is_file()
+        ):
+            raise InputError(f"{uri} cannot be found, as there is no MLflow database at {database}. {fix}")
+        try:
+            with temporary_environment({"MLFLOW_TRACKING_URI": store}):
+                check_size(uri, _listed_size(uri))
+                return Path(download_artifacts(uri, dst_path=folder))
+        except InputError:
+            raise
+        except Exception as error:  # each store and each artifact repository has errors of its own
+            raise InputError(f"MLflow could not fetch {uri}: {first_line(error)}. {fix}") from error
+
+
+def _listed_size(uri: str) -> int:
+    from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+    repository = get_artifact_repository(uri)
+
+    def size(path: str | None, depth: int) -> int:
+        items = repository.list_artifacts(path) if depth else []
+        return sum(size(item.path, depth - 1) if item.is_dir else item.file_size or 0 for item in items)
+
+    return size(None, depth=4)
+
+
+def _in_folder(folder: Path, source: str) -> Logged:
+    if not (folder / MANIFEST).is_file():
+        raise InputError(f"{source} has no {MANIFEST} file. Give the URI that log_model returned.")
+    with reading(f"The {MANIFEST} file of {source}", "MLflow's"):
+        check_size(source, (folder / MANIFEST).stat().st_size, _MAX_MANIFEST_BYTES)
+        flavours: dict[str, Any] = yaml.safe_load((folder / MANIFEST).read_bytes())["flavors"]
+        name = next((name for name in _FILE_KEYS if name in flavours), None)
+        if name is None:
+            raise InputError(
+                f"{source} has the flavours {', '.join(flavours)}. Log it with mlflow.sklearn, mlflow.pytorch "
+                "or mlflow.onnx, or load it yourself and give extractlab.audit a function that returns scores."
+            )
+        file, code = folder / flavours[name][_FILE_KEYS[name]], flavours[name].get("code")
+        if file.is_dir():
+            file = file / "model.pth" if (file / "model.pth").exists() else file / "model.pt2"
+        logged = Logged(file, folder / code if code else None)
+    if ".." in file.parts[len(folder.parts) :] or not file.is_relative_to(folder) or not file.is_file():
+        raise InputError(f"{source} is damaged: its model file, {file.name}, is not in it. Log it again.")
+    return logged
