@@ -5,5 +5,9 @@ class InputError(ValueError):
     """What the user gave is wrong. The message names the cause and the fix. Exit status 2."""
 
 
+class RowsNeeded(InputError):
+    """A model cannot be opened without example rows."""
+
+
 class RunError(RuntimeError):
     """The input was fine, but the run could not finish. Exit status 1."""

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 
 from extractlab.data.dataset import Dataset
 from extractlab.data.source import Data, load_data, match_features, match_labels
-from extractlab.errors import InputError
+from extractlab.errors import InputError, RowsNeeded
 from extractlab.models.options import ModelOptions
 from extractlab.models.victim import Victim
 from extractlab.workflows.models import open_model
+
+TRIED_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -31,11 +33,15 @@ def open_sources(sources: Sources, *, labelled: bool = True) -> tuple[Victim, Da
     elif sources.target is not None:
         problems.append("--target names a column of --data. Give both.")
     with _collecting(problems):
-        victim = open_model(sources.model, sources.options, data and data.rows)
+        try:
+            victim = open_model(sources.model, sources.options, data and data.rows)
+        except RowsNeeded:
+            if not problems:  # or else rows were given, and what is wrong with them has been said
+                raise
     if victim is not None and data is not None:
         with _collecting(problems):
             data = match_features(data, victim.feature_names)
-            victim.check_inputs(scored_rows(data).x[:1], data.rows.name)
+            victim.check_inputs(scored_rows(data).x[:TRIED_ROWS], data.rows.name)
         if labelled:
             with _collecting(problems):
                 data = match_labels(data, victim.classes, victim.class_names)
