@@ -14,7 +14,7 @@ _MOST_ROWS = 2**14
 
 
 class Adapter(nn.Module):
-    """(n, d) of any type -> (n, K) float64. Probing settles `outputs`, `precision` and `identity`."""
+    """(n, d) of any type -> (n, K) float64. Probing settles how its answers are read."""
 
     def __init__(self, core: Core, preprocess: Preprocess) -> None:
         super().__init__()
@@ -28,9 +28,10 @@ class Adapter(nn.Module):
         double = (core.dtype if weight is None else weight.dtype) == torch.float64
         self.precision = torch.float64 if double else torch.float32
         self.identity = core.identity
+        self.swaps = False  # its two columns
 
     def extra_repr(self) -> str:
-        return f"{self.input_dtype}, {self.outputs}, {self.identity}"
+        return f"{self.input_dtype}, {self.outputs}, {self.swaps}, {self.identity}"
 
     @torch.no_grad()
     def answers(self, x: Tensor) -> Tensor:
@@ -38,7 +39,8 @@ class Adapter(nn.Module):
         return torch.cat([self._answer(batch) for batch in x.split(self.batch_rows)])
 
     def forward(self, x: Tensor) -> Tensor:
-        return as_logits(self.answers(x), self.outputs)
+        logits = as_logits(self.answers(x), self.outputs)
+        return logits.flip(1) if self.swaps else logits
 
     def _answer(self, x: Tensor) -> Tensor:
         rows, batch = len(x), self.preprocess(x)

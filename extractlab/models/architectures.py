@@ -71,12 +71,16 @@ def _convolutional_core(tensors: Mapping[str, Tensor], arch: str | None, path: P
     if arch is None:
         odd = ", ".join([key for key, tensor in tensors.items() if tensor.ndim > 2][:3])
         raise InputError(f"{path} is not a plain MLP or a CIFAR ResNet: it holds {odd}. {ARCH_HINT}")
+    if found and re.fullmatch(r"resnet\d+", arch):
+        raise InputError(
+            f"The weights in {path} do not fit the architecture, {arch}: they are those of a CIFAR "
+            f"ResNet-{found.depth}. Leave out --arch."
+        )
     from torchvision import models  # slow to import
 
     # Its detection and segmentation models are not classifiers, and would download a backbone.
     if arch.lower() not in models.list_models(module=models):
-        held = f" {path} holds resnet{found.depth}, which needs no --arch." if found else ""
-        raise InputError(f"torchvision has no classifier named {arch!r}.{held} {ARCH_HINT}")
+        raise InputError(f"torchvision has no classifier named {arch!r}. {ARCH_HINT}")
     settings: dict[str, object] = {"num_classes": _classes(tensors) or 1000}
     if arch.lower() in ("googlenet", "inception_v3"):
         settings |= {"init_weights": False, "aux_logits": any("aux" in key.lower() for key in tensors)}

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from extractlab.errors import InputError
+from extractlab.errors import InputError, RowsNeeded
 from extractlab.models.adapter import Adapter
 from extractlab.models.core import Core, Sample, first_line
-from extractlab.models.estimators import disagreement_notes
 from extractlab.models.fingerprint import fingerprint
 from extractlab.models.image import Image
 from extractlab.models.options import ModelOptions
@@ -24,6 +24,7 @@ from extractlab.seeds import generator
 
 PROBE_ROWS = 64
 _PROBE_VALUES = 2**19  # so that large pictures are probed with a few only
+_COMPARED_ROWS = 1000
 _FIRST_ROWS = 5  # to find the form. A model must not be able to mistake them for one picture's channels.
 _FAR = 30.0  # spreads from the data, where a logit leaves [0, 1] and a bounded activation shows itself
 _SAME = 1e-4  # relative to the largest logit: above float32's rounding, below any other activation's effect
@@ -45,7 +46,6 @@ def assemble(cores: Sequence[Core], name: str, options: ModelOptions, sample: Sa
             notes.append(f"It answers with {core.outputs}, so --outputs was not used.")
         adapter.outputs = core.outputs or tell(answers, options.outputs)
         notes += reading_notes(answers, adapter.outputs) if core.outputs is None else []
-        notes += disagreement_notes(adapter, sample.x)
         logits = as_logits(answers, adapter.outputs)
         chain = _plain_chain(core, adapter, rows, logits)
     if core.identity is None:
@@ -56,6 +56,7 @@ def assemble(cores: Sequence[Core], name: str, options: ModelOptions, sample: Sa
             f"{name} names {len(core.class_names)} classes but has {logits.shape[1]} outputs. "
             "Give a classifier with one score for each class."
         )
+    notes += _compare_labels(core, adapter, sample.x)
     direct = core.module is core.chain and not adapter.preprocess.changes_rows
     return Victim(
         core.module if direct else adapter,
@@ -76,7 +77,7 @@ def _made_up(core: Core, name: str, empty: Sample | None) -> Sample:
     stated = tuple(filter(None, core.takes)) if core.takes and all(core.takes) else core.usual
     shape = (empty.shape or empty.x.shape[1:]) if empty else stated
     if not shape:
-        raise InputError(f"{name} does not show the shape of its input. Give some rows with --data.")
+        raise RowsNeeded(f"{name} does not show the shape of its input. Give some rows with --data.")
     x = torch.randn(PROBE_ROWS, math.prod(shape), generator=generator(0, "probe"), dtype=torch.float64)
     if empty:
         return replace(empty, x=x)
@@ -90,25 +91,24 @@ def _made_up(core: Core, name: str, empty: Sample | None) -> Sample:
 def _first_that_answers(
     cores: Sequence[Core], name: str, options: ModelOptions, sample: Sample, rows: Tensor
 ) -> tuple[Core, Adapter, Tensor]:
-    failures: list[str] = []
+    fix = "Give the data in the form that the model was trained on."
+    failures: list[InputError] = []
     for core in cores:
         for form in forms(core, sample, options):
             try:
                 adapter = Adapter(core, Preprocess(form, scale_for(core, sample, options), options))
             except InputError as error:
-                failures.insert(0, first_line(error))  # --mean may suit a later form
+                failures.insert(0, error)  # --mean may suit a later form
                 continue
             try:
                 return core, adapter, adapter.answers(rows)
             except InputError:
                 raise
             except Exception as error:  # the user's own code, which may raise anything
-                failures.append(
-                    f"{name} fails on the rows of {sample.name}, given as {form}: {first_line(error)}"
-                )
-    fix = "Give the data in the form that the model was trained on."
+                given = f"the rows of {sample.name}, given as {form}"
+                failures.append(InputError(f"{name} fails on {given}: {first_line(error)}. {fix}"))
     if failures:
-        raise InputError(f"{failures[0]}. {fix}")
+        raise failures[0]
     takes = cores[0].takes or ()
     wanted = f"{takes[0]} features" if len(takes) == 1 else "×".join(str(size or "any") for size in takes)
     shape = "×".join(map(str, sample.shape)) if len(takes) > 1 and sample.shape else sample.x.shape[1]
@@ -135,6 +135,29 @@ def _probe(adapter: Adapter, rows: Tensor) -> tuple[Tensor, Tensor]:
         usable = more.double().amax(dim=1).isfinite()
         return torch.cat([rows, far[usable]]), torch.cat([answers, more[usable]])
     return rows, answers
+
+
+def _compare_labels(core: Core, adapter: Adapter, x: Tensor) -> list[str]:
+    """Says so if the class that the model names is not always the one that it scores highest."""
+    if core.predict is None or core.class_names is None:
+        return []
+    x = x[:: 1 + len(x) // _COMPARED_ROWS]
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            named = np.ravel(np.asarray(core.predict(adapter.preprocess(x).to(core.dtype, copy=True))))
+            highest = np.array(core.class_names)[adapter(x).argmax(dim=1).numpy()]
+    except Exception as error:
+        raise InputError(f"The model fails on some rows: {first_line(error)}. Check the data.") from error
+    differing = int((named.astype(str) != highest).sum())
+    if differing == len(x) and len(core.class_names) == 2 and core.outputs is None:
+        adapter.swaps = True  # as ONNX Runtime answers for a support vector machine
+        return ["Its two scores are in the opposite order to its labels, so they are swapped."]
+    if not (differing or core.may_differ):
+        return []
+    return [
+        "The class that it predicts can differ from the one that it scores highest, and does on "
+        f"{differing:,} of {len(x):,} rows. The label here is the latter."
+    ]
 
 
 def _plain_chain(core: Core, adapter: Adapter, rows: Tensor, logits: Tensor) -> nn.Sequential | None:

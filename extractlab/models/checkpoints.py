@@ -3,6 +3,7 @@
 import pickle
 import re
 import warnings
+import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -62,7 +63,8 @@ def load_torch(path: Path, trust_pickle: bool) -> object:
                 return torch.load(path, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError as error:
             if not trust_pickle:
-                named = re.search(r"GLOBAL (\S+)", str(error))
+                # Outside a zip archive, that name may be where the file was cut off.
+                named = re.search(r"GLOBAL (\S+)", str(error)) if zipfile.is_zipfile(path) else None
                 what = f"a pickle that names {named[1]}" if named else "damaged, or holds more than tensors"
                 raise untrusted(path, what, SAVE_HINT) from error
         try:

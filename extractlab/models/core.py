@@ -1,6 +1,7 @@
 """A model as it was brought, before it is fitted to the user's rows."""
 
 import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -24,6 +25,8 @@ class Core:
     picture: Image | None = None  # how it reads a flat row, where it does that itself
     chain: nn.Sequential | None = None  # a plain MLP that may be the same function. It is tested before use.
     identity: str | None = ""  # a hash of what its state dict leaves out. None: only its answers show that.
+    predict: Callable[[Tensor], object] | None = None  # the classes that it names itself, beside its scores
+    may_differ: bool = False  # by its design, those need not be the classes that it scores highest
     notes: tuple[str, ...] = ()
     class_names: tuple[str, ...] | None = None
     feature_names: tuple[str, ...] | None = None

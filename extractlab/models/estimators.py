@@ -9,14 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from extractlab.errors import InputError
-from extractlab.models.adapter import Adapter
 from extractlab.models.core import Core
 from extractlab.models.fingerprint import fingerprint
 from extractlab.models.layers import as_chain
 from extractlab.models.linear import Layer
 from extractlab.models.portable import UserCode
-
-_COMPARED_ROWS = 1000
 
 
 @dataclass(frozen=True)
@@ -58,7 +55,11 @@ def estimator_core(estimator: Any) -> Core:
     columns = None if names is None else tuple(map(str, names))
     features = getattr(estimator, "n_features_in_", None)
     estimator = copy.deepcopy(estimator)
-    _score_each_class(estimator)
+    last = _steps(estimator)[-1]
+    # An SVC can score pairs of classes. With three classes, that would pass for one score for each.
+    if getattr(last, "decision_function_shape", None) == "ovo":
+        last.decision_function_shape = "ovr"
+    votes = hasattr(last, "break_ties") and (method == "predict_proba" or len(classes) > 2)
     core = Core(
         UserCode(_Scorer(estimator, method, columns)),
         kind,
@@ -66,6 +67,8 @@ def estimator_core(estimator: Any) -> Core:
         takes=(features,),
         outputs="probabilities" if method == "predict_proba" else "logits",
         identity=fingerprint(estimator),
+        predict=_Scorer(estimator, "predict", columns),
+        may_differ=votes or "Threshold" in type(last).__name__,
         class_names=tuple(map(str, classes)),
         feature_names=columns,
     )
@@ -74,7 +77,7 @@ def estimator_core(estimator: Any) -> Core:
     if (chain := _chain(estimator)) is None:
         return core
     # Its own probabilities are the softmax of these logits, less what rounds to 0 or 1.
-    return replace(core, module=chain, chain=chain, outputs="logits", identity="")
+    return replace(core, module=chain, chain=chain, outputs="logits", identity="", predict=None)
 
 
 def _steps(estimator: Any) -> list[Any]:
@@ -85,12 +88,6 @@ def _steps(estimator: Any) -> list[Any]:
         parts = [step for _, step in estimator.steps if step not in (None, "passthrough")]
         return [step for part in parts for step in _steps(part)]
     return [estimator]
-
-
-def _score_each_class(estimator: Any) -> None:
-    """An SVC can score pairs of classes. With three classes, that would pass for one score for each."""
-    if getattr(last := _steps(estimator)[-1], "decision_function_shape", None) == "ovo":
-        last.decision_function_shape = "ovr"
 
 
 def _chain(estimator: Any) -> nn.Sequential | None:
@@ -131,21 +128,3 @@ def _affine(scaler: Any) -> tuple[Any, Any] | None:
         return None
     factor = 1.0 if scaler.scale_ is None else 1 / scaler.scale_.astype(float)
     return factor, -centre * factor
-
-
-def disagreement_notes(adapter: Adapter, x: Tensor) -> list[str]:
-    """Says so if an estimator's predict is not always the class that it scores highest on `x`, (n, d)."""
-    scorer = getattr(adapter.model, "inner", None)
-    if not isinstance(scorer, _Scorer):
-        return []
-    x, last = x[:: 1 + len(x) // _COMPARED_ROWS], _steps(scorer.estimator)[-1]
-    predicted = np.ravel(scorer.estimator.predict(scorer.table(adapter.preprocess(x).clone())))
-    highest = np.asarray(scorer.estimator.classes_)[adapter(x).argmax(dim=1).numpy()]
-    differing = int((predicted != highest).sum())
-    votes = hasattr(last, "break_ties") and (scorer.method == "predict_proba" or len(last.classes_) > 2)
-    if not (differing or votes or "Threshold" in type(last).__name__):
-        return []
-    return [
-        f"Its predict can differ from the class that {scorer.method} puts first, and does on "
-        f"{differing:,} of {len(x):,} rows. The label here is the latter."
-    ]

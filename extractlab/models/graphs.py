@@ -32,9 +32,23 @@ def _quiet() -> Iterator[None]:
         logger.setLevel(level)
 
 
+def is_program(model: object) -> bool:
+    """An exported program, or its module, which is what MLflow's load_model returns."""
+    unlifted = isinstance(model, torch.fx.GraphModule) and hasattr(model, "range_constraints")
+    return unlifted or isinstance(model, torch.export.ExportedProgram)
+
+
 @_quiet()
 def stored_form(model: Any) -> bytes:
     """Of a program or a script module that is already in memory."""
+    if isinstance(model, torch.fx.GraphModule):  # it can be neither saved nor pickled as it is
+        example = next(node.meta["val"] for node in model.graph.nodes if node.op == "placeholder")
+        sizes = [size if isinstance(size, int) else size.node.hint or 2 for size in example.shape]
+        free = {
+            at: torch.export.Dim.AUTO for at, size in enumerate(example.shape) if not isinstance(size, int)
+        }
+        zeros = torch.zeros(sizes, dtype=example.dtype, device=example.device)
+        model = torch.export.export(model, (zeros,), dynamic_shapes=(free,))
     buffer = io.BytesIO()
     (torch.jit.save if isinstance(model, torch.jit.ScriptModule) else torch.export.save)(model, buffer)
     return buffer.getvalue()

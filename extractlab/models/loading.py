@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,7 +17,7 @@ from extractlab.models.checkpoints import Checkpoint, find_weights, load_torch, 
 from extractlab.models.core import Core, Sample
 from extractlab.models.estimators import estimator_core, is_estimator
 from extractlab.models.files import SAVE_HINT, file_kind, reading, untrusted
-from extractlab.models.graphs import program_core, script_core, stored_form
+from extractlab.models.graphs import is_program, program_core, script_core, stored_form
 from extractlab.models.image import Pixels
 from extractlab.models.layers import chain_core, read_mlp, rectifier
 from extractlab.models.mlp import layer_widths
@@ -63,11 +64,11 @@ def _file_cores(path: Path, options: ModelOptions) -> list[Core]:
         with reading(path, f"{what} that this PyTorch reads"):
             cores = [(program_core if kind == "export" else script_core)(path.read_bytes())]
     else:
-        with importable(Path()):
+        with importable(Path()) if trusted else nullcontext():
             model = {"checkpoint": load_torch, "skops": _load_skops, "pickle": _unpickle}[kind](path, trusted)
-        return _object_cores(
-            model if kind != "checkpoint" or callable(model) else find_weights(model, path), options, path
-        )
+        if kind == "checkpoint" and not (callable(model) or is_estimator(model)):
+            model = find_weights(model, path)
+        return _object_cores(model, options, path)
     return _complete(cores, options)
 
 
@@ -87,8 +88,9 @@ def _object_cores(model: object, options: ModelOptions, path: Path) -> list[Core
         model = unwrapped(model)
     if isinstance(model, torch.jit.ScriptModule):
         cores = [script_core(stored_form(model))]
-    elif isinstance(model, torch.export.ExportedProgram):
-        cores = [program_core(stored_form(model))]
+    elif is_program(model):
+        with reading(path, "a program that can be saved"):
+            cores = [program_core(stored_form(model))]
     elif isinstance(model, nn.Module):
         cores = module_cores(copied(model))
     elif is_estimator(model):
@@ -97,8 +99,8 @@ def _object_cores(model: object, options: ModelOptions, path: Path) -> list[Core
         cores = function_cores(model)
     else:
         raise InputError(
-            f"The model is a {type(model).__name__}. Give a torch.nn.Module, a fitted scikit-learn classifier, "
-            "a function from rows to scores, a file or an MLflow URI."
+            f"The model is a {type(model).__name__}. Give a torch.nn.Module, a fitted scikit-learn "
+            "classifier, a function from rows to scores, a file or an MLflow URI."
         )
     return _complete(cores, options)
 

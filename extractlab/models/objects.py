@@ -1,9 +1,11 @@
 """Models that are already Python objects: modules and functions."""
 
 import copy
+import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -47,7 +49,8 @@ def module_core(module: nn.Module, kind: str = "a PyTorch module") -> Core:
     with suppress(NotImplementedError):  # the module of an exported program has its mode built in
         module.eval()
     stored = {tensor.dtype for tensor in (*module.parameters(), *module.buffers())}
-    module.cpu().requires_grad_(False)
+    for parameter in module.cpu().parameters():  # a script module has no requires_grad_
+        parameter.requires_grad_(False)
     if stored & {torch.float16, torch.bfloat16}:
         notes.append(HALF_NOTE)
         module.float()
@@ -88,10 +91,10 @@ def module_cores(module: nn.Module) -> list[Core]:
 
 def _behaviour(module: nn.Module) -> object:
     """What its weights leave out: its code, and its plain settings."""
-    plain = bool | int | float | str | Tensor
+    plain = bool | int | float | str | Tensor | FunctionType | BuiltinFunctionType
     settings = {name: value for name, value in vars(module).items() if isinstance(value, plain)}
     own = not type(module).__module__.startswith("torch.nn.")
-    return (type(module).forward, settings) if own else None
+    return (inspect.getattr_static(type(module), "forward"), settings) if own else None
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,8 @@ def onnx_core(path: Path) -> Core:
     if any(dtype.kind not in "fiu" for dtype in types):
         raise InputError(f"{path} takes text. Export a model that takes numbers.")
     class_names = _class_names(graph)
+    labelled = class_names and not batch and "label" in graph.output[0].name
+    predict = Reopened(model.SerializeToString(), _session) if labelled else None
     notes = _keep_scores(graph, path)
     stored = model.SerializeToString()
     module = Reopened(stored, _session)
@@ -53,6 +55,7 @@ def onnx_core(path: Path) -> Core:
         most_rows=batch,
         raw=types[0] == np.uint8,
         identity=fingerprint(stored),
+        predict=predict,
         notes=notes,
         class_names=class_names,
         feature_names=columns,

@@ -31,3 +31,7 @@ class ModelOptions:
         for name, known in (("layout", get_args(Layout)), ("outputs", get_args(Outputs))):
             if (value := getattr(self, name)) not in (None, *known):
                 raise InputError(f"--{name} cannot be {value!r}. Use one of {', '.join(known)}.")
+
+
+# A sweep's file has no keys for preprocessing, so its model gets the rows as they are stored.
+AS_STORED = ModelOptions(scale=1.0)

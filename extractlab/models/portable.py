@@ -12,6 +12,9 @@ from typing import Any
 import cloudpickle
 from torch import Tensor, nn
 
+from extractlab.errors import InputError
+from extractlab.models.core import first_line
+
 
 @contextmanager
 def importable(folder: Path) -> Iterator[None]:
@@ -47,7 +50,13 @@ class UserCode(nn.Module):
         finally:
             for module in modules:
                 cloudpickle.unregister_pickle_by_value(module)
-        return _restored, (cloudpickle.dumps(self.inner),)
+        try:
+            return _restored, (cloudpickle.dumps(self.inner),)
+        except Exception as error:
+            raise InputError(
+                f"The model cannot be sent to Ray's workers: {first_line(error)}. "
+                "Give its file, or a function that opens what it needs on its first call."
+            ) from error
 
 
 def _restored(pickled: bytes) -> UserCode:

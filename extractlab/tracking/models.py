@@ -21,7 +21,6 @@ from extractlab.tracking.runs import DEFAULT_URI, QUIET
 MANIFEST = "MLmodel"
 _URI = re.compile(r"(runs|models|mlflow-artifacts|file):/")
 _FILE_KEYS = {"sklearn": "pickled_model", "pytorch": "model_data", "onnx": "data"}
-_MAX_MANIFEST_BYTES = 2**24
 
 
 @dataclass(frozen=True)
@@ -92,13 +91,13 @@ def _in_folder(folder: Path, source: str) -> Logged:
     if not (folder / MANIFEST).is_file():
         raise InputError(f"{source} has no {MANIFEST} file. Give the URI that log_model returned.")
     with reading(f"The {MANIFEST} file of {source}", "MLflow's"):
-        check_size(source, (folder / MANIFEST).stat().st_size, _MAX_MANIFEST_BYTES)
+        check_size(source, (folder / MANIFEST).stat().st_size)
         flavours: dict[str, Any] = yaml.safe_load((folder / MANIFEST).read_bytes())["flavors"]
         name = next((name for name in _FILE_KEYS if name in flavours), None)
         if name is None:
             raise InputError(
-                f"{source} has the flavours {', '.join(flavours)}. Log it with mlflow.sklearn, mlflow.pytorch "
-                "or mlflow.onnx, or load it yourself and give extractlab.audit a function that returns scores."
+                f"{source} has the flavours {', '.join(flavours)}. Log it with mlflow.sklearn, "
+                "mlflow.pytorch or mlflow.onnx, or load it and give extractlab.audit a function for scores."
             )
         file, code = folder / flavours[name][_FILE_KEYS[name]], flavours[name].get("code")
         if file.is_dir():

@@ -8,12 +8,13 @@ from extractlab.analysis.scoring import Box, inside
 from extractlab.data.dataset import Dataset, check_labels
 from extractlab.data.loading import load_dataset, load_digits
 from extractlab.data.splits import split_rows
-from extractlab.models.loading import load_victim
+from extractlab.models.options import AS_STORED
 from extractlab.models.synthetic import balanced
 from extractlab.models.victim import Victim, train_demo_victim
 from extractlab.tune.extraction_spec import VictimSpec
 from extractlab.workflows.copying import check_bounds
 from extractlab.workflows.folder import Identity, content_hash, victim_hash
+from extractlab.workflows.models import open_model
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def load_subject(spec: VictimSpec) -> Subject:
     if spec.balanced:
         victim = Victim(balanced(spec.balanced, spec.seed, persistent=spec.persistent), "a balanced network")
     elif spec.model:
-        victim = load_victim(spec.model)
+        victim = open_model(spec.model, AS_STORED, data)
     else:
         assert data and pool
         victim = train_demo_victim(pool.x, pool.y, int(data.y.max()) + 1, spec.seed)

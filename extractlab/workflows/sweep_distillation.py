@@ -12,7 +12,7 @@ from extractlab.data.dataset import check_labels
 from extractlab.defenses.defender import Defender
 from extractlab.defenses.diagnosis import diagnose
 from extractlab.defenses.penalty import calibrate
-from extractlab.models.loading import load_victim
+from extractlab.models.options import AS_STORED
 from extractlab.models.victim import Victim
 from extractlab.progress import Progress
 from extractlab.runtime import ray_session
@@ -22,6 +22,7 @@ from extractlab.tracking.runs import Entry
 from extractlab.tune import smoke
 from extractlab.tune.distillation_spec import DistillationSweep
 from extractlab.workflows.folder import Identity, content_hash, victim_hash
+from extractlab.workflows.models import open_model
 from extractlab.workflows.sweep import TRIALS_FOLDER, run_trials
 from extractlab.workflows.sweep_data import SweepData, check_fit, load_sweep_data
 from extractlab.workflows.sweep_folder import DIAGNOSIS_FILE, NETWORKS_FOLDER, Sweep, sweep_folder
@@ -67,7 +68,7 @@ def sweep_distillation(spec: DistillationSweep, options: SweepOptions, progress:
 
 
 def _given_teacher(path: Path, data: SweepData) -> Victim:
-    teacher = load_victim(path)
+    teacher = open_model(path, AS_STORED, data.train)
     for rows in (data.train, data.test):
         teacher.check_inputs(rows.x, rows.name)
     for rows in (data.train, data.test):

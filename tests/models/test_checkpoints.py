@@ -1,13 +1,11 @@
 import argparse
 import io
-import pickle
-import subprocess
-import sys
 import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+import ray
 import torch
 from safetensors.torch import save_file
 from torch import nn
@@ -33,7 +31,7 @@ PICTURES = Sample(PIXELS.flatten(1), "pictures", Image(3, 8, 8, "HWC"), (8, 8, 3
 NETWORK = mlp((5, 4, 3), dtype=torch.float64)
 FACTORY = """
 import torch
-from {name}_parts import squash
+from owner_parts import squash
 
 class Net(torch.nn.Module):
     def __init__(self, num_classes=10):
@@ -161,24 +159,22 @@ def test_a_torchvision_model_gets_its_classes_from_its_weights(load):
             load(network.state_dict(), PICTURES, arch=arch)
 
 
-def test_a_factory_in_the_working_folder_travels_with_its_code(load, tmp_path, monkeypatch):
-    (tmp_path / "owner.py").write_text(FACTORY.format(name="owner"))
+def test_a_factory_in_the_working_folder_travels_with_its_code(ray_cluster, load, tmp_path, monkeypatch):
+    (tmp_path / "owner.py").write_text(FACTORY)
     (tmp_path / "owner_parts.py").write_text("def squash(x):\n    return x.sin()\n")
     monkeypatch.chdir(tmp_path)
     state = {key.replace("0.", "a.").replace("2.", "b."): value for key, value in prefixed("model.").items()}
     victim = load(state, arch="owner:Net")
     assert torch.equal(victim.logits(X), NETWORK[2](NETWORK[0](X).sin()))
     assert not victim.is_mlp
-    with pytest.raises(InputError, match="do not fit .* missing, such as a.weight"):
+    with pytest.raises(InputError, match=r"do not fit .* missing, such as a.weight"):
         load(NETWORK.state_dict(), arch="owner:Net")
     with pytest.raises(InputError, match="no attribute 'Other'"):
         load(state, arch="owner:Other")
-    check = (
-        "import pickle, sys; victim, x, logits, digest = pickle.load(sys.stdin.buffer); "
-        "assert victim.logits(x).equal(logits) and victim.fingerprint == digest"
-    )
-    sent = pickle.dumps((victim, X, victim.logits(X), load(state, arch="owner:Net").fingerprint))
-    subprocess.run([sys.executable, "-c", check], input=sent, cwd=tmp_path.parent, check=True, timeout=120)
+    fresh = load(state, arch="owner:Net")
+    logits, digest = ray.get(ray.remote(lambda sent, x: (sent.logits(x), sent.fingerprint)).remote(fresh, X))
+    assert torch.equal(logits, victim.logits(X))
+    assert digest == victim.fingerprint
 
 
 def test_a_network_from_a_sweep_takes_raw_pictures_in_either_layout(tmp_path):

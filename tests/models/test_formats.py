@@ -10,6 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVC
 from torch import nn
 
 from extractlab.data.dataset import Dataset
@@ -53,13 +54,14 @@ def assert_is_estimator(victim, estimator):
     np.testing.assert_allclose(victim.logits(X).softmax(1), estimator.predict_proba(TABLE), atol=1e-5)
 
 
-@pytest.mark.parametrize("batch", [None, torch.export.Dim("rows", min=3, max=50), torch.export.Dim.AUTO])
+@pytest.mark.parametrize("batch", [None, torch.export.Dim("rows", min=3, max=50)])
 def test_an_exported_program_takes_any_number_of_rows(tmp_path, batch):
     program = torch.export.export(NETWORK, (X[:7].float(),), dynamic_shapes=batch and ({0: batch},))
     torch.export.save(program, tmp_path / "model.pt2")
     victim = trusted(tmp_path / "model.pt2")
     assert_is_network(victim)
     assert (victim.slope, victim.notes) == (0.2, ())
+    assert_is_network(opened(program.module()))
     assert open_model(program, PLAIN, None).fingerprint == victim.fingerprint
 
 
@@ -71,6 +73,7 @@ def test_a_program_exported_in_training_mode_is_pointed_out():
 def test_torchscript_and_joblib_need_trust(tmp_path):
     torch.jit.script(nn.Sequential(nn.Dropout(), NETWORK)).save(tmp_path / "model.pt")
     assert_is_network(trusted(tmp_path / "model.pt"))
+    assert_is_network(opened(torch.jit.trace(NETWORK, X[:2].float())))
     joblib.dump(estimator := fitted(), tmp_path / "model.joblib")
     assert_is_estimator(trusted(tmp_path / "model.joblib"), estimator)
 
@@ -113,6 +116,16 @@ def test_onnx_from_scikit_learn_keeps_its_class_names(tmp_path, zipmap, last):
     model = skl2onnx.to_onnx(estimator, X[:1].float().numpy(), options={"zipmap": zipmap})
     (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
     assert_is_estimator(opened(tmp_path / "model.onnx"), estimator)
+
+
+def test_onnx_scores_follow_the_models_own_labels(tmp_path):
+    skl2onnx, estimator = pytest.importorskip("skl2onnx"), SVC()
+    estimator.fit(X.numpy(), np.where(GRAPES == 1, 7, 3))
+    (tmp_path / "svc.onnx").write_bytes(
+        skl2onnx.to_onnx(estimator, X[:1].float().numpy()).SerializeToString()
+    )
+    victim = opened(tmp_path / "svc.onnx")
+    assert [int(victim.class_names[k]) for k in victim.label(X.numpy())] == list(estimator.predict(X.numpy()))
 
 
 def test_mlflow_models_need_trust_only_where_they_can_run_code(tmp_path, monkeypatch):

@@ -150,7 +150,9 @@ def test_only_a_module_that_answers_like_an_mlp_is_one():
 @given(stored=st.sampled_from(["CHW", "HWC"]), takes=st.sampled_from(["NCHW", "NHWC"]), flat=st.booleans())
 def test_pictures_reach_the_model_in_its_layout_and_units(stored, takes, flat):
     mean, std, network = (0.1, 0.5, 0.9), (0.2, 0.3, 0.4), mlp((72, 4, 3), dtype=torch.float64)
-    prepared = (PIXELS.permute(0, 2, 3, 1).double() / 255 - np.array(mean)) / np.array(std)
+    prepared = (PIXELS.permute(0, 2, 3, 1).double() / 255 - torch.tensor(np.array(mean))) / torch.tensor(
+        np.array(std)
+    )
     prepared = prepared.permute(0, 3, 1, 2) if takes == "NCHW" else prepared
     rows = PIXELS if stored == "CHW" else PIXELS.permute(0, 2, 3, 1)
     sample = Sample(rows.flatten(1), "pictures", Image(3, 4, 6, stored), tuple(rows.shape[1:]))
