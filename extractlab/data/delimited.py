@@ -15,7 +15,8 @@ from extractlab.data.notation import COMMA, Notation, Record, find_notation, is_
 from extractlab.data.sheet import SAMPLE, Sheet, clean, could_be_index, open_sheet
 from extractlab.errors import InputError
 
-_MISSING = frozenset({"", "?", "n/a", "#n/a", "nan", "null", "<na>"})
+_SPREADSHEET_ERRORS = frozenset({"#n/a", "#div/0!", "#name?", "#null!", "#num!", "#ref!", "#value!"})
+_MISSING = _SPREADSHEET_ERRORS | {"", "?", "n/a", "nan", "null", "<na>"}
 _MISSING_NUMBER = _MISSING | {"na", "none", "-", "."}  # among text labels, these could name a class
 
 

@@ -73,7 +73,7 @@ def _column(part: Part, source: str) -> NDArray[Any]:
         )
     if y.dtype.kind not in "biuf":
         return np.array([str(label) for label in y], object)
-    if y.dtype.kind == "f" and not (whole := np.isfinite(y) & (y == np.round(y))).all():
-        row = np.argmin(whole)
+    if y.dtype.kind == "f" and len(fractions := np.flatnonzero(np.isinf(y) | (y != y.round()))):
+        row = fractions[0]
         raise InputError(f"{where}[{row}] is {y[row]:g}. Labels are classes: give whole numbers or text.")
     return y.astype(np.float64) if y.dtype.kind == "f" else y

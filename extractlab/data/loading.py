@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from extractlab.data.assembly import assemble
 from extractlab.data.dataset import Dataset
@@ -20,13 +19,9 @@ def load_digits() -> Dataset:
     return Dataset(torch.from_numpy(x / 16), torch.from_numpy(y).long(), "scikit-learn's digits")
 
 
-def load_dataset(path: Path, *, labelled: bool = True) -> Dataset:
-    """Flat float64 rows, which the sweep divides itself. It says itself whether they are pictures."""
-    data = assemble(read_path(path, None, labelled), path.name)
+def load_dataset(path: Path) -> Dataset:
+    """Flat float64 rows, since a sweep file says how they are divided and whether they are pictures."""
+    data = assemble(read_path(path, None, labelled=True), path.name)
     if data.test is not None:
         raise InputError(f"{path} has training and test rows, and a sweep divides one set. Give x and y.")
     return replace(data.rows, x=data.rows.x.double(), image=None)
-
-
-def load_inputs(path: Path) -> Tensor:
-    return load_dataset(path, labelled=False).x

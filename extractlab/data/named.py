@@ -33,7 +33,7 @@ class _Source:
     torchvision: str | None  # its class there
 
     def lies_in(self, folder: Path) -> bool:
-        return any(any(folder.glob(mark)) for mark in self.marks)
+        return any(path.is_file() for mark in self.marks for path in folder.glob(mark))
 
 
 def _mnist(name: str, classes: tuple[str, ...]) -> _Source:

@@ -31,7 +31,12 @@ def read_object(source: object, target: str | None, labelled: bool) -> Contents:
         keys = [str(key) for key, value in source.items() if value is not None]
         return read_arrays(keys, lambda key: _array(source[key], key), NAME, target, labelled)
     if isinstance(source, tuple | list) and len(source) == 2:
-        return _read_pair(*source, labelled)
+        if all(isinstance(pair, tuple) and len(pair) == 2 and hasattr(pair[0], "shape") for pair in source):
+            train, test = (_read_pair(x, y, labelled) for x, y in source)
+            if train.feature_names != test.feature_names:
+                raise InputError("The training and the test rows have other columns. Give both the same.")
+            return replace(train, parts=train.parts + test.parts)
+        return _read_pair(source[0], source[1], labelled)
     if not labelled and hasattr(source, "shape"):
         return _read_pair(source, None, labelled)
     raise InputError(

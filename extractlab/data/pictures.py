@@ -127,7 +127,7 @@ def _pixels(files: Files, shape: tuple[int, int, int]) -> np.ndarray:
     for row, (path, _) in enumerate(files):
         with _opened(path) as picture:
             upright = (ImageOps.exif_transpose(picture) or picture).convert("L" if shape[0] == 1 else "RGB")
-            x[row] = np.atleast_3d(upright).transpose(2, 0, 1)
+            x[row] = np.atleast_3d(np.asarray(upright)).transpose(2, 0, 1)
     return x
 
 

@@ -39,12 +39,18 @@ class Sheet:
         try:
             for cells in reader:
                 if line >= self.start and any(map(str.strip, cells)):
+                    if reader.line_num > line and self._holds_a_row(cells):
+                        raise csv.Error
                     yield Record(line, cells)
                 line = reader.line_num + 1
         except csv.Error as error:
             raise InputError(
                 f"In {self.source}, line {line} has a field that does not end. Close its quotation mark."
             ) from error
+
+    def _holds_a_row(self, cells: list[str]) -> bool:
+        """A stray quotation mark makes one field of all rows up to the next, or to the end."""
+        return any(cell.count(self.separator) >= len(self.names) - 1 > 0 for cell in cells)
 
 
 def open_sheet(path: Path, target: str | None) -> Sheet:

@@ -85,6 +85,7 @@ def test_objects_in_python():
         assert (rows.x.dtype, rows.x.tolist(), rows.y.tolist()) == (torch.float64, X.tolist(), Y.tolist())
     for source in (Subset(tensors, [1, 5]), DataLoader(tensors, sampler=SubsetRandomSampler([5, 1]))):
         assert load_data(source).rows.x.tolist() == X[[1, 5]].tolist()
+    assert load_data(((X, Y), (X[:2], Y[:2]))).test.x.tolist() == X[:2].tolist()
     assert load_data(load_wine()).rows.class_names == ("class_0", "class_1", "class_2")
 
 

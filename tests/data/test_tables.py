@@ -99,6 +99,8 @@ def test_all_problems_are_named_by_line_and_column_in_one_message(tmp_path):
         ("a;b;kind\n2;1.234;0\n", "kind", "line 2 has 1.234"),
         ("a,b,kind\n1,5,2,5,0\n3,5,4,5,1\n", "kind", "5 fields instead of 3 at line 2"),
         (CLEAN.replace("kind\n", "kind\nkg,-,mg,\n"), "kind", "no number at all at line 2"),
+        ('a,b,kind\n1,2,u\n3,4,"v\n5,6,w\n', "kind", "line 3 has a field that does not end"),
+        ("a,kind\n1,0\n2,#REF!\n", "kind", "kind has a missing value at line 3"),
         ("a,b,kind\n", "kind", "no rows"),
         ("", "kind", "no rows"),
         (CLEAN.encode("utf-16-le"), "kind", "Save it as UTF-8"),
