@@ -42,7 +42,7 @@ def check_bounds(bounds: Box | None, victim: Victim) -> None:
     if bounds is None:
         return
     low, high = checked_box(bounds, victim.input_dim)
-    if not victim.logits(torch.stack([low, high, high - low])).isfinite().all():
+    if not victim.can_answer(torch.stack([low, high, high - low])):
         raise InputError(f"{victim.name} overflows {victim.precision} at these bounds. Give narrower ones.")
 
 
