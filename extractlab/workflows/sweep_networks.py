@@ -5,17 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from filelock import FileLock
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from extractlab.errors import InputError
 from extractlab.models.blueprint import Blueprint
+from extractlab.models.saving import load_network, save_network
 from extractlab.progress import Progress
 from extractlab.storage import write_atomic
 from extractlab.workflows.folder import content_hash
-
-NETWORK_FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -54,8 +51,11 @@ class NetworkStore:
                     f"{path} is gone, and a new {training.role} might not match the finished trials. "
                     "Put it back, or use another --out."
                 )
-            write_atomic(path, self._shared(training, self.cache) if self.cache else self._train(training))
-        return _load(training, path).to(self.device)
+            if self.cache:
+                write_atomic(path, self._shared(training, self.cache))
+            else:
+                self._train(training, path)
+        return load_network(path).requires_grad_(False).to(self.device)
 
     def _shared(self, training: Training, cache: Path) -> bytes:
         path = cache / f"{training.role}-{training.key[:16]}.safetensors"
@@ -63,11 +63,11 @@ class NetworkStore:
         # A sweep that needs the network while another trains it waits, and so gets the very same one.
         with FileLock(path.with_suffix(".lock")):
             if not path.exists():
-                write_atomic(path, self._train(training))
-            _load(training, path)  # a damaged file is named here, rather than copied
+                self._train(training, path)
+            load_network(path)  # a damaged file is named here, rather than copied
             return path.read_bytes()
 
-    def _train(self, training: Training) -> bytes:
+    def _train(self, training: Training, path: Path) -> None:
         blueprint = training.blueprint
         self.progress.step(
             f"Training the {training.role} ({blueprint.architecture}) on {len(training.x):,} rows"
@@ -82,21 +82,4 @@ class NetworkStore:
                 f"Epoch {done} of {epochs}, loss {loss:.3f}"
             ),
         )
-        tensors = {name: value.cpu().contiguous() for name, value in network.state_dict().items()}
-        return save(tensors, {"format_version": str(NETWORK_FORMAT), "architecture": blueprint.architecture})
-
-
-def _load(training: Training, path: Path) -> nn.Module:
-    # The file replaces every weight, so nothing need be downloaded.
-    architecture = training.blueprint.architecture.removesuffix("-pretrained")
-    blueprint = replace(training.blueprint, architecture=architecture, weights=None)
-    network = blueprint.build(training.x, training.classes, training.seed)
-    try:
-        with safe_open(path, framework="pt") as file:
-            version = int(file.metadata()["format_version"])
-        if version <= NETWORK_FORMAT:
-            network.load_state_dict(load_file(path))
-            return network.eval().requires_grad_(False)
-    except (SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"{path} is damaged or not extractlab's. Remove it.") from error
-    raise InputError(f"{path} has format {version}, newer than this extractlab reads. Upgrade it.")
+        save_network(network, blueprint, path)
