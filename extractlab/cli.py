@@ -1,6 +1,7 @@
 """The command line. Commands import their workflow when they run, so that --help answers at once."""
 
 import json
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -210,6 +211,8 @@ def _print_findings(
 
 def main() -> None:
     """Run a command. An expected error is one message and an exit status, with no traceback."""
+    # PyTorch's threads would spin while they wait, which on a busy machine makes it many times slower.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     try:
         with signal_handler(signal.SIGTERM, exit_on_signal):
             app()

@@ -51,7 +51,7 @@ def check(model: object, data: object, *, target: str | None = None, **reading: 
 
 
 def _sources(model: object, data: object, target: str | None, reading: dict[str, Any]) -> Sources:
-    numbers = {
+    numbers: dict[str, Any] = {
         name: _numbers(name, reading[name]) for name in ("mean", "std") if reading.get(name) is not None
     }
     return Sources(model, data, target, ModelOptions(**reading | numbers))

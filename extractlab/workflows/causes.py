@@ -8,7 +8,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from extractlab.analysis.scoring import share
+from extractlab.analysis.scoring import agreement, share
 from extractlab.analysis.wording import percent
 from extractlab.data.dataset import Dataset
 from extractlab.errors import InputError
@@ -21,6 +21,7 @@ from extractlab.workflows.opening import Sources
 
 FEWEST_ROWS, MOST_ROWS, TRIED_VALUES = 96, 2000, 2**18
 SIGMAS = 3.0  # of a paired test, by which another reading must be better: about a dozen are tried
+ENOUGH = 0.25  # a reading that leaves this share of the errors ends the search
 MOST_MATCHED_CLASSES = 2000
 ACTIVATIONS = ("relu", "leaky-relu", "tanh", "sigmoid", "gelu")
 USUAL_NORMALISATIONS = {
@@ -34,31 +35,35 @@ def likely_cause(sources: Sources, victim: Victim, data: Dataset, labels: Tensor
     count = min(MOST_ROWS, max(FEWEST_ROWS, TRIED_VALUES // data.x.shape[1]))
     rows = torch.randperm(len(data), generator=generator(0, "check"))[:count]
     sample, right = data.take(rows), labels[rows] == data.y[rows]
-    readings = []
-    for advice, options in _other_options(sources.options, sample):
-        with suppress(InputError):
-            readings.append(
-                (advice, open_model(sources.model, options, sample).logits(sample.x).argmax(dim=1))
-            )
-    for advice, x in _other_rows(sample):
-        with suppress(InputError):
-            readings.append((advice, victim.logits(x).argmax(dim=1)))
-    if victim.classes <= MOST_MATCHED_CLASSES:
-        others = torch.ones_like(labels, dtype=torch.bool).index_fill_(0, rows[: len(rows) // 2], False)
-        order = _best_order(labels[others], data.y[others], victim.classes)
-        readings.append(("its classes in another order than the data's labels", order[labels[rows]]))
-    if not readings:
-        return None
-    advice, best = max(
-        ((advice, found == sample.y) for advice, found in readings), key=lambda r: int(r[1].sum())
-    )
+    advice, best = "", right
+    for text, found in _readings(sources, victim, sample, _relabelled(labels, data.y, rows, victim.classes)):
+        if (found == sample.y).sum() > best.sum():
+            advice, best = text, found == sample.y
+        if share(~best) <= ENOUGH * share(~right):
+            break
     gained, lost = int((best & ~right).sum()), int((right & ~best).sum())
-    if gained - lost <= SIGMAS * (gained + lost) ** 0.5 or share(best) <= share(
-        sample.y == sample.y.mode().values
+    if (
+        gained - lost <= SIGMAS * (gained + lost) ** 0.5
+        or share(best) <= agreement(sample.y, sample.y).majority_share
     ):
         return None
     better, now = percent(share(best)), percent(share(right))
     return f"With {advice}, it gets {better} of {len(sample):,} rows right, not {now}."
+
+
+def _readings(
+    sources: Sources, victim: Victim, sample: Dataset, relabelled: Tensor | None
+) -> Iterator[tuple[str, Tensor]]:
+    """The model's labels for `sample` under each other reading that it can take."""
+    if relabelled is not None:
+        yield "its classes in another order than the data's labels", relabelled
+    for advice, options in _other_options(sources.options, sample):
+        with suppress(InputError):
+            if (other := open_model(sources.model, options, sample)).fingerprint != victim.fingerprint:
+                yield advice, other.logits(sample.x).argmax(dim=1)
+    for advice, x in _other_rows(sample):
+        with suppress(InputError, ValueError):  # a model may refuse values outside its range
+            yield advice, victim.logits(x).argmax(dim=1)
 
 
 def _other_options(given: ModelOptions, sample: Dataset) -> Iterator[tuple[str, ModelOptions]]:
@@ -94,7 +99,11 @@ def _other_rows(sample: Dataset) -> Iterator[tuple[str, Tensor]]:
         yield f"the images stored as N{other.layout}", other.flatten(image.unflatten(x))
 
 
-def _best_order(labels: Tensor, y: Tensor, classes: int) -> Tensor:
-    """For each of the model's classes, the label that it matches best, one to one."""
-    confusion = (labels * classes + y).bincount(minlength=classes**2).view(classes, classes)
-    return torch.from_numpy(linear_sum_assignment(confusion.numpy(), maximize=True)[1])
+def _relabelled(labels: Tensor, y: Tensor, rows: Tensor, classes: int) -> Tensor | None:
+    """`labels[rows]`, with each of the model's classes renamed to the label that it matches best."""
+    if classes > MOST_MATCHED_CLASSES:
+        return None
+    # Half of the rows on which the order is judged stay out of choosing it.
+    chosen = torch.ones_like(labels, dtype=torch.bool).index_fill_(0, rows[: len(rows) // 2], False)
+    confusion = (labels * classes + y)[chosen].bincount(minlength=classes**2).view(classes, classes)
+    return torch.from_numpy(linear_sum_assignment(confusion.numpy(), maximize=True)[1])[labels[rows]]

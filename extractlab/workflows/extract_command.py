@@ -32,7 +32,7 @@ def extract_sources(sources: Sources, out: Path | None, settings: CopySettings, 
     identity: Identity = {
         "command": "extract",
         "model": victim_hash(victim),
-        "data": data and content_hash(part.x for part in (data.rows, data.test) if part),
+        "data": content_hash(part.x for part in data.parts) if data else None,
         "seed": settings.seed,
         "bounds": settings.bounds and list(settings.bounds),
         "cross_layer": settings.cross_layer,

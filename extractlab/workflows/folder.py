@@ -19,7 +19,7 @@ from extractlab.storage import read_record, write_record
 RUN_FORMAT = 1
 DEFAULT_PARENT = Path("runs")
 
-Identity = dict[str, str | int | bool | list[float] | None]
+Identity = dict[str, str | float | list[float] | None]
 
 
 @dataclass(frozen=True)

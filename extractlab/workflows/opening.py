@@ -34,7 +34,7 @@ def open_sources(sources: Sources, *, labelled: bool = True) -> tuple[Victim, Da
         problems.append("--target names a column of --data. Give both.")
     with _collecting(problems):
         try:
-            victim = open_model(sources.model, sources.options, data and data.rows)
+            victim = open_model(sources.model, sources.options, data.rows if data else None)
         except RowsNeeded:
             if not problems:  # or else rows were given, and what is wrong with them has been said
                 raise

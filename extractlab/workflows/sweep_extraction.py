@@ -27,6 +27,8 @@ def sweep_extraction(spec: ExtractionSweep, name: str, options: SweepOptions, pr
     }
     with sweep_folder(spec, name, identity, trials, options) as (folder, run):
         progress.step(f"Sweeping {victim.name} in {folder}: {victim.summary}")
+        for note in victim.notes:
+            progress.step(note)
         with ray_session():
             rows = run_trials(run_sweep_trial, subject, trials, SweepRow, folder, run, progress)
         progress.step("Writing the report")

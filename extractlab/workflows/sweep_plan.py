@@ -1,5 +1,6 @@
 """What a sweep will run, worked out from its file alone: no data, no Ray, and nothing written."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -38,11 +39,12 @@ def trial_names(spec: Spec) -> list[str]:
 
 def distillation_trials(spec: DistillationSweep, rows: int | None = None) -> dict[str, Trial]:
     """Each trial once, however many grids hold it. The default budget is the attacker's `rows`."""
+    default: Sequence[int | None] = [rows]
     trials = (
         Trial(attack, defense, seed, None if budget == rows else budget)
         for grid in spec.grids
         for defense, attack, budget, seed in product(
-            grid.defenses, grid.attack, grid.max_queries or [rows], grid.seeds or spec.seeds
+            grid.defenses, grid.attack, grid.max_queries or default, grid.seeds or spec.seeds
         )
     )
     return {trial.name: trial for trial in trials}
