@@ -14,6 +14,8 @@ from extractlab.runtime import ray_session
 # Tests run side by side, and on a busy machine PyTorch's threads spend their time waiting for each other.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+# Ray's workers would otherwise yield to the other test process, and starve.
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")

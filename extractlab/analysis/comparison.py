@@ -140,5 +140,8 @@ def compare(rows: Sequence[Row], evaluation_rows: int) -> Comparison:
             grouped.items(), key=lambda group: (group[0][0] != "none", group[0])
         )
     )
-    labels_only = Option(LABELS_ONLY, 0.0, {"hard": undefended.outcomes["hard"]})
+    # Top-1 serves nothing but the label. Where it was run, it shows what every attacker makes of that.
+    top_one = next((o for o in defended if (o.defense, o.strength, o.variant) == ("top-k", 1, "")), None)
+    outcomes = {"hard": undefended.outcomes["hard"]} | (top_one.outcomes if top_one else {})
+    labels_only, defended = Option(LABELS_ONLY, 0.0, outcomes), [o for o in defended if o is not top_one]
     return Comparison((undefended, labels_only, *defended), evaluation_rows)

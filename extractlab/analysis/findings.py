@@ -29,6 +29,7 @@ class Findings:
     switching: Switching | None = None
     diagnosis: Diagnosis | None = None
     untested: str | None = None  # why it was not
+    picky: bool = False  # the victim fails on Gaussian inputs
     warnings: tuple[str, ...] = ()  # from checking the model and splitting the data
     notes: tuple[str, ...] = ()  # what was assumed in reading them
     classes: tuple[ClassScore, ...] = ()  # the victim's accuracy on each

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 from importlib.metadata import version
 from pathlib import Path
 
@@ -81,6 +82,7 @@ def write_page(template: str, path: Path, **values: object) -> None:
     environment.filters.update(
         percent=percent, points=points, option_name=option_name, thousands="{:,}".format
     )
+    environment.tests["finite"] = math.isfinite
     page = environment.get_template(template).render(
         **values,
         student_hidden=STUDENT_HIDDEN,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from extractlab.analysis.comparison import LABELS_ONLY, Comparison, Option, Outcome
 from extractlab.analysis.findings import Findings
 from extractlab.analysis.results import Row
-from extractlab.analysis.scoring import CONFIDENT, Agreement
+from extractlab.analysis.scoring import CONFIDENT, Agreement, share
 from extractlab.analysis.wording import (
     NOT_TESTED,
     agreement_phrase,
@@ -17,6 +17,7 @@ from extractlab.analysis.wording import (
 
 # Below this many evaluation rows, one row is worth more than half a point of accuracy.
 FEW_ROWS = 200
+WEAK_PENALTY = 0.5  # the share of rows that some strength can flip
 WEAK_STUDENT = 0.2  # a student this far below the model says more about its own means than about the model
 
 
@@ -120,6 +121,11 @@ def _warnings(findings: Findings) -> tuple[str, ...]:
             f"The students are far less accurate than the model, with {len(findings.splits.pool):,} rows and "
             f"the architecture {findings.student}. An attacker with more rows, or a larger or pretrained "
             "network, may do much better. --student tries another."
+        )
+    if (reach := share(findings.flip_thresholds.isfinite())) < WEAK_PENALTY:
+        warnings.append(
+            f"The penalty favours a rival class on only {percent(reach)} of the rows, so ADS-C is weak with "
+            "this proxy. Another --proxy may hurt the soft student more. None hinders an attacker on labels."
         )
     return tuple(warnings)
 
@@ -226,7 +232,7 @@ def _recommendation(findings: Findings) -> str:
 
 
 def _budget_advice(findings: Findings) -> str:
-    student_queries = findings.comparison.labels_only.served.queries
+    student_queries = findings.comparison.labels_only.outcomes["hard"].rows[0].queries
     bound = "A better attack may need fewer, above all where probabilities are served."
     if (extraction := _winning_extraction(findings)) and findings.modelled:
         return (

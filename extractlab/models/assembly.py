@@ -35,6 +35,8 @@ def assemble(cores: Sequence[Core], name: str, options: ModelOptions, sample: Sa
     """`cores` are ways to call one model. The first that answers is used."""
     if sample is None or not len(sample.x):
         sample = _made_up(cores[0], name, sample)
+    elif sample.select and cores[0].feature_names:
+        sample = Sample(sample.select(cores[0].feature_names), sample.name)
     count = max(_FIRST_ROWS, min(PROBE_ROWS, _PROBE_VALUES // sample.x.shape[1]))
     rows = sample.x[torch.linspace(0, len(sample.x) - 1, count, dtype=torch.float64).long()].double()
     with warnings.catch_warnings(action="ignore"):

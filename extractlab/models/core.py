@@ -40,6 +40,9 @@ class Sample:
     name: str
     image: Image | None = None
     shape: tuple[int, ...] = ()  # of a row as it was stored
+    select: Callable[[tuple[str, ...]], Tensor] | None = (
+        None  # `x`, with just the named columns, in that order
+    )
 
 
 def first_line(error: BaseException) -> str:

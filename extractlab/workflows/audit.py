@@ -32,13 +32,14 @@ from extractlab.tracking.runs import Entry, TrackedRun, tracked_run
 from extractlab.workflows.audit_plan import Effort, plan
 from extractlab.workflows.audit_subject import Auditee, prepare
 from extractlab.workflows.copying import CopySettings, copy_victim
-from extractlab.workflows.estimate import expectation, training_seconds
+from extractlab.workflows.estimate import expectation
 from extractlab.workflows.folder import Identity, run_folder, victim_hash
 from extractlab.workflows.opening import Sources
 from extractlab.workflows.sweep import TRIALS_FOLDER, TUNE_FOLDER, run_trials
 from extractlab.workflows.trials import Arena, Attempt, Trial, run_distillation, score
 
 EXTRACTION_FOLDER = "extraction"
+CNN_PROXY_DECAY = 0.02  # with less it grows overconfident, and the penalty then favours the top class
 GPU_SHARE = 0.25  # for a student of images. One for a table is faster on a core
 OUTPUTS = (RESULTS_FILE, REPORT_FILE, EXTRACTION_FOLDER, TRIALS_FOLDER, TUNE_FOLDER)
 
@@ -63,7 +64,8 @@ def audit_sources(
 ) -> Audit:
     """Audit the user's model on their data or, given neither, a demo network on digits."""
     subject = prepare(sources, effort, settings.seed, progress)
-    victim, splits = subject.victim, subject.splits
+    victim = subject.victim
+    effort = replace(effort, on_data_only=subject.picky)
     settings = replace(settings, max_queries=settings.max_queries or effort.max_queries)
     identity: Identity = {
         "command": "audit",
@@ -80,10 +82,7 @@ def audit_sources(
     ):
         run.log(Entry(params=identity))
         progress.step(f"Auditing {victim.name} in {folder.path}")
-        training = training_seconds(subject.student, splits.pool, victim.classes)
-        answering = (len(splits.pool) + len(splits.evaluation)) * subject.seconds_per_row
-        queries = 0 if subject.untested else (settings.max_queries or 0) * effort.extractions
-        progress.step(expectation(effort.students, training, answering, queries, subject.seconds_per_row))
+        progress.step(expectation(subject, effort, settings.max_queries or 0))
         findings = _measure(subject, effort, settings, folder.path, run, progress)
         progress.step("Writing the report")
         audit = Audit(judge(findings), folder.path / REPORT_FILE, folder.path / RESULTS_FILE)
@@ -108,7 +107,15 @@ def _measure(
     # An audit's answers reach only its own attackers, so its secret may follow from the seed.
     defender = Defender(victim.logits, calibration.penalty, secret=f"audit {seed}".encode())
     progress.update(f"Asking the model about {len(pool) + len(evaluation):,} rows")
-    arena = Arena(victim, defender.remembering(pool, evaluation.x), pool, evaluation, seed, subject.student)
+    arena = Arena(
+        victim,
+        defender.remembering(pool, evaluation.x),
+        pool,
+        evaluation,
+        seed,
+        subject.student,
+        subject.picky,
+    )
     on_pool, on_evaluation = (arena.defender.signals(x) for x in (pool, evaluation.x))
     todo = plan(effort, _thresholds(on_pool), pool, seed)
     progress.step("Starting Ray")
@@ -116,10 +123,11 @@ def _measure(
         named = {trial.name: trial for trial in todo.students}
         gpu_share = 0.0 if subject.student.image is None else GPU_SHARE
         rows = run_trials(run_distillation, arena, named, Row, folder, run, progress, gpu_share)
-        copies = [
-            _extraction_trial(arena, defender, defense, settings, folder / EXTRACTION_FOLDER, run, progress)
-            for defense in (() if subject.untested else (Defense(), *todo.shifting))
-        ]
+        copies: list[tuple[CopyRecord, Row]] = []
+        for defense in () if subject.untested else (Defense(), *todo.shifting):
+            copies.append(_extraction_trial(arena, defender, defense, settings, folder, run, progress))
+            if not copies[0][0].modelled:  # the others would only compare students
+                break
     record, switching = copies[0][0] if copies else None, None
     if record and record.modelled:
         progress.step("Measuring how often each neuron switches")
@@ -135,6 +143,7 @@ def _measure(
         switching,
         diagnose(on_evaluation, evaluation.y),
         untested=subject.untested,
+        picky=subject.picky,
         warnings=subject.warnings,
         notes=subject.notes,
         classes=class_scores(on_evaluation.logits.argmax(dim=1), evaluation.y, evaluation.class_names),
@@ -146,6 +155,9 @@ def _measure(
 def build_penalty(victim: Victim, splits: Splits, proxy: Blueprint, seed: int) -> Calibration:
     """In float64 a row's penalty is the same in any batch, but convolutions would take many times as long."""
     dtype = torch.float64 if proxy.architecture.startswith("mlp") else torch.float32
+    if proxy.recipe is None and proxy.architecture.startswith("cnn"):
+        recipe = replace(proxy.recipe_for(len(splits.proxy)), weight_decay=CNN_PROXY_DECAY)
+        proxy = replace(proxy, recipe=recipe)
     with one_thread():
         trained = proxy.fit(splits.proxy.x, splits.proxy.y, victim.classes, derive_seed(seed, "proxy"), dtype)
         return calibrate(trained, splits.holdout.x, victim.logits(splits.holdout.x))
@@ -166,6 +178,7 @@ def _extraction_trial(
 ) -> tuple[CopyRecord, Row]:
     """Copy what `defender` serves under `defense`, and score the copy against the undefended victim."""
     trial, api, against = Trial(CRYPTANALYTIC, defense, settings.seed), None, ""
+    folder /= EXTRACTION_FOLDER
     if defense != Defense():
         folder, api = folder / trial.name, DefendedApi(defender, defense)
         against = f". Setting: {setting_name(defense.name, defense.strength, defense.variant)}"

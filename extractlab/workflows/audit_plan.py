@@ -38,6 +38,8 @@ class Effort:
     proxy: str | None = None  # None: the student's, as in the paper
     recipe: Recipe | None = None  # of both; None picks one for the architecture
 
+    on_data_only: bool = False  # the victim refuses changed rows, which smoothing and input rounding make
+
     @property
     def students(self) -> int:
         """How many it trains, or a few fewer if strengths coincide."""
@@ -81,6 +83,7 @@ def plan(effort: Effort, thresholds: Tensor, pool: Tensor, seed: int) -> Plan:
     if effort.rivals:
         strongest, least = strengths[-1], strength_grid(thresholds, (FLIPPED,))[0]
         shifting = (Defense("ads-c", strongest, min_strength=least), Defense(input_step=_input_step(pool)))
+        shifting = shifting[:1] if effort.on_data_only else shifting
         defenses += [
             Defense(temperature=TEMPERATURE),
             Defense("ads-c", strongest, gate=GATE),
@@ -90,7 +93,8 @@ def plan(effort: Effort, thresholds: Tensor, pool: Tensor, seed: int) -> Plan:
             *USUAL,
         ]
     budget = None if effort.queries_per_row == 1 else effort.queries_per_row * len(pool)
-    grid = product(defenses, effort.attacks, range(seed, seed + effort.seeds))
+    attacks = [attack for attack in effort.attacks if not (effort.on_data_only and attack == "smoothing")]
+    grid = product(defenses, attacks, range(seed, seed + effort.seeds))
     return Plan(tuple(Trial(attack, defense, each, budget) for defense, attack, each in grid), shifting)
 
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from ray import cloudpickle
-from torch import nn
 
 from extractlab.data.dataset import Dataset
 from extractlab.data.loading import load_digits
@@ -16,9 +15,8 @@ from extractlab.workflows.audit_plan import Effort
 from extractlab.workflows.check import check_sources
 from extractlab.workflows.folder import content_hash
 from extractlab.workflows.opening import Sources
+from extractlab.workflows.reach import PICKY, is_picky, unmodelled
 
-# On larger pictures, a model whose layers cannot be seen is all but surely convolutional, and slow to ask.
-MOST_PIXELS_UNSEEN = 1024
 NOTABLE_REPEATS = 0.01  # of the evaluation rows
 
 
@@ -33,6 +31,7 @@ class Auditee:
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     untested: str | None = None  # why label-only extraction is not run, if it is not
+    picky: bool = False  # the victim fails on random inputs
 
 
 def prepare(sources: Sources, effort: Effort, seed: int, progress: Progress) -> Auditee:
@@ -46,6 +45,7 @@ def prepare(sources: Sources, effort: Effort, seed: int, progress: Progress) -> 
     victim, data, check = check_sources(sources)
     splits, (student, proxy) = split(data.rows, seed, data.test), effort.blueprints(data.rows.image)
     _check_portable(victim)
+    picky = is_picky(victim, splits.pool.x)
     warnings = (*check.warnings, *_leaks(splits))
     for line in (*check.lines(), *(f"Warning:  {warning}" for warning in warnings)):
         progress.step(line)
@@ -58,7 +58,8 @@ def prepare(sources: Sources, effort: Effort, seed: int, progress: Progress) -> 
         check.seconds_per_row,
         (f"Its outputs were read as {check.outputs}.", *check.notes),
         warnings,
-        _untested(victim, data.rows),
+        PICKY if picky else unmodelled(victim, data.rows.image),
+        picky,
     )
 
 
@@ -90,13 +91,3 @@ def _leaks(splits: Splits) -> list[str]:
             "others, so they may have trained the model."
         )
     return found
-
-
-def _untested(victim: Victim, rows: Dataset) -> str | None:
-    if victim.mlp is not None:
-        return None
-    if any(isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d) for layer in victim.network.modules()):
-        return "it has convolutions"
-    if rows.image is not None and rows.image.size > MOST_PIXELS_UNSEEN:
-        return "it reads large images, and is not known to be fully connected"
-    return None

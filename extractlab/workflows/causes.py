@@ -11,7 +11,6 @@ from torch import Tensor
 from extractlab.analysis.scoring import agreement, share
 from extractlab.analysis.wording import percent
 from extractlab.data.dataset import Dataset
-from extractlab.errors import InputError
 from extractlab.models.mlp import feature_scales
 from extractlab.models.options import ModelOptions
 from extractlab.models.victim import Victim
@@ -36,7 +35,7 @@ def likely_cause(sources: Sources, victim: Victim, data: Dataset, labels: Tensor
     rows = torch.randperm(len(data), generator=generator(0, "check"))[:count]
     sample, right = data.take(rows), labels[rows] == data.y[rows]
     advice, best = "", right
-    for text, found in _readings(sources, victim, sample, _relabelled(labels, data.y, rows, victim.classes)):
+    for text, found in _readings(sources, victim, sample, labels[rows]):
         if (found == sample.y).sum() > best.sum():
             advice, best = text, found == sample.y
         if share(~best) <= ENOUGH * share(~right):
@@ -52,17 +51,20 @@ def likely_cause(sources: Sources, victim: Victim, data: Dataset, labels: Tensor
 
 
 def _readings(
-    sources: Sources, victim: Victim, sample: Dataset, relabelled: Tensor | None
+    sources: Sources, victim: Victim, sample: Dataset, labels: Tensor
 ) -> Iterator[tuple[str, Tensor]]:
     """The model's labels for `sample` under each other reading that it can take."""
-    if relabelled is not None:
-        yield "its classes in another order than the data's labels", relabelled
+    if victim.classes <= MOST_MATCHED_CLASSES:
+        yield (
+            "its classes in another order than the data's labels",
+            _relabelled(labels, sample.y, victim.classes),
+        )
     for advice, options in _other_options(sources.options, sample):
-        with suppress(InputError):
+        with suppress(Exception):  # these are guesses, which the user's model may refuse in any way
             if (other := open_model(sources.model, options, sample)).fingerprint != victim.fingerprint:
                 yield advice, other.logits(sample.x).argmax(dim=1)
     for advice, x in _other_rows(sample):
-        with suppress(InputError, ValueError):  # a model may refuse values outside its range
+        with suppress(Exception):
             yield advice, victim.logits(x).argmax(dim=1)
 
 
@@ -99,11 +101,12 @@ def _other_rows(sample: Dataset) -> Iterator[tuple[str, Tensor]]:
         yield f"the images stored as N{other.layout}", other.flatten(image.unflatten(x))
 
 
-def _relabelled(labels: Tensor, y: Tensor, rows: Tensor, classes: int) -> Tensor | None:
-    """`labels[rows]`, with each of the model's classes renamed to the label that it matches best."""
-    if classes > MOST_MATCHED_CLASSES:
-        return None
-    # Half of the rows on which the order is judged stay out of choosing it.
-    chosen = torch.ones_like(labels, dtype=torch.bool).index_fill_(0, rows[: len(rows) // 2], False)
-    confusion = (labels * classes + y)[chosen].bincount(minlength=classes**2).view(classes, classes)
-    return torch.from_numpy(linear_sum_assignment(confusion.numpy(), maximize=True)[1])[labels[rows]]
+def _relabelled(labels: Tensor, y: Tensor, classes: int) -> Tensor:
+    """`labels`, with each class renamed to the true label that it matches best on the other half."""
+    renamed, even = labels.clone(), torch.arange(len(labels)) % 2 == 0
+    for half in (even, ~even):
+        confusion = (labels * classes + y)[~half].bincount(minlength=classes**2).view(classes, classes)
+        renamed[half] = torch.from_numpy(linear_sum_assignment(confusion.numpy(), maximize=True)[1])[
+            labels[half]
+        ]
+    return renamed

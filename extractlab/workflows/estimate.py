@@ -4,21 +4,27 @@ import math
 import os
 import time
 from dataclasses import replace
+from statistics import fmean
 
 import torch
 
 from extractlab.data.dataset import Dataset
 from extractlab.models.blueprint import Blueprint
 from extractlab.models.training import one_thread
+from extractlab.tune.grid import MIN_TRIALS_PER_WORKER
+from extractlab.workflows.audit_plan import Effort
+from extractlab.workflows.audit_subject import Auditee
 
 TIMED_BATCHES = 4
 START_SECONDS = 45  # Ray, its workers and the report
 TRIAL_SECONDS = 1.0  # queries, scoring and tracking
+PROXY_TRAININGS = 2  # its training, then its calibration and the penalty of every row
+DENOISER_TRAININGS = 4  # two shadow models, the restorer and the student
 ATTACK_SECONDS_PER_QUERY = 4e-5  # of the extraction's own work, for layers of a few dozen neurons
 
 
 @one_thread()
-def training_seconds(blueprint: Blueprint, rows: Dataset, classes: int) -> float:
+def _training_seconds(blueprint: Blueprint, rows: Dataset, classes: int) -> float:
     """For one network on one core, or on the GPU."""
     recipe, device = blueprint.recipe_for(len(rows)), "cuda" if torch.cuda.is_available() else "cpu"
     few = rows.take(torch.arange(min(len(rows), TIMED_BATCHES * recipe.batch_size)))
@@ -28,18 +34,26 @@ def training_seconds(blueprint: Blueprint, rows: Dataset, classes: int) -> float
     return min(ends[1] - ends[0], ends[2] - ends[1]) * recipe.epochs * len(rows) / len(few)
 
 
-def expectation(
-    students: int, training: float, answering: float, queries: int, seconds_per_row: float
-) -> str:
-    """`training` and `answering` are the seconds of one student, and of the victim on all rows."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    trials = math.ceil(students / cores) * (training + TRIAL_SECONDS)
-    text = (
-        f"Expect about {_duration(START_SECONDS + 2 * training + answering + trials)} for {students} students"
+def expectation(subject: Auditee, effort: Effort, max_queries: int) -> str:
+    splits, classes, per_row = subject.splits, subject.victim.classes, subject.seconds_per_row
+    student = _training_seconds(subject.student, splits.pool, classes)
+    proxy = (
+        student
+        if subject.proxy == subject.student
+        else _training_seconds(subject.proxy, splits.proxy, classes)
     )
-    text += f" on {cores} cores"
-    if queries:
-        most = queries * (seconds_per_row + ATTACK_SECONDS_PER_QUERY)
+    costs = {
+        "denoiser": DENOISER_TRAININGS * student,
+        "smoothing": student + (effort.queries_per_row - 1) * len(splits.pool) * per_row,
+    }
+    trial = TRIAL_SECONDS + fmean(costs.get(attack, student) for attack in effort.attacks)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = min(cores, math.ceil(effort.students / MIN_TRIALS_PER_WORKER))
+    setup = START_SECONDS + PROXY_TRAININGS * proxy + (len(splits.pool) + len(splits.evaluation)) * per_row
+    seconds = setup + math.ceil(effort.students / cores) * trial
+    text = f"Expect about {_duration(seconds)} for {effort.students} students, {cores} at a time"
+    if not subject.untested:
+        most = effort.extractions * max_queries * (per_row + ATTACK_SECONDS_PER_QUERY)
         text += f", and about {_duration(most)} more if label-only extraction uses its whole budget"
     return text
 

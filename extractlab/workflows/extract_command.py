@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from extractlab.data.splits import MAX_EVALUATION_ROWS, split_rows
+from extractlab.errors import InputError
 from extractlab.progress import Progress
 from extractlab.tracking.entries import copy_entry
 from extractlab.tracking.runs import Entry, tracked_run
@@ -17,6 +18,7 @@ from extractlab.workflows.copying import (
 )
 from extractlab.workflows.folder import Identity, content_hash, run_folder, victim_hash
 from extractlab.workflows.opening import Sources, open_sources
+from extractlab.workflows.reach import PICKY, is_picky, unmodelled
 
 
 def extract_sources(sources: Sources, out: Path | None, settings: CopySettings, progress: Progress) -> Copy:
@@ -29,6 +31,15 @@ def extract_sources(sources: Sources, out: Path | None, settings: CopySettings, 
         held_out = (data.test.x[:MAX_EVALUATION_ROWS] if data.test else data.rows.x[evaluation]).double()
         victim.check_inputs(held_out if len(held_out) else examples, data.rows.name)
         held_out = held_out if len(held_out) else None
+        if settings.bounds is None and is_picky(victim, examples):
+            raise InputError(
+                f"{victim.name} cannot be extracted: {PICKY}. Give --bounds, or audit it instead."
+            )
+    if settings.max_queries is None and (reason := unmodelled(victim, data.rows.image if data else None)):
+        raise InputError(
+            f"Extraction models only fully connected networks, and {victim.name} is none: {reason}. "
+            "Audit it instead, or give --max-queries to try all the same."
+        )
     identity: Identity = {
         "command": "extract",
         "model": victim_hash(victim),

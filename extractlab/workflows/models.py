@@ -4,7 +4,10 @@ import os
 from contextlib import nullcontext
 from pathlib import Path
 
-from extractlab.data.dataset import Dataset
+from torch import Tensor
+
+from extractlab.data.dataset import Data, Dataset
+from extractlab.data.matching import match_features
 from extractlab.errors import InputError
 from extractlab.models.core import Sample
 from extractlab.models.loading import load_victim, wrap_victim
@@ -19,7 +22,7 @@ def open_model(source: str | Path | object, options: ModelOptions, sample: Datas
 
     `sample` gives the shape of a row, and rows on which to tell what the outputs are.
     """
-    rows = None if sample is None else Sample(sample.x, sample.name, sample.image, sample.shape)
+    rows = None if sample is None else _sample(sample)
     if not isinstance(source, str | os.PathLike):
         return wrap_victim(source, options, rows)
     location = os.path.expanduser(os.fspath(source))  # noqa: PTH111 (a Path would fold a URI's slashes)
@@ -31,3 +34,10 @@ def open_model(source: str | Path | object, options: ModelOptions, sample: Datas
                 return load_victim(logged.file, options, rows, name=location)
         except InputError as error:  # a downloaded file's path would mean nothing to the user
             raise InputError(str(error).replace(str(logged.file), location)) from error
+
+
+def _sample(rows: Dataset) -> Sample:
+    def select(names: tuple[str, ...]) -> Tensor:
+        return match_features(Data(rows), names).rows.x
+
+    return Sample(rows.x, rows.name, rows.image, rows.shape, select if rows.feature_names else None)

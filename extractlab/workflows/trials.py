@@ -42,12 +42,19 @@ class Arena:
     evaluation: Dataset
     seed: int  # of the random inputs, which are the same for every copy
     student: Blueprint = field(default_factory=Blueprint)
+    picky: bool = False  # the victim fails on Gaussian inputs, so each feature is drawn from its own column
     random: Dataset = field(init=False)  # those inputs, with the victim's labels
 
     def __post_init__(self) -> None:
         dim = self.queries.shape[1]
         rows = min(RANDOM_ROWS, max(FEWEST_RANDOM_ROWS, RANDOM_VALUES // dim))
-        x = random_inputs(rows, dim, self.queries, generator(self.seed, "scoring"))
+        source = generator(self.seed, "scoring")
+        if self.picky:
+            x = self.queries.gather(
+                0, torch.randint(len(self.queries), (rows, dim), generator=source)
+            ).double()
+        else:
+            x = random_inputs(rows, dim, self.queries, source)
         object.__setattr__(self, "random", Dataset(x, predict(self.victim.logits, x), "random inputs"))
 
 

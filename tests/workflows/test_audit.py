@@ -139,8 +139,8 @@ def test_a_thorough_audit_ranks_every_defense_and_attacks_moved_boundaries(
     assert table.served_kl.between(0, 1e6).all()
     copies = table[table.attack == "cryptanalytic"]
     assert [variant.partition("=")[0] for variant in copies.variant] == ["", "min_strength", "input_step"]
-    # A line for each setting, one for labels only, and the heading.
-    assert len(audit.verdict.ranking) == len(table.groupby(["defense", "strength", "variant"])) + 2
+    # A line for each setting, and the heading. Top-1 stands as labels only.
+    assert len(audit.verdict.ranking) == len(table.groupby(["defense", "strength", "variant"])) + 1
     page = audit.report_path.read_text()
     assert page.count("moves the boundary") == 2
     assert "ModelGuard-W with ε = 1" in page

@@ -6,7 +6,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.compose import make_column_transformer
 from sklearn.datasets import load_wine
+from sklearn.naive_bayes import GaussianNB
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
 from torch import nn
 from typer.testing import CliRunner
 
@@ -16,6 +20,11 @@ from extractlab.data.dataset import Dataset
 from extractlab.data.splits import split
 from extractlab.models.mlp import mlp
 from extractlab.models.training import Recipe, train
+from extractlab.progress import Progress
+from extractlab.workflows.audit_plan import QUICK
+from extractlab.workflows.audit_subject import prepare
+from extractlab.workflows.opening import Sources
+from extractlab.workflows.trials import Arena
 
 SHARED = Path(__file__).parents[3] / "shared" / "data"
 
@@ -83,6 +92,30 @@ def test_a_function_around_a_model_in_training_mode_is_not_deterministic(wine, l
     assert not found.deterministic
     assert cause in found.warnings[-1]
     assert check(model, (x, y)).deterministic
+
+
+def test_an_order_of_many_classes_is_not_fitted_to_noise():
+    rng = np.random.default_rng(0)
+    network = mlp((100, 100), dtype=torch.float64)
+    (warning,) = check(network, (rng.normal(size=(300, 100)), np.arange(300) % 100)).warnings
+    assert "another order" not in warning
+
+
+def test_a_pipeline_with_categories_gets_its_own_columns_and_no_input_that_it_refuses():
+    x, y = load_wine(return_X_y=True, as_frame=True)
+    x = x.assign(cellar=np.arange(len(x)) % 3)
+    encode = make_column_transformer(
+        (OneHotEncoder(sparse_output=False), ["cellar"]), remainder="passthrough"
+    )
+    model = make_pipeline(encode, GaussianNB()).fit(x, y)
+    table = x[x.columns[::-1]].assign(price=1.5, kind=y)
+    assert check(model, table, target="kind").accuracy == model.score(x, y)
+    subject = prepare(Sources(model, table, "kind"), QUICK, 0, Progress())
+    assert "refuses inputs" in subject.untested
+    arena = Arena(
+        subject.victim, None, subject.splits.pool.x, subject.splits.evaluation, 0, picky=subject.picky
+    )
+    assert set(arena.random.x[:, -1].tolist()) == {0, 1, 2}
 
 
 def test_a_bad_model_and_bad_data_are_named_in_one_message(tmp_path):
