@@ -75,9 +75,9 @@ class _Draft:
     def level(self, found: Orientation, coverage: float) -> Level:
         rows, count = self.rows, len(self.chosen.members)
         kept = count + sum(len(members) > 2 for members in rows.members[count:])
-        memo = Memo(
-            rows.members[:kept], found.signs, found.complete and found.explained >= SETTLED, self.stable
-        )
+        # A span also explains a neuron that was merely missed, so the search for rows goes on beside one.
+        settled = found.complete and found.explained >= SETTLED and not len(found.span)
+        memo = Memo(rows.members[:kept], found.signs, settled, self.stable)
         return Level(found.applied(self.filled.layer), memo, rows, found.complete, coverage)
 
 
