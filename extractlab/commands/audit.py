@@ -1,0 +1,56 @@
+"""`extractlab audit`."""
+
+from typing import Annotated
+
+import typer
+
+from extractlab.commands import options as flags
+from extractlab.commands.printing import print_findings
+from extractlab.progress import Progress
+
+
+@flags.with_reading
+def audit(
+    model: Annotated[str | None, typer.Option(help=flags.MODEL_HELP, show_default="a demo network")] = None,
+    data: Annotated[str | None, typer.Option(help=flags.DATA_HELP, show_default="digits")] = None,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="One strength, two seeds, a smaller budget.")
+    ] = False,
+    thorough: Annotated[
+        bool, typer.Option("--thorough", help="Every defense against every attacker, ranked.")
+    ] = False,
+    seed: flags.Seed = 0,
+    max_queries: Annotated[
+        int | None, typer.Option(min=1, help="The extraction's budget.", show_default="10M; 3M with --quick")
+    ] = None,
+    student: Annotated[
+        str | None,
+        typer.Option(
+            help="The attackers' architecture, such as resnet20.", show_default="mlp; cnn for images"
+        ),
+    ] = None,
+    proxy: Annotated[
+        str | None, typer.Option(help="The architecture of ADS-C's proxy.", show_default="the student's")
+    ] = None,
+    workers: flags.Workers = 2,
+    out: flags.Out = None,
+    *,
+    reading: flags.Reading,
+) -> None:
+    """Attack a model with and without ADS-C, and write a report."""
+    with Progress() as progress:
+        progress.update("Loading PyTorch")
+        from extractlab.workflows.audit import audit_sources
+        from extractlab.workflows.audit_plan import choose_effort
+        from extractlab.workflows.copying import CopySettings
+
+        sources = reading.sources(model, data)
+        effort, settings = (
+            choose_effort(quick, thorough, student, proxy),
+            CopySettings(seed, max_queries, workers),
+        )
+        result = audit_sources(sources, out, effort, settings, progress)
+    verdict = result.verdict
+    print_findings(
+        verdict.headline, verdict.warnings, verdict.in_brief, result.report_path, result.results_path
+    )

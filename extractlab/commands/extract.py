@@ -1,0 +1,50 @@
+"""`extractlab extract`."""
+
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from extractlab.commands import options as flags
+from extractlab.progress import Progress
+
+
+@flags.with_reading
+def extract(
+    model: Annotated[str, typer.Option(help=flags.MODEL_HELP)],
+    data: Annotated[
+        str | None, typer.Option(help="Rows, which set the scale of the search and score the copy.")
+    ] = None,
+    seed: flags.Seed = 0,
+    max_queries: Annotated[
+        int | None, typer.Option(min=1, help="The query budget.", show_default="none")
+    ] = None,
+    bounds: Annotated[
+        tuple[float, float] | None,
+        typer.Option(
+            metavar="LO HI", help="Keep every feature of every query between these, and score there."
+        ),
+    ] = None,
+    no_cross_layer: Annotated[
+        bool, typer.Option("--no-cross-layer", help="Do not carry on past neurons that never switch.")
+    ] = False,
+    workers: flags.Workers = 0,
+    out: flags.Out = None,
+    *,
+    reading: flags.Reading,
+) -> None:
+    """Copy a model from its labels alone."""
+    with Progress() as progress:
+        progress.update("Loading PyTorch")
+        from extractlab.analysis.wording import describe_alignment, describe_copy, describe_origins
+        from extractlab.workflows.copying import CopySettings
+        from extractlab.workflows.extract_command import extract_sources
+
+        settings = CopySettings(seed, max_queries, workers, bounds, cross_layer=not no_cross_layer)
+        sources = reading.sources(model, data)
+        copy = extract_sources(sources, out, settings, progress)
+    Console().print(Text(f"\n{describe_copy(copy.record)}"))
+    for line in (*describe_origins(copy.record), *describe_alignment(copy.record)):
+        typer.echo(line)
+    typer.echo(f"\nCopy:   {copy.model_path}\nResult: {copy.record_path}")

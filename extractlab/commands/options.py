@@ -1,0 +1,89 @@
+"""The options that several commands share."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import wraps
+from inspect import Signature, signature
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from extractlab.errors import InputError
+
+if TYPE_CHECKING:
+    from extractlab.workflows.opening import Sources
+
+MODEL_HELP = "A state dict, an ONNX or torch.export file, or an MLflow model URI."
+DATA_HELP = "An .npz, CSV or Parquet file, a folder of images for each class, or a data set's name."
+
+
+def _reading(text: str, *names: str, default: str | bool = False) -> Any:
+    return typer.Option(*names, help=text, show_default=default, rich_help_panel="Reading the model and data")
+
+
+Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The same seed gives the same results.")]
+Workers = Annotated[
+    int, typer.Option(min=0, help="Ray actors for the extraction; 0 runs it in this process.")
+]
+Out = Annotated[
+    Path | None, typer.Option(help="The output folder. Give it again to resume.", show_default="under runs/")
+]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The options that say how --model and --data are read."""
+
+    target: Annotated[str | None, _reading("The column of a table that holds the labels.")] = None
+    arch: Annotated[str | None, _reading("A torchvision model, or package.module:factory.")] = None
+    activation: Annotated[
+        str | None, _reading("Of an MLP, such as tanh or leaky-relu:0.1.", default="relu")
+    ] = None
+    mean: Annotated[str | None, _reading("Subtracted from each channel or feature: .485,.456,.406")] = None
+    std: Annotated[str | None, _reading("Divides each after that: .229,.224,.225")] = None
+    scale: Annotated[
+        float | None, _reading("Divides raw values first.", default="255 for uint8 images, else 1")
+    ] = None
+    layout: Annotated[
+        str | None, _reading("What the model takes: NCHW, NHWC or flat.", default="detected")
+    ] = None
+    outputs: Annotated[
+        str | None, _reading("logits, log-probabilities or probabilities.", default="detected")
+    ] = None
+    trust_pickle: Annotated[
+        bool, _reading("Load a file that can run code. Only if you trust it.", "--trust-pickle")
+    ] = False
+
+    def sources(self, model: str | None, data: str | None) -> "Sources":
+        from extractlab.models.options import ModelOptions
+        from extractlab.workflows.opening import Sources
+
+        options = asdict(self) | {"mean": _numbers("--mean", self.mean), "std": _numbers("--std", self.std)}
+        return Sources(model, data, options.pop("target"), ModelOptions(**options))
+
+
+def with_reading(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer each field of `Reading` as an option, in place of the command's argument `reading`."""
+    own, shared = signature(command).parameters, signature(Reading).parameters
+
+    @wraps(command)
+    def run(**arguments: Any) -> None:
+        reading = Reading(**{name: arguments.pop(name) for name in shared})
+        command(**arguments, reading=reading)
+
+    parameters = [parameter for name, parameter in {**own, **shared}.items() if name != "reading"]
+    run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+def _numbers(flag: str, text: str | None) -> tuple[float, ...] | None:
+    if text is None:
+        return None
+    try:
+        return tuple(map(float, text.strip("[]() ").split(",")))
+    except ValueError as error:
+        raise InputError(
+            f"{flag} must be numbers with commas between, such as .5,.5,.5, not {text!r}."
+        ) from error
