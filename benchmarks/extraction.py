@@ -35,6 +35,7 @@ class Run:
     case: str
     seed: int
     max_queries: int | None
+    cross_layer: bool
     status: str
     reason: str
     queries: int
@@ -52,7 +53,9 @@ class Run:
         return sum(getattr(layer, field) for layer in self.alignment)
 
 
-def measure(name: str, seed: int, max_queries: int | None, fashion: Path, published: Path) -> Run:
+def measure(
+    name: str, seed: int, max_queries: int | None, cross_layer: bool, fashion: Path, published: Path
+) -> Run:
     torch.set_num_threads(1)
     case, subject = CASES[name], build(name, seed, fashion, published)
     victim, queries = subject.victim, 0
@@ -70,6 +73,7 @@ def measure(name: str, seed: int, max_queries: int | None, fashion: Path, publis
         max_queries=max_queries,
         bounds=case.bounds,
         inputs=subject.examples,
+        cross_layer=cross_layer,
     )
     seconds = time.perf_counter() - started
     if result.queries != queries:
@@ -86,6 +90,7 @@ def measure(name: str, seed: int, max_queries: int | None, fashion: Path, publis
         case=name,
         seed=seed,
         max_queries=max_queries,
+        cross_layer=cross_layer,
         status="wrongly called exact" if refuted else result.status,
         reason=result.reason,
         queries=queries,
@@ -159,6 +164,7 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=range(5))
     parser.add_argument("--jobs", type=int, default=1, help="processes, of one thread each")
     parser.add_argument("--max-queries", type=int)
+    parser.add_argument("--no-cross-layer", dest="cross_layer", action="store_false")
     parser.add_argument("--fashion-mnist", type=Path, default=FASHION_FOLDER, help="the folder of idx files")
     parser.add_argument("--published", type=Path, default=Path(), help="the folder of cifar-mlp-64x4.pth")
     parser.add_argument("--out", type=Path, default=Path("runs/extraction.jsonl"), help="runs are appended")
@@ -175,7 +181,10 @@ def main() -> None:
     pool = ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
     try:
         pending = {
-            pool.submit(measure, name, seed, arguments.max_queries, *folders): (name, seed)
+            pool.submit(measure, name, seed, arguments.max_queries, arguments.cross_layer, *folders): (
+                name,
+                seed,
+            )
             for name in names
             for seed in arguments.seeds
         }
