@@ -1,5 +1,6 @@
 """The command line."""
 
+import errno
 import os
 import signal
 import sys
@@ -9,9 +10,14 @@ import typer
 from extractlab.commands.audit import audit
 from extractlab.commands.check import check
 from extractlab.commands.extract import extract
+from extractlab.commands.serve import serve
 from extractlab.commands.sweep import sweep
 from extractlab.errors import InputError, RunError
 from extractlab.runtime.environment import exit_on_signal, signal_handler
+
+DISK_FULL = (
+    ". The disk is full. What was saved is intact: make room, and the same command goes on from there."
+)
 
 app = typer.Typer(
     help="Measure how cheaply a classifier can be copied through its API, and what a defense buys.",
@@ -19,7 +25,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (audit, check, extract, sweep):
+for command in (audit, check, extract, serve, sweep):
     app.command()(command)
 
 
@@ -31,5 +37,6 @@ def main() -> None:
         with signal_handler(signal.SIGTERM, exit_on_signal):
             app()
     except (InputError, RunError, OSError) as error:
-        typer.echo(f"Error: {error}", err=True)
+        full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+        typer.echo(f"Error: {error}{DISK_FULL if full else ''}", err=True)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,70 @@
+"""`extractlab serve`."""
+
+import sys
+import time
+from contextlib import ExitStack, redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from extractlab.progress import Progress
+
+
+def serve(
+    bundle: Annotated[str, typer.Argument(metavar="BUNDLE", help="A folder from defend, or an MLflow URI.")],
+    name: Annotated[
+        str | None, typer.Option(help="The model's name in URLs.", show_default="the bundle's name")
+    ] = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    host: Annotated[str, typer.Option(help="0.0.0.0 opens the endpoint to the network.")] = "127.0.0.1",
+    keys: Annotated[
+        Path | None, typer.Option(help="A file with a line 'KEY BUDGET' for each API key. Budgets are rows.")
+    ] = None,
+    ledger: Annotated[
+        Path | None, typer.Option(help="Where spent rows are counted.", show_default="KEYS.ledger")
+    ] = None,
+    replicas: Annotated[int, typer.Option(min=1, max=1000, help="Processes that answer.")] = 1,
+    gpus: Annotated[float, typer.Option(help="Each replica's share of a GPU, such as 0.25.")] = 0,
+    labels_only: Annotated[bool, typer.Option("--labels-only", help="Serve no probabilities.")] = False,
+    bounds: Annotated[
+        tuple[float, float] | None,
+        typer.Option(metavar="LO HI", help="Clip inputs to this range.", show_default="the bundle's"),
+    ] = None,
+    input_step: Annotated[
+        float | None, typer.Option(help="Round inputs to multiples of this.", show_default="the bundle's")
+    ] = None,
+    max_body_mib: Annotated[float, typer.Option(help="A larger request gets 413.")] = 32,
+    max_pending: Annotated[int, typer.Option(help="Requests that a replica queues. More get 503.")] = 32,
+    route_prefix: Annotated[str, typer.Option(help="A path before every route, on a shared Ray.")] = "/",
+) -> None:
+    """Host a bundle on Ray Serve, with the Open Inference Protocol, until Ctrl-C."""
+    with ExitStack() as stack:
+        with Progress() as progress, redirect_stdout(sys.stderr):  # a user's model may print
+            progress.update("Loading PyTorch and Ray")
+            from extractlab.serve.hosting import Address
+            from extractlab.workflows.serve import default_name, serving, settings_from_flags
+
+            name = default_name(bundle) if name is None else name
+            model = {"bundle": bundle, "labels_only": labels_only, "bounds": bounds, "input_step": input_step}
+            settings = settings_from_flags(
+                name, model, keys=keys, ledger=ledger, max_body_mib=max_body_mib, max_pending=max_pending
+            )
+            address = Address(host, port, route_prefix)
+            url = stack.enter_context(serving(settings, address, replicas, gpus, progress))
+        access = (
+            f"needed; spent rows are in {settings.ledger_path}"
+            if keys
+            else "none, so queries are not limited"
+        )
+        typer.echo(
+            f"Serving {name} at {url}\n"
+            f"  Inference  {url}/v2/models/{name}/infer\n"
+            f"  For curl   {url}/predict\n"
+            f"  Docs       {url}/docs\n"
+            f"  Limit      {max_body_mib:g} MiB a request\n"
+            f"  Keys       {access}\n"
+            "Ctrl-C stops it."
+        )
+        while True:
+            time.sleep(3600)

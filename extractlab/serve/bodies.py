@@ -1,0 +1,56 @@
+"""Reads a request's body without ever holding much more than the limit."""
+
+import asyncio
+import zlib
+
+from starlette.requests import ClientDisconnect, Request
+
+from extractlab.errors import InputError
+from extractlab.serve.refusal import Refusal
+from extractlab.serve.tensors import whole_number
+
+# An upload that stalls would otherwise keep one of the replica's places for ever.
+STALL_SECONDS = 30
+_WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
+
+
+async def read_body(request: Request, limit: int) -> bytes:
+    """As it was sent. A stated length is refused at once, and a chunked body when it passes the limit."""
+    if (whole_number(request.headers.get("content-length", "")) or 0) > limit:
+        raise _too_large(limit)
+    chunks, size = [], 0
+    try:
+        async with asyncio.timeout(STALL_SECONDS) as deadline:
+            async for chunk in request.stream():
+                if (size := size + len(chunk)) > limit:
+                    raise _too_large(limit)
+                chunks.append(chunk)
+                deadline.reschedule(asyncio.get_running_loop().time() + STALL_SECONDS)
+    except TimeoutError:
+        raise Refusal(408, f"No more of the body came for {STALL_SECONDS} seconds.") from None
+    except ClientDisconnect:
+        raise InputError("The connection closed before the body was whole.") from None
+    return b"".join(chunks)
+
+
+def expand(body: bytes, content_encoding: str | None, limit: int) -> bytes:
+    """Undo gzip or deflate. The limit holds for the result too."""
+    encoding = (content_encoding or "identity").lower()
+    if encoding == "identity":
+        return body
+    if encoding not in _WINDOW_BITS:
+        raise Refusal(415, "Content-Encoding must be gzip or deflate, or absent.")
+    stream = zlib.decompressobj(_WINDOW_BITS[encoding])
+    try:
+        expanded = stream.decompress(body, limit + 1)
+    except zlib.error:
+        raise InputError(f"The body is not valid {encoding} data.") from None
+    if len(expanded) > limit:
+        raise _too_large(limit)
+    if not stream.eof or stream.unused_data:
+        raise InputError(f"The body is not one whole {encoding} stream.")
+    return expanded
+
+
+def _too_large(limit: int) -> Refusal:
+    return Refusal(413, f"The body is over the limit of {limit} bytes. Send fewer rows at a time.")

@@ -1,0 +1,85 @@
+"""Runs an application on the connected Ray for the length of a block, and leaves others' as they are."""
+
+import logging
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from ray import serve
+from ray.serve.context import _get_global_client
+from ray.serve.exceptions import RayServeException
+
+from extractlab.errors import InputError, RunError
+from extractlab.runtime.environment import signal_handler
+
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str = LOOPBACK
+    port: int = 0  # 0: a free one, or the one that Serve already has
+    prefix: str = "/"
+
+    @property
+    def url(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"http://{host}:{self.port}{self.prefix.rstrip('/')}"
+
+
+@contextmanager
+def hosted(application: serve.Application, address: Address = Address()) -> Iterator[str]:  # noqa: B008 (frozen)
+    """Yields the base URL, once the application answers there."""
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    name = "extractlab" + address.prefix.rstrip("/").replace("/", "-")
+    running = _get_global_client(raise_if_no_controller_running=False)
+    if running is None:
+        port = free_port(address)
+    else:
+        port = running.http_config.port
+        _check_shared(address, name, Address(running.http_config.host, port))
+    try:
+        try:
+            if running is None:
+                options = {"host": address.host, "port": port}
+                serve.start("HeadOnly", options, logging_config={"enable_access_log": False})
+            serve.run(application, name=name, route_prefix=address.prefix)
+        except (RuntimeError, TimeoutError, RayServeException) as error:
+            cause = str(error).strip().rpartition("\n")[2]
+            raise RunError(f"Ray Serve could not start the endpoint: {cause}") from error
+        yield Address(address.host, port, address.prefix).url
+    finally:
+        with signal_handler(signal.SIGINT, signal.SIG_IGN), signal_handler(signal.SIGTERM, signal.SIG_IGN):
+            if name in serve.status().applications:
+                serve.delete(name)  # answers in flight are finished first
+            if running is None and not serve.status().applications:
+                serve.shutdown()
+
+
+def free_port(address: Address) -> int:
+    """Serve binds with SO_REUSEPORT, so it would silently share a port, and its requests, with another Serve."""
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    try:
+        with socket.create_server((address.host, address.port), family=family) as probe:
+            return probe.getsockname()[1]
+    except OSError as error:
+        cause = (error.strerror or str(error)).partition(" (")[0]
+        raise InputError(
+            f"Cannot listen on port {address.port} of {address.host}: {cause}. Give another --port or --host."
+        ) from None
+
+
+def _check_shared(wanted: Address, name: str, actual: Address) -> None:
+    """A Ray has one Serve, whose address is fixed when it starts."""
+    if wanted.host != actual.host or wanted.port not in (0, actual.port):
+        raise InputError(
+            f"Serve already runs on this Ray, at {actual.url}. Give --host {actual.host} --port {actual.port} "
+            "to join it, or unset RAY_ADDRESS for a private Ray."
+        )
+    for other, details in _get_global_client().get_serve_details()["applications"].items():  # type: ignore[union-attr]
+        if other == name or details["route_prefix"] == wanted.prefix:
+            raise InputError(
+                f"The application '{other}' already has {wanted.prefix} on this Ray. Give another --route-prefix."
+            )

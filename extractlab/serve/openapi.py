@@ -1,0 +1,56 @@
+"""Adds to the OpenAPI document what FastAPI cannot see, as the routes read their requests themselves."""
+
+import math
+import re
+from typing import Any
+
+from pydantic.json_schema import models_json_schema
+
+from extractlab.serve.model import INPUT, VERSION
+from extractlab.serve.predict import PredictRequest
+from extractlab.serve.protocol import InferenceRequest
+from extractlab.serve.service import Service
+
+_SCHEMAS = "#/components/schemas/"
+_ERROR = {"type": "object", "properties": {"error": {"type": "string"}}, "required": ["error"]}
+_REFUSALS = {
+    "400": "The request is malformed. The message names the cause.",
+    "404": "No such model or version.",
+    "413": "Too many bytes or rows. The model's metadata has the limits.",
+    "503": "Overloaded. Retry after the seconds in Retry-After.",
+}
+_KEY_REFUSALS = {"401": "The key is missing or unknown.", "429": "The key's budget cannot cover the rows."}
+_LONGEST_EXAMPLE = 4096  # values: a browser stalls on a row of a large image
+
+
+def complete(document: dict[str, Any], service: Service) -> None:
+    """In place. The examples can be sent as they are."""
+    model = next(iter(service.models.values()))
+    row = [0] * min(math.prod(model.row_shape), _LONGEST_EXAMPLE)
+    tensor = {"name": INPUT, "shape": [1, len(row)], "datatype": "FP64", "data": row}
+    bodies = {"infer": (InferenceRequest, {"inputs": [tensor]}), "predict": (PredictRequest, {INPUT: [row]})}
+    _, schemas = models_json_schema(
+        [(InferenceRequest, "validation"), (PredictRequest, "validation")], ref_template=_SCHEMAS + "{model}"
+    )
+    document["components"] = {"schemas": schemas["$defs"] | {"Error": _ERROR}}
+    keyed = service.budgets is not None
+    if keyed:
+        document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        document["security"] = [{"key": []}]
+    choices = {"name": list(service.models), "version": [VERSION]}
+    for path, operations in document["paths"].items():
+        for method, operation in operations.items():
+            operation["responses"].pop("422", None)  # FastAPI's own, which no route gives
+            for name in re.findall(r"{(\w+)}", path):
+                schema = {"type": "string", "enum": choices[name]}
+                parameter = {"name": name, "in": "path", "required": True, "schema": schema}
+                operation.setdefault("parameters", []).append(parameter)
+            if method == "post":
+                kind, example = bodies[path.rpartition("/")[2]]
+                operation["requestBody"] = {"required": True, **_json(kind.__name__, example=example)}
+                for status, text in (_REFUSALS | (_KEY_REFUSALS if keyed else {})).items():
+                    operation["responses"][status] = {"description": text, **_json("Error")}
+
+
+def _json(schema: str, **more: Any) -> dict[str, Any]:
+    return {"content": {"application/json": {"schema": {"$ref": _SCHEMAS + schema}, **more}}}

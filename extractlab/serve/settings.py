@@ -1,0 +1,60 @@
+"""What an owner chooses for an endpoint: the `args` of a Serve file, and the flags of `extractlab serve`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+# A name goes into URLs and metric labels as it is.
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$"
+
+
+class _Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True)
+
+
+class ModelSettings(_Settings):
+    """A bundle, and settings that replace its own."""
+
+    bundle: str
+    labels_only: bool = False
+    bounds: tuple[float, float] | None = None
+    input_step: float | None = Field(None, gt=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_source(cls, value: Any) -> Any:
+        return {"bundle": str(value)} if isinstance(value, str | Path) else value
+
+    @model_validator(mode="after")
+    def _ordered(self) -> "ModelSettings":
+        if self.bounds and not self.bounds[0] < self.bounds[1]:
+            raise ValueError("The low bound must be below the high one. Give the bounds as LO HI.")
+        return self
+
+
+class Limits(_Settings):
+    max_body_mib: float = Field(32, gt=0, le=1024)
+    max_pending: int = Field(32, ge=1)  # requests at one replica's model: one running, the others waiting
+
+    @property
+    def max_body_bytes(self) -> int:
+        return round(self.max_body_mib * 2**20)
+
+
+class EndpointSettings(Limits):
+    models: dict[Annotated[str, Field(pattern=NAME_PATTERN)], ModelSettings] = Field(min_length=1)
+    keys: Path | None = None
+    ledger: Path | None = None
+
+    @model_validator(mode="after")
+    def _ledger_has_keys(self) -> "EndpointSettings":
+        if self.ledger and not self.keys:
+            raise ValueError("A ledger counts what keys spend. Give a keys file too.")
+        return self
+
+    @property
+    def ledger_path(self) -> Path | None:
+        if self.keys is None:
+            return None
+        return (self.ledger or Path(f"{self.keys}.ledger")).expanduser().absolute()

@@ -1,0 +1,116 @@
+"""Tensors in the Open Inference Protocol's two encodings: JSON, and the binary tensor extension.
+
+Errors describe what was sent without quoting it, since it may be huge.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic_core import from_json, to_json
+
+from extractlab.errors import InputError
+
+LENGTH_HEADER = "Inference-Header-Content-Length"
+DATATYPES: dict[str, np.dtype[Any]] = {
+    **{f"FP{bits}": np.dtype(f"<f{bits // 8}") for bits in (64, 32, 16)},
+    **{f"INT{bits}": np.dtype(f"<i{bits // 8}") for bits in (64, 32, 16, 8)},
+    **{f"UINT{bits}": np.dtype(f"<u{bits // 8}") for bits in (64, 32, 16, 8)},
+}
+_NAMES = {dtype: name for name, dtype in DATATYPES.items()}
+_JSON_KINDS = {bool: "a boolean", str: "a string", type(None): "null", dict: "an object", list: "a list"}
+_MOST_AXES = 16
+
+
+def parse_json(text: bytes) -> Any:
+    """NaN and Infinity are read, so that the check for them can name them."""
+    try:
+        return from_json(text.removeprefix(b"\xef\xbb\xbf"), cache_strings=False)
+    except ValueError as error:
+        if "recursion" in str(error):
+            raise InputError("The JSON is nested too deeply.") from None
+        raise InputError(f"The body is not valid JSON: {error}.") from None
+
+
+def split_body(body: bytes, json_length: str | None) -> tuple[Any, memoryview]:
+    """The JSON and the binary data after it. `json_length` is the value of `LENGTH_HEADER`."""
+    length = len(body) if json_length is None else whole_number(json_length)
+    if length is None or not 0 < length <= len(body):
+        raise InputError(f"{LENGTH_HEADER} must be the length of the body's JSON, from 1 to {len(body)}.")
+    return parse_json(body[:length]), memoryview(body)[length:]
+
+
+def whole_number(text: str) -> int | None:
+    """Of a header's value, or None if it is not one."""
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 30 else None
+
+
+def decode(datatype: str, shape: Sequence[int], data: list[Any] | memoryview) -> NDArray[Any]:
+    """A tensor from its JSON `data`, flat or nested, or from its bytes, which the result then shares."""
+    if datatype not in DATATYPES:
+        raise InputError(f"The datatype must be one of {', '.join(DATATYPES)}.")
+    dtype, size = DATATYPES[datatype], math.prod(shape)
+    if isinstance(data, memoryview):
+        if len(data) != size * dtype.itemsize:
+            raise InputError(
+                f"The shape {list(shape)} of {datatype} takes {size * dtype.itemsize} bytes, "
+                f"but the binary data has {len(data)}."
+            )
+        return np.frombuffer(data, dtype).reshape(shape)
+    array = from_lists(data, datatype)
+    if array.shape not in ((size,), tuple(shape)):
+        raise InputError(
+            f"The shape is given as {list(shape)}, but the data has the shape {list(array.shape)}. "
+            "Send it flat, or nested in that shape."
+        )
+    return array.reshape(shape)
+
+
+def from_lists(data: list[Any], datatype: str) -> NDArray[Any]:
+    """Nested lists of JSON numbers. NumPy alone would also take booleans, null and digits in strings."""
+    shape = [len(data)]
+    while (kinds := set(map(type, data))) == {list}:
+        if len(lengths := set(map(len, data))) > 1:
+            raise InputError("The data is ragged: its rows must all have the same shape.")
+        if len(shape) == _MOST_AXES:
+            raise InputError("The data is nested too deeply.")
+        shape.append(lengths.pop())
+        data = list(chain.from_iterable(data))
+    if wrong := [name for kind, name in _JSON_KINDS.items() if kind in kinds]:
+        raise InputError(f"The data has the wrong type: it holds {wrong[0]} where a number belongs.")
+    dtype = DATATYPES[datatype]
+    if dtype.kind != "f" and float in kinds:
+        raise InputError(f"The datatype is {datatype}, but the data holds numbers that are not integers.")
+    out_of_range = InputError(f"The data holds a number outside the range of {datatype}.")
+    if (
+        dtype.kind != "f"
+        and data
+        and not np.iinfo(dtype).min <= min(data) <= max(data) <= np.iinfo(dtype).max
+    ):
+        raise out_of_range
+    try:
+        with np.errstate(over="raise"):
+            return np.array(data, dtype).reshape(shape)
+    except (OverflowError, FloatingPointError):
+        raise out_of_range from None
+
+
+def encode(name: str, array: NDArray[Any], binary: bool) -> tuple[dict[str, Any], bytes]:
+    """The tensor's JSON object, and the bytes that go after the message's JSON."""
+    array = array.astype(array.dtype.newbyteorder("<"), copy=False)
+    tensor = {"name": name, "datatype": _NAMES[array.dtype], "shape": list(array.shape)}
+    if binary:
+        return tensor | {"parameters": {"binary_data_size": array.nbytes}}, array.tobytes()
+    return tensor | {"data": array.ravel().tolist()}, b""
+
+
+def join_body(message: Mapping[str, Any], binary: Sequence[bytes]) -> tuple[bytes, dict[str, str]]:
+    """A body and its headers, from a message and the bytes of those of its tensors that are binary."""
+    text = to_json(message)
+    if not binary:
+        return text, {"Content-Type": "application/json"}
+    headers = {"Content-Type": "application/octet-stream", LENGTH_HEADER: str(len(text))}
+    return b"".join([text, *binary]), headers

@@ -1,0 +1,65 @@
+"""`extractlab serve`: from a bundle to an endpoint that lasts as long as a block."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import ray
+from pydantic import ValidationError
+
+from extractlab.errors import InputError
+from extractlab.progress import Progress
+from extractlab.runtime import ray_session
+from extractlab.serve.deployment import bind
+from extractlab.serve.hosting import Address, free_port, hosted
+from extractlab.serve.ledger import Ledger
+from extractlab.serve.plan import plan
+from extractlab.serve.settings import NAME_PATTERN, EndpointSettings
+
+
+def default_name(source: str) -> str:
+    """The registered model's name or the folder's, in the characters that a URL takes as they are."""
+    registered = re.match(r"models:/([^/@]+)", source)
+    name = registered[1] if registered else Path(source).expanduser().resolve().name
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip("_.-")[:100] or "model"
+
+
+def settings_from_flags(name: str, model: Mapping[str, Any], **endpoint: Any) -> EndpointSettings:
+    if not re.fullmatch(NAME_PATTERN, name):
+        raise InputError("--name must start with a letter or digit, and hold up to 100 of those and _ . -")
+    try:
+        return EndpointSettings.model_validate({"models": {name: model}, **endpoint})
+    except ValidationError as error:
+        first = error.errors()[0]
+        if first["type"] == "value_error":
+            raise InputError(first["ctx"]["error"]) from None
+        field = [part for part in first["loc"] if isinstance(part, str)][-1]
+        raise InputError(f"--{field.replace('_', '-')} is wrong. {first['msg']}.") from None
+
+
+@contextmanager
+def serving(
+    settings: EndpointSettings, address: Address, replicas: int, gpus: float, progress: Progress
+) -> Iterator[str]:
+    """Yields the base URL. What can be checked is checked before Ray starts."""
+    if not re.fullmatch(r"/|(/[A-Za-z0-9][A-Za-z0-9_.-]*)+", address.prefix):
+        raise InputError("--route-prefix must be / or a path such as /team/digits, with no / at its end.")
+    if not (0 <= gpus <= 1):
+        raise InputError("--gpus is each replica's share of one GPU, from 0 to 1.")
+    progress.update("Checking the bundle")
+    planned = plan(settings)
+    if (os.environ.get("RAY_ADDRESS") or "local") == "local" and not ray.is_initialized():
+        free_port(address)
+        if planned.ledger:
+            Ledger(planned.ledger).close()
+    progress.step("Starting Ray Serve")
+    with ray_session():
+        if replicas * gpus > (found := ray.cluster_resources().get("GPU", 0)):
+            raise InputError(
+                f"The replicas need {replicas * gpus:g} GPUs, and Ray has {found:g}. Lower --gpus or --replicas."
+            )
+        with hosted(bind(planned, replicas, gpus), address) as url:
+            yield url
