@@ -9,6 +9,7 @@ import typer
 
 from extractlab.commands.audit import audit
 from extractlab.commands.check import check
+from extractlab.commands.defend import defend
 from extractlab.commands.extract import extract
 from extractlab.commands.serve import serve
 from extractlab.commands.sweep import sweep
@@ -25,7 +26,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (audit, check, extract, serve, sweep):
+for command in (audit, check, defend, extract, serve, sweep):
     app.command()(command)
 
 

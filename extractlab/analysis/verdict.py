@@ -33,12 +33,13 @@ class Verdict:
     next_steps: tuple[str, ...]
     ranking: tuple[str, ...] = ()  # of a thorough audit: a line for each way to serve the model
     shifts: tuple[str, ...] = ()  # ... and a paragraph for each that extraction was also run against
+    bundle: str = ""  # where the bundle that it recommends is, or why there is none
 
     @property
     def in_brief(self) -> tuple[str, ...]:
         """For a terminal. The drop of the soft student never appears without the attacker's best response."""
         effect, ranking = f"{self.stops[0]} {self.does_not_stop[0]}", "\n".join(self.ranking)
-        parts = (self.obtains[0], effect, ranking, *self.shifts, " ".join(self.next_steps))
+        parts = (self.obtains[0], effect, ranking, *self.shifts, " ".join(self.next_steps), self.bundle)
         return tuple(filter(None, parts))
 
     @property
@@ -47,7 +48,7 @@ class Verdict:
             "What an attacker obtains": self.obtains,
             "What the defense stops": self.stops,
             "What it does not stop": self.does_not_stop,
-            "What to do next": self.next_steps,
+            "What to do next": tuple(filter(None, (*self.next_steps, self.bundle))),
         }
 
 

@@ -27,7 +27,7 @@ class Adapter(nn.Module):
         weight = next(core.module.parameters(), None)
         double = (core.dtype if weight is None else weight.dtype) == torch.float64
         self.precision = torch.float64 if double else torch.float32
-        self.identity = core.identity
+        self.identity, self.arch = core.identity, core.arch
         self.swaps = False  # its two columns
 
     def extra_repr(self) -> str:

@@ -33,6 +33,7 @@ def checkpoint_core(checkpoint: Checkpoint, options: ModelOptions, path: Path) -
     else:
         if arch and ":" in arch:
             core = module_core(_filled(_from_factory(arch, tensors), tensors, arch, path), arch)
+            core = replace(core, arch=arch)
         else:
             core = _convolutional_core(tensors, arch, path)
         if options.activation and not isinstance(activation_named(options.activation), nn.ReLU):
@@ -93,6 +94,7 @@ def _convolutional_core(tensors: Mapping[str, Tensor], arch: str | None, path: P
         takes=(3, None, None),
         usual=(3, 224, 224),
         outputs="logits",
+        arch=arch,
     )
 
 

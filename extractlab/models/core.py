@@ -27,6 +27,7 @@ class Core:
     identity: str | None = ""  # a hash of what its state dict leaves out. None: only its answers show that.
     predict: Callable[[Tensor], object] | None = None  # the classes that it names itself, beside its scores
     may_differ: bool = False  # by its design, those need not be the classes that it scores highest
+    arch: str | None = None  # the torchvision model or the factory that built it from a state dict
     notes: tuple[str, ...] = ()
     class_names: tuple[str, ...] | None = None
     feature_names: tuple[str, ...] | None = None

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from extractlab.errors import InputError
 from extractlab.models.core import Core
 from extractlab.models.fingerprint import fingerprint
-from extractlab.models.layers import as_chain
+from extractlab.models.layers import activation_named, as_chain
 from extractlab.models.linear import Layer
 from extractlab.models.portable import UserCode
 
@@ -74,7 +74,7 @@ def estimator_core(estimator: Any) -> Core:
     )
     if method == "decision_function":
         return replace(core, notes=("It has no predict_proba, so its decision_function is read as logits.",))
-    if (chain := _chain(estimator)) is None:
+    if getattr(last, "activation", None) != "relu" or (chain := _chain(estimator)) is None:
         return core
     # Its own probabilities are the softmax of these logits, less what rounds to 0 or 1.
     return replace(core, module=chain, chain=chain, outputs="logits", identity="", predict=None)
@@ -90,12 +90,17 @@ def _steps(estimator: Any) -> list[Any]:
     return [estimator]
 
 
+def scorer_chain(scorer: object) -> nn.Sequential | None:
+    """The logits behind a core's probabilities, if those come from an MLPClassifier of any activation."""
+    return _chain(scorer.estimator) if isinstance(scorer, _Scorer) else None
+
+
 def _chain(estimator: Any) -> nn.Sequential | None:
-    """An MLPClassifier with ReLU, and the scalers before it, in float64."""
+    """An MLPClassifier, and the scalers before it, in float64."""
     from sklearn.neural_network import MLPClassifier
 
     *scalers, last = _steps(estimator)
-    if type(last) is not MLPClassifier or last.activation != "relu":
+    if type(last) is not MLPClassifier:
         return None
     if last.out_activation_ == "logistic" and last.n_outputs_ > 1:
         raise InputError("The MLPClassifier predicts several labels for a row. Give one that predicts one.")
@@ -106,7 +111,8 @@ def _chain(estimator: Any) -> nn.Sequential | None:
         factor, shift = (np.broadcast_to(part, weights[0].shape[1]) for part in affine)
         weights[0], biases[0] = weights[0] * factor, biases[0] + weights[0] @ shift
     layers = [Layer("", torch.tensor(w), torch.tensor(b)) for w, b in zip(weights, biases, strict=True)]
-    return as_chain(layers, nn.ReLU(), torch.float64)
+    activation = activation_named(last.activation.replace("logistic", "sigmoid"))
+    return as_chain(layers, activation, torch.float64)
 
 
 def _affine(scaler: Any) -> tuple[Any, Any] | None:

@@ -20,8 +20,7 @@ MAX_ONNX_BYTES = 2**31 - 1  # of a protocol buffer, in which the model travels t
 
 
 def onnx_core(path: Path) -> Core:
-    if not (find_spec("onnx") and find_spec("onnxruntime")):
-        raise InputError(f"{path} needs ONNX Runtime. Install it with: pip install 'extractlab[onnx]'")
+    _require_runtime(path)
     import onnx
 
     model = onnx.load(path, format="protobuf", load_external_data=False)
@@ -60,6 +59,37 @@ def onnx_core(path: Path) -> Core:
         class_names=class_names,
         feature_names=columns,
     )
+
+
+def onnx_bytes(module: object) -> bytes | None:
+    """The graph that a core's module runs, with all its weights inside. None if it runs no ONNX model."""
+    return module.stored if isinstance(module, Reopened) and module.opener is _session else None
+
+
+def reopen_onnx(stored: bytes) -> Reopened:
+    """The module that `onnx_bytes` was given."""
+    _require_runtime("The bundle's victim")
+    import onnx
+
+    if _refers_outside(onnx.load_from_string(stored)):
+        raise ValueError("its ONNX model refers to other files")
+    module = Reopened(stored, _session)
+    module.open()
+    return module
+
+
+def _refers_outside(message: Any) -> bool:
+    """Whether a tensor at any depth of this part of a model keeps its values in a file."""
+    if message.DESCRIPTOR.name == "TensorProto":
+        return bool(message.data_location or message.external_data)
+    fields = [value for field, value in message.ListFields() if field.message_type]
+    parts = (part for value in fields for part in ([value] if hasattr(value, "ListFields") else value))
+    return any(map(_refers_outside, parts))
+
+
+def _require_runtime(model: object) -> None:
+    if not (find_spec("onnx") and find_spec("onnxruntime")):
+        raise InputError(f"{model} needs ONNX Runtime. Install it with: pip install 'extractlab[onnx]'")
 
 
 def _dtype(code: int) -> np.dtype[Any]:

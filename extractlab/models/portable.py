@@ -40,7 +40,7 @@ class UserCode(nn.Module):
 
     def __reduce__(self) -> tuple[Any, ...]:
         registered = cloudpickle.list_registry_pickle_by_value()
-        modules = [module for module in _own_modules() if module.__name__ not in registered]
+        modules = [module for module in own_modules() if module.__name__ not in registered]
         for module in modules:
             cloudpickle.register_pickle_by_value(module)
         try:
@@ -63,7 +63,7 @@ def _restored(pickled: bytes) -> UserCode:
     return UserCode(cloudpickle.loads(pickled))  # written above, by the process that sent it
 
 
-def _own_modules() -> Iterator[ModuleType]:
+def own_modules() -> Iterator[ModuleType]:
     installed = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]) + "/")
     for name, module in list(sys.modules.items()):
         file = vars(module).get("__file__") if type(module) is ModuleType else None

@@ -1,0 +1,81 @@
+"""`extractlab defend`."""
+
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from extractlab.commands import options as flags
+from extractlab.progress import Progress
+
+_DEFENSES = "ads-c, ads, rounding, top-k, noise, reverse-sigmoid, mad, modelguard-w or none."
+
+
+def _setting(text: str, default: str = "off") -> Any:
+    return typer.Option(help=text, show_default=default, rich_help_panel="The defense's settings")
+
+
+@flags.with_reading
+def defend(
+    model: Annotated[str | None, typer.Option(help=flags.MODEL_HELP, show_default="a demo network")] = None,
+    data: Annotated[str | None, typer.Option(help=flags.DATA_HELP, show_default="digits")] = None,
+    defense: Annotated[str | None, typer.Option(help=_DEFENSES, show_default="ads-c")] = None,
+    strength: Annotated[
+        float | None, typer.Option(help="The defense's main setting.", show_default="for ads-c, saturating")
+    ] = None,
+    labels_only: Annotated[bool, typer.Option("--labels-only", help="Serve no probabilities.")] = False,
+    bounds: Annotated[
+        tuple[float, float] | None,
+        typer.Option(metavar="LO HI", help="Clip every input value to this range."),
+    ] = None,
+    input_step: Annotated[
+        float | None, typer.Option(help="Then round it to a multiple of this.", show_default="off")
+    ] = None,
+    floor: Annotated[float | None, _setting("The margin that ads-c keeps, in log-units.", "0.05")] = None,
+    temperature: Annotated[float | None, _setting("Divides the logits first.", "1")] = None,
+    gate: Annotated[float | None, _setting("The highest confidence before the penalty, from 0.5.")] = None,
+    enforcement: Annotated[
+        float | None, _setting("The share of inputs whose label ads-c keeps.", "1")
+    ] = None,
+    min_strength: Annotated[float | None, _setting("No input gets less, even if its label changes.")] = None,
+    sacrifice: Annotated[
+        float | None, _setting("Inputs with a smaller margin get the full strength.")
+    ] = None,
+    gamma: Annotated[float | None, _setting("Of reverse-sigmoid.", "0.2")] = None,
+    proxy: Annotated[
+        str | None, typer.Option(help="The proxy's architecture.", show_default="mlp; cnn for images")
+    ] = None,
+    seed: flags.Seed = 0,
+    register: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Register it in MLflow, as NAME or NAME@ALIAS.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The bundle's folder: new or empty.", show_default="under runs/")
+    ] = None,
+    *,
+    reading: flags.Reading,
+) -> None:
+    """Put a model behind a defense, in a bundle for `serve`, and show what that will cost its clients."""
+    settings = {
+        "input_step": input_step,
+        "floor": floor,
+        "temperature": temperature,
+        "gate": gate,
+        "enforcement": enforcement,
+        "min_strength": min_strength,
+        "sacrifice": sacrifice,
+        "gamma": gamma,
+    }
+    given = {name: value for name, value in settings.items() if value is not None}
+    with Progress() as progress, redirect_stdout(sys.stderr):  # a user's model may print
+        progress.update("Loading PyTorch")
+        from extractlab.workflows.defend import choose_protection, defend_sources
+
+        protection = choose_protection(defense, strength, given, labels_only, bounds)
+        sources = reading.sources(model, data)
+        defended = defend_sources(
+            sources, protection, out, progress, proxy=proxy, seed=seed, register=register
+        )
+    typer.echo("\n".join(defended.lines()))

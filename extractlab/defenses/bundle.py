@@ -1,0 +1,175 @@
+"""A defended model as it is deployed: all that turns a client's rows into the answers that it gets."""
+
+import copy
+import math
+import uuid
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from extractlab.defenses.defender import round_inputs
+from extractlab.defenses.defense import Defense
+from extractlab.defenses.hashing import input_keys
+from extractlab.defenses.manifest import (
+    MANIFEST_FILE,
+    PROXY_FILE,
+    Manifest,
+    Origin,
+    Proxy,
+    read_files,
+    read_manifest,
+    write_folder,
+)
+from extractlab.defenses.penalty import Penalty
+from extractlab.defenses.signals import Served, Signals
+from extractlab.errors import InputError
+from extractlab.models.files import reading
+from extractlab.models.records import pack, unpack
+from extractlab.models.stored_layers import build_layers, describe_layers
+from extractlab.models.stored_victim import restore_victim, store_victim
+from extractlab.models.victim import Victim
+
+# Clients read this, so it does not say which network overflowed.
+_UNANSWERABLE = "A row is too large for the model, or is not finite. Scale the rows as in its training."
+
+
+@dataclass(frozen=True)
+class Answers:
+    labels: Tensor  # (n,) int64
+    probabilities: Tensor | None  # (n, K) float64. Their argmax is the label, ties included.
+
+
+@dataclass(frozen=True)
+class Bundle:
+    victim: Victim
+    defense: Defense
+    penalty: Penalty | None  # None where the defense needs no proxy
+    labels_only: bool = False
+    bounds: tuple[float, float] | None = None  # inputs are clipped to it, and then rounded by the defense
+    shape: tuple[int, ...] = ()  # of one row as the user stores it; () stands for (input_dim,)
+    class_names: tuple[str, ...] | None = None
+    feature_names: tuple[str, ...] | None = None
+    origin: Origin = field(default_factory=dict)  # the settings and content hashes that it was made from
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)  # finds its secret and its run, wherever it is
+
+    def __post_init__(self) -> None:
+        check_bounds(self.bounds)
+        if self.penalty is None and needs_proxy(self.defense):
+            raise InputError(f"{self.defense.name} needs a proxy, and the bundle has none.")
+        width, classes = self.victim.input_dim, self.victim.classes
+        if self.shape and math.prod(self.shape) != width:
+            raise InputError(f"A row of the shape {self.shape} does not have the model's {width} values.")
+        for names, count in ((self.class_names, classes), (self.feature_names, width)):
+            if names is not None and len(names) != count:
+                raise InputError(f"The bundle has {len(names)} names where the model needs {count}.")
+
+    @property
+    def needs_secret(self) -> bool:
+        return "keys" in self.defense.needs
+
+    def answer(self, x: Tensor, secret: bytes = b"", *, probabilities: bool = True) -> Answers:
+        """What a client gets for the raw rows `x`, (n, d), on their device."""
+        wanted = probabilities and not self.labels_only
+        if not wanted and self._label_is_the_victims:
+            return Answers(self._logits(self.admitted(x)).argmax(dim=1), None)
+        served = self.serve(x, secret).probabilities
+        return Answers(served.argmax(dim=1), served if wanted else None)
+
+    def serve(self, x: Tensor, secret: bytes = b"") -> Served:
+        """For the owner: the defense's probabilities, even where clients get labels only."""
+        return self.defense(self.signals(x, secret))
+
+    @torch.no_grad()
+    def signals(self, x: Tensor, secret: bytes = b"") -> Signals:
+        """For the owner: what the defense reads of the raw rows `x`, (n, d)."""
+        if self.needs_secret and not secret:
+            raise InputError("This bundle's defense needs its secret. Set EXTRACTLAB_SECRET.")
+        x = self.admitted(x)
+        logits, penalty, surrogate = self._logits(x), None, None
+        if self.penalty is not None and needs_proxy(self.defense):
+            penalty, surrogate = self.penalty.with_surrogate(x)
+            if not penalty.sum().isfinite():
+                raise InputError(_UNANSWERABLE)
+        return Signals(logits, penalty, surrogate, input_keys(x, secret) if self.needs_secret else None)
+
+    def admitted(self, x: Tensor) -> Tensor:
+        """The rows as the networks get them, clipped and then rounded: (n, d) -> (n, d)."""
+        if x.ndim != 2 or x.shape[1] != self.victim.input_dim:
+            raise InputError(f"Rows must have the shape (n, {self.victim.input_dim}), not {tuple(x.shape)}.")
+        return round_inputs(x.double().clamp(*self.bounds) if self.bounds else x, self.defense.input_step)
+
+    def to(self, device: torch.device | str) -> "Bundle":
+        """With its networks on `device`. An ONNX model stays on the CPU."""
+        penalty = self.penalty and replace(
+            self.penalty, plus=_moved(self.penalty.plus, device), minus=_moved(self.penalty.minus, device)
+        )
+        victim = replace(self.victim, network=_moved(self.victim.network, device))
+        return replace(self, victim=victim, penalty=penalty)
+
+    @cached_property
+    def _label_is_the_victims(self) -> bool:
+        return replace(self.defense, input_step=0.0).keeps_label
+
+    def _logits(self, x: Tensor) -> Tensor:
+        logits = self.victim.logits(x)
+        if not logits.amax(dim=1).isfinite().all():
+            raise InputError(_UNANSWERABLE)
+        return logits
+
+
+def needs_proxy(defense: Defense) -> bool:
+    return bool(defense.needs - {"keys"})
+
+
+def check_bounds(bounds: tuple[float, float] | None) -> None:
+    if bounds is not None and not -math.inf < bounds[0] < bounds[1] < math.inf:
+        raise InputError(f"--bounds must be finite, with LO below HI, not {bounds[0]:g} and {bounds[1]:g}.")
+
+
+def _moved(network: nn.Module, device: torch.device | str) -> nn.Module:
+    there = all(part.device == torch.device(device) for part in (*network.parameters(), *network.buffers()))
+    return network if there else copy.deepcopy(network).to(device)
+
+
+def save_bundle(bundle: Bundle, folder: Path, rows: Tensor | None = None) -> None:
+    """Write a whole bundle into a new or empty folder, or nothing.
+
+    The stored victim must answer as the given one, on `rows`, (n, d), and on random ones.
+    """
+    victim, files = store_victim(bundle.victim, rows)
+    proxy = None
+    if bundle.penalty is not None:
+        plus, minus = bundle.penalty.plus, bundle.penalty.minus
+        proxy = Proxy(epsilon=bundle.penalty.epsilon, architecture=describe_layers(plus))
+        files[PROXY_FILE] = pack(nn.ModuleDict({"plus": plus, "minus": minus}).state_dict())
+    manifest = Manifest.of(files, victim=victim, proxy=proxy, **_settings(bundle))
+    write_folder(folder, manifest, files)
+
+
+def load_bundle(folder: Path) -> Bundle:
+    """On the CPU. Nothing is unpickled, and a damaged or missing file is named."""
+    manifest = read_manifest(folder)
+    files, penalty = read_files(folder, manifest), None
+    with reading(folder / MANIFEST_FILE, "the manifest of these weights"):
+        victim = restore_victim(manifest.victim, files)
+        if (proxy := manifest.proxy) is not None:
+            plus, minus = (
+                build_layers(proxy.architecture, unpack(files[PROXY_FILE], prefix))
+                for prefix in ("plus.", "minus.")
+            )
+            penalty = Penalty(plus, minus, proxy.epsilon)
+            if penalty(torch.zeros(1, victim.input_dim)).shape != (1, victim.classes):
+                raise ValueError("the proxy has other classes than the victim")
+        try:
+            return Bundle(victim=victim, penalty=penalty, **_settings(manifest))
+        except InputError as error:
+            raise ValueError(error) from error
+
+
+def _settings(source: Bundle | Manifest) -> dict[str, Any]:
+    names = ("id", "origin", "defense", "labels_only", "bounds", "shape", "class_names", "feature_names")
+    return {name: getattr(source, name) for name in names}

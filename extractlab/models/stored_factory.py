@@ -1,0 +1,106 @@
+"""An architecture that is the user's own code. Its source travels with its name, and runs only if trusted."""
+
+import ast
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib.util import decode_source, resolve_name
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import ModuleType
+from typing import Annotated
+
+from pydantic import Field
+from torch import Tensor, nn
+
+from extractlab.errors import InputError
+from extractlab.models.architectures import checkpoint_core
+from extractlab.models.checkpoints import Checkpoint, bare
+from extractlab.models.options import ModelOptions
+from extractlab.models.portable import own_modules
+from extractlab.models.records import Record
+from extractlab.private import private_path, write_private
+
+TRUST_VARIABLE = "EXTRACTLAB_TRUST_FACTORY"
+
+
+class Factory(Record):
+    factory: Annotated[str, Field(pattern=r"^[\w-]+(\.[\w-]+)*:\w+$")]
+    keys: tuple[str, ...]  # in their order, which shows the last layer and which safetensors does not keep
+    # The source of the modules that it imports and that no installed package holds, by file name.
+    code: dict[Annotated[str, Field(pattern=r"^[\w-]+(/[\w-]+)*\.py$")], str]
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps([self.factory, self.code], sort_keys=True).encode()).hexdigest()
+
+
+def describe_factory(arch: str, module: nn.Module) -> Factory:
+    """The user named `arch` and it has run, so this very code is noted as trusted by this user."""
+    location, _, attribute = arch.rpartition(":")
+    name = Path(location).stem if location.endswith(".py") else location
+    factory = Factory(factory=f"{name}:{attribute}", keys=tuple(module.state_dict()), code=_sources(name))
+    if not (note := private_path("trusted", factory.digest)).exists():
+        write_private(note, factory.factory.encode())
+    return factory
+
+
+def build_factory(factory: Factory, tensors: Mapping[str, Tensor]) -> nn.Module:
+    trusted = os.environ.get(TRUST_VARIABLE, "").split(",")
+    if factory.digest not in trusted and not private_path("trusted", factory.digest).exists():
+        raise InputError(
+            f"The bundle's victim is built by {factory.factory}, which is code, and you did not bundle it on "
+            f"this machine. If you trust the bundle, set {TRUST_VARIABLE}={factory.digest}"
+        )
+    checkpoint = Checkpoint({bare(key): tensors[key] for key in factory.keys}, ordered=True)
+    name, _, attribute = factory.factory.partition(":")
+    with TemporaryDirectory(prefix="extractlab-code-") as folder, _set_aside(factory.code):
+        for file, source in factory.code.items():
+            (path := Path(folder, file)).parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(source, encoding="utf-8")
+        arch = f"{folder}/{name}.py:{attribute}"  # in this form, the working folder cannot come first
+        try:
+            return checkpoint_core(checkpoint, ModelOptions(arch=arch), Path("the bundle")).module
+        except InputError as error:
+            raise InputError(str(error).replace(arch, factory.factory)) from error
+
+
+@contextmanager
+def _set_aside(code: Mapping[str, str]) -> Iterator[None]:
+    """Modules of the same names, from the working folder or another bundle, are neither used nor replaced."""
+    packages = {Path(file).parts[0].removesuffix(".py") for file in code}
+
+    def removed() -> dict[str, ModuleType]:
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] in packages}
+
+    earlier = removed()
+    try:
+        yield
+    finally:
+        removed()
+        sys.modules.update(earlier)
+
+
+def _sources(name: str) -> dict[str, str]:
+    unread = {module.__name__: module for module in own_modules()}
+    wanted, code = [name], {}
+    while wanted:
+        if parent := (name := wanted.pop()).rpartition(".")[0]:
+            wanted.append(parent)
+        if (module := unread.pop(name, None)) is not None:
+            source = decode_source(Path(str(module.__file__)).read_bytes())
+            code[name.replace(".", "/") + ("/__init__.py" if hasattr(module, "__path__") else ".py")] = source
+            wanted += _imports(source, module.__package__)
+    return code
+
+
+def _imports(source: str, package: str | None) -> Iterator[str]:
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.level <= len(package.split(".") if package else ()):
+            origin = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{origin}.{alias.name}" for alias in node.names)

@@ -1,0 +1,87 @@
+"""Bundles in MLflow: logged as a run's artifacts, registered, and found again by URI."""
+
+import atexit
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from extractlab.defenses.manifest import MANIFEST_FILE, read_manifest
+from extractlab.defenses.secret import find_secret
+from extractlab.errors import InputError
+from extractlab.tracking.models import _download
+from extractlab.tracking.runs import TrackedRun
+from extractlab.tracking.store import store_error, tracking_uri
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+ARTIFACT_FOLDER = "bundle"
+_URI = re.compile(r"(runs|models|mlflow-artifacts):/")
+# What can stand in a models:/ URI. MLflow keeps `latest` and `v1` for itself.
+_REGISTRATION = re.compile(r"(\w[\w.-]{0,199})(?:@(?!(?:latest|v\d+)$)([\w-]{1,200}))?", re.ASCII | re.I)
+
+
+@dataclass(frozen=True)
+class Registration:
+    name: str
+    alias: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Registration":
+        if not (match := _REGISTRATION.fullmatch(text)):
+            raise InputError(
+                f"--register cannot be {text!r}. Give NAME or NAME@ALIAS, in letters, digits, _ and -. "
+                "An alias cannot be `latest`, or a version such as v1."
+            )
+        return cls(*match.groups())
+
+
+def locate_bundle(source: str) -> Path:
+    """The folder `source`, or the bundle at that MLflow URI, downloaded for as long as this process lasts."""
+    if not _URI.match(source):
+        return Path(source).expanduser()
+    folder = tempfile.mkdtemp(prefix="extractlab-bundle-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    path = _download(source, folder)
+    if not (path / MANIFEST_FILE).is_file():
+        raise InputError(
+            f"{source} is not a bundle: it has no {MANIFEST_FILE}. Give a URI that extractlab defend printed."
+        )
+    return path
+
+
+def read_secret(source: str) -> bytes:
+    """Of a bundle that needs one. Give the folder that was loaded: an alias may have moved since."""
+    return find_secret(read_manifest(locate_bundle(source)).id)
+
+
+def log_bundle(run: TrackedRun, folder: Path, registration: Registration | None) -> tuple[str, ...]:
+    """The URIs that now lead to it. A run's bundle gets one version, however often it is registered."""
+    from mlflow import MlflowClient
+
+    files, uri = (*read_manifest(folder).sha256, MANIFEST_FILE), f"runs:/{run.run_id}/{ARTIFACT_FOLDER}"
+    try:
+        client = MlflowClient(tracking_uri())
+        for file in files:  # by name, so that whatever else a user has put in the folder stays out
+            client.log_artifact(run.run_id, str(folder / file), ARTIFACT_FOLDER)
+        return (uri, *(_register(client, run.run_id, registration) if registration else ()))
+    except Exception as error:  # an artifact store raises its own library's errors
+        kept = f"The bundle is in {folder}. Once MLflow works, the same command logs it."
+        raise store_error(error, kept) from error
+
+
+def _register(client: "MlflowClient", run_id: str, registration: Registration) -> Iterator[str]:
+    name, alias = registration.name, registration.alias
+    if not client.search_registered_models(f"name = '{name}'"):
+        client.create_registered_model(name)
+    source = f"{client.get_run(run_id).info.artifact_uri}/{ARTIFACT_FOLDER}"
+    earlier = client.search_model_versions(f"name = '{name}' AND run_id = '{run_id}'")
+    version = (earlier[0] if earlier else client.create_model_version(name, source, run_id)).version
+    yield f"models:/{name}/{version}"
+    if alias:
+        client.set_registered_model_alias(name, alias, version)
+        yield f"models:/{name}@{alias}"

@@ -1,0 +1,124 @@
+"""`extractlab defend`: puts a victim behind a defense, in a bundle, and says what that will cost."""
+
+import shlex
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import cast
+
+from extractlab.analysis.wording import setting_name
+from extractlab.defenses.bundle import Bundle, needs_proxy
+from extractlab.defenses.composition import flip_thresholds
+from extractlab.defenses.defense import USUAL, Defense, DefenseName
+from extractlab.defenses.manifest import Origin
+from extractlab.defenses.secret import SECRET_VARIABLE, find_secret, given_secret, secret_path
+from extractlab.defenses.strengths import strength_grid
+from extractlab.errors import InputError
+from extractlab.models.stored_victim import store_victim
+from extractlab.progress import Progress
+from extractlab.tracking.bundles import Registration, log_bundle
+from extractlab.tracking.runs import Entry, tracked_run
+from extractlab.workflows.audit import build_penalty
+from extractlab.workflows.audit_plan import STANDARD
+from extractlab.workflows.audit_subject import Auditee, prepare
+from extractlab.workflows.defend_bundle import Protection, earlier_bundle, leave_bundle, origin_of
+from extractlab.workflows.defend_cost import Cost, limits, predict_cost
+from extractlab.workflows.folder import default_folder
+from extractlab.workflows.opening import Sources
+
+
+@dataclass(frozen=True)
+class Defended:
+    bundle: Bundle
+    folder: Path
+    cost: Cost
+    uris: tuple[str, ...]  # of the bundle in MLflow
+    unseen: bool  # the held-out rows are known not to have trained the victim
+
+    def lines(self) -> list[str]:
+        bundle, defense = self.bundle, self.bundle.defense
+        serves = [setting_name(defense.name, defense.strength, defense.variant)]
+        serves += ["labels only"] if bundle.labels_only else []
+        serves += ["inputs clipped to [{:g}, {:g}]".format(*bundle.bounds)] if bundle.bounds else []
+        remarks = self.cost.remarks()
+        if not self.unseen:
+            remarks.append(
+                "The data has no test part. If these rows trained the model, the figures flatter it."
+            )
+        places = [f"Bundle:  {self.folder}", *(f"MLflow:  {uri}" for uri in self.uris)]
+        if bundle.needs_secret:
+            place = SECRET_VARIABLE if given_secret() else secret_path(bundle.id)
+            places.append(f"Secret:  in {place}, and not in the bundle. Every server needs it.")
+        places.append(f"Host it: extractlab serve {shlex.quote(str(self.folder))}")
+        heading = f"{'; '.join(serves)}, for {bundle.victim.name}"
+        return [heading, "", *self.cost.table(), "", *remarks, limits(bundle), "", *places]
+
+
+def choose_protection(
+    name: str | None,
+    strength: float | None,
+    settings: Mapping[str, float],
+    labels_only: bool,
+    bounds: tuple[float, float] | None,
+) -> Protection:
+    """`settings` are the fields of Defense that the user gave."""
+    wants_none = labels_only and strength is None and settings.keys() <= {"input_step"}
+    name = name or ("none" if wants_none else "ads-c")
+    if name == "ads" and strength is None:
+        raise InputError("ads changes labels, so its strength is yours to choose. Give --strength.")
+    usual = next((each.strength for each in USUAL if each.name == name), 0.0)
+    defense = Defense(cast(DefenseName, name), usual if strength is None else strength, **settings)
+    return Protection(defense, labels_only, bounds, saturating=name == "ads-c" and strength is None)
+
+
+def defend_sources(
+    sources: Sources,
+    protection: Protection,
+    out: Path | None,
+    progress: Progress,
+    *,
+    proxy: str | None = None,
+    seed: int = 0,
+    register: str | None = None,
+) -> Defended:
+    """Bundle the user's model or, given neither model nor data, the audit's demo network."""
+    registration = None if register is None else Registration.parse(register)
+    if proxy is not None and not needs_proxy(protection.defense):
+        raise InputError(f"The defense {protection.defense.name} has no proxy. Leave out --proxy.")
+    subject = prepare(sources, replace(STANDARD, proxy=proxy), seed, progress)
+    victim, splits, origin = subject.victim, subject.splits, origin_of(subject, protection, seed)
+    folder = out or default_folder({"command": "defend", **origin})
+    if (bundle := earlier_bundle(folder, origin)) is None:
+        store_victim(victim, splits.evaluation.x)  # one that cannot be stored is refused before any training
+    else:
+        progress.step(f"{folder} already holds this bundle")
+    bundle_id = bundle.id if bundle else uuid.uuid4().hex
+    with tracked_run("defend", f"defend {victim.name}", bundle_id) as run:
+        bundle = bundle or _build(folder, subject, protection, origin, bundle_id, seed, progress)
+        progress.step(f"Measuring the cost on {len(splits.evaluation):,} held-out rows")
+        cost = predict_cost(bundle, splits.evaluation, find_secret(bundle.id) if bundle.needs_secret else b"")
+        params = {**origin, "strength": bundle.defense.strength}
+        epsilon = {"epsilon": bundle.penalty.epsilon} if bundle.penalty else {}
+        run.log(Entry(params, cost.metrics | epsilon))
+        uris = log_bundle(run, folder, registration)
+    return Defended(bundle, folder, cost, uris, unseen=splits.from_test or victim.is_demo)
+
+
+def _build(
+    folder: Path,
+    subject: Auditee,
+    protection: Protection,
+    origin: Origin,
+    bundle_id: str,
+    seed: int,
+    progress: Progress,
+) -> Bundle:
+    victim, pool, penalty = subject.victim, subject.splits.pool.x, None
+    if needs_proxy(protection.defense):
+        progress.step(f"Training the proxy, {subject.proxy.architecture}, and making its two clones")
+        penalty = build_penalty(victim, subject.splits, subject.proxy, seed).penalty
+        if protection.saturating:
+            strength = strength_grid(flip_thresholds(victim.logits(pool), penalty(pool)))[-1]
+            protection = replace(protection, defense=replace(protection.defense, strength=strength))
+    return leave_bundle(folder, subject, protection, penalty, origin, bundle_id)

@@ -1,0 +1,174 @@
+"""`extractlab defend` on real MLflow, and the bundle that an audit leaves."""
+
+import stat
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from mlflow import MlflowClient
+from typer.testing import CliRunner
+
+from extractlab.analysis.comparison import Option, Outcome
+from extractlab.cli import app
+from extractlab.data.dataset import Dataset
+from extractlab.defenses.bundle import Bundle, load_bundle
+from extractlab.defenses.defense import Defense
+from extractlab.errors import InputError
+from extractlab.models.victim import Victim
+from extractlab.progress import Progress
+from extractlab.tracking.bundles import locate_bundle, read_secret
+from extractlab.workflows.audit_plan import QUICK
+from extractlab.workflows.audit_subject import prepare
+from extractlab.workflows.defend import choose_protection, defend_sources
+from extractlab.workflows.defend_cost import predict_cost
+from extractlab.workflows.defend_verdict import leave_recommended
+from extractlab.workflows.opening import Sources
+
+RELAXED = ("--enforcement", "0.5", "--bounds", "-1", "1", "--out", "first", "--register", "tiny@live")
+
+
+@pytest.fixture(scope="module")
+def owner(user_files, tmp_path_factory):
+    folder, home = tmp_path_factory.mktemp("defend"), tmp_path_factory.mktemp("home")
+    files = ["--model", str(user_files.model), "--data", str(user_files.data)]
+
+    def run(*options):
+        result = CliRunner().invoke(app, ["defend", *files, *options], catch_exceptions=False)
+        assert result.exit_code == 0
+        return result
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{folder}/mlflow.db")
+        patch.setenv("XDG_DATA_HOME", str(home))
+        patch.delenv("EXTRACTLAB_SECRET", raising=False)
+        yield SimpleNamespace(run=run, first=run(*RELAXED), folder=folder, home=home, client=MlflowClient())
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def test_the_cost_is_printed_and_logged(owner):
+    metrics = owner.client.get_run(owner.client.get_model_version("tiny", "1").run_id).data.metrics
+    words = " ".join(owner.first.stdout.split())
+    assert metrics["served_accuracy"] < metrics["victim_accuracy"]
+    assert f"Accuracy {metrics['victim_accuracy']:.1%} {metrics['served_accuracy']:.1%}" in words
+    assert f"Served KL 0.000 {metrics['served_kl']:.3f}" in words
+    for phrase in ("by the bounds", "by the relaxation", "Calibration error", "below 0.9 confidence"):
+        assert phrase in words
+    assert "ADS-C does nothing against label-only attackers" in words
+
+
+def test_the_cost_of_each_step_is_what_a_hand_count_gives():
+    network = torch.nn.Sequential(torch.nn.Linear(2, 2, dtype=torch.float64))
+    network.load_state_dict({"0.weight": torch.eye(2), "0.bias": torch.zeros(2)})
+    # A tie goes to class 0. Clipping makes one of the first row, and rounding of the next two.
+    x = torch.tensor([[5, 9], [0.1, 0.2], [0.8, 1.1], [0, 3], [3, 0]], dtype=torch.float64)
+    bundle = Bundle(Victim(network, "argmax"), Defense(input_step=1.0), None, bounds=(0.0, 3.0))
+    cost = predict_cost(bundle, Dataset(x, torch.tensor([1, 1, 1, 1, 0]), "rows"), b"")
+    assert (cost.changed_by, cost.labels_changed) == ({"the bounds": 1, "input rounding": 2}, 3)
+    assert (cost.undefended.accuracy, cost.served.accuracy) == (1, 0.4)
+    assert (cost.undefended.low_confidence_share, cost.served.low_confidence_share) == (0.4, 0.6)
+
+
+def test_every_uri_leads_to_the_bundle_and_its_secret(owner):
+    uris = [line.split()[1] for line in owner.first.stdout.splitlines() if line.startswith("MLflow:")]
+    assert uris[1:] == ["models:/tiny/1", "models:/tiny@live"]
+    for uri in uris:
+        assert load_bundle(locate_bundle(uri)).id == load_bundle(Path("first")).id
+    assert read_secret(uris[-1]) == read_secret("first")
+    with pytest.raises(InputError, match="could not fetch models:/tiny/9"):
+        locate_bundle("models:/tiny/9")
+
+
+def test_the_secret_is_private_and_in_no_output(owner, monkeypatch):
+    secret = read_secret("first")
+    (path,) = (path for path, data in contents(owner.home).items() if data == secret)
+    assert (len(secret), stat.S_IMODE(path.stat().st_mode)) == (64, 0o600)
+    assert not any(secret in data for data in (owner.first.output.encode(), *contents(owner.folder).values()))
+    monkeypatch.setenv("XDG_DATA_HOME", str(owner.home / "another user"))
+    with pytest.raises(InputError, match="set EXTRACTLAB_SECRET"):
+        read_secret("first")
+    monkeypatch.setenv("EXTRACTLAB_SECRET", secret.decode())
+    assert read_secret("first") == secret
+
+
+def test_the_same_command_keeps_the_bundle_and_another_is_refused(owner):
+    before = contents("first")
+    assert owner.run(*RELAXED).stdout == owner.first.stdout
+    with pytest.raises(InputError, match=r"different bundle \(it differs in: strength"):
+        owner.run(*RELAXED, "--strength", "1")
+    with pytest.raises(InputError, match="not empty"):
+        owner.run("--out", ".")
+    assert contents("first") == before
+
+
+def test_labels_only_needs_no_proxy_and_goes_under_runs(owner, user_files):
+    assert "Served KL" not in owner.run("--labels-only", "--register", "tiny").stdout
+    (folder,) = Path("runs").iterdir()
+    assert {path.name for path in folder.iterdir()} == {"manifest.json", "victim.safetensors"}
+    x = torch.from_numpy(user_files.x)
+    answers = load_bundle(locate_bundle("models:/tiny/2")).answer(x)
+    assert answers.probabilities is None
+    assert torch.equal(answers.labels, user_files.network(x).argmax(dim=1))
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("--defense fog", "no defense 'fog'"),
+        ("--defense ads", "Give --strength"),
+        ("--strength nan", "finite number"),
+        ("--defense noise --floor 1", "does not apply"),
+        ("--bounds 1 1", "LO below HI"),
+        ("--labels-only --proxy mlp", "has no proxy"),
+        ("--register a/b", "--register cannot be"),
+        ("--register a@latest", "--register cannot be"),
+    ],
+)
+def test_wrong_options_are_refused(owner, options, words):
+    with pytest.raises(InputError, match=words):
+        owner.run(*options.split(), "--out", "never")
+    assert not Path("never").exists()
+
+
+def test_a_function_is_refused_before_training_and_costs_an_audit_only_its_bundle(owner, user_files, capsys):
+    sources = Sources(lambda x: user_files.network(torch.from_numpy(x)), user_files.data)
+    with pytest.raises(InputError, match="cannot be stored in a bundle"):
+        defend_sources(sources, choose_protection(None, None, {}, False, None), Path("never"), Progress())
+    assert "Training" not in capsys.readouterr().err
+    said = leave_recommended(prepare(sources, QUICK, 0, Progress()), recommending(None), Path("never"))
+    assert said.startswith("This audit left no bundle")
+    assert "ONNX" in said
+    assert not Path("never").exists()
+
+
+def recommending(option, penalty=None):
+    comparison = SimpleNamespace(recommended=lambda: option)
+    return SimpleNamespace(comparison=comparison, seed=0, calibration=SimpleNamespace(penalty=penalty))
+
+
+def test_an_audit_bundles_its_recommendation_with_the_datas_names(owner, user_files, tmp_path):
+    import pandas as pd
+
+    table = pd.DataFrame(user_files.x, columns=list("abcdefgh")).assign(
+        kind=np.array(list("xyz"))[user_files.y]
+    )
+    subject = prepare(Sources(user_files.model, table, "kind"), QUICK, 0, Progress())
+    defense = Defense("ads-c", 7.0, gate=0.5, enforcement=0.9)
+    row = SimpleNamespace(**vars(defense), defense="ads-c", student_accuracy=0.5)
+    option = Option("ads-c", 7.0, {"hard": Outcome((row,))}, defense.variant)
+    findings = recommending(option, load_bundle(Path("first")).penalty)
+    said = leave_recommended(subject, findings, tmp_path)
+    assert f"is in {tmp_path}/bundle, and serves ADS-C at strength 7 (gate=0.5, enforcement=0.9)" in said
+    bundle = load_bundle(tmp_path / "bundle")
+    assert (bundle.defense, bundle.class_names, bundle.feature_names) == (defense, (*"xyz",), (*"abcdefgh",))
+    assert read_secret(str(tmp_path / "bundle")) != read_secret("first")
+    assert leave_recommended(subject, findings, tmp_path) == said
+    for other in (None, replace(option, defense="labels")):
+        assert "serves labels only" in leave_recommended(subject, recommending(other), tmp_path / "other")
+        assert load_bundle(tmp_path / "other/bundle").labels_only
