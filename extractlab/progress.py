@@ -4,10 +4,10 @@ import time
 from types import TracebackType
 from typing import Self
 
-from rich.console import Console
+from rich.console import Console, Group, RenderableType
 from rich.text import Text
 
-LOG_INTERVAL_SECONDS = 10
+LOG_INTERVAL_SECONDS, LOG_TABLE_SECONDS = 10, 30
 
 
 class Progress:
@@ -16,7 +16,7 @@ class Progress:
     def __init__(self, console: Console | None = None) -> None:
         self._console = console or Console(stderr=True)
         self._status = self._console.status("")
-        self._started = self._last_line = time.monotonic()
+        self._started = self._last_line = self._last_table = time.monotonic()
 
     def __enter__(self) -> Self:
         self._status.start()
@@ -32,12 +32,15 @@ class Progress:
         self._print(text)
         self._status.update("")
 
-    def update(self, text: str) -> None:
+    def update(self, text: str, table: RenderableType | None = None) -> None:
         """Say how far the current step has come."""
         if self._console.is_interactive:
-            self._status.update(Text(text))
+            self._status.update(Group(Text(text), table) if table else Text(text))
         elif time.monotonic() - self._last_line >= LOG_INTERVAL_SECONDS:
             self._print(f"  {text}")
+            if table and self._last_line - self._last_table >= LOG_TABLE_SECONDS:
+                self._last_table = self._last_line
+                self._console.print(table)
 
     def _print(self, text: str) -> None:
         self._last_line = time.monotonic()

@@ -1,4 +1,7 @@
+import socket
+import sqlite3
 import uuid
+from contextlib import closing
 
 import pytest
 from mlflow import MlflowClient
@@ -37,7 +40,8 @@ def test_a_half_written_trial_is_ended_and_does_not_count(client):
     with pytest.raises(RunError) as caught, tracked_run("audit", "name", uuid.uuid4().hex) as run:
         run.log_trial("a", Entry(metrics={"not a [name]": 1}))
     assert isinstance(caught.value.__cause__, MlflowException)
-    assert children(client, run) == [("superseded", "KILLED", None)]
+    assert set(children(client, run)) == {("superseded", "KILLED", None)}
+    assert client.get_run(run.run_id).info.status == "FAILED"
 
 
 def test_resuming_keeps_one_trial_run_for_each_result(client):
@@ -53,4 +57,43 @@ def test_resuming_keeps_one_trial_run_for_each_result(client):
         ("superseded", "FINISHED", 2),
         ("trial", "FINISHED", 1),
         ("trial", "FINISHED", 3),
+    ]
+
+
+def test_a_server_that_is_down_is_named_without_its_password(monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:hunter2@{address}")
+        with pytest.raises(RunError) as caught, tracked_run("audit", "name", "folder"):
+            pytest.fail("work began")
+    assert f"MLflow at http://{address} failed" in str(caught.value)
+    assert "refused" in str(caught.value)
+    assert "hunter2" not in str(caught.value)
+
+
+def test_a_store_that_fails_midway_stops_no_work_and_is_caught_up_later(client, store):
+    def execute(statement):
+        with closing(sqlite3.connect(store / "mlflow.db")) as database:
+            database.execute(statement)
+
+    def log_both(run):
+        for score in (1, 2):
+            run.log_trial(f"trial {score}", Entry(metrics={"score": score}))
+
+    folder_id, worked = uuid.uuid4().hex, False
+    with (
+        pytest.raises(RunError, match=r"disk is full.*same command records it"),
+        tracked_run("sweep", "name", folder_id) as run,
+    ):
+        execute("CREATE TRIGGER full BEFORE INSERT ON metrics BEGIN SELECT RAISE(FAIL, 'disk is full'); END")
+        log_both(run)
+        worked = True
+    execute("DROP TRIGGER full")
+    with tracked_run("sweep", "name", folder_id) as run:
+        log_both(run)
+    assert worked
+    assert [child for child in children(client, run) if child[1] != "KILLED"] == [
+        ("trial", "FINISHED", 1),
+        ("trial", "FINISHED", 2),
     ]

@@ -1,24 +1,53 @@
+import os
+import struct
+import time
 from dataclasses import dataclass
 
-import pytest
+from rich.console import Console
+from tensorboardX.proto.event_pb2 import Event
 
-from extractlab.errors import RunError
 from extractlab.tune.grid import run_grid
 
 
-def test_the_other_trials_finish_when_one_fails(ray_cluster, tmp_path, capsys):
+def scalars(folder):
+    """What TensorBoard would read. A record is its length, a checksum, an event and another checksum."""
+    found = []
+    for file in folder.glob("events.*"):
+        data = file.read_bytes()
+        while data:
+            (size,) = struct.unpack("<Q", data[:8])
+            found += [(v.tag, v.simple_value) for v in Event.FromString(data[12 : 12 + size]).summary.value]
+            data = data[16 + size :]
+    return found
+
+
+def test_trials_show_live_numbers_outlast_their_process_and_fail_alone(ray_cluster, tmp_path, capsys):
+    seen, crashed = tmp_path / "seen", tmp_path / "crashed"
+
     @dataclass
     class Quotient:
         value: float
 
-    results = {}
-    with pytest.raises(RunError, match=r"1 of 3 trials failed \(zero\).*ZeroDivisionError"):
-        run_grid(
-            lambda shared, setting: Quotient(shared / setting),
-            12,
-            {"two": 2, "three": 3, "zero": 0},
-            folder=tmp_path / "tune",
-            on_result=results.__setitem__,
-        )
-    assert results == {"two": {"value": 6}, "three": {"value": 4}}
-    assert capsys.readouterr().out == ""
+    def divide(shared, setting, watch):
+        watch({"loss": 0.25})
+        while setting == 2 and not seen.exists():
+            time.sleep(0.05)
+        if setting == 3 and not crashed.exists():
+            crashed.touch()
+            os._exit(1)
+        return Quotient(shared / setting)
+
+    def on_table(table):
+        with (console := Console(width=200)).capture() as shown:
+            console.print(table)
+        if any({"[two]", "running", "0.2500"} <= set(line.split()) for line in shown.get().splitlines()):
+            seen.touch()
+
+    results, folder = {}, tmp_path / "tune"
+    settings = {"[two]": 2, "zero": 0, "three": 3}
+    failures = run_grid(divide, 12, settings, folder=folder, on_result=results.__setitem__, on_table=on_table)
+    assert results == {"[two]": {"value": 6}, "three": {"value": 4}}
+    assert failures == {"zero": "ZeroDivisionError: division by zero"}
+    assert "shared / setting" in (folder / "zero/error.txt").read_text()
+    assert set(scalars(folder / "[two]")) == {("loss", 0.25), ("value", 6)}
+    assert all("(raylet)" in line for line in capsys.readouterr().out.splitlines())  # it tells of the crash

@@ -55,6 +55,7 @@ def write_distillation_report(
     diagnosis: Mapping[str, Any],
     evaluation_rows: int,
     path: Path,
+    failures: Mapping[str, str] | None = None,
 ) -> str:
     """`diagnosis` is the content of diagnosis.json. Returns the headline, which is the largest budget's."""
     found = grids(rows)
@@ -70,6 +71,7 @@ def write_distillation_report(
     write_page(
         "distillation.html",
         path,
+        failures,
         title=title,
         headline=headline,
         warnings=[

@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
 
@@ -59,10 +60,11 @@ def write_report(findings: Findings, verdict: Verdict, path: Path) -> None:
     )
 
 
-def write_sweep_report(curves: Curves, victim: Victim, path: Path) -> None:
+def write_sweep_report(curves: Curves, victim: Victim, path: Path, failures: Mapping[str, str]) -> None:
     write_page(
         "sweep.html",
         path,
+        failures,
         headline=curves.headline,
         warnings=curves.warnings,
         curves=curves,
@@ -71,7 +73,14 @@ def write_sweep_report(curves: Curves, victim: Victim, path: Path) -> None:
     )
 
 
-def write_page(template: str, path: Path, **values: object) -> None:
+def write_incomplete_report(title: str, path: Path, failures: Mapping[str, str]) -> None:
+    write_page("incomplete.html", path, failures, title=title, headline="There is no verdict.", warnings=())
+
+
+def write_page(
+    template: str, path: Path, failures: Mapping[str, str] | None = None, **values: object
+) -> None:
+    """`failures` gives the cause for each trial that failed."""
     environment = Environment(
         loader=PackageLoader("extractlab.analysis"),
         autoescape=True,
@@ -85,6 +94,7 @@ def write_page(template: str, path: Path, **values: object) -> None:
     environment.tests["finite"] = math.isfinite
     page = environment.get_template(template).render(
         **values,
+        failures=failures,
         student_hidden=STUDENT_HIDDEN,
         version=version("extractlab"),
         format_version=REPORT_FORMAT,

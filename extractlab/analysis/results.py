@@ -13,6 +13,7 @@ from extractlab.storage import read_record, write_atomic, write_record
 
 RESULTS_FILE = "results.csv"
 RESULTS_FORMAT = 1
+DIAGNOSIS_FILE, DIAGNOSIS_FORMAT = "diagnosis.json", 1  # beside the results of a distillation sweep
 CRYPTANALYTIC = "cryptanalytic"
 _FORMULA = re.compile(r"(?!-\d+$)\s*[=+\-@]")
 
@@ -83,7 +84,37 @@ class SweepRow:
     seconds: float
 
 
-AnyRow = TypeVar("AnyRow", Row, SweepRow)
+@dataclass(frozen=True, kw_only=True)
+class EndpointRow:
+    """One attack on an endpoint. What cannot be known from its answers is None."""
+
+    attack: str
+    defense: None = None
+    strength: None = None
+    seed: int
+    queries: int
+    victim_accuracy: None = None
+    served_accuracy: float
+    student_accuracy: float
+    agreement: float  # of the copy with the served labels
+    majority_share: float
+    held_out_rows: int
+    random_agreement: float | None
+    random_majority_share: float | None
+    random_rows: int
+    served_kl: None = None
+    calibration_error: float | None
+    low_confidence_share: float | None
+    labels_changed: None = None
+    status: str
+    seconds: float
+    max_queries: int
+    predicted_cost: None = None
+    worst_class: str
+    worst_class_agreement: float
+
+
+AnyRow = TypeVar("AnyRow", Row, SweepRow, EndpointRow)
 
 
 def write_results(rows: Sequence[AnyRow], path: Path) -> None:

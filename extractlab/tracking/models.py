@@ -1,6 +1,5 @@
 """Finds the model file behind an MLflow URI. MLflow's own loaders are not used: they unpickle by default."""
 
-import logging
 import os
 import re
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ from extractlab.errors import InputError
 from extractlab.models.core import first_line
 from extractlab.models.files import check_size, reading
 from extractlab.runtime import temporary_environment
-from extractlab.tracking.runs import DEFAULT_URI, QUIET
+from extractlab.tracking.store import quiet_mlflow, tracking_uri
 
 MANIFEST = "MLmodel"
 _URI = re.compile(r"(runs|models|mlflow-artifacts|file):/")
@@ -47,13 +46,11 @@ def logged_model(source: str) -> Iterator[Logged]:
 
 
 def _download(uri: str, folder: str) -> Path:
-    store = os.environ.get("MLFLOW_TRACKING_URI") or DEFAULT_URI
-    quiet = {**QUIET, "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false"}
-    with temporary_environment(quiet):
+    store = tracking_uri()
+    with quiet_mlflow():
         import mlflow
         from mlflow.artifacts import download_artifacts
 
-        logging.getLogger("mlflow").setLevel(logging.WARNING)
         if mlflow.is_tracking_uri_set():  # in Python, by the user's own script
             store = mlflow.get_tracking_uri()
         fix = "Check the URI, and set MLFLOW_TRACKING_URI to where the model was logged."

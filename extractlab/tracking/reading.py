@@ -1,7 +1,5 @@
 """Reads distillation sweeps back from MLflow. MLflow is imported late, with its telemetry switched off."""
 
-import logging
-import os
 import tempfile
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
@@ -10,17 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from extractlab.analysis.results import Row
-from extractlab.errors import InputError, RunError
-from extractlab.runtime import temporary_environment
+from extractlab.analysis.results import DIAGNOSIS_FILE, DIAGNOSIS_FORMAT, Row
+from extractlab.errors import InputError
 from extractlab.storage import read_record
-from extractlab.tracking.runs import DEFAULT_URI, EXPERIMENT, KIND_TAG, PARENT_TAG, QUIET, search_runs
+from extractlab.tracking.runs import EXPERIMENT, KIND_TAG, PARENT_TAG, search_runs
+from extractlab.tracking.store import quiet_mlflow, store_error, tracking_uri
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run
 
-_DIAGNOSIS_FILE, _DIAGNOSIS_FORMAT = "diagnosis.json", 1
 _SQLITE = "sqlite:///"
 _ROW = TypeAdapter(Row)
 
@@ -37,24 +34,23 @@ class TrackedSweep:
 
 def read_sweeps(names: Collection[str] = (), smoke: bool = False) -> list[TrackedSweep]:
     """The sweeps with finished trials, oldest first: those in `names`, or all. Only smoke runs, or none."""
-    uri = os.environ.get("MLFLOW_TRACKING_URI") or DEFAULT_URI
+    uri = tracking_uri()
     # Opening a store that is not there would create it.
     if uri.startswith(_SQLITE) and not (file := Path(uri.removeprefix(_SQLITE).split("?")[0])).is_file():
         raise InputError(
             f"There is no MLflow store at {file}. Run a sweep first, or set MLFLOW_TRACKING_URI."
         )
-    with temporary_environment({**QUIET, "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false"}):
+    with quiet_mlflow():
         from mlflow import MlflowClient
         from mlflow.exceptions import MlflowException
         from sqlalchemy.exc import SQLAlchemyError
 
-        logging.getLogger("mlflow").setLevel(logging.WARNING)
         try:
             client = MlflowClient(uri)
             parents = _parents(client, names, smoke)
             sweeps = [sweep for parent in parents if (sweep := _sweep(client, parent))]
         except (MlflowException, SQLAlchemyError) as error:
-            raise RunError(f"MLflow could not be read. Check MLFLOW_TRACKING_URI. {error}") from error
+            raise store_error(error, "Check MLFLOW_TRACKING_URI.") from error
     if not sweeps:
         raise InputError("No such sweep has a finished trial yet. Let one finish, or run it again.")
     return sweeps
@@ -110,10 +106,10 @@ def _diagnosis(client: "MlflowClient", run_id: str, name: str) -> dict[str, Any]
 
     with tempfile.TemporaryDirectory() as folder:
         try:
-            path = client.download_artifacts(run_id, _DIAGNOSIS_FILE, folder)
+            path = client.download_artifacts(run_id, DIAGNOSIS_FILE, folder)
         except (MlflowException, OSError) as error:
             raise InputError(
-                f"MLflow has lost {_DIAGNOSIS_FILE} of the sweep {name}. Run that sweep again on its folder "
+                f"MLflow has lost {DIAGNOSIS_FILE} of the sweep {name}. Run that sweep again on its folder "
                 "to record it anew, or choose others with --sweep."
             ) from error
-        return read_record(Path(path), _DIAGNOSIS_FORMAT, dict)
+        return read_record(Path(path), DIAGNOSIS_FORMAT, dict)

@@ -4,33 +4,27 @@ Only the driver writes, and a child is created once its result exists, so no wor
 MLflow is imported late, after its telemetry has been switched off.
 """
 
-import logging
-import os
 import platform
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from extractlab.errors import RunError
-from extractlab.runtime import temporary_environment
+from extractlab.tracking.store import quiet_mlflow, store_error, tracking_uri
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run
 
 EXPERIMENT = "extractlab"
-DEFAULT_URI = "sqlite:///mlflow.db"
 KIND_TAG, FOLDER_TAG, PARENT_TAG = "extractlab.kind", "extractlab.folder_id", "mlflow.parentRunId"
-QUIET = {
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-    "MLFLOW_MODEL_CATALOG_URI": "",
-    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-}
+_NOT_STARTED = "Nothing was run. Start the server, or correct or unset MLFLOW_TRACKING_URI."
+_NOT_RECORDED = "What finished is in the output folder. Once MLflow works, the same command records it."
 _PACKAGES = ("extractlab", "torch", "numpy", "ray", "mlflow")
 
 
@@ -57,17 +51,51 @@ class TrackedRun:
 
     def __init__(self, client: "MlflowClient", experiment_id: str, run_id: str) -> None:
         self._client, self._experiment_id, self.run_id = client, experiment_id, run_id
-        self._earlier = {
-            child.info.run_name: child
-            for child in search_runs(client, experiment_id, PARENT_TAG, run_id)
-            if child.info.status == "FINISHED" and child.data.tags.get(KIND_TAG) == "trial"
-        }
+        self._earlier = self._finished_trials()
+        self._writer = ThreadPoolExecutor(1, "mlflow")
+        self._unwritten: dict[str, Entry] = {}
 
     def log(self, entry: Entry) -> None:
-        _write(self._client, self.run_id, entry)
+        try:
+            _write(self._client, self.run_id, entry)
+        except Exception as error:  # an artifact store raises its own library's errors
+            raise store_error(error, _NOT_RECORDED) from error
 
     def log_trial(self, name: str, entry: Entry) -> None:
-        """Record a trial. If an earlier attempt recorded it with other results, this supersedes that run."""
+        """Record a trial in the background, so that a slow or lost store holds up no work.
+
+        If an earlier attempt recorded it with other results, this supersedes that run.
+        """
+        self._writer.submit(self._try_trial, name, entry)
+
+    def close(self, status: str) -> None:
+        """End this run, and any child that was interrupted half written, now or in an earlier attempt."""
+        self._writer.shutdown(cancel_futures=status == "KILLED")
+        try:
+            if self._unwritten and status != "KILLED":
+                self._earlier = (
+                    self._finished_trials()
+                )  # a write may have arrived although its answer did not
+                for name, entry in self._unwritten.items():
+                    self._write_trial(name, entry)
+        except Exception:
+            status = "FAILED"
+            raise
+        finally:
+            for child in list(
+                search_runs(self._client, self._experiment_id, PARENT_TAG, self.run_id, "RUNNING")
+            ):
+                self._retire(child.info.run_id, "KILLED")
+            self._client.set_terminated(self.run_id, status)
+
+    def _try_trial(self, name: str, entry: Entry) -> None:
+        """After one failure the rest wait for `close`, which tries again and raises."""
+        if not self._unwritten:
+            with suppress(Exception):
+                return self._write_trial(name, entry)
+        self._unwritten[name] = entry
+
+    def _write_trial(self, name: str, entry: Entry) -> None:
         if earlier := self._earlier.pop(name, None):
             same_tags = all(earlier.data.tags.get(key) == str(value) for key, value in entry.tags.items())
             if same_tags and earlier.data.metrics == entry.metrics:
@@ -78,12 +106,9 @@ class TrackedRun:
         _write(self._client, run_id, entry)
         self._client.set_terminated(run_id)
 
-    def close(self, status: str) -> None:
-        """End this run, and any child that was interrupted half written, now or in an earlier attempt."""
-        for child in list(search_runs(self._client, self._experiment_id, PARENT_TAG, self.run_id)):
-            if child.info.status == "RUNNING":
-                self._retire(child.info.run_id, "KILLED")
-        self._client.set_terminated(self.run_id, status)
+    def _finished_trials(self) -> dict[str, "Run"]:
+        children = search_runs(self._client, self._experiment_id, PARENT_TAG, self.run_id, "FINISHED")
+        return {child.info.run_name: child for child in children if child.data.tags.get(KIND_TAG) == "trial"}
 
     def _retire(self, run_id: str, status: str) -> None:
         self._client.set_tag(run_id, KIND_TAG, "superseded")
@@ -93,25 +118,21 @@ class TrackedRun:
 @contextmanager
 def tracked_run(kind: str, name: str, folder_id: str) -> Iterator[TrackedRun]:
     """Open the run of the folder `folder_id`, and end it as finished, failed or killed."""
-    uri = os.environ.get("MLFLOW_TRACKING_URI") or DEFAULT_URI
-    with temporary_environment(QUIET):
-        from mlflow.exceptions import MlflowException
-        from sqlalchemy.exc import SQLAlchemyError
-
-        logging.getLogger("mlflow").setLevel(logging.WARNING)
+    with quiet_mlflow():
         try:
-            run = _open(uri, kind, name, folder_id)
-            status = "KILLED"
-            try:
-                yield run
-                status = "FINISHED"
-            except Exception:
-                status = "FAILED"
-                raise
-            finally:
-                run.close(status)
-        except (MlflowException, SQLAlchemyError) as error:
-            raise RunError(f"MLflow could not record the run. Check MLFLOW_TRACKING_URI. {error}") from error
+            run = _open(tracking_uri(), kind, name, folder_id)
+        except Exception as error:
+            raise store_error(error, _NOT_STARTED) from error
+        try:
+            yield run
+        except BaseException as error:
+            with suppress(Exception):  # the first cause is the one to tell
+                run.close("FAILED" if isinstance(error, Exception) else "KILLED")
+            raise
+        try:
+            run.close("FINISHED")
+        except Exception as error:
+            raise store_error(error, _NOT_RECORDED) from error
 
 
 def _open(uri: str, kind: str, name: str, folder_id: str) -> TrackedRun:
@@ -130,10 +151,14 @@ def _open(uri: str, kind: str, name: str, folder_id: str) -> TrackedRun:
     )
 
 
-def search_runs(client: "MlflowClient", experiment_id: str, tag: str, value: str) -> Iterator["Run"]:
-    token = None
+def search_runs(
+    client: "MlflowClient", experiment_id: str, tag: str, value: str, status: str | None = None
+) -> Iterator["Run"]:
+    condition, token = f"tags.`{tag}` = '{value}'", None
+    if status:
+        condition += f" AND attributes.status = '{status}'"
     while True:
-        page = client.search_runs([experiment_id], f"tags.`{tag}` = '{value}'", page_token=token)
+        page = client.search_runs([experiment_id], condition, page_token=token)
         yield from page
         if not (token := page.token):
             return

@@ -1,98 +1,170 @@
 """Runs one function over a list of settings as Ray Tune trials."""
 
+import logging
 import math
+import tempfile
+import time
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeVar
 
 import ray
 from ray import tune
-from ray.tune.experiment import Trial
+from ray.tune.experiment import Trial as TuneTrial
+from ray.tune.search import BasicVariantGenerator
+from rich.table import Table
 
-from extractlab.errors import RunError
 from extractlab.runtime import temporary_environment
+from extractlab.storage import write_atomic
+from extractlab.tune.board import Board
+from extractlab.tune.trainable import ERROR, LIVE, RESULT, TRACE, Metrics, Trial, Watch
 
 Shared = TypeVar("Shared")
 Setting = TypeVar("Setting")
-Metrics = Mapping[str, Any]
 
-# A new worker spends the time of several small trials on importing PyTorch, and holds a copy of it.
-MIN_TRIALS_PER_WORKER = 4
+# A new worker spends the time of several short trials on importing PyTorch, and holds a copy of it. So on one
+# machine, workers are few until a trial turns out to be long.
+SHORT_TRIALS_PER_WORKER, LONG_SECONDS = 4, 15
+RESTARTS = 2  # of a trial whose process or node dies
+TABLE_SECONDS = 0.5
+ERROR_FILE = "error.txt"
 _TUNE_ENVIRONMENT = {
     # Only Tune's older console output can be silenced completely.
     "RAY_AIR_NEW_OUTPUT": "0",
     # Tune would swallow Ctrl-C and return as if it had finished.
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    # Runs resume from their own files. Tune's logs and snapshots would only cost time, more with each trial.
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": str(10**9),
     "TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S": "0",
 }
 
 
 def run_grid(
-    function: Callable[[Shared, Setting], Any],
+    function: Callable[[Shared, Setting, Watch], Any],
     shared: Shared,
     settings: Mapping[str, Setting],
     *,
     folder: Path,
     on_result: Callable[[str, Metrics], None],
+    on_table: Callable[[Table], None] = lambda _: None,
     gpu_share: float = 0.0,
-) -> None:
-    """Call `function(shared, setting)` for each named setting, on the connected Ray. It returns a dataclass.
+) -> dict[str, str]:
+    """Call `function(shared, setting, watch)` for each named setting, on the connected Ray.
 
-    `shared` crosses the object store once. `on_result` gets the fields in this process as each trial ends,
-    so workers need no access to the output folder or to MLflow. If trials fail, the others finish first.
-    Each trial reserves a core and, if the cluster has GPUs, `gpu_share` of one.
+    It returns a dataclass, whose fields `on_result` gets in this process, so workers need no access to the
+    output folder or to MLflow. `shared` crosses the object store once. Each trial reserves a core and, if the
+    cluster has GPUs, `gpu_share` of one. The result is the cause of each trial that failed, by name.
     """
     if not settings:
-        return
-    trainable = tune.with_parameters(_trainable, function=function, shared=shared, settings=dict(settings))
-    if gpu_share and ray.cluster_resources().get("GPU"):
-        trainable = tune.with_resources(trainable, {"cpu": 1, "gpu": gpu_share})
-    with temporary_environment(_TUNE_ENVIRONMENT):
-        results = tune.Tuner(
-            trainable,
-            param_space={"name": tune.grid_search(list(settings))},
+        return {}
+    gpu_share = gpu_share if ray.cluster_resources().get("GPU") else 0.0
+    trainable = tune.with_parameters(Trial, function=function, shared=shared, settings=dict(settings))
+    alone = len(ray.nodes()) == 1 and not gpu_share
+    search = BasicVariantGenerator(max_concurrent=alone * math.ceil(len(settings) / SHORT_TRIALS_PER_WORKER))
+    logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
+    with (
+        temporary_environment(_TUNE_ENVIRONMENT),
+        tempfile.TemporaryDirectory(prefix="extractlab-tune-", ignore_cleanup_errors=True) as scratch,
+        closing(Board(folder)) as board,
+    ):
+        forward = _Forward(folder, board, search, on_result, on_table)
+        tune.Tuner(
+            tune.with_resources(trainable, {"cpu": 1, "gpu": gpu_share}),
+            param_space={"name": tune.grid_search(list(settings)), "title": folder.resolve().parent.name},
             tune_config=tune.TuneConfig(
                 reuse_actors=True,
-                max_concurrent_trials=math.ceil(len(settings) / MIN_TRIALS_PER_WORKER),
+                search_alg=search,
                 trial_name_creator=_trial_name,
-                trial_dirname_creator=_trial_name,
+                trial_dirname_creator=lambda trial: trial.trial_id,
             ),
             run_config=tune.RunConfig(
-                name=folder.name,
-                storage_path=str(folder.resolve().parent),
+                name=Path(scratch).name,
+                storage_path=scratch,
                 verbose=0,
-                callbacks=[_Forward(on_result)],
+                callbacks=[forward],
+                stop=forward,
+                checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+                failure_config=tune.FailureConfig(max_failures=RESTARTS),
             ),
         ).fit()
-    if failed := [results[index] for index in range(len(results)) if results[index].error]:
-        names = ", ".join(result.config["name"] for result in failed if result.config)
-        cause = str(failed[0].error).strip().splitlines()[-1]
-        raise RunError(
-            f"{len(failed)} of {len(settings)} trials failed ({names}): {cause} Logs are in {folder}."
-        )
+    if forward.error:
+        raise forward.error
+    return {
+        name: forward.causes.get(name, "Tune never ran it.") for name in settings if name not in forward.done
+    }
 
 
-def _trainable(
-    config: dict[str, str], function: Callable[[Any, Any], Any], shared: Any, settings: Mapping[str, Any]
-) -> None:
-    tune.report({"result": asdict(function(shared, settings[config["name"]]))})
-
-
-def _trial_name(trial: Trial) -> str:
+def _trial_name(trial: TuneTrial) -> str:
     return str(trial.config["name"])
 
 
-class _Forward(tune.Callback):
-    def __init__(self, on_result: Callable[[str, Metrics], None]) -> None:
-        self._on_result = on_result
+class _Forward(tune.Callback, tune.Stopper):
+    """Tune would bury an error in here under its own. So it is kept, and Tune is told to stop."""
+
+    def __init__(
+        self,
+        folder: Path,
+        board: Board,
+        search: BasicVariantGenerator,
+        on_result: Callable[[str, Metrics], None],
+        on_table: Callable[[Table], None],
+    ) -> None:
+        self._folder, self._board, self._search = folder, board, search
+        self._on_result, self._on_table = on_result, on_table
+        self._shown = 0.0
+        self.done: set[str] = set()
+        self.causes: dict[str, str] = {}
+        self.error: Exception | None = None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        # Tune pickles its callbacks for Tuner.restore. Runs resume from their own files instead, and
-        # `on_result` may hold a database connection.
+        # Tune pickles its callbacks for Tuner.restore, and `on_result` may hold a database connection.
         return tune.Callback, ()
 
+    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        return False
+
+    def stop_all(self) -> bool:
+        return self.error is not None
+
+    def on_trial_start(self, iteration: int, trials: list[TuneTrial], trial: TuneTrial, **info: Any) -> None:
+        self._board.start(_trial_name(trial))
+
     def on_trial_result(
-        self, iteration: int, trials: list[Trial], trial: Trial, result: dict, **info: Any
+        self, iteration: int, trials: list[TuneTrial], trial: TuneTrial, result: dict, **info: Any
     ) -> None:
-        self._on_result(_trial_name(trial), result["result"])
+        name = _trial_name(trial)
+        try:
+            if ERROR in result:
+                self._fail(name, result[ERROR], result[TRACE])
+            elif RESULT in result:
+                self._on_result(name, result[RESULT])
+                self.done.add(name)
+                (self._folder / name / ERROR_FILE).unlink(missing_ok=True)
+                self._board.show(name, result[RESULT])
+                self._board.end(name, "done")
+            else:
+                self._board.show(name, result[LIVE])
+        except Exception as error:
+            self.error = self.error or error
+
+    def on_trial_error(self, iteration: int, trials: list[TuneTrial], trial: TuneTrial, **info: Any) -> None:
+        try:
+            trace = Path(trial.error_file).read_text(errors="replace")
+            cause = f"Its worker was lost {RESTARTS + 1} times: {trace.strip().splitlines()[-1]}"
+            self._fail(_trial_name(trial), cause, trace)
+        except OSError as error:
+            self.error = self.error or error
+
+    def on_step_end(self, iteration: int, trials: list[TuneTrial], **info: Any) -> None:
+        if time.monotonic() - self._shown >= TABLE_SECONDS:
+            self._shown = time.monotonic()
+            self._on_table(self._board.table())
+            if self._board.longest_seconds > LONG_SECONDS:
+                self._search.max_concurrent = 0
+
+    def _fail(self, name: str, cause: str, trace: str) -> None:
+        self.causes[name] = cause
+        self._board.end(name, "failed")
+        write_atomic(self._folder / name / ERROR_FILE, trace.encode(errors="replace"))

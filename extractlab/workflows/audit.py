@@ -8,7 +8,7 @@ from torch import Tensor
 
 from extractlab.analysis.copy_record import CopyRecord
 from extractlab.analysis.findings import Findings
-from extractlab.analysis.report import REPORT_FILE, write_report
+from extractlab.analysis.report import REPORT_FILE, write_incomplete_report, write_report
 from extractlab.analysis.results import CRYPTANALYTIC, RESULTS_FILE, Row, write_results
 from extractlab.analysis.scoring import class_scores
 from extractlab.analysis.switching import measure_switching
@@ -32,6 +32,7 @@ from extractlab.tracking.runs import Entry, TrackedRun, tracked_run
 from extractlab.workflows.audit_plan import Effort, plan
 from extractlab.workflows.audit_subject import Auditee, prepare
 from extractlab.workflows.copying import CopySettings, copy_victim
+from extractlab.workflows.defend_verdict import leave_recommended
 from extractlab.workflows.estimate import expectation
 from extractlab.workflows.folder import Identity, run_folder, victim_hash
 from extractlab.workflows.opening import Sources
@@ -85,7 +86,8 @@ def audit_sources(
         progress.step(expectation(subject, effort, settings.max_queries or 0))
         findings = _measure(subject, effort, settings, folder.path, run, progress)
         progress.step("Writing the report")
-        audit = Audit(judge(findings), folder.path / REPORT_FILE, folder.path / RESULTS_FILE)
+        verdict = replace(judge(findings), bundle=leave_recommended(subject, findings, folder.path))
+        audit = Audit(verdict, folder.path / REPORT_FILE, folder.path / RESULTS_FILE)
         write_results(findings.rows, audit.results_path)
         write_report(findings, audit.verdict, audit.report_path)
         run.log(_summary(findings, audit))
@@ -122,12 +124,17 @@ def _measure(
     with ray_session():
         named = {trial.name: trial for trial in todo.students}
         gpu_share = 0.0 if subject.student.image is None else GPU_SHARE
-        rows = run_trials(run_distillation, arena, named, Row, folder, run, progress, gpu_share)
+        ended = run_trials(run_distillation, arena, named, Row, folder, run, progress, gpu_share)
         copies: list[tuple[CopyRecord, Row]] = []
         for defense in () if subject.untested else (Defense(), *todo.shifting):
             copies.append(_extraction_trial(arena, defender, defense, settings, folder, run, progress))
             if not copies[0][0].modelled:  # the others would only compare students
                 break
+    if ended.failures:  # a verdict without its best attacker would flatter a defense
+        if rows := [*ended.rows, *(row for _, row in copies)]:
+            write_results(rows, folder / RESULTS_FILE)
+        write_incomplete_report(f"Extraction audit of {victim.name}", folder / REPORT_FILE, ended.failures)
+        ended.check(folder)
     record, switching = copies[0][0] if copies else None, None
     if record and record.modelled:
         progress.step("Measuring how often each neuron switches")
@@ -138,7 +145,7 @@ def _measure(
         seed,
         calibration,
         _thresholds(on_evaluation),
-        (*rows, *(row for _, row in copies)),
+        (*ended.rows, *(row for _, row in copies)),
         record,
         switching,
         diagnose(on_evaluation, evaluation.y),

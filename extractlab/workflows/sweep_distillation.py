@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from extractlab.analysis.distillation_report import write_distillation_report
-from extractlab.analysis.results import Row, write_results
+from extractlab.analysis.results import DIAGNOSIS_FILE, DIAGNOSIS_FORMAT, Row
 from extractlab.data.dataset import check_labels
 from extractlab.defenses.defender import Defender
 from extractlab.defenses.diagnosis import diagnose
@@ -25,12 +25,10 @@ from extractlab.workflows.folder import Identity, content_hash, victim_hash
 from extractlab.workflows.models import open_model
 from extractlab.workflows.sweep import TRIALS_FOLDER, run_trials
 from extractlab.workflows.sweep_data import SweepData, check_fit, load_sweep_data
-from extractlab.workflows.sweep_folder import DIAGNOSIS_FILE, NETWORKS_FOLDER, Sweep, sweep_folder
+from extractlab.workflows.sweep_folder import NETWORKS_FOLDER, Sweep, reporting, sweep_folder
 from extractlab.workflows.sweep_networks import NetworkStore, Training
 from extractlab.workflows.sweep_plan import SweepOptions, distillation_trials
 from extractlab.workflows.trials import Arena, run_distillation
-
-DIAGNOSIS_FORMAT = 1
 
 
 def sweep_distillation(spec: DistillationSweep, options: SweepOptions, progress: Progress) -> Sweep:
@@ -51,19 +49,18 @@ def sweep_distillation(spec: DistillationSweep, options: SweepOptions, progress:
         progress.step("Starting Ray")
         with ray_session():
             gpu_share = 1 / options.trials_per_gpu
-            rows = run_trials(run_distillation, arena, trials, Row, folder, run, progress, gpu_share)
-        progress.step("Writing the report")
-        sweep = Sweep("", (), folder)
-        write_results(rows, sweep.results_path)
+            ended = run_trials(run_distillation, arena, trials, Row, folder, run, progress, gpu_share)
         warnings = (smoke.WARNING,) if options.smoke else ()
-        headline = write_distillation_report(
-            f"{spec.name}: smoke test, not a result" if options.smoke else spec.name,
-            [*warnings, *_notes(spec, data, given)],
-            rows,
-            read_record(folder / DIAGNOSIS_FILE, DIAGNOSIS_FORMAT, dict),
-            len(data.test),
-            sweep.report_path,
-        )
+        with reporting(ended, spec.name, folder, run, progress) as path:
+            headline = write_distillation_report(
+                f"{spec.name}: smoke test, not a result" if options.smoke else spec.name,
+                [*warnings, *_notes(spec, data, given)],
+                ended.rows,
+                read_record(folder / DIAGNOSIS_FILE, DIAGNOSIS_FORMAT, dict),
+                len(data.test),
+                path,
+                ended.failures,
+            )
     return Sweep(headline, warnings, folder)
 
 

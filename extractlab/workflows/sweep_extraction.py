@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from extractlab.analysis.curves import gather
 from extractlab.analysis.report import write_sweep_report
-from extractlab.analysis.results import SweepRow, write_results
+from extractlab.analysis.results import SweepRow
 from extractlab.progress import Progress
 from extractlab.runtime import ray_session
 from extractlab.tune import smoke
@@ -13,7 +13,7 @@ from extractlab.tune.extraction_spec import ExtractionSweep
 from extractlab.workflows.folder import Identity
 from extractlab.workflows.subject import load_subject
 from extractlab.workflows.sweep import run_trials
-from extractlab.workflows.sweep_folder import Sweep, sweep_folder
+from extractlab.workflows.sweep_folder import Sweep, reporting, sweep_folder
 from extractlab.workflows.sweep_plan import SweepOptions
 from extractlab.workflows.sweep_trials import run_sweep_trial, sweep_trials
 
@@ -30,12 +30,10 @@ def sweep_extraction(spec: ExtractionSweep, name: str, options: SweepOptions, pr
         for note in victim.notes:
             progress.step(note)
         with ray_session():
-            rows = run_trials(run_sweep_trial, subject, trials, SweepRow, folder, run, progress)
-        progress.step("Writing the report")
-        curves = gather(rows, list(grid.attack_axes), subject.bounds)
-        if options.smoke:
-            curves = replace(curves, headline=f"{smoke.WARNING} {curves.headline}")
-        sweep = Sweep(curves.headline, curves.warnings, folder)
-        write_results(rows, sweep.results_path)
-        write_sweep_report(curves, victim, sweep.report_path)
-    return sweep
+            ended = run_trials(run_sweep_trial, subject, trials, SweepRow, folder, run, progress)
+        with reporting(ended, name, folder, run, progress) as path:
+            curves = gather(ended.rows, list(grid.attack_axes), subject.bounds)
+            if options.smoke:
+                curves = replace(curves, headline=f"{smoke.WARNING} {curves.headline}")
+            write_sweep_report(curves, victim, path, ended.failures)
+    return Sweep(curves.headline, curves.warnings, folder)

@@ -1,12 +1,14 @@
 """The trials of an extraction sweep: the attack at each setting, and a student for each budget and seed."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import nn
 
 from extractlab.analysis.copy_record import confirmed_status
@@ -48,10 +50,19 @@ def sweep_trials(grid: ExtractionGrid) -> dict[str, SweepTrial]:
 
 
 @one_thread()
-def run_sweep_trial(subject: Subject, trial: SweepTrial) -> SweepRow:
-    victim, started = subject.victim, time.perf_counter()
+def run_sweep_trial(
+    subject: Subject, trial: SweepTrial, watch: Callable[[dict[str, float]], None]
+) -> SweepRow:
+    victim, started, sent = subject.victim, time.perf_counter(), 0
+
+    def label(x: NDArray[np.float64]) -> NDArray[np.int64]:
+        nonlocal sent
+        sent += len(x)
+        watch({"queries": sent})
+        return victim.label(x)
+
     if trial.attack != CRYPTANALYTIC:
-        oracle, source = Oracle(victim.label, trial.max_queries), generator(trial.seed, "student queries")
+        oracle, source = Oracle(label, trial.max_queries), generator(trial.seed, "student queries")
         draw = partial(
             random_inputs,
             dim=victim.input_dim,
@@ -62,7 +73,7 @@ def run_sweep_trial(subject: Subject, trial: SweepTrial) -> SweepRow:
         student = distil_stream(oracle, draw, trial.max_queries, victim.classes, trial.seed)
         return _score(subject, trial, student, oracle.queries, time.perf_counter() - started)
     extraction = run_extraction(
-        victim.label,
+        label,
         victim.input_dim,
         seed=trial.seed,
         max_queries=trial.max_queries,

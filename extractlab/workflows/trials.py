@@ -87,14 +87,17 @@ class Attempt:
     status: str = ""
 
 
-def run_distillation(arena: Arena, trial: Trial) -> Row:
+def run_distillation(arena: Arena, trial: Trial, watch: Callable[[dict[str, float]], None]) -> Row:
+    def progress(epoch: int, _epochs: int, loss: float) -> None:
+        watch({"epoch": epoch, "loss": loss, "queries": oracle.queries})
+
     started = time.perf_counter()
     api = DefendedApi(arena.defender, trial.defense)
     oracle = Oracle(api, max_queries=trial.max_queries or len(arena.queries))
     device = "cuda" if torch.cuda.is_available() else "cpu"
     known = partial(imitate, trial.defense)
     means = Means(arena.queries, arena.victim.classes, trial.seed, arena.student, known, device)
-    student = distil(trial.attack, oracle, means)
+    student = distil(trial.attack, oracle, means, progress)
     seconds = time.perf_counter() - started
     on_random = agreement(predict(student, arena.random.x), arena.random.y)
     attempt = Attempt(student, on_random, oracle.queries, oracle.max_queries, seconds, api.labels_changed)

@@ -1,0 +1,80 @@
+"""Shows trials while they run: a table for the terminal, and event files for TensorBoard."""
+
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rich.table import Table
+from rich.text import Text
+from tensorboardX import SummaryWriter
+
+from extractlab.tune.trainable import Metrics
+
+SHOWN = ("epoch", "loss", "queries", "student_accuracy", "agreement")
+RUNNING_LINES, ENDED_LINES = 12, 4
+
+
+@dataclass
+class _Line:
+    name: str
+    status: str = "running"
+    metrics: Metrics = field(default_factory=dict)
+    started: float = field(default_factory=time.monotonic)
+    ended: float | None = None
+
+    @property
+    def seconds(self) -> float:
+        return (self.ended or time.monotonic()) - self.started
+
+
+class Board:
+    """Only the driver writes to `folder`. In TensorBoard, a step is a second of the trial."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._running: dict[str, _Line] = {}
+        self._ended: deque[_Line] = deque(maxlen=ENDED_LINES)
+        self._writers: dict[str, SummaryWriter] = {}
+
+    def start(self, name: str) -> None:
+        self._running[name] = _Line(name)
+
+    def show(self, name: str, metrics: Metrics) -> None:
+        line = self._running[name]
+        line.metrics = {key: value for key, value in metrics.items() if isinstance(value, int | float)}
+        if name not in self._writers:
+            self._writers[name] = SummaryWriter(str(self._folder / name), flush_secs=1)
+        for key, value in line.metrics.items():
+            self._writers[name].add_scalar(key, value, round(line.seconds))
+
+    def end(self, name: str, status: str) -> None:
+        line = self._running.pop(name, None) or _Line(name)
+        line.status, line.ended = status, time.monotonic()
+        self._ended.append(line)
+        if writer := self._writers.pop(name, None):
+            writer.close()
+
+    def close(self) -> None:
+        for name in list(self._running):
+            self.end(name, "stopped")
+
+    @property
+    def longest_seconds(self) -> float:
+        """Of the trials that are running."""
+        return max((line.seconds for line in self._running.values()), default=0.0)
+
+    def table(self) -> Table:
+        lines = [*self._ended, *list(self._running.values())[:RUNNING_LINES]]
+        shown = [key for key in SHOWN if any(key in line.metrics for line in lines)]
+        table = Table("trial", "status", "seconds", *shown, box=None, header_style="dim")
+        table.columns[0].overflow = "fold"
+        for line in lines:
+            numbers = (_number(line.metrics.get(key)) for key in shown)
+            table.add_row(Text(line.name), line.status, f"{line.seconds:.0f}", *numbers)
+        return table
+
+
+def _number(value: float | None) -> str:
+    # Rounding up would show an agreement of 0.99996 as perfect.
+    return "" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.9f}"[:-5]

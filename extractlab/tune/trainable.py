@@ -1,0 +1,55 @@
+"""The Tune actor that runs one trial after another."""
+
+import threading
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from ray import tune
+from ray._raylet import setproctitle  # type: ignore[attr-defined]
+
+Metrics = Mapping[str, Any]
+Watch = Callable[[Metrics], None]  # a trial calls it with its latest numbers, as often as it likes
+
+LIVE, RESULT, ERROR = "live", "result", "error"  # each report holds one of these
+TRACE = "trace"  # beside an error
+PULSE_SECONDS = 3
+
+
+class Trial(tune.Trainable):
+    """The work runs in a thread, so that it never waits for the driver to take a report."""
+
+    def setup(self, config: dict[str, Any], **given: Any) -> None:
+        self._function, self._shared, self._settings = given["function"], given["shared"], given["settings"]
+        self.reset_config(config)
+
+    def __repr__(self) -> str:
+        """Ray's dashboard shows this for the actor. Its process is named after the current trial."""
+        return f"Trials of {self.config['title']}"
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self._name = new_config["name"]
+        self._report: dict[str, Any] = {LIVE: {}}
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        return True
+
+    def step(self) -> dict[str, Any]:
+        setproctitle(f"ray::Trial {self._name}")
+        if self._thread.ident is None:
+            self._thread.start()
+        self._thread.join(PULSE_SECONDS)
+        report = self._report
+        return {**report, "done": LIVE not in report}
+
+    def _run(self) -> None:
+        try:
+            result = self._function(self._shared, self._settings[self._name], self._watch)
+            self._report = {RESULT: asdict(result)}
+        except (
+            BaseException
+        ) as error:  # reported, not raised: Tune would run it again, as it does for a lost node
+            self._report = {ERROR: f"{type(error).__name__}: {error}", TRACE: traceback.format_exc()}
+
+    def _watch(self, metrics: Metrics) -> None:
+        self._report = {LIVE: dict(metrics)}
