@@ -52,3 +52,9 @@ def user_files(tmp_path_factory):
     save_file(network.state_dict(), model)
     np.savez(data, x=x, y=y)
     return SimpleNamespace(model=model, data=data, network=network.requires_grad_(False), x=x, y=y)
+
+
+def pytest_collection_modifyitems(items):
+    """The slow folders go first, so that both test processes end together."""
+    order = {"workflows": 0, "serve": 1, "tests": 2, "cryptanalysis": 3}
+    items.sort(key=lambda item: order.get(item.path.parent.name, len(order)))
