@@ -1,4 +1,4 @@
-"""What all replicas of an endpoint share: the ledger and the metrics. It needs no PyTorch, so it starts fast."""
+"""What all replicas of an endpoint share: the ledger and the metrics. It imports no PyTorch."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

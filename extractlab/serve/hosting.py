@@ -3,9 +3,10 @@
 import logging
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from ray import serve
 from ray.serve.context import _get_global_client
@@ -30,7 +31,7 @@ class Address:
 
 
 @contextmanager
-def hosted(application: serve.Application, address: Address = Address()) -> Iterator[str]:  # noqa: B008 (frozen)
+def hosted(application: serve.Application, address: Address = Address()) -> Iterator[str]:
     """Yields the base URL, once the application answers there."""
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     name = "extractlab" + address.prefix.rstrip("/").replace("/", "-")
@@ -39,7 +40,8 @@ def hosted(application: serve.Application, address: Address = Address()) -> Iter
         port = free_port(address)
     else:
         port = running.http_config.port
-        _check_shared(address, name, Address(running.http_config.host, port))
+        actual = Address(running.http_config.host, port)
+        _check_shared(address, name, actual, running.get_serve_details()["applications"])
     try:
         try:
             if running is None:
@@ -59,7 +61,7 @@ def hosted(application: serve.Application, address: Address = Address()) -> Iter
 
 
 def free_port(address: Address) -> int:
-    """Serve binds with SO_REUSEPORT, so it would silently share a port, and its requests, with another Serve."""
+    """Serve binds with SO_REUSEPORT, so it would silently share a port's requests with another Serve."""
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     try:
         with socket.create_server((address.host, address.port), family=family) as probe:
@@ -71,15 +73,15 @@ def free_port(address: Address) -> int:
         ) from None
 
 
-def _check_shared(wanted: Address, name: str, actual: Address) -> None:
+def _check_shared(wanted: Address, name: str, actual: Address, applications: Mapping[str, Any]) -> None:
     """A Ray has one Serve, whose address is fixed when it starts."""
     if wanted.host != actual.host or wanted.port not in (0, actual.port):
         raise InputError(
-            f"Serve already runs on this Ray, at {actual.url}. Give --host {actual.host} --port {actual.port} "
-            "to join it, or unset RAY_ADDRESS for a private Ray."
+            f"Serve already runs on this Ray, at {actual.url}. To join it, give --host {actual.host} "
+            f"--port {actual.port}, or unset RAY_ADDRESS for a private Ray."
         )
-    for other, details in _get_global_client().get_serve_details()["applications"].items():  # type: ignore[union-attr]
+    for other, details in applications.items():
         if other == name or details["route_prefix"] == wanted.prefix:
             raise InputError(
-                f"The application '{other}' already has {wanted.prefix} on this Ray. Give another --route-prefix."
+                f"The application '{other}' is at {wanted.prefix} on this Ray. Give another --route-prefix."
             )

@@ -101,7 +101,7 @@ def _wanted(model: ServedModel, request: InferenceRequest) -> dict[str, bool]:
     for output in request.outputs or ():
         if output.name not in model.outputs:
             raise InputError(
-                f"{model.name} has no output {reprlib.repr(output.name)}. It has {' and '.join(model.outputs)}."
+                f"There is no output {reprlib.repr(output.name)}, only {' and '.join(model.outputs)}."
             )
         chosen = output.parameters.binary_data if output.parameters else None
         wanted[output.name] = usual if chosen is None else chosen

@@ -37,7 +37,9 @@ def parse_json(text: bytes) -> Any:
 
 def split_body(body: bytes, json_length: str | None) -> tuple[Any, memoryview]:
     """The JSON and the binary data after it. `json_length` is the value of `LENGTH_HEADER`."""
-    length = len(body) if json_length is None else whole_number(json_length)
+    if json_length is None:
+        return parse_json(body), memoryview(b"")
+    length = whole_number(json_length)
     if length is None or not 0 < length <= len(body):
         raise InputError(f"{LENGTH_HEADER} must be the length of the body's JSON, from 1 to {len(body)}.")
     return parse_json(body[:length]), memoryview(body)[length:]

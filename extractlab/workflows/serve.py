@@ -59,7 +59,7 @@ def serving(
     with ray_session():
         if replicas * gpus > (found := ray.cluster_resources().get("GPU", 0)):
             raise InputError(
-                f"The replicas need {replicas * gpus:g} GPUs, and Ray has {found:g}. Lower --gpus or --replicas."
+                f"That takes {replicas * gpus:g} GPUs, and Ray has {found:g}. Lower --gpus or --replicas."
             )
         with hosted(bind(planned, replicas, gpus), address) as url:
             yield url

@@ -51,7 +51,7 @@ def near_ties(bundle):
 
 @pytest.fixture
 def local_endpoint(tmp_path):
-    """`local_endpoint(bundle or {name: bundle}, keys={key: budget}, **limits)`: an httpx client, without Ray."""
+    """`local_endpoint(bundle or {name: bundle}, keys={key: budget}, **limits)`: a client, without Ray."""
 
     def start(bundles, keys=None, **limits):
         bundles = bundles if isinstance(bundles, dict) else {"tiny": bundles}

@@ -1,0 +1,161 @@
+"""Times the defended digits endpoint against a bare Serve deployment that only parses the same body.
+
+Both run on one Serve and take turns, so that a change in the machine's speed falls on both. The clients are
+threads of this process, each with one connection. It needs idle cores.
+"""
+
+import argparse
+import http.client
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import numpy as np
+import psutil
+from ray import serve
+from starlette.requests import Request
+
+from extractlab.runtime import ray_session, temporary_environment
+from extractlab.serve.deployment import build
+from extractlab.serve.hosting import Address, hosted
+from extractlab.serve.settings import EndpointSettings
+from extractlab.serve.tensors import LENGTH_HEADER, encode, join_body
+
+TARGET_RATIO, TARGET_GROWTH = 0.6, 1.05
+BATCH, FEATURES, ROUNDS, KEY = 4096, 64, 3, "benchmark"
+
+
+@serve.deployment(
+    max_ongoing_requests=128, ray_actor_options={"num_cpus": 0}, logging_config={"enable_access_log": False}
+)
+class Bare:
+    async def __call__(self, request: Request) -> dict[str, int]:
+        body, length = await request.body(), int(request.headers[LENGTH_HEADER])
+        shape = json.loads(body[:length])["inputs"][0]["shape"]
+        return {"rows": len(np.frombuffer(body, "<f8", offset=length).reshape(shape))}
+
+
+@dataclass(frozen=True)
+class Call:
+    url: str
+    rows: int
+    outputs: tuple[str, ...] = ("label", "probabilities")
+
+    def repeat(self, seconds: float) -> list[float]:
+        """Each request's time."""
+        tensor, data = encode("input", np.random.default_rng(0).random((self.rows, FEATURES)), binary=True)
+        outputs = [{"name": name, "parameters": {"binary_data": True}} for name in self.outputs]
+        body, headers = join_body({"inputs": [tensor], "outputs": outputs}, [data])
+        url, times, end = urlsplit(self.url), [], time.perf_counter() + seconds
+        with closing(http.client.HTTPConnection(url.netloc)) as connection:
+            while (started := time.perf_counter()) < end:
+                path = f"{url.path}/v2/models/digits/infer"
+                connection.request("POST", path, body, headers | {"X-API-Key": KEY})
+                response = connection.getresponse()
+                if (answer := response.read()) and response.status != 200:
+                    raise RuntimeError(f"{response.status}: {answer.decode()}")
+                times.append(time.perf_counter() - started)
+        return times
+
+
+def compare(calls: dict[str, Call], clients: int, seconds: float) -> dict[str, float]:
+    """Prints a table's rows, and returns each call's rows a second over the bare deployment's."""
+    times, elapsed = defaultdict(list), defaultdict(float)
+    with ThreadPoolExecutor(clients) as pool:
+        for _ in range(ROUNDS):
+            for name, call in calls.items():
+                started = time.perf_counter()
+                for each in pool.map(call.repeat, [seconds / ROUNDS] * clients):
+                    times[name] += each
+                elapsed[name] += time.perf_counter() - started
+    rates = {name: len(times[name]) * call.rows / elapsed[name] for name, call in calls.items()}
+    for name, call in calls.items():
+        p50, p99 = 1000 * np.percentile(times[name], [50, 99])
+        print(
+            f"| {call.rows:,} | {clients} | {name} | {rates[name]:,.0f} | {rates[name] / rates['Bare']:.2f} "
+            f"| {p50:.1f} | {p99:.1f} | {len(times[name]):,} |",
+            flush=True,
+        )
+    return {name: rate / rates["Bare"] for name, rate in rates.items()}
+
+
+def memory_mb() -> float:
+    """Of all Ray's processes, without shared pages: those are libraries, and the fixed-size object store."""
+    usage = [process.memory_info() for process in psutil.Process().children(recursive=True)]
+    return sum(each.rss - each.shared for each in usage) / 1e6
+
+
+def memory_growth(url: str, seconds: float) -> float:
+    """Under eight clients with batches and eight with single rows: the last quarter's over the first's."""
+    with ThreadPoolExecutor(16) as pool:
+        loads = [pool.submit(Call(url, rows).repeat, seconds) for rows in (BATCH, 1) * 8]
+        samples, end = [], time.perf_counter() + seconds
+        while time.perf_counter() < end:
+            samples.append(memory_mb())
+            time.sleep(seconds / 120)
+        requests = sum(len(load.result()) for load in loads)
+    quarters = [statistics.median(part) for part in np.array_split(samples, 4)]
+    print(f"Memory over {seconds:g} s and {requests:,} requests, by quarter:", *map(round, quarters), "MB")
+    return quarters[-1] / quarters[0]
+
+
+def demo_bundle(folder: Path) -> Path:
+    with temporary_environment({"MLFLOW_TRACKING_URI": f"sqlite:///{folder}/mlflow.db"}):
+        command = [sys.executable, "-m", "extractlab", "defend", "--out", "digits"]
+        subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL)
+    return folder / "digits"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=9, help="for each row of the table")
+    parser.add_argument(
+        "--load-seconds", type=float, default=120, help="of the load that memory is seen under"
+    )
+    parser.add_argument("--bundle", type=Path, help="of digits; by default what `extractlab defend` writes")
+    options = parser.parse_args()
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        models = {"digits": options.bundle or demo_bundle(folder)}
+        (keys := folder / "keys.txt").write_text(f"{KEY} {10**15}\n")
+        stack.enter_context(ray_session())
+        bare, plain, keyed = (
+            stack.enter_context(hosted(application, Address(prefix=prefix)))
+            for prefix, application in {
+                "/bare": Bare.bind(),
+                "/plain": build(EndpointSettings(models=models)),
+                "/keyed": build(EndpointSettings(models=models, keys=keys)),
+            }.items()
+        )
+        for url in (bare, plain, keyed):
+            Call(url, BATCH).repeat(1)
+        print("| Rows | Clients | Endpoint | Rows a second | Ratio | p50, ms | p99, ms | Requests |")
+        print("|---|---|---|---|---|---|---|---|")
+        ratios = {}
+        for rows in (BATCH, 1):
+            calls = {
+                "Bare": Call(bare, rows),
+                "ADS-C": Call(plain, rows),
+                "ADS-C with a key": Call(keyed, rows),
+                "Only `label` asked for": Call(plain, rows, ("label",)),
+            }
+            for clients in (1, 16):
+                ratios[rows, clients] = compare(calls, clients, options.seconds)["ADS-C"]
+        growth = memory_growth(keyed, options.load_seconds)
+    one, many = ratios[BATCH, 1], ratios[BATCH, 16]
+    print(f"Memory, last quarter / first: {growth:.3f} (target: at most {TARGET_GROWTH})")
+    print(f"ADS-C / bare: {one:.2f} with 1 client, {many:.2f} with 16 (target: at least {TARGET_RATIO})")
+    sys.exit(min(one, many) < TARGET_RATIO or growth > TARGET_GROWTH)
+
+
+if __name__ == "__main__":
+    main()

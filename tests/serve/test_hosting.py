@@ -1,0 +1,141 @@
+"""One real Serve with two replicas and keys, called by NVIDIA's client and by httpx."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx
+import numpy as np
+import pytest
+import ray
+import torch
+import tritonclient.http as triton
+from ray import serve
+from ray.serve.context import _get_global_client
+from tritonclient.utils import InferenceServerException
+
+from extractlab.defenses.bundle import save_bundle
+from extractlab.defenses.defense import Defense
+from extractlab.errors import InputError
+from extractlab.serve.hosting import Address, hosted
+
+PLENTY, SCARCE, EARLIER = (f"{name}-hush-7f3a91c4" for name in ("plenty", "scarce", "earlier"))
+SECRET = "secret-hush-7f3a91c4"
+BATCH = 20_000
+
+
+def bearer(key):
+    return {"Authorization": f"Bearer {key}"}
+
+
+def predict(url, rows, key):
+    return httpx.post(f"{url}/predict?model=tiny", json={"input": rows}, headers=bearer(key), timeout=120)
+
+
+def answered_rows(url):
+    lines = httpx.get(f"{url}/metrics", timeout=120).text.splitlines()
+    return sum(float(line.split()[1]) for line in lines if line.startswith("extractlab_rows_total"))
+
+
+@pytest.fixture(scope="module")
+def endpoint(host, bundle, bundle_folder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("endpoint")
+    keys = folder / "keys.txt"
+    keys.write_text(f"{PLENTY} unlimited\n{SCARCE} 500\n{EARLIER} 10\n")
+    save_bundle(replace(bundle, defense=Defense("noise", 0.2)), folder / "noisy")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EXTRACTLAB_SECRET", SECRET)  # after Ray started, so replicas do not inherit it
+        with host({"tiny": bundle_folder, "noisy": folder / "noisy"}, replicas=2, keys=keys) as url:
+            yield SimpleNamespace(url=url, keys=keys, client=triton.InferenceServerClient(url[7:]))
+
+
+def infer(client, x, binary, model="tiny", **options):
+    tensor = triton.InferInput("input", x.shape, "FP64").set_data_from_numpy(x, binary_data=binary)
+    outputs = [triton.InferRequestedOutput(name, binary_data=binary) for name in ("label", "probabilities")]
+    result = client.infer(model, [tensor], outputs=outputs, headers=bearer(PLENTY), **options)
+    return result.as_numpy("label"), result.as_numpy("probabilities")
+
+
+def test_tritonclient_reads_health_metadata_and_errors(endpoint):
+    client, x = endpoint.client, np.ones((2, 8))
+    assert client.is_server_live() and client.is_server_ready() and client.is_model_ready("tiny", "1")
+    assert not client.is_model_ready("other")
+    assert "binary_tensor_data" in client.get_server_metadata()["extensions"]
+    assert client.get_model_metadata("tiny", headers=bearer(PLENTY))["inputs"][0]["shape"] == [-1, 8]
+    tensor = triton.InferInput("input", x.shape, "FP32").set_data_from_numpy(x.astype(np.float32))
+    unasked = client.infer("tiny", [tensor], headers=bearer(PLENTY), request_id="7")
+    assert unasked.get_response()["id"] == "7"
+    for algorithm in ("gzip", "deflate"):
+        compressed = infer(client, x, True, request_compression_algorithm=algorithm)[1]
+        np.testing.assert_allclose(compressed, unasked.as_numpy("probabilities"))
+    with pytest.raises(InferenceServerException, match=r"\[400\].*NaN"):
+        infer(client, x * np.nan, True)
+
+
+@pytest.mark.parametrize("encoding", ["binary", "json", "predict"])
+def test_labels_are_the_victims_on_100_000_inputs_with_near_ties(endpoint, bundle, near_ties, encoding):
+    first, second = bundle.victim.logits(torch.from_numpy(near_ties)).topk(2).values.T
+    assert (len(near_ties), int((first - second < 1e-8).sum())) == (100_000, 10_000)
+    before = answered_rows(endpoint.url)
+    for x in np.split(near_ties, len(near_ties) // BATCH):
+        if encoding == "predict":
+            answer = predict(endpoint.url, x.tolist(), PLENTY).json()
+            labels, probabilities = np.array(answer["label"]), np.array(answer["probabilities"])
+        else:
+            labels, probabilities = infer(endpoint.client, x, encoding == "binary")
+        np.testing.assert_array_equal(labels, bundle.victim.label(x))
+        np.testing.assert_array_equal(probabilities.argmax(axis=1), labels)
+    assert answered_rows(endpoint.url) - before == 100_000
+
+
+def test_both_replicas_draw_the_same_secret_noise(endpoint, user_files):
+    # Each request goes to either replica, so 30 miss one about once in 5e8 runs.
+    answers = np.array([infer(endpoint.client, user_files.x[:5], True, "noisy")[1] for _ in range(30)])
+    assert np.ptp(answers, axis=0).max() < 1e-12
+
+
+def test_concurrent_clients_never_overspend_a_key(endpoint):
+    with ThreadPoolExecutor(12) as pool, httpx.Client(headers=bearer(SCARCE), timeout=120) as client:
+        url, body = f"{endpoint.url}/predict?model=tiny", {"input": [[1] * 8] * 7}
+        statuses = list(pool.map(lambda _: client.post(url, json=body).status_code, range(120)))
+        assert (statuses.count(200), statuses.count(429)) == (71, 49)
+        assert client.get(f"{endpoint.url}/usage").json() == {"budget": 500, "spent": 497, "remaining": 3}
+
+
+def test_a_large_body_is_refused_before_it_is_sent(endpoint):
+    with socket.create_connection(("127.0.0.1", httpx.URL(endpoint.url).port), timeout=120) as connection:
+        head = f"POST /v2/models/tiny/infer HTTP/1.1\r\nHost: x\r\nX-API-Key: {PLENTY}\r\n"
+        connection.sendall(f"{head}Content-Length: {2**30}\r\n\r\n{{".encode())
+        assert connection.recv(12) == b"HTTP/1.1 413"
+    assert predict(endpoint.url, [1] * 8, PLENTY).status_code == 200
+
+
+def test_another_server_on_the_ledger_goes_on_counting_and_leaves_this_one(endpoint, host, bundle_folder):
+    assert predict(endpoint.url, [[1] * 8] * 8, EARLIER).status_code == 200
+    with host({"tiny": bundle_folder}, prefix="/again", keys=endpoint.keys) as url:
+        assert predict(url, [[1] * 8] * 3, EARLIER).status_code == 429
+        assert predict(url, [[1] * 8] * 2, EARLIER).status_code == 200
+    assert list(serve.status().applications) == ["extractlab"]
+    assert httpx.get(f"{endpoint.url}/usage", headers=bearer(EARLIER), timeout=120).json()["spent"] == 10
+
+
+@pytest.mark.parametrize(
+    ("address", "cause"), [(Address(), "--route-prefix"), (Address(port=1, prefix="/x"), "already runs")]
+)
+def test_a_running_application_is_not_replaced(endpoint, address, cause):
+    with pytest.raises(InputError, match=cause), hosted(serve.deployment(lambda: 1).bind(), address):
+        pass
+    assert predict(endpoint.url, [1] * 8, PLENTY).status_code == 200
+
+
+def test_no_key_or_secret_reaches_logs_the_dashboards_data_or_the_ledger(endpoint):
+    assert predict(endpoint.url, [1] * 8, PLENTY + "x").status_code == 401
+    logs = Path(ray._private.worker._global_node.get_logs_dir_path())
+    files = [*filter(Path.is_file, logs.rglob("*")), *endpoint.keys.parent.glob("*.ledger*")]
+    assert any("replica" in file.name for file in files)
+    shown = json.dumps(_get_global_client().get_serve_details(), default=str)
+    written = b"".join(file.read_bytes() for file in files) + shown.encode()
+    assert b"hush-7f3a91c4" not in written

@@ -1,0 +1,142 @@
+"""Keys files, the ledger, Serve files and the flags of `extractlab serve`. No Ray is started."""
+
+import socket
+import sqlite3
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import ray
+import yaml
+from ray.serve.schema import ServeDeploySchema
+
+from extractlab.cli import main
+from extractlab.defenses.bundle import save_bundle
+from extractlab.defenses.defense import Defense
+from extractlab.errors import InputError
+from extractlab.serve.keys import UNLIMITED, key_hash, read_keys
+from extractlab.serve.ledger import Ledger
+from extractlab.serve.plan import plan
+from extractlab.serve.settings import EndpointSettings
+from extractlab.workflows.serve import default_name
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("# ours\nk-1 1000  # Zoë\n\nk_2=\tunlimited\n", "utf-8"),
+        ('key,budget\r\nk-1,"1,000"\r\n"k_2=",Unlimited\r\n,\r\n', "utf-8-sig"),
+        ("k-1;1_000\r\nk_2=: unlimited", "utf-16"),
+    ],
+)
+def test_keys_are_read_as_people_save_them(tmp_path, text, encoding):
+    (tmp_path / "keys").write_bytes(text.encode(encoding))
+    assert read_keys(tmp_path / "keys") == {key_hash("k-1"): 1000, key_hash("k_2="): UNLIMITED}
+
+
+@pytest.mark.parametrize("text", ["hush", "hush -5", "hush 1.5", "hush 1\nhush 2", "5 hush", "# hush 1", ""])
+def test_a_wrong_keys_file_is_refused_without_quoting_it(tmp_path, text):
+    (tmp_path / "keys").write_text(text)
+    with pytest.raises(InputError, match=r"Line \d of|no key") as refused:
+        read_keys(tmp_path / "keys")
+    assert "hush" not in str(refused.value).replace(str(tmp_path), "")
+
+
+def test_servers_that_share_a_ledger_never_overspend(tmp_path):
+    def spend(ledger):
+        with closing(ledger):
+            return sum(3 * ledger.charge("key", 3, 50).paid for _ in range(10))
+
+    with ThreadPoolExecutor(3) as pool:
+        assert sum(pool.map(spend, [Ledger(tmp_path / "ledger") for _ in range(3)])) == 48
+    assert Ledger(tmp_path / "ledger").spent("key") == 48
+
+
+def test_a_damaged_foreign_or_newer_ledger_is_refused_and_not_reset(tmp_path):
+    (tmp_path / "damaged").write_bytes(b"no database" * 100)
+    Ledger(tmp_path / "newer").close()
+    for name, statement in {"newer": "PRAGMA user_version = 2", "foreign": "CREATE TABLE t (x)"}.items():
+        with closing(sqlite3.connect(tmp_path / name)) as db:
+            db.execute(statement)
+    for name, cause in {
+        "damaged": "not a database",
+        "newer": "format 2",
+        "foreign": "not extractlab",
+    }.items():
+        before = (tmp_path / name).read_bytes()
+        with pytest.raises(InputError, match=cause):
+            Ledger(tmp_path / name)
+        assert (tmp_path / name).read_bytes() == before
+
+
+def test_bounds_and_rounding_come_before_the_model(bundle, bundle_folder, user_files):
+    model = {"bundle": str(bundle_folder), "bounds": (-1, 1), "input_step": 0.5, "labels_only": True}
+    served, x = plan(EndpointSettings(models={"m": model})).models[0].load("cpu"), user_files.x.copy()
+    x[0, 0] = 1e300
+    expected = bundle.victim.label(np.round(x.clip(-1, 1) * 2) / 2)
+    assert (expected[1:] != bundle.victim.label(x[1:])).any()
+    assert {name: list(each) for name, each in served.answer(served.rows(x), True).items()} == {
+        "label": list(expected)
+    }
+
+
+def test_a_plan_hides_its_secret_and_loads_no_other_bundle(bundle, tmp_path, monkeypatch):
+    monkeypatch.setenv("EXTRACTLAB_SECRET", "hush-hush")
+    save_bundle(replace(bundle, defense=Defense("noise", 0.2)), tmp_path / "first")
+    planned = plan(EndpointSettings(models={"m": tmp_path / "first"}))
+    assert planned.models[0].load("cpu").secret == b"hush-hush"
+    assert "hush-hush" not in repr(planned) + repr(planned.models[0].load("cpu"))
+    (tmp_path / "first").rename(tmp_path / "old")
+    save_bundle(replace(bundle, id="0" * 32), tmp_path / "first")
+    with pytest.raises(InputError, match="has changed"):
+        planned.models[0].load("cpu")
+
+
+@pytest.mark.parametrize("name", ["endpoint", "autoscaling", "gpu"])
+def test_serve_files_are_valid_and_stay_on_loopback(name):
+    text = (Path(__file__).parents[2] / f"serve/{name}.yaml").read_text()
+    config = ServeDeploySchema.model_validate(yaml.safe_load(text))
+    assert config.http_options.host == "127.0.0.1"
+    for application in config.applications:
+        assert EndpointSettings.model_validate(application.args).models
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [("models:/digits@live", "digits"), ("models:/digits/3", "digits"), ("a/my bundle/", "my-bundle")],
+)
+def test_the_default_name(source, name):
+    assert default_name(source) == name
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--name a/b", "--name"),
+        ("--bounds 1 0", "low bound"),
+        ("--bounds 0 inf", "--bounds"),
+        ("--input-step 0", "--input-step"),
+        ("--max-body-mib 0", "--max-body-mib"),
+        ("--keys missing.txt", "missing.txt cannot be read"),
+        ("--ledger spent", "keys file too"),
+        ("--keys keys.txt --ledger keys.txt --port 0", "ledger"),
+        ("--route-prefix team", "--route-prefix"),
+        ("--port {taken}", "Cannot listen on port"),
+    ],
+)
+def test_wrong_flags_are_one_message_and_status_2(bundle_folder, tmp_path, monkeypatch, capsys, flags, cause):
+    monkeypatch.chdir(tmp_path)
+    Path("keys.txt").write_text("key 1\n")
+    was_running = ray.is_initialized()
+    # As another Serve listens: a second one could bind beside it.
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
+        arguments = flags.format(taken=taken.getsockname()[1]).split()
+        monkeypatch.setattr(sys, "argv", ["extractlab", "serve", str(bundle_folder), *arguments])
+        with pytest.raises(SystemExit, match="2"):
+            main()
+    assert cause in capsys.readouterr().err.splitlines()[-1]
+    assert ray.is_initialized() == was_running
