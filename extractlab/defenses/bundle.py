@@ -25,7 +25,7 @@ from extractlab.defenses.manifest import (
     write_folder,
 )
 from extractlab.defenses.penalty import Penalty
-from extractlab.defenses.signals import Served, Signals
+from extractlab.defenses.signals import Signals
 from extractlab.errors import InputError
 from extractlab.models.files import reading
 from extractlab.models.records import pack, unpack
@@ -76,12 +76,10 @@ class Bundle:
         wanted = probabilities and not self.labels_only
         if not wanted and self._label_is_the_victims:
             return Answers(self._logits(self.admitted(x)).argmax(dim=1), None)
-        served = self.serve(x, secret).probabilities
+        served = self.defense(self.signals(x, secret)).probabilities
+        if served.sum().isnan():
+            raise InputError(_UNANSWERABLE)
         return Answers(served.argmax(dim=1), served if wanted else None)
-
-    def serve(self, x: Tensor, secret: bytes = b"") -> Served:
-        """For the owner: the defense's probabilities, even where clients get labels only."""
-        return self.defense(self.signals(x, secret))
 
     @torch.no_grad()
     def signals(self, x: Tensor, secret: bytes = b"") -> Signals:
@@ -92,7 +90,7 @@ class Bundle:
         logits, penalty, surrogate = self._logits(x), None, None
         if self.penalty is not None and needs_proxy(self.defense):
             penalty, surrogate = self.penalty.with_surrogate(x)
-            if not penalty.sum().isfinite():
+            if not penalty.isfinite().all():
                 raise InputError(_UNANSWERABLE)
         return Signals(logits, penalty, surrogate, input_keys(x, secret) if self.needs_secret else None)
 

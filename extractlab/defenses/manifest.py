@@ -24,7 +24,7 @@ MANIFEST_FILE, PROXY_FILE = "manifest.json", "proxy.safetensors"
 _MAX_MANIFEST_BYTES = 2**26  # room for the names of a million features
 _AGAIN = "Copy the bundle again, or make a new one with extractlab defend."
 
-Origin = dict[str, str | int | float | list[float] | None]
+Origin = dict[str, str | bool | int | float | list[float] | None]
 
 
 class Proxy(Record):

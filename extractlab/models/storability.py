@@ -17,11 +17,11 @@ _ROUNDING = {"float32": 1e-5, "float64": 1e-10}
 _TO_ONNX = "torch.onnx.export(model, (rows,), 'model.onnx', dynamic_shapes=({0: 'batch'},))"
 _FROM_MODULE = (
     "Save its weights with torch.save(model.state_dict(), 'model.pt') and give that file, with --arch "
-    f"package.module:factory unless it is a plain MLP. Or export it to ONNX: {_TO_ONNX}."
+    f"package.module:factory unless it is a plain MLP. Or export it to ONNX, with onnxscript installed: {_TO_ONNX}."
 )
 _CONVERSIONS = {
     "a scikit-learn": "Convert it to ONNX with skl2onnx, and give that file: "
-    "open('model.onnx', 'wb').write(skl2onnx.to_onnx(model, rows[:1]).SerializeToString()).",
+    "open('model.onnx', 'wb').write(skl2onnx.to_onnx(model, numpy.float32(rows[:1])).SerializeToString()).",
     "a function": "Give the model that it calls, as a state dict with --arch or as an ONNX file, and its "
     "preprocessing as --scale, --mean and --std.",
     "an ONNX": "Export it to ONNX again, in eval mode.",

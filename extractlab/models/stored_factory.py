@@ -21,7 +21,7 @@ from extractlab.models.architectures import checkpoint_core
 from extractlab.models.checkpoints import Checkpoint, bare
 from extractlab.models.options import ModelOptions
 from extractlab.models.portable import own_modules
-from extractlab.models.records import Record
+from extractlab.models.records import Record, Unstorable
 from extractlab.private import private_path, write_private
 
 TRUST_VARIABLE = "EXTRACTLAB_TRUST_FACTORY"
@@ -42,6 +42,8 @@ def describe_factory(arch: str, module: nn.Module) -> Factory:
     """The user named `arch` and it has run, so this very code is noted as trusted by this user."""
     location, _, attribute = arch.rpartition(":")
     name = Path(location).stem if location.endswith(".py") else location
+    if name == "__main__":
+        raise Unstorable("its factory is in the running script, which no server can import")
     factory = Factory(factory=f"{name}:{attribute}", keys=tuple(module.state_dict()), code=_sources(name))
     if not (note := private_path("trusted", factory.digest)).exists():
         write_private(note, factory.factory.encode())

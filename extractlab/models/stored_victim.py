@@ -18,7 +18,7 @@ from extractlab.models.estimators import scorer_chain
 from extractlab.models.image import Image
 from extractlab.models.onnx_models import onnx_bytes, reopen_onnx
 from extractlab.models.options import ModelOptions, Outputs
-from extractlab.models.portable import UserCode
+from extractlab.models.portable import Reopened, UserCode
 from extractlab.models.preprocessing import Form, Preprocess
 from extractlab.models.records import Record, Size, Unstorable, pack, unpack
 from extractlab.models.storability import check_same_answers, refusal
@@ -83,6 +83,8 @@ def _stored(victim: Victim) -> tuple[StoredVictim, dict[str, bytes]]:
     architecture: Architecture
     if (graph := onnx_bytes(module)) is not None:
         architecture, files[ONNX_FILE] = "onnx", graph
+    elif isinstance(module, Reopened):
+        raise Unstorable("reading its file can run code")
     elif arch:
         architecture = describe_factory(arch, module) if ":" in arch else Torchvision(torchvision=arch)
     else:

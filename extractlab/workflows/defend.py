@@ -52,7 +52,7 @@ class Defended:
             places.append(f"Secret:  in {place}, and not in the bundle. Every server needs it.")
         places.append(f"Host it: extractlab serve {shlex.quote(str(self.folder))}")
         heading = f"{'; '.join(serves)}, for {bundle.victim.name}"
-        return [heading, "", *self.cost.table(), "", *remarks, limits(bundle), "", *places]
+        return [heading, "", *self.cost.table(), "", *remarks, *limits(bundle), "", *places]
 
 
 def choose_protection(

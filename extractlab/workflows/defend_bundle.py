@@ -76,8 +76,8 @@ def leave_bundle(
         protection.labels_only,
         protection.bounds,
         rows.shape,
-        rows.class_names or victim.class_names,
-        rows.feature_names or victim.feature_names,
+        _as_text(rows.class_names or victim.class_names),
+        _as_text(rows.feature_names or victim.feature_names),
         origin,
         bundle_id or uuid.uuid4().hex,
     )
@@ -85,6 +85,11 @@ def leave_bundle(
         create_secret(bundle.id)
     save_bundle(bundle, folder, rows.x)
     return load_bundle(folder)
+
+
+def _as_text(names: tuple[str, ...] | None) -> tuple[str, ...] | None:
+    """A class named after a folder need not be valid text, and JSON must be."""
+    return names and tuple(name.encode(errors="replace").decode() for name in names)
 
 
 def _in_float64(penalty: Penalty) -> Penalty:

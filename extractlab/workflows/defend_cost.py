@@ -94,19 +94,17 @@ def predict_cost(bundle: Bundle, rows: Dataset, secret: bytes) -> Cost:
     )
 
 
-def limits(bundle: Bundle) -> str:
+def limits(bundle: Bundle) -> list[str]:
     """What the bundle does not protect against. It stands beside every cost."""
     defense = replace(bundle.defense, input_step=0.0)
-    if bundle.labels_only and defense.keeps_label:
-        limit = "Serving labels only, like ADS-C, does nothing against label-only attackers."
+    if defense.name == "ads-c":
+        why = "it never changes a label" if defense.keeps_label else "only its relaxation changes labels"
+        lines = [f"ADS-C does nothing against label-only attackers: {why}."]
     elif defense.keeps_label:
-        name = "ADS-C" if defense.name == "ads-c" else "This setting"
-        limit = f"{name} does nothing against label-only attackers: it never changes a label."
-    elif defense.name == "ads-c":
-        limit = (
-            "ADS-C does nothing against label-only attackers. Its relaxation changes some labels, and does "
-            "so for honest clients too."
-        )
+        name = "Withholding probabilities" if bundle.labels_only else "Changing only the probabilities"
+        lines = [f"{name}, like ADS-C, does nothing against label-only attackers."]
     else:
-        limit = "Label-only attackers meet only the changed labels, as honest clients do."
-    return f"{limit} Give clients a query budget, and measure what holds with extractlab audit."
+        lines = ["Label-only attackers get the same labels as honest clients."]
+    if bundle.bounds or bundle.defense.input_step:
+        lines.append("Bounds and input rounding may hinder extraction, but not a student trained on labels.")
+    return [*lines, "Give clients a query budget, and measure what holds with extractlab audit."]
