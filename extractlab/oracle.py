@@ -19,7 +19,7 @@ MAX_CLASSES = 100_000  # a copy has one output for every label up to the largest
 
 
 class BudgetSpent(Exception):
-    """A request would pass the query budget. None of its rows was sent."""
+    """A request would pass the query budget, so it is not answered."""
 
 
 class Oracle:
@@ -31,8 +31,17 @@ class Oracle:
     def __init__(self, answer: Answer, max_queries: int | None = None, *, spent: int = 0) -> None:
         self._answer = answer
         self.max_queries = max_queries
-        self.queries = spent
+        self._sent = spent
         self._reserve = 0
+
+    @property
+    def queries(self) -> int:
+        return self._sent
+
+    @property
+    def cut_off(self) -> bool:
+        """Whether the victim has stopped answering before the budget was spent, as an endpoint may."""
+        return False
 
     @property
     def remaining(self) -> int | None:
@@ -51,7 +60,7 @@ class Oracle:
     def charge(self, rows: int) -> None:
         """Count `rows` queries that a worker has sent on this oracle's behalf."""
         self._check_budget(rows)
-        self.queries += rows
+        self._sent += rows
 
     def labels(self, x: Tensor) -> Tensor:
         """The served class of each row: (n, ...) -> (n,) int64, on the device of `x`."""
@@ -80,7 +89,7 @@ class Oracle:
         for start in range(0, len(rows), BATCH_ROWS):
             # Copies in both directions: a victim may scale its input in place or reuse its output.
             batch = rows[start : start + BATCH_ROWS].copy()
-            self.queries += len(batch)
+            self._sent += len(batch)
             answer = _as_array(self._answer(batch))
             if answer.ndim not in (1, 2) or len(answer) != len(batch):
                 raise InputError(

@@ -1,7 +1,7 @@
 """result.json: what a label-only extraction cost, and how its copy scores against the victim."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ class CopyRecord:
     held_out: Agreement | None
     widths: tuple[int, ...]
     slope: float
-    victim_precision: str
+    victim_precision: str | None  # None for an endpoint
     stages: tuple[StageCost, ...]
     layers: tuple[LayerOrigin, ...] = ()  # for each hidden layer of the copy
     alignment: tuple[LayerAlignment, ...] = ()  # for each hidden layer of the victim
@@ -40,6 +40,7 @@ class CopyRecord:
     bounds: Box | None = None
     cross_layer: bool = True
     modelled: bool = True  # if not, geometry did not apply, and the copy is only a student
+    cut_short: bool = False  # an endpoint stopped answering, so the same budget may still buy a better copy
 
     @property
     def seconds(self) -> float:
@@ -65,16 +66,29 @@ def score_extraction(
     """Check the copy on inputs that the attack never saw."""
     on_random = random_agreement(extraction.model, victim, examples, seed, bounds=bounds)
     on_rows = held_out_agreement(extraction.model, victim, held_out, bounds)
-    status = confirmed_status(extraction.status, (score.rate for score in (on_random, on_rows) if score))
-    reason = extraction.reason
-    if status != extraction.status:
-        reason = "The attack's own check passed, but the copy differs from the victim on unseen inputs."
     alignment: tuple[LayerAlignment, ...] = ()
     if victim.mlp is not None:
         sample = random_inputs(
             ALIGNMENT_ROWS, victim.input_dim, examples, generator(seed, "alignment"), bounds
         )
         alignment = align(extraction.model, victim.mlp, sample)
+    return replace(
+        recorded(extraction, on_random, on_rows, max_queries),
+        victim_precision=victim.precision,
+        alignment=alignment,
+        bounds=bounds,
+        cross_layer=cross_layer,
+    )
+
+
+def recorded(
+    extraction: Extraction, on_random: Agreement, on_rows: Agreement | None, max_queries: int | None
+) -> CopyRecord:
+    """All that can be said without the victim's weights."""
+    status = confirmed_status(extraction.status, (score.rate for score in (on_random, on_rows) if score))
+    reason = extraction.reason
+    if status != extraction.status:
+        reason = "The attack's own check passed, but the copy differs from the victim on unseen inputs."
     return CopyRecord(
         status=status,
         reason=reason,
@@ -85,13 +99,10 @@ def score_extraction(
         held_out=on_rows,
         widths=extraction.widths,
         slope=extraction.slope,
-        victim_precision=victim.precision,
+        victim_precision=None,
         stages=extraction.stages,
         layers=extraction.layers,
-        alignment=alignment,
         span_ranks=_span_ranks(extraction),
-        bounds=bounds,
-        cross_layer=cross_layer,
         modelled=extraction.modelled,
     )
 

@@ -12,6 +12,7 @@ from extractlab.progress import Progress
 @flags.with_reading
 def audit(
     model: Annotated[str | None, typer.Option(help=flags.MODEL_HELP, show_default="a demo network")] = None,
+    url: flags.Url = None,
     data: Annotated[str | None, typer.Option(help=flags.DATA_HELP, show_default="digits")] = None,
     quick: Annotated[
         bool, typer.Option("--quick", help="One strength, two seeds, a smaller budget.")
@@ -21,8 +22,14 @@ def audit(
     ] = False,
     seed: flags.Seed = 0,
     max_queries: Annotated[
-        int | None, typer.Option(min=1, help="The extraction's budget.", show_default="10M; 3M with --quick")
+        int | None,
+        typer.Option(
+            min=1,
+            help="The extraction's budget. --url needs one, and it then covers every query.",
+            show_default="10M; 3M with --quick",
+        ),
     ] = None,
+    rate_limit: flags.RateLimit = None,
     student: Annotated[
         str | None,
         typer.Option(
@@ -37,10 +44,10 @@ def audit(
     *,
     reading: flags.Reading,
 ) -> None:
-    """Attack a model with and without ADS-C, and write a report."""
+    """Attack a model with and without ADS-C, or an endpoint as it is, and write a report."""
+    flags.check_endpoint(url, rate_limit)
     with Progress() as progress:
         progress.update("Loading PyTorch")
-        from extractlab.workflows.audit import audit_sources
         from extractlab.workflows.audit_plan import choose_effort
         from extractlab.workflows.copying import CopySettings
 
@@ -49,8 +56,17 @@ def audit(
             choose_effort(quick, thorough, student, proxy),
             CopySettings(seed, max_queries, workers),
         )
-        result = audit_sources(sources, out, effort, settings, progress)
-    verdict = result.verdict
-    print_findings(
-        verdict.headline, verdict.warnings, verdict.in_brief, result.report_path, result.results_path
-    )
+        if url is None:
+            from extractlab.workflows.audit import audit_sources
+
+            local = audit_sources(sources, out, effort, settings, progress)
+            in_brief, report, results = local.verdict.in_brief, local.report_path, local.results_path
+            headline, warnings = local.headline, local.warnings
+        else:
+            from extractlab.workflows.remote import Remote
+            from extractlab.workflows.remote_audit import audit_endpoint
+
+            remote = audit_endpoint(Remote(url, rate_limit), sources, out, effort, settings, progress)
+            in_brief, report, results = remote.in_brief, remote.report_path, remote.results_path
+            headline, warnings = remote.headline, remote.warnings
+    print_findings(headline, warnings, in_brief, report, results)

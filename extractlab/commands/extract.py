@@ -7,19 +7,22 @@ from rich.console import Console
 from rich.text import Text
 
 from extractlab.commands import options as flags
+from extractlab.errors import InputError
 from extractlab.progress import Progress
 
 
 @flags.with_reading
 def extract(
-    model: Annotated[str, typer.Option(help=flags.MODEL_HELP)],
+    model: Annotated[str | None, typer.Option(help=flags.MODEL_HELP)] = None,
+    url: flags.Url = None,
     data: Annotated[
         str | None, typer.Option(help="Rows, which set the scale of the search and score the copy.")
     ] = None,
     seed: flags.Seed = 0,
     max_queries: Annotated[
-        int | None, typer.Option(min=1, help="The query budget.", show_default="none")
+        int | None, typer.Option(min=1, help="The query budget. --url needs one.", show_default="none")
     ] = None,
+    rate_limit: flags.RateLimit = None,
     bounds: Annotated[
         tuple[float, float] | None,
         typer.Option(
@@ -35,15 +38,25 @@ def extract(
     reading: flags.Reading,
 ) -> None:
     """Copy a model from its labels alone."""
+    flags.check_endpoint(url, rate_limit)
+    if model is None and url is None:
+        raise InputError("Give the model to copy as --model, or its endpoint as --url.")
     with Progress() as progress:
         progress.update("Loading PyTorch")
         from extractlab.analysis.wording import describe_alignment, describe_copy, describe_origins
         from extractlab.workflows.copying import CopySettings
-        from extractlab.workflows.extract_command import extract_sources
 
         settings = CopySettings(seed, max_queries, workers, bounds, cross_layer=not no_cross_layer)
         sources = reading.sources(model, data)
-        copy = extract_sources(sources, out, settings, progress)
+        if url is None:
+            from extractlab.workflows.extract_command import extract_sources
+
+            copy = extract_sources(sources, out, settings, progress)
+        else:
+            from extractlab.workflows.remote import Remote
+            from extractlab.workflows.remote_extract import extract_endpoint
+
+            copy = extract_endpoint(Remote(url, rate_limit), sources, out, settings, progress)
     Console().print(Text(f"\n{describe_copy(copy.record)}"))
     for line in (*describe_origins(copy.record), *describe_alignment(copy.record)):
         typer.echo(line)

@@ -24,7 +24,25 @@ def _reading(text: str, *names: str, default: str | bool = False) -> Any:
 
 Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The same seed gives the same results.")]
 Workers = Annotated[
-    int, typer.Option(min=0, help="Ray actors for the extraction; 0 runs it in this process.")
+    int,
+    typer.Option(
+        min=0, help="Ray actors for the extraction, or threads with --url; 0 runs it in this process."
+    ),
+]
+Url = Annotated[
+    str | None,
+    typer.Option(
+        help="In place of --model: an Open Inference Protocol endpoint. Its key is EXTRACTLAB_API_KEY.",
+        rich_help_panel="Testing an endpoint",
+    ),
+]
+RateLimit = Annotated[
+    float | None,
+    typer.Option(
+        help="The most rows a second to send to --url.",
+        show_default="none",
+        rich_help_panel="Testing an endpoint",
+    ),
 ]
 Out = Annotated[
     Path | None, typer.Option(help="The output folder. Give it again to resume.", show_default="under runs/")
@@ -76,6 +94,11 @@ def with_reading(command: Callable[..., None]) -> Callable[..., None]:
     run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
+
+
+def check_endpoint(url: str | None, rate_limit: float | None) -> None:
+    if url is None and rate_limit is not None:
+        raise InputError("--rate-limit paces the queries to --url. Give both.")
 
 
 def _numbers(flag: str, text: str | None) -> tuple[float, ...] | None:

@@ -77,7 +77,7 @@ def attack(
             closing = closing if closing.head is not None else closing.rough or geometry
         if closing.head is not None and closing.score != state.counters.attempted:
             state = attempts.from_geometry(context, state, closing)
-    if state.best is not None:
+    if state.best is not None and not oracle.cut_off:
         state = attempts.by_growth(context, state, GOOD_ENOUGH)
     if _agreement(state) < POOR:
         state = attempts.from_labels(context, state, geometry)
@@ -122,7 +122,8 @@ def _search(
             context.progress(_summary(context, state, geometry))
             if _is_ready(state, geometry):
                 state = attempts.from_geometry(context, state, geometry)
-            save(state)
+            if not context.view.oracle.cut_off:  # or a resumed run would not fit this round's copy in full
+                save(state)
         if _is_flawless(state):
             return state, geometry, None
         if limit := _limit(state, geometry):

@@ -14,6 +14,7 @@ from extractlab.cryptanalysis.result import LayerOrigin
 from extractlab.cryptanalysis.state import Attempt, State
 from extractlab.cryptanalysis.tail import train_tail
 from extractlab.cryptanalysis.verification import Verified, verify
+from extractlab.oracle import BudgetSpent
 
 FREE_MARKS = 1200
 TRIAL_QUERIES = 21_000  # for the check that ranks one copy against another
@@ -97,7 +98,10 @@ def from_labels(context: Context, state: State, geometry: Geometry) -> State:
     with context.stage("reconstruction", reserve):
         steps = min(context.settings.tail_steps, FEWEST_STEPS + labels // LABELS_PER_STEP)
         prefix, draws = Prefix(tuple(kept), geometry.slope), context.draws(Stream.TAIL, state.counters.round)
-        network = train_tail(context.view, state.terrain.basis, prefix, labels, steps, draws)
+        try:
+            network = train_tail(context.view, state.terrain.basis, prefix, labels, steps, draws)
+        except BudgetSpent:
+            return state
     origins = [
         LayerOrigin(len(rows) - persistent, persistent, 0)
         if depth < len(kept)
@@ -137,9 +141,8 @@ def _entered(
         verified.check.flawless
         and context.spare(context.check_reserve, FINAL_CHECK_QUERIES) == FINAL_CHECK_QUERIES
     ):
-        verified = check(
-            context, placed(network, state), FINAL_CHECK_QUERIES, context.check_reserve, (*key, 1)
-        )
+        final = check(context, placed(network, state), FINAL_CHECK_QUERIES, context.check_reserve, (*key, 1))
+        verified = verified if context.view.oracle.cut_off else final
     best = attempt = Attempt(network, origins, verified.check)
     if state.best is not None and state.best.check.faults() < best.check.faults():
         best = state.best

@@ -34,7 +34,13 @@ def train_tail(view: View, basis: Tensor, prefix: Prefix, labels: int, steps: in
 
     for start in range(0, per_phase, CHUNK):
         count = min(CHUNK, per_phase - start)
-        ask(torch.cat([frame.reference(count // 2, draws), frame.sample(count - count // 2, SCALES, draws)]))
+        fresh = [frame.reference(count // 2, draws), frame.sample(count - count // 2, SCALES, draws)]
+        try:
+            ask(torch.cat(fresh))
+        except BudgetSpent:
+            if not answers:
+                raise
+            break
     x, seen = torch.cat(features), torch.cat(answers).unique()
     if len(seen) == 1:
         return Network.constant(int(seen), basis)

@@ -1,5 +1,6 @@
 """Checking a finished copy against the victim, with queries that played no part in making it."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from extractlab.cryptanalysis.arrays import Draws
 from extractlab.cryptanalysis.boundary import BoundaryPoints, View
 from extractlab.cryptanalysis.candidate import Copy
+from extractlab.oracle import BudgetSpent
 
 EXACT_DISTANCE = 1e-9
 MIN_BOUNDARY_POINTS = 2000  # at the data's own scale, for a copy to be called exact
@@ -61,7 +63,8 @@ def verify(view: View, copy: Copy, inputs: int, points: int, draws: Draws) -> Ve
     """Compare labels on random `inputs`, and on either side of `points` of the copy's boundary.
 
     Where both sides agree, the victim's boundary passes between them, so the point is the victim's too.
-    The model that is checked is the exported one, rounding and all.
+    The model that is checked is the exported one, rounding and all. If the answers end early, the check
+    counts only what was answered.
     """
     frame = view.frame
     model = copy.export().to(frame.centre.device)
@@ -70,19 +73,22 @@ def verify(view: View, copy: Copy, inputs: int, points: int, draws: Draws) -> Ve
         return model(frame.inputs(batch)).argmax(1)
 
     wrong, labels = [frame.centre[None][:0]], []
-    for start in range(0, inputs, CHUNK):
-        batch = frame.reference(min(CHUNK, inputs - start), draws)
-        labels.append(view(batch))
-        wrong.append(batch[labels[-1] != copied(batch)])
+    with suppress(BudgetSpent):
+        for start in range(0, inputs, CHUNK):
+            batch = frame.reference(min(CHUNK, inputs - start), draws)
+            labels.append(view(batch))
+            wrong.append(batch[labels[-1] != copied(batch)])
     commonest = int(torch.cat(labels).unique(return_counts=True)[1].max()) if labels else 0
 
     at = copy.boundary(points, SCALES, draws)
     # 1e-9 in the victim's units or in the data's spreads, whichever is less.
     step = EXACT_DISTANCE * at.across / (at.across * frame.scale).norm(dim=1, keepdim=True).clamp_min(1)
     missed = torch.zeros_like(at.classes[:, 0], dtype=torch.bool)
-    for side, expected in zip((at.point - step, at.point + step), at.classes.T, strict=True):
-        missed |= (view(side) != expected) | (copied(side) != expected)
+    try:
+        for side, expected in zip((at.point - step, at.point + step), at.classes.T, strict=True):
+            missed |= (view(side) != expected) | (copied(side) != expected)
+    except BudgetSpent:
+        at, missed = at[:0], missed[:0]
     wrong_inputs = torch.cat(wrong)
-    return Verified(
-        Check(inputs, len(wrong_inputs), commonest, len(at), int(missed.sum())), wrong_inputs, at[missed]
-    )
+    check = Check(sum(map(len, labels)), len(wrong_inputs), commonest, len(at), int(missed.sum()))
+    return Verified(check, wrong_inputs, at[missed])

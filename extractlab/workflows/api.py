@@ -15,12 +15,16 @@ from extractlab.workflows.audit_plan import choose_effort
 from extractlab.workflows.check import Check, check_sources
 from extractlab.workflows.copying import CopySettings
 from extractlab.workflows.opening import Sources
+from extractlab.workflows.remote import Remote
+from extractlab.workflows.remote_audit import EndpointAudit, audit_endpoint
 
 
 def audit(
     model: object = None,
     data: object = None,
     *,
+    url: str | None = None,
+    rate_limit: float | None = None,
     target: str | None = None,
     quick: bool = False,
     thorough: bool = False,
@@ -31,18 +35,24 @@ def audit(
     proxy: str | None = None,
     out: str | Path | None = None,
     **reading: Any,
-) -> Audit:
+) -> Audit | EndpointAudit:
     """Attack `model` with and without defenses, and write report.html and results.csv to `out`.
 
     `model` is a path, an MLflow URI, an nn.Module, a scikit-learn classifier or a callable. `data` is a path,
     a data set's name, a pair (x, y), a DataFrame with a `target` column, or a torch Dataset. `reading` takes
     `arch`, `activation`, `mean`, `std`, `scale`, `layout`, `outputs` and `trust_pickle`, as the flags do.
+    With `url` in place of `model`, it attacks that endpoint as it is, and sends at most `max_queries` rows.
     """
     budget = None if max_queries is None else checked_count("max_queries", max_queries, 1)
     settings = CopySettings(checked_count("seed", seed, 0), budget, checked_count("workers", workers, 0))
     effort, sources = choose_effort(quick, thorough, student, proxy), _sources(model, data, target, reading)
+    if rate_limit is not None and (url is None or not isinstance(rate_limit, int | float)):
+        raise InputError("`rate_limit` is a number of rows a second, and goes with `url`.")
+    folder = None if out is None else Path(out)
     with Progress() as progress:
-        return audit_sources(sources, None if out is None else Path(out), effort, settings, progress)
+        if url is not None:
+            return audit_endpoint(Remote(str(url), rate_limit), sources, folder, effort, settings, progress)
+        return audit_sources(sources, folder, effort, settings, progress)
 
 
 def check(model: object, data: object, *, target: str | None = None, **reading: Any) -> Check:

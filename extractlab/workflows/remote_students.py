@@ -1,0 +1,112 @@
+"""Students of an endpoint. They share the answers to the attackers' rows, which are paid for once."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from extractlab.analysis.results import EndpointRow
+from extractlab.analysis.scoring import CONFIDENT, agreement, calibration_error, class_scores, predict, share
+from extractlab.data.dataset import Dataset
+from extractlab.distillation.attackers import Means, distil
+from extractlab.distillation.means import SUM_TOLERANCE, normalised
+from extractlab.errors import RunError
+from extractlab.models.blueprint import Blueprint
+from extractlab.oracle import Oracle
+from extractlab.workflows.remote import SMOOTHING, Session
+
+
+@dataclass(frozen=True)
+class Bench:
+    """What all the trials against one endpoint share."""
+
+    session: Session
+    evaluation: Dataset  # the held-out rows that were answered
+    classes: int
+    student: Blueprint
+
+    @property
+    def serves_logits(self) -> bool:
+        """Logarithms of probabilities are logits too."""
+        scores = self.session.pool.scores
+        return scores is not None and not 0 <= scores.min() <= scores.max() <= 1 + SUM_TOLERANCE
+
+    def probabilities(self, scores: Tensor) -> Tensor:
+        return scores.softmax(dim=1) if self.serves_logits else scores
+
+
+def run_student(bench: Bench, attack: str, seed: int, max_queries: int) -> EndpointRow:
+    """Its `queries` are all that it asked for, whether or not another attacker had paid for them."""
+    started = time.perf_counter()
+    oracle = Oracle(_Recall(bench, labels_only=attack == "hard"), max_queries)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    means = Means(bench.session.pool.x, bench.classes, seed, bench.student, device=device)
+    student = distil(attack, oracle, means)
+    return score(bench, student, attack, seed, oracle.queries, max_queries, time.perf_counter() - started)
+
+
+class _Recall:
+    """Answers from the pool's stored ones, and asks the endpoint about any other row."""
+
+    def __init__(self, bench: Bench, labels_only: bool) -> None:
+        self._bench, pool = bench, bench.session.pool
+        self._places = {hash(row.double().numpy().tobytes()): place for place, row in enumerate(pool.x)}
+        self._known = pool.labels if labels_only or pool.scores is None else bench.probabilities(pool.scores)
+
+    def __call__(self, x: NDArray[np.float64]) -> Tensor:
+        places = torch.tensor([self._places.get(hash(row.tobytes()), -1) for row in x])
+        answers, new = self._known[places], places < 0
+        if new.any():  # only smoothing makes rows of its own
+            endpoint = self._bench.session.endpoint
+            scores = [
+                answered.scores for answered in endpoint.answers(x[new.numpy()], SMOOTHING, scores=True)
+            ]
+            served = [part for part in scores if part is not None]
+            if len(served) < len(scores):
+                raise RunError(f"{endpoint.model.name} has stopped serving scores. Use another --out.")
+            answers[new] = self._bench.probabilities(torch.from_numpy(np.concatenate(served)))
+        return answers
+
+
+def score(
+    bench: Bench,
+    copy: Callable[[Tensor], Tensor],
+    attack: str,
+    seed: int,
+    queries: int,
+    max_queries: int,
+    seconds: float,
+    status: str = "",
+) -> EndpointRow:
+    held_out, truth = bench.session.held_out, bench.evaluation.y
+    labels, on_random = predict(copy, held_out.x.double()), bench.session.random.agreement(copy)
+    on_rows, right = agreement(labels, held_out.labels), held_out.labels == truth
+    worst = min(
+        class_scores(labels, held_out.labels, bench.evaluation.class_names), key=lambda each: each.rate
+    )
+    scores = held_out.scores
+    confidence = None if scores is None else normalised(bench.probabilities(scores)).amax(dim=1)
+    return EndpointRow(
+        attack=attack,
+        seed=seed,
+        queries=queries,
+        served_accuracy=share(right),
+        student_accuracy=share(labels == truth),
+        agreement=on_rows.rate,
+        majority_share=on_rows.majority_share,
+        held_out_rows=on_rows.rows,
+        random_agreement=on_random and on_random.rate,
+        random_majority_share=on_random and on_random.majority_share,
+        random_rows=len(bench.session.random),
+        calibration_error=None if confidence is None else calibration_error(confidence, right),
+        low_confidence_share=None if confidence is None else share(confidence < CONFIDENT),
+        status=status,
+        seconds=round(seconds, 3),
+        max_queries=max_queries,
+        worst_class=worst.name,
+        worst_class_agreement=worst.rate,
+    )

@@ -1,0 +1,168 @@
+import json
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from mlflow import MlflowClient
+from typer.testing import CliRunner
+
+import extractlab
+from extractlab.cli import app
+from extractlab.cryptanalysis import rounds
+from extractlab.errors import InputError, RunError
+from extractlab.models.saving import load_mlp
+from extractlab.models.training import Recipe
+from extractlab.serve import client_http
+
+KEY = "s3cret-key"
+FRESH = np.random.default_rng(5).normal(size=(20_000, 8))
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    """One for the module, since making a database takes seconds."""
+    return tmp_path_factory.mktemp("tracking")
+
+
+@pytest.fixture(autouse=True)
+def surroundings(store, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{store}/mlflow.db")
+    monkeypatch.setenv("EXTRACTLAB_API_KEY", KEY)
+    monkeypatch.setattr(client_http, "BACKOFF", (0.0,) * 3)
+    monkeypatch.setattr(Recipe, "for_rows", partial(Recipe.for_rows, min_steps=200, min_epochs=4))
+
+
+def run(*arguments):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0
+    assert KEY not in result.output
+    return result.output
+
+
+def extract(server, budget, *options):
+    run("extract", "--url", server.url, "--max-queries", budget, "--out", "copy", *options)
+    result = json.loads(Path("copy/result.json").read_text())
+    assert result["queries"] == sum(stage["queries"] for stage in result["stages"]) <= budget
+    return result
+
+
+def true_agreement(server):
+    copied = load_mlp(Path("copy/model.safetensors"))(torch.from_numpy(FRESH)).argmax(dim=1)
+    return (copied.numpy() == server.label(FRESH)).mean()
+
+
+def test_a_spent_key_ends_with_the_best_copy_so_far_and_a_larger_one_finishes_it(
+    mock_server, store, monkeypatch
+):
+    monkeypatch.setattr(rounds, "MOST_WALKERS", 16)  # so that each of two workers has a task
+    server = mock_server(key=KEY, budget=0)
+    with pytest.raises(RunError, match="Nothing was answered"):
+        extract(server, 2_000_000)
+    for server.budget in (3000, 40_000):  # before the attack, and in the middle of a walk
+        result = extract(server, 2_000_000, "--workers", 2)
+        assert (result["status"], result["cut_short"]) == ("approximate", True)
+        assert "budget ran out" in result["reason"]
+        assert server.budget - 2048 < result["queries"] == server.answered
+        assert result["agreement"] == result["random_inputs"]["rate"]
+        assert 0.9 < true_agreement(server) == pytest.approx(result["agreement"], abs=0.02)
+
+    server.budget, server.faults, refused = (
+        np.inf,
+        {server.requests + 50: 500},
+        server.received - server.answered,
+    )
+    result = extract(server, 2_000_000, "--workers", 2)
+    assert result["queries"] == server.received - refused > server.answered
+    assert (result["cut_short"], result["alignment"], result["victim_precision"]) == (False, [], None)
+    assert true_agreement(server) >= 0.9999
+    for path in (*Path().rglob("*"), *store.rglob("*")):
+        assert path.is_dir() or KEY.encode() not in path.read_bytes()
+
+
+def test_failures_and_resuming_never_pass_the_budget(mock_server, user_files):
+    server = mock_server(faults=dict.fromkeys(range(0, 999, 3), 503))
+    for budget in (1, 900):
+        result = extract(server, budget, "--data", user_files.data)
+        assert result["queries"] == server.received
+    assert result["held_out"]["rows"] == result["random_inputs"]["rows"] == 45
+
+
+def test_a_folder_follows_its_model_to_another_url_and_refuses_a_changed_one(mock_server):
+    first, second = mock_server(budget=300), mock_server(budget=200)
+    extract(first, 100_000)
+    assert extract(second, 100_000)["queries"] == first.answered + second.answered
+    second.weights[-1][0] += 0.05
+    second.budget, before = np.inf, Path("copy/result.json").read_bytes()
+    with pytest.raises(InputError, match="has changed"):
+        extract(second, 100_000)
+    assert Path("copy/result.json").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("extract", "--model, or its endpoint"),
+        ("extract --url URL", "needs --max-queries"),
+        ("audit --url URL", "needs --max-queries"),
+        ("audit --url URL --max-queries 500", "--data"),
+        ("audit --url URL --max-queries 500 --data digits", "takes 8 features"),
+        ("extract --url URL --max-queries 5 --model m.pt", "without --model"),
+        ("extract --url URL --max-queries 5 --rate-limit nan", "--rate-limit"),
+        ("extract --model m.pt --rate-limit 5", "Give both"),
+    ],
+)
+def test_wrong_options_cost_no_query_and_write_nothing(mock_server, options, cause):
+    server = mock_server()
+    with pytest.raises(InputError, match=cause):
+        run(*options.replace("URL", server.url).split())
+    assert not server.requests
+    assert not list(Path().iterdir())
+
+
+def test_an_audit_pays_for_shared_rows_once_and_invents_nothing(mock_server, user_files, store):
+    server = mock_server(outputs={"scores": "logits"})
+    arguments = (
+        "audit",
+        "--url",
+        server.url,
+        "--data",
+        user_files.data,
+        "--max-queries",
+        3000,
+        "--out",
+        "audit",
+    )
+    run(*arguments)
+    table, sent = pd.read_csv("audit/results.csv"), json.loads(Path("audit/queries.json").read_text())
+    assert sent["queries"] == server.received <= 3000
+    assert (sent["purposes"]["training rows"], sent["purposes"]["smoothing"]) == (300 + 75, 3 * 100)
+    used = table.groupby("attack").queries.agg(list).to_dict()
+    assert used.pop("cryptanalytic") == [sent["purposes"]["label-only attack"] + 375]
+    assert used == {"soft": [300] * 3, "hard": [300] * 3, "sharpen": [300] * 3, "smoothing": [400] * 3}
+    assert table[["defense", "strength", "victim_accuracy", "served_kl"]].isna().all(axis=None)
+    assert (table.agreement > 0.8).all()
+    assert set(table.worst_class) <= {"'=ant", "<script>bee", "cat"}
+    assert "<script>" not in Path("audit/report.html").read_text()
+
+    run(*arguments)
+    assert server.received <= 3000
+    pd.testing.assert_frame_equal(pd.read_csv("audit/results.csv"), table)
+    client = MlflowClient(f"sqlite:///{store}/mlflow.db")
+    experiments = [client.get_experiment_by_name("extractlab").experiment_id]
+    (parent,) = client.search_runs(experiments, f"tags.`extractlab.url` = '{server.url}/v2/models/m'")
+    trials = f"tags.`extractlab.kind` = 'trial' and tags.`mlflow.parentRunId` = '{parent.info.run_id}'"
+    assert len(client.search_runs(experiments, trials)) == len(table)
+
+
+def test_an_audit_of_a_picky_labels_only_endpoint_says_what_it_left_out(mock_server, user_files):
+    largest = np.abs(user_files.x).max()
+    server = mock_server(outputs={"label": "label"}, metadata={"parameters": {}}, largest_value=largest)
+    audit = extractlab.audit(url=server.url, data=(user_files.x, user_files.y), max_queries=10**6, quick=True)
+    table = pd.read_csv(audit.results_path)
+    assert list(table.attack) == ["hard"] * 2
+    assert table.calibration_error.isna().all()
+    assert "not tested by cryptanalytic extraction" in audit.report_path.read_text()
