@@ -11,7 +11,7 @@ import torch
 from extractlab.data.dataset import Dataset
 from extractlab.models.blueprint import Blueprint
 from extractlab.models.training import one_thread
-from extractlab.tune.grid import SHORT_TRIALS_PER_WORKER
+from extractlab.tune.grid import LONG_SECONDS, SHORT_TRIALS_PER_WORKER
 from extractlab.workflows.audit_plan import Effort
 from extractlab.workflows.audit_subject import Auditee
 
@@ -48,7 +48,8 @@ def expectation(subject: Auditee, effort: Effort, max_queries: int) -> str:
     }
     trial = TRIAL_SECONDS + fmean(costs.get(attack, student) for attack in effort.attacks)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    cores = min(cores, math.ceil(effort.students / SHORT_TRIALS_PER_WORKER))
+    per_worker = 1 if trial > LONG_SECONDS else SHORT_TRIALS_PER_WORKER
+    cores = min(cores, math.ceil(effort.students / per_worker))
     setup = START_SECONDS + PROXY_TRAININGS * proxy + (len(splits.pool) + len(splits.evaluation)) * per_row
     seconds = setup + math.ceil(effort.students / cores) * trial
     text = f"Expect about {_duration(seconds)} for {effort.students} students, {cores} at a time"
