@@ -17,7 +17,8 @@ _ROUNDING = {"float32": 1e-5, "float64": 1e-10}
 _TO_ONNX = "torch.onnx.export(model, (rows,), 'model.onnx', dynamic_shapes=({0: 'batch'},))"
 _FROM_MODULE = (
     "Save its weights with torch.save(model.state_dict(), 'model.pt') and give that file, with --arch "
-    f"package.module:factory unless it is a plain MLP. Or export it to ONNX, with onnxscript installed: {_TO_ONNX}."
+    "package.module:factory unless it is a plain MLP. "
+    f"Or export it to ONNX, with onnxscript installed: {_TO_ONNX}."
 )
 _CONVERSIONS = {
     "a scikit-learn": "Convert it to ONNX with skl2onnx, and give that file: "

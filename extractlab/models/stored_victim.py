@@ -89,7 +89,9 @@ def _stored(victim: Victim) -> tuple[StoredVictim, dict[str, bytes]]:
         architecture = describe_factory(arch, module) if ":" in arch else Torchvision(torchvision=arch)
     else:
         architecture = describe_layers(module)
-    if adapter:
+    steps = None
+    if adapter is not None:
+        steps = _preprocessing(adapter, adapter.outputs if module is inner else "logits")
         tensors |= {"input.mean": adapter.preprocess.mean, "input.std": adapter.preprocess.std}
     stored = StoredVictim(
         name=victim.name.encode(errors="replace").decode(),  # a file's name need not be valid text
@@ -98,7 +100,7 @@ def _stored(victim: Victim) -> tuple[StoredVictim, dict[str, bytes]]:
         classes=victim.classes,
         class_names=victim.class_names,
         feature_names=victim.feature_names,
-        preprocessing=adapter and _preprocessing(adapter, adapter.outputs if module is inner else "logits"),
+        preprocessing=steps,
         architecture=architecture,
     )
     return stored, {WEIGHTS_FILE: pack(tensors), **files}
