@@ -13,6 +13,7 @@ from ray.exceptions import RayError
 from ray.serve.config import BackpressureConfig, DeploymentActorConfig
 
 from extractlab.serve.books import Books
+from extractlab.serve.memory import keep_freed_memory
 from extractlab.serve.plan import Plan, plan
 from extractlab.serve.refusal import RETRY_AFTER_SECONDS, Refusal
 from extractlab.serve.routes import application
@@ -60,6 +61,7 @@ def bind(planned: Plan, replicas: int | None = None, gpus: float = 0) -> serve.A
 
 class Endpoint:
     def __init__(self, planned: Plan) -> None:
+        keep_freed_memory()
         device = _device()
         models = [model.load(device) for model in planned.models]
         self._service = Service(models, self._call_books, planned.budgets, planned.limits)

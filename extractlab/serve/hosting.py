@@ -1,7 +1,6 @@
 """Runs an application on the connected Ray for the length of a block, and leaves others' as they are."""
 
 import logging
-import signal
 import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -9,13 +8,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from ray import serve
+from ray.exceptions import RayError
 from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 
 from extractlab.errors import InputError, RunError
-from extractlab.runtime.environment import signal_handler
 
 LOOPBACK = "127.0.0.1"
+# Serve would kill a proxy that takes over 15 seconds to start, as one does on a busy machine.
+_PATIENCE = {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60"}
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,13 @@ class Address:
 
 
 @contextmanager
-def hosted(application: serve.Application, address: Address = Address()) -> Iterator[str]:
-    """Yields the base URL, once the application answers there."""
+def hosted(
+    application: serve.Application, address: Address = Address(), stop_serve: bool = True
+) -> Iterator[str]:
+    """Yields the base URL, once the application answers there.
+
+    `stop_serve` ends a Serve that was started here and has no other application.
+    """
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     name = "extractlab" + address.prefix.rstrip("/").replace("/", "-")
     running = _get_global_client(raise_if_no_controller_running=False)
@@ -45,19 +51,22 @@ def hosted(application: serve.Application, address: Address = Address()) -> Iter
     try:
         try:
             if running is None:
-                options = {"host": address.host, "port": port}
-                serve.start("HeadOnly", options, logging_config={"enable_access_log": False})
+                serve.start(
+                    "HeadOnly",
+                    {"host": address.host, "port": port},
+                    logging_config={"enable_access_log": False},
+                    controller_options={"runtime_env": {"env_vars": _PATIENCE}},
+                )
             serve.run(application, name=name, route_prefix=address.prefix)
-        except (RuntimeError, TimeoutError, RayServeException) as error:
+        except (RuntimeError, TimeoutError, RayError, RayServeException) as error:
             cause = str(error).strip().rpartition("\n")[2]
             raise RunError(f"Ray Serve could not start the endpoint: {cause}") from error
         yield Address(address.host, port, address.prefix).url
     finally:
-        with signal_handler(signal.SIGINT, signal.SIG_IGN), signal_handler(signal.SIGTERM, signal.SIG_IGN):
-            if name in serve.status().applications:
-                serve.delete(name)  # answers in flight are finished first
-            if running is None and not serve.status().applications:
-                serve.shutdown()
+        if name in serve.status().applications:
+            serve.delete(name)  # answers in flight are finished first
+        if stop_serve and running is None and not serve.status().applications:
+            serve.shutdown()
 
 
 def free_port(address: Address) -> int:

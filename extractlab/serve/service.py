@@ -47,6 +47,7 @@ class Service:
         # Not the event loop, which must stay free for health checks, and only one, as a model may keep state.
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="model")
         self._pending = 0
+        self._telling: set[asyncio.Task[None]] = set()
         self._refused: set[str] = set()  # keys that have been over budget here
 
     def model(self, name: str | None, version: str = VERSION) -> ServedModel:
@@ -79,8 +80,7 @@ class Service:
             reply = await self._in_turn(partial(self._work, model, read, body, request.headers, allowed))
             await self._settle(model, reply.rows, time.perf_counter() - started, account)
         except (InputError, Refusal) as error:
-            with suppress(Refusal):
-                await self.books("count", model.name, error.status if isinstance(error, Refusal) else 400)
+            await self._tell("count", model.name, error.status if isinstance(error, Refusal) else 400)
             raise
         return reply
 
@@ -117,13 +117,24 @@ class Service:
 
     async def _settle(self, model: ServedModel, rows: int, seconds: float, account: Account | None) -> None:
         if account is None:
-            with suppress(Refusal):  # only metrics are at stake
-                await self.books("settle", model.name, rows, seconds, None)
+            await self._tell("settle", model.name, rows, seconds, None)
             return
         charge = await self.books("settle", model.name, rows, seconds, account)
         if not charge.paid:
             self._refused.add(account.key)
             raise _over_budget(rows, max(0, account.budget - charge.spent))
+
+    async def _tell(self, method: str, *arguments: Any) -> None:
+        """Only metrics are at stake, so the call leaves before the response, which does not wait for it."""
+
+        async def call() -> None:
+            with suppress(Refusal):
+                await self.books(method, *arguments)
+
+        task = asyncio.create_task(call())
+        self._telling.add(task)  # the loop holds only a weak reference
+        task.add_done_callback(self._telling.discard)
+        await asyncio.sleep(0)
 
 
 def _over_budget(rows: int, left: int) -> Refusal:

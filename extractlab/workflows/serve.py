@@ -51,7 +51,8 @@ def serving(
         raise InputError("--gpus is each replica's share of one GPU, from 0 to 1.")
     progress.update("Checking the bundle")
     planned = plan(settings)
-    if (os.environ.get("RAY_ADDRESS") or "local") == "local" and not ray.is_initialized():
+    private = (os.environ.get("RAY_ADDRESS") or "local") == "local" and not ray.is_initialized()
+    if private:
         free_port(address)
         if planned.ledger:
             Ledger(planned.ledger).close()
@@ -61,5 +62,6 @@ def serving(
             raise InputError(
                 f"That takes {replicas * gpus:g} GPUs, and Ray has {found:g}. Lower --gpus or --replicas."
             )
-        with hosted(bind(planned, replicas, gpus), address) as url:
+        # A private Ray takes its Serve with it, which is quicker.
+        with hosted(bind(planned, replicas, gpus), address, stop_serve=not private) as url:
             yield url
