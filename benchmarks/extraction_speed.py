@@ -89,7 +89,7 @@ def actors(victim: Victim, arguments: argparse.Namespace) -> None:
         from extractlab.actors.crew import ray_crew  # the session sets Ray's environment first
 
         for workers in (1, 2):
-            with ray_crew(victim.label, Meter(), workers=workers, replicas=0, device="cpu") as crew:
+            with ray_crew(victim.label, Meter(), workers=workers, replicas=0) as crew:
                 # The first pass waits for every actor to start.
                 duals = sum(len(walked.findings.duals) for walked in crew.walk(terrain, tasks))
                 work = partial(crew.walk, terrain, tasks)

@@ -13,6 +13,7 @@ from extractlab.commands.defend import defend
 from extractlab.commands.extract import extract
 from extractlab.commands.serve import serve
 from extractlab.commands.sweep import sweep
+from extractlab.commands.ui import ui
 from extractlab.errors import InputError, RunError
 from extractlab.runtime.environment import exit_on_signal, signal_handler
 
@@ -26,7 +27,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (audit, check, defend, extract, serve, sweep):
+for command in (audit, check, defend, extract, serve, sweep, ui):
     app.command()(command)
 
 

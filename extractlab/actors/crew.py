@@ -1,57 +1,104 @@
 """A crew of Ray actors, with the same interface and the same results as the in-process one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayTaskError
-from ray.util import ActorPool
 
+from extractlab.actors.dispatch import Dispatcher
+from extractlab.actors.pool import Pool
+from extractlab.actors.tab import Tab
 from extractlab.actors.workers import DualPointWorker, SignReplica
 from extractlab.cryptanalysis.checkpoint import Meter
+from extractlab.cryptanalysis.guide import Guide
 from extractlab.cryptanalysis.signs import Annealed, Replica, SignProblem
 from extractlab.cryptanalysis.walk import Terrain, Walked, WalkTask
-from extractlab.errors import InputError, RunError
+from extractlab.errors import InputError
 from extractlab.oracle import Answer
-
-# Walking and the sign search take turns, so a worker and a replica can share one core.
-CPU_SHARE = 0.5
 
 
 class RayCrew:
-    def __init__(self, workers: Sequence[Any], replicas: Sequence[Any], meter: Meter) -> None:
-        self._workers, self._replicas, self._meter = (
-            ActorPool(list(workers)),
-            ActorPool(list(replicas)),
-            meter,
-        )
-        self._terrain: tuple[Terrain, Any] | None = None
+    def __init__(self, dispatcher: Dispatcher, meter: Meter) -> None:
+        self._dispatcher, self._meter = dispatcher, meter
+        self._stored: dict[type, tuple[object, ray.ObjectRef]] = {}
 
     def walk(self, terrain: Terrain, tasks: Sequence[WalkTask]) -> list[Walked]:
-        if self._terrain is None or self._terrain[0] is not terrain:
-            self._terrain = (terrain, ray.put(terrain.to("cpu")))
-        shared = self._terrain[1]
-        # If the driver dies now, it cannot learn what the workers spent, so it writes down the most they may.
-        allowed = sum(task.max_queries for task in tasks)
-        self._meter.add(allowed)
-        with _plain_errors():
-            walked = list(
-                self._workers.map(lambda worker, task: worker.walk.remote(shared, task), list(tasks))
-            )
-        self._meter.add(sum(result.queries for result in walked) - allowed)
-        return walked
+        walks = [_Walk(task, self._shared(terrain), self._shared(task.guide), self._meter) for task in tasks]
+        try:
+            results = self._dispatcher.on_workers(walks)
+            return [walk.finished(result) for walk, result in zip(walks, results, strict=True)]
+        finally:
+            for walk in walks:
+                walk.lost()
 
     def anneal(self, problem: SignProblem, replicas: Sequence[Replica]) -> list[Annealed]:
-        shared = ray.put(problem.to("cpu"))
-        with _plain_errors():
-            return list(
-                self._replicas.map(lambda actor, one: actor.anneal.remote(shared, one), list(replicas))
-            )
+        return self._dispatcher.on_replicas([_Epoch(self._shared(problem), one) for one in replicas])
+
+    def _shared(self, value: Terrain | Guide | SignProblem) -> ray.ObjectRef:
+        """Each goes to the object store once, and stays there until the next of its kind."""
+        kind = type(value)
+        if kind not in self._stored or self._stored[kind][0] is not value:
+            self._stored[kind] = value, ray.put(value.to("cpu"))
+        return self._stored[kind][1]
+
+
+@dataclass
+class _Walk:
+    """The attempts at one task. Together they spend no more than its `max_queries` and its `spare`."""
+
+    task: WalkTask
+    terrain: ray.ObjectRef
+    guide: ray.ObjectRef
+    meter: Meter
+    wasted: int = 0
+    tab: Tab | None = None
+
+    def start(self, actor: Any) -> ray.ObjectRef:
+        task = self.task
+        limit = task.max_queries + (0 if task.spare is None else min(0, task.spare - self.wasted))
+        self.tab = Tab.open(limit)
+        # If the driver dies now, nobody reads the tab, so the meter holds the most that it may come to.
+        self.meter.add(limit)
+        fields = vars(task) | {"guide": self.guide, "max_queries": limit}
+        return actor.walk.remote(self.terrain, self.tab, **fields)
+
+    def lost(self) -> None:
+        if tab := self.tab:
+            booked, self.tab = tab.close(), None
+            self.wasted += booked
+            self.meter.add(booked - tab.limit)
+
+    def finished(self, walked: Walked) -> Walked:
+        tab, self.tab = self.tab, None
+        assert tab is not None
+        tab.close()
+        self.meter.add(walked.queries - tab.limit)
+        return replace(walked, lost=self.wasted)
+
+
+@dataclass(frozen=True)
+class _Epoch:
+    problem: ray.ObjectRef
+    replica: Replica
+
+    def start(self, actor: Any) -> ray.ObjectRef:
+        return actor.anneal.remote(self.problem, self.replica)
+
+    def lost(self) -> None:
+        """It sent no queries."""
 
 
 @contextmanager
-def ray_crew(answer: Answer, meter: Meter, *, workers: int, replicas: int, device: str) -> Iterator[RayCrew]:
+def ray_crew(
+    answer: Answer,
+    meter: Meter,
+    *,
+    workers: int,
+    replicas: int,
+    progress: Callable[[str], None] = lambda _: None,
+) -> Iterator[RayCrew]:
     """Start the actors on the connected Ray, and end them after the block."""
     try:
         shared_answer = ray.put(answer)
@@ -59,33 +106,9 @@ def ray_crew(answer: Answer, meter: Meter, *, workers: int, replicas: int, devic
         raise InputError(
             f"`label` cannot be sent to the workers. Use workers=0. Ray says: {error}"
         ) from error
-    replicas = min(replicas, workers)
-    total = ray.cluster_resources()
-    # Actors that ask for more than there is would wait for ever, so they ask for a share of what there is.
-    shares = {"num_cpus": _share(total.get("CPU", 0), workers + replicas, CPU_SHARE)}
-    if device.startswith("cuda"):
-        shares["num_gpus"] = _share(total.get("GPU", 0), workers + replicas, 1.0)
-    walkers: list[Any] = [
-        ray.remote(DualPointWorker).options(**shares).remote(shared_answer, device) for _ in range(workers)
-    ]
-    searchers: list[Any] = [ray.remote(SignReplica).options(**shares).remote(device) for _ in range(replicas)]
+    pools = Pool("dual-point worker", DualPointWorker, shared_answer), Pool("sign replica", SignReplica)
     try:
-        yield RayCrew(walkers, searchers, meter)
+        yield RayCrew(Dispatcher(*pools, (workers, replicas), progress), meter)
     finally:
-        for actor in (*walkers, *searchers):
-            ray.kill(actor)
-
-
-def _share(units: float, actors: int, most: float) -> float:
-    """The largest 1/n of a unit, up to `most`, at which all actors fit. None straddles two units."""
-    return min(most, int(1e4 / -(-actors // int(units))) / 1e4) if units >= 1 else 0.0
-
-
-@contextmanager
-def _plain_errors() -> Iterator[None]:
-    try:
-        yield
-    except RayTaskError as error:
-        raise error.cause from error
-    except RayActorError as error:
-        raise RunError(f"A Ray actor died. The same command resumes from the last round. {error}") from error
+        for pool in pools:
+            pool.dismiss()

@@ -39,9 +39,16 @@ def collect(context: Context, state: State, geometry: Geometry) -> State | None:
     tasks = [_thinned(task, min(1, 3 * share), int(share * task.max_queries)) for task in tasks]
     if share < 0.02 or min(task.max_queries for task in tasks) < SMALLEST_TASK:
         return None
+    oracle = context.view.oracle
+    if oracle.remaining is not None:
+        spare = oracle.remaining - context.copy_reserve - sum(task.max_queries for task in tasks)
+        tasks = [replace(task, spare=max(0, spare) // len(tasks)) for task in tasks]
     with context.stage("dual points"):
         walked = context.crew.walk(state.terrain, tasks)
-        context.view.oracle.charge(sum(result.queries for result in walked))
+        oracle.charge(sum(result.queries for result in walked))
+    if lost := sum(result.lost for result in walked):
+        with context.stage("interrupted"):
+            oracle.charge(lost)
     device = state.retired.device
     findings = Findings.join([state.findings, *(result.findings.to(device) for result in walked)])
     retired = torch.nn.functional.pad(

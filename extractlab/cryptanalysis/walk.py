@@ -65,12 +65,14 @@ class WalkTask:
     guide: Guide
     max_queries: int
     aims: Aims | None = None  # more walkers, beside those that start at random
+    spare: int | None = None  # what the budget allows on top, for attempts that die; None without a budget
 
 
 @dataclass(frozen=True)
 class Walked:
     findings: Findings
     queries: int
+    lost: int = 0  # further queries, of earlier attempts whose workers died
 
 
 def walk(answer: Answer, terrain: Terrain, task: WalkTask) -> Walked:

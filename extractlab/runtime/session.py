@@ -8,6 +8,7 @@ import os
 import secrets
 import signal
 import site
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -16,6 +17,9 @@ from pathlib import Path
 import psutil
 
 from extractlab.errors import RunError
+from extractlab.runtime.address import joinable
+from extractlab.runtime.daemons import PRIVATE_MARK
+from extractlab.runtime.dashboard import private_dashboard
 from extractlab.runtime.environment import exit_on_signal, signal_handler, temporary_environment
 
 _PRIVATE_ENVIRONMENT = {
@@ -26,6 +30,10 @@ _PRIVATE_ENVIRONMENT = {
     # Workers started ahead of time would have the stand-in home, so no job could use them.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    # A dashboard would look for these on their usual ports.
+    "RAY_PROMETHEUS_HOST": "http://127.0.0.1:9",
+    "RAY_GRAFANA_HOST": "DISABLED",
+    PRIVATE_MARK: "1",
 }
 _EXIT_WAIT_SECONDS = 10
 
@@ -50,8 +58,10 @@ def _cluster_at(address: str) -> Iterator[None]:
 
     with signal_handler(signal.SIGTERM, exit_on_signal):
         try:
-            ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
-        except (ConnectionError, AuthenticationError) as error:
+            ray.init(address=joinable(address), logging_level=logging.ERROR, log_to_driver=False)
+        except RunError:
+            raise
+        except (ConnectionError, AuthenticationError, RuntimeError) as error:  # the last: other versions
             raise RunError(f"Cannot join the Ray at RAY_ADDRESS={address}: {error}") from error
         try:
             yield
@@ -67,7 +77,8 @@ def _private_ray() -> Iterator[None]:
     not_ours = set(this_process.children())
     ours: set[psutil.Process] = set()
     real_home = str(Path.home())
-    _keep_auth_token()
+    dashboard = private_dashboard()
+    new_token = _keep_auth_token()
     with ExitStack() as stack:
         stack.enter_context(signal_handler(signal.SIGTERM, exit_on_signal))
         stack.enter_context(temporary_environment(_PRIVATE_ENVIRONMENT))
@@ -76,23 +87,26 @@ def _private_ray() -> Iterator[None]:
         stack.callback(_stop, ours)
         try:
             with temporary_environment({"HOME": stand_in, "PYTHONUSERBASE": site.getuserbase()}):
-                ray.init(
+                context = ray.init(
                     address="local",
-                    include_dashboard=False,
                     logging_level=logging.ERROR,
                     log_to_driver=False,
                     runtime_env={"env_vars": {"HOME": real_home}},
+                    **dashboard,
                 )
         finally:
             # Noted now, and after a failed start too: an orphan can no longer be traced to this process.
             ours.update(_with_descendants(set(this_process.children()) - not_ours))
         # Again, because ray.init has put its own handler in.
         stack.enter_context(signal_handler(signal.SIGTERM, exit_on_signal))
+        if context.dashboard_url:
+            token = new_token or "see `ray get-auth-token`"  # the user's own may open other clusters too
+            print(f"Ray's dashboard: http://{context.dashboard_url}  Token: {token}", file=sys.stderr)
         yield
 
 
-def _keep_auth_token() -> None:
-    """Hand Ray's processes the user's token, or a new one, without writing to the user's home.
+def _keep_auth_token() -> str | None:
+    """Hand Ray's processes the user's token, or a new one that is returned, without writing to the home.
 
     The variable stays set: Ray holds its token until this process ends, and a later Ray must match it.
     """
@@ -102,6 +116,7 @@ def _keep_auth_token() -> None:
     known = loader.has_token(ignore_auth_mode=True)
     token = loader.get_raw_token(ignore_auth_mode=True) if known else secrets.token_hex(32)
     os.environ.setdefault("RAY_AUTH_TOKEN", token)
+    return None if known else token
 
 
 @contextmanager

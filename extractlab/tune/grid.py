@@ -2,10 +2,12 @@
 
 import logging
 import math
+import os
 import tempfile
 import time
 from collections.abc import Callable, Mapping
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,7 +17,9 @@ from ray.tune.experiment import Trial as TuneTrial
 from ray.tune.search import BasicVariantGenerator
 from rich.table import Table
 
+from extractlab.errors import InputError, RunError
 from extractlab.runtime import temporary_environment
+from extractlab.runtime.capacity import Resources, read_capacity
 from extractlab.storage import write_atomic
 from extractlab.tune.board import Board
 from extractlab.tune.trainable import ERROR, LIVE, RESULT, TRACE, Metrics, Trial, Watch
@@ -27,7 +31,7 @@ Setting = TypeVar("Setting")
 # machine, workers are few until a trial turns out to be long.
 SHORT_TRIALS_PER_WORKER, LONG_SECONDS = 4, 15
 RESTARTS = 2  # of a trial whose process or node dies
-TABLE_SECONDS = 0.5
+TABLE_SECONDS, CAPACITY_SECONDS = 0.5, 10
 ERROR_FILE = "error.txt"
 _TUNE_ENVIRONMENT = {
     # Only Tune's older console output can be silenced completely.
@@ -55,13 +59,18 @@ def run_grid(
 
     It returns a dataclass, whose fields `on_result` gets in this process, so workers need no access to the
     output folder or to MLflow. `shared` crosses the object store once. Each trial reserves a core and, if the
-    cluster has GPUs, `gpu_share` of one. The result is the cause of each trial that failed, by name.
+    cluster has GPUs or can get them, `gpu_share` of one. The result is the cause of each trial that failed,
+    by name.
     """
     if not settings:
         return {}
-    gpu_share = gpu_share if ray.cluster_resources().get("GPU") else 0.0
+    capacity = read_capacity()
+    need = Resources(1, gpu_share if capacity.has_gpus else 0.0)
+    if reason := capacity.shortfall("A trial", need):
+        raise InputError(reason)
+    function = partial(_within_reservation, function)
     trainable = tune.with_parameters(Trial, function=function, shared=shared, settings=dict(settings))
-    alone = len(ray.nodes()) == 1 and not gpu_share
+    alone = capacity.alone and not need.gpus
     search = BasicVariantGenerator(max_concurrent=alone * math.ceil(len(settings) / SHORT_TRIALS_PER_WORKER))
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
     with (
@@ -69,9 +78,9 @@ def run_grid(
         tempfile.TemporaryDirectory(prefix="extractlab-tune-", ignore_cleanup_errors=True) as scratch,
         closing(Board(folder)) as board,
     ):
-        forward = _Forward(folder, board, search, on_result, on_table)
+        forward = _Forward(folder, board, search, need, on_result, on_table)
         tune.Tuner(
-            tune.with_resources(trainable, {"cpu": 1, "gpu": gpu_share}),
+            tune.with_resources(trainable, {"cpu": need.cpus, "gpu": need.gpus}),
             param_space={"name": tune.grid_search(list(settings)), "title": folder.resolve().parent.name},
             tune_config=tune.TuneConfig(
                 reuse_actors=True,
@@ -96,6 +105,13 @@ def run_grid(
     }
 
 
+def _within_reservation(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Ray shows all of a node's GPUs to a trial that has reserved none, and all such would use the first."""
+    if not ray.get_gpu_ids():
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    return function(*arguments)
+
+
 def _trial_name(trial: TuneTrial) -> str:
     return str(trial.config["name"])
 
@@ -108,12 +124,13 @@ class _Forward(tune.Callback, tune.Stopper):
         folder: Path,
         board: Board,
         search: BasicVariantGenerator,
+        need: Resources,
         on_result: Callable[[str, Metrics], None],
         on_table: Callable[[Table], None],
     ) -> None:
         self._folder, self._board, self._search = folder, board, search
         self._on_result, self._on_table = on_result, on_table
-        self._shown = 0.0
+        self._need, self._shown, self._checked = need, 0.0, time.monotonic()
         self.done: set[str] = set()
         self.causes: dict[str, str] = {}
         self.error: Exception | None = None
@@ -163,6 +180,10 @@ class _Forward(tune.Callback, tune.Stopper):
             self._on_table(self._board.table())
             if self._board.longest_seconds > LONG_SECONDS:
                 self._search.max_concurrent = 0
+        if time.monotonic() - self._checked >= CAPACITY_SECONDS:  # the last node that fits may have died
+            self._checked = time.monotonic()
+            if reason := read_capacity().shortfall("A trial", self._need):
+                self.error = self.error or RunError(f"{reason} The same command runs the remaining trials.")
 
     def _fail(self, name: str, cause: str, trace: str) -> None:
         self.causes[name] = cause

@@ -39,7 +39,8 @@ def extract(
     `label` maps an (n, input_dim) float64 NumPy array to n integer labels. It is never sent more than
     `max_queries` rows, nor a row outside `bounds`, which is (low, high): numbers, or one per feature.
     `inputs` are example rows that set the centre and scale of the search, N(0, 1) without them.
-    `workers` is the number of Ray actors that collect dual points; 0 runs in this process.
+    `workers` is the number of Ray actors that collect dual points; 0 runs in this process. They take
+    GPUs if Ray has any, and `device` is where this process computes.
     `cross_layer=False` leaves out the handling of neurons that never switch, for comparison.
     """
     return run_extraction(
@@ -78,22 +79,21 @@ def run_extraction(
     box = None if bounds is None else checked_box(bounds, input_dim)
     examples = None if inputs is None else checked_inputs(inputs, input_dim)
     frame = Frame.around(input_dim, examples, box).to(checked_device(device))
-    with (
-        metering(folder) as meter,
-        _crew(label, meter, workers, settings, str(device)) as crew,
-        torch.no_grad(),
-    ):
+    progress = progress or (lambda _: None)
+    with metering(folder) as meter, _crew(label, meter, workers, settings, progress) as crew, torch.no_grad():
         oracle = Oracle(meter.around(label), max_queries, spent=meter.count)
-        return attack(oracle, frame, crew, settings, folder, progress or (lambda _: None))
+        return attack(oracle, frame, crew, settings, folder, progress)
 
 
 @contextmanager
-def _crew(label: Answer, meter: Meter, workers: int, settings: Settings, device: str) -> Iterator[Crew]:
+def _crew(
+    label: Answer, meter: Meter, workers: int, settings: Settings, progress: Callable[[str], None]
+) -> Iterator[Crew]:
     if not workers:
         yield LocalCrew(meter.around(label))
         return
     with ray_session():
         from extractlab.actors.crew import ray_crew  # Ray takes seconds to import
 
-        with ray_crew(label, meter, workers=workers, replicas=settings.replicas, device=device) as crew:
+        with ray_crew(label, meter, workers=workers, replicas=settings.replicas, progress=progress) as crew:
             yield crew

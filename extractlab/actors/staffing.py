@@ -1,0 +1,57 @@
+"""How many actors an extraction gets on a cluster, and what each of them reserves."""
+
+from dataclasses import dataclass
+
+from extractlab.errors import InputError, RunError
+from extractlab.runtime.capacity import UNIT, Capacity, Resources
+
+# Walking and the sign search take turns, so a worker and a replica can share a core. Neither fills a GPU.
+CPU_SHARE, GPU_SHARE = 0.5, 0.25
+WORKERS_PER_CORE = 4  # more would only take memory: each is a process with its own PyTorch
+WHO = "An extraction's actor"
+
+
+@dataclass(frozen=True)
+class Staffing:
+    workers: int
+    replicas: int
+    need: Resources  # of each
+
+
+def check_workers(capacity: Capacity, workers: int) -> None:
+    """Refuse a number that the cluster can never hold."""
+    if not workers:
+        return
+    if reason := capacity.shortfall(WHO, _least(capacity)):
+        raise InputError(reason)
+    if workers > (most := _most_workers(capacity)):
+        where = " on nodes with GPUs" if capacity.has_gpus else ""
+        raise InputError(
+            f"{workers:,} workers can never run here. The cluster has room for {most:,}{where}, autoscaling "
+            f"included, at {WORKERS_PER_CORE} to a core. Give --workers {most} or fewer, or add nodes."
+        )
+
+
+def staffing(capacity: Capacity, workers: int, replicas: int) -> Staffing:
+    """The largest shares at which all fit. A cluster that has lost nodes gets fewer workers.
+
+    All actors take a GPU or none does: otherwise a result's last digits would depend on who ran its task.
+    """
+    if reason := capacity.shortfall(WHO, _least(capacity)):
+        raise RunError(f"{reason} The same command resumes from the last round.")
+    workers = min(workers, _most_workers(capacity))
+    replicas = min(replicas, workers)
+    for crowd in range(1, UNIT):
+        share = UNIT // crowd / UNIT
+        need = Resources(min(CPU_SHARE, share), min(GPU_SHARE, share) if capacity.has_gpus else 0.0)
+        if capacity.room(need) >= workers + replicas:
+            break
+    return Staffing(workers, replicas, need)
+
+
+def _least(capacity: Capacity) -> Resources:
+    return Resources(1 / WORKERS_PER_CORE, 0.01 if capacity.has_gpus else 0.0)
+
+
+def _most_workers(capacity: Capacity) -> int:
+    return capacity.room(_least(capacity))

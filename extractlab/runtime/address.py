@@ -1,0 +1,69 @@
+"""From RAY_ADDRESS, in any form that Ray's own commands take, to an address that a driver can join."""
+
+import socket
+from urllib.parse import urlsplit
+
+from extractlab.errors import InputError, RunError
+from extractlab.runtime.daemons import NODE, daemons
+
+PATIENCE_SECONDS = 10
+
+
+def is_dashboard(address: str) -> bool:
+    return address.startswith(("http://", "https://"))
+
+
+def joinable(address: str) -> str:
+    """Raises at once where `ray.init` would try again for minutes."""
+    if address == "auto":
+        return address
+    place = host_and_port(address)
+    try:
+        socket.create_connection(place, PATIENCE_SECONDS).close()
+    except OSError as error:
+        raise RunError(
+            f"Cannot join the Ray at RAY_ADDRESS={address}: {error.strerror or error}. "
+            "Start it, or unset RAY_ADDRESS for a private Ray."
+        ) from error
+    return _behind_dashboard(address) if is_dashboard(address) else address
+
+
+def host_and_port(address: str) -> tuple[str, int]:
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        port = parts.port or {"http": 80, "https": 443, "ray": 10001}.get(parts.scheme)
+        if parts.hostname and port:
+            return parts.hostname, port
+    except ValueError:
+        pass
+    raise InputError(
+        f"RAY_ADDRESS={address} is no address. Give HOST:PORT of the head, or auto, or unset it."
+    )
+
+
+def local_cluster() -> str | None:
+    """The address of the newest cluster with a node on this machine. A private Ray does not count."""
+    return next((node.flags["gcs-address"] for node in daemons(NODE) if not node.private), None)
+
+
+def _behind_dashboard(url: str) -> str:
+    """`ray job submit` wants RAY_ADDRESS to be the dashboard's, but a driver must run beside a node."""
+    import httpx
+    from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
+
+    headers = get_auth_headers_if_auth_enabled({})
+    try:
+        answer = httpx.get(f"{url.rstrip('/')}/api/version", headers=headers, timeout=PATIENCE_SECONDS)
+        session = answer.raise_for_status().json()["session_name"]
+    except (httpx.HTTPError, ValueError, KeyError, TypeError) as error:
+        raise RunError(
+            f"RAY_ADDRESS={url} does not answer as Ray's dashboard: {str(error).partition(chr(10))[0]}. "
+            "Check the address and Ray's token, or unset RAY_ADDRESS for a private Ray."
+        ) from error
+    for node in daemons(NODE):
+        if node.flags.get("session-name") == session:
+            return node.flags["gcs-address"]
+    raise InputError(
+        f"RAY_ADDRESS={url} is the dashboard of a cluster with no node on this machine. Send the command "
+        "there with `ray job submit -- python actors/JOB.py ...`, or unset RAY_ADDRESS to run it here."
+    )

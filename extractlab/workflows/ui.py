@@ -1,0 +1,78 @@
+"""`extractlab ui`: finds the store that commands write to, and a page that shows it."""
+
+import os
+import re
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+from extractlab.errors import InputError
+from extractlab.runtime.dashboard import PORT_VARIABLE, check_free, dashboards
+from extractlab.tracking.runs import EXPERIMENT
+from extractlab.tracking.server import Server, mlflow_server
+from extractlab.tracking.store import store_error, tracking_uri
+
+SQLITE = "sqlite:///"
+
+
+@dataclass(frozen=True)
+class Page:
+    url: str
+    store: str  # with no password
+    server: Server | None  # None if the store is a server already
+
+
+def dashboard_line() -> str:
+    if found := dashboards():
+        return ", ".join(found)
+    if os.environ.get("RAY_ADDRESS", "") not in ("", "local"):
+        return "none on this machine. `ray dashboard CLUSTER.yaml` brings a head's to http://127.0.0.1:8265"
+    return f"none is running. {PORT_VARIABLE}=8265 before a command gives its Ray one."
+
+
+@contextmanager
+def mlflow_page(port: int) -> Iterator[Page]:
+    uri = tracking_uri()
+    shown = re.sub(r"(?<=://)[^/\s]*@", "", uri)
+    if uri.startswith(("http://", "https://")):
+        try:
+            page = _experiment_page(uri.rstrip("/"))
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise store_error(error, "Start the server, or correct or unset MLFLOW_TRACKING_URI.") from error
+        yield Page(shown.rstrip("/") + page, shown, None)
+        return
+    if uri.startswith(SQLITE):
+        shown = str(_database(Path(uri.removeprefix(SQLITE).partition("?")[0]).absolute()))
+    check_free(port, "Give another --port, or 0 for a free one.")
+    with mlflow_server(uri, port) as server:
+        yield Page(server.url + _experiment_page(server.url), shown, server)
+
+
+def _database(path: Path) -> Path:
+    """MLflow would make an empty store where there is none, and put its tables into any other database."""
+    fix = "Run this where the audit, sweep or extraction was run, or set MLFLOW_TRACKING_URI."
+    if not path.is_file():
+        raise InputError(f"There is no MLflow store at {path}. {fix}")
+    try:
+        with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as database:
+            database.execute("SELECT count(*) FROM experiments")
+    except sqlite3.Error as error:
+        raise InputError(f"{path} is not an MLflow store ({error}). {fix}") from error
+    return path
+
+
+def _experiment_page(url: str) -> str:
+    """Where the server lists extractlab's runs. Its front page will do if it has none, or wants a login."""
+    answer = httpx.get(
+        f"{url}/api/2.0/mlflow/experiments/get-by-name",
+        params={"experiment_name": EXPERIMENT},
+        timeout=30,
+        trust_env=httpx.URL(url).host not in ("127.0.0.1", "localhost"),  # a proxy cannot reach these
+    )
+    with suppress(ValueError, KeyError, TypeError):
+        return f"/#/experiments/{int(answer.json()['experiment']['experiment_id'])}/runs"
+    return "/"
