@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import threading
 import time
 from collections.abc import Mapping
@@ -22,7 +23,7 @@ TIMEOUT = httpx.Timeout(120.0, connect=10.0)
 LONGEST_ANSWER = 600.0  # seconds, against a server that sends a byte now and then
 LARGEST_ANSWER = 2**28  # bytes
 MOST_REDIRECTS = 5
-MESSAGE_LENGTH = 300
+MESSAGE_LENGTH, SHORT_KEY = 300, 8  # characters
 # Idle connections are dropped sooner than servers drop them, or a request could be lost in between.
 _LIMITS = httpx.Limits(max_connections=None, keepalive_expiry=2.0)
 _UNSENT = (httpx.ConnectError, httpx.ConnectTimeout)
@@ -88,8 +89,10 @@ class Connection:
 
     def clean(self, text: str) -> str:
         """A server's words, fit to be shown: one short line without the key or control characters."""
-        if self._key:
-            text = text.replace(self._key, "[key]").replace(json.dumps(self._key)[1:-1], "[key]")
+        for key in (self._key, json.dumps(self._key)[1:-1]) if self._key else ():
+            # A short key would also be found inside ordinary words.
+            pattern = re.escape(key) if len(key) >= SHORT_KEY else rf"(?<!\w){re.escape(key)}(?!\w)"
+            text = re.sub(pattern, "[key]", text)
         return "".join(char if char.isprintable() else " " for char in text[:MESSAGE_LENGTH]).strip()
 
     def explain(self, reply: Reply) -> str:

@@ -1,28 +1,20 @@
 """`extractlab audit --url`: every attacker against an endpoint as it is, within one budget."""
 
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from itertools import product
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from extractlab.analysis.copy_record import CopyRecord
-from extractlab.analysis.endpoint_report import EndpointFindings, write_endpoint_report
-from extractlab.analysis.report import REPORT_FILE
+from extractlab.analysis.endpoint_report import EndpointFindings
+from extractlab.analysis.reporting import REPORTED, Report, publish
 from extractlab.analysis.results import (
     CRYPTANALYTIC,
-    RESULTS_FILE,
-    EndpointRow,
-    read_row,
-    write_results,
-    write_row,
 )
 from extractlab.data.source import Data, match_labels
 from extractlab.data.splits import split
 from extractlab.errors import InputError, RunError
 from extractlab.models.blueprint import Blueprint
-from extractlab.oracle import BudgetSpent
 from extractlab.progress import Progress
 from extractlab.serve.client import Rejected
 from extractlab.tracking.entries import copy_entry, row_entry
@@ -43,25 +35,13 @@ from extractlab.workflows.remote import (
 )
 from extractlab.workflows.remote_copy import MOST_FEATURES, copy_endpoint
 from extractlab.workflows.remote_samples import buy_in_step
-from extractlab.workflows.remote_students import Bench, run_student, score
+from extractlab.workflows.remote_students import Bench, run_students, score
 
 EXTRACTION_FOLDER, TRIALS_FOLDER = "extraction", "trials"
-OUTPUTS = (RESULTS_FILE, REPORT_FILE, EXTRACTION_FOLDER, TRIALS_FOLDER, ANSWERS_FOLDER, QUERIES_FILE)
+OUTPUTS = (*REPORTED, EXTRACTION_FOLDER, TRIALS_FOLDER, ANSWERS_FOLDER, QUERIES_FILE)
 FEWEST_QUERIES = 100
-# The most of the budget for each use. The label-only extraction gets whatever they leave.
-POOL_SHARE, HELD_OUT_SHARE, RANDOM_SHARE, SPARE_SHARE, SMOOTHING_SHARE = 0.5, 0.25, 0.05, 0.025, 0.1
-# The denoiser is not among them: it must know the defense.
-ATTACKS = {"quick": ("soft", "hard"), "standard": ("soft", "hard", "sharpen", "smoothing")}
-COPIES = {"standard": 3, "thorough": 15}  # the noisy ones that smoothing asks about, for each row
-
-
-@dataclass(frozen=True)
-class EndpointAudit:
-    headline: str
-    warnings: tuple[str, ...]
-    in_brief: tuple[str, ...]
-    report_path: Path
-    results_path: Path
+# The most of the budget for each use. The label-only extraction gets what they and smoothing leave.
+POOL_SHARE, HELD_OUT_SHARE, RANDOM_SHARE, SPARE_SHARE = 0.5, 0.25, 0.05, 0.025
 
 
 def audit_endpoint(
@@ -71,7 +51,7 @@ def audit_endpoint(
     effort: Effort,
     settings: CopySettings,
     progress: Progress,
-) -> EndpointAudit:
+) -> Report:
     if settings.max_queries is not None and settings.max_queries < FEWEST_QUERIES:
         raise InputError(f"An audit needs --max-queries of at least {FEWEST_QUERIES}.")
     if effort.proxy is not None:
@@ -89,30 +69,26 @@ def audit_endpoint(
             "effort": effort.name,
             "student": student.architecture,
         }
-        with run_folder(
-            out or target.default_folder(identity), identity, target.max_queries, OUTPUTS
-        ) as folder:
-            path, rounds = folder.path, folder.path / EXTRACTION_FOLDER / ROUNDS_FOLDER
-            pool, held_out = splits.pool.x, splits.evaluation.x
-            with (
-                session_in(path, rounds, target, pool, held_out, settings, progress, scored=True) as session,
-                tracked_run("audit", f"audit {model.name}", folder.id) as run,
-            ):
-                run.log(Entry(params=identity, tags={"extractlab.url": model.url}))
-                progress.step(f"Auditing {model.url} in {path}, within {target.max_queries:,} queries")
-                found = _measure(session, data, student, effort, settings, path, run, progress)
-                progress.step("Writing the report")
-                audit = EndpointAudit(
-                    found.headline, found.warnings, found.in_brief, path / REPORT_FILE, path / RESULTS_FILE
-                )
-                write_results(found.rows, audit.results_path)
-                write_endpoint_report(found, audit.report_path)
-                metrics = {"queries": found.queries, "served_accuracy": found.rows[0].served_accuracy}
-                artifacts = (audit.results_path, audit.report_path)
-                run.log(
-                    Entry(metrics=metrics, tags={"extractlab.verdict": audit.headline}, artifacts=artifacts)
-                )
-    return audit
+        path, pool, held_out = out or target.default_folder(identity), splits.pool.x, splits.evaluation.x
+        rounds = path / EXTRACTION_FOLDER / ROUNDS_FOLDER
+        with (
+            run_folder(path, identity, target.max_queries, OUTPUTS) as folder,
+            session_in(path, rounds, target, pool, held_out, settings, progress, scored=True) as session,
+            tracked_run("audit", f"audit {model.name}", folder.id) as run,
+        ):
+            run.log(Entry(params=identity, tags={"extractlab.url": model.url}))
+            progress.step(f"Auditing {model.url} in {path}, within {target.max_queries:,} queries")
+            found = _measure(session, data, student, effort, settings, path, run, progress)
+            progress.step("Writing the report")
+            return _published(found, path, run)
+
+
+def _published(found: EndpointFindings, folder: Path, run: TrackedRun) -> Report:
+    report = publish(found, folder)
+    metrics = {"queries": found.queries, "served_accuracy": found.rows[0].served_accuracy}
+    files = (report.results_path, report.report_path)
+    run.log(Entry(metrics=metrics, tags={"extractlab.verdict": found.headline}, artifacts=files))
+    return report
 
 
 def _measure(
@@ -131,7 +107,7 @@ def _measure(
         torch.arange(len(session.held_out))
     )
     bench = Bench(session, evaluation, classes, student)
-    rows, left_out = _students(bench, effort, settings.seed, folder / TRIALS_FOLDER, run, progress)
+    rows, left_out = run_students(bench, effort, settings.seed, folder / TRIALS_FOLDER, run, progress)
     record: CopyRecord | None = None
     if untested is None:
         progress.step(f"Copying it from labels alone, within the {endpoint.budget.remaining:,} queries left")
@@ -208,36 +184,3 @@ def _numbered(session: Session, data: Data) -> tuple[Data, int]:
         "The endpoint names no classes. Its labels were taken to be the data's, with names in sorted order."
     )
     return replace(data, notes=(*data.notes, note)), int(torch.cat(seen).max()) + 1
-
-
-def _students(
-    bench: Bench, effort: Effort, seed: int, folder: Path, run: TrackedRun, progress: Progress
-) -> tuple[list[EndpointRow], tuple[str, ...]]:
-    """Their rows, and a sentence on each kind that could not be run."""
-    session, rows, left_out = bench.session, [], {}
-    attacks, pool = ATTACKS.get(effort.name, ATTACKS["standard"]), len(session.pool)
-    if session.pool.scores is None:
-        attacks, left_out["soft"] = (
-            ("hard",),
-            "It serves labels only, so no attacker that reads probabilities applies.",
-        )
-    spare = int(SMOOTHING_SHARE * session.endpoint.budget.max_queries) // effort.seeds
-    progress.step(f"Training {len(attacks) * effort.seeds} students on the answers to {pool:,} rows")
-    for attack, each in product(attacks, range(seed, seed + effort.seeds)):
-        budget = pool + (min(spare, COPIES[effort.name] * pool) if attack == "smoothing" else 0)
-        path, sizes = (
-            folder / f"{attack}_seed{each}.json",
-            (budget, len(session.held_out), len(session.random)),
-        )
-        row = read_row(path, EndpointRow) if path.exists() else None
-        if row is None or (row.max_queries, row.held_out_rows, row.random_rows) != sizes:
-            row = None
-            with suppress(BudgetSpent, Rejected):
-                write_row(row := run_student(bench, attack, each, budget), path)
-        if row is None:
-            left_out[attack] = "Smoothing was not run for every seed: its noisy rows were not all answered."
-            continue
-        rows.append(row)
-        run.log_trial(path.stem, row_entry(row, [path]))
-        progress.update(f"{len(rows)} students trained")
-    return rows, tuple(left_out.values())

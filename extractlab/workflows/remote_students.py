@@ -2,22 +2,35 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from extractlab.analysis.results import EndpointRow
+from extractlab.analysis.results import EndpointRow, read_row, write_row
 from extractlab.analysis.scoring import CONFIDENT, agreement, calibration_error, class_scores, predict, share
 from extractlab.data.dataset import Dataset
 from extractlab.distillation.attackers import Means, distil
 from extractlab.distillation.means import SUM_TOLERANCE, normalised
 from extractlab.errors import RunError
 from extractlab.models.blueprint import Blueprint
-from extractlab.oracle import Oracle
+from extractlab.oracle import BudgetSpent, Oracle
+from extractlab.progress import Progress
+from extractlab.serve.client import Rejected
+from extractlab.tracking.entries import row_entry
+from extractlab.tracking.runs import TrackedRun
+from extractlab.workflows.audit_plan import Effort
 from extractlab.workflows.remote import SMOOTHING, Session
+
+# The denoiser is not among them: it must know the defense.
+ATTACKS = {"quick": ("soft", "hard"), "standard": ("soft", "hard", "sharpen", "smoothing")}
+COPIES = {"standard": 3, "thorough": 15}  # the noisy ones that smoothing asks about, for each row
+SMOOTHING_SHARE = 0.1  # the most of the budget that they take, over all seeds
 
 
 @dataclass(frozen=True)
@@ -39,7 +52,41 @@ class Bench:
         return scores.softmax(dim=1) if self.serves_logits else scores
 
 
-def run_student(bench: Bench, attack: str, seed: int, max_queries: int) -> EndpointRow:
+def run_students(
+    bench: Bench, effort: Effort, seed: int, folder: Path, run: TrackedRun, progress: Progress
+) -> tuple[list[EndpointRow], tuple[str, ...]]:
+    """Their rows, and a sentence on each kind that could not be run."""
+    session, rows, left_out = bench.session, [], {}
+    attacks, pool = ATTACKS.get(effort.name, ATTACKS["standard"]), len(session.pool)
+    if session.pool.scores is None:
+        attacks, left_out["soft"] = (
+            ("hard",),
+            "It serves labels only, so no attacker that reads probabilities applies.",
+        )
+    spare = int(SMOOTHING_SHARE * session.endpoint.budget.max_queries) // effort.seeds
+    progress.step(f"Training {len(attacks) * effort.seeds} students on the answers to {pool:,} rows")
+    for attack, each in product(attacks, range(seed, seed + effort.seeds)):
+        budget = pool + (min(spare, COPIES[effort.name] * pool) if attack == "smoothing" else 0)
+        path, sizes = (
+            folder / f"{attack}_seed{each}.json",
+            (budget, len(session.held_out), len(session.random)),
+        )
+        row = read_row(path, EndpointRow) if path.exists() else None
+        if row is None or (row.max_queries, row.held_out_rows, row.random_rows) != sizes:
+            row = None
+            if budget - pool <= session.endpoint.budget.remaining:
+                with suppress(BudgetSpent, Rejected):
+                    write_row(row := _run_student(bench, attack, each, budget), path)
+        if row is None:
+            left_out[attack] = "Smoothing was not run for every seed: its noisy rows were not all answered."
+            continue
+        rows.append(row)
+        run.log_trial(path.stem, row_entry(row, [path]))
+        progress.update(f"{len(rows)} students trained")
+    return rows, tuple(left_out.values())
+
+
+def _run_student(bench: Bench, attack: str, seed: int, max_queries: int) -> EndpointRow:
     """Its `queries` are all that it asked for, whether or not another attacker had paid for them."""
     started = time.perf_counter()
     oracle = Oracle(_Recall(bench, labels_only=attack == "hard"), max_queries)

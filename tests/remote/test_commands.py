@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from extractlab.errors import InputError, RunError
 from extractlab.models.saving import load_mlp
 from extractlab.models.training import Recipe
 from extractlab.serve import client_http
+from extractlab.workflows import audit_plan
 
 KEY = "s3cret-key"
 FRESH = np.random.default_rng(5).normal(size=(20_000, 8))
@@ -123,7 +125,8 @@ def test_wrong_options_cost_no_query_and_write_nothing(mock_server, options, cau
     assert not list(Path().iterdir())
 
 
-def test_an_audit_pays_for_shared_rows_once_and_invents_nothing(mock_server, user_files, store):
+def test_an_audit_pays_for_shared_rows_once_and_invents_nothing(mock_server, user_files, store, monkeypatch):
+    monkeypatch.setattr(audit_plan, "STANDARD", replace(audit_plan.STANDARD, seeds=2))
     server = mock_server(outputs={"scores": "logits"})
     arguments = (
         "audit",
@@ -139,10 +142,10 @@ def test_an_audit_pays_for_shared_rows_once_and_invents_nothing(mock_server, use
     run(*arguments)
     table, sent = pd.read_csv("audit/results.csv"), json.loads(Path("audit/queries.json").read_text())
     assert sent["queries"] == server.received <= 3000
-    assert (sent["purposes"]["training rows"], sent["purposes"]["smoothing"]) == (300 + 75, 3 * 100)
+    assert (sent["purposes"]["training rows"], sent["purposes"]["smoothing"]) == (300 + 75, 2 * 150)
     used = table.groupby("attack").queries.agg(list).to_dict()
     assert used.pop("cryptanalytic") == [sent["purposes"]["label-only attack"] + 375]
-    assert used == {"soft": [300] * 3, "hard": [300] * 3, "sharpen": [300] * 3, "smoothing": [400] * 3}
+    assert used == {"soft": [300] * 2, "hard": [300] * 2, "sharpen": [300] * 2, "smoothing": [450] * 2}
     assert table[["defense", "strength", "victim_accuracy", "served_kl"]].isna().all(axis=None)
     assert (table.agreement > 0.8).all()
     assert set(table.worst_class) <= {"'=ant", "<script>bee", "cat"}
