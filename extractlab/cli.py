@@ -11,6 +11,7 @@ from extractlab.commands.audit import audit
 from extractlab.commands.check import check
 from extractlab.commands.defend import defend
 from extractlab.commands.extract import extract
+from extractlab.commands.report import report
 from extractlab.commands.serve import serve
 from extractlab.commands.sweep import sweep
 from extractlab.commands.ui import ui
@@ -27,7 +28,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (audit, check, defend, extract, serve, sweep, ui):
+for command in (audit, check, defend, extract, report, serve, sweep, ui):
     app.command()(command)
 
 

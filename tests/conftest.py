@@ -1,4 +1,6 @@
 import os
+import re
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -6,7 +8,9 @@ import pytest
 import torch
 from hypothesis import settings
 from safetensors.torch import save_file
+from typer.testing import CliRunner
 
+from extractlab.cli import app
 from extractlab.models.mlp import mlp
 from extractlab.models.training import Recipe, train
 from extractlab.runtime import ray_session
@@ -29,11 +33,12 @@ def ray_cluster():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_services():
+def own_services(tmp_path_factory):
     """A developer's own cluster and tracking server stay out of the tests."""
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("RAY_ADDRESS", raising=False)
         patch.delenv("MLFLOW_TRACKING_URI", raising=False)
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("share")))  # holds bundles' secrets
         patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
         patch.setenv("MLFLOW_MODEL_CATALOG_URI", "")
         yield
@@ -52,6 +57,25 @@ def user_files(tmp_path_factory):
     save_file(network.state_dict(), model)
     np.savez(data, x=x, y=y)
     return SimpleNamespace(model=model, data=data, network=network.requires_grad_(False), x=x, y=y)
+
+
+@pytest.fixture
+def redrawn(tmp_path_factory):
+    """Checks that `extractlab report` makes a folder's page and table again, and gives what it prints."""
+
+    def undrawn(path):  # a figure's elements get random names
+        return re.sub(r"base64,[^\"]*", "", path.read_text())
+
+    def redraw(folder):
+        bare = tmp_path_factory.mktemp("report")
+        for name in ("run.json", "findings.json"):
+            shutil.copy(folder / name, bare)
+        printed = CliRunner().invoke(app, ["report", str(bare)], catch_exceptions=False).stdout
+        assert undrawn(bare / "report.html") == undrawn(folder / "report.html")
+        assert (bare / "results.csv").read_text() == (folder / "results.csv").read_text()
+        return printed
+
+    return redraw
 
 
 def pytest_collection_modifyitems(items):

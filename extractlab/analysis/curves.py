@@ -1,10 +1,12 @@
 """A sweep's rows as curves of agreement against queries: one for each setting, and one for the student."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from statistics import fmean
 
+from extractlab.analysis.findings import Model
 from extractlab.analysis.results import CRYPTANALYTIC, SweepRow
 from extractlab.analysis.scoring import RANDOM_ROWS, Agreement, Box
 from extractlab.analysis.wording import NOT_TESTED, agreement_phrase, input_names
@@ -57,8 +59,23 @@ class Curves:
     warnings: tuple[str, ...]
 
 
-def gather(rows: Sequence[SweepRow], settings: Sequence[str], bounds: Box | None) -> Curves:
-    """`settings` are the columns that tell extractions apart. Those that vary name the curves."""
+@dataclass(frozen=True)
+class ExtractionFindings:
+    victim: Model
+    rows: tuple[SweepRow, ...]
+    settings: tuple[str, ...]  # the columns that tell extractions apart
+    bounds: Box | None
+    caveat: str  # stands before the headline
+    failures: Mapping[str, str]
+
+    @cached_property
+    def curves(self) -> Curves:
+        curves = _gather(self.rows, self.settings, self.bounds)
+        return replace(curves, headline=f"{self.caveat} {curves.headline}".strip())
+
+
+def _gather(rows: Sequence[SweepRow], settings: Sequence[str], bounds: Box | None) -> Curves:
+    """The settings that vary name the curves."""
     extractions = [row for row in rows if row.attack == CRYPTANALYTIC]
     varied = [key for key in settings if len({getattr(row, key) for row in extractions}) > 1]
     grouped: dict[tuple[str, bool], dict[int, list[SweepRow]]] = defaultdict(lambda: defaultdict(list))

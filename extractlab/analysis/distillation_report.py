@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -48,17 +48,20 @@ class _Part:
         return data_uri(draw(self.exhibit)) if isinstance(self.exhibit, Chart) else None
 
 
-def write_distillation_report(
-    title: str,
-    notes: Sequence[str],
-    rows: Sequence[Row],
-    diagnosis: Mapping[str, Any],
-    evaluation_rows: int,
-    path: Path,
-    failures: Mapping[str, str] | None = None,
-) -> str:
-    """`diagnosis` is the content of diagnosis.json. Returns the headline, which is the largest budget's."""
-    found = grids(rows)
+@dataclass(frozen=True)
+class DistillationFindings:
+    title: str
+    notes: tuple[str, ...]
+    rows: tuple[Row, ...]
+    diagnosis: Mapping[str, Any]  # the content of diagnosis.json
+    evaluation_rows: int
+    warnings: tuple[str, ...] = ()
+    failures: Mapping[str, str] = field(default_factory=dict)
+
+
+def write_distillation_report(findings: DistillationFindings, path: Path) -> str:
+    """Returns the headline, which is the largest budget's."""
+    found, diagnosis, evaluation_rows = grids(findings.rows), findings.diagnosis, findings.evaluation_rows
     standings = [rank_settings(grid, evaluation_rows) for grid in found]
     parts: list[_Part] = []
     for grid, ranked in zip(found, standings, strict=True):
@@ -71,15 +74,15 @@ def write_distillation_report(
     write_page(
         "distillation.html",
         path,
-        failures,
-        title=title,
+        findings.failures,
+        title=findings.title,
         headline=headline,
         warnings=[
             f"With {grid.budget}: {warning}" if len(found) > 1 else warning
             for grid, ranked in zip(found, standings, strict=True)
             for warning in ranked.warnings
         ],
-        notes=notes,
+        notes=(*findings.warnings, *findings.notes),
         parts=parts,
         evaluation_rows=evaluation_rows,
     )

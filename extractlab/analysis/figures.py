@@ -6,7 +6,6 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, NullFormatter, PercentFormatter
-from torch import Tensor
 
 from extractlab.analysis.comparison import Comparison, Option
 from extractlab.analysis.curves import Curves, Measure
@@ -64,9 +63,9 @@ def ranking_figure(comparison: Comparison) -> Figure:
     return figure
 
 
-def flip_figure(thresholds: Tensor, strengths: Sequence[float]) -> Figure:
+def flip_figure(thresholds: Sequence[float], strengths: Sequence[float]) -> Figure:
     """The share of rows whose label plain ADS changes, against strength, with the tested strengths marked."""
-    ordered = np.sort(thresholds.numpy())
+    ordered = np.sort(thresholds)
     onset = ordered[len(ordered) // 100] or np.inf
     grid = np.geomspace(min(min(strengths) / 30, onset), max(strengths) * 3, 400)
 

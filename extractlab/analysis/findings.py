@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from torch import Tensor
-
 from extractlab.analysis.comparison import Comparison, compare
 from extractlab.analysis.copy_record import CopyRecord
 from extractlab.analysis.results import CRYPTANALYTIC, Row
@@ -13,17 +11,49 @@ from extractlab.analysis.shifting import Shift
 from extractlab.analysis.switching import Switching
 from extractlab.data.splits import Splits
 from extractlab.defenses.diagnosis import Diagnosis
-from extractlab.defenses.penalty import Calibration
 from extractlab.models.victim import Victim
 
 
 @dataclass(frozen=True)
+class Model:
+    """What a report says of a victim."""
+
+    name: str
+    summary: str
+    notes: tuple[str, ...] = ()
+    is_demo: bool = False
+
+    @classmethod
+    def of(cls, victim: Victim) -> "Model":
+        return cls(victim.name, victim.summary, victim.notes, victim.is_demo)
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The data's name, and the rows in each of its `Splits`."""
+
+    name: str
+    evaluation: int
+    pool: int
+    proxy: int
+    holdout: int
+    from_test: bool
+
+    @classmethod
+    def of(cls, splits: Splits) -> "Sizes":
+        parts = (splits.evaluation, splits.pool, splits.proxy, splits.holdout)
+        evaluation, pool, proxy, holdout = map(len, parts)
+        return cls(splits.pool.name, evaluation, pool, proxy, holdout, splits.from_test)
+
+
+@dataclass(frozen=True)
 class Findings:
-    victim: Victim
-    splits: Splits
+    victim: Model
+    splits: Sizes
     seed: int
-    calibration: Calibration
-    flip_thresholds: Tensor  # (n,), of the evaluation rows
+    epsilon: float  # the penalty's step
+    epsilon_error: float  # relative, against the exact derivative
+    flip_thresholds: tuple[float, ...]  # of the evaluation rows
     rows: tuple[Row, ...]
     copy: CopyRecord | None  # None if label-only extraction was not run
     switching: Switching | None = None
@@ -35,6 +65,7 @@ class Findings:
     classes: tuple[ClassScore, ...] = ()  # the victim's accuracy on each
     student: str = "mlp"
     proxy: str = "mlp"
+    bundle: str = ""  # where the recommended bundle is, or why there is none
 
     @property
     def modelled(self) -> bool:
@@ -43,7 +74,7 @@ class Findings:
 
     @cached_property
     def comparison(self) -> Comparison:
-        return compare(self.rows, len(self.splits.evaluation))
+        return compare(self.rows, self.splits.evaluation)
 
     @property
     def extraction(self) -> Row | None:

@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
 from extractlab.analysis.comparison import LABELS_ONLY, MAX_ACCURACY_COST
-from extractlab.analysis.curves import Curves
+from extractlab.analysis.curves import ExtractionFindings
 from extractlab.analysis.figures import (
     curves_figure,
     flip_figure,
@@ -27,7 +27,6 @@ from extractlab.analysis.verdict import Verdict
 from extractlab.analysis.wording import NOT_TESTED, describe_origins, option_name, percent, points
 from extractlab.defenses.composition import DEFAULT_FLOOR
 from extractlab.models.mlp import STUDENT_HIDDEN
-from extractlab.models.victim import Victim
 from extractlab.storage import write_atomic
 
 REPORT_FILE = "report.html"
@@ -60,21 +59,18 @@ def write_report(findings: Findings, verdict: Verdict, path: Path) -> None:
     )
 
 
-def write_sweep_report(curves: Curves, victim: Victim, path: Path, failures: Mapping[str, str]) -> None:
+def write_sweep_report(findings: ExtractionFindings, path: Path) -> None:
+    curves = findings.curves
     write_page(
         "sweep.html",
         path,
-        failures,
+        findings.failures,
         headline=curves.headline,
         warnings=curves.warnings,
         curves=curves,
-        victim=victim,
+        victim=findings.victim,
         figure=data_uri(curves_figure(curves)),
     )
-
-
-def write_incomplete_report(title: str, path: Path, failures: Mapping[str, str]) -> None:
-    write_page("incomplete.html", path, failures, title=title, headline="There is no verdict.", warnings=())
 
 
 def write_page(

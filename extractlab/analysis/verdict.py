@@ -1,11 +1,13 @@
 """Turns an audit's numbers into plain words, claiming no more than was measured."""
 
+import math
 from dataclasses import dataclass
+from statistics import fmean
 
 from extractlab.analysis.comparison import LABELS_ONLY, Comparison, Option, Outcome
 from extractlab.analysis.findings import Findings
 from extractlab.analysis.results import Row
-from extractlab.analysis.scoring import CONFIDENT, Agreement, share
+from extractlab.analysis.scoring import CONFIDENT, Agreement
 from extractlab.analysis.wording import (
     NOT_TESTED,
     agreement_phrase,
@@ -64,6 +66,7 @@ def judge(findings: Findings) -> Verdict:
         next_steps=(_budget_advice(findings), _recommendation(findings)),
         ranking=_ranking(comparison) if findings.is_thorough else (),
         shifts=tuple(shift.describe() for shift in findings.shifts),
+        bundle=findings.bundle,
     )
 
 
@@ -112,18 +115,18 @@ def _best_copy(findings: Findings) -> str:
 
 
 def _warnings(findings: Findings) -> tuple[str, ...]:
-    rows, comparison, warnings = len(findings.splits.evaluation), findings.comparison, list(findings.warnings)
+    rows, comparison, warnings = findings.splits.evaluation, findings.comparison, list(findings.warnings)
     if rows < FEW_ROWS:
         warnings.append(
             f"Only {rows} rows were held out, so one row moves an accuracy by {points(1 / rows)}."
         )
     if comparison.undefended.served.victim_accuracy - comparison.undefended.best.accuracy > WEAK_STUDENT:
         warnings.append(
-            f"The students are far less accurate than the model, with {len(findings.splits.pool):,} rows and "
+            f"The students are far less accurate than the model, with {findings.splits.pool:,} rows and "
             f"the architecture {findings.student}. An attacker with more rows, or a larger or pretrained "
             "network, may do much better. --student tries another."
         )
-    if (reach := share(findings.flip_thresholds.isfinite())) < WEAK_PENALTY:
+    if (reach := fmean(map(math.isfinite, findings.flip_thresholds))) < WEAK_PENALTY:
         warnings.append(
             f"The penalty favours a rival class on only {percent(reach)} of the rows, so ADS-C is weak with "
             "this proxy. Another --proxy may hurt the soft student more. None hinders an attacker on labels."

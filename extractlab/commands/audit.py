@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from extractlab.commands import options as flags
-from extractlab.commands.printing import print_findings
+from extractlab.commands.printing import print_report
 from extractlab.progress import Progress
 
 
@@ -59,14 +59,10 @@ def audit(
         if url is None:
             from extractlab.workflows.audit import audit_sources
 
-            local = audit_sources(sources, out, effort, settings, progress)
-            in_brief, report, results = local.verdict.in_brief, local.report_path, local.results_path
-            headline, warnings = local.headline, local.warnings
+            report = audit_sources(sources, out, effort, settings, progress)
         else:
             from extractlab.workflows.remote import Remote
             from extractlab.workflows.remote_audit import audit_endpoint
 
-            remote = audit_endpoint(Remote(url, rate_limit), sources, out, effort, settings, progress)
-            in_brief, report, results = remote.in_brief, remote.report_path, remote.results_path
-            headline, warnings = remote.headline, remote.warnings
-    print_findings(headline, warnings, in_brief, report, results)
+            report = audit_endpoint(Remote(url, rate_limit), sources, out, effort, settings, progress)
+    print_report(report)

@@ -3,10 +3,9 @@
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.text import Text
 
 from extractlab.commands import options as flags
+from extractlab.commands.printing import print_copy
 from extractlab.errors import InputError
 from extractlab.progress import Progress
 
@@ -43,7 +42,6 @@ def extract(
         raise InputError("Give the model to copy as --model, or its endpoint as --url.")
     with Progress() as progress:
         progress.update("Loading PyTorch")
-        from extractlab.analysis.wording import describe_alignment, describe_copy, describe_origins
         from extractlab.workflows.copying import CopySettings
 
         settings = CopySettings(seed, max_queries, workers, bounds, cross_layer=not no_cross_layer)
@@ -57,7 +55,4 @@ def extract(
             from extractlab.workflows.remote_extract import extract_endpoint
 
             copy = extract_endpoint(Remote(url, rate_limit), sources, out, settings, progress)
-    Console().print(Text(f"\n{describe_copy(copy.record)}"))
-    for line in (*describe_origins(copy.record), *describe_alignment(copy.record)):
-        typer.echo(line)
-    typer.echo(f"\nCopy:   {copy.model_path}\nResult: {copy.record_path}")
+    print_copy(copy)

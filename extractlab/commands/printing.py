@@ -1,20 +1,30 @@
-"""What a command that wrote a report prints."""
+"""What the commands print when they end."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 import typer
 from rich.console import Console
 from rich.text import Text
 
+if TYPE_CHECKING:
+    from extractlab.analysis.reporting import Report
+    from extractlab.workflows.copying import Copy
 
-def print_findings(
-    headline: str, warnings: Sequence[str], paragraphs: Sequence[str], report: Path, results: Path
-) -> None:
+
+def print_report(report: "Report") -> None:
     console = Console()
-    console.print(Text(f"\n{headline}", "bold"))
-    for warning in warnings:
+    console.print(Text(f"\n{report.headline}", "bold"))
+    for warning in report.warnings:
         console.print(Text(f"\nWarning: {warning}", "yellow"))
-    for paragraph in paragraphs:
+    for paragraph in report.in_brief:
         console.print(Text(f"\n{paragraph}"))
-    typer.echo(f"\nReport:  {report}\nResults: {results}")
+    typer.echo(f"\nReport:  {report.report_path}\nResults: {report.results_path}")
+
+
+def print_copy(copy: "Copy") -> None:
+    from extractlab.analysis.wording import describe_alignment, describe_copy, describe_origins
+
+    Console().print(Text(f"\n{describe_copy(copy.record)}"))
+    for line in (*describe_origins(copy.record), *describe_alignment(copy.record)):
+        typer.echo(line)
+    typer.echo(f"\nCopy:   {copy.model_path}\nResult: {copy.record_path}")

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from extractlab.commands import options as flags
-from extractlab.commands.printing import print_findings
+from extractlab.commands.printing import print_report
 from extractlab.progress import Progress
 
 
@@ -43,4 +43,4 @@ def sweep(
     if dry_run:
         typer.echo("\n".join(names))
     else:
-        print_findings(result.headline, result.warnings, (), result.report_path, result.results_path)
+        print_report(result)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from extractlab.defenses.manifest import MANIFEST_FILE, read_manifest
 from extractlab.defenses.secret import find_secret
 from extractlab.errors import InputError
-from extractlab.tracking.models import _download
+from extractlab.tracking.models import download
 from extractlab.tracking.runs import TrackedRun
 from extractlab.tracking.store import store_error, tracking_uri
 
@@ -46,7 +46,7 @@ def locate_bundle(source: str) -> Path:
         return Path(source).expanduser()
     folder = tempfile.mkdtemp(prefix="extractlab-bundle-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    path = _download(source, folder)
+    path = download(source, folder)
     if not (path / MANIFEST_FILE).is_file():
         raise InputError(
             f"{source} is not a bundle: it has no {MANIFEST_FILE}. Give a URI that extractlab defend printed."

@@ -41,11 +41,11 @@ def logged_model(source: str) -> Iterator[Logged]:
         yield _in_folder(path.parent if path.name == MANIFEST else path, source)
         return
     with TemporaryDirectory(prefix="extractlab-model-") as folder:
-        path = _download(source, folder)
+        path = download(source, folder)
         yield Logged(path) if path.is_file() else _in_folder(path, source)
 
 
-def _download(uri: str, folder: str) -> Path:
+def download(uri: str, folder: str) -> Path:
     store = tracking_uri()
     with quiet_mlflow():
         import mlflow

@@ -6,17 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from extractlab.analysis.reporting import Report
 from extractlab.errors import InputError
 from extractlab.models.options import ModelOptions
 from extractlab.progress import Progress
 from extractlab.workflows.arguments import checked_count
-from extractlab.workflows.audit import Audit, audit_sources
+from extractlab.workflows.audit import audit_sources
 from extractlab.workflows.audit_plan import choose_effort
 from extractlab.workflows.check import Check, check_sources
 from extractlab.workflows.copying import CopySettings
 from extractlab.workflows.opening import Sources
 from extractlab.workflows.remote import Remote
-from extractlab.workflows.remote_audit import EndpointAudit, audit_endpoint
+from extractlab.workflows.remote_audit import audit_endpoint
 
 
 def audit(
@@ -35,7 +36,7 @@ def audit(
     proxy: str | None = None,
     out: str | Path | None = None,
     **reading: Any,
-) -> Audit | EndpointAudit:
+) -> Report:
     """Attack `model` with and without defenses, and write report.html and results.csv to `out`.
 
     `model` is a path, an MLflow URI, an nn.Module, a scikit-learn classifier or a callable. `data` is a path,

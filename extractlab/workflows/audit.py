@@ -1,18 +1,17 @@
 """`extractlab audit`: builds ADS-C for a victim, attacks it every way, and writes the verdict."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from extractlab.analysis.copy_record import CopyRecord
-from extractlab.analysis.findings import Findings
-from extractlab.analysis.report import REPORT_FILE, write_incomplete_report, write_report
-from extractlab.analysis.results import CRYPTANALYTIC, RESULTS_FILE, Row, write_results
+from extractlab.analysis.findings import Findings, Model, Sizes
+from extractlab.analysis.reporting import REPORTED, Incomplete, Report, publish
+from extractlab.analysis.results import CRYPTANALYTIC, Row
 from extractlab.analysis.scoring import class_scores
 from extractlab.analysis.switching import measure_switching
-from extractlab.analysis.verdict import Verdict, judge
 from extractlab.analysis.wording import setting_name
 from extractlab.data.splits import Splits
 from extractlab.defenses.composition import DEFAULT_FLOOR, flip_thresholds
@@ -42,27 +41,12 @@ from extractlab.workflows.trials import Arena, Attempt, Trial, run_distillation,
 EXTRACTION_FOLDER = "extraction"
 CNN_PROXY_DECAY = 0.02  # with less it grows overconfident, and the penalty then favours the top class
 GPU_SHARE = 0.25  # for a student of images. One for a table is faster on a core
-OUTPUTS = (RESULTS_FILE, REPORT_FILE, EXTRACTION_FOLDER, TRIALS_FOLDER, TUNE_FOLDER)
-
-
-@dataclass(frozen=True)
-class Audit:
-    verdict: Verdict
-    report_path: Path
-    results_path: Path
-
-    @property
-    def headline(self) -> str:
-        return self.verdict.headline
-
-    @property
-    def warnings(self) -> tuple[str, ...]:
-        return self.verdict.warnings
+OUTPUTS = (*REPORTED, EXTRACTION_FOLDER, TRIALS_FOLDER, TUNE_FOLDER)
 
 
 def audit_sources(
     sources: Sources, out: Path | None, effort: Effort, settings: CopySettings, progress: Progress
-) -> Audit:
+) -> Report:
     """Audit the user's model on their data or, given neither, a demo network on digits."""
     subject = prepare(sources, effort, settings.seed, progress)
     victim = subject.victim
@@ -81,21 +65,23 @@ def audit_sources(
         run_folder(out, identity, settings.max_queries, OUTPUTS) as folder,
         tracked_run("audit", f"audit {victim.name}", folder.id) as run,
     ):
-        run.log(Entry(params=identity))
+        run.log(Entry(params={**identity, "precision": victim.precision}))
         progress.step(f"Auditing {victim.name} in {folder.path}")
         progress.step(expectation(subject, effort, settings.max_queries or 0))
-        findings = _measure(subject, effort, settings, folder.path, run, progress)
+        progress.step("Building ADS-C: the proxy, its gradient and two clones")
+        calibration = build_penalty(victim, subject.splits, subject.proxy, settings.seed)
+        findings = _measure(subject, calibration, effort, settings, folder.path, run, progress)
         progress.step("Writing the report")
-        verdict = replace(judge(findings), bundle=leave_recommended(subject, findings, folder.path))
-        audit = Audit(verdict, folder.path / REPORT_FILE, folder.path / RESULTS_FILE)
-        write_results(findings.rows, audit.results_path)
-        write_report(findings, audit.verdict, audit.report_path)
-        run.log(_summary(findings, audit))
-    return audit
+        option = findings.comparison.recommended()
+        bundle = leave_recommended(subject, option, calibration.penalty, settings.seed, folder.path)
+        report = publish(replace(findings, bundle=bundle), folder.path)
+        run.log(_summary(findings, report))
+    return report
 
 
 def _measure(
     subject: Auditee,
+    calibration: Calibration,
     effort: Effort,
     settings: CopySettings,
     folder: Path,
@@ -104,8 +90,6 @@ def _measure(
 ) -> Findings:
     victim, splits, seed = subject.victim, subject.splits, settings.seed
     pool, evaluation = splits.pool.x, splits.evaluation
-    progress.step("Building ADS-C: the proxy, its gradient and two clones")
-    calibration = build_penalty(victim, splits, subject.proxy, seed)
     # An audit's answers reach only its own attackers, so its secret may follow from the seed.
     defender = Defender(victim.logits, calibration.penalty, secret=f"audit {seed}".encode())
     progress.update(f"Asking the model about {len(pool) + len(evaluation):,} rows")
@@ -131,20 +115,20 @@ def _measure(
             if not copies[0][0].modelled:  # the others would only compare students
                 break
     if ended.failures:  # a verdict without its best attacker would flatter a defense
-        if rows := [*ended.rows, *(row for _, row in copies)]:
-            write_results(rows, folder / RESULTS_FILE)
-        write_incomplete_report(f"Extraction audit of {victim.name}", folder / REPORT_FILE, ended.failures)
+        rows = (*ended.rows, *(row for _, row in copies))
+        publish(Incomplete(f"Extraction audit of {victim.name}", rows, ended.failures), folder)
         ended.check(folder)
     record, switching = copies[0][0] if copies else None, None
     if record and record.modelled:
         progress.step("Measuring how often each neuron switches")
         switching = measure_switching(victim, pool, seed)
     return Findings(
-        victim,
-        splits,
+        Model.of(victim),
+        Sizes.of(splits),
         seed,
-        calibration,
-        _thresholds(on_evaluation),
+        calibration.penalty.epsilon,
+        calibration.relative_error,
+        tuple(_thresholds(on_evaluation).tolist()),
         (*ended.rows, *(row for _, row in copies)),
         record,
         switching,
@@ -201,16 +185,16 @@ def _extraction_trial(
     return record, row
 
 
-def _summary(findings: Findings, audit: Audit) -> Entry:
+def _summary(findings: Findings, report: Report) -> Entry:
     undefended = findings.comparison.undefended
     return Entry(
-        params={"floor": DEFAULT_FLOOR, "precision": findings.victim.precision},
+        params={"floor": DEFAULT_FLOOR},
         metrics={
             "victim_accuracy": undefended.served.victim_accuracy,
             "best_student_accuracy": undefended.best.accuracy,
-            "epsilon": findings.calibration.penalty.epsilon,
+            "epsilon": findings.epsilon,
             **({"extraction_queries": findings.copy.queries} if findings.copy else {}),
         },
-        tags={"extractlab.verdict": audit.verdict.headline},
-        artifacts=(audit.results_path, audit.report_path),
+        tags={"extractlab.verdict": report.headline},
+        artifacts=(report.results_path, report.report_path),
     )

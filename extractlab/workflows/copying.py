@@ -46,6 +46,14 @@ def check_bounds(bounds: Box | None, victim: Victim) -> None:
         raise InputError(f"{victim.name} overflows {victim.precision} at these bounds. Give narrower ones.")
 
 
+def saved_copy(folder: Path) -> Copy | None:
+    record_path, model_path = folder / RECORD_FILE, folder / MODEL_FILE
+    if not (record_path.exists() and model_path.exists()):
+        return None
+    record = read_copy_record(record_path)
+    return Copy(load_mlp(model_path), record, record_path, model_path)
+
+
 def copy_victim(
     victim: Victim,
     examples: Tensor | None,
@@ -58,10 +66,8 @@ def copy_victim(
     """The attack gets `examples`, (n, d), and the labels of `api`, or else the victim's own. `held_out`,
     (m, d), only scores the copy."""
     record_path, model_path = folder / RECORD_FILE, folder / MODEL_FILE
-    if record_path.exists() and model_path.exists():
-        earlier = read_copy_record(record_path)
-        if earlier.max_queries == settings.max_queries:
-            return Copy(load_mlp(model_path), earlier, record_path, model_path)
+    if (earlier := saved_copy(folder)) and earlier.record.max_queries == settings.max_queries:
+        return earlier
     extraction = run_extraction(
         api or victim.label,
         victim.input_dim,

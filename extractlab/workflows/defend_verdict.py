@@ -5,9 +5,9 @@ from dataclasses import fields
 from pathlib import Path
 
 from extractlab.analysis.comparison import LABELS_ONLY, Option
-from extractlab.analysis.findings import Findings
 from extractlab.analysis.wording import option_name
 from extractlab.defenses.defense import Defense
+from extractlab.defenses.penalty import Penalty
 from extractlab.errors import InputError
 from extractlab.workflows.audit_subject import Auditee
 from extractlab.workflows.defend_bundle import Protection, earlier_bundle, leave_bundle, origin_of
@@ -15,14 +15,16 @@ from extractlab.workflows.defend_bundle import Protection, earlier_bundle, leave
 BUNDLE_FOLDER = "bundle"
 
 
-def leave_recommended(subject: Auditee, findings: Findings, folder: Path) -> str:
+def leave_recommended(
+    subject: Auditee, option: Option | None, penalty: Penalty | None, seed: int, folder: Path
+) -> str:
     """Returns the verdict's paragraph on the bundle: where it is, or why there is none."""
-    option, folder = findings.comparison.recommended(), folder / BUNDLE_FOLDER
+    folder /= BUNDLE_FOLDER
     protection = _protection(option)
-    origin = origin_of(subject, protection, findings.seed)
+    origin = origin_of(subject, protection, seed)
     try:
         if earlier_bundle(folder, origin) is None:
-            leave_bundle(folder, subject, protection, findings.calibration.penalty, origin)
+            leave_bundle(folder, subject, protection, penalty, origin)
     except InputError as error:  # the audit's findings hold without it
         return f"This audit left no bundle to serve. {error}"
     serves = "labels only" if option is None or protection.labels_only else option_name(option)

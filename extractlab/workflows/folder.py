@@ -16,7 +16,7 @@ from extractlab.errors import InputError
 from extractlab.models.victim import Victim
 from extractlab.storage import read_record, write_record
 
-RUN_FORMAT = 1
+MANIFEST_FILE, RUN_FORMAT = "run.json", 1
 DEFAULT_PARENT = Path("runs")
 
 Identity = dict[str, str | float | list[float] | None]
@@ -59,6 +59,12 @@ def run_folder(
 ) -> Iterator[RunFolder]:
     """Claim `out`, or a folder under runs/ named after `identity`, for a run that will write `outputs`."""
     out = out or default_folder(identity)
+    with locked(out):
+        yield RunFolder(out, _claim(out, identity, max_queries, outputs))
+
+
+@contextmanager
+def locked(out: Path) -> Iterator[None]:
     lock = FileLock(out / ".lock")
     try:
         out.mkdir(parents=True, exist_ok=True)
@@ -70,13 +76,13 @@ def run_folder(
     except OSError as error:
         raise InputError(f"Cannot use {out} as a folder: {error.strerror}. Use another --out.") from error
     try:
-        yield RunFolder(out, _claim(out, identity, max_queries, outputs))
+        yield
     finally:
         lock.release()
 
 
 def _claim(out: Path, identity: Identity, max_queries: int | None, outputs: Sequence[str]) -> str:
-    path = out / "run.json"
+    path = out / MANIFEST_FILE
     if path.exists():
         earlier = read_record(path, RUN_FORMAT, _parse)
         _check_resumable(out, earlier, identity, max_queries)

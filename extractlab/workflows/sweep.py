@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic
 
+from extractlab.analysis.reporting import AnyFindings, Incomplete, Report, publish
 from extractlab.analysis.results import AnyRow, read_row, write_row
 from extractlab.errors import RunError
 from extractlab.progress import Progress
 from extractlab.tracking.entries import row_entry
-from extractlab.tracking.runs import TrackedRun
+from extractlab.tracking.runs import Entry, TrackedRun
 from extractlab.tune.grid import Setting, Shared, run_grid
 from extractlab.tune.trainable import Metrics, Watch
 
@@ -19,8 +20,16 @@ NAMED_FAILURES = 5  # in the message; the report has all
 
 @dataclass(frozen=True)
 class Ended(Generic[AnyRow]):
-    rows: list[AnyRow]  # of the trials that finished, in order
+    rows: tuple[AnyRow, ...]  # of the trials that finished, in order
     failures: Mapping[str, str]  # the cause for each of the others
+
+    def report(self, findings: AnyFindings, title: str, folder: Path, run: TrackedRun) -> Report:
+        """Write and track a sweep's report on the trials that finished, and then raise if any failed."""
+        report = publish(findings if self.rows else Incomplete(title, (), self.failures), folder)
+        if self.rows:
+            run.log(Entry(artifacts=(report.results_path, report.report_path)))
+        self.check(folder)
+        return report
 
     def check(self, folder: Path) -> None:
         """Raise if any trial failed. Call it once the report is written."""
@@ -71,4 +80,4 @@ def run_trials(
         on_table=lambda table: progress.update(f"{len(rows)} of {len(trials)} trials done", table),
         gpu_share=gpu_share,
     )
-    return Ended([rows[name] for name in trials if name in rows], failures)
+    return Ended(tuple(rows[name] for name in trials if name in rows), failures)

@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
+from extractlab.analysis.reporting import Report
 from extractlab.progress import Progress
 from extractlab.tune.distillation_spec import DistillationSweep
 from extractlab.workflows.sweep_distillation import sweep_distillation
 from extractlab.workflows.sweep_extraction import sweep_extraction
-from extractlab.workflows.sweep_folder import Sweep
 from extractlab.workflows.sweep_plan import SweepOptions, plan
 
 
-def sweep_file(path: Path, options: SweepOptions, progress: Progress) -> Sweep:
+def sweep_file(path: Path, options: SweepOptions, progress: Progress) -> Report:
     spec = plan(path, options)
     if isinstance(spec, DistillationSweep):
         return sweep_distillation(spec, options, progress)

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import torch
 
-from extractlab.analysis.distillation_report import write_distillation_report
+from extractlab.analysis.distillation_report import DistillationFindings
+from extractlab.analysis.reporting import Report
 from extractlab.analysis.results import DIAGNOSIS_FILE, DIAGNOSIS_FORMAT, Row
 from extractlab.data.dataset import check_labels
 from extractlab.defenses.defender import Defender
@@ -25,13 +26,13 @@ from extractlab.workflows.folder import Identity, content_hash, victim_hash
 from extractlab.workflows.models import open_model
 from extractlab.workflows.sweep import TRIALS_FOLDER, run_trials
 from extractlab.workflows.sweep_data import SweepData, check_fit, load_sweep_data
-from extractlab.workflows.sweep_folder import NETWORKS_FOLDER, Sweep, reporting, sweep_folder
+from extractlab.workflows.sweep_folder import NETWORKS_FOLDER, sweep_folder
 from extractlab.workflows.sweep_networks import NetworkStore, Training
 from extractlab.workflows.sweep_plan import SweepOptions, distillation_trials
 from extractlab.workflows.trials import Arena, run_distillation
 
 
-def sweep_distillation(spec: DistillationSweep, options: SweepOptions, progress: Progress) -> Sweep:
+def sweep_distillation(spec: DistillationSweep, options: SweepOptions, progress: Progress) -> Report:
     progress.step("Loading the data")
     data = load_sweep_data(spec)
     given = _given_teacher(spec.teacher.model, data) if spec.teacher.model else None
@@ -50,18 +51,17 @@ def sweep_distillation(spec: DistillationSweep, options: SweepOptions, progress:
         with ray_session():
             gpu_share = 1 / options.trials_per_gpu
             ended = run_trials(run_distillation, arena, trials, Row, folder, run, progress, gpu_share)
-        warnings = (smoke.WARNING,) if options.smoke else ()
-        with reporting(ended, spec.name, folder, run, progress) as path:
-            headline = write_distillation_report(
-                f"{spec.name}: smoke test, not a result" if options.smoke else spec.name,
-                [*warnings, *_notes(spec, data, given)],
-                ended.rows,
-                read_record(folder / DIAGNOSIS_FILE, DIAGNOSIS_FORMAT, dict),
-                len(data.test),
-                path,
-                ended.failures,
-            )
-    return Sweep(headline, warnings, folder)
+        progress.step("Writing the report")
+        findings = DistillationFindings(
+            f"{spec.name}: smoke test, not a result" if options.smoke else spec.name,
+            tuple(_notes(spec, data, given)),
+            ended.rows,
+            read_record(folder / DIAGNOSIS_FILE, DIAGNOSIS_FORMAT, dict),
+            len(data.test),
+            (smoke.WARNING,) if options.smoke else (),
+            ended.failures,
+        )
+        return ended.report(findings, spec.name, folder, run)
 
 
 def _given_teacher(path: Path, data: SweepData) -> Victim:

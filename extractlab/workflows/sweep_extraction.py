@@ -1,10 +1,10 @@
 """A sweep of `kind: extraction`: label-only attacks on one victim, over seeds, budgets and settings."""
 
 import json
-from dataclasses import replace
 
-from extractlab.analysis.curves import gather
-from extractlab.analysis.report import write_sweep_report
+from extractlab.analysis.curves import ExtractionFindings
+from extractlab.analysis.findings import Model
+from extractlab.analysis.reporting import Report
 from extractlab.analysis.results import SweepRow
 from extractlab.progress import Progress
 from extractlab.runtime import ray_session
@@ -13,12 +13,12 @@ from extractlab.tune.extraction_spec import ExtractionSweep
 from extractlab.workflows.folder import Identity
 from extractlab.workflows.subject import load_subject
 from extractlab.workflows.sweep import run_trials
-from extractlab.workflows.sweep_folder import Sweep, reporting, sweep_folder
+from extractlab.workflows.sweep_folder import sweep_folder
 from extractlab.workflows.sweep_plan import SweepOptions
 from extractlab.workflows.sweep_trials import run_sweep_trial, sweep_trials
 
 
-def sweep_extraction(spec: ExtractionSweep, name: str, options: SweepOptions, progress: Progress) -> Sweep:
+def sweep_extraction(spec: ExtractionSweep, name: str, options: SweepOptions, progress: Progress) -> Report:
     subject, grid = load_subject(spec.victim), spec.grid
     victim, trials = subject.victim, sweep_trials(grid)
     identity: Identity = {
@@ -31,9 +31,9 @@ def sweep_extraction(spec: ExtractionSweep, name: str, options: SweepOptions, pr
             progress.step(note)
         with ray_session():
             ended = run_trials(run_sweep_trial, subject, trials, SweepRow, folder, run, progress)
-        with reporting(ended, name, folder, run, progress) as path:
-            curves = gather(ended.rows, list(grid.attack_axes), subject.bounds)
-            if options.smoke:
-                curves = replace(curves, headline=f"{smoke.WARNING} {curves.headline}")
-            write_sweep_report(curves, victim, path, ended.failures)
-    return Sweep(curves.headline, curves.warnings, folder)
+        progress.step("Writing the report")
+        caveat, settings = smoke.WARNING if options.smoke else "", tuple(grid.attack_axes)
+        findings = ExtractionFindings(
+            Model.of(victim), ended.rows, settings, subject.bounds, caveat, ended.failures
+        )
+        return ended.report(findings, name, folder, run)

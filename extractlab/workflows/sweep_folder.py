@@ -2,37 +2,20 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
-from extractlab.analysis.report import REPORT_FILE, write_incomplete_report
-from extractlab.analysis.results import DIAGNOSIS_FILE, RESULTS_FILE, write_results
+from extractlab.analysis.reporting import REPORTED
+from extractlab.analysis.results import DIAGNOSIS_FILE
 from extractlab.errors import InputError
-from extractlab.progress import Progress
 from extractlab.storage import write_record
 from extractlab.tracking.runs import Entry, TrackedRun, tracked_run
 from extractlab.tune.reading import Spec
 from extractlab.workflows.folder import Identity, run_folder
-from extractlab.workflows.sweep import TRIALS_FOLDER, TUNE_FOLDER, Ended
+from extractlab.workflows.sweep import TRIALS_FOLDER, TUNE_FOLDER
 from extractlab.workflows.sweep_plan import SweepOptions
 
 SPEC_FILE, NETWORKS_FOLDER = "sweep.json", "networks"
-OUTPUTS = (RESULTS_FILE, REPORT_FILE, SPEC_FILE, DIAGNOSIS_FILE, NETWORKS_FOLDER, TRIALS_FOLDER, TUNE_FOLDER)
-
-
-@dataclass(frozen=True)
-class Sweep:
-    headline: str
-    warnings: tuple[str, ...]
-    folder: Path
-
-    @property
-    def report_path(self) -> Path:
-        return self.folder / REPORT_FILE
-
-    @property
-    def results_path(self) -> Path:
-        return self.folder / RESULTS_FILE
+OUTPUTS = (*REPORTED, SPEC_FILE, DIAGNOSIS_FILE, NETWORKS_FOLDER, TRIALS_FOLDER, TUNE_FOLDER)
 
 
 @contextmanager
@@ -48,20 +31,6 @@ def sweep_folder(
             write_record(folder.path / SPEC_FILE, spec.format_version, spec.model_dump(mode="json"))
             run.log(Entry(params=identity, artifacts=(folder.path / SPEC_FILE,)))
             yield folder.path, run
-
-
-@contextmanager
-def reporting(ended: Ended, title: str, folder: Path, run: TrackedRun, progress: Progress) -> Iterator[Path]:
-    """Write results.csv, let the block write the report, track both, and then raise if trials failed."""
-    progress.step("Writing the report")
-    results, report = folder / RESULTS_FILE, folder / REPORT_FILE
-    if not ended.rows:
-        write_incomplete_report(title, report, ended.failures)
-        ended.check(folder)
-    write_results(ended.rows, results)
-    yield report
-    run.log(Entry(artifacts=(results, report)))
-    ended.check(folder)
 
 
 def _check_none_dropped(out: Path, names: Collection[str]) -> None:

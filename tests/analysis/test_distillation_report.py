@@ -6,7 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from extractlab.analysis.cells import Unanswerable, grids
-from extractlab.analysis.distillation_report import _OF_TRIALS, write_distillation_report
+from extractlab.analysis.distillation_report import (
+    _OF_TRIALS,
+    DistillationFindings,
+    write_distillation_report,
+)
 from extractlab.analysis.standing_tables import harm, ranking
 from extractlab.analysis.standings import rank_settings
 from extractlab.defenses.defense import Defense
@@ -73,7 +77,9 @@ def test_any_part_of_a_grid_gives_numbers_or_a_reason(paper_rows, data):
 
 def test_the_page_stands_alone_and_keeps_users_text_as_text(paper_rows, diagnosis_record, tmp_path):
     path = tmp_path / "report.html"
-    headline = write_distillation_report("<i>$x^$", ["<script>"], paper_rows[:8], diagnosis_record, 200, path)
+    headline = write_distillation_report(
+        DistillationFindings("<i>$x^$", ["<script>"], paper_rows[:8], diagnosis_record, 200), path
+    )
     page = path.read_text()
     assert headline in page and "&lt;i&gt;$x^$" in page and "<script>" not in page
     assert page.count('<img src="data:') == 4 and not re.search("https?://", page)
@@ -81,7 +87,9 @@ def test_the_page_stands_alone_and_keeps_users_text_as_text(paper_rows, diagnosi
 
 def test_each_budget_is_reported_apart(trials, diagnosis_record, tmp_path):
     rows = trials(STRICT, [0.4], max_queries=10) + trials(STRICT, [0.6], max_queries=2000)
-    headline = write_distillation_report("t", [], rows, diagnosis_record, 200, tmp_path / "report.html")
+    headline = write_distillation_report(
+        DistillationFindings("t", [], rows, diagnosis_record, 200), tmp_path / "report.html"
+    )
     assert "60.0%" in headline and "2,000 queries" in headline
     page = (tmp_path / "report.html").read_text()
     assert "(at most 10 queries)" in page and "<td>40.0%</td>" in page and "No trial was undefended" in page

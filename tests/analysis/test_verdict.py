@@ -2,22 +2,15 @@ import re
 from dataclasses import replace
 
 import pytest
-import torch
 
 from extractlab.analysis.copy_record import CopyRecord
-from extractlab.analysis.findings import Findings
+from extractlab.analysis.findings import Findings, Model, Sizes
 from extractlab.analysis.report import write_report
 from extractlab.analysis.results import Row
 from extractlab.analysis.scoring import Agreement
 from extractlab.analysis.verdict import judge
 from extractlab.cryptanalysis.result import StageCost
-from extractlab.data.dataset import Dataset
-from extractlab.data.splits import split
-from extractlab.defenses.penalty import Calibration, Penalty
-from extractlab.models.mlp import mlp
-from extractlab.models.victim import Victim
 
-NETWORK = mlp((1, 10))
 ROW = Row("soft", "none", 0.0, 0, 1500, 0.95, 0.95, 0, 0, 0.1, 0.5, 0.2, 0.0, 0.01, 0.05, 0, "", 1.0)
 
 
@@ -44,9 +37,8 @@ def findings(rows, status="exact", rate=1.0, name="model.pt"):
         agreement=rate,
         status=status,
     )
-    splits = split(Dataset(torch.zeros(2000, 1), torch.arange(2000) % 10, name), 0)
-    calibration = Calibration(Penalty(NETWORK, NETWORK, 1e-5), 1e-9)
-    return Findings(Victim(NETWORK, name), splits, 0, calibration, torch.ones(500), (*rows, extraction), copy)
+    splits = Sizes(name, 500, 1500, 1350, 150, from_test=False)
+    return Findings(Model(name, ""), splits, 0, 1e-5, 1e-9, (1.0,) * 500, (*rows, extraction), copy)
 
 
 UNDEFENDED = setting("none", 0, soft=0.94, hard=0.94)

@@ -1,6 +1,9 @@
 """Small audits on real Ray and MLflow."""
 
-import shutil
+import os
+import subprocess
+import sys
+import time
 from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
@@ -8,6 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
+import ray
 from mlflow import MlflowClient
 from sklearn.datasets import load_wine
 from sklearn.neural_network import MLPClassifier
@@ -17,6 +21,7 @@ from typer.testing import CliRunner
 
 import extractlab
 from extractlab.cli import app
+from extractlab.defenses.bundle import load_bundle
 from extractlab.models.training import Recipe
 from extractlab.progress import Progress
 from extractlab.workflows.audit import audit_sources
@@ -30,7 +35,7 @@ def audited(ray_cluster, user_files, tmp_path_factory):
     folder = tmp_path_factory.mktemp("audit")
     uri = f"sqlite:///{folder}/mlflow.db"
 
-    def run(out, *options):
+    def run(out, *options, uri=uri):
         files = ["--model", str(user_files.model), "--data", str(user_files.data)]
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(folder)
@@ -71,11 +76,17 @@ def test_the_verdict_is_printed_with_the_paths(audited):
     words = " ".join(audited.printed.split())
     assert f"{audited.table.queries.iloc[-1]:,} queries" in words
     assert words.endswith("Report: first/report.html Results: first/results.csv")
+    assert "first/bundle" in words
+    assert load_bundle(audited.folder / "first/bundle").victim.input_dim == 8
     page = (audited.folder / "first/report.html").read_text()
     assert "&lt;img src=x&gt;.safetensors" in page
     assert "evaluated in float64" in page
     assert "Row error" in page
     assert "share of 30,000 boundary points on its rarer side" in page
+
+
+def test_the_report_is_drawn_again_from_the_folder_alone(audited, redrawn):
+    assert audited.printed.startswith(redrawn(audited.folder / "first").partition("Report:")[0])
 
 
 def test_each_row_is_one_finished_child_run(audited):
@@ -101,20 +112,30 @@ def test_each_row_is_one_finished_child_run(audited):
     }
 
 
-def test_a_resumed_audit_repeats_only_what_is_missing_and_gets_the_same_numbers(audited):
-    shutil.copytree(audited.folder / "first", audited.folder / "resumed")
-    lost, *kept = sorted((audited.folder / "resumed/trials").iterdir(), reverse=True)
-    lost.unlink()
-    shutil.rmtree(audited.folder / "resumed/extraction")
-    written = [path.stat().st_mtime_ns for path in kept]
-    audited.run("resumed", "--workers", "0")
-    assert [path.stat().st_mtime_ns for path in kept] == written
+def test_a_killed_audit_repeats_only_what_is_missing_and_gets_the_same_numbers(audited, user_files):
+    uri, trials = f"sqlite:///{audited.folder}/killed.db", audited.folder / "resumed/trials"
+    files = ["--model", user_files.model, "--data", user_files.data]
+    with subprocess.Popen(
+        [sys.executable, "-m", "extractlab", "audit", "--quick", *files, "--out", "resumed"],
+        cwd=audited.folder,
+        env={**os.environ, "RAY_ADDRESS": ray.get_runtime_context().gcs_address, "MLFLOW_TRACKING_URI": uri},
+    ) as driver:
+        try:
+            while driver.poll() is None and len(list(trials.glob("*.json"))) < 8:
+                time.sleep(0.005)
+        finally:
+            driver.kill()
+    written = {path: path.stat().st_mtime_ns for path in trials.glob("*.json")}
+    assert 8 <= len(written) < 12
+    audited.run("resumed", "--workers", "0", uri=uri)
+    assert {path: path.stat().st_mtime_ns for path in written} == written
     again = pd.read_csv(audited.folder / "resumed/results.csv")
     pd.testing.assert_frame_equal(
         again.drop(columns="seconds"), audited.table.drop(columns="seconds"), check_exact=True
     )
-    kinds = Counter(run.data.tags["extractlab.kind"] for run in tracked(audited.client))
-    assert (kinds["audit"], kinds["trial"]) == (1, len(again))
+    kinds = Counter((run.data.tags["extractlab.kind"], run.info.status) for run in tracked(MlflowClient(uri)))
+    del kinds["superseded", "KILLED"]
+    assert kinds == {("audit", "FINISHED"): 1, ("trial", "FINISHED"): len(again)}
 
 
 def test_a_thorough_audit_ranks_every_defense_and_attacks_moved_boundaries(
@@ -140,7 +161,8 @@ def test_a_thorough_audit_ranks_every_defense_and_attacks_moved_boundaries(
     copies = table[table.attack == "cryptanalytic"]
     assert [variant.partition("=")[0] for variant in copies.variant] == ["", "min_strength", "input_step"]
     # A line for each setting, and the heading. Top-1 stands as labels only.
-    assert len(audit.verdict.ranking) == len(table.groupby(["defense", "strength", "variant"])) + 1
+    (ranking,) = (part.splitlines() for part in audit.in_brief if part.startswith("Rank"))
+    assert len(ranking) == len(table.groupby(["defense", "strength", "variant"])) + 1
     page = audit.report_path.read_text()
     assert page.count("moves the boundary") == 2
     assert "ModelGuard-W with ε = 1" in page

@@ -141,15 +141,10 @@ def test_a_function_is_refused_before_training_and_costs_an_audit_only_its_bundl
     with pytest.raises(InputError, match="cannot be stored in a bundle"):
         defend_sources(sources, choose_protection(None, None, {}, False, None), Path("never"), Progress())
     assert "Training" not in capsys.readouterr().err
-    said = leave_recommended(prepare(sources, QUICK, 0, Progress()), recommending(None), Path("never"))
+    said = leave_recommended(prepare(sources, QUICK, 0, Progress()), None, None, 0, Path("never"))
     assert said.startswith("This audit left no bundle")
     assert "ONNX" in said
     assert not Path("never").exists()
-
-
-def recommending(option, penalty=None):
-    comparison = SimpleNamespace(recommended=lambda: option)
-    return SimpleNamespace(comparison=comparison, seed=0, calibration=SimpleNamespace(penalty=penalty))
 
 
 def test_an_audit_bundles_its_recommendation_with_the_datas_names(owner, user_files, tmp_path):
@@ -162,13 +157,13 @@ def test_an_audit_bundles_its_recommendation_with_the_datas_names(owner, user_fi
     defense = Defense("ads-c", 7.0, gate=0.5, enforcement=0.9)
     row = SimpleNamespace(**vars(defense), defense="ads-c", student_accuracy=0.5)
     option = Option("ads-c", 7.0, {"hard": Outcome((row,))}, defense.variant)
-    findings = recommending(option, load_bundle(Path("first")).penalty)
-    said = leave_recommended(subject, findings, tmp_path)
+    penalty = load_bundle(Path("first")).penalty
+    said = leave_recommended(subject, option, penalty, 0, tmp_path)
     assert f"is in {tmp_path}/bundle, and serves ADS-C at strength 7 (gate=0.5, enforcement=0.9)" in said
     bundle = load_bundle(tmp_path / "bundle")
     assert (bundle.defense, bundle.class_names, bundle.feature_names) == (defense, (*"xyz",), (*"abcdefgh",))
     assert read_secret(str(tmp_path / "bundle")) != read_secret("first")
-    assert leave_recommended(subject, findings, tmp_path) == said
+    assert leave_recommended(subject, option, penalty, 0, tmp_path) == said
     for other in (None, replace(option, defense="labels")):
-        assert "serves labels only" in leave_recommended(subject, recommending(other), tmp_path / "other")
+        assert "serves labels only" in leave_recommended(subject, other, None, 0, tmp_path / "other")
         assert load_bundle(tmp_path / "other/bundle").labels_only

@@ -14,6 +14,8 @@ import ray
 from mlflow import MlflowClient
 
 from extractlab.cli import main
+from extractlab.errors import InputError
+from extractlab.workflows.report import report_folder
 
 SPEC = """
 format_version: 1
@@ -52,7 +54,7 @@ def sweep(ray_cluster, user_files, tmp_path, monkeypatch, capsys):
     return run
 
 
-def test_a_sweep_survives_a_rival_command_a_kill_a_full_disk_and_a_failing_trial(sweep, monkeypatch):
+def test_a_sweep_survives_a_rival_command_a_kill_a_full_disk_and_a_failing_trial(sweep, monkeypatch, redrawn):
     environment = {**os.environ, "RAY_ADDRESS": ray.get_runtime_context().gcs_address}
     with subprocess.Popen([sys.executable, "-m", "extractlab", *COMMAND], env=environment) as driver:
         try:
@@ -66,6 +68,8 @@ def test_a_sweep_survives_a_rival_command_a_kill_a_full_disk_and_a_failing_trial
         finally:
             driver.kill()
     before = saved()
+    with pytest.raises(InputError, match="did not get to a report"):
+        report_folder(Path("out"))
     assert 0 < len(before) < 3
 
     def sync_unless_a_trial(descriptor, sync=os.fsync):
@@ -89,6 +93,7 @@ def test_a_sweep_survives_a_rival_command_a_kill_a_full_disk_and_a_failing_trial
     assert "1 of 4 trials failed (soft_none_0_input_step" in message
     page = Path("out/report.html").read_text()
     assert all(text in page for text in ("Incomplete", "_seed7", "NaN or infinity", "What was run"))
+    assert "_seed7 failed" in " ".join(redrawn(Path("out")).split())
     assert before.items() < saved().items()
     assert sorted(pd.read_csv("out/results.csv").seed) == [0, 1, 2]
     client = MlflowClient(os.environ["MLFLOW_TRACKING_URI"])

@@ -35,7 +35,7 @@ def sweep(tmp_path, monkeypatch):
     return run
 
 
-def test_a_sweep_is_tracked_and_repeats_no_finished_trial(ray_cluster, sweep, user_files):
+def test_a_sweep_is_tracked_and_repeats_no_finished_trial(ray_cluster, sweep, user_files, redrawn):
     spec = SPEC.replace(
         "balanced: [8, 6, 3]", f"model: '{user_files.model}', data: '{user_files.data}', bounds: [-5, 5]"
     )
@@ -56,6 +56,8 @@ def test_a_sweep_is_tracked_and_repeats_no_finished_trial(ray_cluster, sweep, us
     assert "<img src=x>" not in page
     assert "Extraction, tail_steps 400" in page
     assert "uniform inputs inside the box [-5, 5]" in page
+
+    assert "In the best trial" in redrawn(Path("out"))
 
     client = MlflowClient(os.environ["MLFLOW_TRACKING_URI"])
     runs = client.search_runs([client.get_experiment_by_name("extractlab").experiment_id])

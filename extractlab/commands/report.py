@@ -1,0 +1,23 @@
+"""`extractlab report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from extractlab.commands.printing import print_copy, print_report
+
+
+def report(
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR", help="The --out of an audit, a sweep or an extraction.")
+    ],
+) -> None:
+    """Print a finished run's findings, and draw its report.html again."""
+    from extractlab.workflows.copying import saved_copy
+    from extractlab.workflows.report import report_folder
+
+    if copy := saved_copy(folder):
+        print_copy(copy)
+    else:
+        print_report(report_folder(folder))
