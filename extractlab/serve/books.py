@@ -20,8 +20,8 @@ class Account:
 class Books:
     """Its methods must run one at a time, as an actor's do."""
 
-    def __init__(self, models: Iterable[str], ledger: Path | None) -> None:
-        self._ledger = None if ledger is None else Ledger(ledger)
+    def __init__(self, models: Iterable[str], ledger: str | None) -> None:
+        self._ledger = None if ledger is None else Ledger(Path(ledger))
         self._registry = registry = CollectorRegistry()
         self._rows = Counter("extractlab_rows", "Rows answered", ["model"], registry=registry)
         self._requests = Counter(

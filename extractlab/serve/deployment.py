@@ -40,7 +40,8 @@ def bind(planned: Plan, replicas: int | None = None, gpus: float = 0) -> serve.A
     books = DeploymentActorConfig(
         name=BOOKS,
         actor_class=ray.remote(Books),  # type: ignore[arg-type]
-        init_args=([model.name for model in planned.models], planned.ledger),
+        # The dashboard and `serve status` show these, and fail on anything that is not JSON.
+        init_args=([model.name for model in planned.models], planned.ledger and str(planned.ledger)),
         actor_options=_ON_HEAD_NODE,
     )
     # A Serve file may ask for autoscaling, which a number of replicas would contradict.

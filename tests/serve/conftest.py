@@ -55,7 +55,7 @@ def local_endpoint(tmp_path):
 
     def start(bundles, keys=None, **limits):
         bundles = bundles if isinstance(bundles, dict) else {"tiny": bundles}
-        books = Books(bundles, keys and tmp_path / "ledger")
+        books = Books(bundles, keys and str(tmp_path / "ledger"))
 
         async def call_books(method, *arguments):
             return getattr(books, method)(*arguments)

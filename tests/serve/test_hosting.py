@@ -136,6 +136,6 @@ def test_no_key_or_secret_reaches_logs_the_dashboards_data_or_the_ledger(endpoin
     logs = Path(ray._private.worker._global_node.get_logs_dir_path())
     files = [*filter(Path.is_file, logs.rglob("*")), *endpoint.keys.parent.glob("*.ledger*")]
     assert any("replica" in file.name for file in files)
-    shown = json.dumps(_get_global_client().get_serve_details(), default=str)
+    shown = json.dumps(_get_global_client().get_serve_details())  # as the dashboard does
     written = b"".join(file.read_bytes() for file in files) + shown.encode()
     assert b"hush-7f3a91c4" not in written
