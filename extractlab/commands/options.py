@@ -77,7 +77,8 @@ class Reading:
         from extractlab.models.options import ModelOptions
         from extractlab.workflows.opening import Sources
 
-        options = asdict(self) | {"mean": _numbers("--mean", self.mean), "std": _numbers("--std", self.std)}
+        options = asdict(self)
+        options.update(mean=_numbers("--mean", self.mean), std=_numbers("--std", self.std))
         return Sources(model, data, options.pop("target"), ModelOptions(**options))
 
 

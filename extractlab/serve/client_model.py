@@ -112,7 +112,7 @@ def _input(inputs: list[Any], row_shape: tuple[int, ...] | None) -> Input:
     if len(inputs) > 1:
         raise InputError(f"it takes {len(inputs)} input tensors, and the attacks send one.")
     # Servers of scikit-learn models often describe no input, and take one of any name.
-    tensor = inputs[0] if inputs else {"name": "input", "datatype": "FP64", "shape": [-1, -1]}
+    tensor: Any = inputs[0] if inputs else {"name": "input", "datatype": "FP64", "shape": [-1, -1]}
     name, sizes = tensor["name"], tensor["shape"]
     if not isinstance(name, str) or not sizes or not all(type(size) is int and size >= -1 for size in sizes):
         raise ValueError

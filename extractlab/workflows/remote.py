@@ -86,7 +86,7 @@ def opened(remote: Remote, sources: Sources, settings: CopySettings, *, labelled
         raise InputError("--target names a column of --data. Give both.")
     with closing(Connection(parse_address(remote.url), read_key(), remote.rate_limit)) as connection:
         data = None if sources.data is None else load_data(sources.data, sources.target, labelled=labelled)
-        model = discover(connection, data and (data.rows.shape or (data.rows.x.shape[1],)))
+        model = discover(connection, None if data is None else data.rows.shape or (data.rows.x.shape[1],))
         yield Target(connection, model, data and _matched(data, model), settings.max_queries)
 
 
