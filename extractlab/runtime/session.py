@@ -64,7 +64,9 @@ def _cluster_at(address: str) -> Iterator[None]:
         except (ConnectionError, AuthenticationError, RuntimeError) as error:  # the last: other versions
             raise RunError(f"Cannot join the Ray at RAY_ADDRESS={address}: {error}") from error
         try:
-            yield
+            # Again, because ray.init has put its own handler in, which prints a stack and may abort.
+            with signal_handler(signal.SIGTERM, exit_on_signal):
+                yield
         finally:
             ray.shutdown()
 

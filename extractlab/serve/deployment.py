@@ -39,7 +39,7 @@ def build(settings: EndpointSettings) -> serve.Application:
 def bind(planned: Plan, replicas: int | None = None, gpus: float = 0) -> serve.Application:
     books = DeploymentActorConfig(
         name=BOOKS,
-        actor_class=ray.remote(Books),  # type: ignore[arg-type]
+        actor_class=ray.remote(Books),
         # The dashboard and `serve status` show these, and fail on anything that is not JSON.
         init_args=([model.name for model in planned.models], planned.ledger and str(planned.ledger)),
         actor_options=_ON_HEAD_NODE,

@@ -19,7 +19,7 @@ from starlette.requests import Request
 from extractlab.defenses.defense import USUAL, Defense
 from extractlab.models.mlp import mlp
 from extractlab.models.victim import Victim
-from extractlab.serve import bodies
+from extractlab.serve import bodies, service
 from extractlab.serve.refusal import Refusal
 from extractlab.serve.tensors import DATATYPES, LENGTH_HEADER, decode, encode, join_body, split_body
 
@@ -196,7 +196,9 @@ def test_a_bad_request_gets_400_with_its_cause_and_is_not_charged(local_endpoint
     assert client.post(INFER, json=message(), headers=ALICE).status_code == 200
 
 
-def test_a_model_that_overflows_or_fails_gives_nothing_away(local_endpoint, bundle, caplog):
+def test_a_model_that_overflows_or_fails_gives_nothing_away(local_endpoint, bundle, caplog, monkeypatch):
+    monkeypatch.setattr(service.logger, "propagate", True)  # importing Serve turns it off
+
     def fail():
         raise RuntimeError(f"logits were {torch.tensor(2469 / 2)}")
 
@@ -208,6 +210,7 @@ def test_a_model_that_overflows_or_fails_gives_nothing_away(local_endpoint, bund
     failed = post(client, np.ones((1, 8)), path="/v2/models/broken/infer", headers=ALICE)
     assert (overflowed.status_code, failed.status_code) == (400, 500)
     assert "too large" in overflowed.text
+    assert "RuntimeError" in caplog.text
     assert "1234.5" not in failed.text + caplog.text
     assert client.get("/usage", headers=ALICE).json()["spent"] == 0
 
