@@ -52,9 +52,9 @@ class Dispatcher:
             while waiting and (seat := pool.take()) is not None:
                 index = waiting.popleft()
                 running[errands[index].start(pool.actors[seat])] = index, pool, seat
-            if not running:
-                self._make_room(time.monotonic() - busy_at)
             ended, _ = ray.wait([*running, *self._workers.pings, *self._replicas.pings], timeout=POLL_SECONDS)
+            if not ended and not running:
+                self._make_room(time.monotonic() - busy_at)
             if not ended or ended[0] not in running:
                 continue
             (index, pool, seat), busy_at = running.pop(ended[0]), time.monotonic()
