@@ -87,11 +87,10 @@ class Bundle:
         if self.needs_secret and not secret:
             raise InputError("This bundle's defense needs its secret. Set EXTRACTLAB_SECRET.")
         x = self.admitted(x)
-        logits, penalty, surrogate = self._logits(x), None, None
-        if self.penalty is not None and needs_proxy(self.defense):
-            penalty, surrogate = self.penalty.with_surrogate(x)
-            if not penalty.isfinite().all():
-                raise InputError(_UNANSWERABLE)
+        logits = self._logits(x)
+        penalty, surrogate = self.penalty.signals(x, self.defense.needs) if self.penalty else (None, None)
+        if penalty is not None and not penalty.sum().isfinite():
+            raise InputError(_UNANSWERABLE)
         return Signals(logits, penalty, surrogate, input_keys(x, secret) if self.needs_secret else None)
 
     def admitted(self, x: Tensor) -> Tensor:

@@ -38,7 +38,10 @@ def ads_c_log_probabilities(logits: Tensor, penalty: Tensor, strength: float, fl
     gap, rate = _gaps_and_rates(logits, penalty)
     served_gap = gap - _budgets(gap, rate, strength, floor)[:, None] * rate
     # Already true in exact arithmetic. With huge gaps, rounding can swallow the floor.
-    return (-served_gap.maximum(gap.clamp(max=floor))).log_softmax(dim=1)
+    scores = -served_gap.maximum(gap.clamp(max=floor))
+    return (
+        scores.T.contiguous().log_softmax(dim=0).T.contiguous()
+    )  # along short rows it is several times slower
 
 
 def budgets(logits: Tensor, penalty: Tensor, strength: float, floor: float) -> Tensor:
@@ -65,8 +68,10 @@ def margins(logits: Tensor) -> Tensor:
 
 def keep_top_class(probabilities: Tensor, top: Tensor) -> Tensor:
     """Where rounding has made a rival level with `top`, (n,), and argmax would pick it, add one last bit."""
-    highest = probabilities.amax(dim=1).detach()
     lost = probabilities.argmax(dim=1) != top
+    if not lost.any():
+        return probabilities
+    highest = probabilities.amax(dim=1).detach()
     is_top = torch.arange(probabilities.shape[1], device=top.device) == top[:, None]
     return torch.where(is_top & lost[:, None], highest.nextafter(highest + 1)[:, None], probabilities)
 

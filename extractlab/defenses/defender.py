@@ -68,7 +68,7 @@ class Defender:
 
     @torch.no_grad()
     def _compute(self, x: Tensor, extras: frozenset[Extra]) -> Signals:
-        penalty, surrogate = self.penalty.with_surrogate(x) if extras - {"keys"} else (None, None)
+        penalty, surrogate = self.penalty.signals(x, extras) if extras - {"keys"} else (None, None)
         keys = input_keys(x, self.secret) if "keys" in extras else None
         return Signals(self.logits(x).to(x.device, torch.float64), penalty, surrogate, keys).only(extras)
 

@@ -12,7 +12,9 @@ from torch.func import functional_call, grad, jvp
 from torch.nn.functional import cross_entropy
 
 from extractlab.defenses.batches import as_input, batch_rows, outputs
+from extractlab.defenses.signals import Extra
 from extractlab.errors import InputError
+from extractlab.models.mlp import Standardise, is_plain, lean_forward
 
 Parameters = dict[str, Tensor]
 
@@ -32,6 +34,27 @@ class Penalty:
     def __call__(self, x: Tensor) -> Tensor:
         """Equation 3: (n, d) -> (n, K) float64, on the device of `x`."""
         return self.with_surrogate(x)[0]
+
+    def signals(self, x: Tensor, extras: frozenset[Extra]) -> tuple[Tensor | None, Tensor | None]:
+        """The penalty and the surrogate, each at the least cost that `extras` allow."""
+        if "surrogate" in extras:
+            return self.with_surrogate(x)
+        return self.up_to_a_shift(x) if "penalty" in extras else None, None
+
+    @torch.no_grad()
+    def up_to_a_shift(self, x: Tensor) -> Tensor:
+        """The penalty plus some number for each row. That is cheaper, and no served answer depends on it."""
+        match (*self.plus.children(), *self.minus.children()):
+            case (Standardise() as standardise, nn.Sequential() as plus, _, nn.Sequential() as minus) if (
+                is_plain(plus)
+            ):
+                rows = standardise(
+                    x.to(standardise.centre.device)
+                )  # the clones differ only in their parameters
+                up, down = (lean_forward(chain, rows).to(x.device, torch.float64) for chain in (plus, minus))
+            case _:
+                up, down = outputs(self.plus, x), outputs(self.minus, x)
+        return up.sub_(down).div_(2 * self.epsilon)
 
     def with_surrogate(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The penalty, and the probabilities of the proxy, which lies midway between its clones."""

@@ -17,7 +17,9 @@ class Signals:
     """All that any defense needs of n rows. Only rounding the inputs changes them, so they can be kept."""
 
     logits: Tensor  # (n, K) float64, the victim's
-    penalty: Tensor | None = None  # (n, K) float64, equation 3
+    penalty: Tensor | None = (
+        None  # (n, K) float64, equation 3; without a surrogate, up to a shift of each row
+    )
     surrogate: Tensor | None = None  # (n, K) float64, the proxy's probabilities
     keys: Tensor | None = None  # (n,) int64, a keyed hash of each input
 

@@ -51,6 +51,17 @@ def feature_scales(x: Tensor) -> Tensor:
     return torch.where(varies, spread, spread[varies].median() if varies.any() else 1.0)
 
 
+def lean_forward(network: nn.Sequential, x: Tensor) -> Tensor:
+    """A plain network's outputs, to rounding and without gradients. In place, it takes half the time."""
+    for layer in network:
+        if isinstance(layer, nn.Linear):
+            x = x.mm(layer.weight.T.contiguous())
+            x = x if layer.bias is None else x.add_(layer.bias)
+        else:
+            x = x.relu_() if isinstance(layer, nn.ReLU) else layer(x)
+    return x
+
+
 class Standardise(nn.Module):
     """Centres and scales each column as `x`, (n, d), suggests. It works in float64, then casts to `dtype`."""
 
@@ -69,7 +80,7 @@ class Standardise(nn.Module):
         self.output_dtype = dtype
 
     def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.centre) / self.scale).to(self.output_dtype)
+        return (x - self.centre).div_(self.scale).to(self.output_dtype)
 
 
 def student_network(x: Tensor, classes: int, seed: int, dtype: torch.dtype = torch.float32) -> nn.Sequential:

@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy
 from extractlab import InputError
 from extractlab.defenses import batches
 from extractlab.defenses.penalty import EPSILON_GRID, calibrate
-from extractlab.models.mlp import mlp
+from extractlab.models.mlp import mlp, student_network
 
 SOURCE = torch.Generator().manual_seed(0)
 HOLDOUT, VICTIM_LOGITS = (torch.randn(30, width, generator=SOURCE, dtype=torch.float64) for width in (4, 3))
@@ -87,3 +87,14 @@ def test_the_surrogate_is_the_proxy():
 def test_bad_arguments_are_named(arguments, cause):
     with pytest.raises(InputError, match=cause):
         calibrate(mlp((4, 8, 3)), *arguments)
+
+
+@pytest.mark.parametrize(
+    "proxy", [student_network(5 + HOLDOUT, 3, 0, torch.float64), mlp((4, 8, 3), dtype=torch.float64)]
+)
+def test_the_penalty_for_serving_differs_only_by_a_shift_of_each_row(proxy):
+    rows = 5 + HOLDOUT
+    penalty = calibrate(proxy, rows, VICTIM_LOGITS, 1e-4).penalty
+    cheap, whole = penalty.up_to_a_shift(rows), penalty(rows)
+    torch.testing.assert_close(cheap - cheap[:, :1], whole - whole[:, :1], rtol=0, atol=1e-9)
+    assert torch.equal(rows, 5 + HOLDOUT)
