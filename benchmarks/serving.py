@@ -7,7 +7,6 @@ threads of this process, each with one connection. It needs idle cores.
 import argparse
 import http.client
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -20,6 +19,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import numpy as np
+import pandas as pd
 import psutil
 from ray import serve
 from starlette.requests import Request
@@ -88,14 +88,17 @@ def compare(calls: dict[str, Call], clients: int, seconds: float) -> dict[str, f
     return {name: rate / rates["Bare"] for name, rate in rates.items()}
 
 
-def memory_mb() -> float:
-    """Of all Ray's processes, without shared pages: those are libraries, and the fixed-size object store."""
-    usage = [process.memory_info() for process in psutil.Process().children(recursive=True)]
-    return sum(each.rss - each.shared for each in usage) / 1e6
+def memory_mb() -> dict[int, float]:
+    """Of each of Ray's processes, without shared pages: libraries, and the fixed-size object store."""
+    usage = {process.pid: process.memory_info() for process in psutil.Process().children(recursive=True)}
+    return {pid: (each.rss - each.shared) / 1e6 for pid, each in usage.items()}
 
 
 def memory_growth(url: str, seconds: float) -> float:
-    """Under eight clients with batches and eight with single rows: the last quarter's over the first's."""
+    """The last quarter's over the second's, in the process that grew most. The first one fills the buffers.
+
+    The load is eight clients with batches and eight with single rows.
+    """
     with ThreadPoolExecutor(16) as pool:
         loads = [pool.submit(Call(url, rows).repeat, seconds) for rows in (BATCH, 1) * 8]
         samples, end = [], time.perf_counter() + seconds
@@ -103,9 +106,15 @@ def memory_growth(url: str, seconds: float) -> float:
             samples.append(memory_mb())
             time.sleep(seconds / 120)
         requests = sum(len(load.result()) for load in loads)
-    quarters = [statistics.median(part) for part in np.array_split(samples, 4)]
-    print(f"Memory over {seconds:g} s and {requests:,} requests, by quarter:", *map(round, quarters), "MB")
-    return quarters[-1] / quarters[0]
+    table = pd.DataFrame(samples).dropna(axis=1)
+    quarters = table.groupby(4 * table.index // len(table)).median()
+    worst = (quarters.loc[3] - quarters.loc[1]).idxmax()
+    print(f"Memory over {seconds:g} s and {requests:,} requests, in MB by quarter:")
+    print("  All processes:", *quarters.sum(axis=1).round().astype(int))
+    print(
+        f"  {psutil.Process(worst).cmdline()[0][:40]}, which grew most:", *quarters[worst].round().astype(int)
+    )
+    return quarters[worst][3] / quarters[worst][1]
 
 
 def demo_bundle(folder: Path) -> Path:
@@ -152,7 +161,7 @@ def main() -> None:
                 ratios[rows, clients] = compare(calls, clients, options.seconds)["ADS-C"]
         growth = memory_growth(keyed, options.load_seconds)
     one, many = ratios[BATCH, 1], ratios[BATCH, 16]
-    print(f"Memory, last quarter / first: {growth:.3f} (target: at most {TARGET_GROWTH})")
+    print(f"Its last quarter / second: {growth:.3f} (target: at most {TARGET_GROWTH})")
     print(f"ADS-C / bare: {one:.2f} with 1 client, {many:.2f} with 16 (target: at least {TARGET_RATIO})")
     sys.exit(min(one, many) < TARGET_RATIO or growth > TARGET_GROWTH)
 

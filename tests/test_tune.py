@@ -1,11 +1,14 @@
 import os
+import resource
 import struct
 import time
 from dataclasses import dataclass
 
+import pytest
 from rich.console import Console
 from tensorboardX.proto.event_pb2 import Event
 
+from extractlab.tune.board import Board
 from extractlab.tune.grid import run_grid
 
 
@@ -51,3 +54,16 @@ def test_trials_show_live_numbers_outlast_their_process_and_fail_alone(ray_clust
     assert "shared / setting" in (folder / "zero/error.txt").read_text()
     assert set(scalars(folder / "[two]")) == {("loss", 0.25), ("value", 6)}
     assert all("(raylet)" in line for line in capsys.readouterr().out.splitlines())  # it tells of the crash
+
+
+def test_a_disk_that_fills_while_a_trial_runs_is_an_error_and_no_hang(tmp_path):
+    board, limits = Board(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    board.start("one")
+    board.show("one", {"loss": 1.0})
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            board.show("one", {"loss": 0.5})
+        board.close()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)

@@ -1,7 +1,6 @@
 """Small tensor tools that every stage uses: seeded draws, unit vectors and tables of rows."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Self
 
@@ -80,14 +79,3 @@ def where(mask: Tensor) -> Tensor:
 
 def identity(size: int, like: Tensor) -> Tensor:
     return torch.eye(size, dtype=like.dtype, device=like.device)
-
-
-@contextmanager
-def one_thread() -> Iterator[None]:
-    """Small tensors run fastest on one thread, and then round alike in the driver and in a worker."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from extractlab.cryptanalysis.arrays import Draws, one_thread
+from extractlab.cryptanalysis.arrays import Draws
 from extractlab.cryptanalysis.clustering import PARTNERS
 from extractlab.cryptanalysis.crosslayer import consistency, recover_span
 from extractlab.cryptanalysis.duals import Findings
@@ -22,6 +22,7 @@ from extractlab.cryptanalysis.rows import FREQUENT, Rows, find_rows
 from extractlab.cryptanalysis.signs import Anneal
 from extractlab.cryptanalysis.slope import find_slope
 from extractlab.cryptanalysis.stratum import Reading, Stratum
+from extractlab.models.training import one_thread
 
 MAX_DEPTH = 24
 MIN_SEGMENTS = 32

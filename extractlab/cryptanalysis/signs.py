@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from extractlab.cryptanalysis.arrays import Draws, identity, one_thread, unit
+from extractlab.cryptanalysis.arrays import Draws, identity, unit
 from extractlab.cryptanalysis.patches import Patches
+from extractlab.models.training import one_thread
 
 # Per patch, a wrong sign costs an energy of about 0.1 to 3. The hottest replica climbs over the small ones.
 HOTTEST = 0.3

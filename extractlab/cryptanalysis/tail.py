@@ -5,11 +5,12 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from extractlab.cryptanalysis.arrays import Draws, one_thread
+from extractlab.cryptanalysis.arrays import Draws
 from extractlab.cryptanalysis.boundary import View
 from extractlab.cryptanalysis.candidate import Copy
 from extractlab.cryptanalysis.network import Network, affine
 from extractlab.cryptanalysis.prefix import BIAS, Prefix
+from extractlab.models.training import one_thread
 from extractlab.oracle import BudgetSpent
 
 WIDTH = 96

@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from extractlab.cryptanalysis.arrays import Draws, dot, one_thread, reject, unit, where
+from extractlab.cryptanalysis.arrays import Draws, dot, reject, unit, where
 from extractlab.cryptanalysis.boundary import MAX_STEPS, BoundaryPoints, View, random_points, settle
 from extractlab.cryptanalysis.duals import Duals, Findings, Segments
 from extractlab.cryptanalysis.frame import Frame, magnitude
 from extractlab.cryptanalysis.guide import Guide
 from extractlab.cryptanalysis.normals import Planes, measure, measure_fully
 from extractlab.cryptanalysis.precision import Precision
+from extractlab.models.training import one_thread
 from extractlab.oracle import Answer, BudgetSpent, Oracle
 
 FIRST_STRIDE = 0.1  # about the length of a segment in a network of a hundred neurons

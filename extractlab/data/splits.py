@@ -53,6 +53,13 @@ def split_rows(rows: int, seed: int) -> tuple[Tensor, Tensor]:
     return order[:evaluation_rows], order[evaluation_rows:][:MAX_POOL_ROWS]
 
 
+def split_inputs(data: Dataset, seed: int, test: Dataset | None = None) -> tuple[Tensor, Tensor]:
+    """For an extraction: the rows that score the copy, and the attacker's. Both are in random order."""
+    evaluation, pool = split_rows(len(data), seed)
+    held_out = test.x[_shuffled(len(test), seed)[:MAX_EVALUATION_ROWS]] if test else data.x[evaluation]
+    return held_out, data.x[pool]
+
+
 def _shuffled(rows: int, seed: int) -> Tensor:
     return torch.randperm(rows, generator=generator(seed, "splits"))
 

@@ -33,6 +33,9 @@ from extractlab.models.stored_layers import build_layers, describe_layers
 from extractlab.models.stored_victim import restore_victim, store_victim
 from extractlab.models.victim import Victim
 
+# A matrix product rounds a few rows otherwise than many. In float32 that would change a label near a tie,
+# and ADS-C's probabilities with it, so such a network always gets blocks of one size.
+BLOCK_ROWS = 256
 # Clients read this, so it does not say which network overflowed.
 _UNANSWERABLE = "A row is too large for the model, or is not finite. Scale the rows as in its training."
 
@@ -112,7 +115,11 @@ class Bundle:
         return replace(self.defense, input_step=0.0).keeps_label
 
     def _logits(self, x: Tensor) -> Tensor:
-        logits = self.victim.logits(x)
+        if len(x) and self.victim.is_mlp and self.victim.precision == "float32":
+            padded = torch.cat([x, x[-1:].expand(-len(x) % BLOCK_ROWS, -1)])
+            logits = torch.cat([self.victim.logits(block) for block in padded.split(BLOCK_ROWS)])[: len(x)]
+        else:
+            logits = self.victim.logits(x)
         if not logits.amax(dim=1).isfinite().all():
             raise InputError(_UNANSWERABLE)
         return logits

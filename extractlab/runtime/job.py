@@ -41,6 +41,7 @@ def _anchored(command: str, arguments: Sequence[str]) -> list[str]:
         # os.path, because a Path raises on a word that is too long to be a name.
         is_spec = command == "sweep" and flag not in ("--out", "--cache") and os.path.isfile(word)  # noqa: PTH113
         is_input = flag in INPUTS and os.path.exists(word)  # noqa: PTH110
+        is_input |= flag == "--arch" and os.path.isfile(word.rpartition(":")[0])  # noqa: PTH113
         anchored.append(str(Path(word).absolute()) if is_spec or is_input else word)
     return anchored
 

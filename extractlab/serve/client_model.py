@@ -9,7 +9,8 @@ from extractlab.errors import InputError, RunError
 from extractlab.oracle import MAX_CLASSES
 from extractlab.serve.client_address import KEY_VARIABLE
 from extractlab.serve.client_http import Connection, Reply, json_object
-from extractlab.serve.client_tensors import NUMBERS, Input
+from extractlab.serve.client_tensors import Input
+from extractlab.serve.tensors import DATATYPES
 
 MOST_FEATURES = 2**20
 _HEADER_BYTES = 1024  # of a request, beside its rows
@@ -71,7 +72,7 @@ def discover(connection: Connection, row_shape: tuple[int, ...] | None) -> Remot
             name,
             spec,
             binary,
-            "label" if outputs.get("label") in NUMBERS else None,
+            "label" if outputs.get("label") in DATATYPES else None,
             _most_rows(metadata, parameters, spec, binary),
             classes if classes and 1 < len(classes) <= MAX_CLASSES else None,
             features if features and len(features) == math.prod(spec.shape) else None,
@@ -116,7 +117,7 @@ def _input(inputs: list[Any], row_shape: tuple[int, ...] | None) -> Input:
     name, sizes = tensor["name"], tensor["shape"]
     if not isinstance(name, str) or not sizes or not all(type(size) is int and size >= -1 for size in sizes):
         raise ValueError
-    if tensor["datatype"] not in NUMBERS:
+    if tensor["datatype"] not in DATATYPES:
         raise InputError("its input is not a tensor of numbers.")
     batched = sizes[0] in (-1, 1) and len(sizes) > 1
     shape = tuple(sizes[batched:])
@@ -135,7 +136,7 @@ def _most_rows(metadata: dict[str, Any], parameters: dict[str, Any], spec: Input
     rows, size = parameters.get("max_rows"), parameters.get("max_body_bytes")
     limits = [rows] if type(rows) is int else []
     if type(size) is int:
-        row_bytes = math.prod(spec.shape) * (NUMBERS[spec.datatype].itemsize if binary else _JSON_BYTES)
+        row_bytes = math.prod(spec.shape) * (DATATYPES[spec.datatype].itemsize if binary else _JSON_BYTES)
         limits.append((size - _HEADER_BYTES) // row_bytes)
     return max(1, min(limits)) if limits else None
 

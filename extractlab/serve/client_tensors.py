@@ -11,14 +11,9 @@ from numpy.typing import NDArray
 
 from extractlab.oracle import MAX_CLASSES
 from extractlab.serve.client_http import Reply, json_object
+from extractlab.serve.tensors import DATATYPES, LENGTH_HEADER
 
-HEADER_LENGTH = "Inference-Header-Content-Length"
-NUMBERS: dict[str, np.dtype[Any]] = {
-    **{f"FP{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
-    **{f"INT{bits}": np.dtype(f"<i{bits // 8}") for bits in (8, 16, 32, 64)},
-    **{f"UINT{bits}": np.dtype(f"<u{bits // 8}") for bits in (8, 16, 32, 64)},
-}
-_OUTPUT_TYPES = NUMBERS | {"BOOL": np.dtype("u1")}
+_OUTPUT_TYPES = DATATYPES | {"BOOL": np.dtype("u1")}
 _LABEL_NAMES = re.compile("label|class|predict", re.IGNORECASE)
 _SCORE_NAMES = re.compile("prob|score|logit|softmax", re.IGNORECASE)
 
@@ -30,7 +25,7 @@ class Malformed(Exception):
 @dataclass(frozen=True)
 class Input:
     name: str
-    datatype: str  # one of NUMBERS
+    datatype: str  # one of DATATYPES
     shape: tuple[int, ...]  # of one row
     batched: bool = True  # if not, a request holds one row and has no axis for it
 
@@ -45,7 +40,7 @@ def encode(
     rows: NDArray[np.float64], spec: Input, output: str | None, binary: bool
 ) -> tuple[bytes, dict[str, str]]:
     """The body and headers that ask about `rows`, (n, d), for one `output` or for all."""
-    values = _cast(rows, NUMBERS[spec.datatype])
+    values = _cast(rows, DATATYPES[spec.datatype])
     shape = [len(rows), *spec.shape] if spec.batched else list(spec.shape)
     tensor: dict[str, Any] = {"name": spec.name, "datatype": spec.datatype, "shape": shape}
     request: dict[str, Any] = {"inputs": [tensor]}
@@ -61,7 +56,7 @@ def encode(
     header = json.dumps(request).encode()
     return header + values.tobytes(), {
         "Content-Type": "application/octet-stream",
-        HEADER_LENGTH: str(len(header)),
+        LENGTH_HEADER: str(len(header)),
     }
 
 
@@ -93,7 +88,7 @@ def decode(reply: Reply, rows: int) -> Answered:
 
 def _outputs(reply: Reply) -> dict[str, NDArray[Any]]:
     """Those that hold numbers."""
-    end = int(reply.headers.get(HEADER_LENGTH, len(reply.body)))
+    end = int(reply.headers.get(LENGTH_HEADER, len(reply.body)))
     outputs = {}
     for tensor in (json_object(reply.body[:end]) or {})["outputs"]:
         size, dtype = (

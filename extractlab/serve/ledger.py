@@ -63,5 +63,6 @@ class Ledger:
             )
         if db.execute("PRAGMA quick_check").fetchone()[0] != "ok":
             raise sqlite3.DatabaseError("it is damaged")
-        db.execute("PRAGMA journal_mode = WAL")
+        # With a write-ahead log, a copy of this file alone would lack the latest charges.
+        db.execute("PRAGMA journal_mode = TRUNCATE")
         db.execute("PRAGMA synchronous = FULL")

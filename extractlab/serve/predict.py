@@ -18,7 +18,7 @@ class PredictRequest(Strict):
 
 
 def read_predict(model: ServedModel, body: bytes, _headers: Mapping[str, str]) -> Query:
-    array = from_lists(validated(PredictRequest, parse_json(body)).input, "FP64")
+    array = from_lists(validated(PredictRequest, parse_json(body, model.row_shape)).input, "FP64")
     if array.ndim == 1:
         array = array[None] if len(array) else array.reshape(0, *model.row_shape)
 

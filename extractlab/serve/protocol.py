@@ -63,7 +63,7 @@ class InferenceRequest(Strict):
 
 
 def read_infer(model: ServedModel, body: bytes, headers: Mapping[str, str]) -> Query:
-    fields, binary = split_body(body, headers.get(LENGTH_HEADER))
+    fields, binary = split_body(body, headers.get(LENGTH_HEADER), model.row_shape)
     request = validated(InferenceRequest, fields)
     (tensor,), wanted = request.inputs, _wanted(model, request)
     if tensor.name != INPUT:

@@ -23,10 +23,15 @@ DATATYPES: dict[str, np.dtype[Any]] = {
 _NAMES = {dtype: name for name, dtype in DATATYPES.items()}
 _JSON_KINDS = {bool: "a boolean", str: "a string", type(None): "null", dict: "an object", list: "a list"}
 _MOST_AXES = 16
+_SPARE_LISTS = 100_000  # so that a request of ordinary size with a wrong shape is told what that shape is
 
 
-def parse_json(text: bytes) -> Any:
+def parse_json(text: bytes, row_shape: Sequence[int] = (1,)) -> Any:
     """NaN and Infinity are read, so that the check for them can name them."""
+    # A list takes many times longer to build than a number, and no other request runs meanwhile.
+    lists_per_value = sum(1 / math.prod(row_shape[axis:]) for axis in range(len(row_shape)))
+    if text.count(b"[") + text.count(b"{") > _SPARE_LISTS + lists_per_value * text.count(b","):
+        raise InputError(f"The JSON is nested too deeply for rows of the shape {list(row_shape)}.")
     try:
         return from_json(text.removeprefix(b"\xef\xbb\xbf"), cache_strings=False)
     except ValueError as error:
@@ -35,14 +40,16 @@ def parse_json(text: bytes) -> Any:
         raise InputError(f"The body is not valid JSON: {error}.") from None
 
 
-def split_body(body: bytes, json_length: str | None) -> tuple[Any, memoryview]:
+def split_body(
+    body: bytes, json_length: str | None, row_shape: Sequence[int] = (1,)
+) -> tuple[Any, memoryview]:
     """The JSON and the binary data after it. `json_length` is the value of `LENGTH_HEADER`."""
     if json_length is None:
-        return parse_json(body), memoryview(b"")
+        return parse_json(body, row_shape), memoryview(b"")
     length = whole_number(json_length)
     if length is None or not 0 < length <= len(body):
         raise InputError(f"{LENGTH_HEADER} must be the length of the body's JSON, from 1 to {len(body)}.")
-    return parse_json(body[:length]), memoryview(body)[length:]
+    return parse_json(body[:length], row_shape), memoryview(body)[length:]
 
 
 def whole_number(text: str) -> int | None:

@@ -2,12 +2,15 @@
 
 import time
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from rich.table import Table
 from rich.text import Text
-from tensorboardX import SummaryWriter
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.summary import scalar
 
 from extractlab.tune.trainable import Metrics
 
@@ -35,7 +38,7 @@ class Board:
         self._folder = folder
         self._running: dict[str, _Line] = {}
         self._ended: deque[_Line] = deque(maxlen=ENDED_LINES)
-        self._writers: dict[str, SummaryWriter] = {}
+        self._writers: dict[str, EventsWriter] = {}
 
     def start(self, name: str) -> None:
         self._running[name] = _Line(name)
@@ -43,17 +46,22 @@ class Board:
     def show(self, name: str, metrics: Metrics) -> None:
         line = self._running[name]
         line.metrics = {key: value for key, value in metrics.items() if isinstance(value, int | float)}
+        # Not a SummaryWriter: on a full disk its thread dies, and the next calls wait for ever.
         if name not in self._writers:
-            self._writers[name] = SummaryWriter(str(self._folder / name), flush_secs=1)
+            (self._folder / name).mkdir(parents=True, exist_ok=True)
+            self._writers[name] = EventsWriter(str(self._folder / name / "events"))
         for key, value in line.metrics.items():
-            self._writers[name].add_scalar(key, value, round(line.seconds))
+            event = Event(wall_time=time.time(), step=round(line.seconds), summary=scalar(key, value))
+            self._writers[name].write_event(event)
+        self._writers[name].flush()
 
     def end(self, name: str, status: str) -> None:
         line = self._running.pop(name, None) or _Line(name)
         line.status, line.ended = status, time.monotonic()
         self._ended.append(line)
         if writer := self._writers.pop(name, None):
-            writer.close()
+            with suppress(OSError):  # all was flushed, or the error has been raised
+                writer.close()
 
     def close(self) -> None:
         for name in list(self._running):

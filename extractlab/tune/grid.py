@@ -70,6 +70,8 @@ def run_grid(
         raise InputError(reason)
     function = partial(_within_reservation, function)
     trainable = tune.with_parameters(Trial, function=function, shared=shared, settings=dict(settings))
+    trainable = tune.with_resources(trainable, {"cpu": need.cpus, "gpu": need.gpus})
+    trainable.__qualname__ = Trial.__name__  # Ray's dashboard would show the name of Tune's wrapper
     alone = capacity.alone and not need.gpus
     search = BasicVariantGenerator(max_concurrent=alone * math.ceil(len(settings) / SHORT_TRIALS_PER_WORKER))
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
@@ -80,7 +82,7 @@ def run_grid(
     ):
         forward = _Forward(folder, board, search, need, on_result, on_table)
         tune.Tuner(
-            tune.with_resources(trainable, {"cpu": need.cpus, "gpu": need.gpus}),
+            trainable,
             param_space={"name": tune.grid_search(list(settings)), "title": folder.resolve().parent.name},
             tune_config=tune.TuneConfig(
                 reuse_actors=True,
@@ -147,6 +149,8 @@ class _Forward(tune.Callback, tune.Stopper):
 
     def on_trial_start(self, iteration: int, trials: list[TuneTrial], trial: TuneTrial, **info: Any) -> None:
         self._board.start(_trial_name(trial))
+        # An actor runs many trials and cannot be renamed, so the dashboard gets each as an empty task of it.
+        trial.temporary_state.ray_actor.__ray_ready__.options(name=f"start {_trial_name(trial)}").remote()
 
     def on_trial_result(
         self, iteration: int, trials: list[TuneTrial], trial: TuneTrial, result: dict, **info: Any

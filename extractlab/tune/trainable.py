@@ -1,11 +1,13 @@
 """The Tune actor that runs one trial after another."""
 
+import os
 import threading
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import Any
 
+import ray
 from ray import tune
 from ray._raylet import setproctitle  # type: ignore[attr-defined]
 
@@ -22,6 +24,7 @@ class Trial(tune.Trainable):
 
     def setup(self, config: dict[str, Any], **given: Any) -> None:
         self._function, self._shared, self._settings = given["function"], given["shared"], given["settings"]
+        self._spoiled = False
         self.reset_config(config)
 
     def __repr__(self) -> str:
@@ -35,11 +38,15 @@ class Trial(tune.Trainable):
         return True
 
     def step(self) -> dict[str, Any]:
+        if self._spoiled:
+            os._exit(1)  # Tune starts this trial again, in a new process
         setproctitle(f"ray::Trial {self._name}")
         if self._thread.ident is None:
             self._thread.start()
         self._thread.join(PULSE_SECONDS)
         report = self._report
+        # After an error on a GPU, every later call to CUDA in this process may fail too.
+        self._spoiled = ERROR in report and bool(ray.get_gpu_ids())
         return {**report, "done": LIVE not in report}
 
     def _run(self) -> None:

@@ -33,12 +33,11 @@ from extractlab.workflows.audit_subject import Auditee, prepare
 from extractlab.workflows.copying import CopySettings, copy_victim
 from extractlab.workflows.defend_verdict import leave_recommended
 from extractlab.workflows.estimate import expectation
-from extractlab.workflows.folder import Identity, run_folder, victim_hash
+from extractlab.workflows.folder import EXTRACTION_FOLDER, TRIALS_FOLDER, TUNE_FOLDER, Identity, run_folder
 from extractlab.workflows.opening import Sources
-from extractlab.workflows.sweep import TRIALS_FOLDER, TUNE_FOLDER, run_trials
+from extractlab.workflows.sweep import run_trials
 from extractlab.workflows.trials import Arena, Attempt, Trial, run_distillation, score
 
-EXTRACTION_FOLDER = "extraction"
 CNN_PROXY_DECAY = 0.02  # with less it grows overconfident, and the penalty then favours the top class
 GPU_SHARE = 0.25  # for a student of images. One for a table is faster on a core
 OUTPUTS = (*REPORTED, EXTRACTION_FOLDER, TRIALS_FOLDER, TUNE_FOLDER)
@@ -54,7 +53,7 @@ def audit_sources(
     settings = replace(settings, max_queries=settings.max_queries or effort.max_queries)
     identity: Identity = {
         "command": "audit",
-        "model": victim_hash(victim),
+        "model": victim.fingerprint,
         "data": subject.data_hash,
         "seed": settings.seed,
         "effort": effort.name,

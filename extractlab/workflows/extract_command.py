@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from extractlab.data.splits import MAX_EVALUATION_ROWS, split_rows
+from extractlab.data.splits import split_inputs
 from extractlab.errors import InputError
 from extractlab.progress import Progress
 from extractlab.tracking.entries import copy_entry
@@ -16,7 +16,7 @@ from extractlab.workflows.copying import (
     check_bounds,
     copy_victim,
 )
-from extractlab.workflows.folder import Identity, content_hash, run_folder, victim_hash
+from extractlab.workflows.folder import Identity, content_hash, run_folder
 from extractlab.workflows.opening import Sources, open_sources
 from extractlab.workflows.reach import PICKY, is_picky, unmodelled
 
@@ -26,9 +26,7 @@ def extract_sources(sources: Sources, out: Path | None, settings: CopySettings, 
     check_bounds(settings.bounds, victim)
     examples = held_out = None
     if data is not None:
-        evaluation, pool = split_rows(len(data.rows), settings.seed)
-        examples = data.rows.x[pool].double()
-        held_out = (data.test.x[:MAX_EVALUATION_ROWS] if data.test else data.rows.x[evaluation]).double()
+        held_out, examples = (x.double() for x in split_inputs(data.rows, settings.seed, data.test))
         victim.check_inputs(held_out if len(held_out) else examples, data.rows.name)
         held_out = held_out if len(held_out) else None
         if settings.bounds is None and is_picky(victim, examples):
@@ -42,7 +40,7 @@ def extract_sources(sources: Sources, out: Path | None, settings: CopySettings, 
         )
     identity: Identity = {
         "command": "extract",
-        "model": victim_hash(victim),
+        "model": victim.fingerprint,
         "data": content_hash(part.x for part in data.parts) if data else None,
         "seed": settings.seed,
         "bounds": settings.bounds and list(settings.bounds),

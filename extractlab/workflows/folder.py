@@ -13,10 +13,10 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from extractlab.errors import InputError
-from extractlab.models.victim import Victim
 from extractlab.storage import read_record, write_record
 
 MANIFEST_FILE, RUN_FORMAT = "run.json", 1
+TRIALS_FOLDER, TUNE_FOLDER, EXTRACTION_FOLDER = "trials", "tune", "extraction"
 DEFAULT_PARENT = Path("runs")
 
 Identity = dict[str, str | float | list[float] | None]
@@ -42,10 +42,6 @@ def content_hash(tensors: Iterable[Tensor], extra: str = "") -> str:
         digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
         digest.update(tensor.detach().cpu().contiguous().numpy().data)
     return digest.hexdigest()
-
-
-def victim_hash(victim: Victim) -> str:
-    return victim.fingerprint
 
 
 def default_folder(identity: Identity) -> Path:

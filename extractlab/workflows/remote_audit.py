@@ -21,7 +21,7 @@ from extractlab.tracking.entries import copy_entry, row_entry
 from extractlab.tracking.runs import Entry, TrackedRun, tracked_run
 from extractlab.workflows.audit_plan import Effort
 from extractlab.workflows.copying import ROUNDS_FOLDER, CopySettings
-from extractlab.workflows.folder import run_folder
+from extractlab.workflows.folder import EXTRACTION_FOLDER, TRIALS_FOLDER, run_folder
 from extractlab.workflows.opening import Sources
 from extractlab.workflows.reach import MOST_PIXELS_UNSEEN, PICKY
 from extractlab.workflows.remote import (
@@ -37,7 +37,6 @@ from extractlab.workflows.remote_copy import MOST_FEATURES, copy_endpoint
 from extractlab.workflows.remote_samples import buy_in_step
 from extractlab.workflows.remote_students import Bench, run_students, score
 
-EXTRACTION_FOLDER, TRIALS_FOLDER = "extraction", "trials"
 OUTPUTS = (*REPORTED, EXTRACTION_FOLDER, TRIALS_FOLDER, ANSWERS_FOLDER, QUERIES_FILE)
 FEWEST_QUERIES = 100
 # The most of the budget for each use. The label-only extraction gets what they and smoothing leave.

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from extractlab.data.splits import MAX_EVALUATION_ROWS, split_rows
+from extractlab.data.splits import split_inputs
 from extractlab.errors import InputError
 from extractlab.progress import Progress
 from extractlab.serve.client_budget import FAILED
@@ -49,9 +49,7 @@ def extract_endpoint(
                 raise InputError("The width of the bounds overflows float64. Give narrower ones.")
         pool = held_out = torch.zeros(0, model.input_dim, dtype=torch.float64)
         if data is not None:
-            evaluation, own = split_rows(len(data.rows), settings.seed)
-            pool = data.rows.x[own]
-            held_out = data.test.x[:MAX_EVALUATION_ROWS] if data.test else data.rows.x[evaluation]
+            held_out, pool = split_inputs(data.rows, settings.seed, data.test)
         identity = target.identity("extract", settings.seed) | {
             "bounds": settings.bounds and list(settings.bounds),
             "cross_layer": settings.cross_layer,

@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from extractlab.errors import InputError
 from extractlab.progress import Progress
 from extractlab.runtime import ray_session
+from extractlab.runtime.capacity import UNIT, Resources, read_capacity
 from extractlab.serve.deployment import bind
 from extractlab.serve.hosting import Address, free_port, hosted
 from extractlab.serve.ledger import Ledger
@@ -58,9 +59,10 @@ def serving(
             Ledger(planned.ledger).close()
     progress.step("Starting Ray Serve")
     with ray_session():
-        if replicas * gpus > (found := ray.cluster_resources().get("GPU", 0)):
+        if gpus and replicas > (room := read_capacity().room(Resources(1 / UNIT, max(gpus, 1 / UNIT)))):
             raise InputError(
-                f"That takes {replicas * gpus:g} GPUs, and Ray has {found:g}. Lower --gpus or --replicas."
+                f"The cluster's GPUs, autoscaling included, have room for {room} replicas of {gpus:g} GPUs, "
+                f"not {replicas}. Lower --gpus or --replicas."
             )
         # A private Ray takes its Serve with it, which is quicker.
         with hosted(bind(planned, replicas, gpus), address, stop_serve=not private) as url:

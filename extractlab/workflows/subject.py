@@ -13,7 +13,7 @@ from extractlab.models.synthetic import balanced
 from extractlab.models.victim import Victim, train_demo_victim
 from extractlab.tune.extraction_spec import VictimSpec
 from extractlab.workflows.copying import check_bounds
-from extractlab.workflows.folder import Identity, content_hash, victim_hash
+from extractlab.workflows.folder import Identity, content_hash
 from extractlab.workflows.models import open_model
 
 
@@ -47,7 +47,7 @@ def load_subject(spec: VictimSpec) -> Subject:
         check_labels(data, victim.classes)
     check_bounds(spec.bounds, victim)
     identity: Identity = {
-        "model": victim_hash(victim),
+        "model": victim.fingerprint,
         "data": content_hash([data.x, data.y]) if data else None,
         "bounds": spec.bounds and list(spec.bounds),
         "seed": spec.seed,

@@ -13,8 +13,8 @@ from extractlab.tracking.entries import row_entry
 from extractlab.tracking.runs import Entry, TrackedRun
 from extractlab.tune.grid import Setting, Shared, run_grid
 from extractlab.tune.trainable import Metrics, Watch
+from extractlab.workflows.folder import TRIALS_FOLDER, TUNE_FOLDER
 
-TRIALS_FOLDER, TUNE_FOLDER = "trials", "tune"
 NAMED_FAILURES = 5  # in the message; the report has all
 
 

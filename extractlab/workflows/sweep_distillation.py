@@ -22,9 +22,9 @@ from extractlab.storage import read_record, write_record
 from extractlab.tracking.runs import Entry
 from extractlab.tune import smoke
 from extractlab.tune.distillation_spec import DistillationSweep
-from extractlab.workflows.folder import Identity, content_hash, victim_hash
+from extractlab.workflows.folder import TRIALS_FOLDER, Identity, content_hash
 from extractlab.workflows.models import open_model
-from extractlab.workflows.sweep import TRIALS_FOLDER, run_trials
+from extractlab.workflows.sweep import run_trials
 from extractlab.workflows.sweep_data import SweepData, check_fit, load_sweep_data
 from extractlab.workflows.sweep_folder import NETWORKS_FOLDER, sweep_folder
 from extractlab.workflows.sweep_networks import NetworkStore, Training
@@ -121,7 +121,7 @@ def _identity(spec: DistillationSweep, data: SweepData, given: Victim | None) ->
         "data_hash": content_hash(
             [data.train.x, data.train.y, data.test.x, data.test.y], repr(data.train.image)
         ),
-        "teacher": victim_hash(given) if given else spec.teacher.model_dump_json(exclude_none=True),
+        "teacher": given.fingerprint if given else spec.teacher.model_dump_json(exclude_none=True),
         "proxy": spec.proxy.model_dump_json(exclude_none=True),
         "student": spec.student.model_dump_json(exclude_none=True),
         "holdout": spec.holdout,

@@ -10,8 +10,7 @@ from extractlab.errors import InputError
 from extractlab.storage import write_record
 from extractlab.tracking.runs import Entry, TrackedRun, tracked_run
 from extractlab.tune.reading import Spec
-from extractlab.workflows.folder import Identity, run_folder
-from extractlab.workflows.sweep import TRIALS_FOLDER, TUNE_FOLDER
+from extractlab.workflows.folder import TRIALS_FOLDER, TUNE_FOLDER, Identity, run_folder
 from extractlab.workflows.sweep_plan import SweepOptions
 
 SPEC_FILE, NETWORKS_FOLDER = "sweep.json", "networks"

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from extractlab.data.dataset import Dataset, check_labels
 from extractlab.data.loading import load_dataset
-from extractlab.data.splits import MAX_POOL_ROWS, MIN_ROWS, split
+from extractlab.data.splits import MAX_POOL_ROWS, MIN_ROWS, split, split_inputs
 from extractlab.errors import InputError
 
 X, Y = np.arange(24).reshape(6, 4), np.array([0, 1, 2, 0, 1, 2])
@@ -79,3 +79,9 @@ def test_evaluation_is_disjoint_and_the_pool_divides_into_proxy_and_holdout(rows
 def test_too_few_rows_are_refused():
     with pytest.raises(InputError, match="at least"):
         split(numbered(MIN_ROWS - 1), 0)
+
+
+def test_the_first_rows_that_score_a_copy_are_a_fair_sample_of_a_sorted_test_part():
+    rows = Dataset(torch.arange(1000.0)[:, None], torch.arange(1000) // 100, "sorted")
+    held_out, _ = split_inputs(rows, 0, rows)
+    assert len((held_out[:100] // 100).unique()) == 10

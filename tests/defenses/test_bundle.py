@@ -67,6 +67,18 @@ def test_ties_and_near_ties_keep_the_victims_label(defense, bits, top):
     assert answers.labels == answers.probabilities.argmax(dim=1) == x[:, :3].argmax(dim=1)
 
 
+def test_a_float32_network_labels_a_row_on_its_boundary_alone_as_in_a_batch():
+    bundle = Bundle(Victim(mlp((64, 32, 32, 10)), "float32"), Defense(), None)
+    low, high = 9 * torch.randn(2, 300, 64, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    labels = bundle.answer(low).labels
+    for _ in range(40):
+        middle = (low + high) / 2
+        same = (bundle.answer(middle).labels == labels)[:, None]
+        low, high = middle.where(same, low), high.where(same, middle)
+    assert (bundle.answer(high).labels != labels).sum() > 100
+    assert torch.equal(torch.cat([bundle.answer(row).labels for row in low.split(1)]), labels)
+
+
 def test_inputs_are_clipped_and_then_rounded():
     bundle = Bundle(VICTIM, Defense(input_step=1.0), None, bounds=(-0.8, 2.2))
     seen = VICTIM.logits(torch.tensor([[-1.0, 2.0, 0.0, 1.0]])).softmax(dim=1)

@@ -151,6 +151,7 @@ def test_a_bad_request_gets_400_with_its_cause_and_is_not_charged(local_endpoint
         (b'{"inputs": [', "not valid JSON"),
         (b'{"id": "\xff"}', "not valid JSON"),
         (b"[" * 100_000, "nested too deeply"),
+        (b"[" + b"[[]]," * 100_000 + b"[]]", "nested too deeply for rows of the shape [8]"),
         (b"[1]", "JSON object"),
         ({}, "inputs"),
         ({"inputs": message()["inputs"] * 2}, "inputs"),

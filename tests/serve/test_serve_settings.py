@@ -56,6 +56,13 @@ def test_servers_that_share_a_ledger_never_overspend(tmp_path):
     assert Ledger(tmp_path / "ledger").spent("key") == 48
 
 
+def test_a_copy_of_an_open_ledger_holds_every_charge(tmp_path):
+    with closing(Ledger(tmp_path / "ledger")) as ledger:
+        ledger.charge("key", 7, 50)
+        (tmp_path / "copy").write_bytes((tmp_path / "ledger").read_bytes())
+    assert Ledger(tmp_path / "copy").spent("key") == 7
+
+
 def test_a_damaged_foreign_or_newer_ledger_is_refused_and_not_reset(tmp_path):
     (tmp_path / "damaged").write_bytes(b"no database" * 100)
     Ledger(tmp_path / "newer").close()

@@ -4,7 +4,7 @@ import torch
 from extractlab.errors import InputError
 from extractlab.models.mlp import mlp
 from extractlab.models.victim import Victim
-from extractlab.workflows.folder import run_folder, victim_hash
+from extractlab.workflows.folder import run_folder
 
 IDENTITY = {"command": "extract", "model": "abc", "seed": 0}
 
@@ -51,7 +51,7 @@ def test_the_default_folder_is_the_same_for_the_same_run_only(tmp_path, monkeypa
 
 def test_a_model_is_known_by_its_function_and_not_its_name():
     def hashed(name="a", **options):
-        return victim_hash(Victim(mlp((3, 4, 2), **options), name))
+        return Victim(mlp((3, 4, 2), **options), name).fingerprint
 
     assert hashed() == hashed("b")
     assert len({hashed(), hashed(seed=1), hashed(slope=0.1), hashed(dtype=torch.float64)}) == 4
