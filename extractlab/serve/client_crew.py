@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 
-from extractlab.cryptanalysis.arrays import one_thread
 from extractlab.cryptanalysis.crew import LocalCrew
 from extractlab.cryptanalysis.walk import Terrain, Walked, WalkTask, walk
+from extractlab.models.training import one_thread
 
 
 @dataclass(frozen=True)
