@@ -150,7 +150,8 @@ class _Forward(tune.Callback, tune.Stopper):
     def on_trial_start(self, iteration: int, trials: list[TuneTrial], trial: TuneTrial, **info: Any) -> None:
         self._board.start(_trial_name(trial))
         # An actor runs many trials and cannot be renamed, so the dashboard gets each as an empty task of it.
-        trial.temporary_state.ray_actor.__ray_ready__.options(name=f"start {_trial_name(trial)}").remote()
+        if actor := trial.temporary_state.ray_actor:
+            actor.__ray_ready__.options(name=f"start {_trial_name(trial)}").remote()
 
     def on_trial_result(
         self, iteration: int, trials: list[TuneTrial], trial: TuneTrial, result: dict, **info: Any

@@ -74,5 +74,6 @@ def _experiment_page(url: str) -> str:
         trust_env=httpx.URL(url).host not in ("127.0.0.1", "localhost"),  # a proxy cannot reach these
     )
     with suppress(ValueError, KeyError, TypeError):
-        return f"/#/experiments/{int(answer.json()['experiment']['experiment_id'])}/runs"
+        number = int(answer.json()["experiment"]["experiment_id"])
+        return f"/#/experiments/{number}/runs?workflowType=machine_learning"  # or its menus are for GenAI
     return "/"

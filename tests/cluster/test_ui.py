@@ -22,7 +22,7 @@ def test_the_page_shows_the_runs_of_this_store_on_loopback_and_leaves_no_process
     with tracked_run("audit", "audit of mine", "folder") as run:
         pass
     with mlflow_page(0) as page:
-        url, _, route = page.url.partition("/#")
+        url, _, route = page.url.partition("?")[0].partition("/#")
         found = httpx.get(f"{url}/api/2.0/mlflow/runs/get?run_id={run.run_id}", trust_env=False, timeout=60)
         info = found.json()["run"]["info"]
         assert (info["run_name"], route) == ("audit of mine", f"/experiments/{info['experiment_id']}/runs")
