@@ -80,5 +80,5 @@ def redrawn(tmp_path_factory):
 
 def pytest_collection_modifyitems(items):
     """The slow folders go first, so that both test processes end together."""
-    order = {"workflows": 0, "serve": 1, "tests": 2, "remote": 3, "cryptanalysis": 4}
+    order = {"workflows": 0, "serve": 1, "cluster": 2, "tests": 3, "remote": 4, "cryptanalysis": 5}
     items.sort(key=lambda item: order.get(item.path.parent.name, len(order)))

@@ -75,7 +75,14 @@ class Board:
     def table(self) -> Table:
         lines = [*self._ended, *list(self._running.values())[:RUNNING_LINES]]
         shown = [key for key in SHOWN if any(key in line.metrics for line in lines)]
-        table = Table("trial", "status", "seconds", *shown, box=None, header_style="dim")
+        table = Table(
+            "trial",
+            "status",
+            "seconds",
+            *(key.removeprefix("student_") for key in shown),
+            box=None,
+            header_style="dim",
+        )
         table.columns[0].overflow = "fold"
         for line in lines:
             numbers = (_number(line.metrics.get(key)) for key in shown)

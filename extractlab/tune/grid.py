@@ -19,7 +19,7 @@ from rich.table import Table
 
 from extractlab.errors import InputError, RunError
 from extractlab.runtime import temporary_environment
-from extractlab.runtime.capacity import Resources, read_capacity
+from extractlab.runtime.capacity import Capacity, Resources, read_capacity
 from extractlab.storage import write_atomic
 from extractlab.tune.board import Board
 from extractlab.tune.trainable import ERROR, LIVE, RESULT, TRACE, Metrics, Trial, Watch
@@ -65,9 +65,7 @@ def run_grid(
     if not settings:
         return {}
     capacity = read_capacity()
-    need = Resources(1, gpu_share if capacity.has_gpus else 0.0)
-    if reason := capacity.shortfall("A trial", need):
-        raise InputError(reason)
+    need = reservation(capacity, gpu_share)
     function = partial(_within_reservation, function)
     trainable = tune.with_parameters(Trial, function=function, shared=shared, settings=dict(settings))
     trainable = tune.with_resources(trainable, {"cpu": need.cpus, "gpu": need.gpus})
@@ -105,6 +103,14 @@ def run_grid(
     return {
         name: forward.causes.get(name, "Tune never ran it.") for name in settings if name not in forward.done
     }
+
+
+def reservation(capacity: Capacity, gpu_share: float) -> Resources:
+    """What each trial takes. A cluster that can never give that is refused."""
+    need = Resources(1, gpu_share if capacity.has_gpus else 0.0)
+    if reason := capacity.shortfall("A trial", need):
+        raise InputError(reason)
+    return need
 
 
 def _within_reservation(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from extractlab.actors.staffing import check_workers
 from extractlab.analysis.copy_record import CopyRecord
 from extractlab.analysis.findings import Findings, Model, Sizes
 from extractlab.analysis.reporting import REPORTED, Incomplete, Report, publish
@@ -25,9 +26,11 @@ from extractlab.models.training import one_thread
 from extractlab.models.victim import Victim
 from extractlab.progress import Progress
 from extractlab.runtime import ray_session
+from extractlab.runtime.capacity import read_capacity
 from extractlab.seeds import derive_seed
 from extractlab.tracking.entries import copy_entry, row_entry
 from extractlab.tracking.runs import Entry, TrackedRun, tracked_run
+from extractlab.tune.grid import reservation
 from extractlab.workflows.audit_plan import Effort, plan
 from extractlab.workflows.audit_subject import Auditee, prepare
 from extractlab.workflows.copying import CopySettings, copy_victim
@@ -67,9 +70,13 @@ def audit_sources(
         run.log(Entry(params={**identity, "precision": victim.precision}))
         progress.step(f"Auditing {victim.name} in {folder.path}")
         progress.step(expectation(subject, effort, settings.max_queries or 0))
-        progress.step("Building ADS-C: the proxy, its gradient and two clones")
-        calibration = build_penalty(victim, subject.splits, subject.proxy, settings.seed)
-        findings = _measure(subject, calibration, effort, settings, folder.path, run, progress)
+        progress.step("Starting Ray")
+        with ray_session():
+            reservation(capacity := read_capacity(), _gpu_share(subject))  # refused now, before any training
+            check_workers(capacity, 0 if subject.untested else settings.workers)
+            progress.step("Building ADS-C: the proxy, its gradient and two clones")
+            calibration = build_penalty(victim, subject.splits, subject.proxy, settings.seed)
+            findings = _measure(subject, calibration, effort, settings, folder.path, run, progress)
         progress.step("Writing the report")
         option = findings.comparison.recommended()
         bundle = leave_recommended(subject, option, calibration.penalty, settings.seed, folder.path)
@@ -103,16 +110,13 @@ def _measure(
     )
     on_pool, on_evaluation = (arena.defender.signals(x) for x in (pool, evaluation.x))
     todo = plan(effort, _thresholds(on_pool), pool, seed)
-    progress.step("Starting Ray")
-    with ray_session():
-        named = {trial.name: trial for trial in todo.students}
-        gpu_share = 0.0 if subject.student.image is None else GPU_SHARE
-        ended = run_trials(run_distillation, arena, named, Row, folder, run, progress, gpu_share)
-        copies: list[tuple[CopyRecord, Row]] = []
-        for defense in () if subject.untested else (Defense(), *todo.shifting):
-            copies.append(_extraction_trial(arena, defender, defense, settings, folder, run, progress))
-            if not copies[0][0].modelled:  # the others would only compare students
-                break
+    named = {trial.name: trial for trial in todo.students}
+    ended = run_trials(run_distillation, arena, named, Row, folder, run, progress, _gpu_share(subject))
+    copies: list[tuple[CopyRecord, Row]] = []
+    for defense in () if subject.untested else (Defense(), *todo.shifting):
+        copies.append(_extraction_trial(arena, defender, defense, settings, folder, run, progress))
+        if not copies[0][0].modelled:  # the others would only compare students
+            break
     if ended.failures:  # a verdict without its best attacker would flatter a defense
         rows = (*ended.rows, *(row for _, row in copies))
         publish(Incomplete(f"Extraction audit of {victim.name}", rows, ended.failures), folder)
@@ -151,6 +155,10 @@ def build_penalty(victim: Victim, splits: Splits, proxy: Blueprint, seed: int) -
     with one_thread():
         trained = proxy.fit(splits.proxy.x, splits.proxy.y, victim.classes, derive_seed(seed, "proxy"), dtype)
         return calibrate(trained, splits.holdout.x, victim.logits(splits.holdout.x))
+
+
+def _gpu_share(subject: Auditee) -> float:
+    return 0.0 if subject.student.image is None else GPU_SHARE
 
 
 def _thresholds(signals: Signals) -> Tensor:

@@ -17,11 +17,13 @@ from extractlab.models.options import AS_STORED
 from extractlab.models.victim import Victim
 from extractlab.progress import Progress
 from extractlab.runtime import ray_session
+from extractlab.runtime.capacity import read_capacity
 from extractlab.seeds import derive_seed
 from extractlab.storage import read_record, write_record
 from extractlab.tracking.runs import Entry
 from extractlab.tune import smoke
 from extractlab.tune.distillation_spec import DistillationSweep
+from extractlab.tune.grid import reservation
 from extractlab.workflows.folder import TRIALS_FOLDER, Identity, content_hash
 from extractlab.workflows.models import open_model
 from extractlab.workflows.sweep import run_trials
@@ -45,11 +47,12 @@ def sweep_distillation(spec: DistillationSweep, options: SweepOptions, progress:
         device = "cuda" if torch.cuda.is_available() else "cpu"
         has_trials = any((folder / TRIALS_FOLDER).glob("*.json"))
         store = NetworkStore(folder / NETWORKS_FOLDER, options.cache, has_trials, device, progress)
-        arena = _arena(spec, data, given or _trained_teacher(spec, data, store), store, folder)
-        run.log(Entry(artifacts=(folder / DIAGNOSIS_FILE,)))
         progress.step("Starting Ray")
         with ray_session():
             gpu_share = 1 / options.trials_per_gpu
+            reservation(read_capacity(), gpu_share)  # refused now, before any training
+            arena = _arena(spec, data, given or _trained_teacher(spec, data, store), store, folder)
+            run.log(Entry(artifacts=(folder / DIAGNOSIS_FILE,)))
             ended = run_trials(run_distillation, arena, trials, Row, folder, run, progress, gpu_share)
         progress.step("Writing the report")
         findings = DistillationFindings(

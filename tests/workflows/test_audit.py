@@ -138,6 +138,12 @@ def test_a_killed_audit_repeats_only_what_is_missing_and_gets_the_same_numbers(a
     assert kinds == {("audit", "FINISHED"): 1, ("trial", "FINISHED"): len(again)}
 
 
+def test_too_many_workers_are_refused_before_any_trial(audited):
+    with pytest.raises(extractlab.InputError, match="can never run here"):
+        audited.run("crowded", "--workers", "99999", uri=f"sqlite:///{audited.folder}/killed.db")
+    assert not (audited.folder / "crowded/trials").exists()
+
+
 def test_a_thorough_audit_ranks_every_defense_and_attacks_moved_boundaries(
     ray_cluster, user_files, tmp_path, monkeypatch
 ):
