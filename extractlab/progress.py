@@ -8,6 +8,7 @@ from rich.console import Console, Group, RenderableType
 from rich.text import Text
 
 LOG_INTERVAL_SECONDS, LOG_TABLE_SECONDS = 10, 30
+LOG_COLUMNS = 160  # a log has no width, and at Rich's 80 a trial's name would be folded
 
 
 class Progress:
@@ -15,6 +16,8 @@ class Progress:
 
     def __init__(self, console: Console | None = None) -> None:
         self._console = console or Console(stderr=True)
+        if not self._console.is_terminal:
+            self._console.width = LOG_COLUMNS
         self._status = self._console.status("")
         self._started = self._last_line = self._last_table = time.monotonic()
 

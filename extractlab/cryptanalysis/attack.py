@@ -176,7 +176,12 @@ def _limit(state: State, geometry: Geometry) -> str | None:
         return None
     if geometry.head is not None:
         return "some rarely switching neurons were not pinned down"
-    return f"geometry stopped in hidden layer {len(geometry.whole_levels(attempts.SOLID)) + 1}"
+    layer = len(geometry.whole_levels(attempts.SOLID)) + 1
+    if geometry.stuck_level(attempts.SOLID):
+        return (
+            f"geometry stopped after hidden layer {layer}, which has neurons that were never seen to switch"
+        )
+    return f"geometry stopped in hidden layer {layer}"
 
 
 def _summary(context: Context, state: State, geometry: Geometry) -> str:

@@ -2,12 +2,16 @@
 
 from dataclasses import replace
 
+import torch
+
+from extractlab.cryptanalysis.arrays import identity
 from extractlab.cryptanalysis.candidate import Copy
 from extractlab.cryptanalysis.context import FINAL_CHECK_QUERIES, Context, Stream
 from extractlab.cryptanalysis.fit import BLOCK
 from extractlab.cryptanalysis.geometry import Geometry
 from extractlab.cryptanalysis.growth import grown
 from extractlab.cryptanalysis.network import Network
+from extractlab.cryptanalysis.orient import Orientation
 from extractlab.cryptanalysis.prefix import Prefix
 from extractlab.cryptanalysis.reconstruction import known_marks, reconstruct
 from extractlab.cryptanalysis.result import LayerOrigin
@@ -89,6 +93,12 @@ def _fitted(
 
 def from_labels(context: Context, state: State, geometry: Geometry) -> State:
     kept = [level.layer for level in geometry.whole_levels(SOLID)]
+    if (stuck := geometry.stuck_level(SOLID)) and not stuck.layer.persistent:
+        # Its inputs pass through beside its rows, so that training can make up for what it lacks.
+        rows = stuck.layer.rows
+        kept.append(
+            Orientation(torch.ones_like(rows[:, 0]), identity(rows.shape[1] - 1, rows)).applied(stuck.layer)
+        )
     reserve = context.check_reserve + _trial_queries(context)
     features = len(kept[-1].rows) if kept else state.terrain.basis.shape[1]
     labels = context.spare(reserve, min(TAIL_LABELS, TAIL_NUMBERS // features))

@@ -64,6 +64,11 @@ class Geometry:
         """The leading layers that are complete, and known on this share of the boundary."""
         return tuple(takewhile(lambda level: level.complete and level.coverage >= coverage, self.levels))
 
+    def stuck_level(self, coverage: float) -> Level | None:
+        """The next layer after those, if its rows are known as widely and what it lacks will not come."""
+        rest = self.levels[len(self.whole_levels(coverage)) :]
+        return rest[0] if rest and rest[0].memo.stable and rest[0].coverage >= coverage else None
+
     def network(self) -> Network | None:
         if self.head is None:
             return None

@@ -33,6 +33,7 @@ def test_without_cross_layer_extraction_geometry_stops_at_the_next_layer(serve):
     api = serve(balanced(WIDTHS, 0, persistent={1: 2}))
     result = extract(api, WIDTHS[0], bounds=BOX, cross_layer=False, max_queries=400_000)
     assert result.status != "exact"
+    assert result.layers[0].geometric == WIDTHS[1] - 2
     assert not any(origin.geometric for origin in result.layers[1:])
 
 
