@@ -55,8 +55,9 @@ def serving(
     private = (os.environ.get("RAY_ADDRESS") or "local") == "local" and not ray.is_initialized()
     if private:
         free_port(address)
-        if planned.ledger:
-            Ledger(planned.ledger).close()
+    # On a shared Ray the ledger is the head's, so none is made here. One that is here must be sound.
+    if planned.ledger and (private or planned.ledger.exists()):
+        Ledger(planned.ledger).close()
     progress.step("Starting Ray Serve")
     with ray_session():
         if gpus and replicas > (room := read_capacity().room(Resources(1 / UNIT, max(gpus, 1 / UNIT)))):

@@ -6,15 +6,17 @@ import time
 
 import torch
 from safetensors.torch import load_file
+from typer.testing import CliRunner
 
 from extractlab import extract
+from extractlab.cli import app
 from extractlab.cryptanalysis.checkpoint import COUNT_FILE, STATE_FILE
 from extractlab.models.saving import save_mlp
 from extractlab.models.synthetic import balanced
 from extractlab.models.victim import Victim
 
 
-def test_a_killed_extraction_resumes_to_the_same_copy(tmp_path):
+def test_a_killed_extraction_resumes_to_the_same_copy(tmp_path, monkeypatch):
     network, rounds = balanced((12, 8, 8, 4), 0), tmp_path / "copy/rounds"
     save_mlp(network, 0.0, tmp_path / "victim.safetensors")
     command = [
@@ -37,7 +39,9 @@ def test_a_killed_extraction_resumes_to_the_same_copy(tmp_path):
     assert not (tmp_path / "copy/result.json").exists()
     spent = int((rounds / COUNT_FILE).read_text().split()[1])
 
-    printed = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True, check=True).stdout
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    printed = CliRunner().invoke(app, command[3:], catch_exceptions=False).stdout
     result = json.loads((tmp_path / "copy/result.json").read_text())
     whole = extract(Victim(network, "victim").label, 12)
     lost = sum(stage["queries"] for stage in result["stages"] if stage["name"] == "interrupted")
