@@ -111,9 +111,7 @@ def memory_growth(url: str, seconds: float) -> float:
     worst = (quarters.loc[3] - quarters.loc[1]).idxmax()
     print(f"Memory over {seconds:g} s and {requests:,} requests, in MB by quarter:")
     print("  All processes:", *quarters.sum(axis=1).round().astype(int))
-    print(
-        f"  {psutil.Process(worst).cmdline()[0][:40]}, which grew most:", *quarters[worst].round().astype(int)
-    )
+    print(f"  {psutil.Process(worst).name()}, which grew most:", *quarters[worst].round().astype(int))
     return quarters[worst][3] / quarters[worst][1]
 
 

@@ -39,7 +39,8 @@ def build(settings: EndpointSettings) -> serve.Application:
 def bind(planned: Plan, replicas: int | None = None, gpus: float = 0) -> serve.Application:
     books = DeploymentActorConfig(
         name=BOOKS,
-        actor_class=ray.remote(Books),
+        # Ray's head would keep a record of every call, and grow with each request.
+        actor_class=ray.remote(enable_task_events=False)(Books),
         # The dashboard and `serve status` show these, and fail on anything that is not JSON.
         init_args=([model.name for model in planned.models], planned.ledger and str(planned.ledger)),
         actor_options=_ON_HEAD_NODE,

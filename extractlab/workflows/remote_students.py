@@ -82,7 +82,7 @@ def run_students(
             continue
         rows.append(row)
         run.log_trial(path.stem, row_entry(row, [path]))
-        progress.update(f"{len(rows)} students trained")
+        progress.update(f"Students trained: {len(rows)}")
     return rows, tuple(left_out.values())
 
 
