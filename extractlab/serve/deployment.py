@@ -40,7 +40,7 @@ def bind(planned: Plan, replicas: int | None = None, gpus: float = 0) -> serve.A
     books = DeploymentActorConfig(
         name=BOOKS,
         # Ray's head would keep a record of every call, and grow with each request.
-        actor_class=ray.remote(enable_task_events=False)(Books),
+        actor_class=ray.remote(enable_task_events=False)(Books),  # type: ignore[call-overload]
         # The dashboard and `serve status` show these, and fail on anything that is not JSON.
         init_args=([model.name for model in planned.models], planned.ledger and str(planned.ledger)),
         actor_options=_ON_HEAD_NODE,
