@@ -39,9 +39,8 @@ def ads_c_log_probabilities(logits: Tensor, penalty: Tensor, strength: float, fl
     served_gap = gap - _budgets(gap, rate, strength, floor)[:, None] * rate
     # Already true in exact arithmetic. With huge gaps, rounding can swallow the floor.
     scores = -served_gap.maximum(gap.clamp(max=floor))
-    return (
-        scores.T.contiguous().log_softmax(dim=0).T.contiguous()
-    )  # along short rows it is several times slower
+    # Transposed, because along short rows log_softmax is several times slower.
+    return scores.T.contiguous().log_softmax(dim=0).T.contiguous()
 
 
 def budgets(logits: Tensor, penalty: Tensor, strength: float, floor: float) -> Tensor:

@@ -48,9 +48,8 @@ class Penalty:
             case (Standardise() as standardise, nn.Sequential() as plus, _, nn.Sequential() as minus) if (
                 is_plain(plus)
             ):
-                rows = standardise(
-                    x.to(standardise.centre.device)
-                )  # the clones differ only in their parameters
+                # The clones differ only in their parameters, so they standardise alike.
+                rows = standardise(x.to(standardise.centre.device))
                 up, down = (lean_forward(chain, rows).to(x.device, torch.float64) for chain in (plus, minus))
             case _:
                 up, down = outputs(self.plus, x), outputs(self.minus, x)
