@@ -16,7 +16,7 @@ from extractlab.commands.serve import serve
 from extractlab.commands.sweep import sweep
 from extractlab.commands.ui import ui
 from extractlab.errors import InputError, RunError
-from extractlab.runtime.environment import exit_on_signal, signal_handler
+from extractlab.runtime.environment import collect_less_often, exit_on_signal, signal_handler
 
 DISK_FULL = (
     ". The disk is full. What was saved is intact: make room, and the same command goes on from there."
@@ -36,6 +36,7 @@ def main() -> None:
     """Run a command. An expected error is one message and an exit status, with no traceback."""
     # PyTorch's threads would spin while they wait, which on a busy machine makes it many times slower.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    collect_less_often()
     try:
         with signal_handler(signal.SIGTERM, exit_on_signal):
             app()

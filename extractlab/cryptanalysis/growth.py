@@ -11,6 +11,7 @@ from extractlab.cryptanalysis.fit import Marks, residuals
 from extractlab.cryptanalysis.frame import magnitude
 from extractlab.cryptanalysis.network import Network
 from extractlab.cryptanalysis.prefix import BIAS, with_bias
+from extractlab.models.optimisers import Adam
 
 CANDIDATES = 400  # per layer
 MARKS = 6000
@@ -79,12 +80,10 @@ def _best_rows(rows: Tensor, inputs: Tensor, pulls: Tensor, misses: Tensor) -> l
         return (((pulls.T * misses) @ values).square() / (pulls.T.square() @ values.square() + 1e-12)).sum(0)
 
     rows = rows[scores(rows).topk(min(4 * NEW_NEURONS, len(rows))).indices].requires_grad_()
-    optimiser = torch.optim.Adam([rows], ASCENT_RATE / rows.shape[1] ** 0.5)
-    for _ in range(ASCENT_STEPS):
-        optimiser.zero_grad()
-        with torch.enable_grad():
-            (-scores(rows).log1p().sum()).backward()
-        optimiser.step()
+    optimiser, rate = Adam([rows]), ASCENT_RATE / rows.shape[1] ** 0.5
+    with torch.enable_grad():
+        for _ in range(ASCENT_STEPS):
+            optimiser.step(-scores(rows).log1p().sum(), rate)
     rows = rows.detach()
     score, shapes = scores(rows).nan_to_num(0.0), unit(kinks(rows).T)
     kept: list[int] = []

@@ -10,6 +10,7 @@ from extractlab.cryptanalysis.boundary import View
 from extractlab.cryptanalysis.candidate import Copy
 from extractlab.cryptanalysis.network import Network, affine
 from extractlab.cryptanalysis.prefix import BIAS, Prefix
+from extractlab.models.optimisers import Adam
 from extractlab.models.training import one_thread
 from extractlab.oracle import BudgetSpent
 
@@ -82,14 +83,12 @@ def _initial(width: int, fan_in: int, draws: Draws) -> Tensor:
 def _adam(
     layers: list[Tensor], x: Tensor, y: Tensor, slope: float, steps: int, rate: float, draws: Draws
 ) -> None:
-    optimiser = torch.optim.Adam(layers, rate, fused=True)
+    optimiser = Adam(layers)
     with one_thread(), torch.enable_grad():
         for step in range(steps):
-            optimiser.param_groups[0]["lr"] = rate * min(1, 2 * (1 - step / steps))
             rows = draws.integers(len(x), BATCH)
             hidden = x[rows]
             for layer in layers[:-1]:
                 hidden = torch.nn.functional.leaky_relu(affine(hidden, layer), slope)
-            optimiser.zero_grad()
-            torch.nn.functional.cross_entropy(affine(hidden, layers[-1]), y[rows]).backward()
-            optimiser.step()
+            loss = torch.nn.functional.cross_entropy(affine(hidden, layers[-1]), y[rows])
+            optimiser.step(loss, rate * min(1, 2 * (1 - step / steps)))

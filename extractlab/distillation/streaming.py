@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from extractlab.models.mlp import student_network
+from extractlab.models.optimisers import Adam, cosine
 from extractlab.models.training import check_finite
 from extractlab.oracle import Oracle
 from extractlab.seeds import derive_seed, generator
@@ -31,8 +32,7 @@ def distil_stream(
     steps = math.ceil(min(MOST_STEPS, FEWEST_STEPS + labels // LABELS_PER_STEP) / rounds)
     x = draw(sizes[0])
     student, shuffle = student_network(x, classes, seed), generator(seed, "batches")
-    optimiser = torch.optim.Adam(student.parameters(), RATE, fused=True)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps * rounds)
+    optimiser = Adam(student.parameters())
     for index, size in enumerate(sizes):
         x = draw(size) if index else x
         y, batches = oracle.labels(x), min(steps, math.ceil(size / BATCH))
@@ -40,10 +40,8 @@ def distil_stream(
             if step % batches == 0:
                 epoch = torch.randperm(size, generator=shuffle).to(x.device).tensor_split(batches)
             rows = epoch[step % batches]
-            optimiser.zero_grad()
+            rate = RATE * cosine(index * steps + step, rounds * steps)
             with torch.enable_grad():
-                cross_entropy(student(x[rows]), y[rows]).backward()
-            optimiser.step()
-            schedule.step()
+                optimiser.step(cross_entropy(student(x[rows]), y[rows]), rate)
     check_finite(student)
     return student.eval()

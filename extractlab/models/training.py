@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
-from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, LRScheduler, SequentialLR
 
 from extractlab.errors import InputError, RunError
 from extractlab.models.image import Image, augment
+from extractlab.models.optimisers import Nesterov, cosine
 from extractlab.seeds import generator
 
 # Called after each epoch with the epochs done, the epochs in all, and that epoch's mean loss.
@@ -54,14 +54,11 @@ class Recipe:
         """Enough epochs for a small network to converge on `rows` rows, whether they are few or many."""
         return cls(epochs=max(min_epochs, math.ceil(min_steps / math.ceil(rows / cls.batch_size))))
 
-    def schedule(self, optimiser: torch.optim.Optimizer) -> LRScheduler:
-        """Sets the rate of each epoch. A run that is shorter than its warm-up still reaches the full rate."""
+    def rate(self, epoch: int) -> float:
+        """Of each epoch, from 0. A run that is shorter than its warm-up still reaches the full rate."""
         warmup = min(self.warmup_epochs, self.epochs - 1)
-        annealing = CosineAnnealingLR(optimiser, self.epochs - warmup)
-        if not warmup:
-            return annealing
-        rise = LambdaLR(optimiser, lambda epoch: (epoch + 1) / warmup)
-        return SequentialLR(optimiser, [rise, annealing], milestones=[warmup])
+        share = (epoch + 1) / warmup if epoch < warmup else cosine(epoch - warmup, self.epochs - warmup)
+        return self.learning_rate * share
 
 
 @contextmanager
@@ -92,14 +89,7 @@ def train(
     """
     if recipe.augments and image is None:
         raise InputError("Only images can be cropped and flipped. Train these rows without that.")
-    optimiser = torch.optim.SGD(
-        network.parameters(),
-        lr=recipe.learning_rate,
-        momentum=recipe.momentum,
-        nesterov=recipe.momentum > 0,
-        weight_decay=recipe.weight_decay,
-    )
-    schedule = recipe.schedule(optimiser)
+    optimiser = Nesterov(network.parameters(), recipe.momentum, recipe.weight_decay)
     shuffle, crops = generator(seed, "batches"), generator(seed, "augmentation")
     weight = next(network.parameters())
     targets = targets.to(x.device, weight.dtype if targets.is_floating_point() else torch.int64)
@@ -108,23 +98,19 @@ def train(
     network.train()
     with torch.enable_grad():
         for epoch in range(1, recipe.epochs + 1):
-            losses = []
+            losses, rate = [], recipe.rate(epoch - 1)
             for rows in torch.randperm(len(x), generator=shuffle).to(x.device).tensor_split(batches):
                 batch = x.index_select(0, rows).to(weight.device)
                 if recipe.augments and image is not None:
                     batch = augment(batch, image, recipe.crop_padding, recipe.flip, crops)
-                optimiser.zero_grad()
                 loss = cross_entropy(network(batch), targets[rows].to(weight.device))
-                loss.backward()
-                optimiser.step()
+                optimiser.step(loss, rate)
                 losses.append(loss.detach())
-            schedule.step()
             mean_loss = float(torch.stack(losses).mean())
             if not math.isfinite(mean_loss):
                 check_finite(network)  # now, and not hours later
             if progress is not None:
                 progress(epoch, recipe.epochs, mean_loss)
-    optimiser.zero_grad()  # or the gradients would travel with every copy of the network
     network.eval()
     check_finite(network)
 

@@ -1,5 +1,6 @@
-"""Process-wide settings that hold for one block only."""
+"""Process-wide settings: variables, signals and the garbage collector."""
 
+import gc
 import os
 import signal
 import threading
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from types import FrameType
 
 Handler = Callable[[int, FrameType | None], object] | signal.Handlers
+YOUNG_OBJECTS = 20_000  # between two collections
 
 
 @contextmanager
@@ -41,3 +43,8 @@ def signal_handler(number: signal.Signals, handler: Handler) -> Iterator[None]:
 def exit_on_signal(number: int, _frame: FrameType | None) -> None:
     """A handler that unwinds the stack, so that clean-up runs, and exits with the shell's usual status."""
     raise SystemExit(128 + number)
+
+
+def collect_less_often() -> None:
+    """For our own processes. At Python's default, a quarter of PyTorch's import is garbage collection."""
+    gc.set_threshold(YOUNG_OBJECTS)

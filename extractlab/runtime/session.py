@@ -20,7 +20,12 @@ from extractlab.errors import RunError
 from extractlab.runtime.address import joinable
 from extractlab.runtime.daemons import PRIVATE_MARK
 from extractlab.runtime.dashboard import private_dashboard
-from extractlab.runtime.environment import exit_on_signal, signal_handler, temporary_environment
+from extractlab.runtime.environment import (
+    collect_less_often,
+    exit_on_signal,
+    signal_handler,
+    temporary_environment,
+)
 
 _PRIVATE_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -79,6 +84,7 @@ def _private_ray() -> Iterator[None]:
     not_ours = set(this_process.children())
     ours: set[psutil.Process] = set()
     real_home = str(Path.home())
+    hook = f"{collect_less_often.__module__}.{collect_less_often.__name__}"
     dashboard = private_dashboard()
     new_token = _keep_auth_token()
     with ExitStack() as stack:
@@ -93,7 +99,7 @@ def _private_ray() -> Iterator[None]:
                     address="local",
                     logging_level=logging.ERROR,
                     log_to_driver=False,
-                    runtime_env={"env_vars": {"HOME": real_home}},
+                    runtime_env={"env_vars": {"HOME": real_home}, "worker_process_setup_hook": hook},
                     **dashboard,
                 )
         finally:

@@ -106,12 +106,7 @@ def test_training_shows_the_network_augmented_rows():
     [(2, 0, [1, 0.5]), (6, 4, [0.25, 0.5, 0.75, 1, 1, 0.5]), (1, 5, [1]), (3, 5, [0.5, 1, 1])],
 )
 def test_the_rate_rises_linearly_and_falls_as_a_cosine(epochs, warmup, expected):
-    optimiser = torch.optim.SGD(mlp((1, 1)).parameters(), lr=1.0)
-    schedule, rates = Recipe(epochs, warmup_epochs=warmup).schedule(optimiser), []
-    for _ in range(epochs):
-        rates.append(optimiser.param_groups[0]["lr"])
-        optimiser.step()
-        schedule.step()
+    rates = list(map(Recipe(epochs, 1.0, warmup_epochs=warmup).rate, range(epochs)))
     assert rates == pytest.approx(expected)
 
 
