@@ -1,6 +1,7 @@
 import os
 import re
 import shutil
+from contextlib import chdir
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,12 +15,14 @@ from extractlab.cli import app
 from extractlab.models.mlp import mlp
 from extractlab.models.training import Recipe, train
 from extractlab.runtime import ray_session
+from extractlab.runtime.environment import collect_less_often
 
 # Tests run side by side, and on a busy machine PyTorch's threads spend their time waiting for each other.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
 # Ray's workers would otherwise yield to the other test process, and starve.
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
+collect_less_often()
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")
@@ -42,6 +45,31 @@ def own_services(tmp_path_factory):
         patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
         patch.setenv("MLFLOW_MODEL_CATALOG_URI", "")
         yield
+
+
+@pytest.fixture(scope="session")
+def new_store(tmp_path_factory):
+    """`new_store(path)`: the URI of an empty MLflow database, copied since making one takes seconds."""
+    from mlflow import MlflowClient
+
+    folder = tmp_path_factory.mktemp("store")
+    with chdir(folder):
+        MlflowClient(f"sqlite:///{folder}/empty.db")
+    return lambda path: f"sqlite:///{shutil.copy(folder / 'empty.db', path)}"
+
+
+@pytest.fixture
+def workdir(tmp_path, monkeypatch):
+    """An empty working folder. MLflow keeps a store open by its URI, so each test needs another."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    return tmp_path
+
+
+@pytest.fixture
+def store(workdir, new_store):
+    """The URI of an empty database in the working folder."""
+    return new_store(workdir / "mlflow.db")
 
 
 @pytest.fixture(scope="session")

@@ -22,7 +22,7 @@ ODD_NAME = r"$\nonsense{$ <b>|"
 
 
 @pytest.fixture(scope="module")
-def store(tmp_path_factory, paper_rows, diagnosis_record, trials):
+def store(tmp_path_factory, new_store, paper_rows, diagnosis_record, trials):
     folder = tmp_path_factory.mktemp("paper")
     anchor = trials(Defense(), [0.5])
 
@@ -38,7 +38,7 @@ def store(tmp_path_factory, paper_rows, diagnosis_record, trials):
     retrained["diagnosis"]["confidence"]["margin"] *= 1.01
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        patch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{folder}/mlflow.db")
+        patch.setenv("MLFLOW_TRACKING_URI", new_store(folder / "mlflow.db"))
         record("main", anchor, folder_id="main")  # superseded by the next line
         record("main", paper_rows[:12], folder_id="main")
         record(ODD_NAME, paper_rows[:2] + paper_rows[12:])

@@ -17,8 +17,10 @@ def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_the_page_shows_the_runs_of_this_store_on_loopback_and_leaves_no_process(tmp_path, monkeypatch):
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/elsewhere.db")
+def test_the_page_shows_the_runs_of_this_store_on_loopback_and_leaves_no_process(
+    new_store, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", new_store(tmp_path / "elsewhere.db"))
     with tracked_run("audit", "audit of mine", "folder") as run:
         pass
     with mlflow_page(0) as page:

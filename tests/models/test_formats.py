@@ -128,14 +128,14 @@ def test_onnx_scores_follow_the_models_own_labels(tmp_path):
     assert [int(victim.class_names[k]) for k in victim.label(X.numpy())] == list(estimator.predict(X.numpy()))
 
 
-def test_mlflow_models_need_trust_only_where_they_can_run_code(tmp_path, monkeypatch):
+def test_mlflow_models_need_trust_only_where_they_can_run_code(new_store, tmp_path, monkeypatch):
     import mlflow
 
     monkeypatch.chdir(tmp_path)
     with pytest.raises(InputError, match="no MLflow database"):
         opened("models:/wine/1")
     assert not list(tmp_path.iterdir())
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/store.db")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", new_store(tmp_path / "store.db"))
     estimator, quick = fitted(MLPClassifier(4, max_iter=5, random_state=0)), {"pip_requirements": []}
     optimiser = ["sklearn.neural_network._stochastic_optimizers.AdamOptimizer"]
     with mlflow.start_run(experiment_id="0") as run:

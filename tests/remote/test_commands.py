@@ -23,16 +23,8 @@ KEY = "s3cret-key"
 FRESH = np.random.default_rng(5).normal(size=(20_000, 8))
 
 
-@pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    """One for the module, since making a database takes seconds."""
-    return tmp_path_factory.mktemp("tracking")
-
-
 @pytest.fixture(autouse=True)
-def surroundings(store, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{store}/mlflow.db")
+def surroundings(store, monkeypatch):
     monkeypatch.setenv("EXTRACTLAB_API_KEY", KEY)
     monkeypatch.setattr(client_http, "BACKOFF", (0.0,) * 3)
     monkeypatch.setattr(Recipe, "for_rows", partial(Recipe.for_rows, min_steps=200, min_epochs=4))
@@ -57,9 +49,7 @@ def true_agreement(server):
     return (copied.numpy() == server.label(FRESH)).mean()
 
 
-def test_a_spent_key_ends_with_the_best_copy_so_far_and_a_larger_one_finishes_it(
-    mock_server, store, monkeypatch
-):
+def test_a_spent_key_ends_with_the_best_copy_so_far_and_a_larger_one_finishes_it(mock_server, monkeypatch):
     monkeypatch.setattr(rounds, "MOST_WALKERS", 16)  # so that each of two workers has a task
     server = mock_server(key=KEY, budget=0)
     with pytest.raises(RunError, match="Nothing was answered"):
@@ -81,7 +71,7 @@ def test_a_spent_key_ends_with_the_best_copy_so_far_and_a_larger_one_finishes_it
     assert result["queries"] == server.received - refused > server.answered
     assert (result["cut_short"], result["alignment"], result["victim_precision"]) == (False, [], None)
     assert true_agreement(server) >= 0.9999
-    for path in (*Path().rglob("*"), *store.rglob("*")):
+    for path in Path().rglob("*"):
         assert path.is_dir() or KEY.encode() not in path.read_bytes()
 
 
@@ -154,7 +144,7 @@ def test_an_audit_pays_for_shared_rows_once_and_invents_nothing(mock_server, use
     run(*arguments)
     assert server.received <= 3000
     pd.testing.assert_frame_equal(pd.read_csv("audit/results.csv"), table)
-    client = MlflowClient(f"sqlite:///{store}/mlflow.db")
+    client = MlflowClient(store)
     experiments = [client.get_experiment_by_name("extractlab").experiment_id]
     (parent,) = client.search_runs(experiments, f"tags.`extractlab.url` = '{server.url}/v2/models/m'")
     trials = f"tags.`extractlab.kind` = 'trial' and tags.`mlflow.parentRunId` = '{parent.info.run_id}'"

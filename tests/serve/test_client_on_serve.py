@@ -27,10 +27,8 @@ def replica_pid():
 
 
 def test_both_sides_count_alike_and_a_killed_replica_loses_nothing(
-    host, bundle, bundle_folder, tmp_path, monkeypatch
+    host, bundle, bundle_folder, store, tmp_path, monkeypatch
 ):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
     monkeypatch.setenv("EXTRACTLAB_API_KEY", KEY)
     (keys := tmp_path / "keys").write_text(f"{KEY} unlimited\n")
     post, requests = Connection.post, count()

@@ -1,9 +1,9 @@
 """Small audits on real Ray and MLflow."""
 
 import os
+import signal
 import subprocess
 import sys
-import time
 from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
@@ -24,22 +24,39 @@ from extractlab.cli import app
 from extractlab.defenses.bundle import load_bundle
 from extractlab.models.training import Recipe
 from extractlab.progress import Progress
+from extractlab.workflows import audit_plan
 from extractlab.workflows.audit import audit_sources
-from extractlab.workflows.audit_plan import THOROUGH
 from extractlab.workflows.copying import CopySettings
 from extractlab.workflows.opening import Sources
 
+BRIEF = replace(audit_plan.QUICK, recipe=Recipe(epochs=40))
+DYING_DRIVER = f"""
+import os, signal
+from extractlab import cli
+from extractlab.workflows import audit_plan, sweep
+from extractlab.workflows.audit_plan import Effort, Recipe
+
+def write_and_die(row, path, write=sweep.write_row):
+    write(row, path)
+    if len(list(path.parent.glob("*.json"))) == 8:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+audit_plan.QUICK, sweep.write_row = {BRIEF!r}, write_and_die
+cli.main()
+"""
+
 
 @pytest.fixture(scope="module")
-def audited(ray_cluster, user_files, tmp_path_factory):
+def audited(ray_cluster, user_files, new_store, tmp_path_factory):
     folder = tmp_path_factory.mktemp("audit")
-    uri = f"sqlite:///{folder}/mlflow.db"
+    uri = new_store(folder / "mlflow.db")
 
     def run(out, *options, uri=uri):
         files = ["--model", str(user_files.model), "--data", str(user_files.data)]
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(folder)
             patch.setenv("MLFLOW_TRACKING_URI", uri)
+            patch.setattr(audit_plan, "QUICK", BRIEF)
             result = CliRunner().invoke(
                 app, ["audit", "--quick", *files, "--out", out, *options], catch_exceptions=False
             )
@@ -112,21 +129,18 @@ def test_each_row_is_one_finished_child_run(audited):
     }
 
 
-def test_a_killed_audit_repeats_only_what_is_missing_and_gets_the_same_numbers(audited, user_files):
-    uri, trials = f"sqlite:///{audited.folder}/killed.db", audited.folder / "resumed/trials"
+def test_a_killed_audit_repeats_only_what_is_missing_and_gets_the_same_numbers(
+    audited, user_files, new_store
+):
+    uri, trials = new_store(audited.folder / "killed.db"), audited.folder / "resumed/trials"
     files = ["--model", user_files.model, "--data", user_files.data]
-    with subprocess.Popen(
-        [sys.executable, "-m", "extractlab", "audit", "--quick", *files, "--out", "resumed"],
+    driver = subprocess.run(
+        [sys.executable, "-c", DYING_DRIVER, "audit", "--quick", *files, "--out", "resumed"],
         cwd=audited.folder,
         env={**os.environ, "RAY_ADDRESS": ray.get_runtime_context().gcs_address, "MLFLOW_TRACKING_URI": uri},
-    ) as driver:
-        try:
-            while driver.poll() is None and len(list(trials.glob("*.json"))) < 8:
-                time.sleep(0.005)
-        finally:
-            driver.kill()
+    )
     written = {path: path.stat().st_mtime_ns for path in trials.glob("*.json")}
-    assert 8 <= len(written) < 12
+    assert (driver.returncode, len(written)) == (-signal.SIGKILL, 8)
     audited.run("resumed", "--workers", "0", uri=uri)
     assert {path: path.stat().st_mtime_ns for path in written} == written
     again = pd.read_csv(audited.folder / "resumed/results.csv")
@@ -138,19 +152,21 @@ def test_a_killed_audit_repeats_only_what_is_missing_and_gets_the_same_numbers(a
     assert kinds == {("audit", "FINISHED"): 1, ("trial", "FINISHED"): len(again)}
 
 
-def test_too_many_workers_are_refused_before_any_trial(audited):
+def test_too_many_workers_are_refused_before_any_trial(audited, store):
     with pytest.raises(extractlab.InputError, match="can never run here"):
-        audited.run("crowded", "--workers", "99999", uri=f"sqlite:///{audited.folder}/killed.db")
+        audited.run("crowded", "--workers", "99999", uri=store)
     assert not (audited.folder / "crowded/trials").exists()
 
 
 def test_a_thorough_audit_ranks_every_defense_and_attacks_moved_boundaries(
-    ray_cluster, user_files, tmp_path, monkeypatch
+    ray_cluster, user_files, store, tmp_path
 ):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
     effort = replace(
-        THOROUGH, seeds=1, quantiles=(), attacks=("soft", "hard", "smoothing"), recipe=Recipe(epochs=5)
+        audit_plan.THOROUGH,
+        seeds=1,
+        quantiles=(),
+        attacks=("soft", "hard", "smoothing"),
+        recipe=Recipe(epochs=5),
     )
     audit = audit_sources(
         Sources(user_files.model, user_files.data),
@@ -174,11 +190,8 @@ def test_a_thorough_audit_ranks_every_defense_and_attacks_moved_boundaries(
     assert "ModelGuard-W with ε = 1" in page
 
 
-def test_a_scikit_learn_model_is_audited_on_a_csv_and_class_names_stay_text(
-    ray_cluster, tmp_path, monkeypatch
-):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+def test_a_scikit_learn_model_is_audited_on_a_csv_and_class_names_stay_text(ray_cluster, store, monkeypatch):
+    monkeypatch.setattr(audit_plan, "QUICK", BRIEF)
     x, y = load_wine(return_X_y=True, as_frame=True)
     kinds = np.array(["=1+1", "=<script>", "@SUM(A1)"])[y]
     model = make_pipeline(StandardScaler(), MLPClassifier((8,), solver="lbfgs", random_state=0)).fit(x, kinds)

@@ -31,7 +31,7 @@ RELAXED = ("--enforcement", "0.5", "--bounds", "-1", "1", "--out", "first", "--r
 
 
 @pytest.fixture(scope="module")
-def owner(user_files, tmp_path_factory):
+def owner(user_files, new_store, tmp_path_factory):
     folder, home = tmp_path_factory.mktemp("defend"), tmp_path_factory.mktemp("home")
     files = ["--model", str(user_files.model), "--data", str(user_files.data)]
 
@@ -42,7 +42,7 @@ def owner(user_files, tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        patch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{folder}/mlflow.db")
+        patch.setenv("MLFLOW_TRACKING_URI", new_store(folder / "mlflow.db"))
         patch.setenv("XDG_DATA_HOME", str(home))
         patch.delenv("EXTRACTLAB_SECRET", raising=False)
         yield SimpleNamespace(run=run, first=run(*RELAXED), folder=folder, home=home, client=MlflowClient())

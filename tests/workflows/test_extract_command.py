@@ -12,19 +12,16 @@ from extractlab.models.loading import load_victim
 
 
 @pytest.fixture
-def extract(user_files, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
-
+def extract(user_files, workdir):
     def run(*options):
         arguments = ["extract", "--model", str(user_files.model), "--out", "copy", *options]
         assert CliRunner().invoke(app, arguments, catch_exceptions=False).exit_code == 0
-        return json.loads((tmp_path / "copy/result.json").read_text())
+        return json.loads((workdir / "copy/result.json").read_text())
 
     return run
 
 
-def test_a_spent_budget_is_reported_and_a_larger_one_finishes_the_copy(extract, user_files, tmp_path):
+def test_a_spent_budget_is_reported_and_a_larger_one_finishes_the_copy(extract, store, user_files, tmp_path):
     data = ["--data", str(user_files.data)]
     starved = extract(*data, "--max-queries", "500")
     assert starved["status"] != "exact"
@@ -38,12 +35,12 @@ def test_a_spent_budget_is_reported_and_a_larger_one_finishes_the_copy(extract, 
     assert (copied == user_files.network(x).argmax(dim=1)).double().mean() >= 0.9999
 
     assert extract(*data) == result
-    client = MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
+    client = MlflowClient(store)
     (run,) = client.search_runs([client.get_experiment_by_name("extractlab").experiment_id])
     assert (run.info.status, run.data.metrics["queries"]) == ("FINISHED", result["queries"])
 
 
-def test_bounds_and_cross_layer_identify_the_run_and_scoring_stays_in_the_box(extract, user_files):
+def test_bounds_and_cross_layer_identify_the_run_and_scoring_stays_in_the_box(extract, store, user_files):
     options = ["--data", str(user_files.data), "--max-queries", "3000"]
     result = extract(*options, "--bounds", "-2.5", "2.5", "--no-cross-layer")
     assert (result["bounds"], result["cross_layer"], result["modelled"]) == ([-2.5, 2.5], False, True)

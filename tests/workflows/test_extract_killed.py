@@ -16,7 +16,7 @@ from extractlab.models.synthetic import balanced
 from extractlab.models.victim import Victim
 
 
-def test_a_killed_extraction_resumes_to_the_same_copy(tmp_path, monkeypatch):
+def test_a_killed_extraction_resumes_to_the_same_copy(store, tmp_path):
     network, rounds = balanced((12, 8, 8, 4), 0), tmp_path / "copy/rounds"
     save_mlp(network, 0.0, tmp_path / "victim.safetensors")
     command = [
@@ -39,8 +39,6 @@ def test_a_killed_extraction_resumes_to_the_same_copy(tmp_path, monkeypatch):
     assert not (tmp_path / "copy/result.json").exists()
     spent = int((rounds / COUNT_FILE).read_text().split()[1])
 
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
     printed = CliRunner().invoke(app, command[3:], catch_exceptions=False).stdout
     result = json.loads((tmp_path / "copy/result.json").read_text())
     whole = extract(Victim(network, "victim").label, 12)

@@ -39,10 +39,8 @@ def saved():
 
 
 @pytest.fixture
-def sweep(ray_cluster, user_files, tmp_path, monkeypatch, capsys):
+def sweep(ray_cluster, user_files, store, monkeypatch, capsys):
     """Runs the command, and gives its exit status and its last message."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
     monkeypatch.setattr(sys, "argv", ["extractlab", *COMMAND])
     Path("spec.yaml").write_text(SPEC.replace("DATA", str(user_files.data)))
 

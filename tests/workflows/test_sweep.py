@@ -1,6 +1,5 @@
 """A small sweep on real Ray and MLflow, and the files that are refused."""
 
-import os
 from pathlib import Path
 
 import pandas as pd
@@ -20,10 +19,7 @@ grid: {seeds: 0, max_queries: [2e3], tail_steps: [4, 400]}
 
 
 @pytest.fixture
-def sweep(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
-
+def sweep(workdir):
     def run(text, *options):
         Path("spec.yaml").write_text(text)
         result = CliRunner().invoke(
@@ -35,7 +31,7 @@ def sweep(tmp_path, monkeypatch):
     return run
 
 
-def test_a_sweep_is_tracked_and_repeats_no_finished_trial(ray_cluster, sweep, user_files, redrawn):
+def test_a_sweep_is_tracked_and_repeats_no_finished_trial(ray_cluster, store, sweep, user_files, redrawn):
     spec = SPEC.replace(
         "balanced: [8, 6, 3]", f"model: '{user_files.model}', data: '{user_files.data}', bounds: [-5, 5]"
     )
@@ -59,7 +55,7 @@ def test_a_sweep_is_tracked_and_repeats_no_finished_trial(ray_cluster, sweep, us
 
     assert "In the best trial" in redrawn(Path("out"))
 
-    client = MlflowClient(os.environ["MLFLOW_TRACKING_URI"])
+    client = MlflowClient(store)
     runs = client.search_runs([client.get_experiment_by_name("extractlab").experiment_id])
     (parent,) = (run for run in runs if run.data.tags["extractlab.kind"] == "sweep")
     children = [run for run in runs if run.data.tags.get("mlflow.parentRunId") == parent.info.run_id]
@@ -97,7 +93,7 @@ def test_a_wrong_file_is_refused_before_anything_is_written(sweep, tmp_path, rig
     assert [path.name for path in tmp_path.iterdir()] == ["spec.yaml"]
 
 
-def test_a_smoke_test_is_small_and_says_that_it_is_no_result(ray_cluster, sweep):
+def test_a_smoke_test_is_small_and_says_that_it_is_no_result(ray_cluster, store, sweep):
     table = sweep(SPEC.replace("seeds: 0", "seeds: [0, 1]").replace("[2e3]", "[1e9]"), "--smoke")
     assert list(table.max_queries) == [2000, 2000]
     assert "not a result" in Path("out/report.html").read_text()

@@ -1,7 +1,6 @@
 """Distillation sweeps on real Ray and MLflow."""
 
 import json
-import os
 from pathlib import Path
 
 import numpy as np
@@ -33,10 +32,7 @@ grids:
 
 
 @pytest.fixture
-def sweep(tmp_path, monkeypatch, user_files):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
-
+def sweep(workdir, user_files):
     def run(text, *options, out="out"):
         Path("spec.yaml").write_text(text.replace("DATA", f"'{user_files.data}'"))
         result = CliRunner().invoke(
@@ -48,7 +44,7 @@ def sweep(tmp_path, monkeypatch, user_files):
     return run
 
 
-def test_a_smoke_test_of_a_paper_experiment_on_files_in_cifars_format(ray_cluster, sweep):
+def test_a_smoke_test_of_a_paper_experiment_on_files_in_cifars_format(ray_cluster, store, sweep):
     rng, folder = np.random.default_rng(0), Path("pictures/cifar-10-batches-bin")
     folder.mkdir(parents=True)
     (folder / "batches.meta.txt").write_text("\n".join("abcdefghij"))
@@ -68,7 +64,7 @@ def test_a_smoke_test_of_a_paper_experiment_on_files_in_cifars_format(ray_cluste
     assert "not a result" in Path("out/report.html").read_text()
     assert json.loads(Path("out/diagnosis.json").read_text())["calibration"]["epsilon"] == 3e-3
 
-    client = MlflowClient(os.environ["MLFLOW_TRACKING_URI"])
+    client = MlflowClient(store)
     runs = client.search_runs([client.get_experiment_by_name("extractlab").experiment_id])
     (parent,) = (run for run in runs if run.data.tags["extractlab.kind"] == "sweep")
     expected = {"kind": "distillation", "name": "cifar10-main", "data": "cifar10", "smoke": "True"}
@@ -78,7 +74,7 @@ def test_a_smoke_test_of_a_paper_experiment_on_files_in_cifars_format(ray_cluste
     assert artifacts == {"results.csv", "report.html", "diagnosis.json", "sweep.json"}
 
 
-def test_a_sweep_resumes_grows_and_shares_its_networks(ray_cluster, sweep, monkeypatch):
+def test_a_sweep_resumes_grows_and_shares_its_networks(ray_cluster, store, sweep, monkeypatch):
     first = sweep(SPEC, "--cache", "cache")
     assert list(first.queries) == [300, 40]
     assert min(first.victim_accuracy[0], first.student_accuracy[0]) > 0.7 > first.majority_share[0]
@@ -102,7 +98,7 @@ def test_a_sweep_resumes_grows_and_shares_its_networks(ray_cluster, sweep, monke
         sweep(SPEC, out="other")
 
 
-def test_a_teacher_from_a_file_is_scored_on_rows_that_nobody_else_gets(ray_cluster, sweep, user_files):
+def test_a_teacher_from_a_file_is_scored_on_rows_that_nobody_else_gets(ray_cluster, store, sweep, user_files):
     spec = SPEC.replace("teacher: {recipe: {epochs: 10}}", f"teacher: {{model: '{user_files.model}'}}")
     table = sweep(spec.replace("proxy: {", "proxy: {learns_from: teacher, ").replace("[300, 40]", "300"))
     data = load_sweep_data(read_spec(Path("spec.yaml")))
