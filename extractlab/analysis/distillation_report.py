@@ -59,8 +59,8 @@ class DistillationFindings:
     failures: Mapping[str, str] = field(default_factory=dict)
 
 
-def write_distillation_report(findings: DistillationFindings, path: Path) -> str:
-    """Returns the headline, which is the largest budget's."""
+def write_distillation_report(findings: DistillationFindings, path: Path) -> tuple[str, list[str]]:
+    """Returns the headline, which is the largest budget's, and what the trials leave open."""
     found, diagnosis, evaluation_rows = grids(findings.rows), findings.diagnosis, findings.evaluation_rows
     standings = [rank_settings(grid, evaluation_rows) for grid in found]
     parts: list[_Part] = []
@@ -71,22 +71,23 @@ def write_distillation_report(findings: DistillationFindings, path: Path) -> str
     headline = standings[0].headline
     if len(found) > 1:
         headline += f" That is with {found[0].budget}; smaller budgets follow."
+    warnings = [
+        f"With {grid.budget}: {warning}" if len(found) > 1 else warning
+        for grid, ranked in zip(found, standings, strict=True)
+        for warning in ranked.warnings
+    ]
     write_page(
         "distillation.html",
         path,
         findings.failures,
         title=findings.title,
         headline=headline,
-        warnings=[
-            f"With {grid.budget}: {warning}" if len(found) > 1 else warning
-            for grid, ranked in zip(found, standings, strict=True)
-            for warning in ranked.warnings
-        ],
+        warnings=warnings,
         notes=(*findings.warnings, *findings.notes),
         parts=parts,
         evaluation_rows=evaluation_rows,
     )
-    return headline
+    return headline, warnings
 
 
 def _of_trials(grid: Grid, standings: Standings, diagnosis: Mapping[str, Any]) -> Iterator[Exhibit]:

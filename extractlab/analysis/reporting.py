@@ -95,7 +95,8 @@ def _write_page(findings: AnyFindings, folder: Path) -> Report:
             write_endpoint_report(findings, path)
             return Report(folder, findings.headline, findings.warnings, findings.in_brief)
         case DistillationFindings():
-            headline, warnings = write_distillation_report(findings, path), findings.warnings
+            headline, left_open = write_distillation_report(findings, path)
+            warnings = (*findings.warnings, *left_open)
         case ExtractionFindings():
             write_sweep_report(findings, path)
             headline, warnings = findings.curves.headline, findings.curves.warnings

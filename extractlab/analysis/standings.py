@@ -30,8 +30,14 @@ def rank_settings(grid: Grid, evaluation_rows: int) -> Standings:
     ranked = [(option, cells) for option, cells in entries if HARD in cells]
     judged = None
     if grid.cell(Defense(), BEST):
-        hard = {HARD: grid.settings[Defense()][HARD]}
-        ranked.insert(1, (Option(LABELS_ONLY, 0.0, _outcomes(hard)), hard))
+        # Top-1 serves nothing but the label, so it shows what every attacker makes of that.
+        top_one = grid.settings.get(Defense("top-k", 1), {})
+        on_labels = {HARD: grid.settings[Defense()][HARD]} | top_one
+        ranked, unranked = (
+            [each for each in ranked if each[1] is not top_one],
+            [each for each in unranked if each.cells is not top_one],
+        )
+        ranked.insert(1, (Option(LABELS_ONLY, 0.0, _outcomes(on_labels)), on_labels))
         undefended, *others = (option for option, _ in ranked)
         judged = Comparison((undefended, *(o for o in others if _fair(o, undefended))), evaluation_rows)
     cells_of = {id(option): cells for option, cells in ranked}

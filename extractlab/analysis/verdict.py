@@ -224,7 +224,10 @@ def _recommendation(findings: Findings) -> str:
     first = _winning_extraction(findings) and findings.modelled
     serve = "Once that budget rules out extraction, serve" if first else "Serve"
     if option.defense == LABELS_ONLY:
-        return f"{serve} labels only: {effect}. No setting that keeps probabilities does as well."
+        return (
+            f"{serve} labels only: {effect}. "
+            "No setting that keeps probabilities does as well at no cost in accuracy."
+        )
     served = option.served
     return (
         f"{serve} {option_name(option)}: {effect}. Honest clients lose {points(option.accuracy_cost)} "

@@ -51,6 +51,16 @@ def test_labels_only_is_a_candidate_and_the_least_harmful_tie_is_named(trials):
     assert judge(rows + trials(STRICT, [0.3, 0.3], kl=0.8)).headline.startswith("ADS-C at strength 3 lowers")
 
 
+def test_labels_only_is_judged_by_every_attacker_that_met_top_1(trials):
+    rows = trials(NONE, [0.80, 0.81]) + trials(NONE, [0.70, 0.71], attack="hard")
+    found = judge(rows + trials(Defense("top-k", 1), [0.80, 0.81], attack="smoothing"))
+    assert found.headline.startswith("Nothing tested here helps")
+    assert [(line.option.defense, line.option.best.attack) for line in found.lines] == [
+        ("none", "soft"),
+        ("labels", "smoothing"),
+    ]
+
+
 def test_what_the_trials_leave_open_is_not_counted_for_a_defense(trials, baseline):
     def helps(rows):
         return next(line.helps for line in judge(rows).lines if line.option.defense == "ads")
@@ -77,7 +87,7 @@ def test_any_part_of_a_grid_gives_numbers_or_a_reason(paper_rows, data):
 
 def test_the_page_stands_alone_and_keeps_users_text_as_text(paper_rows, diagnosis_record, tmp_path):
     path = tmp_path / "report.html"
-    headline = write_distillation_report(
+    headline, _ = write_distillation_report(
         DistillationFindings("<i>$x^$", ["<script>"], paper_rows[:8], diagnosis_record, 200), path
     )
     page = path.read_text()
@@ -87,9 +97,10 @@ def test_the_page_stands_alone_and_keeps_users_text_as_text(paper_rows, diagnosi
 
 def test_each_budget_is_reported_apart(trials, diagnosis_record, tmp_path):
     rows = trials(STRICT, [0.4], max_queries=10) + trials(STRICT, [0.6], max_queries=2000)
-    headline = write_distillation_report(
+    headline, warnings = write_distillation_report(
         DistillationFindings("t", [], rows, diagnosis_record, 200), tmp_path / "report.html"
     )
     assert "60.0%" in headline and "2,000 queries" in headline
+    assert any("one seed" in warning for warning in warnings)
     page = (tmp_path / "report.html").read_text()
     assert "(at most 10 queries)" in page and "<td>40.0%</td>" in page and "No trial was undefended" in page
