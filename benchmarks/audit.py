@@ -50,14 +50,14 @@ def bare_student_seconds() -> float:
 
     from extractlab.data.loading import load_digits
     from extractlab.data.splits import split
-    from extractlab.models.mlp import student_network
+    from extractlab.models.blueprint import Blueprint
     from extractlab.models.training import Recipe, train
 
     torch.set_num_threads(1)
     pool, seconds = split(load_digits(), 0).pool, []
     for seed in range(BASELINE_STUDENTS):
         started = time.perf_counter()
-        train(student_network(pool.x, 10, seed), pool.x, pool.y, Recipe.for_rows(len(pool)), seed)
+        train(Blueprint().build(pool.x, 10, seed), pool.x, pool.y, Recipe.for_rows(len(pool)), seed)
         seconds.append(time.perf_counter() - started)
     return sorted(seconds)[len(seconds) // 2]
 

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 from torchvision.transforms import Normalize
 
-from extractlab.defenses.batches import outputs
 from extractlab.defenses.cost import measured_cost, predicted_cost
 from extractlab.defenses.defender import Defender, round_inputs
 from extractlab.defenses.defense import Defense
@@ -21,6 +20,7 @@ from extractlab.defenses.diagnosis import Diagnosis, diagnose
 from extractlab.defenses.hashing import input_keys
 from extractlab.defenses.penalty import calibrate
 from extractlab.defenses.signals import Signals
+from extractlab.models.inference import outputs
 from extractlab.models.resnets import CifarResNet
 
 HOLDOUT_ROWS, EPSILON = 300, 1e-3

@@ -108,11 +108,7 @@ def measure(
 
 
 def _unseen(case: Case, subject: Subject, source: torch.Generator) -> Tensor:
-    if case.bounds is None:
-        return random_inputs(BATCH_ROWS, case.widths[0], subject.examples, source)
-    return torch.empty(BATCH_ROWS, case.widths[0], dtype=torch.float64).uniform_(
-        *case.bounds, generator=source
-    )
+    return random_inputs(BATCH_ROWS, case.widths[0], subject.examples, source, case.bounds)
 
 
 def describe(run: Run) -> str:

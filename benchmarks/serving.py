@@ -161,7 +161,7 @@ def main() -> None:
     one, many = ratios[BATCH, 1], ratios[BATCH, 16]
     print(f"Its last quarter / second: {growth:.3f} (target: at most {TARGET_GROWTH})")
     print(f"ADS-C / bare: {one:.2f} with 1 client, {many:.2f} with 16 (target: at least {TARGET_RATIO})")
-    sys.exit(min(one, many) < TARGET_RATIO or growth > TARGET_GROWTH)
+    sys.exit(bool(min(one, many) < TARGET_RATIO or growth > TARGET_GROWTH))
 
 
 if __name__ == "__main__":

@@ -1,16 +1,16 @@
 """The victims that the label-only attack is measured on. A case and a seed fix the weights."""
 
-import gzip
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import torch
-from sklearn.datasets import load_breast_cancer, load_digits
+from sklearn.datasets import load_breast_cancer
 from torch import Tensor, nn
 
+from extractlab.data.loading import load_digits
+from extractlab.data.named import load_named
 from extractlab.models.loading import load_victim
 from extractlab.models.mlp import feature_scales, mlp
 from extractlab.models.saving import load_mlp, save_mlp
@@ -20,7 +20,6 @@ from extractlab.models.victim import Victim
 from extractlab.seeds import generator
 
 FASHION_FOLDER = Path("/usr/share/datasets/fashion-mnist")
-FASHION_FILES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte")
 CACHE = Path(__file__).resolve().parents[1] / "runs" / "victims"
 HELD_OUT_SHARE = 0.2
 EXAMPLE_ROWS = 2000  # the most training rows that the attack is shown
@@ -71,7 +70,7 @@ class Subject:
 def obstacle(name: str, fashion: Path, published: Path) -> str | None:
     """Why the case cannot run here, if it cannot."""
     case = CASES[name]
-    if case.data == "fashion" and not all(_idx_path(fashion, file) for file in FASHION_FILES):
+    if case.data == "fashion" and not any(fashion.glob("train-images-idx3-ubyte*")):
         return f"{fashion} lacks Fashion-MNIST. Install dataset-fashion-mnist, or give --fashion-mnist."
     if case.file and not (published / case.file).is_file():
         return f"{published} lacks {case.file}. Give its folder with --published."
@@ -126,23 +125,10 @@ def _trained(case: Case, x: Tensor, y: Tensor, seed: int) -> nn.Sequential:
 
 def _table(data: str, fashion: Path) -> tuple[Tensor, Tensor]:
     """Rows and labels. Pixels run from 0 to 1, and the cancer table keeps its own units."""
-    if data == "fashion":
-        pixels, y = _read_idx(fashion, FASHION_FILES[0]), _read_idx(fashion, FASHION_FILES[1])
-        x = pixels.reshape(len(y), -1) / 255
-    elif data == "digits":
-        pixels, y = load_digits(return_X_y=True)
-        x = pixels / 16
-    else:
-        x, y = {"cancer": load_breast_cancer}[data](return_X_y=True)
-    return torch.from_numpy(x), torch.from_numpy(y.astype(np.int64))
-
-
-def _idx_path(folder: Path, name: str) -> Path | None:
-    return next((path for path in (folder / f"{name}.gz", folder / name) if path.exists()), None)
-
-
-def _read_idx(folder: Path, name: str) -> np.ndarray:
-    """The file's bytes after its header, whose fourth byte is the number of dimensions."""
-    path = _idx_path(folder, name) or folder / name
-    raw = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-    return np.frombuffer(raw, np.uint8, offset=4 + 4 * raw[3])
+    if data == "cancer":
+        x, y = load_breast_cancer(return_X_y=True)
+        return torch.from_numpy(x), torch.from_numpy(y).long()
+    if data == "digits":
+        return (digits := load_digits()).x, digits.y
+    rows, _ = load_named("fashion-mnist", fashion)
+    return rows.x.double() / 255, rows.y

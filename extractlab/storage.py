@@ -3,9 +3,12 @@
 import json
 import os
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
+
+from safetensors import SafetensorError
 
 from extractlab.errors import InputError
 
@@ -36,12 +39,25 @@ def write_record(path: Path, version: int, fields: Mapping[str, Any]) -> None:
 
 def read_record(path: Path, version: int, parse: Callable[[dict[str, Any]], Record]) -> Record:
     """`parse` of the fields that `write_record` wrote, in format `version` or an older one."""
-    try:
+    with reading_own(path):
         fields = json.loads(path.read_bytes())
-        if (found := fields.pop("format_version")) <= version:
-            return parse(fields)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        check_version(path, fields.pop("format_version"), version)
+        return parse(fields)
+
+
+def check_version(path: Path, found: int, newest: int) -> None:
+    if found > newest:
+        raise InputError(f"{path} has format {found}, and this extractlab reads up to {newest}. Upgrade it.")
+
+
+@contextmanager
+def reading_own(path: Path) -> Iterator[None]:
+    """Names a file of an output folder that the block cannot make sense of."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (SafetensorError, ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:
         raise InputError(
             f"{path} is damaged or not extractlab's. Remove it, or use another --out."
         ) from error
-    raise InputError(f"{path} has format {found}, and this extractlab reads up to {version}. Upgrade it.")

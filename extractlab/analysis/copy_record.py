@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
+from pydantic import TypeAdapter
 from torch import Tensor, nn
 
 from extractlab.analysis.alignment import LayerAlignment, align
@@ -124,18 +124,4 @@ def write_copy_record(record: CopyRecord, path: Path) -> None:
 
 
 def read_copy_record(path: Path) -> CopyRecord:
-    return read_record(path, RECORD_FORMAT, _parse)
-
-
-def _parse(fields: dict[str, Any]) -> CopyRecord:
-    fields.update(
-        random_inputs=Agreement(**fields["random_inputs"]),
-        held_out=fields["held_out"] and Agreement(**fields["held_out"]),
-        widths=tuple(fields["widths"]),
-        stages=tuple(StageCost(**stage) for stage in fields["stages"]),
-        layers=tuple(LayerOrigin(**layer) for layer in fields.get("layers", ())),
-        alignment=tuple(LayerAlignment(**layer) for layer in fields.get("alignment", ())),
-        span_ranks=tuple(fields.get("span_ranks", ())),
-        bounds=tuple(fields["bounds"]) if fields.get("bounds") else None,
-    )
-    return CopyRecord(**fields)
+    return read_record(path, RECORD_FORMAT, TypeAdapter(CopyRecord).validate_python)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from extractlab.defenses.defense import Served
+from extractlab.models.inference import chunk_rows
 from extractlab.models.mlp import feature_scales
 from extractlab.models.victim import Victim
 from extractlab.seeds import generator
@@ -19,7 +20,6 @@ SERVED_ZERO = (
     1e-12  # what a served probability of 0 counts as, which keeps the KL of rounding and top-k finite
 )
 _BATCH_ROWS = 5_000
-_BATCH_VALUES = 2**19  # of the inputs: about 170 CIFAR images, whose activations take far more
 _EXAMPLE_VALUES, _FEWEST_EXAMPLES = 2**24, 500  # more would not change the means and spreads
 
 Box = tuple[float, float]  # the lowest and the highest value of every feature
@@ -71,7 +71,7 @@ def share(mask: Tensor) -> float:
 def predict(network: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """(n, d) -> (n,) labels."""
     weights = next(network.parameters(), x) if isinstance(network, nn.Module) else x
-    batches = x.split(max(1, _BATCH_VALUES // x.shape[1]))
+    batches = x.split(chunk_rows(x))
     return torch.cat([network(batch.to(weights.device)).argmax(dim=1) for batch in batches]).to(x.device)
 
 

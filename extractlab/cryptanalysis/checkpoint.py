@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 
@@ -27,9 +27,8 @@ from extractlab.cryptanalysis.result import LayerOrigin, StageCost
 from extractlab.cryptanalysis.state import Attempt, Counters, State
 from extractlab.cryptanalysis.verification import Check
 from extractlab.cryptanalysis.walk import Terrain
-from extractlab.errors import InputError
 from extractlab.oracle import Answer
-from extractlab.storage import write_atomic
+from extractlab.storage import check_version, reading_own, write_atomic
 
 FORMAT_VERSION = 1
 STATE_FILE, COUNT_FILE = "state.safetensors", "queries.txt"
@@ -67,9 +66,9 @@ def metering(folder: Path | None) -> Iterator[Meter]:
     path = folder / COUNT_FILE
     if not path.exists():
         write_atomic(path, b"%d %20d\n" % (FORMAT_VERSION, 0))
-    with _reading(path):
+    with reading_own(path):
         version, count = map(int, path.read_bytes().split())
-    _check_version(path, version)
+    check_version(path, version, FORMAT_VERSION)
     with path.open("r+b") as file:
         yield Meter(file.fileno(), count)
 
@@ -122,8 +121,8 @@ def load_state(folder: Path, frame: Frame) -> Saved | None:
     path = folder / STATE_FILE
     if not path.exists():
         return None
-    with _reading(path), safe_open(path, "pt") as file:
-        _check_version(path, int(file.metadata()["format_version"]))
+    with reading_own(path), safe_open(path, "pt") as file:
+        check_version(path, int(file.metadata()["format_version"]), FORMAT_VERSION)
         notes = json.loads(file.metadata()["notes"])
         tensors = {name: file.get_tensor(name).to(frame.centre.device).clone() for name in list(file.keys())}
         state = State(
@@ -156,22 +155,3 @@ def _attempt(notes: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Attempt
     layers = tuple(tensors[f"best.{depth}"] for depth in range(len(origins) + 1))
     network = Network(layers, tuple(origin.persistent for origin in origins), notes["slope"])
     return Attempt(network, origins, Check(**notes["check"]))
-
-
-def _check_version(path: Path, version: int) -> None:
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format {version}, and this extractlab reads up to {FORMAT_VERSION}. Upgrade it."
-        )
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except (SafetensorError, ValueError, KeyError, TypeError, RuntimeError) as error:
-        raise InputError(
-            f"{path} is damaged or not extractlab's. Remove it, or use another --out."
-        ) from error

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from extractlab.cryptanalysis.arrays import TINY
 from extractlab.cryptanalysis.frame import Frame
 from extractlab.cryptanalysis.prefix import BIAS, with_bias
+from extractlab.models.mlp import rectifier
 
 # A persistent unit is exported as a neuron whose bias is this many times its usual size. More would keep
 # it on further out, but each factor of ten costs a digit of the copy's precision.
@@ -110,7 +111,7 @@ class Network:
         for weight, bias in zip(weights, biases, strict=True):
             linear = nn.utils.skip_init(nn.Linear, weight.shape[1], len(weight), dtype=torch.float64)
             linear.load_state_dict({"weight": weight, "bias": bias})
-            modules += [linear, nn.LeakyReLU(self.slope) if self.slope else nn.ReLU()]
+            modules += [linear, rectifier(self.slope)]
         return nn.Sequential(*modules[:-1]).requires_grad_(False).eval()
 
 

@@ -37,11 +37,8 @@ def split(data: Dataset, seed: int, test: Dataset | None = None) -> Splits:
     else:
         evaluation = test.take(_shuffled(len(test), seed)[:MAX_EVALUATION_ROWS])
         pool = data.take(_shuffled(len(data), seed)[:MAX_POOL_ROWS])
-    held, pooled = _identities(evaluation.x), _identities(pool.x)
-    fresh, repeated = ~torch.isin(pooled, held), int(torch.isin(held, pooled).sum())
-    # Where most rows repeat, the features take few values, and leaving those out would skew the pool.
-    if fresh.sum() >= max(MIN_POOL_ROWS, len(pool) / 2):
-        pool = pool.take(fresh)
+    repeated = int(torch.isin(_identities(evaluation.x), _identities(pool.x)).sum())
+    pool = pool.take(_apart(pool.x, evaluation.x))
     order, holdout_rows = torch.arange(len(pool)), round(HOLDOUT_SHARE * len(pool))
     proxy, holdout = pool.take(order[holdout_rows:]), pool.take(order[:holdout_rows])
     return Splits(evaluation, pool, proxy, holdout, test is not None, repeated)
@@ -57,7 +54,14 @@ def split_inputs(data: Dataset, seed: int, test: Dataset | None = None) -> tuple
     """For an extraction: the rows that score the copy, and the attacker's. Both are in random order."""
     evaluation, pool = split_rows(len(data), seed)
     held_out = test.x[_shuffled(len(test), seed)[:MAX_EVALUATION_ROWS]] if test else data.x[evaluation]
-    return held_out, data.x[pool]
+    return held_out, data.x[pool[_apart(data.x[pool], held_out)]]
+
+
+def _apart(pool: Tensor, evaluation: Tensor) -> Tensor:
+    """Which rows of the pool to keep: (n,) bool. A copy of an evaluation row would flatter every student."""
+    fresh = ~torch.isin(_identities(pool), _identities(evaluation))
+    # Where most rows repeat, the features take few values, and leaving those out would skew the pool.
+    return fresh if fresh.sum() >= max(MIN_POOL_ROWS, len(pool) / 2) else torch.ones_like(fresh)
 
 
 def _shuffled(rows: int, seed: int) -> Tensor:

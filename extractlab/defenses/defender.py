@@ -11,11 +11,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from extractlab.defenses.batches import batch_rows, outputs
 from extractlab.defenses.defense import Defense
 from extractlab.defenses.hashing import fingerprints, input_keys
 from extractlab.defenses.penalty import Penalty, calibrate
 from extractlab.defenses.signals import Extra, Served, Signals
+from extractlab.models.inference import chunk_rows, outputs
 
 ALL_EXTRAS: frozenset[Extra] = frozenset(get_args(Extra))
 IMITATION_HOLDOUT_ROWS = 5_000  # as many as the paper's defender has on CIFAR
@@ -39,7 +39,7 @@ class Defender:
     def signals(self, x: Tensor, defense: Defense | None = None) -> Signals:
         """What `defense` needs of the rows `x`, (n, d), on their device. Without a defense, everything."""
         extras, step = (ALL_EXTRAS, 0.0) if defense is None else (defense.needs, defense.input_step)
-        batches = (round_inputs(batch, step) for batch in x.split(batch_rows(x)))
+        batches = (round_inputs(batch, step) for batch in x.split(chunk_rows(x)))
         return Signals.join([self._recall(batch, extras) for batch in batches])
 
     def serve(self, x: Tensor, defense: Defense) -> Served:
@@ -49,7 +49,7 @@ class Defender:
         """A defender that runs no network for the rows of `xs`, in whatever order or batch they come."""
         if not xs:
             return self
-        prints = [each for x in xs for batch in x.split(batch_rows(x)) for each in fingerprints(batch)]
+        prints = [each for x in xs for batch in x.split(chunk_rows(x)) for each in fingerprints(batch)]
         places = {each: place for place, each in enumerate(prints)}
         return replace(self, memory=_Memory(places, Signals.join([self.signals(x).to("cpu") for x in xs])))
 
@@ -68,7 +68,7 @@ class Defender:
 
     @torch.no_grad()
     def _compute(self, x: Tensor, extras: frozenset[Extra]) -> Signals:
-        penalty, surrogate = self.penalty.signals(x, extras) if extras - {"keys"} else (None, None)
+        penalty, surrogate = self.penalty.signals(x, extras)
         keys = input_keys(x, self.secret) if "keys" in extras else None
         return Signals(self.logits(x).to(x.device, torch.float64), penalty, surrogate, keys).only(extras)
 

@@ -17,7 +17,7 @@ from extractlab.models.files import check_size, reading
 from extractlab.models.records import Record, Size
 from extractlab.models.stored_layers import Layers
 from extractlab.models.stored_victim import StoredVictim
-from extractlab.storage import write_atomic, write_record
+from extractlab.storage import check_version, write_atomic, write_record
 
 BUNDLE_FORMAT = 1
 MANIFEST_FILE, PROXY_FILE = "manifest.json", "proxy.safetensors"
@@ -94,11 +94,7 @@ def read_manifest(folder: Path) -> Manifest:
         version = fields.get("format_version") if isinstance(fields, dict) else None
         if type(version) is not int or version < 1:
             raise ValueError("it has no format_version")
-        if version > BUNDLE_FORMAT:
-            raise InputError(
-                f"{path} has format {version}, which is newer than this extractlab reads ({BUNDLE_FORMAT}). "
-                "Upgrade extractlab."
-            )
+        check_version(path, version, BUNDLE_FORMAT)
         del fields["format_version"]
         if fields.pop("checksum", None) != _checksum(fields):
             raise InputError(f"{path} is damaged or was edited: it does not match its checksum. {_AGAIN}")

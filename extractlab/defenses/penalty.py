@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.func import functional_call, grad, jvp
 from torch.nn.functional import cross_entropy
 
-from extractlab.defenses.batches import as_input, batch_rows, outputs
 from extractlab.defenses.signals import Extra
 from extractlab.errors import InputError
+from extractlab.models.inference import as_input, chunk_rows, outputs
 from extractlab.models.mlp import Standardise, is_plain, lean_forward
 
 Parameters = dict[str, Tensor]
@@ -77,19 +77,14 @@ class Calibration:
 
     penalty: Penalty
     relative_error: float
-    gradient_norm: float = 0.0
-    curve: tuple[StepFit, ...] = ()
+    gradient_norm: float
+    curve: tuple[StepFit, ...]
 
     def to_json(self) -> dict[str, Any]:
         """The chosen step's `StepFit` fields, `gradient_norm`, and `curve`: a `StepFit` for each step."""
         curve = [asdict(fit) for fit in self.curve]
-        chosen = next((fit for fit in curve if fit["epsilon"] == self.penalty.epsilon), {})
-        return chosen | {
-            "epsilon": self.penalty.epsilon,
-            "relative_error": self.relative_error,
-            "gradient_norm": self.gradient_norm,
-            "curve": curve,
-        }
+        chosen = next(fit for fit in curve if fit["epsilon"] == self.penalty.epsilon)
+        return chosen | {"gradient_norm": self.gradient_norm, "curve": curve}
 
 
 def calibrate(
@@ -107,7 +102,7 @@ def calibrate(
     _check_holdout(proxy, holdout, victim_logits)
     direction = holdout_gradient(proxy, holdout, victim_logits)
     gradient_norm = math.hypot(*(float(part.double().norm()) for part in direction.values()))
-    reference = holdout[: min(CALIBRATION_ROWS, batch_rows(holdout))]
+    reference = holdout[: min(CALIBRATION_ROWS, chunk_rows(holdout))]
     exact = exact_penalty(proxy, direction, reference)
 
     def at(step: float) -> Penalty:
@@ -135,7 +130,7 @@ def holdout_gradient(proxy: nn.Module, x: Tensor, victim_logits: Tensor) -> Para
 
     parameters: Parameters = dict(proxy.named_parameters())
     total = {name: torch.zeros_like(parameter) for name, parameter in parameters.items()}
-    for rows, logits in zip(x.split(batch_rows(x)), victim_logits.split(batch_rows(x)), strict=True):
+    for rows, logits in zip(x.split(chunk_rows(x)), victim_logits.split(chunk_rows(x)), strict=True):
         for name, part in grad(loss)(parameters, rows, logits).items():
             total[name] += part
     return total

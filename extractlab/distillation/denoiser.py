@@ -65,7 +65,7 @@ def _restore(
     seed = derive_seed(means.seed, "restorer")
     restorer = blueprint.fit(features, targets, means.classes, seed, device=means.device)
     order = _ranking(served, source)
-    restored = outputs(restorer, _features(served.gather(1, order))).double().softmax(dim=1)
+    restored = outputs(restorer, _features(served.gather(1, order))).softmax(dim=1)
     return torch.empty_like(restored).scatter_(1, order, restored)
 
 

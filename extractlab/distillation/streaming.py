@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from extractlab.models.mlp import student_network
+from extractlab.models.blueprint import Blueprint
 from extractlab.models.optimisers import Adam, cosine
 from extractlab.models.training import check_finite
 from extractlab.oracle import Oracle
@@ -31,7 +31,7 @@ def distil_stream(
     sizes = [labels // rounds + (index < labels % rounds) for index in range(rounds)]
     steps = math.ceil(min(MOST_STEPS, FEWEST_STEPS + labels // LABELS_PER_STEP) / rounds)
     x = draw(sizes[0])
-    student, shuffle = student_network(x, classes, seed), generator(seed, "batches")
+    student, shuffle = Blueprint().build(x, classes, seed), generator(seed, "batches")
     optimiser = Adam(student.parameters())
     for index, size in enumerate(sizes):
         x = draw(size) if index else x

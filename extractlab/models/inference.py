@@ -3,10 +3,19 @@
 import torch
 from torch import Tensor, nn
 
+from extractlab.models.mlp import Standardise
+
 # Input values in a batch. A convolution's maps are many times larger than its input, and should stay cached.
 DENSE_BATCH_VALUES = 2**24
 CPU_IMAGE_BATCH_VALUES = 2**17
 GPU_IMAGE_BATCH_VALUES = 2**21
+# For any other work on rows. That is 170 CIFAR images, on which a ResNet-20's gradient takes under 1 GB.
+CHUNK_VALUES = 2**19
+
+
+def chunk_rows(x: Tensor) -> int:
+    """How many rows of `x`, (n, d), to take at a time where no network says."""
+    return max(1, CHUNK_VALUES // x.shape[1])
 
 
 def batch_rows(network: nn.Module, input_dim: int) -> int:
@@ -18,9 +27,16 @@ def batch_rows(network: nn.Module, input_dim: int) -> int:
     return max(1, values // input_dim)
 
 
+def as_input(network: nn.Module, x: Tensor) -> Tensor:
+    """`x` on the network's device and in its precision. One that standardises first needs all the digits."""
+    weight, first = next(network.parameters()), network
+    while isinstance(first, nn.Sequential):
+        first = next(iter(first))
+    return x.to(weight.device) if isinstance(first, Standardise) else x.to(weight)
+
+
 @torch.no_grad()
-def outputs(network: nn.Module, x: Tensor) -> Tensor:
-    """The logits of a network that casts its own rows, as a Blueprint's do: (n, d) -> (n, K), beside `x`."""
-    device = next(network.parameters()).device
-    batches = x.split(batch_rows(network, x.shape[1]))
-    return torch.cat([network(batch.to(device)).to(x.device) for batch in batches])
+def outputs(network: nn.Module, x: Tensor, rows: int | None = None) -> Tensor:
+    """(n, d) -> (n, K) float64, on the device of `x`. `rows` is `batch_rows`, where the caller has it."""
+    parts = [network(as_input(network, batch)) for batch in x.split(rows or batch_rows(network, x.shape[1]))]
+    return (torch.cat(parts) if len(parts) > 1 else parts[0]).to(x.device, torch.float64)

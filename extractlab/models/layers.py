@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from extractlab.errors import InputError
 from extractlab.models.core import Core
 from extractlab.models.linear import Layer, read_layers
-from extractlab.models.mlp import is_plain, layer_widths
+from extractlab.models.mlp import is_plain, layer_widths, rectifier
 from extractlab.models.norms import fold_norms, split_norms
 
 ACTIVATIONS: dict[str, type[nn.Module]] = {
@@ -46,10 +46,6 @@ def activation_named(text: str) -> nn.Module:
     raise InputError(
         f"There is no activation {text!r}. Use one of {', '.join(ACTIVATIONS)}, or a slope: leaky-relu:0.1."
     )
-
-
-def rectifier(slope: float) -> nn.Module:
-    return nn.LeakyReLU(slope) if slope else nn.ReLU()
 
 
 def precision_of(tensors: Mapping[str, Tensor]) -> torch.dtype:

@@ -19,14 +19,15 @@ from extractlab.models.estimators import estimator_core, is_estimator
 from extractlab.models.files import SAVE_HINT, file_kind, reading, untrusted
 from extractlab.models.graphs import is_program, program_core, script_core, stored_form
 from extractlab.models.image import Pixels
-from extractlab.models.layers import chain_core, read_mlp, rectifier
-from extractlab.models.mlp import layer_widths
+from extractlab.models.layers import chain_core, read_mlp
+from extractlab.models.mlp import layer_widths, rectifier
 from extractlab.models.objects import copied, function_cores, module_cores, unwrapped
 from extractlab.models.onnx_models import onnx_core
 from extractlab.models.options import ModelOptions
 from extractlab.models.portable import importable
 from extractlab.models.saving import MODEL_FORMAT, load_network
 from extractlab.models.victim import Victim
+from extractlab.storage import check_version
 
 # Not on skops' list. They hold an MLPClassifier's training state, which prediction never calls.
 _INERT_TYPES = {f"sklearn.neural_network._stochastic_optimizers.{name}Optimizer" for name in ("Adam", "SGD")}
@@ -128,8 +129,7 @@ def _own_core(checkpoint: Checkpoint, path: Path) -> Core:
         )
     with reading(path, "extractlab's"):
         version, slope = int(checkpoint.metadata["format_version"]), float(checkpoint.metadata["slope"])
-    if version > MODEL_FORMAT:
-        raise InputError(f"{path} has format {version}, newer than this extractlab reads. Upgrade it.")
+    check_version(path, version, MODEL_FORMAT)
     return replace(chain_core(read_mlp(checkpoint.tensors, False, rectifier(slope), path)[0]), raw=True)
 
 

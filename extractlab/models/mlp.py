@@ -12,6 +12,10 @@ from extractlab.seeds import seeded
 STUDENT_HIDDEN = (64, 64)
 
 
+def rectifier(slope: float) -> nn.Module:
+    return nn.LeakyReLU(slope) if slope else nn.ReLU()
+
+
 def mlp(
     widths: Sequence[int], *, seed: int = 0, slope: float = 0.0, dtype: torch.dtype = torch.float32
 ) -> nn.Sequential:
@@ -19,7 +23,7 @@ def mlp(
     layers: list[nn.Module] = []
     with seeded(seed, "weights"):
         for inputs, outputs in pairwise(widths):
-            layers += [nn.Linear(inputs, outputs, dtype=dtype), nn.LeakyReLU(slope) if slope else nn.ReLU()]
+            layers += [nn.Linear(inputs, outputs, dtype=dtype), rectifier(slope)]
     return nn.Sequential(*layers[:-1])
 
 
@@ -81,9 +85,3 @@ class Standardise(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return (x - self.centre).div_(self.scale).to(self.output_dtype)
-
-
-def student_network(x: Tensor, classes: int, seed: int, dtype: torch.dtype = torch.float32) -> nn.Sequential:
-    """An untrained proxy or student for raw rows like `x`, (n, d), on the device of `x`."""
-    body = mlp((x.shape[1], *STUDENT_HIDDEN, classes), seed=seed, dtype=dtype)
-    return nn.Sequential(Standardise(x, dtype), body).to(x.device)

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
@@ -14,7 +14,7 @@ from extractlab.errors import InputError
 from extractlab.models.blueprint import Blueprint
 from extractlab.models.image import Image
 from extractlab.models.mlp import layer_widths, mlp
-from extractlab.storage import write_atomic
+from extractlab.storage import check_version, reading_own, write_atomic
 
 MODEL_FORMAT = 1
 NETWORK_FORMAT = 1
@@ -35,15 +35,10 @@ def save_mlp(network: nn.Sequential, slope: float, path: Path) -> None:
 
 def load_mlp(path: Path) -> nn.Sequential:
     """Exactly the network that `save_mlp` wrote, in float64."""
-    try:
-        with safe_open(path, framework="pt") as file:
-            metadata = file.metadata()
+    with reading_own(path):
+        metadata = _metadata(path, MODEL_FORMAT)
         network = mlp(json.loads(metadata["widths"]), slope=float(metadata["slope"]), dtype=torch.float64)
         network.load_state_dict(load_file(path))
-    except (SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
-        raise InputError(
-            f"{path} is damaged or not extractlab's. Remove it, or use another --out."
-        ) from error
     return network
 
 
@@ -65,20 +60,17 @@ def save_network(network: nn.Module, blueprint: Blueprint, path: Path) -> None:
 
 def load_network(path: Path) -> nn.Module:
     """Exactly the network that `save_network` wrote, on the CPU and in eval mode."""
-    try:
-        with safe_open(path, framework="pt") as file:
-            metadata = file.metadata()
-        if (found := int(metadata["format_version"])) <= NETWORK_FORMAT:
-            return _rebuild(metadata, load_file(path))
-    except FileNotFoundError as error:
-        raise InputError(f"There is no network at {path}. Check the path.") from error
-    except (SafetensorError, OSError, KeyError, TypeError, ValueError, RuntimeError) as error:
-        raise InputError(
-            f"{path} is damaged or not extractlab's. Remove it, or use another --out."
-        ) from error
-    raise InputError(
-        f"{path} has format {found}, and this extractlab reads up to {NETWORK_FORMAT}. Upgrade it."
-    )
+    if not path.is_file():
+        raise InputError(f"There is no network at {path}. Check the path.")
+    with reading_own(path):
+        return _rebuild(_metadata(path, NETWORK_FORMAT), load_file(path))
+
+
+def _metadata(path: Path, newest: int) -> dict[str, str]:
+    with safe_open(path, framework="pt") as file:
+        metadata = file.metadata()
+    check_version(path, int(metadata["format_version"]), newest)
+    return metadata
 
 
 def _rebuild(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> nn.Module:

@@ -6,6 +6,8 @@ from itertools import pairwise
 import torch
 from torch import nn
 
+from extractlab.models.mlp import rectifier
+
 CALIBRATION_ROWS = 20_000
 PERSISTENT_SHIFT = 25.0  # standard deviations added to a bias, so that its neuron is always on
 
@@ -32,6 +34,6 @@ def balanced(
         bias[:planted] += PERSISTENT_SHIFT * z.std(0)[:planted]
         linear = nn.utils.skip_init(nn.Linear, fan_in, fan_out, dtype=torch.float64)
         linear.load_state_dict({"weight": weight, "bias": bias})
-        layers += [linear, nn.LeakyReLU(slope) if slope else nn.ReLU()]
+        layers += [linear, rectifier(slope)]
         x = layers[-1](z + bias)
     return nn.Sequential(*layers[:-1]).requires_grad_(False).eval()

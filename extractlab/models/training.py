@@ -61,6 +61,10 @@ class Recipe:
         return self.learning_rate * share
 
 
+def best_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
 @contextmanager
 def one_thread() -> Iterator[None]:
     """For small networks. More threads gain nothing, stall on a busy machine, and change the rounding."""

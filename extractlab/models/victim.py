@@ -12,7 +12,7 @@ from extractlab.errors import InputError
 from extractlab.models.adapter import Adapter
 from extractlab.models.fingerprint import fingerprint
 from extractlab.models.image import Pixels
-from extractlab.models.inference import batch_rows
+from extractlab.models.inference import batch_rows, outputs
 from extractlab.models.mlp import is_plain, layer_widths, mlp, slope_of
 from extractlab.models.options import Outputs
 from extractlab.models.training import Recipe, one_thread, train
@@ -116,9 +116,7 @@ class Victim:
         """(n, d) -> (n, K) float64, on the device of `x`."""
         if isinstance(self.network, Adapter):  # it batches and casts for itself
             return self.network(x).to(x.device)
-        weight = next(self.network.parameters())
-        answers = [self.network(batch.to(weight)) for batch in x.split(self._batch_rows)]
-        return (torch.cat(answers) if len(answers) > 1 else answers[0]).to(x.device, torch.float64)
+        return outputs(self.network, x, self._batch_rows)
 
     def label(self, x: NDArray[np.float64]) -> NDArray[np.int64]:
         """What a labels-only API answers: (n, d) -> (n,)."""

@@ -1,12 +1,20 @@
 """From RAY_ADDRESS, in any form that Ray's own commands take, to an address that a driver can join."""
 
+import os
 import socket
 from urllib.parse import urlsplit
 
 from extractlab.errors import InputError, RunError
 from extractlab.runtime.daemons import NODE, daemons
 
+LOOPBACK = "127.0.0.1"
 PATIENCE_SECONDS = 10
+
+
+def shared_address() -> str | None:
+    """RAY_ADDRESS, or None where a command starts a private Ray."""
+    address = os.environ.get("RAY_ADDRESS")
+    return None if address in ("", "local") else address
 
 
 def is_dashboard(address: str) -> bool:

@@ -8,11 +8,10 @@ from typing import Any
 import psutil
 
 from extractlab.errors import InputError
-from extractlab.runtime.address import host_and_port, is_dashboard
+from extractlab.runtime.address import LOOPBACK, host_and_port, is_dashboard, shared_address
 from extractlab.runtime.daemons import DASHBOARD, Daemon, daemons
 
 PORT_VARIABLE = "EXTRACTLAB_DASHBOARD"
-LOOPBACK = "127.0.0.1"
 
 
 def private_dashboard() -> dict[str, Any]:
@@ -34,11 +33,11 @@ def check_free(port: int, fix: str) -> None:
 
 def dashboards() -> list[str]:
     """The one of RAY_ADDRESS, or without that all on this machine."""
-    address = os.environ.get("RAY_ADDRESS") or "local"
+    address = shared_address() or "auto"
     if is_dashboard(address):
         return [address]
     found = [daemon for daemon in daemons(DASHBOARD) if "disable-frontend" not in daemon.flags]
-    if address not in ("auto", "local") and "://" not in address:
+    if address != "auto" and "://" not in address:
         host, port = host_and_port(address)
         here = host in ("localhost", LOOPBACK, socket.gethostname())
         found = [

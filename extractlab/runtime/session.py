@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 
 from extractlab.errors import RunError
-from extractlab.runtime.address import joinable
+from extractlab.runtime.address import joinable, shared_address
 from extractlab.runtime.daemons import PRIVATE_MARK
 from extractlab.runtime.dashboard import private_dashboard
 from extractlab.runtime.environment import (
@@ -48,11 +48,11 @@ def ray_session() -> Iterator[None]:
     """Run the block with Ray connected. Re-entrant: whoever connected Ray disconnects it."""
     import ray
 
-    address = os.environ.get("RAY_ADDRESS") or "local"
+    address = shared_address()
     if ray.is_initialized():
         yield
     else:
-        with _private_ray() if address == "local" else _cluster_at(address):
+        with _cluster_at(address) if address else _private_ray():
             yield
 
 

@@ -1,6 +1,5 @@
 """A request's body, and the labels and scores in a reply. Any server may have written that."""
 
-import json
 import math
 import re
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from extractlab.oracle import MAX_CLASSES
+from extractlab.serve import tensors
 from extractlab.serve.client_http import Reply, json_object
 from extractlab.serve.tensors import DATATYPES, LENGTH_HEADER
 
@@ -42,22 +42,13 @@ def encode(
     """The body and headers that ask about `rows`, (n, d), for one `output` or for all."""
     values = _cast(rows, DATATYPES[spec.datatype])
     shape = [len(rows), *spec.shape] if spec.batched else list(spec.shape)
-    tensor: dict[str, Any] = {"name": spec.name, "datatype": spec.datatype, "shape": shape}
+    tensor, data = tensors.encode(spec.name, values.reshape(shape), binary)
     request: dict[str, Any] = {"inputs": [tensor]}
     if output is not None:
         request["outputs"] = [{"name": output} | ({"parameters": {"binary_data": True}} if binary else {})]
-    if not binary:
-        tensor["data"] = values.ravel().tolist()  # Python writes a float with the digits that restore it
-        return json.dumps(request, separators=(",", ":")).encode(), {"Content-Type": "application/json"}
-    tensor["parameters"], request["parameters"] = (
-        {"binary_data_size": values.nbytes},
-        {"binary_data_output": True},
-    )
-    header = json.dumps(request).encode()
-    return header + values.tobytes(), {
-        "Content-Type": "application/octet-stream",
-        LENGTH_HEADER: str(len(header)),
-    }
+    if binary:
+        request["parameters"] = {"binary_data_output": True}
+    return tensors.join_body(request, [data] if binary else [])
 
 
 def _cast(rows: NDArray[np.float64], dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -12,6 +12,7 @@ from ray.actor import ActorHandle
 from ray.exceptions import RayError
 from ray.serve.config import BackpressureConfig, DeploymentActorConfig
 
+from extractlab.runtime.capacity import HEAD
 from extractlab.serve.books import Books
 from extractlab.serve.memory import keep_freed_memory
 from extractlab.serve.plan import Plan, plan
@@ -27,7 +28,7 @@ BOOKS_TIMEOUT_SECONDS = 30
 SPARE_PLACES = 96
 SERVE_QUEUE = 256
 # The ledger must be found again after a restart, so it stays on the one node that is always there.
-_ON_HEAD_NODE = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
+_ON_HEAD_NODE = {"num_cpus": 0, "resources": {HEAD: 0.001}}
 
 logger = logging.getLogger("ray.serve")
 

@@ -13,8 +13,8 @@ from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 
 from extractlab.errors import InputError, RunError
+from extractlab.runtime.address import LOOPBACK
 
-LOOPBACK = "127.0.0.1"
 # Serve would kill a proxy that takes over 15 seconds to start, as one does on a busy machine.
 _PATIENCE = {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60"}
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from extractlab.errors import InputError
+from extractlab.storage import check_version
 
 FORMAT_VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"xlab")
@@ -57,10 +58,7 @@ class Ledger:
                 db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
         if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
             raise sqlite3.DatabaseError("it is not extractlab's")
-        if (found := db.execute("PRAGMA user_version").fetchone()[0]) > FORMAT_VERSION:
-            raise InputError(
-                f"{path} has format {found}, and this extractlab reads up to {FORMAT_VERSION}. Upgrade it."
-            )
+        check_version(path, db.execute("PRAGMA user_version").fetchone()[0], FORMAT_VERSION)
         if db.execute("PRAGMA quick_check").fetchone()[0] != "ok":
             raise sqlite3.DatabaseError("it is damaged")
         # With a write-ahead log, a copy of this file alone would lack the latest charges.

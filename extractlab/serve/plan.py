@@ -4,11 +4,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from extractlab.defenses.bundle import Bundle, load_bundle
+from extractlab.defenses.secret import find_secret
 from extractlab.errors import InputError
 from extractlab.serve.keys import Budgets, read_keys
 from extractlab.serve.model import ServedModel
 from extractlab.serve.settings import EndpointSettings, Limits, ModelSettings
-from extractlab.tracking.bundles import locate_bundle, read_secret
+from extractlab.tracking.bundles import locate_bundle
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def plan(settings: EndpointSettings) -> Plan:
 def _planned(name: str, settings: ModelSettings) -> PlannedModel:
     folder = locate_bundle(settings.bundle)
     bundle = _adjusted(load_bundle(folder), settings)
-    secret = read_secret(str(folder)) if bundle.needs_secret else b""
+    secret = find_secret(bundle.id) if bundle.needs_secret else b""
     return PlannedModel(name, settings, folder.absolute(), bundle.id, secret)
 
 

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from extractlab.defenses.manifest import MANIFEST_FILE, read_manifest
-from extractlab.defenses.secret import find_secret
 from extractlab.errors import InputError
 from extractlab.tracking.models import download
 from extractlab.tracking.runs import TrackedRun
@@ -52,11 +51,6 @@ def locate_bundle(source: str) -> Path:
             f"{source} is not a bundle: it has no {MANIFEST_FILE}. Give a URI that extractlab defend printed."
         )
     return path
-
-
-def read_secret(source: str) -> bytes:
-    """Of a bundle that needs one. Give the folder that was loaded: an alias may have moved since."""
-    return find_secret(read_manifest(locate_bundle(source)).id)
 
 
 def log_bundle(run: TrackedRun, folder: Path, registration: Registration | None) -> tuple[str, ...]:

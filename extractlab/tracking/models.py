@@ -15,7 +15,7 @@ from extractlab.errors import InputError
 from extractlab.models.core import first_line
 from extractlab.models.files import check_size, reading
 from extractlab.runtime import temporary_environment
-from extractlab.tracking.store import quiet_mlflow, tracking_uri
+from extractlab.tracking.store import database_file, quiet_mlflow, tracking_uri
 
 MANIFEST = "MLmodel"
 _URI = re.compile(r"(runs|models|mlflow-artifacts|file):/")
@@ -54,13 +54,7 @@ def download(uri: str, folder: str) -> Path:
         if mlflow.is_tracking_uri_set():  # in Python, by the user's own script
             store = mlflow.get_tracking_uri()
         fix = "Check the URI, and set MLFLOW_TRACKING_URI to where the model was logged."
-        # Asking would create an empty database.
-        database = store.removeprefix("sqlite:///")
-        if (
-            database != store
-            and not uri.startswith("file:")
-            and not Path(database.partition("?")[0]).is_file()
-        ):
+        if (database := database_file(store)) and not uri.startswith("file:") and not database.is_file():
             raise InputError(f"{uri} cannot be found, as there is no MLflow database at {database}. {fix}")
         try:
             with temporary_environment({"MLFLOW_TRACKING_URI": store}):

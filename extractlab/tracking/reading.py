@@ -12,13 +12,12 @@ from extractlab.analysis.results import DIAGNOSIS_FILE, DIAGNOSIS_FORMAT, Row
 from extractlab.errors import InputError
 from extractlab.storage import read_record
 from extractlab.tracking.runs import EXPERIMENT, KIND_TAG, PARENT_TAG, search_runs
-from extractlab.tracking.store import quiet_mlflow, store_error, tracking_uri
+from extractlab.tracking.store import database_file, quiet_mlflow, store_error, tracking_uri
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run
 
-_SQLITE = "sqlite:///"
 _ROW = TypeAdapter(Row)
 
 
@@ -35,8 +34,7 @@ class TrackedSweep:
 def read_sweeps(names: Collection[str] = (), smoke: bool = False) -> list[TrackedSweep]:
     """The sweeps with finished trials, oldest first: those in `names`, or all. Only smoke runs, or none."""
     uri = tracking_uri()
-    # Opening a store that is not there would create it.
-    if uri.startswith(_SQLITE) and not (file := Path(uri.removeprefix(_SQLITE).split("?")[0])).is_file():
+    if (file := database_file(uri)) and not file.is_file():
         raise InputError(
             f"There is no MLflow store at {file}. Run a sweep first, or set MLFLOW_TRACKING_URI."
         )

@@ -15,7 +15,7 @@ from typing import IO, NoReturn
 import httpx
 import psutil
 
-from extractlab.runtime.dashboard import LOOPBACK
+from extractlab.runtime.address import LOOPBACK
 from extractlab.tracking.store import QUIET, store_error
 
 # The shell leads a process group of its own, and ends that group once the server ends or the pipe from this

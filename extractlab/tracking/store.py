@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from extractlab.errors import RunError
 from extractlab.runtime import temporary_environment
@@ -22,12 +23,21 @@ _PATIENCE = {
     "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
 }
-_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
+_SQLITE = "sqlite:///"
 _CAUSE_LENGTH = 300
 
 
 def tracking_uri() -> str:
     return os.environ.get("MLFLOW_TRACKING_URI") or DEFAULT_URI
+
+
+def database_file(uri: str) -> Path | None:
+    """Of a SQLite store. Look before opening one: MLflow would make an empty store where there is none."""
+    return Path(uri.removeprefix(_SQLITE).partition("?")[0]) if uri.startswith(_SQLITE) else None
+
+
+def without_credentials(text: str) -> str:
+    return re.sub(r"(?<=://)[^/\s]*@", "", text)
 
 
 @contextmanager
@@ -47,4 +57,4 @@ def store_error(error: Exception, consequence: str) -> RunError:
     while inner := cause.__cause__ or cause.__context__:
         cause = inner
     text = f"MLflow at {tracking_uri()} failed: {' '.join(str(cause).split()).rstrip('.')}"
-    return RunError(f"{_CREDENTIALS.sub('', text)[:_CAUSE_LENGTH]}. {consequence}")
+    return RunError(f"{without_credentials(text)[:_CAUSE_LENGTH]}. {consequence}")

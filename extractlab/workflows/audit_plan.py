@@ -18,7 +18,6 @@ from extractlab.workflows.trials import Trial
 PENALISED: tuple[DefenseName, ...] = ("ads", "ads-c")
 # The paper's shallowest relaxations, and its most telling softeners.
 ENFORCEMENT, TEMPERATURE, GATE, SACRIFICE = 0.9, 4.0, 0.5, 1.0
-VARIANTS = 6  # those four, and the two that move the boundary
 FLIPPED = 0.01  # the share of the labels that the minimum strength is chosen to change
 # Inputs are rounded to about this share of a narrow feature's spread, which leaves most labels alone.
 ROUNDING_SHARE, NARROW = 0.25, 0.25
@@ -37,18 +36,7 @@ class Effort:
     student: str | None = None  # an architecture; None picks one for the data
     proxy: str | None = None  # None: the student's, as in the paper
     recipe: Recipe | None = None  # of both; None picks one for the architecture
-
     on_data_only: bool = False  # the victim refuses changed rows, which smoothing and input rounding make
-
-    @property
-    def students(self) -> int:
-        """How many it trains, or a few fewer if strengths coincide."""
-        defenses = 1 + len(PENALISED) * (len(self.quantiles) + 1) + self.rivals * (VARIANTS + len(USUAL))
-        return defenses * len(self.attacks) * self.seeds
-
-    @property
-    def extractions(self) -> int:
-        return 3 if self.rivals else 1
 
     def blueprints(self, image: Image | None) -> tuple[Blueprint, Blueprint]:
         """The student and the proxy."""

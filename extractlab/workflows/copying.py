@@ -54,6 +54,15 @@ def saved_copy(folder: Path) -> Copy | None:
     return Copy(load_mlp(model_path), record, record_path, model_path)
 
 
+def save_copy(model: nn.Sequential, record: CopyRecord, folder: Path) -> Copy:
+    """The record goes first and comes last, so that it always describes the model beside it."""
+    record_path, model_path = folder / RECORD_FILE, folder / MODEL_FILE
+    record_path.unlink(missing_ok=True)
+    save_mlp(model, record.slope, model_path)
+    write_copy_record(record, record_path)
+    return Copy(model, record, record_path, model_path)
+
+
 def copy_victim(
     victim: Victim,
     examples: Tensor | None,
@@ -65,7 +74,6 @@ def copy_victim(
 ) -> Copy:
     """The attack gets `examples`, (n, d), and the labels of `api`, or else the victim's own. `held_out`,
     (m, d), only scores the copy."""
-    record_path, model_path = folder / RECORD_FILE, folder / MODEL_FILE
     if (earlier := saved_copy(folder)) and earlier.record.max_queries == settings.max_queries:
         return earlier
     extraction = run_extraction(
@@ -90,8 +98,4 @@ def copy_victim(
         bounds=settings.bounds,
         cross_layer=settings.cross_layer,
     )
-    # The record goes first and comes last, so that it never describes another model than the one beside it.
-    record_path.unlink(missing_ok=True)
-    save_mlp(extraction.model, extraction.slope, model_path)
-    write_copy_record(record, record_path)
-    return Copy(extraction.model, record, record_path, model_path)
+    return save_copy(extraction.model, record, folder)

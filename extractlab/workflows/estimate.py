@@ -10,9 +10,9 @@ import torch
 
 from extractlab.data.dataset import Dataset
 from extractlab.models.blueprint import Blueprint
-from extractlab.models.training import one_thread
+from extractlab.models.training import best_device, one_thread
 from extractlab.tune.grid import LONG_SECONDS, SHORT_TRIALS_PER_WORKER
-from extractlab.workflows.audit_plan import Effort
+from extractlab.workflows.audit_plan import Effort, plan
 from extractlab.workflows.audit_subject import Auditee
 
 TIMED_BATCHES = 4
@@ -26,7 +26,7 @@ ATTACK_SECONDS_PER_QUERY = 4e-5  # of the extraction's own work, for layers of a
 @one_thread()
 def _training_seconds(blueprint: Blueprint, rows: Dataset, classes: int) -> float:
     """For one network on one core, or on the GPU."""
-    recipe, device = blueprint.recipe_for(len(rows)), "cuda" if torch.cuda.is_available() else "cpu"
+    recipe, device = blueprint.recipe_for(len(rows)), best_device()
     few = rows.take(torch.arange(min(len(rows), TIMED_BATCHES * recipe.batch_size)))
     ends: list[float] = []
     brief = replace(blueprint, recipe=replace(recipe, epochs=3, learning_rate=1e-4))
@@ -42,6 +42,9 @@ def expectation(subject: Auditee, effort: Effort, max_queries: int) -> str:
         if subject.proxy == subject.student
         else _training_seconds(subject.proxy, splits.proxy, classes)
     )
+    # Any distinct flip thresholds give the plan's size. It shrinks a little if the real ones coincide.
+    todo = plan(effort, torch.arange(1.0, 101.0), splits.pool.x, 0)
+    students = len(todo.students)
     costs = {
         "denoiser": DENOISER_TRAININGS * student,
         "smoothing": student + (effort.queries_per_row - 1) * len(splits.pool) * per_row,
@@ -49,12 +52,12 @@ def expectation(subject: Auditee, effort: Effort, max_queries: int) -> str:
     trial = TRIAL_SECONDS + fmean(costs.get(attack, student) for attack in effort.attacks)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     per_worker = 1 if trial > LONG_SECONDS else SHORT_TRIALS_PER_WORKER
-    cores = min(cores, math.ceil(effort.students / per_worker))
+    cores = min(cores, math.ceil(students / per_worker))
     setup = START_SECONDS + PROXY_TRAININGS * proxy + (len(splits.pool) + len(splits.evaluation)) * per_row
-    seconds = setup + math.ceil(effort.students / cores) * trial
-    text = f"Expect about {_duration(seconds)} for {effort.students} students, {cores} at a time"
+    seconds = setup + math.ceil(students / cores) * trial
+    text = f"Expect about {_duration(seconds)} for {students} students, {cores} at a time"
     if not subject.untested:
-        most = effort.extractions * max_queries * (per_row + ATTACK_SECONDS_PER_QUERY)
+        most = (1 + len(todo.shifting)) * max_queries * (per_row + ATTACK_SECONDS_PER_QUERY)
         text += f", and about {_duration(most)} more if label-only extraction uses its whole budget"
     return text
 

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from extractlab.data.dataset import Dataset
 from extractlab.data.source import Data, load_data, match_features, match_labels
 from extractlab.errors import InputError, RowsNeeded
-from extractlab.models.options import ModelOptions
+from extractlab.models.options import AS_STORED, ModelOptions
 from extractlab.models.victim import Victim
 from extractlab.workflows.models import open_model
 
@@ -48,6 +49,15 @@ def open_sources(sources: Sources, *, labelled: bool = True) -> tuple[Victim, Da
     if problems or victim is None:
         raise InputError(" Also: ".join(problems))
     return victim, data
+
+
+def open_for_sweep(model: Path, data: Data) -> tuple[Victim, Data]:
+    """A sweep file's model, which gets rows as they are stored, and the data in its columns and classes."""
+    victim = open_model(model, AS_STORED, data.rows)
+    data = match_features(data, victim.feature_names)
+    for part in data.parts:
+        victim.check_inputs(part.x, part.name)
+    return victim, match_labels(data, victim.classes, victim.class_names)
 
 
 def scored_rows(data: Data) -> Dataset:

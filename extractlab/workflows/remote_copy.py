@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from extractlab.analysis.copy_record import CopyRecord, read_copy_record, recorded, write_copy_record
+from extractlab.analysis.copy_record import CopyRecord, recorded
 from extractlab.analysis.scoring import Agreement, predict
 from extractlab.cryptanalysis.attack import attack
 from extractlab.cryptanalysis.frame import Frame
@@ -18,13 +18,18 @@ from extractlab.cryptanalysis.verification import Check
 from extractlab.errors import RunError
 from extractlab.models.blueprint import Blueprint
 from extractlab.models.mlp import STUDENT_HIDDEN
-from extractlab.models.saving import load_mlp, save_mlp
 from extractlab.progress import Progress
 from extractlab.seeds import derive_seed
 from extractlab.serve.client import EndpointOracle
 from extractlab.serve.client_crew import ThreadCrew
 from extractlab.workflows.arguments import checked_box
-from extractlab.workflows.copying import MODEL_FILE, RECORD_FILE, ROUNDS_FOLDER, Copy, CopySettings
+from extractlab.workflows.copying import (
+    ROUNDS_FOLDER,
+    Copy,
+    CopySettings,
+    save_copy,
+    saved_copy,
+)
 from extractlab.workflows.remote import ATTACK, Session
 
 MOST_FEATURES = 8192  # the attack holds matrices of that size squared: half a GiB each
@@ -42,15 +47,13 @@ def copy_endpoint(
     progress: Progress,
 ) -> Copy:
     """The attack gets all that is left of the budget. Rows sent for `purposes` are reported as its stages."""
-    endpoint, record_path, model_path = session.endpoint, folder / RECORD_FILE, folder / MODEL_FILE
+    endpoint = session.endpoint
     if not len(session.random):
         raise RunError(
             f"Nothing was answered, so there is no copy: {endpoint.refusal or 'the query budget ran out'}. "
             "Raise the budget, and the same command resumes."
         )
-    earlier = None
-    if record_path.exists() and model_path.exists():
-        earlier = Copy(load_mlp(model_path), read_copy_record(record_path), record_path, model_path)
+    earlier = saved_copy(folder)
     if earlier and earlier.record.max_queries == settings.max_queries and not earlier.record.cut_short:
         model, record = earlier.model, earlier.record
     else:
@@ -64,12 +67,8 @@ def copy_endpoint(
             cross_layer=settings.cross_layer,
             cut_short=endpoint.refusal is not None and extraction.status != "exact",
         )
-        # The record goes first and comes last, so that it always describes the model beside it.
-        record_path.unlink(missing_ok=True)
-        save_mlp(model, extraction.slope, model_path)
     record = _with_stages(record, {purpose: endpoint.budget.counts[purpose] for purpose in purposes})
-    write_copy_record(record, record_path)
-    return Copy(model, record, record_path, model_path)
+    return save_copy(model, record, folder)
 
 
 def _attacked(

@@ -6,15 +6,14 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 
 from extractlab.analysis.scoring import Agreement, agreement, predict
-from extractlab.errors import InputError
 from extractlab.oracle import BudgetSpent
 from extractlab.serve.client import BATCH_ROWS, Endpoint
-from extractlab.storage import write_atomic
+from extractlab.storage import check_version, reading_own, write_atomic
 
 SAMPLE_FORMAT = 1
 WITNESS_ROWS = 128  # asked again on resuming
@@ -81,21 +80,9 @@ class Sample:
         return True if start else None
 
     def _load(self) -> None:
-        try:
-            with safe_open(self._path, "pt") as file:
-                found = int(file.metadata()["format_version"])
-                if found <= SAMPLE_FORMAT:
-                    self.labels, self._scores = (
-                        file.get_tensor(name).clone() for name in ("labels", "scores")
-                    )
-                    return
-        except (SafetensorError, KeyError, TypeError, ValueError) as error:
-            raise InputError(
-                f"{self._path} is damaged or not extractlab's. Remove it, or use another --out."
-            ) from error
-        raise InputError(
-            f"{self._path} has format {found}, and this extractlab reads up to {SAMPLE_FORMAT}. Upgrade it."
-        )
+        with reading_own(self._path), safe_open(self._path, "pt") as file:
+            check_version(self._path, int(file.metadata()["format_version"]), SAMPLE_FORMAT)
+            self.labels, self._scores = (file.get_tensor(name).clone() for name in ("labels", "scores"))
 
 
 def _are_close(now: np.ndarray, before: np.ndarray) -> bool:

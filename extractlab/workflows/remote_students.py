@@ -19,6 +19,7 @@ from extractlab.distillation.attackers import Means, distil
 from extractlab.distillation.means import SUM_TOLERANCE, normalised
 from extractlab.errors import RunError
 from extractlab.models.blueprint import Blueprint
+from extractlab.models.training import best_device
 from extractlab.oracle import BudgetSpent, Oracle
 from extractlab.progress import Progress
 from extractlab.serve.client import Rejected
@@ -90,7 +91,7 @@ def _run_student(bench: Bench, attack: str, seed: int, max_queries: int) -> Endp
     """Its `queries` are all that it asked for, whether or not another attacker had paid for them."""
     started = time.perf_counter()
     oracle = Oracle(_Recall(bench, labels_only=attack == "hard"), max_queries)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = best_device()
     means = Means(bench.session.pool.x, bench.classes, seed, bench.student, device=device)
     student = distil(attack, oracle, means)
     return score(bench, student, attack, seed, oracle.queries, max_queries, time.perf_counter() - started)

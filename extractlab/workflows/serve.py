@@ -1,6 +1,5 @@
 """`extractlab serve`: from a bundle to an endpoint that lasts as long as a block."""
 
-import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from pydantic import ValidationError
 from extractlab.errors import InputError
 from extractlab.progress import Progress
 from extractlab.runtime import ray_session
+from extractlab.runtime.address import shared_address
 from extractlab.runtime.capacity import UNIT, Resources, read_capacity
 from extractlab.serve.deployment import bind
 from extractlab.serve.hosting import Address, free_port, hosted
@@ -52,7 +52,7 @@ def serving(
         raise InputError("--gpus is each replica's share of one GPU, from 0 to 1.")
     progress.update("Checking the bundle")
     planned = plan(settings)
-    private = (os.environ.get("RAY_ADDRESS") or "local") == "local" and not ray.is_initialized()
+    private = not shared_address() and not ray.is_initialized()
     if private:
         free_port(address)
     # On a shared Ray the ledger is the head's, so none is made here. One that is here must be sound.

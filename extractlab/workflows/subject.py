@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from extractlab.analysis.scoring import Box, inside
-from extractlab.data.dataset import Dataset, check_labels
+from extractlab.data.dataset import Data, Dataset, check_labels
 from extractlab.data.loading import load_dataset, load_digits
 from extractlab.data.splits import split_rows
 from extractlab.models.options import AS_STORED
@@ -15,6 +15,7 @@ from extractlab.tune.extraction_spec import VictimSpec
 from extractlab.workflows.copying import check_bounds
 from extractlab.workflows.folder import Identity, content_hash
 from extractlab.workflows.models import open_model
+from extractlab.workflows.opening import open_for_sweep
 
 
 @dataclass(frozen=True)
@@ -31,18 +32,21 @@ class Subject:
 
 def load_subject(spec: VictimSpec) -> Subject:
     data = load_digits() if spec.demo else load_dataset(spec.data) if spec.data else None
-    pool = held_out = None
+    victim = pool = held_out = None
+    if spec.model and data:
+        victim, matched = open_for_sweep(spec.model, Data(data))
+        data = matched.rows
     if data:
         held_out, pool = map(data.take, split_rows(len(data), spec.seed))
         held_out = held_out.take(inside(held_out.x, spec.bounds))
     if spec.balanced:
         victim = Victim(balanced(spec.balanced, spec.seed, persistent=spec.persistent), "a balanced network")
     elif spec.model:
-        victim = open_model(spec.model, AS_STORED, data)
+        victim = victim or open_model(spec.model, AS_STORED, None)
     else:
         assert data and pool
         victim = train_demo_victim(pool.x, pool.y, int(data.y.max()) + 1, spec.seed)
-    if data:
+    if data and not spec.model:
         victim.check_inputs(data.x, data.name)
         check_labels(data, victim.classes)
     check_bounds(spec.bounds, victim)

@@ -5,13 +5,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from extractlab.data.dataset import Dataset, check_labels
+from extractlab.data.dataset import Data, Dataset, check_labels
 from extractlab.data.loading import load_dataset
 from extractlab.data.named import load_named
 from extractlab.errors import InputError
 from extractlab.models.image import Image
+from extractlab.models.victim import Victim
 from extractlab.seeds import generator
 from extractlab.tune.distillation_spec import DataSpec, DistillationSweep
+from extractlab.workflows.opening import open_for_sweep
 
 MIN_ROWS = 2  # in each part: fewer have no spread to normalise by
 
@@ -24,6 +26,7 @@ class SweepData:
     proxy: Dataset  # the part of it that trains the proxy
     holdout: Dataset  # the rest of it, for the proxy's gradient
     test: Dataset  # scores the teacher and every student
+    teacher: Victim | None  # where the sweep file gives one
 
 
 def load_sweep_data(spec: DistillationSweep) -> SweepData:
@@ -31,7 +34,10 @@ def load_sweep_data(spec: DistillationSweep) -> SweepData:
     train, test = (
         load_named(source.name, source.root, source.download) if source.name else _split(source, seed)
     )
-    classes = int(torch.cat([train.y, test.y]).max()) + 1
+    teacher, classes = None, int(torch.cat([train.y, test.y]).max()) + 1
+    if spec.teacher.model:
+        teacher, matched = open_for_sweep(spec.teacher.model, Data(train, test))
+        (train, test), classes = matched.parts, teacher.classes
     train = train.take(_shuffled(train, seed, "training rows")[: source.train_rows])
     test = test.take(_shuffled(test, seed, "test rows")[: source.test_rows])
     held = round(spec.holdout * len(train))
@@ -44,7 +50,7 @@ def load_sweep_data(spec: DistillationSweep) -> SweepData:
     proxy, holdout = (
         replace(train, x=train.x[rows], y=train.y[rows]) for rows in (slice(held, None), slice(held))
     )
-    return SweepData(source.name or train.name, classes, train, proxy, holdout, test)
+    return SweepData(source.name or train.name, classes, train, proxy, holdout, test, teacher)
 
 
 def check_fit(spec: DistillationSweep, data: SweepData) -> None:

@@ -1,19 +1,15 @@
 """A sweep of `kind: distillation`: one teacher and one penalty, and a student for each place in the grids."""
 
 import hashlib
-from dataclasses import replace
 from pathlib import Path
-
-import torch
 
 from extractlab.analysis.distillation_report import DistillationFindings
 from extractlab.analysis.reporting import Report
 from extractlab.analysis.results import DIAGNOSIS_FILE, DIAGNOSIS_FORMAT, Row
-from extractlab.data.dataset import check_labels
 from extractlab.defenses.defender import Defender
 from extractlab.defenses.diagnosis import diagnose
 from extractlab.defenses.penalty import calibrate
-from extractlab.models.options import AS_STORED
+from extractlab.models.training import best_device
 from extractlab.models.victim import Victim
 from extractlab.progress import Progress
 from extractlab.runtime import ray_session
@@ -25,7 +21,6 @@ from extractlab.tune import smoke
 from extractlab.tune.distillation_spec import DistillationSweep
 from extractlab.tune.grid import reservation
 from extractlab.workflows.folder import TRIALS_FOLDER, Identity, content_hash
-from extractlab.workflows.models import open_model
 from extractlab.workflows.sweep import run_trials
 from extractlab.workflows.sweep_data import SweepData, check_fit, load_sweep_data
 from extractlab.workflows.sweep_folder import NETWORKS_FOLDER, sweep_folder
@@ -37,27 +32,24 @@ from extractlab.workflows.trials import Arena, run_distillation
 def sweep_distillation(spec: DistillationSweep, options: SweepOptions, progress: Progress) -> Report:
     progress.step("Loading the data")
     data = load_sweep_data(spec)
-    given = _given_teacher(spec.teacher.model, data) if spec.teacher.model else None
-    if given:
-        data = replace(data, classes=given.classes)
     trials = distillation_trials(spec, len(data.train))
     check_fit(spec, data)
-    with sweep_folder(spec, spec.name, _identity(spec, data, given), trials, options) as (folder, run):
+    with sweep_folder(spec, spec.name, _identity(spec, data), trials, options) as (folder, run):
         progress.step(f"Sweeping {spec.name} in {folder}")
-        device = "cuda" if torch.cuda.is_available() else "cpu"
+        device = best_device()
         has_trials = any((folder / TRIALS_FOLDER).glob("*.json"))
         store = NetworkStore(folder / NETWORKS_FOLDER, options.cache, has_trials, device, progress)
         progress.step("Starting Ray")
         with ray_session():
             gpu_share = 1 / options.trials_per_gpu
             reservation(read_capacity(), gpu_share)  # refused now, before any training
-            arena = _arena(spec, data, given or _trained_teacher(spec, data, store), store, folder)
+            arena = _arena(spec, data, data.teacher or _trained_teacher(spec, data, store), store, folder)
             run.log(Entry(artifacts=(folder / DIAGNOSIS_FILE,)))
             ended = run_trials(run_distillation, arena, trials, Row, folder, run, progress, gpu_share)
         progress.step("Writing the report")
         findings = DistillationFindings(
             f"{spec.name}: smoke test, not a result" if options.smoke else spec.name,
-            tuple(_notes(spec, data, given)),
+            tuple(_notes(spec, data)),
             ended.rows,
             read_record(folder / DIAGNOSIS_FILE, DIAGNOSIS_FORMAT, dict),
             len(data.test),
@@ -65,15 +57,6 @@ def sweep_distillation(spec: DistillationSweep, options: SweepOptions, progress:
             ended.failures,
         )
         return ended.report(findings, spec.name, folder, run)
-
-
-def _given_teacher(path: Path, data: SweepData) -> Victim:
-    teacher = open_model(path, AS_STORED, data.train)
-    for rows in (data.train, data.test):
-        teacher.check_inputs(rows.x, rows.name)
-    for rows in (data.train, data.test):
-        check_labels(rows, teacher.classes)
-    return teacher
 
 
 def _trained_teacher(spec: DistillationSweep, data: SweepData, store: NetworkStore) -> Victim:
@@ -116,8 +99,9 @@ def _arena(
     return arena
 
 
-def _identity(spec: DistillationSweep, data: SweepData, given: Victim | None) -> Identity:
+def _identity(spec: DistillationSweep, data: SweepData) -> Identity:
     """All but the grids: a trial's name holds its own settings, so a folder can take more trials."""
+    given = data.teacher
     return {
         "name": spec.name,
         "data": data.name,
@@ -133,7 +117,8 @@ def _identity(spec: DistillationSweep, data: SweepData, given: Victim | None) ->
     }
 
 
-def _notes(spec: DistillationSweep, data: SweepData, given: Victim | None) -> list[str]:
+def _notes(spec: DistillationSweep, data: SweepData) -> list[str]:
+    given = data.teacher
     notes = [
         f"Teacher: {given.name if given else spec.teacher.architecture}. Proxy: {spec.proxy.architecture}. "
         f"Student: {spec.student.architecture}. The attackers hold the {len(data.train):,} training rows of "

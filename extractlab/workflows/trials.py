@@ -24,6 +24,7 @@ from extractlab.defenses.defender import DefendedApi, Defender, imitate
 from extractlab.defenses.defense import Defense
 from extractlab.distillation.attackers import Means, distil
 from extractlab.models.blueprint import Blueprint
+from extractlab.models.training import best_device
 from extractlab.models.victim import Victim
 from extractlab.oracle import Oracle
 from extractlab.seeds import generator
@@ -94,7 +95,7 @@ def run_distillation(arena: Arena, trial: Trial, watch: Callable[[dict[str, floa
     started = time.perf_counter()
     api = DefendedApi(arena.defender, trial.defense)
     oracle = Oracle(api, max_queries=trial.max_queries or len(arena.queries))
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = best_device()
     known = partial(imitate, trial.defense)
     means = Means(arena.queries, arena.victim.classes, trial.seed, arena.student, known, device)
     student = distil(trial.attack, oracle, means, progress)

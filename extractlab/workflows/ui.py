@@ -1,7 +1,5 @@
 """`extractlab ui`: finds the store that commands write to, and a page that shows it."""
 
-import os
-import re
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -11,12 +9,11 @@ from pathlib import Path
 import httpx
 
 from extractlab.errors import InputError
+from extractlab.runtime.address import shared_address
 from extractlab.runtime.dashboard import PORT_VARIABLE, check_free, dashboards
 from extractlab.tracking.runs import EXPERIMENT
 from extractlab.tracking.server import Server, mlflow_server
-from extractlab.tracking.store import store_error, tracking_uri
-
-SQLITE = "sqlite:///"
+from extractlab.tracking.store import database_file, store_error, tracking_uri, without_credentials
 
 
 @dataclass(frozen=True)
@@ -29,7 +26,7 @@ class Page:
 def dashboard_line() -> str:
     if found := dashboards():
         return ", ".join(found)
-    if os.environ.get("RAY_ADDRESS", "") not in ("", "local"):
+    if shared_address():
         return "none on this machine. `ray dashboard CLUSTER.yaml` brings a head's to http://127.0.0.1:8265"
     return f"none is running. {PORT_VARIABLE}=8265 before a command gives its Ray one."
 
@@ -37,7 +34,7 @@ def dashboard_line() -> str:
 @contextmanager
 def mlflow_page(port: int) -> Iterator[Page]:
     uri = tracking_uri()
-    shown = re.sub(r"(?<=://)[^/\s]*@", "", uri)
+    shown = without_credentials(uri)
     if uri.startswith(("http://", "https://")):
         try:
             page = _experiment_page(uri.rstrip("/"))
@@ -45,8 +42,8 @@ def mlflow_page(port: int) -> Iterator[Page]:
             raise store_error(error, "Start the server, or correct or unset MLFLOW_TRACKING_URI.") from error
         yield Page(shown.rstrip("/") + page, shown, None)
         return
-    if uri.startswith(SQLITE):
-        shown = str(_database(Path(uri.removeprefix(SQLITE).partition("?")[0]).absolute()))
+    if file := database_file(uri):
+        shown = str(_database(file.absolute()))
     check_free(port, "Give another --port, or 0 for a free one.")
     with mlflow_server(uri, port) as server:
         yield Page(server.url + _experiment_page(server.url), shown, server)

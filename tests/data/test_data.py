@@ -85,3 +85,9 @@ def test_the_first_rows_that_score_a_copy_are_a_fair_sample_of_a_sorted_test_par
     rows = Dataset(torch.arange(1000.0)[:, None], torch.arange(1000) // 100, "sorted")
     held_out, _ = split_inputs(rows, 0, rows)
     assert len((held_out[:100] // 100).unique()) == 10
+
+
+def test_an_extraction_is_shown_no_copy_of_a_row_that_scores_it():
+    held_out, pool = split_inputs(Dataset(torch.arange(400.0)[:, None] // 2, torch.zeros(400), "twice"), 0)
+    assert len(pool) > 150
+    assert not torch.isin(pool, held_out).any()

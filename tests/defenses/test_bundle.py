@@ -15,13 +15,14 @@ from extractlab.defenses.defender import Defender
 from extractlab.defenses.defense import USUAL, Defense
 from extractlab.defenses.penalty import Penalty
 from extractlab.errors import InputError
-from extractlab.models.mlp import mlp, student_network
+from extractlab.models.blueprint import Blueprint
+from extractlab.models.mlp import mlp
 from extractlab.models.victim import Victim
 
 SECRET = b"a secret"
 ROWS = torch.randn(64, 4, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
 VICTIM = Victim(mlp((4, 8, 3), seed=1, dtype=torch.float64), "tiny")
-PENALTY = Penalty(*(student_network(ROWS, 3, seed, torch.float64).eval() for seed in (1, 2)), 0.1)
+PENALTY = Penalty(*(Blueprint().build(ROWS, 3, seed, torch.float64).eval() for seed in (1, 2)), 0.1)
 BUNDLE = Bundle(VICTIM, Defense("ads-c", 3.0), PENALTY, False, (-2.0, 2.0), (2, 2), ("a", "b", "<c>"))
 DEFENSES = (
     *(Defense(), Defense(temperature=4.0), Defense("ads", 3.0), Defense("ads-c", 3.0), *USUAL),

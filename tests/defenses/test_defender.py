@@ -7,12 +7,12 @@ import pytest
 import torch
 from ray import cloudpickle
 
-from extractlab.defenses import batches
-from extractlab.defenses.batches import outputs
 from extractlab.defenses.defender import DefendedApi, Defender, imitate
 from extractlab.defenses.defense import Defense
 from extractlab.defenses.hashing import input_keys
 from extractlab.defenses.penalty import calibrate
+from extractlab.models import inference
+from extractlab.models.inference import outputs
 from extractlab.models.mlp import mlp
 
 X = 3 * torch.randn(200, 4, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
@@ -60,13 +60,15 @@ def test_a_nudge_redraws_the_mask_unless_input_rounding_removes_it():
 
 def test_signals_do_not_depend_on_batching(monkeypatch):
     whole = DEFENDER.signals(X)
-    monkeypatch.setattr(batches, "BATCH_VALUES", 4 * 7)
+    monkeypatch.setattr(inference, "CHUNK_VALUES", 4 * 7)
     assert_same(DEFENDER.signals(X), whole)
     assert DEFENDER.remembering(X).serve(X[:0], Defense("noise", 1)).probabilities.shape == (0, 3)
 
 
 def test_the_clones_run_only_for_a_defense_that_needs_them():
-    served = replace(DEFENDER, penalty=None).serve(X, Defense("noise", 0))
+    served = replace(DEFENDER, penalty=replace(DEFENDER.penalty, plus=None, minus=None)).serve(
+        X, Defense("noise", 0)
+    )
     assert torch.allclose(served.probabilities, VICTIM(X).softmax(dim=1))
 
 

@@ -8,9 +8,10 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from extractlab import InputError
-from extractlab.defenses import batches
 from extractlab.defenses.penalty import EPSILON_GRID, calibrate
-from extractlab.models.mlp import mlp, student_network
+from extractlab.models import inference
+from extractlab.models.blueprint import Blueprint
+from extractlab.models.mlp import mlp
 
 SOURCE = torch.Generator().manual_seed(0)
 HOLDOUT, VICTIM_LOGITS = (torch.randn(30, width, generator=SOURCE, dtype=torch.float64) for width in (4, 3))
@@ -48,7 +49,7 @@ def test_the_gradient_is_that_of_the_mean_loss_however_the_holdout_is_batched(mo
     proxy, holdout = mlp((4, 8, 3), dtype=torch.float64), (HOLDOUT * 2).abs().to(torch.uint8)
     seen = []
     proxy.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
-    monkeypatch.setattr(batches, "BATCH_VALUES", 4 * 7)
+    monkeypatch.setattr(inference, "CHUNK_VALUES", 4 * 7)
     calibration = calibrate(proxy, holdout, VICTIM_LOGITS, epsilon=0.02)
     assert max(seen) == 7
     cross_entropy(proxy(holdout.double()), VICTIM_LOGITS.softmax(1)).backward()
@@ -90,7 +91,7 @@ def test_bad_arguments_are_named(arguments, cause):
 
 
 @pytest.mark.parametrize(
-    "proxy", [student_network(5 + HOLDOUT, 3, 0, torch.float64), mlp((4, 8, 3), dtype=torch.float64)]
+    "proxy", [Blueprint().build(5 + HOLDOUT, 3, 0, torch.float64), mlp((4, 8, 3), dtype=torch.float64)]
 )
 def test_the_penalty_for_serving_differs_only_by_a_shift_of_each_row(proxy):
     rows = 5 + HOLDOUT

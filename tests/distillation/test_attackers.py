@@ -15,7 +15,7 @@ from extractlab.distillation.means import Means
 from extractlab.errors import InputError, RunError
 from extractlab.models.blueprint import Blueprint
 from extractlab.models.image import Image
-from extractlab.models.mlp import mlp, student_network
+from extractlab.models.mlp import mlp
 from extractlab.models.training import Recipe, one_thread, train
 from extractlab.models.victim import Victim
 from extractlab.oracle import Oracle
@@ -81,7 +81,7 @@ def test_a_student_copies_a_victim_whose_features_are_badly_scaled(user_files, n
 def test_the_soft_student_is_plain_training_on_the_answers(user_files):
     x, seed = torch.from_numpy(user_files.x), derive_seed(5, "student")
     student = distil("soft", recording(user_files, 400)[0], Means(x, 3, 5, QUICK))
-    plain = student_network(x, 3, seed)
+    plain = Blueprint().build(x, 3, seed)
     train(plain, x, user_files.network(x).softmax(dim=1), QUICK.recipe, seed)
     assert torch.equal(student(x), plain(x))
 

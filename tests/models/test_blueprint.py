@@ -13,7 +13,7 @@ from extractlab.errors import InputError
 from extractlab.models.blueprint import Blueprint
 from extractlab.models.image import Image, Pixels, augment
 from extractlab.models.inference import outputs
-from extractlab.models.mlp import mlp, student_network
+from extractlab.models.mlp import mlp
 from extractlab.models.resnets import CifarResNet, adapted_resnet
 from extractlab.models.saving import load_network, save_network
 from extractlab.models.training import Recipe, train
@@ -41,7 +41,7 @@ def test_a_network_trains_on_bytes_and_comes_back_from_its_file(tmp_path, archit
     network = blueprint.fit(x, torch.arange(6) % 3, 3, seed=0, dtype=dtype)
     save_network(network, blueprint, tmp_path / "network.safetensors")
     victim = Victim(load_network(tmp_path / "network.safetensors"), "victim")
-    assert torch.equal(victim.logits(x), outputs(network, x.double()).double())
+    assert torch.equal(victim.logits(x), network(x.double()).double())
     assert (victim.input_dim, victim.classes, victim.is_mlp) == (image.size, 3, False)
     assert victim.logits(x[:0]).shape == (0, 3)
 
@@ -56,11 +56,10 @@ def test_a_stored_network_that_is_newer_damaged_or_absent_is_refused(tmp_path):
             load_network(tmp_path / name)
 
 
-def test_the_default_blueprint_is_the_student_network(user_files):
-    x = torch.from_numpy(user_files.x)
-    assert torch.equal(Blueprint().build(x, 3, seed=4)(x), student_network(x, 3, seed=4)(x))
-    assert Blueprint().recipe_for(400) == Recipe(epochs=250)
-    assert Victim(user_files.network, "victim").is_mlp
+def test_a_column_far_from_zero_keeps_its_digits_in_a_float32_network():
+    x = 1.7e9 + torch.arange(50.0, dtype=torch.float64)[:, None]
+    logits = Victim(Blueprint().build(x, 3, seed=4), "teacher").logits(x)
+    assert len(logits.unique(dim=0)) == 50
 
 
 def test_the_cnn_learns_digits_and_reports_progress():

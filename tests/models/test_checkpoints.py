@@ -15,7 +15,6 @@ from extractlab.models.blueprint import Blueprint
 from extractlab.models.core import Sample
 from extractlab.models.files import MAX_MODEL_BYTES
 from extractlab.models.image import Image
-from extractlab.models.inference import outputs
 from extractlab.models.loading import load_victim, wrap_victim
 from extractlab.models.mlp import mlp
 from extractlab.models.options import ModelOptions
@@ -182,7 +181,7 @@ def test_a_network_from_a_sweep_takes_raw_pictures_in_either_layout(tmp_path):
     network = blueprint.build(x, 3, seed=0).eval()
     save_network(network, blueprint, tmp_path / "teacher.safetensors")
     victim = load_victim(tmp_path / "teacher.safetensors", sample=PICTURES)
-    assert torch.equal(victim.logits(PICTURES.x), outputs(network, x).double())
+    assert torch.equal(victim.logits(PICTURES.x), network(x).double())
     assert victim.precision == "float32"
 
 

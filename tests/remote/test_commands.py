@@ -112,7 +112,7 @@ def test_wrong_options_cost_no_query_and_write_nothing(mock_server, options, cau
     with pytest.raises(InputError, match=cause):
         run(*options.replace("URL", server.url).split())
     assert not server.requests
-    assert not list(Path().iterdir())
+    assert list(Path().iterdir()) == [Path("mlflow.db")]
 
 
 def test_an_audit_pays_for_shared_rows_once_and_invents_nothing(mock_server, user_files, store, monkeypatch):

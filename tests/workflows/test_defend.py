@@ -16,10 +16,11 @@ from extractlab.cli import app
 from extractlab.data.dataset import Dataset
 from extractlab.defenses.bundle import Bundle, load_bundle
 from extractlab.defenses.defense import Defense
+from extractlab.defenses.secret import find_secret
 from extractlab.errors import InputError
 from extractlab.models.victim import Victim
 from extractlab.progress import Progress
-from extractlab.tracking.bundles import locate_bundle, read_secret
+from extractlab.tracking.bundles import locate_bundle
 from extractlab.workflows.audit_plan import QUICK
 from extractlab.workflows.audit_subject import prepare
 from extractlab.workflows.defend import choose_protection, defend_sources
@@ -46,6 +47,10 @@ def owner(user_files, new_store, tmp_path_factory):
         patch.setenv("XDG_DATA_HOME", str(home))
         patch.delenv("EXTRACTLAB_SECRET", raising=False)
         yield SimpleNamespace(run=run, first=run(*RELAXED), folder=folder, home=home, client=MlflowClient())
+
+
+def read_secret(source):
+    return find_secret(load_bundle(locate_bundle(source)).id)
 
 
 def contents(folder):

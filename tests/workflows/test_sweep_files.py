@@ -2,7 +2,11 @@
 
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
+import skops.io
+from sklearn.linear_model import LogisticRegression
 from typer.testing import CliRunner
 
 from extractlab.cli import app
@@ -11,6 +15,8 @@ from extractlab.distillation.attackers import ATTACKERS
 from extractlab.errors import InputError
 from extractlab.models.training import Recipe
 from extractlab.tune.reading import read_spec
+from extractlab.workflows.subject import load_subject
+from extractlab.workflows.sweep_data import load_sweep_data
 from extractlab.workflows.sweep_plan import SweepOptions, distillation_trials, plan
 
 TUNE = Path(__file__).parents[2] / "tune"
@@ -161,3 +167,30 @@ def test_a_wrong_file_is_refused(dry_run, right, wrong, cause):
     Path("spec.yaml").write_text(SPEC.replace(right, wrong))
     with pytest.raises(InputError, match=cause):
         dry_run("spec.yaml")
+
+
+@pytest.mark.parametrize("kind", ["distillation", "extraction"])
+def test_a_given_model_gets_the_files_columns_and_classes_by_name(kind, tmp_path):
+    x = pd.DataFrame(np.random.default_rng(0).normal(size=(200, 2)), columns=["a", "b"])
+    y = np.where(x.a > 0, "cat", "dog")
+    skops.io.dump(LogisticRegression(C=1e4).fit(x, y), tmp_path / "model.skops")
+    np.savez(
+        tmp_path / "rows.npz",
+        x=x[["b", "a"]],
+        y=(x.a > 0).astype(int),
+        feature_names=["b", "a"],
+        class_names=["dog", "cat"],
+    )
+    keys = {
+        "distillation": "name: n\ndata: {file: rows.npz}\nteacher: {model: model.skops}\n"
+        "proxy: {}\nstudent: {}\nseeds: 0\ngrids: [{defense: none}]",
+        "extraction": "victim: {model: model.skops, data: rows.npz}\ngrid: {seeds: 0, max_queries: 9}",
+    }
+    (path := tmp_path / "spec.yaml").write_text(f"format_version: 1\nkind: {kind}\n{keys[kind]}")
+    if kind == "distillation":
+        data = load_sweep_data(read_spec(path))
+        victim, rows = data.teacher, data.test
+    else:
+        subject = load_subject(read_spec(path).victim)
+        victim, rows = subject.victim, subject.held_out
+    assert (victim.label(rows.x.numpy()) == rows.y.numpy()).mean() > 0.95
