@@ -36,7 +36,8 @@ READY, ROUGHLY = (
 )  # the share of the segments that geometry must reproduce before its copy is worth fitting
 NEARLY = 1e-4  # a copy that is wrong on fewer inputs than this is given less patience
 GOOD_ENOUGH = 0.9995  # below this agreement, the copy is given more neurons
-POOR = 0.97  # ... and below this, one trained on labels alone
+TAIL_REACH = 0.998  # ... below this, a tail is trained on the layers that are whole
+POOR = 0.97  # ... and below this, a copy on labels alone
 # A budget under this many full normals cannot reach even the first layer, and goes to labels alone.
 FEWEST_NORMALS = 120
 NORMAL_QUERIES = 28  # per dimension
@@ -79,7 +80,7 @@ def attack(
             state = attempts.from_geometry(context, state, closing)
     if state.best is not None and not oracle.cut_off:
         state = attempts.by_growth(context, state, GOOD_ENOUGH)
-    if _agreement(state) < POOR:
+    if _agreement(state) < (TAIL_REACH if geometry.whole_levels(attempts.SOLID) else POOR):
         state = attempts.from_labels(context, state, geometry)
     return conclude(context, state, obstacle)
 

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import torch
 
-from extractlab.cryptanalysis.arrays import identity
 from extractlab.cryptanalysis.candidate import Copy
 from extractlab.cryptanalysis.context import FINAL_CHECK_QUERIES, Context, Stream
 from extractlab.cryptanalysis.fit import BLOCK
@@ -24,6 +23,8 @@ FREE_MARKS = 1200
 TRIAL_QUERIES = 21_000  # for the check that ranks one copy against another
 FEWEST_STEPS, LABELS_PER_STEP = 500, 12
 TAIL_LABELS, TAIL_NUMBERS = 400_000, 60_000_000  # the second bounds the memory for their features
+MARK_QUERIES_PER_LABEL = 4
+FEWEST_POLISHING = 100_000  # queries; fewer are better spent on labels alone
 GROWTH_GAIN = 0.8  # a step of growth that leaves this share of the errors did not help
 WRONG_KEPT = 64
 SOLID = 0.95  # the coverage from which on a layer is kept under a trained tail
@@ -96,20 +97,24 @@ def from_labels(context: Context, state: State, geometry: Geometry) -> State:
     if (stuck := geometry.stuck_level(SOLID)) and not stuck.layer.persistent:
         # Its inputs pass through beside its rows, so that training can make up for what it lacks.
         rows = stuck.layer.rows
-        kept.append(
-            Orientation(torch.ones_like(rows[:, 0]), identity(rows.shape[1] - 1, rows)).applied(stuck.layer)
-        )
+        kept.append(Orientation.opened(torch.ones_like(rows[:, 0]), rows.shape[1] - 1).applied(stuck.layer))
     reserve = context.check_reserve + _trial_queries(context)
     features = len(kept[-1].rows) if kept else state.terrain.basis.shape[1]
-    labels = context.spare(reserve, min(TAIL_LABELS, TAIL_NUMBERS // features))
+    most = min(TAIL_LABELS, TAIL_NUMBERS // features)
+    # Without a recovered layer the boundary may be noisy, and then it has no points to find.
+    queries = context.spare(reserve, most * (1 + MARK_QUERIES_PER_LABEL * bool(kept)))
+    polishing = bool(kept) and queries >= FEWEST_POLISHING
+    labels = queries // (1 + MARK_QUERIES_PER_LABEL) if polishing else min(most, queries)
     if not labels:
         return state
-    context.progress(f"Training the layers above {len(kept)} recovered ones on {labels:,} labels")
+    context.progress(f"Training the layers above {len(kept)} recovered ones with {queries:,} queries")
     with context.stage("reconstruction", reserve):
-        steps = min(context.settings.tail_steps, FEWEST_STEPS + labels // LABELS_PER_STEP)
+        steps = min(context.settings.tail_steps, FEWEST_STEPS + queries // LABELS_PER_STEP)
         prefix, draws = Prefix(tuple(kept), geometry.slope), context.draws(Stream.TAIL, state.counters.round)
         try:
-            network = train_tail(context.view, state.terrain.basis, prefix, labels, steps, draws)
+            network = train_tail(
+                context.view, state.terrain.basis, prefix, labels, queries - labels, steps, draws
+            )
         except BudgetSpent:
             return state
     origins = [

@@ -25,6 +25,11 @@ class Orientation:
     explained: float = 0.0  # the share of them that it explains
     error: float = 0.0  # of the span
 
+    @classmethod
+    def opened(cls, signs: Tensor, inputs: int) -> "Orientation":
+        """The layer passes all its inputs through beside its rows, so it lacks nothing."""
+        return cls(signs, identity(inputs, signs), True)
+
     def without_span(self) -> "Orientation":
         return Orientation(self.signs, self.span[:0])
 
@@ -101,8 +106,7 @@ class Orienter:
 
         Each row is turned to be off on its commoner side, so that few features are on at once.
         """
-        signs = torch.where(self.usually_on, -1.0, 1.0).double()
-        return Orientation(signs, identity(self.weights.shape[1], self.weights), True)
+        return Orientation.opened(torch.where(self.usually_on, -1.0, 1.0).double(), self.weights.shape[1])
 
     def _narrowed(self, found: Orientation) -> Orientation:
         """Take out of the span what a flipped sign explains. Then add its blind spots, which the next layer

@@ -72,7 +72,7 @@ def reconstruct(
             for start in range(0, len(points), BATCH):
                 pending = True
                 found.append(
-                    _marks(view, copy, points[start : start + BATCH], max(miss, tolerance), tolerance)
+                    marks_near(view, copy, points[start : start + BATCH], max(miss, tolerance), tolerance)
                 )
             copy, pending = refit(), False
             points = copy.boundary(SCREENED * parameters, SCALES, draws)
@@ -92,7 +92,8 @@ def agrees(view: View, points: BoundaryPoints, distance: Tensor) -> Tensor:
     return (labels == points.classes).all(1)
 
 
-def _marks(view: View, copy: Copy, near: BoundaryPoints, width: float, tolerance: float) -> Marks:
+def marks_near(view: View, copy: Copy, near: BoundaryPoints, width: float, tolerance: float) -> Marks:
+    """The victim's boundary, about `width` from these points of the copy's, where it is in reach."""
     size = magnitude(near.point)
     first = near.classes[:, 0]
     found = cross(

@@ -1,6 +1,7 @@
 """Where geometry stalls: keep the layers that it found, and train the rest from labels."""
 
 from contextlib import suppress
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from extractlab.cryptanalysis.arrays import Draws
 from extractlab.cryptanalysis.boundary import View
 from extractlab.cryptanalysis.candidate import Copy
 from extractlab.cryptanalysis.network import Network, affine
+from extractlab.cryptanalysis.polish import Examples, buy_marks, polish
 from extractlab.cryptanalysis.prefix import BIAS, Prefix
 from extractlab.models.optimisers import Adam
 from extractlab.models.training import one_thread
@@ -22,10 +24,16 @@ NEARBY = 0.15  # how far from it they lie, at first; this halves with each phase
 CHUNK = 4096
 BATCH = 256
 RATE = 1e-2
+MARKS_PER_STEP = 12  # more steps than that allows would overfit them
 
 
-def train_tail(view: View, basis: Tensor, prefix: Prefix, labels: int, steps: int, draws: Draws) -> Network:
-    """Spend up to `labels` queries, at least one, and `steps` steps of Adam on the layers above `prefix`."""
+def train_tail(
+    view: View, basis: Tensor, prefix: Prefix, labels: int, for_marks: int, steps: int, draws: Draws
+) -> Network:
+    """Train the layers above `prefix` on up to `labels` queries, at least one, in `steps` steps.
+
+    Then spend about `for_marks` queries on boundary points, and up to twice the steps on those.
+    """
     frame, per_phase = view.frame, -(-labels // PHASES)
     features: list[Tensor] = []
     answers: list[Tensor] = []
@@ -64,7 +72,15 @@ def train_tail(view: View, basis: Tensor, prefix: Prefix, labels: int, steps: in
                 for _ in range(neighbours):
                     shift = draws.normal(len(near), 1) * near.across + draws.normal(*near.point.shape)
                     ask(near.point + NEARBY / 2**phase * shift)
-    return network
+    found = [
+        Examples((prefix.features(marks.point).float() - mean) / spread, marks.classes)
+        for marks in buy_marks(view, Copy(network, frame, basis), for_marks, draws)
+    ]
+    if count := sum(map(len, found)):
+        labelled = Examples(x, y[:, None])[y < classes]
+        steps = min(2 * steps, count // MARKS_PER_STEP)
+        polish(layers, partial(_logits, layers, prefix.slope), Examples.join(found), labelled, steps, draws)
+    return _assembled(prefix, layers, mean, spread)
 
 
 def _assembled(prefix: Prefix, layers: list[Tensor], mean: Tensor, spread: Tensor) -> Network:
@@ -80,6 +96,12 @@ def _initial(width: int, fan_in: int, draws: Draws) -> Tensor:
     return (draws.normal(width, fan_in + 1) / (fan_in + BIAS**2) ** 0.5).float().requires_grad_()
 
 
+def _logits(layers: list[Tensor], slope: float, x: Tensor) -> Tensor:
+    for layer in layers[:-1]:
+        x = torch.nn.functional.leaky_relu(affine(x, layer), slope)
+    return affine(x, layers[-1])
+
+
 def _adam(
     layers: list[Tensor], x: Tensor, y: Tensor, slope: float, steps: int, rate: float, draws: Draws
 ) -> None:
@@ -87,8 +109,5 @@ def _adam(
     with one_thread(), torch.enable_grad():
         for step in range(steps):
             rows = draws.integers(len(x), BATCH)
-            hidden = x[rows]
-            for layer in layers[:-1]:
-                hidden = torch.nn.functional.leaky_relu(affine(hidden, layer), slope)
-            loss = torch.nn.functional.cross_entropy(affine(hidden, layers[-1]), y[rows])
+            loss = torch.nn.functional.cross_entropy(_logits(layers, slope, x[rows]), y[rows])
             optimiser.step(loss, rate * min(1, 2 * (1 - step / steps)))

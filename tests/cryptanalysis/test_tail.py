@@ -1,0 +1,28 @@
+import torch
+
+from extractlab.cryptanalysis.arrays import Draws
+from extractlab.cryptanalysis.boundary import View
+from extractlab.cryptanalysis.candidate import Copy
+from extractlab.cryptanalysis.frame import Frame
+from extractlab.cryptanalysis.prefix import BIAS, Layer, Prefix
+from extractlab.cryptanalysis.tail import train_tail
+from extractlab.models.synthetic import balanced
+from extractlab.oracle import Oracle
+
+VICTIM = balanced((8, 8, 8, 3), 0)
+
+
+@torch.no_grad()
+def test_boundary_points_teach_a_tail_more_than_labels_and_stop_at_the_budget(serve):
+    frame, basis = Frame.around(8, None, None), torch.eye(8, dtype=torch.float64)
+    rows = torch.cat([VICTIM[0].weight, VICTIM[0].bias[:, None] / BIAS], 1)
+    prefix = Prefix((Layer(rows, rows.new_zeros(8, 9, 1)),))
+
+    def errors(labels, for_marks):
+        view = View(Oracle(api := serve(VICTIM), 100_000), frame)
+        network = train_tail(view, basis, prefix, labels, for_marks, 300, Draws(0))
+        assert 80_000 < api.rows <= 100_000
+        assert network.layers[0].equal(rows)
+        return 1 - api.agreement(Copy(network, frame, basis).export())
+
+    assert errors(20_000, 1_000_000) < errors(100_000, 0) / 2
