@@ -7,7 +7,7 @@ teacher:
   recipe: {epochs: 10}
 proxy:
   architecture: cnn
-  # Strong weight decay keeps the proxy less sure than the teacher. docs/sweeps.md says why that matters.
+  # Strong weight decay keeps the proxy less sure than the teacher. docs/defenses.md says why that matters.
   recipe: {epochs: 2, weight_decay: 0.02}
 student:
   architecture: cnn
