@@ -7,6 +7,8 @@ from extractlab.analysis.comparison import LABELS_ONLY, Comparison, Option, Outc
 from extractlab.analysis.wording import option_name, percent, points
 from extractlab.defenses.defense import Defense
 
+TOP_ONE = Defense("top-k", 1)
+
 
 @dataclass(frozen=True)
 class Standing:
@@ -31,7 +33,7 @@ def rank_settings(grid: Grid, evaluation_rows: int) -> Standings:
     judged = None
     if grid.cell(Defense(), BEST):
         # Top-1 serves nothing but the label, so it shows what every attacker makes of that.
-        top_one = grid.settings.get(Defense("top-k", 1), {})
+        top_one = grid.settings.get(TOP_ONE, {})
         on_labels = {HARD: grid.settings[Defense()][HARD]} | top_one
         ranked, unranked = (
             [each for each in ranked if each[1] is not top_one],
@@ -114,6 +116,14 @@ def _warnings(grid: Grid, unranked: list[Standing], judged: Comparison | None) -
         HARD in cells and judged.undefended.outcomes.keys() - cells for cells in grid.settings.values()
     ):
         warnings.append("Settings that did not meet every attacker of the undefended model are not judged.")
+    if (
+        judged
+        and "smoothing" in judged.undefended.outcomes
+        and "smoothing" not in grid.settings.get(TOP_ONE, {})
+    ):
+        warnings.append(
+            "Labels only did not meet smoothing, which may do better. Run it against top-k with 1."
+        )
     if any(len(cell.rows) == 1 for cells in grid.settings.values() for cell in cells.values()):
         warnings.append("A number without ± comes from one seed, so a difference may be chance.")
     return tuple(warnings)

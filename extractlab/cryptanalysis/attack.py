@@ -81,7 +81,10 @@ def attack(
     if state.best is not None and not oracle.cut_off:
         state = attempts.by_growth(context, state, GOOD_ENOUGH)
     if _agreement(state) < (TAIL_REACH if geometry.whole_levels(attempts.SOLID) else POOR):
-        state = attempts.from_labels(context, state, geometry)
+        trained, errors = attempts.from_labels(context, state, geometry), 1 - _agreement(state)
+        # A fitted copy has more of the victim's rows, so a good one gives way only to a clearly better one.
+        if errors > 1 - POOR or 1 - _agreement(trained) < attempts.GROWTH_GAIN * errors:
+            state = trained
     return conclude(context, state, obstacle)
 
 

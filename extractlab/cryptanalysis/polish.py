@@ -15,7 +15,7 @@ from extractlab.cryptanalysis.arrays import Draws, Table
 from extractlab.cryptanalysis.boundary import View
 from extractlab.cryptanalysis.candidate import Copy
 from extractlab.cryptanalysis.fit import Marks
-from extractlab.cryptanalysis.reconstruction import SCALES, marks_near
+from extractlab.cryptanalysis.reconstruction import BATCH, SCALES, marks_near
 from extractlab.models.optimisers import Soap
 from extractlab.models.training import one_thread
 from extractlab.oracle import BudgetSpent
@@ -44,8 +44,9 @@ def buy_marks(view: View, copy: Copy, queries: int, draws: Draws) -> Iterator[Ma
         while (count := min(CHUNK, (end - view.oracle.queries) // MARK_QUERIES)) > 0:
             if not len(near := copy.boundary(count, SCALES, draws)):
                 return
-            marks = marks_near(view, copy, near, MISS, TOLERANCE)
-            yield marks[marks.classes.amax(1) < classes]
+            for start in range(0, len(near), BATCH):
+                marks = marks_near(view, copy, near[start : start + BATCH], MISS, TOLERANCE)
+                yield marks[marks.classes.amax(1) < classes]
 
 
 @one_thread()

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from extractlab.analysis.copy_record import CopyRecord, recorded
+from extractlab.analysis.copy_record import CopyRecord, recorded, write_copy_record
 from extractlab.analysis.scoring import Agreement, predict
 from extractlab.cryptanalysis.attack import attack
 from extractlab.cryptanalysis.frame import Frame
@@ -68,6 +68,9 @@ def copy_endpoint(
             cut_short=endpoint.refusal is not None and extraction.status != "exact",
         )
     record = _with_stages(record, {purpose: endpoint.budget.counts[purpose] for purpose in purposes})
+    if earlier and model is earlier.model:  # so that no fault here can take the finished record away
+        write_copy_record(record, earlier.record_path)
+        return replace(earlier, record=record)
     return save_copy(model, record, folder)
 
 

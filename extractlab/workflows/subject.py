@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from extractlab.analysis.scoring import Box, inside
-from extractlab.data.dataset import Data, Dataset, check_labels
+from extractlab.data.dataset import Data, Dataset
 from extractlab.data.loading import load_dataset, load_digits
 from extractlab.data.splits import split_rows
 from extractlab.models.options import AS_STORED
@@ -33,22 +33,18 @@ class Subject:
 def load_subject(spec: VictimSpec) -> Subject:
     data = load_digits() if spec.demo else load_dataset(spec.data) if spec.data else None
     victim = pool = held_out = None
-    if spec.model and data:
+    if spec.balanced:
+        victim = Victim(balanced(spec.balanced, spec.seed, persistent=spec.persistent), "a balanced network")
+    elif spec.model and data:
         victim, matched = open_for_sweep(spec.model, Data(data))
         data = matched.rows
+    elif spec.model:
+        victim = open_model(spec.model, AS_STORED, None)
     if data:
         held_out, pool = map(data.take, split_rows(len(data), spec.seed))
         held_out = held_out.take(inside(held_out.x, spec.bounds))
-    if spec.balanced:
-        victim = Victim(balanced(spec.balanced, spec.seed, persistent=spec.persistent), "a balanced network")
-    elif spec.model:
-        victim = victim or open_model(spec.model, AS_STORED, None)
-    else:
-        assert data and pool
-        victim = train_demo_victim(pool.x, pool.y, int(data.y.max()) + 1, spec.seed)
-    if data and not spec.model:
-        victim.check_inputs(data.x, data.name)
-        check_labels(data, victim.classes)
+        victim = victim or train_demo_victim(pool.x, pool.y, int(data.y.max()) + 1, spec.seed)
+    assert victim
     check_bounds(spec.bounds, victim)
     identity: Identity = {
         "model": victim.fingerprint,
