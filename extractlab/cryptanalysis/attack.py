@@ -81,11 +81,16 @@ def attack(
     if state.best is not None and not oracle.cut_off:
         state = attempts.by_growth(context, state, GOOD_ENOUGH)
     if _agreement(state) < (TAIL_REACH if geometry.whole_levels(attempts.SOLID) else POOR):
-        trained, errors = attempts.from_labels(context, state, geometry), 1 - _agreement(state)
-        # A fitted copy has more of the victim's rows, so a good one gives way only to a clearly better one.
-        if errors > 1 - POOR or 1 - _agreement(trained) < attempts.GROWTH_GAIN * errors:
+        trained = attempts.from_labels(context, state, geometry)
+        if gives_way(_agreement(state), _agreement(trained)):
             state = trained
     return conclude(context, state, obstacle)
+
+
+def gives_way(fitted: float, trained: float) -> bool:
+    """By their agreements. A fitted copy has more of the victim's rows, so if it is good, a trained one must
+    be clearly better."""
+    return fitted < POOR or 1 - trained < attempts.GROWTH_GAIN * (1 - fitted)
 
 
 def _explore(context: Context) -> tuple[State, str | None]:

@@ -16,7 +16,7 @@ from extractlab.cryptanalysis.boundary import View
 from extractlab.cryptanalysis.candidate import Copy
 from extractlab.cryptanalysis.fit import Marks
 from extractlab.cryptanalysis.reconstruction import BATCH, SCALES, marks_near
-from extractlab.models.optimisers import Soap
+from extractlab.cryptanalysis.soap import Soap
 from extractlab.models.training import one_thread
 from extractlab.oracle import BudgetSpent
 

@@ -1,6 +1,8 @@
+import pytest
 import torch
 
 from extractlab.cryptanalysis.arrays import Draws
+from extractlab.cryptanalysis.attack import gives_way
 from extractlab.cryptanalysis.boundary import View
 from extractlab.cryptanalysis.candidate import Copy
 from extractlab.cryptanalysis.frame import Frame
@@ -26,3 +28,10 @@ def test_boundary_points_teach_a_tail_more_than_labels_and_stop_at_the_budget(se
         return 1 - api.agreement(Copy(network, frame, basis).export())
 
     assert errors(20_000, 1_000_000) < errors(100_000, 0) / 2
+
+
+@pytest.mark.parametrize(
+    ("fitted", "trained", "replaced"), [(0.99, 0.991, False), (0.99, 0.995, True), (0.9, 0.901, True)]
+)
+def test_a_good_fitted_copy_gives_way_only_to_a_clearly_better_tail(fitted, trained, replaced):
+    assert gives_way(fitted, trained) is replaced
