@@ -27,6 +27,23 @@ with ray_session():
     ray.get(actor.work.remote())
 """
 
+SERVING_SESSION = """
+import time, ray
+from extractlab.runtime import ray_session
+from extractlab.runtime.watchdog import while_ray_lives
+
+def clean_up():
+    while True:
+        ray.experimental.internal_kv._internal_kv_put(b"key", b"value")
+
+with ray_session():
+    try:
+        print("ready", flush=True)
+        time.sleep(600)
+    finally:
+        while_ray_lives(clean_up)
+"""
+
 # Loaded by every Python process under test. It notes the hosts that each one turns to.
 WATCHER = """
 import os, sys
@@ -102,11 +119,36 @@ def test_a_private_ray_is_quiet_listens_on_loopback_and_ends_with_its_driver(num
             assert "raylet" in {process.name() for process in family if is_alive(process)}
         finally:
             driver.send_signal(number)
-        assert driver.wait(timeout=60) != 0
+        assert driver.wait(timeout=60) == (143 if number == signal.SIGTERM else -number)
         assert [process for process in family if is_alive(process)] == []
         assert driver.stdout.read() == ""
     assert hosts
     assert all(map(is_loopback, hosts))
+
+
+@pytest.mark.parametrize(("killed", "status"), [("raylet", 1), ("group", 143)])
+def test_a_driver_ends_when_its_ray_does(killed, status):
+    """Its clean-up asks Ray's control store, which would hold it for a minute and then abort it."""
+    with subprocess.Popen(
+        [sys.executable, "-c", SERVING_SESSION],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as driver:
+        try:
+            assert driver.stdout.readline() == "ready\n"
+            children = psutil.Process(driver.pid).children()
+            if killed == "group":
+                os.killpg(driver.pid, signal.SIGTERM)
+            else:
+                next(child for child in children if child.name() == killed).kill()
+            errors = driver.communicate(timeout=120)[1]
+        finally:
+            driver.kill()
+    assert driver.returncode == status
+    assert ("Ray's raylet has died" in errors) == (killed == "raylet")
+    assert not any(map(is_alive, children))
 
 
 def test_a_private_ray_turns_to_no_other_host_and_leaves_the_home_alone(tmp_path):

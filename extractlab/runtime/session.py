@@ -11,14 +11,14 @@ import site
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
 from extractlab.errors import RunError
 from extractlab.runtime.address import joinable, shared_address
-from extractlab.runtime.daemons import PRIVATE_MARK
+from extractlab.runtime.daemons import NODE, PRIVATE_MARK, daemons
 from extractlab.runtime.dashboard import private_dashboard
 from extractlab.runtime.environment import (
     collect_less_often,
@@ -26,6 +26,7 @@ from extractlab.runtime.environment import (
     signal_handler,
     temporary_environment,
 )
+from extractlab.runtime.watchdog import watched
 
 _PRIVATE_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -70,7 +71,7 @@ def _cluster_at(address: str) -> Iterator[None]:
             raise RunError(f"Cannot join the Ray at RAY_ADDRESS={address}: {error}") from error
         try:
             # Again, because ray.init has put its own handler in, which prints a stack and may abort.
-            with signal_handler(signal.SIGTERM, exit_on_signal):
+            with _watched():
                 yield
         finally:
             ray.shutdown()
@@ -107,10 +108,29 @@ def _private_ray() -> Iterator[None]:
             ours.update(_with_descendants(set(this_process.children()) - not_ours))
         # Again, because ray.init has put its own handler in.
         stack.enter_context(signal_handler(signal.SIGTERM, exit_on_signal))
+        stack.enter_context(_watched(ours))
         if context.dashboard_url:
             token = new_token or "see `ray get-auth-token`"  # the user's own may open other clusters too
             print(f"Ray's dashboard: http://{context.dashboard_url}  Token: {token}", file=sys.stderr)
         yield
+
+
+def _watched(started: Iterable[psutil.Process] = ()) -> AbstractContextManager[None]:
+    """A driver needs its own node's raylet, and the control store. That is watched if it is ours."""
+    from ray._private.worker import global_worker
+
+    node = global_worker.node
+    if node is None:  # Ray Client, whose node is elsewhere
+        return watched({}, "")
+    vital = {}
+    for daemon in daemons(NODE):
+        if daemon.flags.get("raylet_socket_name") == node.raylet_socket_name:
+            vital["raylet"] = daemon.process
+    for process in started:
+        with suppress(psutil.NoSuchProcess):
+            if process.name() == "gcs_server":
+                vital["gcs_server"] = process
+    return watched(vital, node.get_logs_dir_path())
 
 
 def _keep_auth_token() -> str | None:

@@ -14,6 +14,7 @@ from ray.serve.exceptions import RayServeException
 
 from extractlab.errors import InputError, RunError
 from extractlab.runtime.address import LOOPBACK
+from extractlab.runtime.watchdog import while_ray_lives
 
 # Serve would kill a proxy that takes over 15 seconds to start, as one does on a busy machine.
 _PATIENCE = {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60"}
@@ -63,10 +64,14 @@ def hosted(
             raise RunError(f"Ray Serve could not start the endpoint: {cause}") from error
         yield Address(address.host, port, address.prefix).url
     finally:
-        if name in serve.status().applications:
-            serve.delete(name)  # answers in flight are finished first
-        if stop_serve and running is None and not serve.status().applications:
-            serve.shutdown()
+        while_ray_lives(lambda: _remove(name, stop_serve and running is None))
+
+
+def _remove(name: str, stop_serve: bool) -> None:
+    if name in serve.status().applications:
+        serve.delete(name)  # answers in flight are finished first
+    if stop_serve and not serve.status().applications:
+        serve.shutdown()
 
 
 def free_port(address: Address) -> int:
