@@ -2,13 +2,14 @@
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import cloudpickle
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -21,6 +22,9 @@ from extractlab.models.portable import UserCode
 
 TRAINING_NOTE = "The model was in training mode. A copy of it is evaluated in eval mode."
 HALF_NOTE = "Its half-precision weights are evaluated in float32."
+_PLAIN = (
+    int | float | str | tuple | list | np.ndarray | np.generic | Tensor | FunctionType | BuiltinFunctionType
+)
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -91,10 +95,20 @@ def module_cores(module: nn.Module) -> list[Core]:
 
 def _behaviour(module: nn.Module) -> object:
     """What its weights leave out: its code, and its plain settings."""
-    plain = bool | int | float | str | Tensor | FunctionType | BuiltinFunctionType
-    settings = {name: value for name, value in vars(module).items() if isinstance(value, plain)}
-    own = not type(module).__module__.startswith("torch.nn.")
-    return (inspect.getattr_static(type(module), "forward"), settings) if own else None
+    own = [vars(kind) for kind in type(module).__mro__[:-1] if not kind.__module__.startswith("torch.nn.")]
+    settings = [
+        {name: value for name, value in _unbound(each) if isinstance(value, _PLAIN) and name[:2] != "__"}
+        for each in (*own, vars(module))
+    ]
+    # The buffers again, since a state dict leaves out those that are not persistent.
+    return (inspect.getattr_static(type(module), "forward"), settings, module._buffers) if own else None
+
+
+def _unbound(attributes: Mapping[str, Any]) -> Iterator[tuple[str, object]]:
+    for name, value in attributes.items():
+        if isinstance(value, staticmethod | classmethod):
+            value = value.__func__
+        yield name, value.fget if isinstance(value, property) else value
 
 
 @dataclass(frozen=True)

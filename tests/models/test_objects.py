@@ -236,3 +236,27 @@ def test_a_predict_that_is_not_the_argmax_is_pointed_out():
     estimator = FixedThresholdClassifier(inner, threshold=0.99).fit(WINE, GRAPES == 1)
     differing = (estimator.predict(WINE) != estimator.predict_proba(WINE).argmax(1)).sum()
     assert differing and said(wrap(estimator, WINES), f"does on {differing} of 178 rows")
+
+
+@pytest.mark.parametrize("kind", ["buffer", "tuple", "array", "class", "method"])
+def test_modules_with_the_same_weights_but_other_answers_differ(kind):
+    def known_as(shift):
+        class Shifted(nn.Module):
+            level = shift if kind == "class" else 0.0
+            squash = staticmethod(torch.tanh if kind == "method" and shift else torch.relu)
+
+            def __init__(self):
+                super().__init__()
+                self.network = NETWORK
+                mean = [shift * (kind in ("buffer", "tuple", "array"))] * 5
+                if kind == "buffer":
+                    self.register_buffer("mean", torch.tensor(mean), persistent=False)
+                else:
+                    self.mean = tuple(mean) if kind == "tuple" else np.array(mean)
+
+            def forward(self, x):
+                return self.network(self.squash(x - torch.as_tensor(self.mean) - self.level))
+
+        return wrap(Shifted()).fingerprint
+
+    assert known_as(0.0) == known_as(0.0) != known_as(3.0)
