@@ -4,7 +4,7 @@ import hashlib
 import json
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -56,7 +56,16 @@ def run_folder(
     """Claim `out`, or a folder under runs/ named after `identity`, for a run that will write `outputs`."""
     out = out or default_folder(identity)
     with locked(out):
-        yield RunFolder(out, _claim(out, identity, max_queries, outputs))
+        earlier, claimed = _claim(out, identity, max_queries, outputs)
+        grown = earlier is not None and earlier.max_queries != max_queries
+        before = _stamps(out, outputs) if grown else None
+        try:
+            yield RunFolder(out, claimed.id)
+        except BaseException:
+            if earlier and grown and _stamps(out, outputs) == before:  # nothing ran under the larger budget
+                with suppress(OSError):
+                    write_record(out / MANIFEST_FILE, RUN_FORMAT, asdict(earlier))
+            raise
 
 
 @contextmanager
@@ -77,8 +86,10 @@ def locked(out: Path) -> Iterator[None]:
         lock.release()
 
 
-def _claim(out: Path, identity: Identity, max_queries: int | None, outputs: Sequence[str]) -> str:
-    path = out / MANIFEST_FILE
+def _claim(
+    out: Path, identity: Identity, max_queries: int | None, outputs: Sequence[str]
+) -> tuple[_Manifest | None, _Manifest]:
+    path, earlier = out / MANIFEST_FILE, None
     if path.exists():
         earlier = read_record(path, RUN_FORMAT, _parse)
         _check_resumable(out, earlier, identity, max_queries)
@@ -89,8 +100,14 @@ def _claim(out: Path, identity: Identity, max_queries: int | None, outputs: Sequ
         )
     else:
         folder_id = uuid.uuid4().hex
-    write_record(path, RUN_FORMAT, asdict(_Manifest(folder_id, identity, max_queries)))
-    return folder_id
+    claimed = _Manifest(folder_id, identity, max_queries)
+    write_record(path, RUN_FORMAT, asdict(claimed))
+    return earlier, claimed
+
+
+def _stamps(out: Path, outputs: Sequence[str]) -> dict[Path, int]:
+    paths = (path for name in outputs for path in (out / name, *(out / name).rglob("*")))
+    return {path: path.stat().st_mtime_ns for path in paths if path.is_file()}
 
 
 def _parse(fields: dict[str, Any]) -> _Manifest:

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 
@@ -55,3 +57,15 @@ def test_a_model_is_known_by_its_function_and_not_its_name():
 
     assert hashed() == hashed("b")
     assert len({hashed(), hashed(seed=1), hashed(slope=0.1), hashed(dtype=torch.float64)}) == 4
+
+
+@pytest.mark.parametrize("ran", [False, True])
+def test_a_larger_budget_binds_only_once_something_ran_under_it(tmp_path, ran):
+    claim(tmp_path)
+    with pytest.raises(KeyError), run_folder(tmp_path, IDENTITY, None, ["rounds"]):
+        if ran:
+            (tmp_path / "rounds").mkdir()
+            (tmp_path / "rounds/queries.txt").touch()
+        raise KeyError
+    with pytest.raises(InputError, match="can only grow") if ran else nullcontext():
+        claim(tmp_path)
