@@ -62,14 +62,14 @@ class DistillationFindings:
 def write_distillation_report(findings: DistillationFindings, path: Path) -> tuple[str, list[str]]:
     """Returns the headline, which is the largest budget's, and what the trials leave open."""
     found, diagnosis, evaluation_rows = grids(findings.rows), findings.diagnosis, findings.evaluation_rows
-    standings = [rank_settings(grid, evaluation_rows) for grid in found]
+    standings = [rank_settings(grid, evaluation_rows, not findings.failures) for grid in found]
     parts: list[_Part] = []
     for grid, ranked in zip(found, standings, strict=True):
         scope = f" ({grid.budget})" if len(found) > 1 else ""
         parts += (_Part(exhibit, scope) for exhibit in _of_trials(grid, ranked, diagnosis))
     parts += map(_Part, _supported(_OF_DIAGNOSIS, diagnosis))
     headline = standings[0].headline
-    if len(found) > 1:
+    if len(found) > 1 and not findings.failures:
         headline += f" That is with {found[0].budget}; smaller budgets follow."
     warnings = [
         f"With {grid.budget}: {warning}" if len(found) > 1 else warning

@@ -25,7 +25,7 @@ class Standings:
     warnings: tuple[str, ...]
 
 
-def rank_settings(grid: Grid, evaluation_rows: int) -> Standings:
+def rank_settings(grid: Grid, evaluation_rows: int, complete: bool = True) -> Standings:
     """A grid may have any holes. What they leave open is said, and never counted in a defense's favour."""
     entries = [(_option(each, cells), cells) for each, cells in grid.settings.items()]
     unranked = [Standing(option, cells, None, None) for option, cells in entries if HARD not in cells]
@@ -48,11 +48,16 @@ def rank_settings(grid: Grid, evaluation_rows: int) -> Standings:
             option,
             cells_of[id(option)],
             rank,
-            judged.helps(option) if judged and option in judged.options[1:] else None,
+            judged.helps(option) if judged and complete and option in judged.options[1:] else None,
         )
         for rank, option in Comparison(tuple(option for option, _ in ranked), evaluation_rows).ranked()
     ]
     headline = _headline(lines, unranked, judged)
+    if not complete:
+        headline = (
+            "No setting is judged, because some trials did not finish and a missing attacker would "
+            "flatter a defense. The ranking holds only for the trials that finished."
+        )
     return Standings((*lines, *unranked), headline, _warnings(grid, unranked, judged))
 
 

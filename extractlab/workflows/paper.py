@@ -32,7 +32,9 @@ class Study:
 
     @property
     def standings(self) -> Standings:
-        return rank_settings(self.grid, self.diagnosis["diagnosis"]["rows"])
+        return rank_settings(
+            self.grid, self.diagnosis["diagnosis"]["rows"], all(x.finished for x in self.sweeps)
+        )
 
     @property
     def data(self) -> str:

@@ -23,11 +23,13 @@ class Ended(Generic[AnyRow]):
     rows: tuple[AnyRow, ...]  # of the trials that finished, in order
     failures: Mapping[str, str]  # the cause for each of the others
 
-    def report(self, findings: AnyFindings, title: str, folder: Path, run: TrackedRun) -> Report:
+    def report(
+        self, findings: AnyFindings, title: str, folder: Path, run: TrackedRun, *files: Path
+    ) -> Report:
         """Write and track a sweep's report on the trials that finished, and then raise if any failed."""
         report = publish(findings if self.rows else Incomplete(title, (), self.failures), folder)
         if self.rows:
-            run.log(Entry(artifacts=(report.results_path, report.report_path)))
+            run.log(Entry(artifacts=(report.results_path, report.report_path, *files)))
         self.check(folder)
         return report
 

@@ -1,6 +1,7 @@
 """A sweep of `kind: distillation`: one teacher and one penalty, and a student for each place in the grids."""
 
 import hashlib
+from contextlib import suppress
 from pathlib import Path
 
 from extractlab.analysis.distillation_report import DistillationFindings
@@ -9,6 +10,7 @@ from extractlab.analysis.results import DIAGNOSIS_FILE, DIAGNOSIS_FORMAT, Row
 from extractlab.defenses.defender import Defender
 from extractlab.defenses.diagnosis import diagnose
 from extractlab.defenses.penalty import calibrate
+from extractlab.errors import RunError
 from extractlab.models.training import best_device
 from extractlab.models.victim import Victim
 from extractlab.progress import Progress
@@ -18,7 +20,7 @@ from extractlab.seeds import derive_seed
 from extractlab.storage import read_record, write_record
 from extractlab.tracking.runs import Entry
 from extractlab.tune import smoke
-from extractlab.tune.distillation_spec import DistillationSweep
+from extractlab.tune.distillation_spec import DistillationSweep, NetworkSpec
 from extractlab.tune.grid import reservation
 from extractlab.workflows.folder import TRIALS_FOLDER, Identity, content_hash
 from extractlab.workflows.sweep import run_trials
@@ -44,7 +46,8 @@ def sweep_distillation(spec: DistillationSweep, options: SweepOptions, progress:
             gpu_share = 1 / options.trials_per_gpu
             reservation(read_capacity(), gpu_share)  # refused now, before any training
             arena = _arena(spec, data, data.teacher or _trained_teacher(spec, data, store), store, folder)
-            run.log(Entry(artifacts=(folder / DIAGNOSIS_FILE,)))
+            with suppress(RunError):  # the trials go on without MLflow, and the report logs this again
+                run.log(Entry(artifacts=(folder / DIAGNOSIS_FILE,)))
             ended = run_trials(run_distillation, arena, trials, Row, folder, run, progress, gpu_share)
         progress.step("Writing the report")
         findings = DistillationFindings(
@@ -56,7 +59,7 @@ def sweep_distillation(spec: DistillationSweep, options: SweepOptions, progress:
             (smoke.WARNING,) if options.smoke else (),
             ended.failures,
         )
-        return ended.report(findings, spec.name, folder, run)
+        return ended.report(findings, spec.name, folder, run, folder / DIAGNOSIS_FILE)
 
 
 def _trained_teacher(spec: DistillationSweep, data: SweepData, store: NetworkStore) -> Victim:
@@ -108,13 +111,19 @@ def _identity(spec: DistillationSweep, data: SweepData) -> Identity:
         "data_hash": content_hash(
             [data.train.x, data.train.y, data.test.x, data.test.y], repr(data.train.image)
         ),
-        "teacher": given.fingerprint if given else spec.teacher.model_dump_json(exclude_none=True),
-        "proxy": spec.proxy.model_dump_json(exclude_none=True),
-        "student": spec.student.model_dump_json(exclude_none=True),
+        "teacher": given.fingerprint if given else _described(spec.teacher),
+        "proxy": _described(spec.proxy),
+        "student": _described(spec.student),
         "holdout": spec.holdout,
         "epsilon": spec.epsilon or "calibrated",
         "setup_seed": spec.setup_seed,
     }
+
+
+def _described(network: NetworkSpec) -> str:
+    """With the content of its starting weights in place of their path."""
+    start = f" {hashlib.sha256(network.weights.read_bytes()).hexdigest()}" if network.weights else ""
+    return network.model_dump_json(exclude_none=True, exclude={"weights"}) + start
 
 
 def _notes(spec: DistillationSweep, data: SweepData) -> list[str]:

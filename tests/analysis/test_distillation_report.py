@@ -105,3 +105,11 @@ def test_each_budget_is_reported_apart(trials, diagnosis_record, tmp_path):
     assert any("one seed" in warning for warning in warnings)
     page = (tmp_path / "report.html").read_text()
     assert "(at most 10 queries)" in page and "<td>40.0%</td>" in page and "No trial was undefended" in page
+
+
+def test_no_setting_is_credited_while_a_trial_has_failed(trials, diagnosis_record, tmp_path):
+    rows = trials(NONE, [0.80, 0.81]) + trials(NONE, [0.70, 0.71], attack="hard") + trials(STRICT, [0.3, 0.3])
+    assert any(line.helps for line in judge(rows).lines)
+    assert not any(line.helps for line in rank_settings(grids(rows)[0], 1000, complete=False).lines)
+    findings = DistillationFindings("t", [], rows, diagnosis_record, 1000, failures={"sharpen": "No memory"})
+    assert write_distillation_report(findings, tmp_path / "report.html")[0].startswith("No setting is judged")
