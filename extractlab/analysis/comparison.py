@@ -12,6 +12,7 @@ LABELS_ONLY = "labels"
 # A setting that costs honest clients more accuracy than this is shown, but never recommended. Without a
 # limit, ruining the model for everyone would count as the best defense.
 MAX_ACCURACY_COST = 0.02
+SLACK = 1e-9  # so that a difference of exactly a limit is within it, however it rounds
 
 
 @dataclass(frozen=True)
@@ -102,10 +103,9 @@ class Comparison:
 
     def noise(self, first: Outcome, second: Outcome) -> float:
         """The largest difference that is still a tie: the wider spread over seeds, and at least one row."""
-        slack = 1e-9  # so that a difference of exactly the spread is a tie, however it rounds
         return (
             max(first.highest - first.lowest, second.highest - second.lowest, 1 / self.evaluation_rows)
-            + slack
+            + SLACK
         )
 
     def gain(self, option: Option) -> float:
@@ -113,7 +113,7 @@ class Comparison:
         return self.undefended.best.accuracy - option.best.accuracy - option.accuracy_cost
 
     def helps(self, option: Option) -> bool:
-        affordable = option.accuracy_cost <= MAX_ACCURACY_COST
+        affordable = option.accuracy_cost <= MAX_ACCURACY_COST + SLACK
         return affordable and self.gain(option) > self.noise(self.undefended.best, option.best)
 
     def recommended(self) -> Option | None:

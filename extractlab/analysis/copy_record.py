@@ -10,7 +10,14 @@ from torch import Tensor, nn
 
 from extractlab.analysis.alignment import LayerAlignment, align
 from extractlab.analysis.scoring import Agreement, Box, held_out_agreement, random_agreement, random_inputs
-from extractlab.cryptanalysis.result import Extraction, LayerOrigin, StageCost, Status
+from extractlab.cryptanalysis.result import (
+    FAILED_REQUESTS,
+    INTERRUPTED,
+    Extraction,
+    LayerOrigin,
+    StageCost,
+    Status,
+)
 from extractlab.models.victim import Victim
 from extractlab.seeds import generator
 from extractlab.storage import read_record, write_record
@@ -41,6 +48,15 @@ class CopyRecord:
     cross_layer: bool = True
     modelled: bool = True  # if not, geometry did not apply, and the copy is only a student
     cut_short: bool = False  # an endpoint stopped answering, so the same budget may still buy a better copy
+
+    @property
+    def lost(self) -> int:
+        """Queries that were counted, but that an undisturbed attacker would not have needed."""
+        return sum(stage.queries for stage in self.stages if stage.name in (INTERRUPTED, FAILED_REQUESTS))
+
+    @property
+    def needed(self) -> int:
+        return self.queries - self.lost
 
     @property
     def seconds(self) -> float:

@@ -80,10 +80,11 @@ class EndpointFindings:
     @property
     def headline(self) -> str:
         if self.copy and self.copy.status == "exact":
-            return f"This endpoint was copied exactly, from {self.copy.queries:,} labels."
+            return f"This endpoint was copied exactly, from {self.copy.needed:,} labels."
         best = max(self.attackers, key=lambda each: (each.agreement.rate, -each.queries))
+        queries = self.copy.needed if self.copy and best.rows[0].attack == CRYPTANALYTIC else best.queries
         return (
-            f"With {best.queries:,} queries, a copy agrees with this endpoint on "
+            f"With {queries:,} queries, a copy agrees with this endpoint on "
             f"{agreement_phrase(best.agreement, 'held-out rows')}."
         )
 

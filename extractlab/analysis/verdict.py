@@ -1,7 +1,7 @@
 """Turns an audit's numbers into plain words, claiming no more than was measured."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from extractlab.analysis.comparison import LABELS_ONLY, Comparison, Option, Outcome
@@ -84,10 +84,12 @@ def _closest_student(findings: Findings) -> Outcome:
 
 
 def _winning_extraction(findings: Findings) -> Row | None:
-    """The label-only copy, if it is closer to the model than any student."""
+    """The label-only copy, if it is closer to the model than any student, without the queries it lost."""
     student, row = _closest_student(findings), findings.extraction
     best = row and (row.status == "exact" or row.agreement > max(student.agreement, row.majority_share))
-    return row if best else None
+    if not (row and best):
+        return None
+    return replace(row, queries=findings.copy.needed) if findings.copy else row
 
 
 def _headline(findings: Findings) -> str:

@@ -87,9 +87,10 @@ def describe_copy(copy: CopyRecord) -> str:
         "failed": "failed after",
     }[copy.status]
     reason = "" if copy.status == "exact" else f" Why it is not exact: {copy.reason.rstrip('.')}."
+    lost = f", not counting {copy.lost:,} lost to interruptions" if copy.lost else ""
     subject = "What it had by then" if copy.status == "failed" else "The copy"
     return (
-        f"Label-only extraction {outcome} {copy.queries:,} queries. "
+        f"Label-only extraction {outcome} {copy.needed:,} queries{lost}. "
         f"{subject} agrees with the model on {scores}.{reason}"
     )
 

@@ -2,22 +2,21 @@
 stop."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 from extractlab.cryptanalysis import attempts, rounds
 from extractlab.cryptanalysis.arrays import identity
 from extractlab.cryptanalysis.boundary import View, random_points
-from extractlab.cryptanalysis.checkpoint import load_state, save_state
+from extractlab.cryptanalysis.checkpoint import STATE_FILE, load_state, save_state
+from extractlab.cryptanalysis.closing import POOR, best_of_all_runs, close
 from extractlab.cryptanalysis.conclusion import conclude
 from extractlab.cryptanalysis.context import Context, Stream
 from extractlab.cryptanalysis.crew import Crew
-from extractlab.cryptanalysis.descent import BROAD
 from extractlab.cryptanalysis.frame import Frame
 from extractlab.cryptanalysis.geometry import Geometry
 from extractlab.cryptanalysis.ledger import Ledger
 from extractlab.cryptanalysis.precision import NOISE_LIMIT, Precision, survey
-from extractlab.cryptanalysis.result import Extraction, StageCost
+from extractlab.cryptanalysis.result import Extraction
 from extractlab.cryptanalysis.settings import Settings
 from extractlab.cryptanalysis.state import State
 from extractlab.cryptanalysis.subspace import find_subspace
@@ -30,14 +29,9 @@ MAX_STALLS = 4
 # Duals per neuron found, beyond which more of them add nothing. With noise, fitting takes over much sooner.
 MOST_DUALS, NOISY_DUALS = 400, 36
 MAX_ATTEMPTS = 3
-READY, ROUGHLY = (
-    0.95,
-    0.8,
-)  # the share of the segments that geometry must reproduce before its copy is worth fitting
+# The share of the segments that geometry must reproduce before its copy is worth fitting.
+READY, ROUGHLY = 0.95, 0.8
 NEARLY = 1e-4  # a copy that is wrong on fewer inputs than this is given less patience
-GOOD_ENOUGH = 0.9995  # below this agreement, the copy is given more neurons
-TAIL_REACH = 0.998  # ... below this, a tail is trained on the layers that are whole
-POOR = 0.97  # ... and below this, a copy on labels alone
 # A budget under this many full normals cannot reach even the first layer, and goes to labels alone.
 FEWEST_NORMALS = 120
 NORMAL_QUERIES = 28  # per dimension
@@ -55,42 +49,24 @@ def attack(
 ) -> Extraction:
     """Copy the oracle's classifier. `folder` keeps each round, and `oracle` must count those of earlier
     runs."""
-    saved = load_state(folder, frame) if folder else None
-    costs = saved.costs if saved else ()
-    if lost := oracle.queries - sum(cost.queries for cost in costs):
-        earlier = sum(cost.queries for cost in costs if cost.name == "interrupted")
-        costs = (*costs, StageCost("interrupted", earlier + lost, 0.0))
-    context = Context(View(oracle, frame), crew, settings, Ledger(oracle, costs), progress)
+    saved = load_state(folder / STATE_FILE, frame) if folder else None
+    context = Context(
+        View(oracle, frame), crew, settings, Ledger(oracle, saved.costs if saved else ()), progress
+    )
 
     def save(state: State) -> State:
         if folder:
-            save_state(folder, state, context.ledger.costs())
+            save_state(folder / STATE_FILE, state, context.ledger.costs())
         return state
 
     state, obstacle = (saved.state, None) if saved else _explore(context)
     geometry = Geometry()
     if obstacle is None:
         state, geometry, obstacle = _search(context, save(state), save)
-    if _agreement(state) < GOOD_ENOUGH and geometry.levels:
-        closing = geometry
-        if geometry.head is None or geometry.levels[-1].coverage < BROAD:
-            closing = rounds.read(context, replace(state, memos=geometry.memos), True)
-            closing = closing if closing.head is not None else closing.rough or geometry
-        if closing.head is not None and closing.score != state.counters.attempted:
-            state = attempts.from_geometry(context, state, closing)
-    if state.best is not None and not oracle.cut_off:
-        state = attempts.by_growth(context, state, GOOD_ENOUGH)
-    if _agreement(state) < (TAIL_REACH if geometry.whole_levels(attempts.SOLID) else POOR):
-        trained = attempts.from_labels(context, state, geometry)
-        if gives_way(_agreement(state), _agreement(trained)):
-            state = trained
+    state = close(context, state, geometry)
+    if folder:
+        context, state, obstacle = best_of_all_runs(context, state, obstacle, folder)
     return conclude(context, state, obstacle)
-
-
-def gives_way(fitted: float, trained: float) -> bool:
-    """By their agreements. A fitted copy has more of the victim's rows, so if it is good, a trained one must
-    be clearly better."""
-    return fitted < POOR or 1 - trained < attempts.GROWTH_GAIN * (1 - fitted)
 
 
 def _explore(context: Context) -> tuple[State, str | None]:
@@ -143,10 +119,6 @@ def _search(
         state = save(collected)
 
 
-def _agreement(state: State) -> float:
-    return (state.best and state.best.check.agreement) or 0.0
-
-
 def _is_flawless(state: State) -> bool:
     return state.best is not None and state.best.check.flawless
 
@@ -168,13 +140,13 @@ def _limit(state: State, geometry: Geometry) -> str | None:
         saturated = per_neuron > (NOISY_DUALS if geometry.fit > ROUGHLY / 2 else 2 * NOISY_DUALS)
         if (
             saturated
-            or _agreement(state) >= POOR
+            or state.agreement >= POOR
             or counters.stalls >= MAX_STALLS
             or counters.round >= MAX_ROUNDS
         ):
             return f"the oracle resolves its boundary only to {precision.noise:.0e} of the data's spread"
         return None
-    nearly = _agreement(state) > 1 - NEARLY
+    nearly = state.agreement > 1 - NEARLY
     patient = counters.stalls < (MAX_STALLS // 2 if nearly else MAX_STALLS)
     if (
         patient

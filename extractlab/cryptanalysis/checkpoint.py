@@ -1,4 +1,4 @@
-"""An extraction's files: its state after the last round, and a running count of its queries."""
+"""An extraction's files: its state after the last round, its best copy, and a count of its queries."""
 
 import json
 import os
@@ -31,7 +31,7 @@ from extractlab.oracle import Answer
 from extractlab.storage import check_version, reading_own, write_atomic
 
 FORMAT_VERSION = 1
-STATE_FILE, COUNT_FILE = "state.safetensors", "queries.txt"
+STATE_FILE, CLOSED_FILE, COUNT_FILE = "state.safetensors", "closed.safetensors", "queries.txt"
 
 AnyTable = TypeVar("AnyTable", bound=Table)
 
@@ -77,9 +77,10 @@ def metering(folder: Path | None) -> Iterator[Meter]:
 class Saved:
     state: State
     costs: tuple[StageCost, ...]
+    obstacle: str | None  # what ended the search
 
 
-def save_state(folder: Path, state: State, costs: Sequence[StageCost]) -> None:
+def save_state(path: Path, state: State, costs: Sequence[StageCost], obstacle: str | None = None) -> None:
     tensors = {"basis": state.terrain.basis, "retired": state.retired}
     tables = {
         "duals": state.findings.duals,
@@ -103,6 +104,7 @@ def save_state(folder: Path, state: State, costs: Sequence[StageCost]) -> None:
             for memo in state.memos
         ],
         "best": None,
+        "obstacle": obstacle,
     }
     if best := state.best:
         tensors |= {f"best.{depth}": layer for depth, layer in enumerate(best.network.layers)}
@@ -112,13 +114,12 @@ def save_state(folder: Path, state: State, costs: Sequence[StageCost]) -> None:
         name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()
     }
     write_atomic(
-        folder / STATE_FILE,
+        path,
         save(tensors, {"format_version": str(FORMAT_VERSION), "notes": json.dumps(notes)}),
     )
 
 
-def load_state(folder: Path, frame: Frame) -> Saved | None:
-    path = folder / STATE_FILE
+def load_state(path: Path, frame: Frame) -> Saved | None:
     if not path.exists():
         return None
     with reading_own(path), safe_open(path, "pt") as file:
@@ -143,7 +144,7 @@ def load_state(folder: Path, frame: Frame) -> Saved | None:
             _attempt(notes["best"], tensors) if notes["best"] else None,
             Counters(**notes["counters"]),
         )
-        return Saved(state, tuple(StageCost(**cost) for cost in notes["costs"]))
+        return Saved(state, tuple(StageCost(**cost) for cost in notes["costs"]), notes.get("obstacle"))
 
 
 def _table(kind: type[AnyTable], name: str, tensors: Mapping[str, Tensor]) -> AnyTable:

@@ -4,13 +4,14 @@ from extractlab.cryptanalysis import attempts
 from extractlab.cryptanalysis.context import FINAL_CHECK_QUERIES, Context
 from extractlab.cryptanalysis.network import Network
 from extractlab.cryptanalysis.precision import CURVED, NOISY
-from extractlab.cryptanalysis.result import Extraction, Status
+from extractlab.cryptanalysis.result import INTERRUPTED, Extraction, Status
 from extractlab.cryptanalysis.state import State
 from extractlab.cryptanalysis.verification import EXACT_DISTANCE, Check
 
 
 def conclude(context: Context, state: State, obstacle: str | None) -> Extraction:
     """The check that chose the best copy would flatter it, so the one reported is fresh."""
+    modelled = obstacle not in (NOISY, CURVED)
     constant = Network.constant(0, state.terrain.basis)
     network, origins = (state.best.network, state.best.origins) if state.best else (constant, ())
     copy = attempts.placed(network, state)
@@ -19,6 +20,10 @@ def conclude(context: Context, state: State, obstacle: str | None) -> Extraction
     else:
         context.progress("Checking the copy with fresh queries")
         check = attempts.check(context, copy, FINAL_CHECK_QUERIES, 0, (state.counters.round, 2)).check
+        if state.best is not None and check.inputs < state.best.check.inputs:
+            check = state.best.check  # an interruption took the queries that were kept for a fresh one
+    if obstacle and (lost := sum(x.queries for x in context.ledger.costs() if x.name == INTERRUPTED)):
+        obstacle += f"; interruptions lost {lost:,} queries, so an undisturbed run may get further"
     status: Status = "exact" if check.exact else "approximate" if check.useful else "failed"
     return Extraction(
         model=copy.export().cpu(),
@@ -30,7 +35,7 @@ def conclude(context: Context, state: State, obstacle: str | None) -> Extraction
         widths=tuple(len(layer) for layer in network.layers[:-1]),
         slope=network.slope,
         layers=origins,
-        modelled=obstacle not in (NOISY, CURVED),
+        modelled=modelled,
     )
 
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from extractlab.cryptanalysis.result import StageCost
+from extractlab.cryptanalysis.result import INTERRUPTED, StageCost
 from extractlab.oracle import Oracle
 
 
@@ -12,8 +12,12 @@ class Ledger:
     """A stage that runs inside another is charged to the inner one alone."""
 
     def __init__(self, oracle: Oracle, earlier: Sequence[StageCost] = ()) -> None:
+        """What the oracle has counted beyond the `earlier` costs was lost."""
         self._oracle = oracle
         self._costs = {cost.name: cost for cost in earlier}
+        if lost := oracle.queries - sum(cost.queries for cost in earlier):
+            before = sum(cost.queries for cost in earlier if cost.name == INTERRUPTED)
+            self._costs[INTERRUPTED] = StageCost(INTERRUPTED, before + lost, 0.0)
         self._open: list[str] = []
         self._queries, self._time = oracle.queries, time.perf_counter()
 

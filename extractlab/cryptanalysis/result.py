@@ -6,6 +6,8 @@ from typing import Literal
 from torch import nn
 
 Status = Literal["exact", "approximate", "failed"]
+INTERRUPTED = "interrupted"  # the stage of queries whose answers a fault or a restart threw away
+FAILED_REQUESTS = "failed requests"  # ... and of those that an endpoint did not answer
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from extractlab.cryptanalysis.descent import Options, recover
 from extractlab.cryptanalysis.duals import Findings
 from extractlab.cryptanalysis.geometry import Geometry
 from extractlab.cryptanalysis.prefix import Prefix, with_bias
+from extractlab.cryptanalysis.result import INTERRUPTED
 from extractlab.cryptanalysis.signs import Annealed, Replica, SignProblem
 from extractlab.cryptanalysis.state import State
 from extractlab.cryptanalysis.steering import aim
@@ -47,7 +48,7 @@ def collect(context: Context, state: State, geometry: Geometry) -> State | None:
         walked = context.crew.walk(state.terrain, tasks)
         oracle.charge(sum(result.queries for result in walked))
     if lost := sum(result.lost for result in walked):
-        with context.stage("interrupted"):
+        with context.stage(INTERRUPTED):
             oracle.charge(lost)
     device = state.retired.device
     findings = Findings.join([state.findings, *(result.findings.to(device) for result in walked)])

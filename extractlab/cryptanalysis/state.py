@@ -46,6 +46,10 @@ class State:
     best: Attempt | None = None
     counters: Counters = Counters()
 
+    @property
+    def agreement(self) -> float:
+        return (self.best and self.best.check.agreement) or 0.0
+
     @classmethod
     def initial(cls, terrain: Terrain, far: bool) -> "State":
         basis = terrain.basis

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from extractlab.cryptanalysis.checkpoint import Meter
+from extractlab.cryptanalysis.result import FAILED_REQUESTS
 from extractlab.oracle import BudgetSpent
 
-FAILED = "failed requests"
+FAILED = FAILED_REQUESTS
 
 
 class Budget:

@@ -190,3 +190,18 @@ def test_moving_the_boundary_helps_only_if_the_copy_loses_more_than_clients(copi
     (text,) = judge(replace(audit, rows=(*USUAL, moved, plain))).shifts
     assert "costs honest clients 1.0 points" in text
     assert effect in text
+
+
+def test_lost_queries_do_not_make_the_model_look_costlier_to_copy():
+    found = findings(USUAL)
+    stages = (StageCost("duals", 1_400_000, 9.0), StageCost("interrupted", 600_000, 0.0))
+    verdict = judge(replace(found, copy=replace(found.copy, stages=stages)))
+    assert "with 1,400,000 queries" in verdict.headline
+    assert "far below the 1,400,000" in verdict.next_steps[0]
+    assert "not counting 600,000 lost" in verdict.obtains[0]
+
+
+def test_a_cost_of_exactly_two_points_is_affordable():
+    rows = [*UNDEFENDED, *setting("ads", 1, soft=0.5, hard=0.5, served=480 / 500)]
+    comparison = findings([replace(row, victim_accuracy=490 / 500) for row in rows]).comparison
+    assert comparison.helps(comparison.settings_of("ads")[0])

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from extractlab.cryptanalysis.arrays import Draws
-from extractlab.cryptanalysis.attack import gives_way
 from extractlab.cryptanalysis.boundary import View
 from extractlab.cryptanalysis.candidate import Copy
+from extractlab.cryptanalysis.closing import gives_way
 from extractlab.cryptanalysis.frame import Frame
 from extractlab.cryptanalysis.prefix import BIAS, Layer, Prefix
 from extractlab.cryptanalysis.tail import train_tail

@@ -1,5 +1,7 @@
 import json
 
+import pytest
+import torch
 from torch import nn
 
 from extractlab.analysis.wording import describe_alignment, describe_copy
@@ -16,3 +18,47 @@ def test_a_curved_victim_is_recorded_as_not_tested(tmp_path):
     assert json.loads(copy.record_path.read_text())["modelled"] is False
     assert "not tested by cryptanalytic extraction" in describe_copy(copy.record)
     assert describe_alignment(copy.record) == []
+
+
+SMALL = Victim(balanced((8, 6, 3), 0), "small")
+
+
+class Interrupting(Progress):
+    def __init__(self, at):
+        super().__init__()
+        self.at = at
+
+    def update(self, message):
+        if message.startswith(self.at):
+            raise KeyboardInterrupt
+
+
+def copied(folder, budget, progress=None):
+    return copy_victim(SMALL, None, None, CopySettings(0, budget, 0), folder, progress or Progress())
+
+
+def test_a_finished_copy_survives_a_kill_and_a_budget_that_buys_no_better_one(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        copied(tmp_path, 10_000, Interrupting("Checking the copy"))
+    first = copied(tmp_path, 10_000)
+    assert (first.record.status, first.record.lost) == ("approximate", 0)
+    assert first.record.random_inputs.rate > 0.95
+    second = copied(tmp_path, 11_000)
+    torch.testing.assert_close(second.model.state_dict(), first.model.state_dict(), rtol=0, atol=0)
+    assert second.record.status == "approximate"
+    assert first.record.queries <= second.record.queries <= 11_000
+    assert second.record.needed > 9000  # the labels that trained it were not lost
+
+
+def test_a_larger_budget_replaces_a_student_and_names_the_queries_that_it_threw_away(tmp_path):
+    student, copy = copied(tmp_path, 3000).record, copied(tmp_path, 1_000_000).record
+    assert (copy.status, copy.lost) == ("exact", student.queries)
+    assert f"with {copy.queries - student.queries:,} queries, not counting 3,000 lost" in describe_copy(copy)
+
+
+def test_a_copy_that_an_interruption_starved_says_so(tmp_path):
+    (tmp_path / "rounds").mkdir()
+    (tmp_path / "rounds/queries.txt").write_text("1 9000\n")
+    record = copied(tmp_path, 10_000).record
+    assert record.status == "failed"
+    assert "interruptions lost 9,000 queries" in record.reason

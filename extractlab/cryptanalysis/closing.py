@@ -1,0 +1,65 @@
+"""After the last round: making the best copy of what was found, and keeping it for a later run.
+
+A resumed run goes on from the last round, whose state must not hold this copy: a good student would end
+the search early. But its queries are spent, so that run may be unable to make one as good.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+
+from extractlab.cryptanalysis import attempts, rounds
+from extractlab.cryptanalysis.checkpoint import CLOSED_FILE, load_state, save_state
+from extractlab.cryptanalysis.context import Context
+from extractlab.cryptanalysis.descent import BROAD
+from extractlab.cryptanalysis.geometry import Geometry
+from extractlab.cryptanalysis.ledger import Ledger
+from extractlab.cryptanalysis.state import State
+
+GOOD_ENOUGH = 0.9995  # below this agreement, the copy is given more neurons
+TAIL_REACH = 0.998  # ... below this, a tail is trained on the layers that are whole
+POOR = 0.97  # ... and below this, a copy on labels alone
+
+
+def close(context: Context, state: State, geometry: Geometry) -> State:
+    if state.agreement < GOOD_ENOUGH and geometry.levels:
+        closing = geometry
+        if geometry.head is None or geometry.levels[-1].coverage < BROAD:
+            closing = rounds.read(context, replace(state, memos=geometry.memos), True)
+            closing = closing if closing.head is not None else closing.rough or geometry
+        if closing.head is not None and closing.score != state.counters.attempted:
+            state = attempts.from_geometry(context, state, closing)
+    if state.best is not None and not context.view.oracle.cut_off:
+        state = attempts.by_growth(context, state, GOOD_ENOUGH)
+    if state.agreement < (TAIL_REACH if geometry.whole_levels(attempts.SOLID) else POOR):
+        trained = attempts.from_labels(context, state, geometry)
+        if gives_way(state.agreement, trained.agreement):
+            state = trained
+    return state
+
+
+def gives_way(fitted: float, trained: float) -> bool:
+    """By their agreements. A fitted copy has more of the victim's rows, so if it is good, a trained one must
+    be clearly better."""
+    return fitted < POOR or 1 - trained < attempts.GROWTH_GAIN * (1 - fitted)
+
+
+def best_of_all_runs(
+    context: Context, state: State, obstacle: str | None, folder: Path
+) -> tuple[Context, State, str | None]:
+    """This run's copy, which is then kept in `folder`, or a better one from there, with what that cost."""
+    earlier = load_state(folder / CLOSED_FILE, context.view.frame)
+    if earlier and _error(earlier.state) < _error(state):
+        ledger = Ledger(context.view.oracle, earlier.costs)
+        return replace(context, ledger=ledger), earlier.state, earlier.obstacle
+    if state.best is not None:
+        bare = replace(State.initial(state.terrain, False), best=state.best, counters=state.counters)
+        save_state(folder / CLOSED_FILE, bare, context.ledger.costs(), obstacle)
+    return context, state, obstacle
+
+
+def _error(state: State) -> float:
+    """The expected share of wrong labels, so that a small check cannot win by luck."""
+    if state.best is None:
+        return 1.0
+    check = state.best.check
+    return 0.0 if check.exact else (check.disagreements + 1) / (check.inputs + 1)
