@@ -1,4 +1,4 @@
-"""Installs what `make setup` would into the running environment, in half the time.
+"""Installs what `make setup` would into the running environment, but faster.
 
 uv unpacks PyTorch's gigabytes in parallel, but does not read pip's configuration, so that is handed on.
 """
