@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from extractlab.data.columns import Problems, assign
 from extractlab.data.contents import Contents, Part
-from extractlab.data.notation import COMMA, Notation, Record, find_notation, is_number
+from extractlab.data.notation import COMMA, POINT, Notation, Record, find_notation, is_number
 from extractlab.data.sheet import SAMPLE, Sheet, clean, could_be_index, open_sheet
 from extractlab.errors import InputError
 
@@ -117,4 +117,4 @@ def _labels(
 
 
 def _either(text: str, notation: Notation) -> float | None:
-    return next((v for each in (notation, COMMA) if (v := each.read(text)) is not None), None)
+    return next((v for each in (notation, COMMA, POINT) if (v := each.read(text)) is not None), None)

@@ -59,6 +59,8 @@ def _numbers(column: pd.Series, name: str, problems: Problems) -> NDArray[np.flo
         values = np.full(len(column), np.nan)
         for row, (cell, missing) in enumerate(zip(column, column.isna(), strict=True)):
             try:
+                if isinstance(cell, str) and "_" in cell:  # float() would read 2024_01 as a number
+                    raise ValueError(cell)
                 values[row] = np.nan if missing else float(cell)
             except (TypeError, ValueError):
                 values[row] = 0

@@ -1,5 +1,6 @@
 """Turns labels of any kind into class numbers."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,17 +13,20 @@ from extractlab.errors import InputError
 
 Names = tuple[str, ...] | None
 _LARGEST = np.iinfo(np.int32).max  # a larger label is a name, and no output's number
+_WHOLE = re.compile(r"0|[1-9][0-9]{0,8}")
 
 
 def number_labels(parts: Sequence[Part], names: Names, source: str) -> tuple[NDArray[np.int64], Names]:
     """The labels of all parts, end to end, and the text of each. `names` are those that the source gave.
 
-    Whole numbers from 0 stay as they are. Others are numbered in sorted order, as scikit-learn does.
+    Whole numbers from 0 stay as they are, even as text. Others are numbered in sorted order, as in sklearn.
     """
     columns = [_column(part, source) for part in parts]
     if len({column.dtype.kind == "O" for column in columns}) > 1:
         raise InputError(f"In {source}, one part has text for labels and the other numbers. Use one kind.")
     codes, values = pd.factorize(np.concatenate(columns), sort=True)
+    if names is None and values.dtype.kind == "O" and all(map(_WHOLE.fullmatch, values)):
+        return values.astype(np.int64)[codes], None  # as a CSV file of them is read
     if values.dtype.kind in "iuf" and values[0] >= 0 and values[-1] <= _LARGEST:
         if names is None or values[-1] < len(names):
             return values.astype(np.int64)[codes], names

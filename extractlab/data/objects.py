@@ -109,6 +109,8 @@ def _array(values: Any, name: str) -> NDArray[Any]:
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu()
         return np.asarray((values.float() if values.dtype == torch.bfloat16 else values).numpy())
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        raise InputError(f"In {NAME}, {name} has masked values. Fill them in, or drop their rows.")
     if sparse.issparse(values):
         check_size(8 * values.shape[0] * values.shape[1], f"As a dense array, {name}")
         return np.asarray(values.toarray())

@@ -38,7 +38,7 @@ def split(data: Dataset, seed: int, test: Dataset | None = None) -> Splits:
         evaluation = test.take(_shuffled(len(test), seed)[:MAX_EVALUATION_ROWS])
         pool = data.take(_shuffled(len(data), seed)[:MAX_POOL_ROWS])
     repeated = int(torch.isin(_identities(evaluation.x), _identities(pool.x)).sum())
-    pool = pool.take(_apart(pool.x, evaluation.x))
+    pool = pool.take(apart(pool.x, evaluation.x))
     order, holdout_rows = torch.arange(len(pool)), round(HOLDOUT_SHARE * len(pool))
     proxy, holdout = pool.take(order[holdout_rows:]), pool.take(order[:holdout_rows])
     return Splits(evaluation, pool, proxy, holdout, test is not None, repeated)
@@ -53,11 +53,14 @@ def split_rows(rows: int, seed: int) -> tuple[Tensor, Tensor]:
 def split_inputs(data: Dataset, seed: int, test: Dataset | None = None) -> tuple[Tensor, Tensor]:
     """For an extraction: the rows that score the copy, and the attacker's. Both are in random order."""
     evaluation, pool = split_rows(len(data), seed)
-    held_out = test.x[_shuffled(len(test), seed)[:MAX_EVALUATION_ROWS]] if test else data.x[evaluation]
-    return held_out, data.x[pool[_apart(data.x[pool], held_out)]]
+    held_out = data.x[evaluation]
+    if test:
+        held_out = test.x[_shuffled(len(test), seed)[:MAX_EVALUATION_ROWS]]
+        pool = _shuffled(len(data), seed)[:MAX_POOL_ROWS]
+    return held_out, data.x[pool[apart(data.x[pool], held_out)]]
 
 
-def _apart(pool: Tensor, evaluation: Tensor) -> Tensor:
+def apart(pool: Tensor, evaluation: Tensor) -> Tensor:
     """Which rows of the pool to keep: (n,) bool. A copy of an evaluation row would flatter every student."""
     fresh = ~torch.isin(_identities(pool), _identities(evaluation))
     # Where most rows repeat, the features take few values, and leaving those out would skew the pool.

@@ -7,7 +7,7 @@ from torch import Tensor
 from extractlab.analysis.scoring import Box, inside
 from extractlab.data.dataset import Data, Dataset
 from extractlab.data.loading import load_dataset, load_digits
-from extractlab.data.splits import split_rows
+from extractlab.data.splits import apart, split_rows
 from extractlab.models.options import AS_STORED
 from extractlab.models.synthetic import balanced
 from extractlab.models.victim import Victim, train_demo_victim
@@ -42,6 +42,7 @@ def load_subject(spec: VictimSpec) -> Subject:
         victim = open_model(spec.model, AS_STORED, None)
     if data:
         held_out, pool = map(data.take, split_rows(len(data), spec.seed))
+        pool = pool.take(apart(pool.x, held_out.x))
         held_out = held_out.take(inside(held_out.x, spec.bounds))
         victim = victim or train_demo_victim(pool.x, pool.y, int(data.y.max()) + 1, spec.seed)
     assert victim

@@ -8,6 +8,7 @@ from torch import Tensor
 from extractlab.data.dataset import Data, Dataset, check_labels
 from extractlab.data.loading import load_dataset
 from extractlab.data.named import load_named
+from extractlab.data.splits import apart
 from extractlab.errors import InputError
 from extractlab.models.image import Image
 from extractlab.models.victim import Victim
@@ -75,7 +76,8 @@ def _split(source: DataSpec, seed: int) -> tuple[Dataset, Dataset]:
             )
         data = replace(data, image=image)
     order, test_rows = _shuffled(data, seed, "splits"), round(source.test_share * len(data))
-    return data.take(order[test_rows:]), data.take(order[:test_rows])
+    train, test = data.take(order[test_rows:]), data.take(order[:test_rows])
+    return train.take(apart(train.x, test.x)), test
 
 
 def _shuffled(data: Dataset, seed: int, purpose: str) -> Tensor:

@@ -148,3 +148,21 @@ def test_a_frames_problems_are_named_by_row_and_column():
         InputError, match=r"(?s)a has a missing value at row 1.*b has text.*row 1.*y has.*row 0"
     ):
         load_data(frame)
+
+
+def test_class_numbers_keep_their_order_however_they_are_spelt(tmp_path):
+    german = load(tmp_path, "a;b;kind\n" + "".join(f"1,5;{k},25;{k}.0\n" for k in range(12)))
+    frame = load_data(pd.DataFrame({"a": np.arange(12.0), "kind": list(map(str, range(12)))}), "kind")
+    assert german.rows.y.tolist() == frame.rows.y.tolist() == list(range(12))
+
+
+@pytest.mark.parametrize(
+    ("data", "target", "cause"),
+    [
+        (pd.DataFrame({"a": [0.5, 1], "month": ["2024_01"] * 2, "kind": [0, 1]}), "kind", "2024_01"),
+        ((np.ma.masked_values([[1.0], [-999]], -999), [0, 1]), None, "masked"),
+    ],
+)
+def test_what_only_looks_like_a_number_is_refused(data, target, cause):
+    with pytest.raises(InputError, match=cause):
+        load_data(data, target)

@@ -194,3 +194,25 @@ def test_a_given_model_gets_the_files_columns_and_classes_by_name(kind, tmp_path
         subject = load_subject(read_spec(path).victim)
         victim, rows = subject.victim, subject.held_out
     assert (victim.label(rows.x.numpy()) == rows.y.numpy()).mean() > 0.95
+
+
+@pytest.mark.parametrize("kind", ["distillation", "extraction"])
+def test_no_copy_of_a_test_row_reaches_an_attacker(kind, tmp_path, user_files):
+    np.savez(
+        tmp_path / "rows.npz", x=user_files.x[np.arange(300) % 200], y=user_files.y[np.arange(300) % 200]
+    )
+    keys = {
+        "distillation": "name: n\ndata: {file: rows.npz}\nteacher: {}\n"
+        "proxy: {}\nstudent: {}\nseeds: 0\ngrids: [{defense: none}]",
+        "extraction": f"victim: {{model: '{user_files.model}', data: rows.npz}}\n"
+        "grid: {seeds: 0, max_queries: 9}",
+    }
+    (path := tmp_path / "spec.yaml").write_text(f"format_version: 1\nkind: {kind}\n{keys[kind]}")
+    if kind == "distillation":
+        data = load_sweep_data(read_spec(path))
+        known, test = data.train.x, data.test.x
+    else:
+        subject = load_subject(read_spec(path).victim)
+        known, test = subject.examples, subject.held_out.x
+    assert len(known) > 150
+    assert not set(map(tuple, known.tolist())) & set(map(tuple, test.tolist()))
