@@ -62,7 +62,14 @@ class Recipe:
 
 
 def best_device() -> str:
-    return "cuda" if torch.cuda.is_available() else "cpu"
+    """On CUDA, this also makes the process's convolutions repeatable and true float32.
+
+    cuDNN's default, TF32, keeps ten bits: fewer than the difference between the proxy's clones needs.
+    """
+    if not torch.cuda.is_available():
+        return "cpu"
+    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
+    return "cuda"
 
 
 @contextmanager

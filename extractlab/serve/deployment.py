@@ -12,6 +12,7 @@ from ray.actor import ActorHandle
 from ray.exceptions import RayError
 from ray.serve.config import BackpressureConfig, DeploymentActorConfig
 
+from extractlab.models.training import best_device
 from extractlab.runtime.capacity import HEAD
 from extractlab.serve.books import Books
 from extractlab.serve.memory import keep_freed_memory
@@ -89,6 +90,6 @@ def _device() -> str:
     if not ray.get_gpu_ids():
         return "cpu"
     if torch.cuda.is_available():
-        return "cuda"
+        return best_device()
     logger.warning("This replica was given a GPU that PyTorch cannot use. It runs on the CPU.")
     return "cpu"
