@@ -52,7 +52,10 @@ def assemble(cores: Sequence[Core], name: str, options: ModelOptions, sample: Sa
         chain = _plain_chain(core, adapter, rows, logits)
     if core.identity is None:
         adapter.precision = torch.float64 if answers.dtype == torch.float64 else torch.float32
-        adapter.identity = fingerprint(logits.softmax(dim=1).round(decimals=2), logits.argmax(dim=1))
+    if core.identity is None or core.opaque:
+        adapter.identity = fingerprint(
+            core.identity, logits.softmax(dim=1).round(decimals=2), logits.argmax(dim=1)
+        )
     if core.class_names and len(core.class_names) != logits.shape[1]:
         raise InputError(
             f"{name} names {len(core.class_names)} classes but has {logits.shape[1]} outputs. "

@@ -25,6 +25,7 @@ class Core:
     picture: Image | None = None  # how it reads a flat row, where it does that itself
     chain: nn.Sequential | None = None  # a plain MLP that may be the same function. It is tested before use.
     identity: str | None = ""  # a hash of what its state dict leaves out. None: only its answers show that.
+    opaque: bool = False  # code of the user's may do what `identity` misses, so its answers count too
     predict: Callable[[Tensor], object] | None = None  # the classes that it names itself, beside its scores
     may_differ: bool = False  # by its design, those need not be the classes that it scores highest
     arch: str | None = None  # the torchvision model or the factory that built it from a state dict

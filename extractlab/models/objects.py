@@ -49,7 +49,7 @@ def copied(module: nn.Module) -> nn.Module:
 
 def module_core(module: nn.Module, kind: str = "a PyTorch module") -> Core:
     """Takes `module` over: it is moved to the CPU and put in eval mode."""
-    notes = [TRAINING_NOTE] if any(part.training for part in module.modules()) else []
+    notes = [TRAINING_NOTE] if any(getattr(part, "training", False) for part in module.modules()) else []
     with suppress(NotImplementedError):  # the module of an exported program has its mode built in
         module.eval()
     stored = {tensor.dtype for tensor in (*module.parameters(), *module.buffers())}
@@ -71,6 +71,7 @@ def module_core(module: nn.Module, kind: str = "a PyTorch module") -> Core:
         usual=(entry.in_features,) if isinstance(entry, nn.Linear) else None,
         chain=chain_like(module.state_dict(), slope_of(module)),
         identity=fingerprint([_behaviour(part) for part in module.modules()]),
+        opaque=True,
         notes=tuple(notes),
     )
 

@@ -74,6 +74,8 @@ def test_torchscript_and_joblib_need_trust(tmp_path):
     torch.jit.script(nn.Sequential(nn.Dropout(), NETWORK)).save(tmp_path / "model.pt")
     assert_is_network(trusted(tmp_path / "model.pt"))
     assert_is_network(opened(torch.jit.trace(NETWORK, X[:2].float())))
+    frozen = opened(torch.jit.freeze(torch.jit.script(nn.Sequential(NETWORK).eval())))
+    torch.testing.assert_close(frozen.logits(X).float(), NETWORK(X.float()))
     joblib.dump(estimator := fitted(), tmp_path / "model.joblib")
     assert_is_estimator(trusted(tmp_path / "model.joblib"), estimator)
 

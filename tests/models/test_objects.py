@@ -238,7 +238,7 @@ def test_a_predict_that_is_not_the_argmax_is_pointed_out():
     assert differing and said(wrap(estimator, WINES), f"does on {differing} of 178 rows")
 
 
-@pytest.mark.parametrize("kind", ["buffer", "tuple", "array", "class", "method"])
+@pytest.mark.parametrize("kind", ["buffer", "tuple", "array", "class", "method", "closure"])
 def test_modules_with_the_same_weights_but_other_answers_differ(kind):
     def known_as(shift):
         class Shifted(nn.Module):
@@ -255,7 +255,9 @@ def test_modules_with_the_same_weights_but_other_answers_differ(kind):
                     self.mean = tuple(mean) if kind == "tuple" else np.array(mean)
 
             def forward(self, x):
-                return self.network(self.squash(x - torch.as_tensor(self.mean) - self.level))
+                return self.network(
+                    self.squash(x - torch.as_tensor(self.mean) - self.level - shift * (kind == "closure"))
+                )
 
         return wrap(Shifted()).fingerprint
 
