@@ -3,9 +3,11 @@
 import errno
 import os
 import signal
+import sqlite3
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pandas as pd
@@ -15,6 +17,7 @@ from mlflow import MlflowClient
 
 from extractlab.cli import main
 from extractlab.errors import InputError
+from extractlab.workflows import sweep_distillation
 from extractlab.workflows.report import report_folder
 
 SPEC = """
@@ -38,6 +41,12 @@ def saved():
     }
 
 
+def rename_table(old, new):
+    """Breaks MLflow's store under a running command, or mends it."""
+    with closing(sqlite3.connect(os.environ["MLFLOW_TRACKING_URI"].removeprefix("sqlite:///"))) as database:
+        database.execute(f"ALTER TABLE {old} RENAME TO {new}")
+
+
 @pytest.fixture
 def sweep(ray_cluster, user_files, store, monkeypatch, capsys):
     """Runs the command, and gives its exit status and its last message."""
@@ -52,7 +61,9 @@ def sweep(ray_cluster, user_files, store, monkeypatch, capsys):
     return run
 
 
-def test_a_sweep_survives_a_rival_command_a_kill_a_full_disk_and_a_failing_trial(sweep, monkeypatch, redrawn):
+def test_a_sweep_survives_a_rival_command_a_kill_a_full_disk_an_outage_and_a_failing_trial(
+    sweep, monkeypatch, redrawn
+):
     environment = {**os.environ, "RAY_ADDRESS": ray.get_runtime_context().gcs_address}
     with subprocess.Popen([sys.executable, "-m", "extractlab", *COMMAND], env=environment) as driver:
         try:
@@ -83,6 +94,18 @@ def test_a_sweep_survives_a_rival_command_a_kill_a_full_disk_and_a_failing_trial
     assert (status, saved()) == (1, before)
     assert "out/trials/soft_none" in message
     assert "The disk is full" in message
+
+    def outage_then_arena(*arguments, arena=sweep_distillation._arena):
+        rename_table("runs", "gone")
+        return arena(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sweep_distillation, "_arena", outage_then_arena)
+        status, message = sweep()
+    rename_table("gone", "runs")
+    assert status == 1
+    assert "Once MLflow works, the same command records it" in message
+    assert sorted(pd.read_csv("out/results.csv").seed) == [0, 1, 2]
 
     with Path("spec.yaml").open("a") as spec:
         spec.write("  - {defense: none, input_step: 1.0e-320, seeds: 7}\n")  # rounding to it overflows
