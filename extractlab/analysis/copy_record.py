@@ -13,6 +13,8 @@ from extractlab.analysis.scoring import Agreement, Box, held_out_agreement, rand
 from extractlab.cryptanalysis.result import (
     FAILED_REQUESTS,
     INTERRUPTED,
+    RESUMING,
+    SCORING,
     Extraction,
     LayerOrigin,
     StageCost,
@@ -55,8 +57,13 @@ class CopyRecord:
         return sum(stage.queries for stage in self.stages if stage.name in (INTERRUPTED, FAILED_REQUESTS))
 
     @property
+    def overhead(self) -> int:
+        """Queries that measured the copy or the endpoint, and that no attacker saw."""
+        return sum(stage.queries for stage in self.stages if stage.name in (SCORING, RESUMING))
+
+    @property
     def needed(self) -> int:
-        return self.queries - self.lost
+        return self.queries - self.lost - self.overhead
 
     @property
     def seconds(self) -> float:

@@ -44,7 +44,7 @@ class Shift:
         row, before = self.row, self.undefended
         return (
             f"{self.name} moves the boundary, and costs honest clients {points(self.cost)} of accuracy. "
-            f"{self.effect}: after {row.queries:,} queries the copy is {percent(row.student_accuracy)} "
+            f"{self.effect}: with the same budget, the copy is {percent(row.student_accuracy)} "
             f"accurate ({percent(before.student_accuracy)} undefended), and agrees with the model on "
             f"{percent(row.random_agreement)} of random inputs ({percent(before.random_agreement)} "
             f"undefended; most common label: {percent(row.random_majority_share)})."

@@ -78,7 +78,7 @@ def describe_copy(copy: CopyRecord) -> str:
     if not copy.modelled:
         return (
             f"This model was {NOT_TESTED}, which cannot model it. That is no evidence that it is hard to "
-            f"copy. The copy is only a student trained on labels: after {copy.queries:,} queries, it agrees "
+            f"copy. The copy is only a student trained on labels: after {_queries(copy)}, it agrees "
             f"with the model on {scores}. {copy.reason.rstrip('.')}."
         )
     outcome = {
@@ -87,12 +87,17 @@ def describe_copy(copy: CopyRecord) -> str:
         "failed": "failed after",
     }[copy.status]
     reason = "" if copy.status == "exact" else f" Why it is not exact: {copy.reason.rstrip('.')}."
-    lost = f", not counting {copy.lost:,} lost to interruptions" if copy.lost else ""
     subject = "What it had by then" if copy.status == "failed" else "The copy"
     return (
-        f"Label-only extraction {outcome} {copy.needed:,} queries{lost}. "
+        f"Label-only extraction {outcome} {_queries(copy)}. "
         f"{subject} agrees with the model on {scores}.{reason}"
     )
+
+
+def _queries(copy: CopyRecord) -> str:
+    others = {"lost to faults or restarts": copy.lost, "spent on measuring": copy.overhead}
+    left_out = " and ".join(f"{count:,} {cause}" for cause, count in others.items() if count)
+    return f"{copy.needed:,} queries{f' (not counting {left_out})' if left_out else ''}"
 
 
 def describe_origins(copy: CopyRecord) -> list[str]:

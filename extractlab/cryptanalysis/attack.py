@@ -8,8 +8,7 @@ from extractlab.cryptanalysis import attempts, rounds
 from extractlab.cryptanalysis.arrays import identity
 from extractlab.cryptanalysis.boundary import View, random_points
 from extractlab.cryptanalysis.checkpoint import STATE_FILE, load_state, save_state
-from extractlab.cryptanalysis.closing import POOR, best_of_all_runs, close
-from extractlab.cryptanalysis.conclusion import conclude
+from extractlab.cryptanalysis.closing import POOR, close, finish
 from extractlab.cryptanalysis.context import Context, Stream
 from extractlab.cryptanalysis.crew import Crew
 from extractlab.cryptanalysis.frame import Frame
@@ -63,10 +62,7 @@ def attack(
     geometry = Geometry()
     if obstacle is None:
         state, geometry, obstacle = _search(context, save(state), save)
-    state = close(context, state, geometry)
-    if folder:
-        context, state, obstacle = best_of_all_runs(context, state, obstacle, folder)
-    return conclude(context, state, obstacle)
+    return finish(context, close(context, state, geometry), obstacle, folder)
 
 
 def _explore(context: Context) -> tuple[State, str | None]:

@@ -9,11 +9,13 @@ from pathlib import Path
 
 from extractlab.cryptanalysis import attempts, rounds
 from extractlab.cryptanalysis.checkpoint import CLOSED_FILE, load_state, save_state
-from extractlab.cryptanalysis.context import Context
+from extractlab.cryptanalysis.conclusion import UNMODELLED, conclude, fresh_check
+from extractlab.cryptanalysis.context import FINAL_CHECK_QUERIES, Context
 from extractlab.cryptanalysis.descent import BROAD
 from extractlab.cryptanalysis.geometry import Geometry
 from extractlab.cryptanalysis.ledger import Ledger
-from extractlab.cryptanalysis.state import State
+from extractlab.cryptanalysis.result import Extraction
+from extractlab.cryptanalysis.state import Attempt, State
 
 GOOD_ENOUGH = 0.9995  # below this agreement, the copy is given more neurons
 TAIL_REACH = 0.998  # ... below this, a tail is trained on the layers that are whole
@@ -43,18 +45,29 @@ def gives_way(fitted: float, trained: float) -> bool:
     return fitted < POOR or 1 - trained < attempts.GROWTH_GAIN * (1 - fitted)
 
 
-def best_of_all_runs(
-    context: Context, state: State, obstacle: str | None, folder: Path
-) -> tuple[Context, State, str | None]:
-    """This run's copy, which is then kept in `folder`, or a better one from there, with what that cost."""
-    earlier = load_state(folder / CLOSED_FILE, context.view.frame)
-    if earlier and _error(earlier.state) < _error(state):
-        ledger = Ledger(context.view.oracle, earlier.costs)
-        return replace(context, ledger=ledger), earlier.state, earlier.obstacle
-    if state.best is not None:
-        bare = replace(State.initial(state.terrain, False), best=state.best, counters=state.counters)
-        save_state(folder / CLOSED_FILE, bare, context.ledger.costs(), obstacle)
-    return context, state, obstacle
+def finish(context: Context, state: State, obstacle: str | None, folder: Path | None) -> Extraction:
+    """Conclude with this run's copy, or with a better one from `folder` and what that cost."""
+    if folder is None:
+        return conclude(context, state, obstacle, fresh_check(context, state))
+    path, check = folder / CLOSED_FILE, None
+    earlier = load_state(path, context.view.frame)
+    if earlier and earlier.state.best and _error(earlier.state) < _error(state):
+        context = replace(context, ledger=Ledger(context.view.oracle, earlier.costs))
+        state, obstacle = earlier.state, earlier.obstacle if earlier.obstacle in UNMODELLED else obstacle
+        stored = earlier.state.best.check
+        if context.spare(0, FINAL_CHECK_QUERIES) <= stored.inputs + 2 * stored.points:
+            check = stored  # what is left buys no larger one
+    elif state.best:
+        _keep(path, context, state, state.best, obstacle)
+    check = check or fresh_check(context, state)
+    if state.best and check.inputs >= state.best.check.inputs:
+        _keep(path, context, state, replace(state.best, check=check), obstacle)
+    return conclude(context, state, obstacle, check)
+
+
+def _keep(path: Path, context: Context, state: State, best: Attempt, obstacle: str | None) -> None:
+    bare = replace(State.initial(state.terrain, False), best=best, counters=state.counters)
+    save_state(path, bare, context.ledger.costs(), obstacle)
 
 
 def _error(state: State) -> float:

@@ -8,35 +8,40 @@ from extractlab.cryptanalysis.result import INTERRUPTED, Extraction, Status
 from extractlab.cryptanalysis.state import State
 from extractlab.cryptanalysis.verification import EXACT_DISTANCE, Check
 
+UNMODELLED = (NOISY, CURVED)
 
-def conclude(context: Context, state: State, obstacle: str | None) -> Extraction:
-    """The check that chose the best copy would flatter it, so the one reported is fresh."""
-    modelled = obstacle not in (NOISY, CURVED)
-    constant = Network.constant(0, state.terrain.basis)
-    network, origins = (state.best.network, state.best.origins) if state.best else (constant, ())
-    copy = attempts.placed(network, state)
+
+def fresh_check(context: Context, state: State) -> Check:
+    """The check that chose the best copy would flatter it."""
     if state.best is not None and state.best.check.exact:
-        check = state.best.check  # it passed a trial first, and then this one
-    else:
-        context.progress("Checking the copy with fresh queries")
-        check = attempts.check(context, copy, FINAL_CHECK_QUERIES, 0, (state.counters.round, 2)).check
-        if state.best is not None and check.inputs < state.best.check.inputs:
-            check = state.best.check  # an interruption took the queries that were kept for a fresh one
-    if obstacle and (lost := sum(x.queries for x in context.ledger.costs() if x.name == INTERRUPTED)):
-        obstacle += f"; interruptions lost {lost:,} queries, so an undisturbed run may get further"
+        return state.best.check  # it passed a trial first, and then this one
+    context.progress("Checking the copy with fresh queries")
+    copy = attempts.placed(_network(state), state)
+    return attempts.check(context, copy, FINAL_CHECK_QUERIES, 0, (state.counters.round, 2)).check
+
+
+def conclude(context: Context, state: State, obstacle: str | None, check: Check) -> Extraction:
+    network, stages = _network(state), context.ledger.costs()
     status: Status = "exact" if check.exact else "approximate" if check.useful else "failed"
+    reason, lost = _reason(check, obstacle), sum(each.queries for each in stages if each.name == INTERRUPTED)
+    if lost and not check.exact and context.view.oracle.max_queries is not None:
+        reason += f" Faults or restarts took {lost:,} of the budget, so an undisturbed run may get further."
     return Extraction(
-        model=copy.export().cpu(),
+        model=attempts.placed(network, state).export().cpu(),
         queries=context.view.oracle.queries,
         status=status,
-        reason=_reason(check, obstacle),
+        reason=reason,
         agreement=check.agreement,
-        stages=context.ledger.costs(),
+        stages=stages,
         widths=tuple(len(layer) for layer in network.layers[:-1]),
         slope=network.slope,
-        layers=origins,
-        modelled=modelled,
+        layers=state.best.origins if state.best else (),
+        modelled=obstacle not in UNMODELLED,
     )
+
+
+def _network(state: State) -> Network:
+    return state.best.network if state.best else Network.constant(0, state.terrain.basis)
 
 
 def _reason(check: Check, obstacle: str | None) -> str:

@@ -8,6 +8,7 @@ from torch import nn
 Status = Literal["exact", "approximate", "failed"]
 INTERRUPTED = "interrupted"  # the stage of queries whose answers a fault or a restart threw away
 FAILED_REQUESTS = "failed requests"  # ... and of those that an endpoint did not answer
+SCORING, RESUMING = "scoring", "resuming"  # what an endpoint is asked for the owner's sake alone
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """A label-only extraction of a victim whose weights are at hand: run, scored and saved, or read back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -35,6 +35,11 @@ class Copy:
     record: CopyRecord
     record_path: Path
     model_path: Path
+
+    def revised(self, record: CopyRecord) -> "Copy":
+        """Writes only the record, so that no fault here can take the finished one away."""
+        write_copy_record(record, self.record_path)
+        return replace(self, record=record)
 
 
 def check_bounds(bounds: Box | None, victim: Victim) -> None:
@@ -76,6 +81,8 @@ def copy_victim(
     (m, d), only scores the copy."""
     if (earlier := saved_copy(folder)) and earlier.record.max_queries == settings.max_queries:
         return earlier
+    if earlier and earlier.record.status == "exact":  # no budget buys more
+        return earlier.revised(replace(earlier.record, max_queries=settings.max_queries))
     extraction = run_extraction(
         api or victim.label,
         victim.input_dim,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from extractlab.analysis.scoring import inside, random_inputs
 from extractlab.cryptanalysis.checkpoint import metering
+from extractlab.cryptanalysis.result import RESUMING, SCORING
 from extractlab.data.source import Data, load_data, match_features
 from extractlab.errors import InputError
 from extractlab.models.options import ModelOptions
@@ -28,7 +29,6 @@ from extractlab.workflows.remote_samples import Sample
 
 ANSWERS_FOLDER, QUERIES_FILE, QUERIES_FORMAT = "answers", "queries.json", 1
 ATTACK, TRAINING, SMOOTHING = "label-only attack", "training rows", "smoothing"
-SCORING, RESUMING = "scoring", "resuming"
 # Random inputs, for scoring and again for training. They resolve 0.01%, and wide ones are fewer.
 RANDOM_ROWS, FEWEST_RANDOM_ROWS, RANDOM_VALUES = 10_000, 500, 2**22
 

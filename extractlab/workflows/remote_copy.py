@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from extractlab.analysis.copy_record import CopyRecord, recorded, write_copy_record
+from extractlab.analysis.copy_record import CopyRecord, recorded
 from extractlab.analysis.scoring import Agreement, predict
 from extractlab.cryptanalysis.attack import attack
 from extractlab.cryptanalysis.frame import Frame
@@ -56,6 +56,8 @@ def copy_endpoint(
     earlier = saved_copy(folder)
     if earlier and earlier.record.max_queries == settings.max_queries and not earlier.record.cut_short:
         model, record = earlier.model, earlier.record
+    elif earlier and earlier.record.status == "exact":  # no budget buys more
+        model, record = earlier.model, replace(earlier.record, max_queries=settings.max_queries)
     else:
         extraction = _best(
             session, _attacked(session, examples, settings, folder, progress), earlier, settings
@@ -68,9 +70,8 @@ def copy_endpoint(
             cut_short=endpoint.refusal is not None and extraction.status != "exact",
         )
     record = _with_stages(record, {purpose: endpoint.budget.counts[purpose] for purpose in purposes})
-    if earlier and model is earlier.model:  # so that no fault here can take the finished record away
-        write_copy_record(record, earlier.record_path)
-        return replace(earlier, record=record)
+    if earlier and model is earlier.model:
+        return earlier.revised(record)
     return save_copy(model, record, folder)
 
 

@@ -73,11 +73,11 @@ def run_students(
             (budget, len(session.held_out), len(session.random)),
         )
         row = read_row(path, EndpointRow) if path.exists() else None
-        if row is None or (row.max_queries, row.held_out_rows, row.random_rows) != sizes:
-            row = None
-            if budget - pool <= session.endpoint.budget.remaining:
-                with suppress(BudgetSpent, Rejected):
-                    write_row(row := _run_student(bench, attack, each, budget), path)
+        outdated = row is None or (row.max_queries, row.held_out_rows, row.random_rows) != sizes
+        # A row that cannot be renewed stays, since leaving an attacker out would flatter the endpoint.
+        if outdated and budget - pool <= session.endpoint.budget.remaining:
+            with suppress(BudgetSpent, Rejected):
+                write_row(row := _run_student(bench, attack, each, budget), path)
         if row is None:
             left_out[attack] = "Smoothing was not run for every seed: its noisy rows were not all answered."
             continue

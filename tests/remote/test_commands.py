@@ -11,6 +11,7 @@ from mlflow import MlflowClient
 from typer.testing import CliRunner
 
 import extractlab
+from extractlab.analysis.copy_record import read_copy_record
 from extractlab.cli import app
 from extractlab.cryptanalysis import rounds
 from extractlab.errors import InputError, RunError
@@ -71,6 +72,12 @@ def test_a_spent_key_ends_with_the_best_copy_so_far_and_a_larger_one_finishes_it
     assert result["queries"] == server.received - refused > server.answered
     assert (result["cut_short"], result["alignment"], result["victim_precision"]) == (False, [], None)
     assert true_agreement(server) >= 0.9999
+    stages, record = (
+        {x["name"]: x["queries"] for x in result["stages"]},
+        read_copy_record(Path("copy/result.json")),
+    )
+    assert record.overhead == stages["scoring"] + stages["resuming"] > 0
+    assert record.lost == stages.get("interrupted", 0) + stages["failed requests"] > 0
     for path in Path().rglob("*"):
         assert path.is_dir() or KEY.encode() not in path.read_bytes()
 
@@ -149,6 +156,9 @@ def test_an_audit_pays_for_shared_rows_once_and_invents_nothing(mock_server, use
     (parent,) = client.search_runs(experiments, f"tags.`extractlab.url` = '{server.url}/v2/models/m'")
     trials = f"tags.`extractlab.kind` = 'trial' and tags.`mlflow.parentRunId` = '{parent.info.run_id}'"
     assert len(client.search_runs(experiments, trials)) == len(table)
+
+    run(*(3100 if word == 3000 else word for word in arguments))  # too few more to smooth again
+    assert list(pd.read_csv("audit/results.csv").attack) == list(table.attack)
 
 
 def test_an_audit_of_a_picky_labels_only_endpoint_says_what_it_left_out(mock_server, user_files):

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,7 +15,11 @@ from extractlab.workflows.copying import CopySettings, copy_victim
 def test_a_curved_victim_is_recorded_as_not_tested(tmp_path):
     first, _, last = balanced((8, 6, 3), 0)
     victim = Victim(nn.Sequential(first, nn.Tanh(), last), "tanh")
-    copy = copy_victim(victim, None, None, CopySettings(0, 50_000, 0), tmp_path, Progress())
+    for budget in (
+        38_000,
+        95_000,
+    ):  # the first is too small to find that out, and may train the better student
+        copy = copy_victim(victim, None, None, CopySettings(0, budget, 0), tmp_path, Progress())
     assert json.loads(copy.record_path.read_text())["modelled"] is False
     assert "not tested by cryptanalytic extraction" in describe_copy(copy.record)
     assert describe_alignment(copy.record) == []
@@ -53,7 +58,7 @@ def test_a_finished_copy_survives_a_kill_and_a_budget_that_buys_no_better_one(tm
 def test_a_larger_budget_replaces_a_student_and_names_the_queries_that_it_threw_away(tmp_path):
     student, copy = copied(tmp_path, 3000).record, copied(tmp_path, 1_000_000).record
     assert (copy.status, copy.lost) == ("exact", student.queries)
-    assert f"with {copy.queries - student.queries:,} queries, not counting 3,000 lost" in describe_copy(copy)
+    assert f"with {copy.queries - student.queries:,} queries (not counting 3,000 lost" in describe_copy(copy)
 
 
 def test_a_copy_that_an_interruption_starved_says_so(tmp_path):
@@ -61,4 +66,10 @@ def test_a_copy_that_an_interruption_starved_says_so(tmp_path):
     (tmp_path / "rounds/queries.txt").write_text("1 9000\n")
     record = copied(tmp_path, 10_000).record
     assert record.status == "failed"
-    assert "interruptions lost 9,000 queries" in record.reason
+    assert "restarts took 9,000 of the budget" in record.reason
+
+
+def test_a_little_more_budget_does_not_take_exactness_away(tmp_path):
+    first = copied(tmp_path, 200_000).record
+    assert first.status == "exact"
+    assert copied(tmp_path, 210_000).record == replace(first, max_queries=210_000)
