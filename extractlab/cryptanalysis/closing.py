@@ -20,6 +20,8 @@ from extractlab.cryptanalysis.state import Attempt, State
 GOOD_ENOUGH = 0.9995  # below this agreement, the copy is given more neurons
 TAIL_REACH = 0.998  # ... below this, a tail is trained on the layers that are whole
 POOR = 0.97  # ... and below this, a copy on labels alone
+PROMISING = 0.4  # the share of the segments that geometry reproduces
+AMPLE_QUERIES = 600_000
 
 
 def close(context: Context, state: State, geometry: Geometry) -> State:
@@ -28,15 +30,22 @@ def close(context: Context, state: State, geometry: Geometry) -> State:
         if geometry.head is None or geometry.levels[-1].coverage < BROAD:
             closing = rounds.read(context, replace(state, memos=geometry.memos), True)
             closing = closing if closing.head is not None else closing.rough or geometry
-        if closing.head is not None and closing.score != state.counters.attempted:
+        promising = closing.fit >= PROMISING or _can_gamble(context)
+        if closing.head is not None and closing.score != state.counters.attempted and promising:
             state = attempts.from_geometry(context, state, closing)
-    if state.best is not None and not context.view.oracle.cut_off:
+    promising = state.agreement >= POOR or _can_gamble(context)
+    if state.best is not None and not context.view.oracle.cut_off and promising:
         state = attempts.by_growth(context, state, GOOD_ENOUGH)
     if state.agreement < (TAIL_REACH if geometry.whole_levels(attempts.SOLID) else POOR):
         trained = attempts.from_labels(context, state, geometry)
         if gives_way(state.agreement, trained.agreement):
             state = trained
     return state
+
+
+def _can_gamble(context: Context) -> bool:
+    """Fitting a poor start seldom ends well, so it must not take the queries that training would need."""
+    return context.spare(context.check_reserve, AMPLE_QUERIES) == AMPLE_QUERIES
 
 
 def gives_way(fitted: float, trained: float) -> bool:

@@ -7,9 +7,11 @@ from extractlab.cryptanalysis.candidate import Copy
 from extractlab.cryptanalysis.closing import gives_way
 from extractlab.cryptanalysis.frame import Frame
 from extractlab.cryptanalysis.prefix import BIAS, Layer, Prefix
+from extractlab.cryptanalysis.settings import Settings
 from extractlab.cryptanalysis.tail import train_tail
 from extractlab.models.synthetic import balanced
 from extractlab.oracle import Oracle
+from extractlab.workflows.extract import run_extraction
 
 VICTIM = balanced((8, 8, 8, 3), 0)
 
@@ -35,3 +37,10 @@ def test_boundary_points_teach_a_tail_more_than_labels_and_stop_at_the_budget(se
 )
 def test_a_good_fitted_copy_gives_way_only_to_a_clearly_better_tail(fitted, trained, replaced):
     assert gives_way(fitted, trained) is replaced
+
+
+def test_a_budget_that_ends_geometry_early_still_buys_a_trained_copy(serve):
+    """Fitting an output layer to the first hidden one would spend it all, and score about chance, 12%."""
+    api = serve(balanced((32, 32, 32, 32, 10), 0))
+    result = run_extraction(api, 32, max_queries=300_000, settings=Settings(tail_steps=1000))
+    assert api.agreement(result.model) > 0.35
