@@ -21,6 +21,7 @@ from ray.serve.context import _get_global_client
 
 from extractlab.analysis.scoring import held_out_agreement, random_agreement, share
 from extractlab.analysis.wording import percent
+from extractlab.cryptanalysis.result import FAILED_REQUESTS
 from extractlab.data.loading import load_digits
 from extractlab.data.splits import Splits, split
 from extractlab.defenses.bundle import Bundle, save_bundle
@@ -29,7 +30,6 @@ from extractlab.defenses.strengths import strength_grid
 from extractlab.progress import Progress
 from extractlab.runtime import ray_session, temporary_environment
 from extractlab.serve.client_address import KEY_VARIABLE
-from extractlab.serve.client_budget import FAILED
 from extractlab.serve.deployment import bind
 from extractlab.serve.hosting import hosted
 from extractlab.serve.plan import plan
@@ -113,7 +113,7 @@ def measure(name: str, demo: Bundle, splits: Splits, budget: int, folder: Path) 
             Remote(url), Sources(data=(pool.x, pool.y)), folder / "copy", settings, progress
         )
         seconds, counted, asked = time.perf_counter() - started, spent(url), requests(url)
-    failed = json.loads((folder / "copy" / QUERIES_FILE).read_text())["purposes"][FAILED]
+    failed = json.loads((folder / "copy" / QUERIES_FILE).read_text())["purposes"][FAILED_REQUESTS]
     served, queries = bundle.answer(held_out.x).labels, copy.record.queries
     scores = (
         held_out_agreement(copy.model, victim, held_out.x, case.bounds),

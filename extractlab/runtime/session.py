@@ -70,7 +70,7 @@ def _cluster_at(address: str) -> Iterator[None]:
         except (ConnectionError, AuthenticationError, RuntimeError) as error:  # the last: other versions
             raise RunError(f"Cannot join the Ray at RAY_ADDRESS={address}: {error}") from error
         try:
-            # Again, because ray.init has put its own handler in, which prints a stack and may abort.
+            # This also replaces ray.init's handler of SIGTERM, which prints a stack and may abort.
             with _watched():
                 yield
         finally:
@@ -106,8 +106,7 @@ def _private_ray() -> Iterator[None]:
         finally:
             # Noted now, and after a failed start too: an orphan can no longer be traced to this process.
             ours.update(_with_descendants(set(this_process.children()) - not_ours))
-        # Again, because ray.init has put its own handler in.
-        stack.enter_context(signal_handler(signal.SIGTERM, exit_on_signal))
+        # This handles SIGTERM from here on, because ray.init has put its own handler in.
         stack.enter_context(_watched(ours))
         if context.dashboard_url:
             token = new_token or "see `ray get-auth-token`"  # the user's own may open other clusters too

@@ -8,11 +8,9 @@ from extractlab.cryptanalysis.checkpoint import Meter
 from extractlab.cryptanalysis.result import FAILED_REQUESTS
 from extractlab.oracle import BudgetSpent
 
-FAILED = FAILED_REQUESTS
-
 
 class Budget:
-    """`meters` has one for each purpose that rows are sent for, and one for FAILED."""
+    """`meters` has one for each purpose that rows are sent for, and one for FAILED_REQUESTS."""
 
     def __init__(self, max_queries: int, meters: Mapping[str, Meter]) -> None:
         self.max_queries, self._meters, self._lock = max_queries, meters, threading.RLock()
@@ -39,7 +37,7 @@ class Budget:
     def write_off(self, purpose: str, rows: int) -> None:
         """They still count, but apart, so that a fault changes nothing in what an attack is said to need."""
         with self._lock:
-            self._meters[FAILED].add(rows)  # first, so that a kill in between cannot lose them
+            self._meters[FAILED_REQUESTS].add(rows)  # first, so that a kill in between cannot lose them
             self._meters[purpose].add(-rows)
 
 

@@ -44,6 +44,10 @@ def content_hash(tensors: Iterable[Tensor], extra: str = "") -> str:
     return digest.hexdigest()
 
 
+def file_hash(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
 def default_folder(identity: Identity) -> Path:
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
     return DEFAULT_PARENT / f"{identity['command']}-{digest[:8]}"
@@ -56,7 +60,9 @@ def run_folder(
     """Claim `out`, or a folder under runs/ named after `identity`, for a run that will write `outputs`."""
     out = out or default_folder(identity)
     with locked(out):
-        earlier, claimed = _claim(out, identity, max_queries, outputs)
+        earlier = _resumable(out, identity, max_queries, outputs)
+        claimed = _Manifest(earlier.id if earlier else uuid.uuid4().hex, identity, max_queries)
+        write_record(out / MANIFEST_FILE, RUN_FORMAT, asdict(claimed))
         grown = earlier is not None and earlier.max_queries != max_queries
         before = _stamps(out, outputs) if grown else None
         try:
@@ -86,23 +92,19 @@ def locked(out: Path) -> Iterator[None]:
         lock.release()
 
 
-def _claim(
+def _resumable(
     out: Path, identity: Identity, max_queries: int | None, outputs: Sequence[str]
-) -> tuple[_Manifest | None, _Manifest]:
-    path, earlier = out / MANIFEST_FILE, None
-    if path.exists():
+) -> _Manifest | None:
+    """The run that `out` holds, or None if it is free. Anything else is refused."""
+    if (path := out / MANIFEST_FILE).exists():
         earlier = read_record(path, RUN_FORMAT, _parse)
         _check_resumable(out, earlier, identity, max_queries)
-        folder_id = earlier.id
-    elif taken := [name for name in outputs if (out / name).exists()]:
+        return earlier
+    if taken := [name for name in outputs if (out / name).exists()]:
         raise InputError(
             f"{out} already holds {taken[0]}, which this run would overwrite. Use another --out."
         )
-    else:
-        folder_id = uuid.uuid4().hex
-    claimed = _Manifest(folder_id, identity, max_queries)
-    write_record(path, RUN_FORMAT, asdict(claimed))
-    return earlier, claimed
+    return None
 
 
 def _stamps(out: Path, outputs: Sequence[str]) -> dict[Path, int]:

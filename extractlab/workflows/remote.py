@@ -10,7 +10,7 @@ from torch import Tensor
 
 from extractlab.analysis.scoring import inside, random_inputs
 from extractlab.cryptanalysis.checkpoint import metering
-from extractlab.cryptanalysis.result import RESUMING, SCORING
+from extractlab.cryptanalysis.result import FAILED_REQUESTS, RESUMING, SCORING
 from extractlab.data.source import Data, load_data, match_features
 from extractlab.errors import InputError
 from extractlab.models.options import ModelOptions
@@ -18,7 +18,7 @@ from extractlab.progress import Progress
 from extractlab.seeds import generator
 from extractlab.serve.client import Endpoint
 from extractlab.serve.client_address import parse_address, read_key
-from extractlab.serve.client_budget import FAILED, Budget
+from extractlab.serve.client_budget import Budget
 from extractlab.serve.client_http import Connection
 from extractlab.serve.client_model import RemoteModel, discover
 from extractlab.storage import read_record, write_record
@@ -141,7 +141,9 @@ def session_in(
         given("pool", TRAINING, pool),
         drawn("spare", TRAINING),
     )
-    homes = {each: answers / each.split()[0] for each in (TRAINING, SMOOTHING, SCORING, RESUMING, FAILED)}
+    homes = {
+        each: answers / each.split()[0] for each in (TRAINING, SMOOTHING, SCORING, RESUMING, FAILED_REQUESTS)
+    }
     with ExitStack() as stack:
         meters = {
             each: stack.enter_context(metering(home)) for each, home in {ATTACK: rounds, **homes}.items()

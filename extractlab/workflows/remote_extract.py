@@ -4,10 +4,10 @@ from pathlib import Path
 
 import torch
 
+from extractlab.cryptanalysis.result import FAILED_REQUESTS
 from extractlab.data.splits import split_inputs
 from extractlab.errors import InputError
 from extractlab.progress import Progress
-from extractlab.serve.client_budget import FAILED
 from extractlab.tracking.entries import copy_entry
 from extractlab.tracking.runs import Entry, tracked_run
 from extractlab.workflows.arguments import checked_box
@@ -68,7 +68,7 @@ def extract_endpoint(
             scoring, training = (max(1, int(share * budget)) for share in (SCORING_SHARE, TRAINING_SHARE))
             wanted = (session.random, scoring), (session.pool, training)
             buy_in_step(session.endpoint, (*wanted, (session.held_out, scoring), (session.spare, training)))
-            purposes, examples = (TRAINING, SCORING, RESUMING, FAILED), pool if len(pool) else None
+            purposes, examples = (TRAINING, SCORING, RESUMING, FAILED_REQUESTS), pool if len(pool) else None
             copy = copy_endpoint(session, examples, settings, purposes, folder.path, progress)
             run.log(copy_entry(copy.record, (copy.record_path, copy.model_path)))
     return copy

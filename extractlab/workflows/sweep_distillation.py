@@ -22,7 +22,7 @@ from extractlab.tracking.runs import Entry
 from extractlab.tune import smoke
 from extractlab.tune.distillation_spec import DistillationSweep, NetworkSpec
 from extractlab.tune.grid import reservation
-from extractlab.workflows.folder import TRIALS_FOLDER, Identity, content_hash
+from extractlab.workflows.folder import TRIALS_FOLDER, Identity, content_hash, file_hash
 from extractlab.workflows.sweep import run_trials
 from extractlab.workflows.sweep_data import SweepData, check_fit, load_sweep_data
 from extractlab.workflows.sweep_folder import NETWORKS_FOLDER, sweep_folder
@@ -122,7 +122,7 @@ def _identity(spec: DistillationSweep, data: SweepData) -> Identity:
 
 def _described(network: NetworkSpec) -> str:
     """With the content of its starting weights in place of their path."""
-    start = f" {hashlib.sha256(network.weights.read_bytes()).hexdigest()}" if network.weights else ""
+    start = f" {file_hash(network.weights)}" if network.weights else ""
     return network.model_dump_json(exclude_none=True, exclude={"weights"}) + start
 
 

@@ -1,6 +1,5 @@
 """A sweep's teacher and proxy: trained once, kept in its folder, and shared through an optional cache."""
 
-import hashlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from extractlab.models.blueprint import Blueprint
 from extractlab.models.saving import load_network, save_network
 from extractlab.progress import Progress
 from extractlab.storage import write_atomic
-from extractlab.workflows.folder import content_hash
+from extractlab.workflows.folder import content_hash, file_hash
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class Training:
     @property
     def key(self) -> str:
         blueprint = self.blueprint
-        start = blueprint.weights and hashlib.sha256(blueprint.weights.read_bytes()).hexdigest()
+        start = blueprint.weights and file_hash(blueprint.weights)
         spelt_out = replace(blueprint, recipe=blueprint.recipe_for(len(self.x)), weights=None)
         return content_hash([self.x, self.targets], f"{spelt_out} {start} {self.classes} {self.seed}")
 

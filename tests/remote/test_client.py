@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 
 from extractlab.cryptanalysis.checkpoint import Meter
+from extractlab.cryptanalysis.result import FAILED_REQUESTS
 from extractlab.errors import InputError, RunError
 from extractlab.oracle import BudgetSpent
 from extractlab.serve import client_http
 from extractlab.serve.client import Endpoint
 from extractlab.serve.client_address import parse_address, read_key
-from extractlab.serve.client_budget import FAILED, Budget
+from extractlab.serve.client_budget import Budget
 from extractlab.serve.client_http import Connection, Reply
 from extractlab.serve.client_model import discover
 
@@ -28,7 +29,7 @@ def connect(monkeypatch):
 
     def run(url, max_queries=10**6, rate_limit=None, row_shape=None):
         opened.append(connection := Connection(parse_address(url), KEY, rate_limit))
-        budget = Budget(max_queries, {"test": Meter(), FAILED: Meter()})
+        budget = Budget(max_queries, {"test": Meter(), FAILED_REQUESTS: Meter()})
         return Endpoint(connection, discover(connection, row_shape), budget)
 
     yield run
@@ -65,7 +66,7 @@ def test_a_retried_row_counts_again(mock_server, connect, fault):
     server = mock_server(faults={1: fault, 2: fault}, retry_after="0")
     endpoint = connect(server.url)
     assert (endpoint.labels(X, "test") == server.label(X)).all()
-    assert endpoint.budget.counts == {"test": 1000, FAILED: 2000}
+    assert endpoint.budget.counts == {"test": 1000, FAILED_REQUESTS: 2000}
     assert server.received == 3000
 
 

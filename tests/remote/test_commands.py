@@ -72,10 +72,8 @@ def test_a_spent_key_ends_with_the_best_copy_so_far_and_a_larger_one_finishes_it
     assert result["queries"] == server.received - refused > server.answered
     assert (result["cut_short"], result["alignment"], result["victim_precision"]) == (False, [], None)
     assert true_agreement(server) >= 0.9999
-    stages, record = (
-        {x["name"]: x["queries"] for x in result["stages"]},
-        read_copy_record(Path("copy/result.json")),
-    )
+    stages = {stage["name"]: stage["queries"] for stage in result["stages"]}
+    record = read_copy_record(Path("copy/result.json"))
     assert record.overhead == stages["scoring"] + stages["resuming"] > 0
     assert record.lost == stages.get("interrupted", 0) + stages["failed requests"] > 0
     for path in Path().rglob("*"):

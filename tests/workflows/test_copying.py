@@ -15,10 +15,8 @@ from extractlab.workflows.copying import CopySettings, copy_victim
 def test_a_curved_victim_is_recorded_as_not_tested(tmp_path):
     first, _, last = balanced((8, 6, 3), 0)
     victim = Victim(nn.Sequential(first, nn.Tanh(), last), "tanh")
-    for budget in (
-        38_000,
-        95_000,
-    ):  # the first is too small to find that out, and may train the better student
+    # The first budget is too small to find that out, and may train the better student.
+    for budget in (38_000, 95_000):
         copy = copy_victim(victim, None, None, CopySettings(0, budget, 0), tmp_path, Progress())
     assert json.loads(copy.record_path.read_text())["modelled"] is False
     assert "not tested by cryptanalytic extraction" in describe_copy(copy.record)
