@@ -6,16 +6,16 @@ from functools import partial
 
 import torch
 
+from extractlab.attacks.students.attackers import ATTACKERS, distil
+from extractlab.attacks.students.means import Means
 from extractlab.data.named import load_named
 from extractlab.defenses.defender import DefendedApi, Defender, imitate
 from extractlab.defenses.defense import Defense
 from extractlab.defenses.penalty import calibrate
-from extractlab.distillation.attackers import ATTACKERS, distil
-from extractlab.distillation.means import Means
 from extractlab.models.blueprint import Blueprint
 from extractlab.models.training import Recipe
 from extractlab.models.victim import Victim
-from extractlab.oracle import Oracle
+from extractlab.targets.oracle import Oracle
 
 DEFENSES = {
     "None": Defense(),

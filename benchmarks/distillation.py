@@ -15,15 +15,15 @@ from art.attacks.extraction import KnockoffNets
 from art.estimators.classification import PyTorchClassifier
 from torch import nn
 
+from extractlab.attacks.students.attackers import distil
+from extractlab.attacks.students.means import Means
 from extractlab.data.named import load_named
-from extractlab.distillation.attackers import distil
-from extractlab.distillation.means import Means
 from extractlab.errors import InputError
 from extractlab.models.blueprint import Blueprint
 from extractlab.models.inference import outputs
 from extractlab.models.training import Recipe
 from extractlab.models.victim import Victim
-from extractlab.oracle import Oracle
+from extractlab.targets.oracle import Oracle
 
 # Data, architecture of victim and student, rows, epochs.
 CASES = {

@@ -23,7 +23,7 @@ from victims import CASES, DEFAULT_CASES, FASHION_FOLDER, Case, Subject, build, 
 import extractlab
 from extractlab.analysis.alignment import LayerAlignment, align
 from extractlab.analysis.scoring import RANDOM_ROWS, Agreement, agreement, predict, random_inputs
-from extractlab.cryptanalysis.result import StageCost
+from extractlab.attacks.cryptanalysis.result import StageCost
 from extractlab.seeds import generator
 
 FORMAT_VERSION = 1

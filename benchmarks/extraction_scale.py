@@ -17,12 +17,12 @@ from typing import TypeVar
 import torch
 from victims import CASES, FASHION_FOLDER, build, obstacle
 
-from extractlab.cryptanalysis.attack import attack
-from extractlab.cryptanalysis.frame import Frame
-from extractlab.cryptanalysis.settings import Settings
-from extractlab.cryptanalysis.signs import Annealed, Replica, SignProblem, anneal
-from extractlab.cryptanalysis.walk import Terrain, Walked, WalkTask, walk
-from extractlab.oracle import Answer, Oracle
+from extractlab.attacks.cryptanalysis.extraction import attack
+from extractlab.attacks.cryptanalysis.frame import Frame
+from extractlab.attacks.cryptanalysis.settings import Settings
+from extractlab.attacks.cryptanalysis.signs import Annealed, Replica, SignProblem, anneal
+from extractlab.attacks.cryptanalysis.walk import Terrain, Walked, WalkTask, walk
+from extractlab.targets.oracle import Answer, Oracle
 from extractlab.workflows.arguments import checked_box
 
 WORKERS = (8, 64)

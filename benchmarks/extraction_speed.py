@@ -13,19 +13,19 @@ import torch
 from victims import CASES, build
 
 import extractlab
-from extractlab.cryptanalysis.arrays import Draws
-from extractlab.cryptanalysis.checkpoint import Meter
-from extractlab.cryptanalysis.descent import PARTNERS
-from extractlab.cryptanalysis.duals import Findings
-from extractlab.cryptanalysis.frame import Frame
-from extractlab.cryptanalysis.geometry import Geometry
-from extractlab.cryptanalysis.precision import FLOAT64_NOISE, Precision
-from extractlab.cryptanalysis.rounds import MOST_WALKERS, NEAR, STEPS
-from extractlab.cryptanalysis.rows import find_rows
-from extractlab.cryptanalysis.stratum import Stratum
-from extractlab.cryptanalysis.walk import Terrain, WalkTask, walk
+from extractlab.attacks.cryptanalysis.arrays import Draws
+from extractlab.attacks.cryptanalysis.descent import PARTNERS
+from extractlab.attacks.cryptanalysis.duals import Findings
+from extractlab.attacks.cryptanalysis.frame import Frame
+from extractlab.attacks.cryptanalysis.geometry import Geometry
+from extractlab.attacks.cryptanalysis.precision import FLOAT64_NOISE, Precision
+from extractlab.attacks.cryptanalysis.rounds import MOST_WALKERS, NEAR, STEPS
+from extractlab.attacks.cryptanalysis.rows import find_rows
+from extractlab.attacks.cryptanalysis.stratum import Stratum
+from extractlab.attacks.cryptanalysis.walk import Terrain, WalkTask, walk
 from extractlab.models.victim import Victim
 from extractlab.runtime import ray_session
+from extractlab.targets.meter import Meter
 
 PUBLISHED_QUERIES, BATCH_ROWS = 39_700_000, 2048
 GROWTH = 10  # of the number of duals

@@ -21,7 +21,6 @@ from ray.serve.context import _get_global_client
 
 from extractlab.analysis.scoring import held_out_agreement, random_agreement, share
 from extractlab.analysis.wording import percent
-from extractlab.cryptanalysis.result import FAILED_REQUESTS
 from extractlab.data.loading import load_digits
 from extractlab.data.splits import Splits, split
 from extractlab.defenses.bundle import Bundle, save_bundle
@@ -29,11 +28,12 @@ from extractlab.defenses.composition import flip_thresholds
 from extractlab.defenses.strengths import strength_grid
 from extractlab.progress import Progress
 from extractlab.runtime import ray_session, temporary_environment
-from extractlab.serve.client_address import KEY_VARIABLE
 from extractlab.serve.deployment import bind
 from extractlab.serve.hosting import hosted
 from extractlab.serve.plan import plan
 from extractlab.serve.settings import EndpointSettings
+from extractlab.targets.endpoint.address import KEY_VARIABLE
+from extractlab.targets.meter import FAILED_REQUESTS
 from extractlab.workflows.copying import CopySettings
 from extractlab.workflows.defend import choose_protection, defend_sources
 from extractlab.workflows.opening import Sources

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from extractlab.errors import InputError
-from extractlab.oracle import BATCH_ROWS, BudgetSpent, Oracle
+from extractlab.targets.oracle import BATCH_ROWS, BudgetSpent, Oracle
 
 
 def positive(x):

@@ -11,12 +11,12 @@ from extractlab.actors.dispatch import Dispatcher
 from extractlab.actors.pool import Pool
 from extractlab.actors.tab import Tab
 from extractlab.actors.workers import DualPointWorker, SignReplica
-from extractlab.cryptanalysis.checkpoint import Meter
-from extractlab.cryptanalysis.guide import Guide
-from extractlab.cryptanalysis.signs import Annealed, Replica, SignProblem
-from extractlab.cryptanalysis.walk import Terrain, Walked, WalkTask
+from extractlab.attacks.cryptanalysis.guide import Guide
+from extractlab.attacks.cryptanalysis.signs import Annealed, Replica, SignProblem
+from extractlab.attacks.cryptanalysis.walk import Terrain, Walked, WalkTask
 from extractlab.errors import InputError
-from extractlab.oracle import Answer
+from extractlab.targets.meter import Meter
+from extractlab.targets.oracle import Answer
 
 
 class RayCrew:

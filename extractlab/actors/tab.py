@@ -14,7 +14,7 @@ from ray.experimental.internal_kv import (
 )
 
 from extractlab.errors import RunError
-from extractlab.oracle import Answer
+from extractlab.targets.oracle import Answer
 
 # Queries are booked before they are sent. A round trip for each batch would take as long as the walk, so they
 # are booked this many ahead, and a lost walk is charged up to this many more than it sent.

@@ -6,9 +6,9 @@ import ray
 import torch
 
 from extractlab.actors.tab import Tab
-from extractlab.cryptanalysis.signs import Annealed, Replica, SignProblem, anneal
-from extractlab.cryptanalysis.walk import Terrain, Walked, WalkTask, walk
-from extractlab.oracle import Answer
+from extractlab.attacks.cryptanalysis.signs import Annealed, Replica, SignProblem, anneal
+from extractlab.attacks.cryptanalysis.walk import Terrain, Walked, WalkTask, walk
+from extractlab.targets.oracle import Answer
 
 
 class SignReplica:

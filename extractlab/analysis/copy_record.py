@@ -10,19 +10,11 @@ from torch import Tensor, nn
 
 from extractlab.analysis.alignment import LayerAlignment, align
 from extractlab.analysis.scoring import Agreement, Box, held_out_agreement, random_agreement, random_inputs
-from extractlab.cryptanalysis.result import (
-    FAILED_REQUESTS,
-    INTERRUPTED,
-    RESUMING,
-    SCORING,
-    Extraction,
-    LayerOrigin,
-    StageCost,
-    Status,
-)
+from extractlab.attacks.cryptanalysis.result import INTERRUPTED, Extraction, LayerOrigin, StageCost, Status
 from extractlab.models.victim import Victim
 from extractlab.seeds import generator
 from extractlab.storage import read_record, write_record
+from extractlab.targets.meter import FAILED_REQUESTS, RESUMING, SCORING
 
 RECORD_FORMAT = 1
 ALIGNMENT_ROWS = 10_000

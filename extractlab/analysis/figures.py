@@ -11,7 +11,7 @@ from extractlab.analysis.comparison import Comparison, Option
 from extractlab.analysis.curves import Curves, Measure
 from extractlab.analysis.switching import Switching
 from extractlab.analysis.wording import DEFENSE_NAMES, option_name, percent
-from extractlab.cryptanalysis.result import StageCost
+from extractlab.attacks.cryptanalysis.result import StageCost
 
 # From the Okabe-Ito palette, which stays distinct for colour-blind readers.
 COLOURS = {"ads": "#d55e00", "ads-c": "#0072b2"}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from extractlab.analysis.copy_record import CopyRecord
 from extractlab.analysis.results import AnyRow
-from extractlab.cryptanalysis.settings import Settings
+from extractlab.attacks.cryptanalysis.settings import Settings
 from extractlab.defenses.defense import Defense
 from extractlab.tracking.runs import Entry
 

@@ -7,9 +7,9 @@ from typing import Annotated, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, StrictBool, model_validator
 
+from extractlab.attacks.students.attackers import ATTACKERS
 from extractlab.data.named import DATASETS
 from extractlab.defenses.defense import Defense, DefenseName
-from extractlab.distillation.attackers import ATTACKERS
 from extractlab.models.blueprint import ARCHITECTURES, PRETRAINED, Blueprint
 from extractlab.models.image import Image
 from extractlab.models.training import Recipe

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, StrictBool, model_validator
 
-from extractlab.cryptanalysis.settings import Settings
+from extractlab.attacks.cryptanalysis.settings import Settings
 from extractlab.tune.fields import Axis, Count, Real, Section, Seed, Whole
 
 

@@ -5,9 +5,9 @@ from itertools import product
 
 from torch import Tensor
 
+from extractlab.attacks.students.attackers import ATTACKERS
 from extractlab.defenses.defense import USUAL, Defense, DefenseName
 from extractlab.defenses.strengths import REGIME_QUANTILES, strength_grid
-from extractlab.distillation.attackers import ATTACKERS
 from extractlab.errors import InputError
 from extractlab.models.blueprint import Blueprint
 from extractlab.models.image import Image

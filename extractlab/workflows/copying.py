@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from extractlab.analysis.copy_record import CopyRecord, read_copy_record, score_extraction, write_copy_record
 from extractlab.analysis.scoring import Box
-from extractlab.cryptanalysis.settings import Settings
+from extractlab.attacks.cryptanalysis.settings import Settings
 from extractlab.errors import InputError
 from extractlab.models.saving import load_mlp, save_mlp
 from extractlab.models.victim import Victim
-from extractlab.oracle import Answer
 from extractlab.progress import Progress
+from extractlab.targets.oracle import Answer
 from extractlab.workflows.arguments import checked_box
 from extractlab.workflows.extract import run_extraction
 

@@ -8,15 +8,15 @@ from pathlib import Path
 import torch
 from numpy.typing import ArrayLike
 
-from extractlab.cryptanalysis.attack import attack
-from extractlab.cryptanalysis.checkpoint import Meter, metering
-from extractlab.cryptanalysis.crew import Crew, LocalCrew
-from extractlab.cryptanalysis.frame import Frame
-from extractlab.cryptanalysis.result import Extraction
-from extractlab.cryptanalysis.settings import Settings
+from extractlab.attacks.cryptanalysis.crew import Crew, LocalCrew
+from extractlab.attacks.cryptanalysis.extraction import attack
+from extractlab.attacks.cryptanalysis.frame import Frame
+from extractlab.attacks.cryptanalysis.result import Extraction
+from extractlab.attacks.cryptanalysis.settings import Settings
 from extractlab.errors import InputError
-from extractlab.oracle import Answer, Oracle
 from extractlab.runtime import ray_session
+from extractlab.targets.meter import Meter, metering
+from extractlab.targets.oracle import Answer, Oracle
 from extractlab.workflows.arguments import checked_box, checked_count, checked_device, checked_inputs
 
 Bounds = tuple[ArrayLike, ArrayLike]

@@ -9,19 +9,18 @@ from pathlib import Path
 from torch import Tensor
 
 from extractlab.analysis.scoring import inside, random_inputs
-from extractlab.cryptanalysis.checkpoint import metering
-from extractlab.cryptanalysis.result import FAILED_REQUESTS, RESUMING, SCORING
 from extractlab.data.source import Data, load_data, match_features
 from extractlab.errors import InputError
 from extractlab.models.options import ModelOptions
 from extractlab.progress import Progress
 from extractlab.seeds import generator
-from extractlab.serve.client import Endpoint
-from extractlab.serve.client_address import parse_address, read_key
-from extractlab.serve.client_budget import Budget
-from extractlab.serve.client_http import Connection
-from extractlab.serve.client_model import RemoteModel, discover
 from extractlab.storage import read_record, write_record
+from extractlab.targets.endpoint.address import parse_address, read_key
+from extractlab.targets.endpoint.budget import Budget
+from extractlab.targets.endpoint.client import Endpoint
+from extractlab.targets.endpoint.http import Connection
+from extractlab.targets.endpoint.metadata import RemoteModel, discover
+from extractlab.targets.meter import FAILED_REQUESTS, RESUMING, SCORING, metering
 from extractlab.workflows.copying import CopySettings
 from extractlab.workflows.folder import Identity, content_hash, default_folder
 from extractlab.workflows.opening import Sources

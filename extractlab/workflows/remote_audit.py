@@ -11,13 +11,13 @@ from extractlab.analysis.reporting import REPORTED, Report, publish
 from extractlab.analysis.results import (
     CRYPTANALYTIC,
 )
-from extractlab.cryptanalysis.result import FAILED_REQUESTS
 from extractlab.data.source import Data, match_labels
 from extractlab.data.splits import split
 from extractlab.errors import InputError, RunError
 from extractlab.models.blueprint import Blueprint
 from extractlab.progress import Progress
-from extractlab.serve.client import Rejected
+from extractlab.targets.endpoint.client import Rejected
+from extractlab.targets.meter import FAILED_REQUESTS
 from extractlab.tracking.entries import copy_entry, row_entry
 from extractlab.tracking.runs import Entry, TrackedRun, tracked_run
 from extractlab.workflows.audit_plan import Effort

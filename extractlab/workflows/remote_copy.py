@@ -10,18 +10,18 @@ from torch import Tensor
 
 from extractlab.analysis.copy_record import CopyRecord, recorded
 from extractlab.analysis.scoring import Agreement, predict
-from extractlab.cryptanalysis.attack import attack
-from extractlab.cryptanalysis.frame import Frame
-from extractlab.cryptanalysis.result import Extraction, LayerOrigin, StageCost
-from extractlab.cryptanalysis.settings import Settings
-from extractlab.cryptanalysis.verification import Check
+from extractlab.attacks.cryptanalysis.extraction import attack
+from extractlab.attacks.cryptanalysis.frame import Frame
+from extractlab.attacks.cryptanalysis.result import Extraction, LayerOrigin, StageCost
+from extractlab.attacks.cryptanalysis.settings import Settings
+from extractlab.attacks.cryptanalysis.verification import Check
 from extractlab.errors import RunError
 from extractlab.models.blueprint import Blueprint
 from extractlab.models.mlp import STUDENT_HIDDEN
 from extractlab.progress import Progress
 from extractlab.seeds import derive_seed
-from extractlab.serve.client import EndpointOracle
-from extractlab.serve.client_crew import ThreadCrew
+from extractlab.targets.endpoint.client import EndpointOracle
+from extractlab.targets.endpoint.threads import ThreadCrew
 from extractlab.workflows.arguments import checked_box
 from extractlab.workflows.copying import (
     ROUNDS_FOLDER,

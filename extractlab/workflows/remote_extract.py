@@ -4,10 +4,10 @@ from pathlib import Path
 
 import torch
 
-from extractlab.cryptanalysis.result import FAILED_REQUESTS
 from extractlab.data.splits import split_inputs
 from extractlab.errors import InputError
 from extractlab.progress import Progress
+from extractlab.targets.meter import FAILED_REQUESTS
 from extractlab.tracking.entries import copy_entry
 from extractlab.tracking.runs import Entry, tracked_run
 from extractlab.workflows.arguments import checked_box

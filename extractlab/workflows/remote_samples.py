@@ -11,9 +11,9 @@ from safetensors.torch import save
 from torch import Tensor
 
 from extractlab.analysis.scoring import Agreement, agreement, predict
-from extractlab.oracle import BudgetSpent
-from extractlab.serve.client import BATCH_ROWS, Endpoint
 from extractlab.storage import check_version, reading_own, write_atomic
+from extractlab.targets.endpoint.client import BATCH_ROWS, Endpoint
+from extractlab.targets.oracle import BudgetSpent
 
 SAMPLE_FORMAT = 1
 WITNESS_ROWS = 128  # asked again on resuming

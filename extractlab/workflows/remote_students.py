@@ -14,15 +14,15 @@ from torch import Tensor
 
 from extractlab.analysis.results import EndpointRow, read_row, write_row
 from extractlab.analysis.scoring import CONFIDENT, agreement, calibration_error, class_scores, predict, share
+from extractlab.attacks.students.attackers import Means, distil
+from extractlab.attacks.students.means import SUM_TOLERANCE, normalised
 from extractlab.data.dataset import Dataset
-from extractlab.distillation.attackers import Means, distil
-from extractlab.distillation.means import SUM_TOLERANCE, normalised
 from extractlab.errors import RunError
 from extractlab.models.blueprint import Blueprint
 from extractlab.models.training import best_device
-from extractlab.oracle import BudgetSpent, Oracle
 from extractlab.progress import Progress
-from extractlab.serve.client import Rejected
+from extractlab.targets.endpoint.client import Rejected
+from extractlab.targets.oracle import BudgetSpent, Oracle
 from extractlab.tracking.entries import row_entry
 from extractlab.tracking.runs import TrackedRun
 from extractlab.workflows.audit_plan import Effort

@@ -14,11 +14,11 @@ from torch import nn
 from extractlab.analysis.copy_record import confirmed_status
 from extractlab.analysis.results import CRYPTANALYTIC, SweepRow
 from extractlab.analysis.scoring import held_out_agreement, predict, random_agreement, random_inputs, share
-from extractlab.cryptanalysis.settings import Settings
-from extractlab.distillation.streaming import distil_stream
+from extractlab.attacks.cryptanalysis.settings import Settings
+from extractlab.attacks.students.streaming import distil_stream
 from extractlab.models.training import one_thread
-from extractlab.oracle import Oracle
 from extractlab.seeds import generator
+from extractlab.targets.oracle import Oracle
 from extractlab.tune.extraction_spec import ExtractionGrid
 from extractlab.workflows.extract import run_extraction
 from extractlab.workflows.subject import Subject

@@ -18,16 +18,16 @@ from extractlab.analysis.scoring import (
     served_quality,
     share,
 )
+from extractlab.attacks.students.attackers import Means, distil
 from extractlab.data.dataset import Dataset
 from extractlab.defenses.cost import predicted_cost
 from extractlab.defenses.defender import DefendedApi, Defender, imitate
 from extractlab.defenses.defense import Defense
-from extractlab.distillation.attackers import Means, distil
 from extractlab.models.blueprint import Blueprint
 from extractlab.models.training import best_device
 from extractlab.models.victim import Victim
-from extractlab.oracle import Oracle
 from extractlab.seeds import generator
+from extractlab.targets.oracle import Oracle
 
 # Enough for a student, which is never near 100%. On wide inputs, more would take longer than its training.
 RANDOM_ROWS, FEWEST_RANDOM_ROWS, RANDOM_VALUES = 10_000, 500, 2**20

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from extractlab.analysis.copy_record import read_copy_record, score_extraction, write_copy_record
 from extractlab.analysis.scoring import Agreement, agreement, random_agreement, served_quality
 from extractlab.analysis.wording import describe_copy, describe_origins, percent
-from extractlab.cryptanalysis.result import Extraction, LayerOrigin, StageCost
+from extractlab.attacks.cryptanalysis.result import Extraction, LayerOrigin, StageCost
 from extractlab.defenses.defense import Defense
 from extractlab.defenses.signals import Served, Signals
 from extractlab.models.mlp import mlp

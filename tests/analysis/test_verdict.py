@@ -9,7 +9,7 @@ from extractlab.analysis.report import write_report
 from extractlab.analysis.results import Row
 from extractlab.analysis.scoring import Agreement
 from extractlab.analysis.verdict import judge
-from extractlab.cryptanalysis.result import StageCost
+from extractlab.attacks.cryptanalysis.result import StageCost
 
 ROW = Row("soft", "none", 0.0, 0, 1500, 0.95, 0.95, 0, 0, 0.1, 0.5, 0.2, 0.0, 0.01, 0.05, 0, "", 1.0)
 

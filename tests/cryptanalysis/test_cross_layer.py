@@ -5,11 +5,11 @@ import torch
 
 from extractlab import extract
 from extractlab.analysis.alignment import align
-from extractlab.cryptanalysis.arrays import unit
-from extractlab.cryptanalysis.crosslayer import consistency, recover_span
-from extractlab.cryptanalysis.duals import Duals
-from extractlab.cryptanalysis.gating import gated
-from extractlab.cryptanalysis.prefix import BIAS, Layer, Local
+from extractlab.attacks.cryptanalysis.arrays import unit
+from extractlab.attacks.cryptanalysis.crosslayer import consistency, recover_span
+from extractlab.attacks.cryptanalysis.duals import Duals
+from extractlab.attacks.cryptanalysis.gating import gated
+from extractlab.attacks.cryptanalysis.prefix import BIAS, Layer, Local
 from extractlab.models.synthetic import balanced
 
 WIDTHS = (12, 10, 10, 8, 5)

@@ -7,11 +7,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from extractlab.cryptanalysis.arrays import Draws, unit
-from extractlab.cryptanalysis.boundary import cross
-from extractlab.cryptanalysis.frame import Frame
-from extractlab.cryptanalysis.network import Network
-from extractlab.cryptanalysis.signs import SignProblem, _State
+from extractlab.attacks.cryptanalysis.arrays import Draws, unit
+from extractlab.attacks.cryptanalysis.boundary import cross
+from extractlab.attacks.cryptanalysis.frame import Frame
+from extractlab.attacks.cryptanalysis.network import Network
+from extractlab.attacks.cryptanalysis.signs import SignProblem, _State
 
 seeds = st.integers(0, 2**32)
 slopes = st.sampled_from([0.0, 0.1])

@@ -5,8 +5,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from extractlab import InputError
-from extractlab.cryptanalysis.checkpoint import COUNT_FILE, FORMAT_VERSION, STATE_FILE
+from extractlab.attacks.cryptanalysis.checkpoint import FORMAT_VERSION, STATE_FILE
 from extractlab.models.synthetic import balanced
+from extractlab.targets.meter import COUNT_FILE
 from extractlab.workflows.extract import run_extraction
 
 VICTIM = balanced((12, 8, 8, 4), 0)

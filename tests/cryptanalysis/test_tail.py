@@ -1,16 +1,16 @@
 import pytest
 import torch
 
-from extractlab.cryptanalysis.arrays import Draws
-from extractlab.cryptanalysis.boundary import View
-from extractlab.cryptanalysis.candidate import Copy
-from extractlab.cryptanalysis.closing import gives_way
-from extractlab.cryptanalysis.frame import Frame
-from extractlab.cryptanalysis.prefix import BIAS, Layer, Prefix
-from extractlab.cryptanalysis.settings import Settings
-from extractlab.cryptanalysis.tail import train_tail
+from extractlab.attacks.cryptanalysis.arrays import Draws
+from extractlab.attacks.cryptanalysis.boundary import View
+from extractlab.attacks.cryptanalysis.candidate import Copy
+from extractlab.attacks.cryptanalysis.closing import gives_way
+from extractlab.attacks.cryptanalysis.frame import Frame
+from extractlab.attacks.cryptanalysis.prefix import BIAS, Layer, Prefix
+from extractlab.attacks.cryptanalysis.settings import Settings
+from extractlab.attacks.cryptanalysis.tail import train_tail
 from extractlab.models.synthetic import balanced
-from extractlab.oracle import Oracle
+from extractlab.targets.oracle import Oracle
 from extractlab.workflows.extract import run_extraction
 
 VICTIM = balanced((8, 8, 8, 3), 0)

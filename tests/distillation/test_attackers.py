@@ -5,21 +5,21 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from extractlab.attacks.students import denoiser
+from extractlab.attacks.students.attackers import ATTACKERS, distil
+from extractlab.attacks.students.means import Means
 from extractlab.data.named import load_named
 from extractlab.defenses.defender import DefendedApi, Defender, imitate
 from extractlab.defenses.defense import Defense
 from extractlab.defenses.penalty import calibrate
-from extractlab.distillation import denoiser
-from extractlab.distillation.attackers import ATTACKERS, distil
-from extractlab.distillation.means import Means
 from extractlab.errors import InputError, RunError
 from extractlab.models.blueprint import Blueprint
 from extractlab.models.image import Image
 from extractlab.models.mlp import mlp
 from extractlab.models.training import Recipe, one_thread, train
 from extractlab.models.victim import Victim
-from extractlab.oracle import Oracle
 from extractlab.seeds import derive_seed
+from extractlab.targets.oracle import Oracle
 
 QUICK = Blueprint(recipe=Recipe(epochs=15))
 INSTANT = Blueprint(recipe=Recipe(epochs=1))

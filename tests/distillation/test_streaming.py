@@ -1,7 +1,7 @@
 import torch
 
-from extractlab.distillation import streaming
-from extractlab.oracle import Oracle
+from extractlab.attacks.students import streaming
+from extractlab.targets.oracle import Oracle
 
 
 def test_a_student_spends_exactly_its_labels_in_rounds_of_bounded_size(monkeypatch):

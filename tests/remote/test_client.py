@@ -7,16 +7,15 @@ import httpx
 import numpy as np
 import pytest
 
-from extractlab.cryptanalysis.checkpoint import Meter
-from extractlab.cryptanalysis.result import FAILED_REQUESTS
 from extractlab.errors import InputError, RunError
-from extractlab.oracle import BudgetSpent
-from extractlab.serve import client_http
-from extractlab.serve.client import Endpoint
-from extractlab.serve.client_address import parse_address, read_key
-from extractlab.serve.client_budget import Budget
-from extractlab.serve.client_http import Connection, Reply
-from extractlab.serve.client_model import discover
+from extractlab.targets.endpoint import http
+from extractlab.targets.endpoint.address import parse_address, read_key
+from extractlab.targets.endpoint.budget import Budget
+from extractlab.targets.endpoint.client import Endpoint
+from extractlab.targets.endpoint.http import Connection, Reply
+from extractlab.targets.endpoint.metadata import discover
+from extractlab.targets.meter import FAILED_REQUESTS, Meter
+from extractlab.targets.oracle import BudgetSpent
 
 KEY = "s3cret-key"
 X = np.random.default_rng(0).normal(size=(1000, 8))
@@ -24,7 +23,7 @@ X = np.random.default_rng(0).normal(size=(1000, 8))
 
 @pytest.fixture
 def connect(monkeypatch):
-    monkeypatch.setattr(client_http, "BACKOFF", (0.0,) * 3)
+    monkeypatch.setattr(http, "BACKOFF", (0.0,) * 3)
     opened = []
 
     def run(url, max_queries=10**6, rate_limit=None, row_shape=None):

@@ -12,12 +12,12 @@ from typer.testing import CliRunner
 
 import extractlab
 from extractlab.analysis.copy_record import read_copy_record
+from extractlab.attacks.cryptanalysis import rounds
 from extractlab.cli import app
-from extractlab.cryptanalysis import rounds
 from extractlab.errors import InputError, RunError
 from extractlab.models.saving import load_mlp
 from extractlab.models.training import Recipe
-from extractlab.serve import client_http
+from extractlab.targets.endpoint import http
 from extractlab.workflows import audit_plan
 
 KEY = "s3cret-key"
@@ -27,7 +27,7 @@ FRESH = np.random.default_rng(5).normal(size=(20_000, 8))
 @pytest.fixture(autouse=True)
 def surroundings(store, monkeypatch):
     monkeypatch.setenv("EXTRACTLAB_API_KEY", KEY)
-    monkeypatch.setattr(client_http, "BACKOFF", (0.0,) * 3)
+    monkeypatch.setattr(http, "BACKOFF", (0.0,) * 3)
     monkeypatch.setattr(Recipe, "for_rows", partial(Recipe.for_rows, min_steps=200, min_epochs=4))
 
 

@@ -11,7 +11,7 @@ import torch
 from ray.serve.context import _get_global_client
 
 from extractlab.progress import Progress
-from extractlab.serve.client_http import Connection
+from extractlab.targets.endpoint.http import Connection
 from extractlab.workflows.copying import CopySettings
 from extractlab.workflows.opening import Sources
 from extractlab.workflows.remote import Remote

@@ -9,11 +9,12 @@ from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 from extractlab import extract
+from extractlab.attacks.cryptanalysis.checkpoint import STATE_FILE
 from extractlab.cli import app
-from extractlab.cryptanalysis.checkpoint import COUNT_FILE, STATE_FILE
 from extractlab.models.saving import save_mlp
 from extractlab.models.synthetic import balanced
 from extractlab.models.victim import Victim
+from extractlab.targets.meter import COUNT_FILE
 
 
 def test_a_killed_extraction_resumes_to_the_same_copy(store, tmp_path):

@@ -9,9 +9,9 @@ import skops.io
 from sklearn.linear_model import LogisticRegression
 from typer.testing import CliRunner
 
+from extractlab.attacks.students.attackers import ATTACKERS
 from extractlab.cli import app
 from extractlab.defenses.defense import USUAL
-from extractlab.distillation.attackers import ATTACKERS
 from extractlab.errors import InputError
 from extractlab.models.training import Recipe
 from extractlab.tune.reading import read_spec

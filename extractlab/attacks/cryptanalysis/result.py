@@ -1,0 +1,44 @@
+"""What an extraction returns."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import nn
+
+Status = Literal["exact", "approximate", "failed"]
+INTERRUPTED = "interrupted"  # the stage of queries whose answers a fault or a restart threw away
+
+
+@dataclass(frozen=True)
+class StageCost:
+    """What one stage of the attack spent, over all rounds."""
+
+    name: str
+    queries: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class LayerOrigin:
+    """Where the neurons of one hidden layer of the copy came from."""
+
+    geometric: int  # read from dual points
+    persistent: int  # the rank of the recovered span of neurons that never switched
+    trained: int  # filled in by training on labels; they match no neuron of the victim
+
+
+@dataclass(frozen=True)
+class Extraction:
+    """A copy of the victim, what it cost, and how far it can be trusted."""
+
+    model: nn.Sequential  # float64, on the CPU; column k of its output is label k
+    queries: int
+    status: Status
+    reason: str
+    agreement: float | None  # on fresh random inputs; None if the budget left none to measure it
+    stages: tuple[StageCost, ...]
+    widths: tuple[int, ...]  # of the hidden layers
+    slope: float  # of the activation below zero: 0 for ReLU
+    layers: tuple[LayerOrigin, ...] = ()
+    # False if the boundary was curved or noisy: geometry did not apply, and the copy is only a student.
+    modelled: bool = True

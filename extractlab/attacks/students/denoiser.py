@@ -1,0 +1,90 @@
+"""D-DAE (Chen et al. 2023): learns to undo a known defense on shadow models, then restores the answers."""
+
+import torch
+from torch import Tensor, nn
+
+from extractlab.attacks.students.means import Lesson, Means, ask, normalised
+from extractlab.errors import InputError
+from extractlab.models.blueprint import Blueprint
+from extractlab.models.inference import outputs
+from extractlab.models.training import Recipe
+from extractlab.seeds import derive_seed, generator
+from extractlab.targets.oracle import Oracle
+
+# The victim's confidence is unknown, so each shadow also stands in with its logits scaled.
+LOGIT_SCALES = (0.5, 1.0, 2.0)
+IMITATED_ROWS = 2000  # for each shadow and scale
+RESTORER_STEPS = 1000
+LOG_FLOOR = -60.0  # stands for the log of a served 0
+GAP_FLOOR = 1e-4  # log-units between two classes that count as a tie
+
+
+def denoiser(oracle: Oracle, means: Means) -> Lesson:
+    if means.imitate is None:
+        raise InputError("The denoiser runs the defense on models of its own. Give it Means.imitate.")
+    rows = means.choose(oracle.remaining)
+    served = Lesson.of_served(rows, ask(oracle.probabilities, rows))
+    source = generator(means.seed, "denoiser")
+    first, second = _shadows(served, means, source)
+    defended, clean = [], []
+    for shadow, proxy in ((first, second), (second, first)):
+        for scale in LOGIT_SCALES:
+            x = served.rows[torch.randperm(len(served.rows), generator=source)[:IMITATED_ROWS]]
+            scaled = nn.Sequential(shadow, _Scale(scale)).eval()
+            defended.append(normalised(means.imitate(scaled, proxy, x).to(served.targets)))
+            clean.append(outputs(scaled, x).softmax(dim=1))
+    return Lesson(served.rows, _restore(served.targets, torch.cat(defended), torch.cat(clean), means, source))
+
+
+def _shadows(served: Lesson, means: Means, source: torch.Generator) -> list[nn.Module]:
+    """Two models, each the other's proxy, trained on the served labels of half of the rows.
+
+    So each has seen some rows and not others, which the victim may have too.
+    """
+    order = torch.randperm(len(served.rows), generator=source)
+    halves = order.tensor_split(2) if len(order) > 1 else (order, order)
+    labels = served.targets.argmax(dim=1)
+    seeds = (derive_seed(means.seed, "first shadow"), derive_seed(means.seed, "second shadow"))
+    return [
+        means.student.fit(served.rows[half], labels[half], means.classes, seed, device=means.device)
+        for half, seed in zip(halves, seeds, strict=True)
+    ]
+
+
+def _restore(
+    served: Tensor, defended: Tensor, clean: Tensor, means: Means, source: torch.Generator
+) -> Tensor:
+    """What lay behind `served`, (n, K), by a small MLP that learns `clean` from `defended`, both (m, K).
+
+    It works on classes by rank, because a defense treats all classes alike and a shadow's habits with a
+    particular one need not be the victim's.
+    """
+    order = _ranking(defended, source)
+    blueprint = Blueprint("mlp", recipe=Recipe.for_rows(len(defended), RESTORER_STEPS, min_epochs=1))
+    features, targets = _features(defended.gather(1, order)), clean.gather(1, order)
+    seed = derive_seed(means.seed, "restorer")
+    restorer = blueprint.fit(features, targets, means.classes, seed, device=means.device)
+    order = _ranking(served, source)
+    restored = outputs(restorer, _features(served.gather(1, order))).softmax(dim=1)
+    return torch.empty_like(restored).scatter_(1, order, restored)
+
+
+def _ranking(served: Tensor, source: torch.Generator) -> Tensor:
+    """The classes from most to least probable, (n, K). Ties fall at random, so as to favour no class."""
+    shuffled = torch.rand(served.shape, generator=source).argsort(dim=1).to(served.device)
+    return shuffled.gather(1, served.gather(1, shuffled).argsort(dim=1, descending=True, stable=True))
+
+
+def _features(ranked: Tensor) -> Tensor:
+    """(n, K) -> (n, 3K - 1). The gaps' logarithms show a margin that a defense has pinned at its floor."""
+    logs = ranked.log().clamp(min=LOG_FLOOR)
+    return torch.cat([ranked, logs, (GAP_FLOOR - logs.diff(dim=1)).log()], dim=1)
+
+
+class _Scale(nn.Module):
+    def __init__(self, factor: float) -> None:
+        super().__init__()
+        self.factor = factor
+
+    def forward(self, logits: Tensor) -> Tensor:
+        return self.factor * logits

@@ -1,0 +1,87 @@
+"""Averages the answers to noisy copies of each row, which redraws whatever a defense keys on the input."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from extractlab.attacks.students.means import Lesson, Means, ask, normalised
+from extractlab.attacks.students.sharpening import choose_power, sharpened
+from extractlab.models.mlp import feature_scales
+from extractlab.seeds import generator
+from extractlab.targets.oracle import Oracle
+
+MOST_ASKS = 16  # for each row, which also bounds the cost where there is no budget
+# A new row teaches more than a second answer, so a tight budget gives copies only this share.
+LEAST_COPY_SHARE = 0.125
+# The noise, in deviations of each feature, grows while few served labels change, and shrinks otherwise.
+SMALLEST_NOISE, FIRST_NOISE, LARGEST_NOISE = 0.02, 0.05, 0.5
+TOLERATED_CHANGES = 0.02
+NOISE_STEP = 1.25
+BATCH_ROWS = 256
+_SCALE_ROWS = 2000
+# A margin that this share of answers has in common is a defense's floor, and no accident.
+PINNED_SHARE = 0.05
+MARGIN_DECIMALS = 4  # coarser than the rounding of float32 probabilities
+
+
+def smoothing(oracle: Oracle, means: Means) -> Lesson:
+    """Asks for each row once, and spends the rest of the budget on copies, doubtful rows first."""
+    budget = MOST_ASKS * len(means.rows)
+    if oracle.remaining is not None:
+        budget = min(budget, oracle.remaining)
+    rows = means.choose(math.ceil((1 - LEAST_COPY_SHARE) * budget))
+    served = normalised(ask(oracle.probabilities, rows))
+    vote = _Vote(served)
+    votes, labels = vote(served), served.argmax(dim=1)
+    source = generator(means.seed, "copies")
+    copier, noise = _Copier(rows, source), FIRST_NOISE
+    for spent in range(len(rows), budget, len(rows)):
+        doubtful = votes.amax(dim=1).argsort(stable=True)[: budget - spent]
+        for batch in doubtful[torch.randperm(len(doubtful), generator=source)].split(BATCH_ROWS):
+            answers = normalised(oracle.probabilities(copier(rows[batch], noise)))
+            votes[batch] += vote(answers)
+            calm = (answers.argmax(dim=1) != labels[batch]).double().mean() <= TOLERATED_CHANGES
+            noise = (
+                min(LARGEST_NOISE, noise * NOISE_STEP) if calm else max(SMALLEST_NOISE, noise / NOISE_STEP)
+            )
+    average = normalised(votes)
+    return Lesson.of_served(rows, sharpened(average, choose_power(average)))
+
+
+class _Vote:
+    """What answers, (n, K), add to their rows' sums, on a scale set by the first answers.
+
+    Each is sharpened, or one confident wrong answer would outweigh many of ADS-C's near ties. One whose
+    margin is pinned at the floor outvotes all others, since there the guarantee was enforced.
+    """
+
+    def __init__(self, served: Tensor) -> None:
+        self._power = choose_power(served)
+        margins = _margins(served)
+        values, counts = margins[(margins > 0) & (margins < 1)].unique(return_counts=True)
+        self._floors = values[counts > max(1, PINNED_SHARE * len(served))]
+
+    def __call__(self, served: Tensor) -> Tensor:
+        pinned = torch.isin(_margins(served), self._floors)
+        return sharpened(served, self._power) * torch.where(pinned, MOST_ASKS**2, 1)[:, None]
+
+
+def _margins(served: Tensor) -> Tensor:
+    """Log-units between the top two classes, (n, K) -> (n,)."""
+    top = served.topk(2, dim=1).values.log()
+    return (top[:, 0] - top[:, 1]).round(decimals=MARGIN_DECIMALS)
+
+
+class _Copier:
+    """Adds Gaussian noise, and keeps to what an API would take: each feature's range, and whole pixels."""
+
+    def __init__(self, rows: Tensor, source: torch.Generator) -> None:
+        self._scales = feature_scales(rows[:: 1 + len(rows) // _SCALE_ROWS].double())
+        self._low, self._high = (bound.double() for bound in rows.aminmax(dim=0))
+        self._source = source
+
+    def __call__(self, x: Tensor, noise: float) -> Tensor:
+        change = noise * self._scales * torch.randn(x.shape, generator=self._source).to(x.device)
+        copies = (x + change).clamp(self._low, self._high)
+        return copies if x.is_floating_point() else copies.round()

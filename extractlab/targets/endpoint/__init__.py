@@ -1,0 +1,1 @@
+"""An endpoint as a target: the HTTP client, its budget, and the answers that it has paid for."""

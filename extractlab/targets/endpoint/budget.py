@@ -1,0 +1,60 @@
+"""One count of the rows sent to an endpoint, shared by all workers and kept across runs."""
+
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from extractlab.targets.meter import FAILED_REQUESTS, Meter
+from extractlab.targets.oracle import BudgetSpent
+
+
+class Budget:
+    """`meters` has one for each purpose that rows are sent for, and one for FAILED_REQUESTS."""
+
+    def __init__(self, max_queries: int, meters: Mapping[str, Meter]) -> None:
+        self.max_queries, self._meters, self._lock = max_queries, meters, threading.RLock()
+
+    @property
+    def counts(self) -> dict[str, int]:
+        with self._lock:
+            return {purpose: meter.count for purpose, meter in self._meters.items()}
+
+    @property
+    def spent(self) -> int:
+        return sum(self.counts.values())
+
+    @property
+    def remaining(self) -> int:
+        return max(0, self.max_queries - self.spent)
+
+    def add(self, purpose: str, rows: int) -> None:
+        with self._lock:
+            if rows > self.remaining:
+                raise BudgetSpent(f"{rows:,} queries were needed and {self.remaining:,} were left")
+            self._meters[purpose].add(rows)
+
+    def write_off(self, purpose: str, rows: int) -> None:
+        """They still count, but apart, so that a fault changes nothing in what an attack is said to need."""
+        with self._lock:
+            self._meters[FAILED_REQUESTS].add(rows)  # first, so that a kill in between cannot lose them
+            self._meters[purpose].add(-rows)
+
+
+@dataclass(frozen=True)
+class Bill:
+    """The rows of one request. Each attempt is charged before it is sent."""
+
+    budget: Budget
+    purpose: str
+    rows: int
+
+    def charge(self) -> None:
+        self.budget.add(self.purpose, self.rows)
+
+    def refund(self) -> None:
+        """For an attempt that surely never reached the model."""
+        self.budget.add(self.purpose, -self.rows)
+
+    def write_off(self) -> None:
+        """For an attempt that brought no answer, but may have reached the model."""
+        self.budget.write_off(self.purpose, self.rows)

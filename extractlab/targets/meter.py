@@ -1,0 +1,55 @@
+"""A count of queries that is kept in a file, so that it outlives the process that sent them."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from extractlab.storage import check_version, reading_own, write_atomic
+from extractlab.targets.oracle import Answer
+
+COUNT_FILE, FORMAT_VERSION = "queries.txt", 1
+# Purposes of rows that are sent to an endpoint, and are no part of an attacker's cost.
+FAILED_REQUESTS = "failed requests"  # the endpoint did not answer them
+SCORING, RESUMING = "scoring", "resuming"  # asked for the owner's sake alone
+
+
+class Meter:
+    """Queries are written down before they are sent, so that those of a killed run still count."""
+
+    def __init__(self, descriptor: int | None = None, count: int = 0) -> None:
+        self._descriptor, self.count = descriptor, count
+
+    def add(self, rows: int) -> None:
+        self.count += rows
+        if self._descriptor is not None:
+            # One small write in place is atomic, and cheap enough for every batch.
+            os.lseek(self._descriptor, 0, os.SEEK_SET)
+            os.write(self._descriptor, b"%d %20d\n" % (FORMAT_VERSION, self.count))
+
+    def around(self, answer: Answer) -> Answer:
+        def metered(rows: NDArray[np.float64]) -> Any:
+            self.add(len(rows))
+            return answer(rows)
+
+        return metered
+
+
+@contextmanager
+def metering(folder: Path | None) -> Iterator[Meter]:
+    """A meter that goes on from the count in `folder`."""
+    if folder is None:
+        yield Meter()
+        return
+    path = folder / COUNT_FILE
+    if not path.exists():
+        write_atomic(path, b"%d %20d\n" % (FORMAT_VERSION, 0))
+    with reading_own(path):
+        version, count = map(int, path.read_bytes().split())
+    check_version(path, version, FORMAT_VERSION)
+    with path.open("r+b") as file:
+        yield Meter(file.fileno(), count)
