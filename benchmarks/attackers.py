@@ -5,23 +5,26 @@ import statistics
 from functools import partial
 
 import torch
+from extractlab.defenses.defender import DefendedApi
 
 from extractlab.attacks.students.attackers import ATTACKERS, distil
 from extractlab.attacks.students.means import Means
 from extractlab.data.named import load_named
-from extractlab.defenses.defender import DefendedApi, Defender, imitate
-from extractlab.defenses.defense import Defense
+from extractlab.defenses.interface import Defense
+from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.penalty import calibrate
+from extractlab.defenses.pipeline import Pipeline, imitate
+from extractlab.defenses.registry import make_defense
 from extractlab.models.blueprint import Blueprint
 from extractlab.models.training import Recipe
 from extractlab.models.victim import Victim
 from extractlab.targets.oracle import Oracle
 
 DEFENSES = {
-    "None": Defense(),
-    "ADS-C, λ = 30": Defense("ads-c", 30.0),
-    "ADS-C, λ = 30, q = 0.6": Defense("ads-c", 30.0, enforcement=0.6),
-    "Reverse Sigmoid, β = 1": Defense("reverse-sigmoid", 1.0),
+    "None": UNDEFENDED,
+    "ADS-C, λ = 30": make_defense("ads-c", 30.0),
+    "ADS-C, λ = 30, q = 0.6": make_defense("ads-c", 30.0, enforcement=0.6),
+    "Reverse Sigmoid, β = 1": make_defense("reverse-sigmoid", 1.0),
 }
 ATTACKS = [*((name, 1) for name in ATTACKERS), ("smoothing", 8)]  # each with its queries per row
 STUDENT = Blueprint(recipe=Recipe(epochs=30))
@@ -37,7 +40,7 @@ def main() -> None:
     held = len(train) // 10
     proxy = STUDENT.fit(train.x[held:], train.y[held:], 10, seed=1, dtype=torch.float64)
     penalty = calibrate(proxy, train.x[:held], victim.logits(train.x[:held])).penalty
-    defender = Defender(victim.logits, penalty, b"a benchmark's secret")
+    defender = Pipeline(victim.logits, penalty, b"a benchmark's secret")
 
     def accuracy(logits: torch.Tensor) -> float:
         return 100 * float((logits.argmax(dim=1) == test.y).double().mean())

@@ -13,12 +13,11 @@ import torch
 from torch import Tensor, nn
 from torchvision.transforms import Normalize
 
-from extractlab.defenses.cost import measured_cost, predicted_cost
-from extractlab.defenses.defender import Defender, round_inputs
-from extractlab.defenses.defense import Defense
-from extractlab.defenses.diagnosis import Diagnosis, diagnose
+from extractlab.defenses.diagnosis import Diagnosis, diagnose, measured_cost
 from extractlab.defenses.hashing import input_keys
 from extractlab.defenses.penalty import calibrate
+from extractlab.defenses.pipeline import ALL_SIGNALS, Pipeline, round_inputs
+from extractlab.defenses.registry import make_defense
 from extractlab.defenses.signals import Signals
 from extractlab.models.inference import outputs
 from extractlab.models.resnets import CifarResNet
@@ -27,15 +26,15 @@ HOLDOUT_ROWS, EPSILON = 300, 1e-3
 MOST_POINTS_OFF = 3
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 SETTINGS = (
-    *(Defense("ads", strength) for strength in (0.1, 0.2, 0.5, 1, 3)),
-    Defense("ads", 0.1, temperature=4),
-    Defense("ads-c", 3),
-    Defense("ads-c", 3, enforcement=0.9),
-    Defense("ads-c", 3, enforcement=0.5),
-    Defense("ads-c", 3, min_strength=0.05),
-    Defense("ads-c", 3, sacrifice=4),
+    *(make_defense("ads", strength) for strength in (0.1, 0.2, 0.5, 1, 3)),
+    make_defense("ads", 0.1, temperature=4),
+    make_defense("ads-c", 3),
+    make_defense("ads-c", 3, enforcement=0.9),
+    make_defense("ads-c", 3, enforcement=0.5),
+    make_defense("ads-c", 3, min_strength=0.05),
+    make_defense("ads-c", 3, sacrifice=4),
 )
-MASKED, COPIES, NUDGE = Defense("ads-c", 3, enforcement=0.9), 5, 1e-3  # the nudge is in grey levels
+MASKED, COPIES, NUDGE = make_defense("ads-c", 3, enforcement=0.9), 5, 1e-3  # the nudge is in grey levels
 
 
 def published(path: Path, depth: int) -> nn.Module:
@@ -59,14 +58,14 @@ def show(diagnosis: Diagnosis) -> None:
 def compare_costs(diagnosis: Diagnosis, signals: Signals, y: Tensor) -> float:
     """Returns the largest difference in points, over SETTINGS and over the whole curve of plain ADS."""
     print("\n| Defense | λ | Setting | Predicted | Measured |\n|---|---|---|---|---|")
-    pairs = [(predicted_cost(each, signals, y), measured_cost(each, signals, y)) for each in SETTINGS]
+    pairs = [(each.predicted_cost(signals, y), measured_cost(each, signals, y)) for each in SETTINGS]
     for each, (predicted, measured) in zip(SETTINGS, pairs, strict=True):
         print(f"| {each.name} | {each.strength} | {each.variant} | {predicted:.1%} | {measured:.1%} |")
     pairs += zip(diagnosis.curve.predicted_cost, diagnosis.curve.measured_cost, strict=True)
     return 100 * max(abs(predicted - measured) for predicted, measured in pairs)
 
 
-def redraw_mask(defender: Defender, x: Tensor, signals: Signals) -> None:
+def redraw_mask(pipeline: Pipeline, x: Tensor, signals: Signals) -> None:
     """An attacker asks about copies of each image that differ in one pixel, and takes a vote."""
     mask, clean = MASKED.enforced(signals.keys), signals.logits.argmax(dim=1)
 
@@ -76,9 +75,9 @@ def redraw_mask(defender: Defender, x: Tensor, signals: Signals) -> None:
         return copy
 
     for amount, step in ((NUDGE, 0), (NUDGE, 1), (1, 1)):
-        redrawn = MASKED.enforced(input_keys(round_inputs(nudged(amount), step), defender.secret))
+        redrawn = MASKED.enforced(input_keys(round_inputs(nudged(amount), step), pipeline.secret))
         print(f"Nudge {amount}, input_step {step}: {(redrawn != mask).double().mean():.1%} change sides.")
-    answers = [MASKED(signals), *(defender.serve(nudged(k * NUDGE), MASKED) for k in range(1, COPIES))]
+    answers = [MASKED(signals), *(pipeline.serve(nudged(k * NUDGE)) for k in range(1, COPIES))]
     labels = torch.stack([answer.probabilities.argmax(dim=1) for answer in answers])
     for votes in range(1, COPIES + 1, 2):
         wrong = (labels[:votes].mode(dim=0).values != clean).double().mean()
@@ -102,13 +101,13 @@ def main() -> int:
         print(
             f"| {fit.epsilon:.0e} | {fit.relative_error:.4f} | {fit.cosine:.4f} | {fit.magnitude_ratio:.3f} |"
         )
-    defender = Defender(victim, calibration.penalty, b"benchmark")
-    signals = defender.signals(x)
+    pipeline = Pipeline(victim, MASKED, calibration.penalty, b"benchmark")
+    signals = pipeline.signals(x, ALL_SIGNALS)
     diagnosis = diagnose(signals, y)
     show(diagnosis)
     worst = compare_costs(diagnosis, signals, y)
     print(f"\nPredictions are at most {worst:.1f} points off. The target is {MOST_POINTS_OFF}.\n")
-    redraw_mask(defender, x, signals)
+    redraw_mask(pipeline, x, signals)
     return int(worst > MOST_POINTS_OFF)
 
 

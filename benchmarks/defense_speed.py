@@ -8,10 +8,11 @@ from statistics import median
 
 import torch
 
-from extractlab.defenses.defender import Defender
-from extractlab.defenses.defense import USUAL, Defense
 from extractlab.defenses.hashing import input_keys
+from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.penalty import Penalty
+from extractlab.defenses.pipeline import Pipeline
+from extractlab.defenses.registry import make_defense, usual_defenses
 from extractlab.defenses.signals import Signals
 from extractlab.models.blueprint import Blueprint
 from extractlab.models.image import Image
@@ -19,8 +20,8 @@ from extractlab.models.victim import Victim
 
 TARGET = 1.1
 CIFAR, CLASSES, SERVED_ROWS = Image(3, 32, 32), 10, 4096
-ADS_C = Defense("ads-c", 3)
-RELAXED = Defense("ads-c", 3, gate=0.9, enforcement=0.9, min_strength=0.05, input_step=1)
+ADS_C = make_defense("ads-c", 3)
+RELAXED = make_defense("ads-c", 3, gate=0.9, enforcement=0.9, min_strength=0.05, input_step=1)
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -37,9 +38,11 @@ def resnet_batch(rows: int, repeats: int) -> float:
         Blueprint(name, CIFAR).build(x, CLASSES, seed).eval()
         for seed, name in enumerate(("resnet56", "resnet20", "resnet20"))
     )
-    defender = Defender(Victim(teacher, "ResNet-56").logits, Penalty(plus, minus, 1e-3), b"benchmark")
+    pipeline = Pipeline(
+        Victim(teacher, "ResNet-56").logits, UNDEFENDED, Penalty(plus, minus, 1e-3), b"benchmark"
+    )
     jobs = [lambda: [network(x) for network in (teacher, plus, minus)]]
-    jobs += [partial(defender.serve, x, defense) for defense in (ADS_C, RELAXED)]
+    jobs += [partial(pipeline.behind(defense).serve, x) for defense in (ADS_C, RELAXED)]
     rounds = [[timed(job) for job in jobs] for _ in range(repeats + 1)][1:]  # the first one warms up
     print(f"Three bare passes over {rows} images: {median(each[0] for each in rounds):.2f} s")
     medians = []
@@ -60,7 +63,7 @@ def arithmetic() -> None:
         logits, penalty, proxy = 5 * torch.randn(3, SERVED_ROWS, classes, dtype=torch.float64)
         batches.append(Signals(logits, penalty, (logits + proxy / 5).softmax(dim=1), keys))
     print(f"| ms for {SERVED_ROWS:,} rows | 10 classes | 100 | 1,000 |\n|---|---|---|---|")
-    for defense in {each.name: each for each in (Defense(), ADS_C, *USUAL)}.values():
+    for defense in {each.name: each for each in (UNDEFENDED, ADS_C, *usual_defenses())}.values():
         cells = (f"{1000 * min(timed(partial(defense, each)) for _ in range(2)):,.0f}" for each in batches)
         print(f"| {defense.name} | {' | '.join(cells)} |")
 

@@ -71,10 +71,10 @@ CASES = {
 
 
 def adjusted(bundle: Bundle, case: Case, splits: Splits) -> Bundle:
-    defense, pool = replace(bundle.defense, input_step=case.input_step), splits.pool.x
+    defense, pool = bundle.defense.with_settings(input_step=case.input_step), splits.pool.x
     if case.flipped:
         thresholds = flip_thresholds(bundle.victim.logits(pool), bundle.penalty(pool))
-        defense = replace(defense, min_strength=strength_grid(thresholds, (case.flipped,))[0])
+        defense = defense.with_settings(min_strength=strength_grid(thresholds, (case.flipped,))[0])
     return replace(bundle, defense=defense, labels_only=case.labels_only, bounds=case.bounds)
 
 

@@ -8,7 +8,9 @@ from typing import cast
 
 from extractlab.analysis.results import CRYPTANALYTIC, Row
 from extractlab.analysis.wording import setting_name
-from extractlab.defenses.defense import Defense, DefenseName
+from extractlab.defenses.interface import Defense
+from extractlab.defenses.methods.none import UNDEFENDED
+from extractlab.defenses.registry import make_defense
 
 SOFT, HARD = "soft", "hard"
 BEST = "best"  # stands for whichever attacker does best against each setting
@@ -113,7 +115,7 @@ class Grid:
 
     def curve(self, attack: str, name: str, **knobs: float) -> list[Cell]:
         """The ADS or ADS-C cells with these knobs, by rising strength, from strength 0 if that was run."""
-        wanted = {knob: getattr(Defense(), knob) for knob in KNOBS} | knobs
+        wanted = {knob: getattr(UNDEFENDED, knob) for knob in KNOBS} | knobs
         found = [
             each
             for each in self.settings
@@ -125,7 +127,7 @@ class Grid:
 
     def values(self, knob: str) -> list[float]:
         """The values other than the default that some setting gives `knob`, rising."""
-        return sorted({getattr(each, knob) for each in self.settings} - {getattr(Defense(), knob)})
+        return sorted({getattr(each, knob) for each in self.settings} - {getattr(UNDEFENDED, knob)})
 
 
 def grids(rows: Sequence[Row]) -> list[Grid]:
@@ -150,7 +152,7 @@ def grids(rows: Sequence[Row]) -> list[Grid]:
 def defense_of(row: Row) -> Defense:
     """ADS or ADS-C at strength 0 adds nothing, so it is the same setting as the softening alone."""
     knobs = {knob: getattr(row, knob) for knob in KNOBS}
-    defense = Defense(cast(DefenseName, row.defense), row.strength, **knobs)
+    defense = make_defense(cast(DefenseName, row.defense), row.strength, **knobs)
     return (None if defense.strength else _unpoisoned(defense)) or defense
 
 
@@ -162,7 +164,7 @@ def _unpoisoned(defense: Defense) -> Defense | None:
     """What an ADS or ADS-C setting serves at strength 0, unless a minimum strength still poisons it."""
     if defense.name not in ADS_FAMILY or defense.min_strength:
         return None
-    return Defense(temperature=defense.temperature, gate=defense.gate, input_step=defense.input_step)
+    return make_defense(temperature=defense.temperature, gate=defense.gate, input_step=defense.input_step)
 
 
 def _order(defense: Defense) -> tuple[bool, str, str, float]:

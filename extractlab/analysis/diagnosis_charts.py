@@ -13,7 +13,7 @@ from extractlab.analysis.exhibits import Axis, Band, Chart, Column, Panel, Serie
 from extractlab.analysis.paper_tables import NOT_BEST, poisoned
 from extractlab.analysis.tradeoffs import damage
 from extractlab.analysis.wording import percent
-from extractlab.defenses.defense import Defense
+from extractlab.defenses.methods.none import UNDEFENDED
 
 Record = Mapping[str, Any]
 STRENGTH, MARGIN = Axis("Strength λ", log=True), Axis("Margin (log-units)", log=True)
@@ -105,7 +105,7 @@ def margin_blindness(record: Record) -> Chart:
 
 def regimes(record: Record, grid: Grid) -> Chart:
     """Figure 5, with the cost that the diagnosis predicts."""
-    anchor, cells = grid.require(Defense(), SOFT), poisoned(grid.curve(SOFT, "ads"), "ADS")
+    anchor, cells = grid.require(UNDEFENDED, SOFT), poisoned(grid.curve(SOFT, "ads"), "ADS")
     found, strengths = record["diagnosis"], tuple(cell.defense.strength for cell in cells)
     inert, saturated = found["regimes"]["inert_below"], found["regimes"]["saturated_above"]
     ends = [each for each in (*strengths, inert, saturated) if each]

@@ -9,7 +9,9 @@ from extractlab.analysis.tradeoffs import (
     exchange_rate,
     matched_damage_cost,
 )
-from extractlab.defenses.defense import Defense
+from extractlab.defenses.interface import Defense
+from extractlab.defenses.methods.none import UNDEFENDED
+from extractlab.defenses.registry import make_defense
 
 SETTING, COST = Column("Setting"), Column("Accuracy cost (points)", "points")
 SOFT_ONLY = "This is the soft student: an attacker who reads only the label is untouched by ADS-C."
@@ -19,7 +21,7 @@ _NO_HARD = Estimate(None, reason="the hard attacker was not run")
 
 def operating_points(grid: Grid) -> Table:
     """Table 2, for every strength that was run."""
-    anchor, ads = grid.require(Defense(), SOFT), grid.curve(SOFT, "ads")
+    anchor, ads = grid.require(UNDEFENDED, SOFT), grid.curve(SOFT, "ads")
     cells = poisoned([*ads, *grid.curve(SOFT, "ads-c")], "ADS or ADS-C")
     rows = [
         (
@@ -52,10 +54,10 @@ def operating_points(grid: Grid) -> Table:
 
 def decomposition(grid: Grid) -> Table:
     """Section 8-C."""
-    anchor = grid.require(Defense(), SOFT)
+    anchor = grid.require(UNDEFENDED, SOFT)
     rows = []
     for cell in poisoned(grid.curve(SOFT, "ads"), "ADS"):
-        if budgeted := grid.cell(Defense("ads-c", cell.defense.strength), SOFT):
+        if budgeted := grid.cell(make_defense("ads-c", cell.defense.strength), SOFT):
             parts = decompose(cell, budgeted, anchor)
             rows.append((cell.defense.strength, parts.total, parts.safe, parts.collateral, cell.cost))
     if not rows:
@@ -104,7 +106,7 @@ def exchange_rates(grid: Grid) -> Table:
     """Section 9: each relaxation against unrelaxed ADS-C at the same strength."""
     rows: list[tuple[Entry, ...]] = []
     for defense in grid.settings:
-        strict = Defense("ads-c", defense.strength)
+        strict = make_defense("ads-c", defense.strength)
         soft, floor = grid.cell(defense, SOFT), grid.cell(strict, SOFT)
         if _only_relaxes(defense) and soft and floor:
             best, best_floor = grid.cell(defense, BEST), grid.cell(strict, BEST)
@@ -166,7 +168,7 @@ def _softens(defense: Defense) -> bool:
 
 
 def _only_relaxes(defense: Defense) -> bool:
-    relaxed = Defense(
+    relaxed = make_defense(
         "ads-c",
         defense.strength,
         enforcement=defense.enforcement,

@@ -5,7 +5,8 @@ from extractlab.analysis.exhibits import Axis, Chart, Panel, Series
 from extractlab.analysis.paper_tables import NOT_BEST
 from extractlab.analysis.student_charts import COST, STUDENT, cost, cost_plane, students
 from extractlab.analysis.tradeoffs import lower_envelope
-from extractlab.defenses.defense import Defense
+from extractlab.defenses.methods.none import UNDEFENDED
+from extractlab.defenses.registry import make_defense
 
 # Figure 14 is about low costs. Stochastic enforcement is drawn a little past the others, for comparison.
 _COST_RANGE = 2.0
@@ -40,12 +41,12 @@ def channels(grid: Grid) -> Chart:
     if not relaxed:
         raise Unanswerable("the soft and the hard attacker were not both run with an enforcement below 1")
     strength = max(each.strength for each in relaxed)
-    settings = [Defense("ads-c", strength, enforcement=q) for q in (*grid.values("enforcement"), 1.0)]
+    settings = [make_defense("ads-c", strength, enforcement=q) for q in (*grid.values("enforcement"), 1.0)]
     series = []
     for attack in (SOFT, HARD):
         cells = [cell for each in settings if (cell := grid.cell(each, attack))]
         series.append(students(f"{attack.capitalize()} student", cells, lambda c: c.defense.enforcement))
-    if floor := grid.cell(Defense(), HARD):
+    if floor := grid.cell(UNDEFENDED, HARD):
         ends = settings[0].enforcement, 1.0
         series.append(Series("Hard student, no defense", ends, (floor.accuracy,) * 2, style="reference"))
     return Chart(
@@ -66,7 +67,7 @@ def sacrifices(grid: Grid) -> Chart:
     if not any(families.values()):
         raise Unanswerable("ADS-C was run with neither a minimum strength nor a sacrifice")
     strength = max(cell.defense.strength for cells in families.values() for cell in cells)
-    strict = grid.require(Defense("ads-c", strength), SOFT)
+    strict = grid.require(make_defense("ads-c", strength), SOFT)
     series = [
         students(label, shown, cost)
         for label, cells in families.items()

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import pandas as pd
 
-from extractlab.defenses.defense import Defense
+from extractlab.defenses.interface import STORED_SETTINGS
 from extractlab.storage import read_record, write_atomic, write_record
 
 RESULTS_FILE = "results.csv"
@@ -45,14 +45,14 @@ class Row:
     worst_class: str = ""  # of the victim's answers, the one that the copy repeats least often
     worst_class_agreement: float | None = None
     variant: str = ""  # those of the settings below that are not at their defaults
-    floor: float = Defense.floor
-    temperature: float = Defense.temperature
-    gate: float = Defense.gate
-    enforcement: float = Defense.enforcement
-    min_strength: float = Defense.min_strength
-    sacrifice: float = Defense.sacrifice
-    gamma: float = Defense.gamma
-    input_step: float = Defense.input_step
+    floor: float = STORED_SETTINGS["floor"]
+    temperature: float = STORED_SETTINGS["temperature"]
+    gate: float = STORED_SETTINGS["gate"]
+    enforcement: float = STORED_SETTINGS["enforcement"]
+    min_strength: float = STORED_SETTINGS["min_strength"]
+    sacrifice: float = STORED_SETTINGS["sacrifice"]
+    gamma: float = STORED_SETTINGS["gamma"]
+    input_step: float = STORED_SETTINGS["input_step"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from extractlab.defenses.defense import Served
+from extractlab.defenses.signals import Served
 from extractlab.models.inference import chunk_rows
 from extractlab.models.mlp import feature_scales
 from extractlab.models.victim import Victim

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from extractlab.analysis.cells import BEST, HARD, Cell, Grid
 from extractlab.analysis.comparison import LABELS_ONLY, Comparison, Option, Outcome
 from extractlab.analysis.wording import option_name, percent, points
-from extractlab.defenses.defense import Defense
+from extractlab.defenses.interface import Defense
+from extractlab.defenses.methods.none import UNDEFENDED
+from extractlab.defenses.registry import make_defense
 
-TOP_ONE = Defense("top-k", 1)
+TOP_ONE = make_defense("top-k", 1)
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,10 @@ def rank_settings(grid: Grid, evaluation_rows: int, complete: bool = True) -> St
     unranked = [Standing(option, cells, None, None) for option, cells in entries if HARD not in cells]
     ranked = [(option, cells) for option, cells in entries if HARD in cells]
     judged = None
-    if grid.cell(Defense(), BEST):
+    if grid.cell(UNDEFENDED, BEST):
         # Top-1 serves nothing but the label, so it shows what every attacker makes of that.
         top_one = grid.settings.get(TOP_ONE, {})
-        on_labels = {HARD: grid.settings[Defense()][HARD]} | top_one
+        on_labels = {HARD: grid.settings[UNDEFENDED][HARD]} | top_one
         ranked, unranked = (
             [each for each in ranked if each[1] is not top_one],
             [each for each in unranked if each.cells is not top_one],
@@ -113,7 +115,7 @@ def _warnings(grid: Grid, unranked: list[Standing], judged: Comparison | None) -
             "they are not ranked. An attacker can always train on the served label alone: a drop in another "
             "student's accuracy is no evidence of protection. Add the attack hard to the sweep."
         )
-    if Defense() not in grid.settings:
+    if UNDEFENDED not in grid.settings:
         warnings.append(
             "No trial was undefended, so no damage can be given. Add the defense none to the sweep."
         )

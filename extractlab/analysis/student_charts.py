@@ -8,7 +8,8 @@ from extractlab.analysis.cells import HARD, SOFT, Cell, Grid, Unanswerable
 from extractlab.analysis.exhibits import Axis, Chart, Column, Panel, Series, Table
 from extractlab.analysis.paper_tables import SOFT_ONLY, decomposition, poisoned
 from extractlab.analysis.tradeoffs import advantage_at_matched_kl, decompose, matched_damage_cost
-from extractlab.defenses.defense import Defense
+from extractlab.defenses.methods.none import UNDEFENDED
+from extractlab.defenses.registry import make_defense
 
 STUDENT = Axis("Soft student's accuracy", "percent")
 COST = Axis("Served accuracy lost", "points")
@@ -30,7 +31,7 @@ def strengths(cells: Sequence[Cell]) -> tuple[str, ...]:
 
 def cost_plane(grid: Grid, curves: Sequence[Series]) -> Panel:
     """`curves`, of student accuracy against cost, with what it takes to read them."""
-    anchor = grid.require(Defense(), SOFT)
+    anchor = grid.require(UNDEFENDED, SOFT)
     widest = min(max(x for curve in curves for x in curve.x), anchor.accuracy)
     guides = [students("No defense", [anchor], cost, style="anchor")]
     if widest > 0:
@@ -51,7 +52,7 @@ def main_result(grid: Grid) -> Chart:
         extra.append(Series(label, (0.0, matched), (budgeted[-1].accuracy,) * 2, style="reference"))
     if budgeted and (hard := grid.cell(budgeted[-1].defense, HARD)):
         extra.append(students("Hard student against ADS-C", [hard], cost, style="ring"))
-    teacher = grid.require(Defense(), SOFT).mean("victim_accuracy")
+    teacher = grid.require(UNDEFENDED, SOFT).mean("victim_accuracy")
     series = tuple(replace(each, x=tuple(teacher - x for x in each.x)) for each in (*panel.series, *extra))
     return Chart(
         "Student against served accuracy",
@@ -67,7 +68,7 @@ def temperatures(grid: Grid) -> Chart:
         raise Unanswerable("ADS was not run at a temperature")
     curves = [students(f"ADS, T={each:g}", cells, cost) for each, cells in arms.items()]
     panel = cost_plane(grid, [*curves, students("ADS-C", grid.curve(SOFT, "ads-c"), cost)])
-    alone = [cell for each in sorted(arms) if (cell := grid.cell(Defense(temperature=each), SOFT))]
+    alone = [cell for each in sorted(arms) if (cell := grid.cell(make_defense(temperature=each), SOFT))]
     softening = students("Temperature alone", alone, lambda cell: cell.defense.temperature)
     return Chart(
         "Constant temperature",
@@ -78,18 +79,18 @@ def temperatures(grid: Grid) -> Chart:
 
 def decomposition_bars(grid: Grid) -> Chart:
     """Figure 10. The parts stand side by side, because either may be negative."""
-    table, anchor = decomposition(grid), grid.require(Defense(), SOFT)
+    table, anchor = decomposition(grid), grid.require(UNDEFENDED, SOFT)
     pairs = {
         cell.defense.strength: decompose(cell, budgeted, anchor)
         for cell in poisoned(grid.curve(SOFT, "ads"), "ADS")
-        if (budgeted := grid.cell(Defense("ads-c", cell.defense.strength), SOFT))
+        if (budgeted := grid.cell(make_defense("ads-c", cell.defense.strength), SOFT))
     }
     series = []
     for label, part in (("Argmax-safe part", "safe"), ("Flip collateral", "collateral")):
         found = [getattr(each, part) for each in pairs.values()]
         values, spreads = tuple(each.value for each in found), tuple(each.std for each in found)
         series.append(Series(label, tuple(pairs), values, spreads, style="bars"))
-    costs = tuple(grid.require(Defense("ads", each), SOFT).cost for each in pairs)
+    costs = tuple(grid.require(make_defense("ads", each), SOFT).cost for each in pairs)
     series.append(Series("Served accuracy that ADS loses", tuple(pairs), costs, style="bars"))
     panel = Panel(Axis("Strength λ"), Axis("Accuracy lost", "points"), tuple(series))
     return Chart(table.title, table.caption, (panel,), table)
@@ -108,7 +109,7 @@ def fidelity(grid: Grid) -> Chart:
 
     series = [students("ADS-C", plain, kl, marks=strengths(plain))]
     series += [students(f"Gate {each:g}", cells, kl) for each, cells in gated.items()]
-    if anchor := grid.cell(Defense(), SOFT):
+    if anchor := grid.cell(UNDEFENDED, SOFT):
         series.append(students("No defense", [anchor], kl, style="anchor"))
     table = Table(
         "ADS-C against each softener",
@@ -128,7 +129,7 @@ def fidelity(grid: Grid) -> Chart:
 def floors(grid: Grid) -> Chart:
     """Figure 16."""
     by_strength: dict[float, list[Cell]] = {}
-    for floor in sorted({Defense().floor, *grid.values("floor")}):
+    for floor in sorted({UNDEFENDED.floor, *grid.values("floor")}):
         for cell in grid.curve(SOFT, "ads-c", floor=floor):
             by_strength.setdefault(cell.defense.strength, []).append(cell)
     series = tuple(

@@ -1,1 +1,1 @@
-"""Defenses that change the served probabilities."""
+"""Defenses that change the served probabilities, the pipeline that applies them, and the deployed bundle."""

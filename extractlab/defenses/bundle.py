@@ -4,16 +4,13 @@ import copy
 import math
 import uuid
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from extractlab.defenses.defender import round_inputs
-from extractlab.defenses.defense import Defense
-from extractlab.defenses.hashing import input_keys
+from extractlab.defenses.interface import Defense
 from extractlab.defenses.manifest import (
     MANIFEST_FILE,
     PROXY_FILE,
@@ -25,7 +22,7 @@ from extractlab.defenses.manifest import (
     write_folder,
 )
 from extractlab.defenses.penalty import Penalty
-from extractlab.defenses.signals import Signals
+from extractlab.defenses.pipeline import UNANSWERABLE, Pipeline
 from extractlab.errors import InputError
 from extractlab.models.files import reading
 from extractlab.models.records import pack, unpack
@@ -36,18 +33,20 @@ from extractlab.models.victim import Victim
 # A matrix product rounds a few rows otherwise than many. In float32 that would change a label near a tie,
 # and ADS-C's probabilities with it, so such a network always gets blocks of one size.
 BLOCK_ROWS = 256
-# Clients read this, so it does not say which network overflowed.
-_UNANSWERABLE = "A row is too large for the model, or is not finite. Scale the rows as in its training."
 
 
 @dataclass(frozen=True)
 class Answers:
+    """What a client gets for n rows."""
+
     labels: Tensor  # (n,) int64
     probabilities: Tensor | None  # (n, K) float64. Their argmax is the label, ties included.
 
 
 @dataclass(frozen=True)
 class Bundle:
+    """A victim, its defense, and how a server takes and names rows and classes."""
+
     victim: Victim
     defense: Defense
     penalty: Penalty | None  # None where the defense needs no proxy
@@ -61,7 +60,7 @@ class Bundle:
 
     def __post_init__(self) -> None:
         check_bounds(self.bounds)
-        if self.penalty is None and needs_proxy(self.defense):
+        if self.penalty is None and self.defense.needs_proxy:
             raise InputError(f"{self.defense.name} needs a proxy, and the bundle has none.")
         width, classes = self.victim.input_dim, self.victim.classes
         if self.shape and math.prod(self.shape) != width:
@@ -74,33 +73,19 @@ class Bundle:
     def needs_secret(self) -> bool:
         return "keys" in self.defense.needs
 
-    def answer(self, x: Tensor, secret: bytes = b"", *, probabilities: bool = True) -> Answers:
-        """What a client gets for the raw rows `x`, (n, d), on their device."""
-        wanted = probabilities and not self.labels_only
-        if not wanted and self._label_is_the_victims:
-            return Answers(self._logits(self.admitted(x)).argmax(dim=1), None)
-        served = self.defense(self.signals(x, secret)).probabilities
-        if served.sum().isnan():
-            raise InputError(_UNANSWERABLE)
-        return Answers(served.argmax(dim=1), served if wanted else None)
-
-    @torch.no_grad()
-    def signals(self, x: Tensor, secret: bytes = b"") -> Signals:
-        """For the owner: what the defense reads of the raw rows `x`, (n, d)."""
+    def pipeline(self, secret: bytes = b"") -> Pipeline:
         if self.needs_secret and not secret:
             raise InputError("This bundle's defense needs its secret. Set EXTRACTLAB_SECRET.")
-        x = self.admitted(x)
-        logits = self._logits(x)
-        penalty, surrogate = self.penalty.signals(x, self.defense.needs) if self.penalty else (None, None)
-        if penalty is not None and not penalty.sum().isfinite():
-            raise InputError(_UNANSWERABLE)
-        return Signals(logits, penalty, surrogate, input_keys(x, secret) if self.needs_secret else None)
+        return Pipeline(self._logits, self.defense, self.penalty, secret, self.bounds)
 
-    def admitted(self, x: Tensor) -> Tensor:
-        """The rows as the networks get them, clipped and then rounded: (n, d) -> (n, d)."""
+    def answer(self, x: Tensor, secret: bytes = b"", *, probabilities: bool = True) -> Answers:
+        """What a client gets for the raw rows `x`, (n, d), on their device."""
         if x.ndim != 2 or x.shape[1] != self.victim.input_dim:
             raise InputError(f"Rows must have the shape (n, {self.victim.input_dim}), not {tuple(x.shape)}.")
-        return round_inputs(x.double().clamp(*self.bounds) if self.bounds else x, self.defense.input_step)
+        if self.labels_only or not probabilities:
+            return Answers(self.pipeline(secret).labels(x), None)
+        served = self.pipeline(secret).serve(x).probabilities
+        return Answers(served.argmax(dim=1), served)
 
     def to(self, device: torch.device | str) -> "Bundle":
         """With its networks on `device`. An ONNX model stays on the CPU."""
@@ -110,10 +95,6 @@ class Bundle:
         victim = replace(self.victim, network=_moved(self.victim.network, device))
         return replace(self, victim=victim, penalty=penalty)
 
-    @cached_property
-    def _label_is_the_victims(self) -> bool:
-        return replace(self.defense, input_step=0.0).keeps_label
-
     def _logits(self, x: Tensor) -> Tensor:
         if len(x) and self.victim.is_mlp and self.victim.precision == "float32":
             padded = torch.cat([x, x[-1:].expand(-len(x) % BLOCK_ROWS, -1)])
@@ -121,12 +102,8 @@ class Bundle:
         else:
             logits = self.victim.logits(x)
         if not logits.amax(dim=1).isfinite().all():
-            raise InputError(_UNANSWERABLE)
+            raise InputError(UNANSWERABLE)
         return logits
-
-
-def needs_proxy(defense: Defense) -> bool:
-    return bool(defense.needs - {"keys"})
 
 
 def check_bounds(bounds: tuple[float, float] | None) -> None:

@@ -10,21 +10,107 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
+from scipy.stats import spearmanr
 from torch import Tensor
 
-from extractlab.defenses.anatomy import Confidence, Contrast, Margins, Ranks, percentiles, quantile
-from extractlab.defenses.composition import DEFAULT_FLOOR, budgets, flip_thresholds, margins
-from extractlab.defenses.cost import measured_cost, predicted_cost
-from extractlab.defenses.defense import Defense
+from extractlab.defenses.composition import DEFAULT_FLOOR, budgets, contrasts, flip_thresholds, margins
+from extractlab.defenses.interface import Defense
+from extractlab.defenses.methods.ads import Ads
+from extractlab.defenses.methods.ads_c import AdsC
 from extractlab.defenses.signals import Signals
 from extractlab.defenses.strengths import REGIME_QUANTILES, strength_grid
 from extractlab.errors import InputError
 
+PERCENTILES = (1, 5, 10, 25, 50, 75, 80, 90, 95, 99)
+MARGIN_BINS = 30
+CONTRAST_BINS = 12
+DEEP_RANK = 5  # the paper's mark for a class far from the prediction. The top class has rank 0.
 POINTS_PER_DECADE = 10
 TEMPERATURES = (2, 4)
 FLOORS = (0.01, 0.05, 0.1, 0.2)
 FLOOR_STRENGTHS = (1.0, 2.0)
 ONE_PERCENT = 0.01
+
+
+@dataclass(frozen=True)
+class Confidence:
+    """How confident the victim is, as medians over the rows."""
+
+    top_probability: float
+    non_target_mass: float
+    entropy: float  # in nats
+    margin: float
+
+    @classmethod
+    def of(cls, logits: Tensor) -> "Confidence":
+        p = logits.softmax(dim=1).sort(dim=1, descending=True).values
+        columns = (p[:, 0], p[:, 1:].sum(dim=1), torch.special.entr(p).sum(dim=1), margins(logits))
+        return cls(*(quantile(column, 0.5) for column in columns))
+
+
+@dataclass(frozen=True)
+class Margins:
+    """How far the top logit leads the runner-up."""
+
+    percentiles: dict[str, float]  # "1", "5", "10", "25", "50", "75", "80", "90", "95" and "99"
+    share_below_one: float
+    edges: list[float]  # of bins that are equally wide on a logarithmic axis
+    shares: list[float]  # of all rows, in each bin. Ties and infinite margins are in none.
+
+    @classmethod
+    def of(cls, logits: Tensor) -> "Margins":
+        margin = margins(logits).cpu()
+        logs = margin[(margin > 0) & margin.isfinite()].log10()
+        counts, edges = logs.histogram(MARGIN_BINS)
+        below_one = float((margin < 1).double().mean())
+        return cls(percentiles(margin), below_one, (10**edges).tolist(), (counts / len(margin)).tolist())
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """The penalty by the victim's ranking of the classes, from its top class down."""
+
+    mean_penalty: list[float]
+    most_boosted: list[float]  # the share of rows whose largest penalty is at each rank
+    share_boosted_deep: float  # at rank 5 or beyond
+
+    @classmethod
+    def of(cls, logits: Tensor, penalty: Tensor) -> "Ranks":
+        ranked = penalty.gather(1, logits.argsort(dim=1, descending=True, stable=True))
+        shares = ranked.argmax(dim=1).bincount(minlength=ranked.shape[1]).double() / len(ranked)
+        return cls(ranked.mean(dim=0).tolist(), shares.tolist(), float(shares[DEEP_RANK:].sum()))
+
+
+@dataclass(frozen=True)
+class ContrastBin:
+    """Rows of similar margin, as many in each bin: their median margin, and their contrast's quartiles."""
+
+    margin: float
+    low: float
+    median: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """How fast the penalty lets the most favoured rival gain on the top class."""
+
+    percentiles: dict[str, float]
+    spearman: float  # with the margin. NaN if either is constant.
+    bins: list[ContrastBin]
+
+    @classmethod
+    def of(cls, logits: Tensor, penalty: Tensor) -> "Contrast":
+        margin, contrast = margins(logits).cpu(), contrasts(logits, penalty).cpu()
+        varies = all(len(each.unique()) > 1 for each in (margin, contrast))
+        bins = [
+            ContrastBin(
+                quantile(margin[rows], 0.5), *(quantile(contrast[rows], q) for q in (0.25, 0.5, 0.75))
+            )
+            for rows in margin.argsort(stable=True).tensor_split(min(CONTRAST_BINS, len(margin)))
+        ]
+        spearman = float(spearmanr(margin.numpy(), contrast.numpy()).statistic) if varies else math.nan
+        return cls(percentiles(contrast), spearman, bins)
 
 
 @dataclass(frozen=True)
@@ -39,7 +125,7 @@ class Regimes:
 
 
 @dataclass(frozen=True)
-class Curve:
+class FlipCurve:
     """Figures 4b, 5 and 6. Every list has a value for each of `strengths`, a logarithmic grid."""
 
     strengths: list[float]
@@ -62,7 +148,9 @@ class FloorEffect:
 
 
 @dataclass(frozen=True)
-class Price:
+class PredictedCost:
+    """The served accuracy that one setting should cost."""
+
     defense: str
     strength: float
     variant: str
@@ -71,6 +159,8 @@ class Price:
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """All that diagnosis.json holds under its key `diagnosis`."""
+
     rows: int
     classes: int
     accuracy: float
@@ -80,9 +170,9 @@ class Diagnosis:
     contrast: Contrast  # Figure 4a
     flip_thresholds: dict[str, float]  # percentiles
     regimes: Regimes
-    curve: Curve
+    curve: FlipCurve
     floors: list[FloorEffect]
-    prices: list[Price]
+    prices: list[PredictedCost]
 
     def to_json(self) -> dict[str, Any]:
         document: dict[str, Any] = json.loads(json.dumps(asdict(self)), parse_constant=lambda _: None)
@@ -116,7 +206,7 @@ def diagnose(signals: Signals, y: Tensor) -> Diagnosis:
         curve=_curve(signals, y, thresholds),
         floors=[_floor_effect(signals, y, m, strength) for strength in FLOOR_STRENGTHS for m in FLOORS],
         prices=[
-            Price(each.name, each.strength, each.variant, predicted_cost(each, signals, y))
+            PredictedCost(each.name, each.strength, each.variant, each.predicted_cost(signals, y))
             for each in _settings_to_price(logits, thresholds)
         ],
     )
@@ -127,7 +217,7 @@ def _largest_within(thresholds: Tensor, share: float) -> float:
     return float(thresholds.kthvalue(math.floor(share * len(thresholds)) + 1).values)
 
 
-def _curve(signals: Signals, y: Tensor, thresholds: Tensor) -> Curve:
+def _curve(signals: Signals, y: Tensor, thresholds: Tensor) -> FlipCurve:
     # Whole decades that hold the paper's sweep, 0.001 to 10, and this victim's transition.
     ends = (0.001, 10, *strength_grid(thresholds, (ONE_PERCENT, 1 - ONE_PERCENT)))
     first, last = math.floor(math.log10(min(ends) / max(TEMPERATURES))), math.ceil(math.log10(max(ends)))
@@ -138,18 +228,18 @@ def _curve(signals: Signals, y: Tensor, thresholds: Tensor) -> Curve:
     def flipped(temperature: float) -> list[float]:
         return [float((thresholds <= temperature * strength).double().mean()) for strength in strengths]
 
-    return Curve(
+    return FlipCurve(
         strengths,
         flipped(1),
         {str(temperature): flipped(temperature) for temperature in TEMPERATURES},
-        [predicted_cost(Defense("ads", strength), signals, y) for strength in strengths],
-        [measured_cost(Defense("ads", strength), signals, y) for strength in strengths],
+        [Ads(strength=strength).predicted_cost(signals, y) for strength in strengths],
+        [measured_cost(Ads(strength=strength), signals, y) for strength in strengths],
         [float(budget.clamp(max=strength).mean()) for strength in strengths],
     )
 
 
 def _floor_effect(signals: Signals, y: Tensor, floor: float, strength: float) -> FloorEffect:
-    defense, clean = Defense("ads-c", strength, floor), signals.logits.double().log_softmax(dim=1)
+    defense, clean = AdsC(strength=strength, floor=floor), signals.logits.double().log_softmax(dim=1)
     terms = torch.where(clean.isfinite(), clean.exp() * (clean - defense(signals).log_probabilities), 0.0)
     budget = budgets(signals.logits, signals.require("penalty"), strength, floor)
     kl = max(0.0, float(terms.sum(dim=1).mean()))  # rounding can leave it a hair below zero
@@ -161,8 +251,25 @@ def _settings_to_price(logits: Tensor, thresholds: Tensor) -> list[Defense]:
     strengths = strength_grid(thresholds)
     thin_margins = (float(f"{quantile(margins(logits), share):.2g}") for share in (0.05, 0.1))
     return [
-        *(Defense("ads", each, temperature=tau) for tau in (1, *TEMPERATURES) for each in strengths),
-        *(Defense("ads-c", each, enforcement=q) for q in (1, 0.9, 0.7, 0.5, 0.3) for each in strengths),
-        *(Defense("ads-c", strengths[-1], min_strength=least) for least in (0.05, 0.2)),
-        *(Defense("ads-c", strengths[-1], sacrifice=thin) for thin in thin_margins if 0 < thin < math.inf),
+        *(Ads(strength=each, temperature=tau) for tau in (1, *TEMPERATURES) for each in strengths),
+        *(AdsC(strength=each, enforcement=q) for q in (1, 0.9, 0.7, 0.5, 0.3) for each in strengths),
+        *(AdsC(strength=strengths[-1], min_strength=least) for least in (0.05, 0.2)),
+        *(AdsC(strength=strengths[-1], sacrifice=thin) for thin in thin_margins if 0 < thin < math.inf),
     ]
+
+
+def measured_cost(defense: Defense, signals: Signals, y: Tensor) -> float:
+    """The accuracy of the logits in `signals`, less that of the answers that `defense` makes of them."""
+    y = y.to(signals.logits.device)
+    clean, served = (each.argmax(dim=1) == y for each in (signals.logits, defense(signals).probabilities))
+    return (int(clean.sum()) - int(served.sum())) / len(y)
+
+
+def quantile(values: Tensor, share: float) -> float:
+    """Interpolated between neighbours in `values`, (n,), and infinite if the upper one is."""
+    upper = float(values.quantile(share, interpolation="higher"))
+    return upper if math.isinf(upper) else float(values.quantile(share))
+
+
+def percentiles(values: Tensor) -> dict[str, float]:
+    return {str(percent): quantile(values, percent / 100) for percent in PERCENTILES}

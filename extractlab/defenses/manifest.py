@@ -9,9 +9,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveFloat, ValidationError
+from pydantic import Field, PlainSerializer, PlainValidator, PositiveFloat, ValidationError
 
-from extractlab.defenses.defense import Defense
+from extractlab.defenses.interface import Defense
+from extractlab.defenses.registry import make_defense
 from extractlab.errors import InputError
 from extractlab.models.files import check_size, reading
 from extractlab.models.records import Record, Size
@@ -27,15 +28,31 @@ _AGAIN = "Copy the bundle again, or make a new one with extractlab defend."
 Origin = dict[str, str | bool | int | float | list[float] | None]
 
 
+def _write_defense(defense: Defense) -> dict[str, str | float]:
+    return {"name": defense.name, "strength": defense.strength, **defense.settings}
+
+
+def _read_defense(value: object) -> Defense:
+    if isinstance(value, Defense):
+        return value
+    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
+        raise ValueError("it must hold a name and settings")
+    return make_defense(**value)
+
+
 class Proxy(Record):
+    """What is needed to rebuild the penalty's two clones from their weights."""
+
     epsilon: PositiveFloat
     architecture: Layers  # of both clones
 
 
 class Manifest(Record):
+    """manifest.json, without its version and its checksum."""
+
     id: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
     origin: Origin
-    defense: Defense
+    defense: Annotated[Defense, PlainValidator(_read_defense), PlainSerializer(_write_defense)]
     labels_only: bool
     bounds: tuple[float, float] | None
     shape: tuple[Size, ...]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.func import functional_call, grad, jvp
 from torch.nn.functional import cross_entropy
 
-from extractlab.defenses.signals import Extra
+from extractlab.defenses.signals import Signal
 from extractlab.errors import InputError
 from extractlab.models.inference import as_input, chunk_rows, outputs
 from extractlab.models.mlp import Standardise, is_plain, lean_forward
@@ -35,11 +35,11 @@ class Penalty:
         """Equation 3: (n, d) -> (n, K) float64, on the device of `x`."""
         return self.with_surrogate(x)[0]
 
-    def signals(self, x: Tensor, extras: frozenset[Extra]) -> tuple[Tensor | None, Tensor | None]:
-        """The penalty and the surrogate, each at the least cost that `extras` allow."""
-        if "surrogate" in extras:
+    def signals(self, x: Tensor, needs: frozenset[Signal]) -> tuple[Tensor | None, Tensor | None]:
+        """The penalty and the surrogate, each at the least cost that `needs` allow."""
+        if "surrogate" in needs:
             return self.with_surrogate(x)
-        return self.up_to_a_shift(x) if "penalty" in extras else None, None
+        return self.up_to_a_shift(x) if "penalty" in needs else None, None
 
     @torch.no_grad()
     def up_to_a_shift(self, x: Tensor) -> Tensor:

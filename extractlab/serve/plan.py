@@ -59,5 +59,5 @@ def _adjusted(bundle: Bundle, settings: ModelSettings) -> Bundle:
         bundle,
         labels_only=bundle.labels_only or settings.labels_only,
         bounds=settings.bounds or bundle.bounds,
-        defense=replace(bundle.defense, input_step=settings.input_step or bundle.defense.input_step),
+        defense=bundle.defense.with_settings(input_step=settings.input_step or bundle.defense.input_step),
     )

@@ -8,12 +8,13 @@ from pathlib import Path
 from extractlab.analysis.copy_record import CopyRecord
 from extractlab.analysis.results import AnyRow
 from extractlab.attacks.cryptanalysis.settings import Settings
-from extractlab.defenses.defense import Defense
+from extractlab.defenses.registry import setting_names
 from extractlab.tracking.runs import Entry
 
 _ROW_SETTINGS = {
     *("attack", "defense", "variant", "max_queries"),
-    *(field.name for field in (*fields(Defense), *fields(Settings))),
+    *setting_names(),
+    *(field.name for field in fields(Settings)),
 }
 
 

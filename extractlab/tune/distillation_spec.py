@@ -9,7 +9,8 @@ from pydantic import BeforeValidator, Field, StrictBool, model_validator
 
 from extractlab.attacks.students.attackers import ATTACKERS
 from extractlab.data.named import DATASETS
-from extractlab.defenses.defense import Defense, DefenseName
+from extractlab.defenses.interface import Defense
+from extractlab.defenses.registry import make_defense
 from extractlab.models.blueprint import ARCHITECTURES, PRETRAINED, Blueprint
 from extractlab.models.image import Image
 from extractlab.models.training import Recipe
@@ -117,7 +118,7 @@ class Grid(Section):
     @property
     def defenses(self) -> list[Defense]:
         return [
-            Defense(name, **dict(zip(self.settings, values, strict=True)))
+            make_defense(name, **dict(zip(self.settings, values, strict=True)))
             for name in self.defense
             for values in product(*self.settings.values())
         ]

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from extractlab.actors.staffing import check_workers
@@ -14,20 +13,17 @@ from extractlab.analysis.results import CRYPTANALYTIC, Row
 from extractlab.analysis.scoring import class_scores
 from extractlab.analysis.switching import measure_switching
 from extractlab.analysis.wording import setting_name
-from extractlab.data.splits import Splits
 from extractlab.defenses.composition import DEFAULT_FLOOR, flip_thresholds
-from extractlab.defenses.defender import DefendedApi, Defender
-from extractlab.defenses.defense import Defense
+from extractlab.defenses.defender import DefendedApi
 from extractlab.defenses.diagnosis import diagnose
-from extractlab.defenses.penalty import Calibration, calibrate
+from extractlab.defenses.interface import Defense
+from extractlab.defenses.methods.none import UNDEFENDED
+from extractlab.defenses.penalty import Calibration
+from extractlab.defenses.pipeline import Pipeline
 from extractlab.defenses.signals import Signals
-from extractlab.models.blueprint import Blueprint
-from extractlab.models.training import one_thread
-from extractlab.models.victim import Victim
 from extractlab.progress import Progress
 from extractlab.runtime import ray_session
 from extractlab.runtime.capacity import read_capacity
-from extractlab.seeds import derive_seed
 from extractlab.tracking.entries import copy_entry, row_entry
 from extractlab.tracking.runs import Entry, TrackedRun, tracked_run
 from extractlab.tune.grid import reservation
@@ -41,7 +37,6 @@ from extractlab.workflows.opening import Sources
 from extractlab.workflows.sweep import run_trials
 from extractlab.workflows.trials import Arena, Attempt, Trial, run_distillation, score
 
-CNN_PROXY_DECAY = 0.02  # with less it grows overconfident, and the penalty then favours the top class
 GPU_SHARE = 0.25  # for a student of images. One for a table is faster on a core
 OUTPUTS = (*REPORTED, EXTRACTION_FOLDER, TRIALS_FOLDER, TUNE_FOLDER)
 
@@ -97,7 +92,7 @@ def _measure(
     victim, splits, seed = subject.victim, subject.splits, settings.seed
     pool, evaluation = splits.pool.x, splits.evaluation
     # An audit's answers reach only its own attackers, so its secret may follow from the seed.
-    defender = Defender(victim.logits, calibration.penalty, secret=f"audit {seed}".encode())
+    defender = Pipeline(victim.logits, calibration.penalty, secret=f"audit {seed}".encode())
     progress.update(f"Asking the model about {len(pool) + len(evaluation):,} rows")
     arena = Arena(
         victim,
@@ -113,7 +108,7 @@ def _measure(
     named = {trial.name: trial for trial in todo.students}
     ended = run_trials(run_distillation, arena, named, Row, folder, run, progress, _gpu_share(subject))
     copies: list[tuple[CopyRecord, Row]] = []
-    for defense in () if subject.untested else (Defense(), *todo.shifting):
+    for defense in () if subject.untested else (UNDEFENDED, *todo.shifting):
         copies.append(_extraction_trial(arena, defender, defense, settings, folder, run, progress))
         if not copies[0][0].modelled:  # the others would only compare students
             break
@@ -146,17 +141,6 @@ def _measure(
     )
 
 
-def build_penalty(victim: Victim, splits: Splits, proxy: Blueprint, seed: int) -> Calibration:
-    """In float64 a row's penalty is the same in any batch, but convolutions would take many times as long."""
-    dtype = torch.float64 if proxy.architecture.startswith("mlp") else torch.float32
-    if proxy.recipe is None and proxy.architecture.startswith("cnn"):
-        recipe = replace(proxy.recipe_for(len(splits.proxy)), weight_decay=CNN_PROXY_DECAY)
-        proxy = replace(proxy, recipe=recipe)
-    with one_thread():
-        trained = proxy.fit(splits.proxy.x, splits.proxy.y, victim.classes, derive_seed(seed, "proxy"), dtype)
-        return calibrate(trained, splits.holdout.x, victim.logits(splits.holdout.x))
-
-
 def _gpu_share(subject: Auditee) -> float:
     return 0.0 if subject.student.image is None else GPU_SHARE
 
@@ -167,7 +151,7 @@ def _thresholds(signals: Signals) -> Tensor:
 
 def _extraction_trial(
     arena: Arena,
-    defender: Defender,
+    defender: Pipeline,
     defense: Defense,
     settings: CopySettings,
     folder: Path,
@@ -177,7 +161,7 @@ def _extraction_trial(
     """Copy what `defender` serves under `defense`, and score the copy against the undefended victim."""
     trial, api, against = Trial(CRYPTANALYTIC, defense, settings.seed), None, ""
     folder /= EXTRACTION_FOLDER
-    if defense != Defense():
+    if defense != UNDEFENDED:
         folder, api = folder / trial.name, DefendedApi(defender, defense)
         against = f". Setting: {setting_name(defense.name, defense.strength, defense.variant)}"
     progress.step(f"Copying the model from labels alone, within {settings.max_queries:,} queries{against}")

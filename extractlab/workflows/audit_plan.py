@@ -6,7 +6,9 @@ from itertools import product
 from torch import Tensor
 
 from extractlab.attacks.students.attackers import ATTACKERS
-from extractlab.defenses.defense import USUAL, Defense, DefenseName
+from extractlab.defenses.interface import Defense
+from extractlab.defenses.methods.none import UNDEFENDED
+from extractlab.defenses.registry import make_defense, usual_defenses
 from extractlab.defenses.strengths import REGIME_QUANTILES, strength_grid
 from extractlab.errors import InputError
 from extractlab.models.blueprint import Blueprint
@@ -66,19 +68,25 @@ class Plan:
 def plan(effort: Effort, thresholds: Tensor, pool: Tensor, seed: int) -> Plan:
     """`thresholds`, (n,), are the flip thresholds of the attackers' rows, `pool`."""
     strengths = strength_grid(thresholds, effort.quantiles)
-    defenses = [Defense(), *(Defense(name, strength) for name, strength in product(PENALISED, strengths))]
+    defenses = [
+        UNDEFENDED,
+        *(make_defense(name, strength) for name, strength in product(PENALISED, strengths)),
+    ]
     shifting: tuple[Defense, ...] = ()
     if effort.rivals:
         strongest, least = strengths[-1], strength_grid(thresholds, (FLIPPED,))[0]
-        shifting = (Defense("ads-c", strongest, min_strength=least), Defense(input_step=_input_step(pool)))
+        shifting = (
+            make_defense("ads-c", strongest, min_strength=least),
+            make_defense(input_step=_input_step(pool)),
+        )
         shifting = shifting[:1] if effort.on_data_only else shifting
         defenses += [
-            Defense(temperature=TEMPERATURE),
-            Defense("ads-c", strongest, gate=GATE),
-            Defense("ads-c", strongest, enforcement=ENFORCEMENT),
-            Defense("ads-c", strongest, sacrifice=SACRIFICE),
+            make_defense(temperature=TEMPERATURE),
+            make_defense("ads-c", strongest, gate=GATE),
+            make_defense("ads-c", strongest, enforcement=ENFORCEMENT),
+            make_defense("ads-c", strongest, sacrifice=SACRIFICE),
             *shifting,
-            *USUAL,
+            *usual_defenses(),
         ]
     budget = None if effort.queries_per_row == 1 else effort.queries_per_row * len(pool)
     attacks = [attack for attack in effort.attacks if not (effort.on_data_only and attack == "smoothing")]

@@ -1,16 +1,20 @@
 """All that an audit settles before it writes or starts anything: its victim, its rows and its doubts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from ray import cloudpickle
 
 from extractlab.data.dataset import Dataset
 from extractlab.data.loading import load_digits
 from extractlab.data.splits import Splits, split
+from extractlab.defenses.penalty import Calibration, calibrate
 from extractlab.errors import InputError
 from extractlab.models.blueprint import Blueprint
+from extractlab.models.training import one_thread
 from extractlab.models.victim import Victim, train_demo_victim
 from extractlab.progress import Progress
+from extractlab.seeds import derive_seed
 from extractlab.workflows.audit_plan import Effort
 from extractlab.workflows.check import check_sources
 from extractlab.workflows.folder import content_hash
@@ -18,6 +22,7 @@ from extractlab.workflows.opening import Sources
 from extractlab.workflows.reach import PICKY, is_picky, unmodelled
 
 NOTABLE_REPEATS = 0.01  # of the evaluation rows
+CNN_PROXY_DECAY = 0.02  # with less it grows overconfident, and the penalty then favours the top class
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,17 @@ def prepare(sources: Sources, effort: Effort, seed: int, progress: Progress) -> 
         PICKY if picky else unmodelled(victim, data.rows.image),
         picky,
     )
+
+
+def build_penalty(victim: Victim, splits: Splits, proxy: Blueprint, seed: int) -> Calibration:
+    """In float64 a row's penalty is the same in any batch, but convolutions would take many times as long."""
+    dtype = torch.float64 if proxy.architecture.startswith("mlp") else torch.float32
+    if proxy.recipe is None and proxy.architecture.startswith("cnn"):
+        recipe = replace(proxy.recipe_for(len(splits.proxy)), weight_decay=CNN_PROXY_DECAY)
+        proxy = replace(proxy, recipe=recipe)
+    with one_thread():
+        trained = proxy.fit(splits.proxy.x, splits.proxy.y, victim.classes, derive_seed(seed, "proxy"), dtype)
+        return calibrate(trained, splits.holdout.x, victim.logits(splits.holdout.x))
 
 
 def _data_hash(rows: Dataset, test: Dataset | None = None) -> str:

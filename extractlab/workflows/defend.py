@@ -5,13 +5,13 @@ import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import cast
 
-from extractlab.analysis.wording import setting_name
-from extractlab.defenses.bundle import Bundle, needs_proxy
+from extractlab.defenses.bundle import Bundle
 from extractlab.defenses.composition import flip_thresholds
-from extractlab.defenses.defense import USUAL, Defense, DefenseName
 from extractlab.defenses.manifest import Origin
+from extractlab.defenses.methods.ads_c import AdsC
+from extractlab.defenses.methods.none import NoDefense
+from extractlab.defenses.registry import DEFENSES, make_defense
 from extractlab.defenses.secret import SECRET_VARIABLE, find_secret, given_secret, secret_path
 from extractlab.defenses.strengths import strength_grid
 from extractlab.errors import InputError
@@ -19,9 +19,8 @@ from extractlab.models.stored_victim import store_victim
 from extractlab.progress import Progress
 from extractlab.tracking.bundles import Registration, log_bundle
 from extractlab.tracking.runs import Entry, tracked_run
-from extractlab.workflows.audit import build_penalty
 from extractlab.workflows.audit_plan import STANDARD
-from extractlab.workflows.audit_subject import Auditee, prepare
+from extractlab.workflows.audit_subject import Auditee, build_penalty, prepare
 from extractlab.workflows.defend_bundle import Protection, earlier_bundle, leave_bundle, origin_of
 from extractlab.workflows.defend_cost import Cost, limits, predict_cost
 from extractlab.workflows.folder import default_folder
@@ -38,7 +37,7 @@ class Defended:
 
     def lines(self) -> list[str]:
         bundle, defense = self.bundle, self.bundle.defense
-        serves = [setting_name(defense.name, defense.strength, defense.variant)]
+        serves = [defense.description]
         serves += ["labels only"] if bundle.labels_only else []
         serves += ["inputs clipped to [{:g}, {:g}]".format(*bundle.bounds)] if bundle.bounds else []
         remarks = self.cost.remarks()
@@ -62,14 +61,20 @@ def choose_protection(
     labels_only: bool,
     bounds: tuple[float, float] | None,
 ) -> Protection:
-    """`settings` are the fields of Defense that the user gave."""
+    """The protection that the flags ask for. `settings` are those of the defense that the user gave."""
     wants_none = labels_only and strength is None and settings.keys() <= {"input_step"}
-    name = name or ("none" if wants_none else "ads-c")
-    if name == "ads" and strength is None:
-        raise InputError("ads changes labels, so its strength is yours to choose. Give --strength.")
-    usual = next((each.strength for each in USUAL if each.name == name), 0.0)
-    defense = Defense(cast(DefenseName, name), usual if strength is None else strength, **settings)
-    return Protection(defense, labels_only, bounds, saturating=name == "ads-c" and strength is None)
+    kind = DEFENSES.named(name) if name else NoDefense if wants_none else AdsC
+    saturating = strength is None and kind.saturates
+    if strength is None:
+        strength = 0.0 if saturating or kind is NoDefense else _usual_strength(kind)
+    return Protection(make_defense(kind.name, strength, **settings), labels_only, bounds, saturating)
+
+
+def _usual_strength(kind: type[Defense]) -> float:
+    if not kind.usual_strengths:
+        reason = "has no usual strength" if kind.model_construct().keeps_label else "changes labels"
+        raise InputError(f"{kind.name} {reason}, so its strength is yours to choose. Give --strength.")
+    return kind.usual_strengths[0]
 
 
 def defend_sources(
@@ -84,7 +89,7 @@ def defend_sources(
 ) -> Defended:
     """Bundle the user's model or, given neither model nor data, the audit's demo network."""
     registration = None if register is None else Registration.parse(register)
-    if proxy is not None and not needs_proxy(protection.defense):
+    if proxy is not None and not protection.defense.needs_proxy:
         raise InputError(f"The defense {protection.defense.name} has no proxy. Leave out --proxy.")
     subject = prepare(sources, replace(STANDARD, proxy=proxy), seed, progress)
     victim, splits, origin = subject.victim, subject.splits, origin_of(subject, protection, seed)
@@ -115,10 +120,10 @@ def _build(
     progress: Progress,
 ) -> Bundle:
     victim, pool, penalty = subject.victim, subject.splits.pool.x, None
-    if needs_proxy(protection.defense):
+    if protection.defense.needs_proxy:
         progress.step(f"Training the proxy, {subject.proxy.architecture}, and making its two clones")
         penalty = build_penalty(victim, subject.splits, subject.proxy, seed).penalty
         if protection.saturating:
             strength = strength_grid(flip_thresholds(victim.logits(pool), penalty(pool)))[-1]
-            protection = replace(protection, defense=replace(protection.defense, strength=strength))
+            protection = replace(protection, defense=protection.defense.with_settings(strength=strength))
     return leave_bundle(folder, subject, protection, penalty, origin, bundle_id)

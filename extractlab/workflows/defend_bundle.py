@@ -2,11 +2,11 @@
 
 import copy
 import uuid
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from extractlab.defenses.bundle import Bundle, check_bounds, load_bundle, needs_proxy, save_bundle
-from extractlab.defenses.defense import Defense
+from extractlab.defenses.bundle import Bundle, check_bounds, load_bundle, save_bundle
+from extractlab.defenses.interface import Defense
 from extractlab.defenses.manifest import MANIFEST_FILE, Origin, check_vacant
 from extractlab.defenses.penalty import Penalty
 from extractlab.defenses.secret import create_secret
@@ -29,14 +29,14 @@ class Protection:
 
 def origin_of(subject: Auditee, protection: Protection, seed: int) -> Origin:
     """What identifies a bundle: its settings, and the contents of its model and data."""
-    settings = asdict(protection.defense)
+    defense = protection.defense
     return {
         "model": subject.victim.fingerprint,
         "data": subject.data_hash,
         "seed": seed,
-        "proxy": subject.proxy.architecture if needs_proxy(protection.defense) else None,
-        "defense": settings.pop("name"),
-        **{name: float(value) for name, value in settings.items()},
+        "proxy": subject.proxy.architecture if protection.defense.needs_proxy else None,
+        "defense": defense.name,
+        **{name: float(value) for name, value in {"strength": defense.strength, **defense.settings}.items()},
         **({"strength": "saturating"} if protection.saturating else {}),
         "labels_only": protection.labels_only,
         "bounds": protection.bounds and [float(bound) for bound in protection.bounds],
@@ -72,7 +72,7 @@ def leave_bundle(
     bundle = Bundle(
         victim,
         protection.defense,
-        _in_float64(penalty) if penalty and needs_proxy(protection.defense) else None,
+        _in_float64(penalty) if penalty and protection.defense.needs_proxy else None,
         protection.labels_only,
         protection.bounds,
         rows.shape,

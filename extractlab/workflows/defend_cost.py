@@ -6,8 +6,8 @@ from extractlab.analysis.scoring import CONFIDENT, ServedQuality, served_quality
 from extractlab.analysis.wording import percent, points
 from extractlab.data.dataset import Dataset
 from extractlab.defenses.bundle import Bundle
-from extractlab.defenses.cost import predicted_cost
-from extractlab.defenses.defense import Defense
+from extractlab.defenses.methods.ads_c import AdsC
+from extractlab.defenses.methods.none import UNDEFENDED
 
 
 @dataclass(frozen=True)
@@ -69,9 +69,9 @@ class Cost:
 
 
 def predict_cost(bundle: Bundle, rows: Dataset, secret: bytes) -> Cost:
-    defense, bare = bundle.defense, Bundle(bundle.victim, Defense(), None)
-    clean, signals = bare.signals(rows.x), bundle.signals(rows.x, secret)
-    served, unrounded = defense(signals), replace(defense, input_step=0.0)
+    defense, pipeline, bare = bundle.defense, bundle.pipeline(secret), Bundle(bundle.victim, UNDEFENDED, None)
+    clean, signals = bare.pipeline().signals(rows.x), pipeline.signals(rows.x)
+    served, unrounded = defense(signals), defense.with_settings(input_step=0.0)
     original, final = clean.logits.argmax(dim=1), served.probabilities.argmax(dim=1)
     steps = {}
     if bundle.bounds:
@@ -79,25 +79,25 @@ def predict_cost(bundle: Bundle, rows: Dataset, secret: bytes) -> Cost:
     if defense.input_step:
         steps["input rounding"] = signals.logits.argmax(dim=1)
     if not unrounded.keeps_label:
-        steps["the relaxation" if defense.name == "ads-c" else "the defense"] = final
+        steps["the relaxation" if isinstance(defense, AdsC) else "the defense"] = final
     before = [original, *steps.values()]
     return Cost(
         rows=len(rows),
-        undefended=served_quality(Defense()(clean), clean.logits, rows.y),
+        undefended=served_quality(UNDEFENDED(clean), clean.logits, rows.y),
         served=served_quality(served, clean.logits, rows.y),
         labels_only=bundle.labels_only,
         labels_changed=int((final != original).sum()),
         changed_by={
             step: int((now != was).sum()) for (step, now), was in zip(steps.items(), before, strict=False)
         },
-        formula=None if unrounded.keeps_label else predicted_cost(unrounded, signals, rows.y),
+        formula=None if unrounded.keeps_label else unrounded.predicted_cost(signals, rows.y),
     )
 
 
 def limits(bundle: Bundle) -> list[str]:
     """What the bundle does not protect against. It stands beside every cost."""
-    defense = replace(bundle.defense, input_step=0.0)
-    if defense.name == "ads-c":
+    defense = bundle.defense.with_settings(input_step=0.0)
+    if isinstance(defense, AdsC):
         why = "it never changes a label" if defense.keeps_label else "only its relaxation changes labels"
         lines = [f"ADS-C does nothing against label-only attackers: {why}."]
     elif defense.keeps_label:

@@ -6,8 +6,10 @@ from pathlib import Path
 
 from extractlab.analysis.comparison import LABELS_ONLY, Option
 from extractlab.analysis.wording import option_name
-from extractlab.defenses.defense import Defense
+from extractlab.defenses.interface import Defense
+from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.penalty import Penalty
+from extractlab.defenses.registry import make_defense
 from extractlab.errors import InputError
 from extractlab.workflows.audit_subject import Auditee
 from extractlab.workflows.defend_bundle import Protection, earlier_bundle, leave_bundle, origin_of
@@ -38,6 +40,6 @@ def leave_recommended(
 def _protection(option: Option | None) -> Protection:
     """Where nothing helps, the verdict falls back on labels only."""
     if option is None or option.defense == LABELS_ONLY:
-        return Protection(Defense(), labels_only=True)
+        return Protection(UNDEFENDED, labels_only=True)
     names = ("defense", *(field.name for field in fields(Defense)[1:]))
-    return Protection(Defense(*(getattr(option.served, name) for name in names)))
+    return Protection(make_defense(*(getattr(option.served, name) for name in names)))

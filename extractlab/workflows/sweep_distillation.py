@@ -7,9 +7,9 @@ from pathlib import Path
 from extractlab.analysis.distillation_report import DistillationFindings
 from extractlab.analysis.reporting import Report
 from extractlab.analysis.results import DIAGNOSIS_FILE, DIAGNOSIS_FORMAT, Row
-from extractlab.defenses.defender import Defender
 from extractlab.defenses.diagnosis import diagnose
 from extractlab.defenses.penalty import calibrate
+from extractlab.defenses.pipeline import Pipeline
 from extractlab.errors import RunError
 from extractlab.models.training import best_device
 from extractlab.models.victim import Victim
@@ -91,7 +91,7 @@ def _arena(
     calibration = calibrate(proxy, data.holdout.x, teacher.logits(data.holdout.x), spec.epsilon)
     # Made from the seed, so that a sweep can be repeated. No attacker is given it.
     secret = hashlib.sha256(f"{seed}/secret".encode()).digest()
-    defender = Defender(teacher.logits, calibration.penalty, secret).remembering(data.train.x, data.test.x)
+    defender = Pipeline(teacher.logits, calibration.penalty, secret).remembering(data.train.x, data.test.x)
     diagnosis = diagnose(defender.signals(data.test.x), data.test.y)
     record = {"diagnosis": diagnosis.to_json(), "calibration": calibration.to_json()}
     write_record(folder / DIAGNOSIS_FILE, DIAGNOSIS_FORMAT, record)

@@ -20,9 +20,9 @@ from extractlab.analysis.scoring import (
 )
 from extractlab.attacks.students.attackers import Means, distil
 from extractlab.data.dataset import Dataset
-from extractlab.defenses.cost import predicted_cost
-from extractlab.defenses.defender import DefendedApi, Defender, imitate
-from extractlab.defenses.defense import Defense
+from extractlab.defenses.interface import Defense
+from extractlab.defenses.methods.none import UNDEFENDED
+from extractlab.defenses.pipeline import Pipeline, imitate
 from extractlab.models.blueprint import Blueprint
 from extractlab.models.training import best_device
 from extractlab.models.victim import Victim
@@ -38,7 +38,7 @@ class Arena:
     """What all the trials of an audit or a sweep share."""
 
     victim: Victim
-    defender: Defender
+    defender: Pipeline
     queries: Tensor  # (n, d): the attackers' own rows
     evaluation: Dataset
     seed: int  # of the random inputs, which are the same for every copy
@@ -107,7 +107,7 @@ def run_distillation(arena: Arena, trial: Trial, watch: Callable[[dict[str, floa
 
 def score(arena: Arena, trial: Trial, attempt: Attempt) -> Row:
     x, y, defense = arena.evaluation.x, arena.evaluation.y, trial.defense
-    logits, signals = arena.defender.signals(x, Defense()).logits, arena.defender.signals(x, defense)
+    logits, signals = arena.defender.signals(x, UNDEFENDED).logits, arena.defender.signals(x, defense)
     served = defense(signals)
     quality = served_quality(served, logits, y)
     victim_labels, copy_labels = logits.argmax(dim=1), predict(attempt.copy, x.double())
@@ -134,7 +134,7 @@ def score(arena: Arena, trial: Trial, attempt: Attempt) -> Row:
         status=attempt.status,
         seconds=round(attempt.seconds, 3),
         max_queries=attempt.max_queries,
-        predicted_cost=predicted_cost(defense, signals, y),
+        predicted_cost=defense.predicted_cost(signals, y),
         worst_class=worst.name,
         worst_class_agreement=worst.rate,
         variant=defense.variant,

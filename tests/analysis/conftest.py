@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from extractlab.analysis.results import Row
-from extractlab.defenses.defense import Defense
 from extractlab.defenses.diagnosis import diagnose
+from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.penalty import calibrate
+from extractlab.defenses.registry import make_defense
 from extractlab.defenses.signals import Signals
 from extractlab.models.mlp import mlp
 
@@ -52,21 +53,21 @@ def paper_rows():
         return _trials(defense, (mean - 0.01, mean + 0.01), cost, kl, **others)
 
     return [
-        *pair(Defense(), 0.80),
-        *pair(Defense(), 0.79, attack="hard"),
-        *pair(Defense("ads", 1), 0.70, 0.20, 1.0, predicted_cost=0.22),
-        *pair(Defense("ads", 3), 0.30, 0.60, 5.0, predicted_cost=0.61),
-        *pair(Defense("ads-c", 1), 0.74, kl=0.2),
-        *pair(Defense("ads-c", 3), 0.60, kl=0.8),
-        *pair(Defense(temperature=4), 0.82, kl=0.3),
-        *pair(Defense("ads", 1, temperature=4), 0.40, 0.55, 4.0),
-        *pair(Defense("ads-c", 0, gate=0.5), 0.80, kl=0.5),
-        *pair(Defense("ads-c", 3, gate=0.5), 0.60, kl=1.1),
-        *pair(Defense("ads-c", 3, floor=0.2), 0.62, kl=0.7),
-        *pair(Defense("ads-c", 3, enforcement=0.9), 0.54, 0.06, 1.2),
-        *pair(Defense("ads-c", 3, enforcement=0.9), 0.76, 0.06, 1.2, attack="hard"),
-        *pair(Defense("ads-c", 3, min_strength=0.2), 0.60, 0.01, 0.8),
-        *pair(Defense("ads-c", 3, sacrifice=1), 0.59, 0.04, 1.5),
+        *pair(UNDEFENDED, 0.80),
+        *pair(UNDEFENDED, 0.79, attack="hard"),
+        *pair(make_defense("ads", 1), 0.70, 0.20, 1.0, predicted_cost=0.22),
+        *pair(make_defense("ads", 3), 0.30, 0.60, 5.0, predicted_cost=0.61),
+        *pair(make_defense("ads-c", 1), 0.74, kl=0.2),
+        *pair(make_defense("ads-c", 3), 0.60, kl=0.8),
+        *pair(make_defense(temperature=4), 0.82, kl=0.3),
+        *pair(make_defense("ads", 1, temperature=4), 0.40, 0.55, 4.0),
+        *pair(make_defense("ads-c", 0, gate=0.5), 0.80, kl=0.5),
+        *pair(make_defense("ads-c", 3, gate=0.5), 0.60, kl=1.1),
+        *pair(make_defense("ads-c", 3, floor=0.2), 0.62, kl=0.7),
+        *pair(make_defense("ads-c", 3, enforcement=0.9), 0.54, 0.06, 1.2),
+        *pair(make_defense("ads-c", 3, enforcement=0.9), 0.76, 0.06, 1.2, attack="hard"),
+        *pair(make_defense("ads-c", 3, min_strength=0.2), 0.60, 0.01, 0.8),
+        *pair(make_defense("ads-c", 3, sacrifice=1), 0.59, 0.04, 1.5),
     ]
 
 

@@ -13,9 +13,10 @@ from extractlab.analysis.distillation_report import (
 )
 from extractlab.analysis.standing_tables import harm, ranking
 from extractlab.analysis.standings import rank_settings
-from extractlab.defenses.defense import Defense
+from extractlab.defenses.methods.none import UNDEFENDED
+from extractlab.defenses.registry import make_defense
 
-NONE, STRICT, ADS = Defense(), Defense("ads-c", 3), Defense("ads", 1)
+NONE, STRICT, ADS = UNDEFENDED, make_defense("ads-c", 3), make_defense("ads", 1)
 
 
 def judge(rows):
@@ -54,7 +55,7 @@ def test_labels_only_is_a_candidate_and_the_least_harmful_tie_is_named(trials):
 def test_labels_only_is_judged_by_every_attacker_that_met_top_1(trials):
     rows = trials(NONE, [0.80, 0.81]) + trials(NONE, [0.70, 0.71], attack="hard")
     assert "did not meet smoothing" in judge(rows + trials(NONE, [0.8, 0.8], attack="smoothing")).warnings[0]
-    found = judge(rows + trials(Defense("top-k", 1), [0.80, 0.81], attack="smoothing"))
+    found = judge(rows + trials(make_defense("top-k", 1), [0.80, 0.81], attack="smoothing"))
     assert found.headline.startswith("Nothing tested here helps")
     assert [(line.option.defense, line.option.best.attack) for line in found.lines] == [
         ("none", "soft"),

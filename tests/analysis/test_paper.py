@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from extractlab.analysis.cells import SOFT
-from extractlab.defenses.defense import Defense
+from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.storage import write_record
 from extractlab.tracking.entries import row_entry
 from extractlab.tracking.reading import read_sweeps
@@ -24,7 +24,7 @@ ODD_NAME = r"$\nonsense{$ <b>|"
 @pytest.fixture(scope="module")
 def store(tmp_path_factory, new_store, paper_rows, diagnosis_record, trials):
     folder = tmp_path_factory.mktemp("paper")
-    anchor = trials(Defense(), [0.5])
+    anchor = trials(UNDEFENDED, [0.5])
 
     def record(name, rows, diagnosis=diagnosis_record, folder_id=None, **setup):
         write_record(folder / "diagnosis.json", 1, diagnosis)
@@ -70,7 +70,7 @@ def test_rows_come_back_as_written_and_only_sweeps_of_one_setup_are_joined(scrip
         ["student"],
         ["retrained"],
     ]
-    assert [row.student_accuracy for row in found[0].grid.cell(Defense(), SOFT).rows] == pytest.approx(
+    assert [row.student_accuracy for row in found[0].grid.cell(UNDEFENDED, SOFT).rows] == pytest.approx(
         [0.79, 0.81]
     )
     assert len({study.folder for study in found}) == 3

@@ -10,7 +10,7 @@ from extractlab.analysis.copy_record import read_copy_record, score_extraction, 
 from extractlab.analysis.scoring import Agreement, agreement, random_agreement, served_quality
 from extractlab.analysis.wording import describe_copy, describe_origins, percent
 from extractlab.attacks.cryptanalysis.result import Extraction, LayerOrigin, StageCost
-from extractlab.defenses.defense import Defense
+from extractlab.defenses.registry import make_defense
 from extractlab.defenses.signals import Served, Signals
 from extractlab.models.mlp import mlp
 from extractlab.models.victim import Victim
@@ -31,7 +31,7 @@ def test_served_quality_worked_by_hand():
 
 def test_served_kl_is_finite_where_a_served_probability_underflows():
     logits = torch.zeros(1, 2, dtype=torch.float64)
-    served = Defense("ads-c", 1e4)(Signals(logits, torch.tensor([[0.0, -1]])))
+    served = make_defense("ads-c", 1e4)(Signals(logits, torch.tensor([[0.0, -1]])))
     assert served.probabilities[0, 1] == 0
     assert served_quality(served, logits, torch.tensor([0])).kl == pytest.approx(5000 - math.log(2))
 
@@ -94,5 +94,5 @@ def test_a_layer_that_passes_all_its_inputs_through_has_no_rank():
 
 def test_a_served_zero_counts_as_a_tiny_probability_and_a_clean_zero_as_nothing():
     logits = torch.tensor([[0.75, 0.25, 0.0]], dtype=torch.float64).log()
-    quality = served_quality(Defense("top-k", 1)(Signals(logits)), logits, torch.tensor([0]))
+    quality = served_quality(make_defense("top-k", 1)(Signals(logits)), logits, torch.tensor([0]))
     assert quality.kl == pytest.approx(0.75 * math.log(0.75) + 0.25 * math.log(0.25 / 1e-12))

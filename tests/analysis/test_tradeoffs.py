@@ -16,9 +16,10 @@ from extractlab.analysis.tradeoffs import (
     lower_envelope,
     matched_damage_cost,
 )
-from extractlab.defenses.defense import Defense
+from extractlab.defenses.methods.none import UNDEFENDED
+from extractlab.defenses.registry import make_defense
 
-NONE, STRICT, RELAXED = Defense(), Defense("ads-c", 3), Defense("ads-c", 3, enforcement=0.9)
+NONE, STRICT, RELAXED = UNDEFENDED, make_defense("ads-c", 3), make_defense("ads-c", 3, enforcement=0.9)
 shares = st.floats(0, 0.9)
 
 
@@ -37,7 +38,7 @@ def test_the_spread_is_the_sample_deviation_of_differences_paired_by_seed(trials
 
 def test_the_trade_off_rate_is_damage_over_cost_and_absent_at_no_cost(grid):
     anchor = grid.cell(NONE, SOFT)
-    assert exchange_rate(grid.cell(Defense("ads", 1), SOFT), anchor).value == approx(0.10 / 0.20)
+    assert exchange_rate(grid.cell(make_defense("ads", 1), SOFT), anchor).value == approx(0.10 / 0.20)
     free = exchange_rate(grid.cell(STRICT, SOFT), anchor)
     assert free.value is None and "no served accuracy" in free.reason
 
@@ -46,7 +47,7 @@ def test_matched_damage_cost_lies_between_the_neighbouring_strengths(grid):
     # 60% is a quarter of the way from 70% to 30%, and so is 30 points from 20 to 60.
     assert matched_damage_cost(grid.cell(STRICT, SOFT), grid.curve(SOFT, "ads")).value == approx(0.30)
     # 74% lies before the weakest strength, so the line starts at no defense.
-    weak = grid.cell(Defense("ads-c", 1), SOFT)
+    weak = grid.cell(make_defense("ads-c", 1), SOFT)
     assert matched_damage_cost(weak, grid.curve(SOFT, "ads")).value == approx(0.12)
 
 
@@ -59,10 +60,10 @@ def test_matched_damage_cost_is_never_extrapolated(grid, part, reason):
 
 
 def test_no_damage_is_matched_for_nothing_and_a_seed_out_of_range_leaves_no_spread(trials):
-    rows = trials(NONE, [0.8, 0.8]) + trials(Defense("ads", 1), [0.5, 0.5], cost=0.3)
-    (grid,) = grids(rows + trials(Defense("ads-c", 1), [0.85, 0.85]) + trials(STRICT, [0.45, 0.75]))
+    rows = trials(NONE, [0.8, 0.8]) + trials(make_defense("ads", 1), [0.5, 0.5], cost=0.3)
+    (grid,) = grids(rows + trials(make_defense("ads-c", 1), [0.85, 0.85]) + trials(STRICT, [0.45, 0.75]))
     curve = grid.curve(SOFT, "ads")
-    assert matched_damage_cost(grid.cell(Defense("ads-c", 1), SOFT), curve).value == 0
+    assert matched_damage_cost(grid.cell(make_defense("ads-c", 1), SOFT), curve).value == 0
     found = matched_damage_cost(grid.cell(STRICT, SOFT), curve)
     assert (found.value, found.std) == (approx(0.2), None)
 
@@ -77,7 +78,7 @@ def test_matched_kl_starts_a_softener_at_its_own_spend(grid):
     gated = grid.curve(SOFT, "ads-c", gate=0.5)
     # At KL 0.8 the softener is halfway from 80% to 60%, and ADS-C is at 60%.
     assert advantage_at_matched_kl(grid.cell(STRICT, SOFT), gated).value == approx(0.10)
-    assert advantage_at_matched_kl(grid.cell(Defense("ads-c", 1), SOFT), gated).value is None
+    assert advantage_at_matched_kl(grid.cell(make_defense("ads-c", 1), SOFT), gated).value is None
     assert advantage_at_matched_kl(gated[-1], grid.curve(SOFT, "ads-c")).value is None
 
 
@@ -92,13 +93,13 @@ def test_hard_students_count_only_for_settings_that_change_no_label(grid, trials
     carried = grid.cell(STRICT, BEST)
     assert (carried.attack, carried.carried, carried.accuracy) == (HARD, True, approx(0.79))
     assert carried.mean("served_kl") == approx(0.8)  # its own, not that of the setting they came from
-    assert grid.cell(Defense("ads", 1), BEST) is None
+    assert grid.cell(make_defense("ads", 1), BEST) is None
     broken = trials(NONE, [0.8], attack=HARD) + trials(STRICT, [0.5], labels_changed=1)
     assert grids(broken)[0].cell(STRICT, HARD) is None
 
 
 def test_budgets_stay_apart_and_a_repeated_seed_counts_once(trials):
-    rows = trials(NONE, [0.5], max_queries=10) + trials(NONE, [0.8]) + trials(Defense("ads", 0), [0.8])
+    rows = trials(NONE, [0.5], max_queries=10) + trials(NONE, [0.8]) + trials(make_defense("ads", 0), [0.8])
     found = grids(rows + trials(NONE, [0.7], max_queries=100))
     assert [(each.max_queries, each.cell(NONE, SOFT).accuracy) for each in found] == [
         (None, 0.8),
@@ -123,7 +124,7 @@ def test_interpolation_answers_exactly_within_the_measured_range(curve, at):
 
 @given(st.lists(st.tuples(shares, shares, shares), min_size=1, max_size=4))
 def test_the_parts_of_the_damage_add_up(trials, seeds):
-    settings = Defense("ads", 3), STRICT, NONE
+    settings = make_defense("ads", 3), STRICT, NONE
     columns = zip(settings, zip(*seeds, strict=True), strict=True)
     (grid,) = grids([row for each, accuracies in columns for row in trials(each, accuracies)])
     parts = decompose(*(grid.cell(each, SOFT) for each in settings))
@@ -132,7 +133,9 @@ def test_the_parts_of_the_damage_add_up(trials, seeds):
 
 @given(st.lists(st.tuples(shares, shares), min_size=1, max_size=8))
 def test_no_setting_beats_the_lower_envelope(trials, curve):
-    rows = [trials(Defense("ads", k + 1), [accuracy], cost)[0] for k, (accuracy, cost) in enumerate(curve)]
+    rows = [
+        trials(make_defense("ads", k + 1), [accuracy], cost)[0] for k, (accuracy, cost) in enumerate(curve)
+    ]
     cells = grids(rows)[0].curve(SOFT, "ads")
     envelope = lower_envelope(cells)
     for cell in cells:

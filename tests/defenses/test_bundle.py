@@ -11,9 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from extractlab.defenses.bundle import Bundle, load_bundle, save_bundle
-from extractlab.defenses.defender import Defender
-from extractlab.defenses.defense import USUAL, Defense
+from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.penalty import Penalty
+from extractlab.defenses.pipeline import Pipeline
+from extractlab.defenses.registry import make_defense, usual_defenses
 from extractlab.errors import InputError
 from extractlab.models.blueprint import Blueprint
 from extractlab.models.mlp import mlp
@@ -23,11 +24,17 @@ SECRET = b"a secret"
 ROWS = torch.randn(64, 4, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
 VICTIM = Victim(mlp((4, 8, 3), seed=1, dtype=torch.float64), "tiny")
 PENALTY = Penalty(*(Blueprint().build(ROWS, 3, seed, torch.float64).eval() for seed in (1, 2)), 0.1)
-BUNDLE = Bundle(VICTIM, Defense("ads-c", 3.0), PENALTY, False, (-2.0, 2.0), (2, 2), ("a", "b", "<c>"))
+BUNDLE = Bundle(VICTIM, make_defense("ads-c", 3.0), PENALTY, False, (-2.0, 2.0), (2, 2), ("a", "b", "<c>"))
 DEFENSES = (
-    *(Defense(), Defense(temperature=4.0), Defense("ads", 3.0), Defense("ads-c", 3.0), *USUAL),
-    *(Defense("ads-c", 30.0, floor=0.0, gate=0.5), Defense("ads-c", 3.0, input_step=0.5)),
-    *(Defense("ads-c", 3.0, **{name: 0.5}) for name in ("enforcement", "min_strength", "sacrifice")),
+    *(
+        UNDEFENDED,
+        make_defense(temperature=4.0),
+        make_defense("ads", 3.0),
+        make_defense("ads-c", 3.0),
+        *usual_defenses(),
+    ),
+    *(make_defense("ads-c", 30.0, floor=0.0, gate=0.5), make_defense("ads-c", 3.0, input_step=0.5)),
+    *(make_defense("ads-c", 3.0, **{name: 0.5}) for name in ("enforcement", "min_strength", "sacrifice")),
 )
 
 
@@ -35,7 +42,7 @@ DEFENSES = (
 def test_a_stored_bundle_serves_what_an_audit_measures(defense, tmp_path):
     save_bundle(Bundle(VICTIM, defense, PENALTY), tmp_path)
     bundle = load_bundle(tmp_path)
-    expected = Defender(VICTIM.logits, PENALTY, SECRET).serve(ROWS, defense).probabilities
+    expected = Pipeline(VICTIM.logits, defense, PENALTY, SECRET).serve(ROWS).probabilities
     assert torch.equal(bundle.answer(ROWS, SECRET).probabilities, expected)
     assert bundle.answer(ROWS[:0], SECRET).probabilities.shape == (0, 3)
 
@@ -69,7 +76,7 @@ def test_ties_and_near_ties_keep_the_victims_label(defense, bits, top):
 
 
 def test_a_float32_network_labels_a_row_on_its_boundary_alone_as_in_a_batch():
-    bundle = Bundle(Victim(mlp((64, 32, 32, 10)), "float32"), Defense(), None)
+    bundle = Bundle(Victim(mlp((64, 32, 32, 10)), "float32"), UNDEFENDED, None)
     low, high = 9 * torch.randn(2, 300, 64, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     labels = bundle.answer(low).labels
     for _ in range(40):
@@ -81,13 +88,13 @@ def test_a_float32_network_labels_a_row_on_its_boundary_alone_as_in_a_batch():
 
 
 def test_inputs_are_clipped_and_then_rounded():
-    bundle = Bundle(VICTIM, Defense(input_step=1.0), None, bounds=(-0.8, 2.2))
+    bundle = Bundle(VICTIM, make_defense(input_step=1.0), None, bounds=(-0.8, 2.2))
     seen = VICTIM.logits(torch.tensor([[-1.0, 2.0, 0.0, 1.0]])).softmax(dim=1)
     torch.testing.assert_close(bundle.answer(torch.tensor([[-9.0, 1e30, 0.4, 0.6]])).probabilities, seen)
 
 
 def test_the_mask_follows_the_secret_and_is_not_drawn_without_one():
-    bundle = Bundle(VICTIM, Defense("ads-c", 30.0, enforcement=0.5), PENALTY)
+    bundle = Bundle(VICTIM, make_defense("ads-c", 30.0, enforcement=0.5), PENALTY)
     assert not torch.equal(bundle.answer(ROWS, b"one").labels, bundle.answer(ROWS, b"another").labels)
     with pytest.raises(InputError, match="needs its secret"):
         bundle.answer(ROWS)
@@ -95,7 +102,7 @@ def test_the_mask_follows_the_secret_and_is_not_drawn_without_one():
 
 @pytest.mark.parametrize("probabilities", [True, False])
 def test_a_row_that_overflows_gets_no_label(probabilities):
-    bundle = Bundle(Victim(mlp((4, 8, 3)), "float32"), Defense(), None)
+    bundle = Bundle(Victim(mlp((4, 8, 3)), "float32"), UNDEFENDED, None)
     with pytest.raises(InputError, match="too large"):
         bundle.answer(ROWS * 1e300, probabilities=probabilities)
 

@@ -1,29 +1,30 @@
 """What every defense owes its clients."""
 
 import math
-from typing import get_args
 
 import pytest
 import torch
 
 from extractlab import InputError
-from extractlab.defenses.defense import USUAL, Defense, DefenseName
+from extractlab.defenses.methods.none import UNDEFENDED
+from extractlab.defenses.registry import DEFENSES as REGISTERED
+from extractlab.defenses.registry import make_defense, usual_defenses
 from extractlab.defenses.signals import Signals
 
 DEFENSES = (
-    Defense(),
-    Defense(temperature=4),
-    Defense(gate=0.5),
-    Defense("ads", 3),
-    Defense("ads-c", 3),
-    Defense("ads-c", 1e6, floor=0),
-    Defense("ads-c", 3, temperature=2, gate=0.5),
-    Defense("ads-c", 3, enforcement=0.5, min_strength=0.05, sacrifice=1),
-    *USUAL,
-    Defense("rounding", 0),
-    Defense("noise", 50),
-    Defense("reverse-sigmoid", 5, gamma=3),
-    *(Defense(name, epsilon) for name in ("mad", "modelguard-w") for epsilon in (0, 1e-5, 2)),
+    UNDEFENDED,
+    make_defense(temperature=4),
+    make_defense(gate=0.5),
+    make_defense("ads", 3),
+    make_defense("ads-c", 3),
+    make_defense("ads-c", 1e6, floor=0),
+    make_defense("ads-c", 3, temperature=2, gate=0.5),
+    make_defense("ads-c", 3, enforcement=0.5, min_strength=0.05, sacrifice=1),
+    *usual_defenses(),
+    make_defense("rounding", 0),
+    make_defense("noise", 50),
+    make_defense("reverse-sigmoid", 5, gamma=3),
+    *(make_defense(name, epsilon) for name in ("mad", "modelguard-w") for epsilon in (0, 1e-5, 2)),
 )
 every_defense = pytest.mark.parametrize(
     "defense", DEFENSES, ids=lambda each: f"{each.name} {each.strength} {each.variant}".strip()
@@ -46,7 +47,7 @@ def awkward(classes):
 
 
 def test_every_name_is_under_contract():
-    assert {each.name for each in DEFENSES} == set(get_args(DefenseName))
+    assert {each.name for each in DEFENSES} == set(REGISTERED)
 
 
 @every_defense
@@ -96,18 +97,20 @@ def test_broken_logits_are_refused(defense):
 )
 def test_bad_settings_are_named(settings, cause):
     with pytest.raises(InputError, match=cause):
-        Defense(**settings)
+        make_defense(**settings)
 
 
 def test_a_missing_signal_is_named():
     with pytest.raises(InputError, match="no keys"):
-        Defense("noise", 0.2)(Signals(torch.zeros(1, 2)))
+        make_defense("noise", 0.2)(Signals(torch.zeros(1, 2)))
 
 
 def test_the_variant_and_the_promise_follow_the_settings():
-    assert Defense("ads-c", 3).variant == ""
-    assert Defense("ads-c", 3, temperature=4.0, enforcement=0.9).variant == "temperature=4 enforcement=0.9"
-    assert Defense("ads-c", 3, temperature=4, gate=0.6).keeps_label
+    assert make_defense("ads-c", 3).variant == ""
+    assert (
+        make_defense("ads-c", 3, temperature=4.0, enforcement=0.9).variant == "temperature=4 enforcement=0.9"
+    )
+    assert make_defense("ads-c", 3, temperature=4, gate=0.6).keeps_label
     for setting in ("enforcement", "min_strength", "sacrifice", "input_step"):
-        assert not Defense("ads-c", 3, **{setting: 0.5}).keeps_label
-    assert {each.name for each in USUAL if each.keeps_label} == {"top-k", "mad", "modelguard-w"}
+        assert not make_defense("ads-c", 3, **{setting: 0.5}).keeps_label
+    assert {each.name for each in usual_defenses() if each.keeps_label} == {"top-k", "mad", "modelguard-w"}

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from extractlab.defenses.composition import budgets, flip_thresholds, margins
-from extractlab.defenses.cost import measured_cost, predicted_cost
-from extractlab.defenses.defense import Defense
+from extractlab.defenses.diagnosis import measured_cost
+from extractlab.defenses.registry import make_defense
 from extractlab.defenses.signals import Signals
 
 ROWS = 4000
@@ -14,7 +14,7 @@ SIGNALS, TOP = Signals(LOGITS, PENALTY, keys=torch.arange(ROWS)), LOGITS.argmax(
 
 
 def serve(*arguments, **settings):
-    return Defense(*arguments, **settings)(SIGNALS).probabilities
+    return make_defense(*arguments, **settings)(SIGNALS).probabilities
 
 
 def test_temperature_softens_the_logits_and_not_the_penalty():
@@ -30,7 +30,7 @@ def test_the_gate_lowers_only_the_top_logit_of_confident_rows():
 
 def test_enforcement_serves_each_row_ads_c_or_plain_ads():
     assert torch.allclose(serve("ads-c", 3, enforcement=0), serve("ads", 3))
-    mask, looser = (Defense("ads-c", 3, enforcement=q).enforced(SIGNALS.keys) for q in (0.9, 0.5))
+    mask, looser = (make_defense("ads-c", 3, enforcement=q).enforced(SIGNALS.keys) for q in (0.9, 0.5))
     assert mask.double().mean() == pytest.approx(0.9, abs=0.02)
     assert (mask | ~looser).all()
     expected = torch.where(mask[:, None], serve("ads-c", 3), serve("ads", 3))
@@ -54,31 +54,31 @@ def test_sacrifice_gives_thin_margins_the_full_strength():
 @pytest.mark.parametrize(
     "defense",
     [
-        Defense("ads", 0.5),
-        Defense("ads", 0.2, temperature=4),
-        Defense("ads", 0.2, gate=0.8),
-        Defense("ads-c", 3, min_strength=0.2),
-        Defense("ads-c", 0, min_strength=0.2),
-        Defense("ads-c", 3, sacrifice=1, temperature=2),
-        Defense("ads-c", 3, enforcement=0.7),
-        Defense("ads-c", 3, enforcement=0.7, min_strength=0.2, sacrifice=1),
+        make_defense("ads", 0.5),
+        make_defense("ads", 0.2, temperature=4),
+        make_defense("ads", 0.2, gate=0.8),
+        make_defense("ads-c", 3, min_strength=0.2),
+        make_defense("ads-c", 0, min_strength=0.2),
+        make_defense("ads-c", 3, sacrifice=1, temperature=2),
+        make_defense("ads-c", 3, enforcement=0.7),
+        make_defense("ads-c", 3, enforcement=0.7, min_strength=0.2, sacrifice=1),
     ],
     ids=lambda each: f"{each.name} {each.variant}",
 )
 def test_the_cost_to_a_victim_that_is_always_right_is_predicted(defense):
-    chance = 0.02 if defense.enforcement < 1 else 1e-12  # three deviations of the mask
+    chance = 0.02 if defense.settings["enforcement"] < 1 else 1e-12  # three deviations of the mask
     measured = measured_cost(defense, SIGNALS, TOP)
     assert measured > 0.1
-    assert predicted_cost(defense, SIGNALS, TOP) == pytest.approx(measured, abs=chance)
+    assert defense.predicted_cost(SIGNALS, TOP) == pytest.approx(measured, abs=chance)
 
 
 def test_flipping_a_wrong_answer_costs_nothing_and_may_gain():
     runner_up = LOGITS.topk(2).indices[:, 1]
-    assert measured_cost(Defense("ads", 1), SIGNALS, runner_up) < 0
-    assert predicted_cost(Defense("ads", 1), SIGNALS, runner_up) == 0
+    assert measured_cost(make_defense("ads", 1), SIGNALS, runner_up) < 0
+    assert make_defense("ads", 1).predicted_cost(SIGNALS, runner_up) == 0
 
 
 def test_only_closed_forms_are_predicted():
-    assert predicted_cost(Defense("mad", 1), SIGNALS, TOP) == 0
-    assert predicted_cost(Defense("noise", 0.2), SIGNALS, TOP) is None
-    assert predicted_cost(Defense("ads-c", 3, input_step=1), SIGNALS, TOP) is None
+    assert make_defense("mad", 1).predicted_cost(SIGNALS, TOP) == 0
+    assert make_defense("noise", 0.2).predicted_cost(SIGNALS, TOP) is None
+    assert make_defense("ads-c", 3, input_step=1).predicted_cost(SIGNALS, TOP) is None

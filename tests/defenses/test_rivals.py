@@ -11,8 +11,8 @@ from scipy.stats import kstest
 from torch import nn
 from torch.nn.functional import cosine_similarity, cross_entropy
 
-from extractlab.defenses.defense import Defense
-from extractlab.defenses.mad import mad_targets
+from extractlab.defenses.methods.mad import mad_targets
+from extractlab.defenses.registry import make_defense
 from extractlab.defenses.signals import Signals
 
 EXAMPLE = torch.tensor([[0.7, 0.2, 0.07, 0.03]], dtype=torch.float64)
@@ -41,11 +41,11 @@ def toolbox():
 @pytest.mark.parametrize(
     ("defense", "expected"),
     [
-        (Defense("rounding", 1), [0.7, 0.2, 0.1, 0]),
-        (Defense("top-k", 2), [7 / 9, 2 / 9, 0, 0]),
-        (Defense("top-k", 9), [0.7, 0.2, 0.07, 0.03]),
-        (Defense("reverse-sigmoid", 0.21), [0.64757, 0.20095, 0.09048, 0.06099]),
-        (Defense("modelguard-w", 1), [0.3001, 0.0999, 0.3, 0.3]),
+        (make_defense("rounding", 1), [0.7, 0.2, 0.1, 0]),
+        (make_defense("top-k", 2), [7 / 9, 2 / 9, 0, 0]),
+        (make_defense("top-k", 9), [0.7, 0.2, 0.07, 0.03]),
+        (make_defense("reverse-sigmoid", 0.21), [0.64757, 0.20095, 0.09048, 0.06099]),
+        (make_defense("modelguard-w", 1), [0.3001, 0.0999, 0.3, 0.3]),
     ],
 )
 def test_worked_examples(defense, expected):
@@ -56,11 +56,13 @@ def test_worked_examples(defense, expected):
 def test_rounding_is_the_toolboxs_renormalised(toolbox, decimals):
     p = rows(200, 10)
     theirs = toolbox.Rounded(decimals)(p.numpy())
-    assert np.allclose(serve(Defense("rounding", decimals), p), theirs / theirs.sum(axis=1, keepdims=True))
+    assert np.allclose(
+        serve(make_defense("rounding", decimals), p), theirs / theirs.sum(axis=1, keepdims=True)
+    )
 
 
 def test_a_row_that_rounds_to_nothing_is_uniform():
-    assert (serve(Defense("rounding", 1), rows(2, 100)[:1]) == 0.01).all()
+    assert (serve(make_defense("rounding", 1), rows(2, 100)[:1]) == 0.01).all()
 
 
 @pytest.mark.parametrize(("beta", "gamma"), [(0.21, 0.2), (3, 0.5)])
@@ -68,12 +70,12 @@ def test_a_row_that_rounds_to_nothing_is_uniform():
 def test_reverse_sigmoid_is_the_toolboxs(toolbox, beta, gamma, classes):
     p = rows(200, classes)
     theirs = toolbox.ReverseSigmoid(beta, gamma)(p.numpy())
-    assert np.allclose(serve(Defense("reverse-sigmoid", beta, gamma=gamma), p), theirs)
+    assert np.allclose(serve(make_defense("reverse-sigmoid", beta, gamma=gamma), p), theirs)
 
 
 def test_noise_is_gaussian_and_independent_across_classes():
     count, sigma = 4000, 0.01
-    q = serve(Defense("noise", sigma), torch.full((count, 2), 0.5), keys=torch.arange(count))
+    q = serve(make_defense("noise", sigma), torch.full((count, 2), 0.5), keys=torch.arange(count))
     assert kstest((q[:, 0] - q[:, 1]) / (sigma * 2**0.5), "norm").pvalue > 1e-3
 
 
@@ -118,7 +120,7 @@ def test_mads_search_among_many_classes_comes_close_to_trying_every_set():
 
 def test_mad_stops_at_its_target_or_at_epsilon():
     p, s = rows(50, 5), normal(50, 5, seed=1).softmax(dim=1)
-    target, q = mad_targets(p, s, p.argmax(dim=1)), serve(Defense("mad", 1), p, surrogate=s)
+    target, q = mad_targets(p, s, p.argmax(dim=1)), serve(make_defense("mad", 1), p, surrogate=s)
     whole, moved, left = ((a - b).abs().sum(dim=1) for a, b in ((target, p), (q, p), (target, q)))
     assert whole.min() < 1 < whole.max()
     assert torch.allclose(moved, whole.clamp(max=1))
@@ -145,7 +147,7 @@ def modelguard_program(p, epsilon):
 def test_modelguard_reaches_the_optimum_of_its_linear_program(classes, epsilon):
     tied = (normal(4, classes, seed=1).round() * torch.arange(4)[:, None]).softmax(dim=1)
     p = torch.cat([rows(8, classes), tied])
-    for clean, q in zip(p.numpy(), serve(Defense("modelguard-w", epsilon), p).numpy(), strict=True):
+    for clean, q in zip(p.numpy(), serve(make_defense("modelguard-w", epsilon), p).numpy(), strict=True):
         program = modelguard_program(clean, epsilon)
         if program.status == 2:  # infeasible
             assert q == pytest.approx(clean)

@@ -4,14 +4,16 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from extractlab.defenses.defender import DefendedApi
 
 from extractlab.attacks.students import denoiser
 from extractlab.attacks.students.attackers import ATTACKERS, distil
 from extractlab.attacks.students.means import Means
 from extractlab.data.named import load_named
-from extractlab.defenses.defender import DefendedApi, Defender, imitate
-from extractlab.defenses.defense import Defense
+from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.penalty import calibrate
+from extractlab.defenses.pipeline import Pipeline, imitate
+from extractlab.defenses.registry import make_defense
 from extractlab.errors import InputError, RunError
 from extractlab.models.blueprint import Blueprint
 from extractlab.models.image import Image
@@ -23,8 +25,8 @@ from extractlab.targets.oracle import Oracle
 
 QUICK = Blueprint(recipe=Recipe(epochs=15))
 INSTANT = Blueprint(recipe=Recipe(epochs=1))
-UNDEFENDED = partial(imitate, Defense())
-ADS_C = Defense("ads-c", 30.0)
+UNDEFENDED = partial(imitate, UNDEFENDED)
+ADS_C = make_defense("ads-c", 30.0)
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +42,7 @@ def digits():
     rows, test = load_named("digits")
     victim = Victim(QUICK.fit(rows.x, rows.y, 10, seed=1), "victim")
     proxy, holdout = QUICK.fit(rows.x[135:], rows.y[135:], 10, 2, torch.float64), rows.x[:135]
-    defender = Defender(victim.logits, calibrate(proxy, holdout, victim.logits(holdout)).penalty, b"secret")
+    defender = Pipeline(victim.logits, calibrate(proxy, holdout, victim.logits(holdout)).penalty, b"secret")
 
     def against(defense, asks=1):
         oracle = Oracle(DefendedApi(defender, defense), asks * len(rows))
@@ -148,9 +150,9 @@ def test_diverged_training_is_an_error_and_not_a_weak_student(user_files):
         train(mlp((8, 6, 3)), x, y, Recipe(epochs=2), seed=0)
 
 
-@pytest.mark.parametrize("defense", [ADS_C, Defense("reverse-sigmoid", 1.0)], ids=lambda each: each.name)
+@pytest.mark.parametrize("defense", [ADS_C, make_defense("reverse-sigmoid", 1.0)], ids=lambda each: each.name)
 def test_on_digits_a_defense_hurts_the_soft_student_and_nobody_else(digits, defense):
-    undefended = digits.accuracy("soft", Defense())
+    undefended = digits.accuracy("soft", UNDEFENDED)
     assert undefended > 0.93
     assert digits.accuracy("soft", defense) < undefended - 0.15
     for name in ("hard", "sharpen", "smoothing", "denoiser"):
@@ -158,11 +160,11 @@ def test_on_digits_a_defense_hurts_the_soft_student_and_nobody_else(digits, defe
 
 
 def test_ads_c_leaves_the_hard_student_as_it_was(digits):
-    assert digits.accuracy("hard", ADS_C) == digits.accuracy("hard", Defense())
+    assert digits.accuracy("hard", ADS_C) == digits.accuracy("hard", UNDEFENDED)
 
 
 @pytest.mark.parametrize(
-    "defense", [Defense("noise", 0.5), replace(ADS_C, enforcement=0.6)], ids=["noise", "q"]
+    "defense", [make_defense("noise", 0.5), replace(ADS_C, enforcement=0.6)], ids=["noise", "q"]
 )
 def test_smoothing_redraws_a_random_defense(digits, defense):
     assert digits.labels_recovered("soft", defense, asks=8) < 0.9

@@ -8,8 +8,8 @@ import torch
 from starlette.testclient import TestClient
 
 from extractlab.defenses.bundle import Bundle, save_bundle
-from extractlab.defenses.defense import Defense
 from extractlab.defenses.penalty import calibrate
+from extractlab.defenses.registry import make_defense
 from extractlab.models.mlp import mlp
 from extractlab.models.victim import Victim
 from extractlab.serve.books import Books
@@ -25,7 +25,7 @@ def bundle(user_files):
     """The 8-6-3 network behind ADS-C."""
     victim, x = Victim(user_files.network, "victim"), torch.from_numpy(user_files.x)
     penalty = calibrate(mlp((8, 5, 3), seed=1, dtype=torch.float64), x, victim.logits(x), 1e-4).penalty
-    return Bundle(victim, Defense("ads-c", 3.0), penalty, class_names=("ant", "bée", "<cat>"))
+    return Bundle(victim, make_defense("ads-c", 3.0), penalty, class_names=("ant", "bée", "<cat>"))
 
 
 @pytest.fixture(scope="session")

@@ -18,7 +18,7 @@ from ray.serve.context import _get_global_client
 from tritonclient.utils import InferenceServerException
 
 from extractlab.defenses.bundle import save_bundle
-from extractlab.defenses.defense import Defense
+from extractlab.defenses.registry import make_defense
 from extractlab.errors import InputError
 from extractlab.serve.hosting import Address, hosted
 
@@ -45,7 +45,7 @@ def endpoint(host, bundle, bundle_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("endpoint")
     keys = folder / "keys.txt"
     keys.write_text(f"{PLENTY} unlimited\n{SCARCE} 500\n{EARLIER} 10\n")
-    save_bundle(replace(bundle, defense=Defense("noise", 0.2)), folder / "noisy")
+    save_bundle(replace(bundle, defense=make_defense("noise", 0.2)), folder / "noisy")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("EXTRACTLAB_SECRET", SECRET)  # after Ray started, so replicas do not inherit it
         with host({"tiny": bundle_folder, "noisy": folder / "noisy"}, replicas=2, keys=keys) as url:

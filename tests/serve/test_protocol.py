@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from starlette.requests import Request
 
-from extractlab.defenses.defense import USUAL, Defense
+from extractlab.defenses.methods.none import UNDEFENDED
+from extractlab.defenses.registry import make_defense, usual_defenses
 from extractlab.models.mlp import mlp
 from extractlab.models.victim import Victim
 from extractlab.serve import bodies, service
@@ -111,7 +112,9 @@ def test_requested_outputs_and_their_encodings(local_endpoint, bundle, rows):
 
 
 @pytest.mark.parametrize(
-    "defense", [*USUAL, Defense("ads", 3), Defense("ads-c", 3, enforcement=0.5)], ids=repr
+    "defense",
+    [*usual_defenses(), make_defense("ads", 3), make_defense("ads-c", 3, enforcement=0.5)],
+    ids=repr,
 )
 def test_any_defense_answers_a_row_alone_as_in_a_batch(local_endpoint, bundle, user_files, defense):
     client, x = local_endpoint(replace(bundle, defense=defense)), user_files.x[:4]
@@ -217,7 +220,7 @@ def test_a_model_that_overflows_or_fails_gives_nothing_away(local_endpoint, bund
 
 
 def test_limits_hold_for_compressed_bodies_and_for_answers(local_endpoint, bundle):
-    wide = replace(bundle, victim=Victim(mlp((8, 4096)), "wide"), defense=Defense(), class_names=None)
+    wide = replace(bundle, victim=Victim(mlp((8, 4096)), "wide"), defense=UNDEFENDED, class_names=None)
     client = local_endpoint(wide, max_body_mib=0.1)
     text = json.dumps(message()).encode()
     for encoding, compress in (("gzip", gzip.compress), ("deflate", zlib.compress)):

@@ -16,7 +16,7 @@ from ray.serve.schema import ServeDeploySchema
 
 from extractlab.cli import main
 from extractlab.defenses.bundle import save_bundle
-from extractlab.defenses.defense import Defense
+from extractlab.defenses.registry import make_defense
 from extractlab.errors import InputError
 from extractlab.serve.keys import UNLIMITED, key_hash, read_keys
 from extractlab.serve.ledger import Ledger
@@ -93,7 +93,7 @@ def test_bounds_and_rounding_come_before_the_model(bundle, bundle_folder, user_f
 
 def test_a_plan_hides_its_secret_and_loads_no_other_bundle(bundle, tmp_path, monkeypatch):
     monkeypatch.setenv("EXTRACTLAB_SECRET", "hush-hush")
-    save_bundle(replace(bundle, defense=Defense("noise", 0.2)), tmp_path / "first")
+    save_bundle(replace(bundle, defense=make_defense("noise", 0.2)), tmp_path / "first")
     planned = plan(EndpointSettings(models={"m": tmp_path / "first"}))
     assert planned.models[0].load("cpu").secret == b"hush-hush"
     assert "hush-hush" not in repr(planned) + repr(planned.models[0].load("cpu"))

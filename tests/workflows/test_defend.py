@@ -15,7 +15,7 @@ from extractlab.analysis.comparison import Option, Outcome
 from extractlab.cli import app
 from extractlab.data.dataset import Dataset
 from extractlab.defenses.bundle import Bundle, load_bundle
-from extractlab.defenses.defense import Defense
+from extractlab.defenses.registry import make_defense
 from extractlab.defenses.secret import find_secret
 from extractlab.errors import InputError
 from extractlab.models.victim import Victim
@@ -73,7 +73,7 @@ def test_the_cost_of_each_step_is_what_a_hand_count_gives():
     network.load_state_dict({"0.weight": torch.eye(2), "0.bias": torch.zeros(2)})
     # A tie goes to class 0. Clipping makes one of the first row, and rounding of the next two.
     x = torch.tensor([[5, 9], [0.1, 0.2], [0.8, 1.1], [0, 3], [3, 0]], dtype=torch.float64)
-    bundle = Bundle(Victim(network, "argmax"), Defense(input_step=1.0), None, bounds=(0.0, 3.0))
+    bundle = Bundle(Victim(network, "argmax"), make_defense(input_step=1.0), None, bounds=(0.0, 3.0))
     cost = predict_cost(bundle, Dataset(x, torch.tensor([1, 1, 1, 1, 0]), "rows"), b"")
     assert (cost.changed_by, cost.labels_changed) == ({"the bounds": 1, "input rounding": 2}, 3)
     assert (cost.undefended.accuracy, cost.served.accuracy) == (1, 0.4)
@@ -159,7 +159,7 @@ def test_an_audit_bundles_its_recommendation_with_the_datas_names(owner, user_fi
         kind=np.array(list("xyz"))[user_files.y]
     )
     subject = prepare(Sources(user_files.model, table, "kind"), QUICK, 0, Progress())
-    defense = Defense("ads-c", 7.0, gate=0.5, enforcement=0.9)
+    defense = make_defense("ads-c", 7.0, gate=0.5, enforcement=0.9)
     row = SimpleNamespace(**vars(defense), defense="ads-c", student_accuracy=0.5)
     option = Option("ads-c", 7.0, {"hard": Outcome((row,))}, defense.variant)
     penalty = load_bundle(Path("first")).penalty

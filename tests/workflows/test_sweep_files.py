@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from extractlab.attacks.students.attackers import ATTACKERS
 from extractlab.cli import app
-from extractlab.defenses.defense import USUAL
+from extractlab.defenses.registry import usual_defenses
 from extractlab.errors import InputError
 from extractlab.models.training import Recipe
 from extractlab.tune.reading import read_spec
@@ -111,7 +111,7 @@ def test_every_rival_meets_every_attacker():
     pairs = {
         (each.defense, each.attack) for each in distillation_trials(read_spec(TUNE / "rivals.yaml")).values()
     }
-    assert pairs >= {(defense, attack) for defense in USUAL for attack in ATTACKERS}
+    assert pairs >= {(defense, attack) for defense in usual_defenses() for attack in ATTACKERS}
 
 
 def test_a_smoke_test_downloads_no_weights():

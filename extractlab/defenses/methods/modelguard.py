@@ -8,13 +8,35 @@ under q_top. The cost of that q is convex in q_top, so a golden-section search f
 import math
 
 import torch
+from pydantic import Field
 from torch import Tensor
+
+from extractlab.defenses.composition import keep_top_class
+from extractlab.defenses.interface import Defense
+from extractlab.defenses.signals import Served, Signals
 
 LOG_OFFSET = 1e-6
 LEAD = 1e-4
 TOLERANCE = 1e-11  # on q_top. Linear-programming solvers stop near 1e-7.
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _CHUNK_VALUES = 2**16  # keeps the search in the processor's cache
+
+
+class ModelGuardW(Defense):
+    name = "modelguard-w"
+    title = "ModelGuard-W"
+    strength_phrase = "with ε = {:g}"
+    usual_strengths = (1.0,)
+
+    strength: float = Field(0.0, ge=0, le=2, description="an ℓ1 distance, from 0 to 2")
+
+    @property
+    def keeps_top_class(self) -> bool:
+        return True
+
+    def serve(self, signals: Signals) -> Served:
+        clean, top = signals.logits.double().softmax(dim=1), signals.logits.argmax(dim=1)
+        return Served.from_probabilities(keep_top_class(modelguard_w(clean, top, self.strength), top))
 
 
 def modelguard_w(probabilities: Tensor, top: Tensor, epsilon: float) -> Tensor:

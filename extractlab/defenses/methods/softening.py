@@ -1,11 +1,24 @@
-"""Lowers a victim's confidence before any penalty: by a temperature, or by the gate of appendix D."""
+"""Lowers a victim's confidence before any penalty: by a temperature, or by the ADS-C paper's gate (appendix D)."""
 
 import math
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from extractlab.defenses.composition import keep_top_class
+from extractlab.defenses.interface import Defense
+
+
+class Softening(Defense):
+    """The two settings that no defense, ADS and ADS-C have in common."""
+
+    temperature: float = Field(1.0, gt=0, description="a finite number above 0")
+    # The highest confidence that is let through. Below a half, the top class could fall behind its runner-up.
+    gate: float = Field(1.0, ge=0.5, le=1, description="from 0.5 to 1")
+
+    def softened(self, logits: Tensor) -> Tensor:
+        return soften(logits, self.temperature, self.gate)
 
 
 def soften(logits: Tensor, temperature: float, gate: float) -> Tensor:

@@ -1,0 +1,1 @@
+"""One file for each defense, with its settings. `registry.py` lists them."""

@@ -1,0 +1,32 @@
+"""Antidistillation sampling (ADS): the penalty is added at full strength, even where that changes a label."""
+
+from torch import Tensor
+
+from extractlab.defenses.composition import ads_log_probabilities, flip_thresholds
+from extractlab.defenses.methods.softening import Softening
+from extractlab.defenses.signals import Served, Signal, Signals
+
+
+class Ads(Softening):
+    name = "ads"
+    title = "ADS"
+
+    @property
+    def needs(self) -> frozenset[Signal]:
+        return frozenset({"penalty"})
+
+    def serve(self, signals: Signals) -> Served:
+        logits, penalty = self.softened(signals.logits), signals.require("penalty")
+        return Served.from_logs(ads_log_probabilities(logits, penalty, self.strength))
+
+    def predicted_cost(self, signals: Signals, y: Tensor) -> float | None:
+        """As in the paper, flips that land on the true class are not credited, so it errs high."""
+        if self.keeps_label or self.input_step:
+            return super().predicted_cost(signals, y)
+        thresholds = flip_thresholds(self.softened(signals.logits), signals.require("penalty"))
+        chance = self._flip_chance(thresholds, signals.logits)
+        return float((chance * (signals.logits.argmax(dim=1) == y.to(chance.device))).mean())
+
+    def _flip_chance(self, thresholds: Tensor, logits: Tensor) -> Tensor:
+        """The chance that each row's label changes, from its flip threshold: (n,), (n, K) -> (n,)."""
+        return (thresholds < self.strength).double()

@@ -1,0 +1,113 @@
+"""How rows are answered, in an audit and on a server alike: admit them, compute their signals, defend."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import get_args
+
+import torch
+from torch import Tensor, nn
+
+from extractlab.defenses.hashing import fingerprints, input_keys
+from extractlab.defenses.interface import Defense
+from extractlab.defenses.methods.none import UNDEFENDED
+from extractlab.defenses.penalty import Penalty, calibrate
+from extractlab.defenses.signals import Served, Signal, Signals
+from extractlab.errors import InputError
+from extractlab.models.inference import chunk_rows, outputs
+
+ALL_SIGNALS: frozenset[Signal] = frozenset(get_args(Signal))
+IMITATION_HOLDOUT_ROWS = 5_000  # as many as the paper's defender has on CIFAR
+# It does not say which network overflowed, so that a client may read it.
+UNANSWERABLE = "A row is too large for the model, or is not finite. Scale the rows as in its training."
+
+
+@dataclass(frozen=True)
+class SignalCache:
+    """The signals of rows that many trials ask about."""
+
+    places: dict[bytes, int]  # a row's fingerprint -> where it is in `signals`
+    signals: Signals  # on the CPU, so that any worker can receive them
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """The owner's side of a prediction API. No attacker may see its networks or its secret."""
+
+    logits: Callable[[Tensor], Tensor]  # the victim: (n, d), of any dtype -> (n, K)
+    defense: Defense = UNDEFENDED
+    penalty: Penalty | None = None  # only a defense that needs a proxy reads it
+    secret: bytes = field(default=b"", repr=False)  # the key of each row's hash
+    bounds: tuple[float, float] | None = None  # inputs are clipped to it
+    cache: SignalCache | None = field(default=None, repr=False)
+
+    def serve(self, x: Tensor) -> Served:
+        """The answers to the raw rows `x`, (n, d), on their device."""
+        served = self.defense(self.signals(x))
+        if served.probabilities.sum().isnan():
+            raise InputError(UNANSWERABLE)
+        return served
+
+    def labels(self, x: Tensor) -> Tensor:
+        """(n, d) -> (n,). A defense that keeps the top class need not run for this."""
+        if self.defense.keeps_top_class:
+            return self.signals(x, frozenset()).logits.argmax(dim=1)
+        return self.serve(x).probabilities.argmax(dim=1)
+
+    def signals(self, x: Tensor, needs: frozenset[Signal] | None = None) -> Signals:
+        """The logits of the raw rows `x`, (n, d), and the signals in `needs`: by default, the defense's."""
+        needs = self.defense.needs if needs is None else needs
+        return Signals.join([self._recall(self.admit(batch), needs) for batch in x.split(chunk_rows(x))])
+
+    def admit(self, x: Tensor) -> Tensor:
+        """The rows as the networks get them, clipped and then rounded: (n, d) -> (n, d)."""
+        return round_inputs(x.double().clamp(*self.bounds) if self.bounds else x, self.defense.input_step)
+
+    def behind(self, defense: Defense) -> "Pipeline":
+        """The same networks and cache, with another defense."""
+        return replace(self, defense=defense)
+
+    def caching(self, *xs: Tensor) -> "Pipeline":
+        """A pipeline that runs no network for the rows of `xs`, in whatever order or batch they come."""
+        batches = [batch for x in xs for batch in x.split(chunk_rows(x))]
+        prints = [each for batch in batches for each in fingerprints(batch)]
+        signals = Signals.join([self._compute(batch, ALL_SIGNALS).to("cpu") for batch in batches])
+        return replace(self, cache=SignalCache({each: place for place, each in enumerate(prints)}, signals))
+
+    def _recall(self, x: Tensor, needs: frozenset[Signal]) -> Signals:
+        if self.cache is None:
+            return self._compute(x, needs)
+        places = torch.tensor([self.cache.places.get(each, -1) for each in fingerprints(x)], dtype=torch.long)
+        known = places >= 0
+        recalled = self.cache.signals.only(needs)[places[known]].to(x.device)
+        if known.all():
+            return recalled
+        joined = Signals.join([recalled, self._compute(x[~known], needs)])
+        return joined[(~known).argsort(stable=True).argsort()]
+
+    @torch.no_grad()
+    def _compute(self, x: Tensor, needs: frozenset[Signal]) -> Signals:
+        logits = self.logits(x).to(x.device, torch.float64)
+        penalty, surrogate = self.penalty.signals(x, needs) if self.penalty else (None, None)
+        keys = input_keys(x, self.secret) if "keys" in needs else None
+        return Signals(logits, penalty, surrogate, keys).only(needs)
+
+
+def round_inputs(x: Tensor, step: float) -> Tensor:
+    """To the nearest multiple of `step`, or as they are if it is 0."""
+    return (x.double() / step).round() * step if step else x
+
+
+def imitate(defense: Defense, shadow: nn.Module, proxy: nn.Module, x: Tensor) -> Tensor:
+    """What an attacker who knows `defense` would serve with networks of its own: (n, d) -> (n, K).
+
+    It knows the method and the settings, but not the owner's victim, proxy or secret.
+    """
+    shadow, proxy = (copy.deepcopy(network).eval() for network in (shadow, proxy))
+    if "penalty" in defense.needs:
+        holdout = x[:IMITATION_HOLDOUT_ROWS]
+        penalty = calibrate(proxy, holdout, outputs(shadow, holdout)).penalty
+    else:
+        penalty = Penalty(proxy, proxy, 1.0)  # zero everywhere, and the proxy as surrogate
+    return Pipeline(partial(outputs, shadow), defense, penalty, b"the attacker's").serve(x).probabilities
