@@ -13,6 +13,7 @@ import torch
 from victims import CASES, build
 
 import extractlab
+from extractlab.actors import ray_executor
 from extractlab.attacks.cryptanalysis.arrays import Draws
 from extractlab.attacks.cryptanalysis.descent import PARTNERS
 from extractlab.attacks.cryptanalysis.duals import Findings
@@ -25,7 +26,7 @@ from extractlab.attacks.cryptanalysis.stratum import Stratum
 from extractlab.attacks.cryptanalysis.walk import Terrain, WalkTask, walk
 from extractlab.models.victim import Victim
 from extractlab.runtime import ray_session
-from extractlab.targets.meter import Meter
+from extractlab.targets.oracle import Oracle
 
 PUBLISHED_QUERIES, BATCH_ROWS = 39_700_000, 2048
 GROWTH = 10  # of the number of duals
@@ -61,9 +62,9 @@ def whole(victim: Victim, arguments: argparse.Namespace) -> None:
 
 
 def clustering(victim: Victim, arguments: argparse.Namespace) -> None:
-    terrain, parts = _terrain(victim), list[Findings]()
+    shared, parts = (_terrain(victim), Geometry().guide()), list[Findings]()
     while sum(len(part.duals) for part in parts) < GROWTH * arguments.duals:
-        parts.append(walk(victim.label, terrain, _task(arguments.seed, len(parts))).findings)
+        parts.append(walk(shared, _task(arguments.seed, len(parts)), Oracle(victim.label)))
         if not len(parts[-1].duals):
             raise RuntimeError("A walk found no dual point.")
     found, seconds, peaks = Findings.join(parts), [], []
@@ -83,16 +84,17 @@ def clustering(victim: Victim, arguments: argparse.Namespace) -> None:
 
 
 def actors(victim: Victim, arguments: argparse.Namespace) -> None:
-    terrain, seconds = _terrain(victim), []
+    shared, seconds = (_terrain(victim), Geometry().guide()), []
     tasks = [_task(arguments.seed, index) for index in range(arguments.tasks)]
     with ray_session():
-        from extractlab.actors.crew import ray_crew  # the session sets Ray's environment first
-
         for workers in (1, 2):
-            with ray_crew(victim.label, Meter(), workers=workers, replicas=0) as crew:
+            with ray_executor(workers) as executor:
+                limits = [TASK_QUERIES] * len(tasks)
+                work = partial(
+                    executor.map, walk, shared, tasks, oracle=Oracle(victim.label), max_queries=limits
+                )
                 # The first pass waits for every actor to start.
-                duals = sum(len(walked.findings.duals) for walked in crew.walk(terrain, tasks))
-                work = partial(crew.walk, terrain, tasks)
+                duals = sum(len(found.duals) for found in work())
                 seconds.append(median(timed(work) for _ in range(arguments.repeats)))
             print(f"{len(tasks)} walks, {duals:,} duals, workers={workers}: {seconds[-1]:.2f} s")
     print(f"  speed-up {seconds[0] / seconds[1]:.2f} (target: at least 1.6)")
@@ -113,7 +115,7 @@ def _terrain(victim: Victim) -> Terrain:
 
 
 def _task(seed: int, index: int) -> WalkTask:
-    return WalkTask((seed, index), MOST_WALKERS, STEPS, NEAR, Geometry().guide(), TASK_QUERIES)
+    return WalkTask((seed, index), MOST_WALKERS, STEPS, NEAR)
 
 
 def main() -> None:

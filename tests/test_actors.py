@@ -1,17 +1,23 @@
 import os
+import threading
+from contextlib import closing
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import ray
 import torch
 
 from extractlab import extract
-from extractlab.actors.dispatch import ATTEMPTS, Dispatcher
-from extractlab.actors.pool import Pool
-from extractlab.actors.tab import AHEAD, Tab
-from extractlab.errors import RunError
+from extractlab.actors import ray_executor
+from extractlab.actors.counter import RESERVED_AHEAD, QueryAllowance, start_counter
+from extractlab.actors.dispatch import MAX_ATTEMPTS, Dispatcher
+from extractlab.errors import InputError, RunError
+from extractlab.executor import WORKER
 from extractlab.models.synthetic import balanced
 from extractlab.models.victim import Victim
+from extractlab.targets.meter import COUNT_FILE, metering
+from extractlab.targets.oracle import Oracle
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -37,12 +43,9 @@ def test_an_error_that_label_raises_in_a_worker_reaches_the_caller():
 
 def run_on(kind, losses):
     """One task, on an actor that is light to start."""
-    pool = Pool("worker", kind)
-    errand = SimpleNamespace(start=lambda actor: actor.work.remote(), lost=lambda: losses.append(1))
-    try:
-        return Dispatcher(pool, Pool("replica", kind), (1, 0), lambda _: None).on_replicas([errand])
-    finally:
-        pool.dismiss()
+    job = SimpleNamespace(start=lambda actor: actor.work.remote(), abandon=lambda: losses.append(1))
+    with closing(Dispatcher(kind, 1, lambda _: None)) as dispatcher:
+        return dispatcher.run(WORKER, [job])
 
 
 def test_a_task_that_kills_every_actor_is_given_up():
@@ -50,9 +53,9 @@ def test_a_task_that_kills_every_actor_is_given_up():
         def work(self):
             os._exit(1)
 
-    with pytest.raises(RunError, match=f"lost its actor {ATTEMPTS} times"):
+    with pytest.raises(RunError, match=f"lost its actor {MAX_ATTEMPTS} times"):
         run_on(Crashing, losses := [])
-    assert len(losses) == ATTEMPTS
+    assert len(losses) == MAX_ATTEMPTS
 
 
 def test_actors_that_cannot_start_are_given_up_with_the_cause():
@@ -65,13 +68,64 @@ def test_actors_that_cannot_start_are_given_up_with_the_cause():
 
 
 def test_a_walk_that_was_given_up_but_lives_sends_no_more_than_it_was_charged():
-    tab, sent = Tab.open(100 * AHEAD), []
-    label = tab.around(lambda rows: sent.append(len(rows)))
+    allowance, sent = QueryAllowance(start_counter(), 100 * RESERVED_AHEAD), []
+    label = allowance.around(lambda rows: sent.append(len(rows)))
     for _ in range(50):
         label(np.zeros((100, 1)))
-    charged = tab.close()
-    assert 5000 <= charged <= 5000 + AHEAD
+    charged = allowance.close()
+    assert 5000 <= charged <= 5000 + RESERVED_AHEAD
     with pytest.raises(RunError):
         for _ in range(1000):
             label(np.zeros((100, 1)))
     assert sum(sent) <= charged
+
+
+def test_without_its_counter_a_task_sends_nothing_more_and_is_charged_its_limit():
+    allowance, sent = QueryAllowance(counter := start_counter(), 500), []
+    ray.kill(counter)
+    with pytest.raises(RunError, match="counts the workers' queries died"):
+        allowance.around(sent.append)(np.zeros((1, 1)))
+    assert (sent, allowance.close()) == ([], 500)
+
+
+def test_a_label_that_cannot_be_pickled_is_refused():
+    victim, lock = Victim(balanced((8, 6, 3), 0), "victim"), threading.Lock()
+    with pytest.raises(InputError, match="cannot be sent to the workers"):
+        extract(lambda x: lock and victim.label(x), 8, workers=1)
+
+
+def test_shared_values_are_stored_once_and_moved_and_the_meter_bounds_a_running_task(tmp_path):
+    class Movable:
+        def __init__(self, moves):
+            self.moves = moves
+
+        def to(self, device):
+            self.moves.append(device)
+            return Movable([*self.moves])
+
+    def ask(shared, rows, oracle):
+        oracle.labels(torch.ones(rows, 1))
+        return shared[0].moves, shared[1], int((tmp_path / COUNT_FILE).read_text().split()[1])
+
+    lasting = Movable([])
+    with metering(tmp_path) as meter, ray_executor(1) as executor:
+        oracle = Oracle(lambda x: x[:, 0], meter=meter)
+        results = [
+            executor.map(ask, (lasting, name), [3], oracle=oracle, max_queries=[100]) for name in ("a", "b")
+        ]
+    assert results == [[(["cpu", "cpu"], "a", 100)], [(["cpu", "cpu"], "b", 103)]]
+    assert (lasting.moves, oracle.queries, oracle.lost) == (["cpu"], 6, 0)
+
+
+def test_a_lost_task_runs_again_within_the_budget(tmp_path):
+    def ask(_shared, _task, oracle):
+        oracle.labels(torch.ones(10, 1))
+        if not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os._exit(1)
+        return oracle.max_queries
+
+    oracle = Oracle(lambda x: x[:, 0], 200)
+    with ray_executor(1) as executor, oracle.keeping(50):
+        assert executor.map(ask, None, [0], oracle=oracle, max_queries=[100]) == [50]
+    assert (oracle.queries, oracle.lost) == (110, 100)

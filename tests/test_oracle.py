@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from extractlab.errors import InputError
+from extractlab.targets.meter import COUNT_FILE, Meter, metering
 from extractlab.targets.oracle import BATCH_ROWS, BudgetSpent, Oracle
 
 
@@ -22,13 +23,28 @@ def test_rows_go_out_in_float64_batches_and_come_back_in_order():
 
 def test_a_request_past_the_budget_sends_nothing():
     sent = []
-    oracle = Oracle(lambda x: sent.append(len(x)) or positive(x), 10, spent=4)
+    oracle = Oracle(lambda x: sent.append(len(x)) or positive(x), 10, meter=Meter(count=4))
     with pytest.raises(BudgetSpent):
         oracle.labels(torch.ones(7, 2))
     with pytest.raises(BudgetSpent):
         oracle.charge(7)
     oracle.labels(torch.ones(6, 2))
     assert (sent, oracle.remaining) == ([6], 0)
+
+
+def test_rows_are_on_disk_before_they_are_sent_and_count_in_the_next_run(tmp_path):
+    stored = []
+
+    def answer(x):
+        stored.append(int((tmp_path / COUNT_FILE).read_text().split()[1]))
+        return positive(x)
+
+    for _ in range(2):
+        with metering(tmp_path) as meter:
+            oracle = Oracle(answer, 10, meter=meter)
+            oracle.labels(torch.ones(3, 2))
+            oracle.limited(1).labels(torch.ones(1, 2))
+    assert (stored, oracle.remaining) == ([3, 4, 7, 8], 2)
 
 
 def test_a_reserve_holds_inside_its_block_only():

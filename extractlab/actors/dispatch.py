@@ -1,4 +1,4 @@
-"""Hands tasks to actors, and runs a task again if its actor or its node dies."""
+"""Hands jobs to actors, and runs a job again if its actor or its node dies."""
 
 import time
 from collections import Counter, deque
@@ -8,90 +8,122 @@ from typing import Any, Protocol
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from extractlab.actors.pool import Pool, cause
-from extractlab.actors.staffing import Staffing, check_workers, staffing
+from extractlab.actors.allocation import allocate, check_workers
+from extractlab.actors.pool import ActorPool, last_line
 from extractlab.errors import RunError
+from extractlab.executor import Role
 from extractlab.runtime.capacity import read_capacity
 
-ATTEMPTS = 4  # at one task. If all are lost, it is the task that kills its actors
+MAX_ATTEMPTS = 4  # at one job. If all are lost, it is the job that kills its actors
 POLL_SECONDS = 2
-PATIENCE_SECONDS = 20  # after this long without a worker, the replicas may be what is in its way
+PATIENCE_SECONDS = 20  # after this long without an actor, those of other roles may be what is in its way
+# Room is planned for this many actors beside the workers, for a role with few tasks at a time.
+EXTRA_ACTORS = 3
 
 
-class Errand(Protocol):
+class ActorJob(Protocol):
+    """One task as the dispatcher sees it. Every `start` is followed by `finish` or `abandon`."""
+
     def start(self, actor: Any) -> ray.ObjectRef: ...
 
-    def lost(self) -> None: ...
+    def finish(self, reply: Any) -> Any:
+        """Turn the actor's reply into the job's result."""
+
+    def abandon(self) -> None:
+        """Account for an attempt that will never reply."""
 
 
 class Dispatcher:
-    def __init__(
-        self, workers: Pool, replicas: Pool, sizes: tuple[int, int], progress: Callable[[str], None]
-    ) -> None:
-        self._workers, self._replicas, self._sizes, self._progress = workers, replicas, sizes, progress
+    """Keeps one pool of `actor_class` for each role, within what the cluster can hold."""
+
+    def __init__(self, actor_class: type, workers: int, progress: Callable[[str], None]) -> None:
+        self._actor_class, self._workers, self._progress = actor_class, workers, progress
+        self._pools: dict[Role, ActorPool] = {}
         capacity = read_capacity()
-        check_workers(capacity, sizes[0])
-        self._hire(staffing(capacity, *sizes))
+        check_workers(capacity, workers)
+        self._allocation = allocate(capacity, workers, EXTRA_ACTORS)
 
-    def on_workers(self, errands: Sequence[Errand]) -> list[Any]:
-        return self._run(errands, lambda: self._workers)
-
-    def on_replicas(self, errands: Sequence[Errand]) -> list[Any]:
-        """Workers stand in while no replica is up, or two jobs could each wait for the other's room."""
-        self._replicas.fill(self._staffing.replicas, self._staffing.need)
-        return self._run(errands, lambda: self._replicas if self._replicas.is_ready() else self._workers)
-
-    def _run(self, errands: Sequence[Errand], choose: Callable[[], Pool]) -> list[Any]:
-        waiting, losses, busy_at = deque(range(len(errands))), Counter[int](), time.monotonic()
-        running: dict[ray.ObjectRef, tuple[int, Pool, int]] = {}
+    def run(self, role: Role, jobs: Sequence[ActorJob], *arguments: object) -> list[Any]:
+        """Return the jobs' results in order. `arguments` are those that their actors must be built with."""
+        own = self._pool(role, arguments)
+        waiting, losses, busy_at = deque(range(len(jobs))), Counter[int](), time.monotonic()
+        running: dict[ray.ObjectRef, tuple[int, ActorPool, int]] = {}
         results: dict[int, Any] = {}
         while waiting or running:
-            self._workers.is_ready()
-            self._replicas.is_ready()
-            pool = choose()
-            while waiting and (seat := pool.take()) is not None:
+            pool = self._choose(own)
+            while waiting and (slot := pool.take()) is not None:
                 index = waiting.popleft()
-                running[errands[index].start(pool.actors[seat])] = index, pool, seat
-            ended, _ = ray.wait([*running, *self._workers.pings, *self._replicas.pings], timeout=POLL_SECONDS)
+                running[jobs[index].start(pool.actors[slot])] = index, pool, slot
+            pings = [ping for each in self._pools.values() for ping in each.pings]
+            ended, _ = ray.wait([*running, *pings], timeout=POLL_SECONDS)
             if not ended and not running:
-                self._make_room(time.monotonic() - busy_at)
+                self._make_room(role, time.monotonic() - busy_at)
             if not ended or ended[0] not in running:
                 continue
-            (index, pool, seat), busy_at = running.pop(ended[0]), time.monotonic()
+            (index, pool, slot), busy_at = running.pop(ended[0]), time.monotonic()
             try:
-                results[index] = ray.get(ended[0])
-                pool.release(seat)
+                reply = ray.get(ended[0])
             except RayTaskError as error:
+                self.close()  # other actors are still busy with jobs whose results nobody will read
                 raise error.cause from error
             except RayError as error:
-                errands[index].lost()
+                jobs[index].abandon()
                 losses[index] += 1
-                if losses[index] == ATTEMPTS:
+                if losses[index] == MAX_ATTEMPTS:
+                    self.close()
                     raise RunError(
-                        f"One task lost its actor {ATTEMPTS} times, so the model may crash or run out of "
-                        f"memory there. Try --workers 0: the run resumes from the last round. {cause(error)}"
+                        f"One task lost its actor {MAX_ATTEMPTS} times, so the model may crash or run out of "
+                        "memory there. Try --workers 0: the run resumes from the last round. "
+                        f"{last_line(error)}"
                     ) from error
-                self._progress(f"A {pool.title} was lost. Its task runs again")
-                pool.lose(seat)
+                self._progress(f"A {pool.name} was lost. Its task runs again")
+                pool.lose(slot)
                 waiting.appendleft(index)
-        return [results[index] for index in range(len(errands))]
+            else:
+                results[index] = jobs[index].finish(reply)
+                pool.release(slot)
+        return [results[index] for index in range(len(jobs))]
 
-    def _make_room(self, waited: float) -> None:
-        """No task is running and none can start, so any actor may be ended at no cost in queries."""
-        if not self._workers.actors:
+    def close(self) -> None:
+        """End all actors. A later `run` starts new ones."""
+        for pool in self._pools.values():
+            pool.stop()
+
+    def _pool(self, role: Role, arguments: tuple[object, ...]) -> ActorPool:
+        if role in self._pools and self._pools[role].arguments != arguments:
+            self._pools.pop(role).stop()
+        if role not in self._pools:
+            self._pools[role] = ActorPool(role.name, self._actor_class, arguments)
+        self._fill(role)
+        return self._pools[role]
+
+    def _fill(self, role: Role) -> None:
+        workers = self._allocation.workers
+        self._pools[role].fill(min(workers, role.max_actors or workers), self._allocation.need)
+
+    def _choose(self, own: ActorPool) -> ActorPool:
+        """While none of a role's own actors is up, others stand in for jobs that any actor can run.
+
+        Otherwise two runs on one cluster could each wait for the room that the other holds.
+        """
+        ready = [pool for pool in self._pools.values() if pool.is_ready()]
+        return ready[0] if ready and own not in ready and not own.arguments else own
+
+    def _make_room(self, role: Role, waited: float) -> None:
+        """No job is running and none can start, so any actor may be ended at no cost in queries."""
+        own = self._pools[role]
+        others = [pool for pool in self._pools.values() if pool is not own]
+        if not own.actors and (own.arguments or not any(pool.actors for pool in others)):
             raise RunError(
-                "No dual-point worker could start. Every node needs the packages of this process and of the "
-                f"model. Or use --workers 0. {self._workers.last_failure}"
+                f"No {role.name} could start. Every node needs the packages of this process and of the "
+                f"model. Or use --workers 0. {own.last_failure}"
             )
-        if (now := staffing(read_capacity(), *self._sizes)) != self._staffing:
-            self._workers.dismiss()
-            self._replicas.dismiss()
-            self._hire(now)
-        elif waited > PATIENCE_SECONDS and self._replicas.is_ready():
-            self._replicas.dismiss()
-        self._progress(f"Waiting for Ray to start a dual-point worker, which needs {now.need}")
-
-    def _hire(self, plan: Staffing) -> None:
-        self._staffing = plan
-        self._workers.fill(plan.workers, plan.need)
-        self._replicas.fill(plan.replicas, plan.need)
+        if (now := allocate(read_capacity(), self._workers, EXTRA_ACTORS)) != self._allocation:
+            self.close()
+            self._allocation = now
+            self._fill(role)
+        elif waited > PATIENCE_SECONDS and own.arguments:
+            for pool in others:
+                if pool.is_ready():
+                    pool.stop()
+        self._progress(f"Waiting for Ray to start a {role.name}, which needs {now.need}")

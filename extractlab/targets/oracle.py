@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from extractlab.errors import InputError
+from extractlab.targets.meter import Meter
 
 Answer = Callable[[NDArray[np.float64]], Any]
 
@@ -25,18 +26,20 @@ class BudgetSpent(Exception):
 class Oracle:
     """Passes rows to `answer`, which maps an (n, ...) float64 array to n labels or n probability rows.
 
-    A row counts as soon as it is sent, whether or not an answer comes back.
+    A row counts as soon as it is sent, whether or not an answer comes back. The count is the `meter`'s, so it
+    includes what earlier runs have sent, and it is written before each batch goes out.
     """
 
-    def __init__(self, answer: Answer, max_queries: int | None = None, *, spent: int = 0) -> None:
-        self._answer = answer
+    def __init__(self, answer: Answer, max_queries: int | None = None, *, meter: Meter | None = None) -> None:
+        self.answer = answer  # for executors to give their workers. Calling it directly counts nothing
         self.max_queries = max_queries
-        self._sent = spent
+        self.lost = 0  # how many of the queries had their answers lost with a worker, in this run
+        self._meter = meter or Meter()
         self._reserve = 0
 
     @property
     def queries(self) -> int:
-        return self._sent
+        return self._meter.count
 
     @property
     def cut_off(self) -> bool:
@@ -48,6 +51,12 @@ class Oracle:
         """Queries left, or None without a budget."""
         return None if self.max_queries is None else self.max_queries - self.queries
 
+    @property
+    def available(self) -> int | None:
+        """Queries left outside the reserve that `keeping` holds back, or None without a budget."""
+        remaining = self.remaining
+        return None if remaining is None else max(0, remaining - self._reserve)
+
     @contextmanager
     def keeping(self, reserve: int) -> Iterator[None]:
         """Within the block, refuse any request that would leave fewer than `reserve` queries."""
@@ -57,10 +66,30 @@ class Oracle:
         finally:
             self._reserve = before
 
+    def check_budget(self, rows: int) -> None:
+        """Raise BudgetSpent unless `rows` more queries may be sent."""
+        if self.available is not None and rows > self.available:
+            raise BudgetSpent(f"{rows:,} queries were needed and {self.remaining:,} were left")
+
+    def limited(self, max_queries: int) -> "Oracle":
+        """An oracle for one task in this process, with a budget of its own. Its queries also count here.
+
+        The caller checks that this oracle's budget has room for them.
+        """
+        return Oracle(self._send, max_queries)
+
     def charge(self, rows: int) -> None:
-        """Count `rows` queries that a worker has sent on this oracle's behalf."""
-        self._check_budget(rows)
-        self._sent += rows
+        """Count `rows` queries that a worker in another process may send on this oracle's behalf."""
+        self.check_budget(rows)
+        self._meter.add(rows)
+
+    def refund(self, rows: int) -> None:
+        """Take back `rows` queries that were charged, and surely never sent."""
+        self._meter.add(-rows)
+
+    def write_off(self, rows: int) -> None:
+        """Note that the answers to `rows` charged queries were lost. The queries still count."""
+        self.lost += rows
 
     def labels(self, x: Tensor) -> Tensor:
         """The served class of each row: (n, ...) -> (n,) int64, on the device of `x`."""
@@ -78,19 +107,18 @@ class Oracle:
             raise InputError("The oracle serves labels only, but this attack needs probabilities.")
         return torch.from_numpy(np.concatenate(answers).astype(np.float64)).to(x.device)
 
-    def _check_budget(self, rows: int) -> None:
-        if self.remaining is not None and rows > max(0, self.remaining - self._reserve):
-            raise BudgetSpent(f"{rows:,} queries were needed and {self.remaining:,} were left")
+    def _send(self, rows: NDArray[np.float64]) -> Any:
+        self._meter.add(len(rows))
+        return self.answer(rows)
 
     def _ask(self, x: Tensor) -> list[NDArray[Any]]:
-        self._check_budget(len(x))
+        self.check_budget(len(x))
         rows = x.detach().to("cpu", torch.float64).numpy()
         answers = []
         for start in range(0, len(rows), BATCH_ROWS):
             # Copies in both directions: a victim may scale its input in place or reuse its output.
             batch = rows[start : start + BATCH_ROWS].copy()
-            self._sent += len(batch)
-            answer = _as_array(self._answer(batch))
+            answer = _as_array(self._send(batch))
             if answer.ndim not in (1, 2) or len(answer) != len(batch):
                 raise InputError(
                     f"The oracle answered {len(batch)} rows with shape {answer.shape}. "

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from extractlab.actors.tab import AHEAD
+from extractlab.actors.counter import RESERVED_AHEAD
 from extractlab.runtime.session import _PRIVATE_ENVIRONMENT
 
 
@@ -57,7 +57,7 @@ def test_after_an_actor_and_a_node_die_the_copy_is_the_same_and_lost_queries_cou
     run = story["ample"]
     assert (run["faults"], story["nodes_left"]) == (["actor", "node"], 2)
     assert (run["status"], run["same"]) == ("exact", True)
-    assert run["calm_queries"] < run["sent"] <= run["queries"] <= run["sent"] + 2 * AHEAD
+    assert run["calm_queries"] < run["sent"] <= run["queries"] <= run["sent"] + 2 * RESERVED_AHEAD
     assert run["stages"] == run["calm_stages"] | {"interrupted": run["queries"] - run["calm_queries"]}
 
 

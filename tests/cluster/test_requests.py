@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ray.autoscaler._private.util import prepare_config, validate_config
 
-from extractlab.actors.staffing import check_workers, staffing
+from extractlab.actors.allocation import allocate, check_workers
 from extractlab.errors import InputError, RunError
 from extractlab.runtime.capacity import Capacity, Resources, still_to_come
 
@@ -77,12 +77,12 @@ def test_all_actors_fit_at_once_unless_the_request_is_refused(shapes, workers):
         check_workers(capacity, workers)
     if not cores:
         with pytest.raises(RunError):
-            staffing(capacity, workers, 3)
+            allocate(capacity, workers, 3)
         return
-    plan = staffing(capacity, workers, 3)
+    plan = allocate(capacity, workers, 3)
     need = plan.need
     assert (plan.workers, bool(need.gpus)) == (min(workers, 4 * cores), has_gpus)
     room = sum(
         min(int(cpus / need.cpus), gpus * int(1 / need.gpus) if has_gpus else 999) for cpus, gpus in shapes
     )
-    assert room >= plan.workers + plan.replicas
+    assert room >= plan.workers + plan.extras

@@ -7,7 +7,7 @@ from extractlab.attacks.cryptanalysis.candidate import Copy
 from extractlab.attacks.cryptanalysis.closing import gives_way
 from extractlab.attacks.cryptanalysis.frame import Frame
 from extractlab.attacks.cryptanalysis.prefix import BIAS, Layer, Prefix
-from extractlab.attacks.cryptanalysis.settings import Settings
+from extractlab.attacks.cryptanalysis.settings import CryptanalysisSettings
 from extractlab.attacks.cryptanalysis.tail import train_tail
 from extractlab.models.synthetic import balanced
 from extractlab.targets.oracle import Oracle
@@ -42,5 +42,5 @@ def test_a_good_fitted_copy_gives_way_only_to_a_clearly_better_tail(fitted, trai
 def test_a_budget_that_ends_geometry_early_still_buys_a_trained_copy(serve):
     """Fitting an output layer to the first hidden one would spend it all, and score about chance, 12%."""
     api = serve(balanced((32, 32, 32, 32, 10), 0))
-    result = run_extraction(api, 32, max_queries=300_000, settings=Settings(tail_steps=1000))
+    result = run_extraction(api, 32, max_queries=300_000, settings=CryptanalysisSettings(tail_steps=1000))
     assert api.agreement(result.model) > 0.35

@@ -7,9 +7,9 @@ from enum import IntEnum
 
 from extractlab.attacks.cryptanalysis.arrays import Draws
 from extractlab.attacks.cryptanalysis.boundary import View
-from extractlab.attacks.cryptanalysis.crew import Crew
 from extractlab.attacks.cryptanalysis.ledger import Ledger
-from extractlab.attacks.cryptanalysis.settings import Settings
+from extractlab.attacks.cryptanalysis.settings import CryptanalysisSettings
+from extractlab.executor import Executor
 
 FINAL_CHECK_QUERIES = 70_000
 # A budget is spent in this order, and each phase leaves the later ones a share of it, up to what they can
@@ -35,8 +35,8 @@ class Stream(IntEnum):
 @dataclass(frozen=True)
 class Context:
     view: View
-    crew: Crew
-    settings: Settings
+    executor: Executor
+    settings: CryptanalysisSettings
     ledger: Ledger
     progress: Callable[[str], None]
 

@@ -10,16 +10,16 @@ from extractlab.attacks.cryptanalysis.boundary import View, random_points
 from extractlab.attacks.cryptanalysis.checkpoint import STATE_FILE, load_state, save_state
 from extractlab.attacks.cryptanalysis.closing import POOR, close, finish
 from extractlab.attacks.cryptanalysis.context import Context, Stream
-from extractlab.attacks.cryptanalysis.crew import Crew
 from extractlab.attacks.cryptanalysis.frame import Frame
 from extractlab.attacks.cryptanalysis.geometry import Geometry
 from extractlab.attacks.cryptanalysis.ledger import Ledger
 from extractlab.attacks.cryptanalysis.precision import NOISE_LIMIT, Precision, survey
 from extractlab.attacks.cryptanalysis.result import Extraction
-from extractlab.attacks.cryptanalysis.settings import Settings
+from extractlab.attacks.cryptanalysis.settings import CryptanalysisSettings
 from extractlab.attacks.cryptanalysis.state import State
 from extractlab.attacks.cryptanalysis.subspace import find_subspace
 from extractlab.attacks.cryptanalysis.walk import Terrain
+from extractlab.executor import Executor
 from extractlab.targets.oracle import BudgetSpent, Oracle
 
 SURVEY_POINTS = 24
@@ -38,11 +38,11 @@ SMALL_RANK = 32  # assumed for that estimate, since the true one is not known ye
 OUT_OF_QUERIES = "the query budget ran out"
 
 
-def attack(
+def run_extraction(
     oracle: Oracle,
     frame: Frame,
-    crew: Crew,
-    settings: Settings,
+    executor: Executor,
+    settings: CryptanalysisSettings,
     folder: Path | None,
     progress: Callable[[str], None],
 ) -> Extraction:
@@ -50,7 +50,7 @@ def attack(
     runs."""
     saved = load_state(folder / STATE_FILE, frame) if folder else None
     context = Context(
-        View(oracle, frame), crew, settings, Ledger(oracle, saved.costs if saved else ()), progress
+        View(oracle, frame), executor, settings, Ledger(oracle, saved.costs if saved else ()), progress
     )
 
     def save(state: State) -> State:

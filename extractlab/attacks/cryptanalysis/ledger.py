@@ -19,7 +19,7 @@ class Ledger:
             before = sum(cost.queries for cost in earlier if cost.name == INTERRUPTED)
             self._costs[INTERRUPTED] = StageCost(INTERRUPTED, before + lost, 0.0)
         self._open: list[str] = []
-        self._queries, self._time = oracle.queries, time.perf_counter()
+        self._queries, self._lost, self._time = oracle.queries, oracle.lost, time.perf_counter()
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -36,10 +36,14 @@ class Ledger:
         return tuple(self._costs.values())
 
     def _book(self) -> None:
-        queries, now = self._oracle.queries, time.perf_counter()
+        oracle, now = self._oracle, time.perf_counter()
+        queries, lost = oracle.queries, oracle.lost - self._lost
         if self._open:
-            cost = self._costs.get(self._open[-1], StageCost(self._open[-1], 0, 0.0))
-            self._costs[cost.name] = StageCost(
-                cost.name, cost.queries + queries - self._queries, cost.seconds + now - self._time
-            )
-        self._queries, self._time = queries, now
+            self._add(self._open[-1], queries - self._queries - lost, now - self._time)
+        if lost:
+            self._add(INTERRUPTED, lost, 0.0)
+        self._queries, self._lost, self._time = queries, oracle.lost, now
+
+    def _add(self, name: str, queries: int, seconds: float) -> None:
+        cost = self._costs.get(name, StageCost(name, 0, 0.0))
+        self._costs[name] = StageCost(name, cost.queries + queries, cost.seconds + seconds)

@@ -42,3 +42,12 @@ class Extraction:
     layers: tuple[LayerOrigin, ...] = ()
     # False if the boundary was curved or noisy: geometry did not apply, and the copy is only a student.
     modelled: bool = True
+
+
+def beats_constant(disagreements: int, inputs: int, commonest: int) -> bool:
+    """Whether a copy is worth the status `approximate`.
+
+    It must make under half the errors of always answering with the victim's most common label, which
+    `commonest` of the `inputs` have.
+    """
+    return 2 * disagreements < inputs - commonest

@@ -11,13 +11,14 @@ from extractlab.attacks.cryptanalysis.descent import Options, recover
 from extractlab.attacks.cryptanalysis.duals import Findings
 from extractlab.attacks.cryptanalysis.geometry import Geometry
 from extractlab.attacks.cryptanalysis.prefix import Prefix, with_bias
-from extractlab.attacks.cryptanalysis.result import INTERRUPTED
-from extractlab.attacks.cryptanalysis.signs import Annealed, Replica, SignProblem
+from extractlab.attacks.cryptanalysis.signs import Annealed, Replica, SignProblem, anneal
 from extractlab.attacks.cryptanalysis.state import State
 from extractlab.attacks.cryptanalysis.steering import aim
 from extractlab.attacks.cryptanalysis.stratum import capacity
-from extractlab.attacks.cryptanalysis.walk import AIMED_STEPS, WalkTask
+from extractlab.attacks.cryptanalysis.walk import AIMED_STEPS, WalkTask, walk
+from extractlab.executor import Role
 
+WALKER = Role("dual-point worker")
 NEAR = (1.0, 3.0)
 FAR = (1.0, 3.0, 10.0, 30.0)  # many neurons that never switch near the data switch far out
 # A neuron whose rarer side has less than this share of inputs suggests that others are rarer still.
@@ -33,25 +34,19 @@ KEPT_PER_WEIGHT = 1.0  # duals of a row, beyond which inferred ones add time but
 
 def collect(context: Context, state: State, geometry: Geometry) -> State | None:
     """The next round's walks. None if the budget has no room for them."""
-    tasks = _tasks(context, state, geometry)
-    wanted = sum(task.max_queries for task in tasks)
-    share = context.spare(context.copy_reserve, wanted) / wanted
+    guide = geometry.guide()
+    tasks, costs = _tasks(context, state, geometry)
+    share = context.spare(context.copy_reserve, sum(costs)) / sum(costs)
     # Short of queries, fewer walkers go the whole way, rather than all of them a step or two.
-    tasks = [_thinned(task, min(1, 3 * share), int(share * task.max_queries)) for task in tasks]
-    if share < 0.02 or min(task.max_queries for task in tasks) < SMALLEST_TASK:
+    tasks, limits = [_thinned(task, min(1, 3 * share)) for task in tasks], [int(share * x) for x in costs]
+    if share < 0.02 or min(limits) < SMALLEST_TASK:
         return None
-    oracle = context.view.oracle
-    if oracle.remaining is not None:
-        spare = oracle.remaining - context.copy_reserve - sum(task.max_queries for task in tasks)
-        tasks = [replace(task, spare=max(0, spare) // len(tasks)) for task in tasks]
-    with context.stage("dual points"):
-        walked = context.crew.walk(state.terrain, tasks)
-        oracle.charge(sum(result.queries for result in walked))
-    if lost := sum(result.lost for result in walked):
-        with context.stage(INTERRUPTED):
-            oracle.charge(lost)
+    with context.stage("dual points", context.copy_reserve):
+        walked = context.executor.map(
+            walk, (state.terrain, guide), tasks, role=WALKER, oracle=context.view.oracle, max_queries=limits
+        )
     device = state.retired.device
-    findings = Findings.join([state.findings, *(result.findings.to(device) for result in walked)])
+    findings = Findings.join([state.findings, *(found.to(device) for found in walked)])
     retired = torch.nn.functional.pad(
         _retired(state, geometry), (0, len(findings.duals) - len(state.retired))
     )
@@ -70,13 +65,13 @@ def collect(context: Context, state: State, geometry: Geometry) -> State | None:
 
 
 def read(context: Context, state: State, last: bool = False) -> Geometry:
-    def anneal(problem: SignProblem, replicas: Sequence[Replica]) -> list[Annealed]:
+    def run(problem: SignProblem, replicas: Sequence[Replica]) -> list[Annealed]:
         with context.stage("signs"):
-            return context.crew.anneal(problem, replicas)
+            return context.executor.map(anneal, problem, replicas, role=Role("sign replica", len(replicas)))
 
     settings, counters = context.settings, state.counters
     key = context.key(Stream.GEOMETRY, counters.round)
-    options = Options(anneal, key, settings.replicas, settings.cross_layer, counters.effort, last)
+    options = Options(run, key, settings.replicas, settings.cross_layer, counters.effort, last)
     with context.stage("signatures"):
         return recover(state.findings, state.retired, state.memos, options)
 
@@ -96,8 +91,8 @@ def room(state: State, geometry: Geometry) -> int:
     )
 
 
-def _tasks(context: Context, state: State, geometry: Geometry) -> list[WalkTask]:
-    counters, guide = state.counters, geometry.guide()
+def _tasks(context: Context, state: State, geometry: Geometry) -> tuple[list[WalkTask], list[int]]:
+    counters = state.counters
     # The most that one step can cost: a normal sought in each of three spaces, and the searches around it.
     step_cost = 80 * state.terrain.basis.shape[1] + 400
     # A layer's rows need more duals each, and are more in number, the wider it is.
@@ -111,17 +106,18 @@ def _tasks(context: Context, state: State, geometry: Geometry) -> list[WalkTask]
         aims = aim(state.findings, geometry, state.terrain, state.wrong, walkers, chase, draws)
     count = -(-walkers // MOST_WALKERS)
     scales = FAR if counters.far else NEAR
-    tasks = []
+    tasks, costs = [], []
     for index in range(count):
         own, key = aims[index::count].to("cpu"), context.key(Stream.WALK, counters.round, index)
         steps = walkers // count * (STEPS + 1) + len(own) * (AIMED_STEPS + 1)
-        tasks.append(WalkTask(key, walkers // count, STEPS, scales, guide, steps * step_cost // 2, own))
-    return tasks
+        tasks.append(WalkTask(key, walkers // count, STEPS, scales, own))
+        costs.append(steps * step_cost // 2)
+    return tasks, costs
 
 
-def _thinned(task: WalkTask, share: float, max_queries: int) -> WalkTask:
+def _thinned(task: WalkTask, share: float) -> WalkTask:
     aims = task.aims and task.aims[: int(share * len(task.aims))]
-    return replace(task, walkers=max(2, int(share * task.walkers)), aims=aims, max_queries=max_queries)
+    return replace(task, walkers=max(2, int(share * task.walkers)), aims=aims)
 
 
 def _retired(state: State, geometry: Geometry) -> Tensor:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Settings:
+class CryptanalysisSettings:
     seed: int = 0
     cross_layer: bool = True
     replicas: int = 3  # of the sign search

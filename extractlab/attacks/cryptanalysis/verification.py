@@ -9,6 +9,7 @@ from torch import Tensor
 from extractlab.attacks.cryptanalysis.arrays import Draws
 from extractlab.attacks.cryptanalysis.boundary import BoundaryPoints, View
 from extractlab.attacks.cryptanalysis.candidate import Copy
+from extractlab.attacks.cryptanalysis.result import beats_constant
 from extractlab.targets.oracle import BudgetSpent
 
 EXACT_DISTANCE = 1e-9
@@ -49,7 +50,7 @@ class Check:
     @property
     def useful(self) -> bool:
         """Whether the copy makes under half the errors of always answering with the most common label."""
-        return 2 * self.disagreements < self.inputs - self.commonest
+        return beats_constant(self.disagreements, self.inputs, self.commonest)
 
 
 @dataclass(frozen=True)

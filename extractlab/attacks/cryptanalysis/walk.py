@@ -14,7 +14,7 @@ from extractlab.attacks.cryptanalysis.guide import Guide
 from extractlab.attacks.cryptanalysis.normals import Planes, measure, measure_fully
 from extractlab.attacks.cryptanalysis.precision import Precision
 from extractlab.models.training import one_thread
-from extractlab.targets.oracle import Answer, BudgetSpent, Oracle
+from extractlab.targets.oracle import BudgetSpent, Oracle
 
 FIRST_STRIDE = 0.1  # about the length of a segment in a network of a hundred neurons
 LONGEST_SEGMENT = 8.0  # a patch that runs further than this is taken to be unbounded
@@ -63,35 +63,25 @@ class WalkTask:
     walkers: int
     steps: int
     scales: tuple[float, ...]
-    guide: Guide
-    max_queries: int
     aims: Aims | None = None  # more walkers, beside those that start at random
-    spare: int | None = None  # what the budget allows on top, for attempts that die; None without a budget
 
 
-@dataclass(frozen=True)
-class Walked:
-    findings: Findings
-    queries: int
-    lost: int = 0  # further queries, of earlier attempts whose workers died
-
-
-def walk(answer: Answer, terrain: Terrain, task: WalkTask) -> Walked:
+def walk(shared: tuple[Terrain, Guide], task: WalkTask, oracle: Oracle) -> Findings:
     """Run a task. If its budget runs out, what was found until then comes back."""
-    oracle = Oracle(answer, task.max_queries)
-    walkers = _Walkers(View(oracle, terrain.frame), terrain, task)
+    terrain, guide = shared
+    walkers = _Walkers(View(oracle, terrain.frame), terrain, guide, task)
     with one_thread(), suppress(BudgetSpent):
         walkers.run()
-    return Walked(Findings.join(walkers.found).to("cpu"), oracle.queries)
+    return Findings.join(walkers.found).to("cpu")
 
 
 class _Walkers:
     """All walkers advance in lockstep, so that each call of the oracle is one batch."""
 
-    def __init__(self, view: View, terrain: Terrain, task: WalkTask) -> None:
+    def __init__(self, view: View, terrain: Terrain, guide: Guide, task: WalkTask) -> None:
         self.view, self.task = view, task
         self.basis, self.precision = terrain.basis, terrain.precision
-        self.guide = task.guide.to(self.basis.device)
+        self.guide = guide.to(self.basis.device)
         self.draws = Draws(*task.key, device=self.basis.device)
         self.found = [Findings.empty(self.basis.shape[1], self.basis)]
 

@@ -5,21 +5,23 @@ from dataclasses import dataclass
 from extractlab.errors import InputError, RunError
 from extractlab.runtime.capacity import UNIT, Capacity, Resources
 
-# Walking and the sign search take turns, so a worker and a replica can share a core. Neither fills a GPU.
+# The stages of an attack take turns, so actors of two roles can share a core. None fills a GPU.
 CPU_SHARE, GPU_SHARE = 0.5, 0.25
 WORKERS_PER_CORE = 4  # more would only take memory: each is a process with its own PyTorch
 WHO = "An extraction's actor"
 
 
 @dataclass(frozen=True)
-class Staffing:
+class Allocation:
+    """A number of actors that fit on the cluster together."""
+
     workers: int
-    replicas: int
+    extras: int  # actors of a second role
     need: Resources  # of each
 
 
 def check_workers(capacity: Capacity, workers: int) -> None:
-    """Refuse a number that the cluster can never hold."""
+    """Refuse a number of workers that the cluster can never hold."""
     if not workers:
         return
     if reason := capacity.shortfall(WHO, _least(capacity)):
@@ -32,21 +34,21 @@ def check_workers(capacity: Capacity, workers: int) -> None:
         )
 
 
-def staffing(capacity: Capacity, workers: int, replicas: int) -> Staffing:
-    """The largest shares at which all fit. A cluster that has lost nodes gets fewer workers.
+def allocate(capacity: Capacity, workers: int, extras: int) -> Allocation:
+    """Find the largest shares at which all fit. A cluster that has lost nodes gets fewer workers.
 
     All actors take a GPU or none does: otherwise a result's last digits would depend on who ran its task.
     """
     if reason := capacity.shortfall(WHO, _least(capacity)):
         raise RunError(f"{reason} The same command resumes from the last round.")
     workers = min(workers, _most_workers(capacity))
-    replicas = min(replicas, workers)
-    for crowd in range(1, UNIT):
-        share = UNIT // crowd / UNIT
+    extras = min(extras, workers)
+    for per_unit in range(1, UNIT):
+        share = UNIT // per_unit / UNIT
         need = Resources(min(CPU_SHARE, share), min(GPU_SHARE, share) if capacity.has_gpus else 0.0)
-        if capacity.room(need) >= workers + replicas:
+        if capacity.room(need) >= workers + extras:
             break
-    return Staffing(workers, replicas, need)
+    return Allocation(workers, extras, need)
 
 
 def _least(capacity: Capacity) -> Resources:
