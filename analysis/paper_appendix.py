@@ -1,7 +1,7 @@
 """Draws the ADS-C paper's Figures 15 and 16, on the step and the margin floor, from MLflow."""
 
-from extractlab.analysis.diagnosis_charts import calibration, floor_effects
-from extractlab.analysis.student_charts import floors
+from extractlab.analysis.paper.diagnosis_charts import calibration, floor_effects
+from extractlab.analysis.paper.student_charts import floors
 from extractlab.workflows.paper import Item, run_script
 
 ITEMS = (

@@ -1,7 +1,7 @@
 """Draws the ADS-C paper's Table 1 and Figures 2 to 6, on the teacher and the penalty, from MLflow."""
 
-from extractlab.analysis import diagnosis_charts as charts
-from extractlab.analysis.paper_tables import predicted_costs
+from extractlab.analysis.paper import diagnosis_charts as charts
+from extractlab.analysis.paper.tables import predicted_costs
 from extractlab.workflows.paper import Item, run_script
 
 ITEMS = (

@@ -1,16 +1,16 @@
 """Draws the ADS-C paper's Table 2 and Figures 9 and 10, and ranks all settings, from MLflow."""
 
-from extractlab.analysis.paper_tables import operating_points
-from extractlab.analysis.standing_tables import harm, ranking
-from extractlab.analysis.student_charts import decomposition_bars, main_result
+from extractlab.analysis.paper.ranking_tables import harm, ranking
+from extractlab.analysis.paper.student_charts import decomposition_bars, main_result
+from extractlab.analysis.paper.tables import operating_points
 from extractlab.workflows.paper import Item, run_script
 
 ITEMS = (
     Item("table2", lambda study: operating_points(study.grid)),
     Item("figure09", lambda study: main_result(study.grid)),
     Item("figure10", lambda study: decomposition_bars(study.grid)),
-    Item("attackers", lambda study: ranking(study.grid, study.standings)),
-    Item("clients", lambda study: harm(study.standings)),
+    Item("attackers", lambda study: ranking(study.grid, study.ranking)),
+    Item("clients", lambda study: harm(study.ranking)),
 )
 
 if __name__ == "__main__":

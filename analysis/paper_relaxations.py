@@ -1,7 +1,7 @@
 """Draws the ADS-C paper's Figures 12 to 14, on relaxing the guarantee, from MLflow."""
 
-from extractlab.analysis.paper_tables import exchange_rates
-from extractlab.analysis.relaxation_charts import channels, enforcement, sacrifices
+from extractlab.analysis.paper.relaxation_charts import channels, enforcement, sacrifices
+from extractlab.analysis.paper.tables import exchange_rates
 from extractlab.workflows.paper import Item, run_script
 
 ITEMS = (

@@ -1,7 +1,7 @@
 """Draws the ADS-C paper's Figures 7 and 11, on temperature and the gated softener, from MLflow."""
 
-from extractlab.analysis.paper_tables import matched_kl
-from extractlab.analysis.student_charts import fidelity, temperatures
+from extractlab.analysis.paper.student_charts import fidelity, temperatures
+from extractlab.analysis.paper.tables import matched_kl
 from extractlab.workflows.paper import Item, run_script
 
 ITEMS = (

@@ -21,10 +21,12 @@ from torch import Tensor
 from victims import CASES, DEFAULT_CASES, FASHION_FOLDER, Case, Subject, build, obstacle
 
 import extractlab
-from extractlab.analysis.alignment import LayerAlignment, align
-from extractlab.analysis.scoring import RANDOM_ROWS, Agreement, agreement, predict, random_inputs
 from extractlab.attacks.cryptanalysis.result import StageCost
+from extractlab.evaluation.alignment import LayerAlignment, align
+from extractlab.evaluation.metrics import Agreement, agreement, predict
 from extractlab.seeds import generator
+from extractlab.targets.local import RANDOM_ROWS
+from extractlab.targets.random_inputs import random_inputs
 
 FORMAT_VERSION = 1
 BATCH_ROWS = 10_000

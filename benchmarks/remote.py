@@ -19,13 +19,13 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 from ray.serve.context import _get_global_client
 
-from extractlab.analysis.scoring import held_out_agreement, random_agreement, share
 from extractlab.analysis.wording import percent
 from extractlab.data.loading import load_digits
 from extractlab.data.splits import Splits, split
 from extractlab.defenses.bundle import Bundle, save_bundle
 from extractlab.defenses.composition import flip_thresholds
 from extractlab.defenses.strengths import strength_grid
+from extractlab.evaluation.metrics import held_out_agreement, random_agreement, share
 from extractlab.progress import Progress
 from extractlab.runtime import ray_session, temporary_environment
 from extractlab.serve.deployment import bind
@@ -34,11 +34,11 @@ from extractlab.serve.plan import plan
 from extractlab.serve.settings import EndpointSettings
 from extractlab.targets.endpoint.address import KEY_VARIABLE
 from extractlab.targets.meter import FAILED_REQUESTS
-from extractlab.workflows.copying import CopySettings
+from extractlab.workflows.arguments import AttackOptions
 from extractlab.workflows.defend import choose_protection, defend_sources
+from extractlab.workflows.endpoint import QUERIES_FILE, Remote
+from extractlab.workflows.extract.command import extract_endpoint
 from extractlab.workflows.opening import Sources
-from extractlab.workflows.remote import QUERIES_FILE, Remote
-from extractlab.workflows.remote_extract import extract_endpoint
 
 TARGET, KEY, SEED = 0.999, "benchmark", 0
 KILL_AT = 300_000  # rows, or a third of the budget if that is less
@@ -108,7 +108,7 @@ def measure(name: str, demo: Bundle, splits: Splits, budget: int, folder: Path) 
         if case.kill:
             arguments = (url, min(KILL_AT, budget // 3), killed)
             threading.Thread(target=kill_replica, args=arguments, daemon=True).start()
-        started, settings = time.perf_counter(), CopySettings(SEED, budget, 0, case.bounds)
+        started, settings = time.perf_counter(), AttackOptions(SEED, budget, 0, case.bounds)
         copy = extract_endpoint(
             Remote(url), Sources(data=(pool.x, pool.y)), folder / "copy", settings, progress
         )

@@ -19,9 +19,9 @@ from extractlab.models.training import one_thread
 from extractlab.progress import Progress
 from extractlab.runtime import ray_session
 from extractlab.tune.reading import read_spec
-from extractlab.workflows.sweep_command import sweep_file
-from extractlab.workflows.sweep_data import load_sweep_data
-from extractlab.workflows.sweep_plan import SweepOptions
+from extractlab.workflows.sweep.command import sweep_file
+from extractlab.workflows.sweep.data import load_sweep_data
+from extractlab.workflows.sweep.plan import SweepOptions
 
 TARGET = 1.25
 BARE_REPEATS = 3  # before the sweep, and again after it

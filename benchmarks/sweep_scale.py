@@ -16,14 +16,14 @@ from pathlib import Path
 
 import psutil
 
-from extractlab.analysis.results import Row, write_results
+from extractlab.evaluation.result import Result, write_results
 from extractlab.progress import Progress
 from extractlab.runtime import ray_session
 from extractlab.tracking.runs import tracked_run
 from extractlab.workflows.sweep import run_trials
 
 TARGET = 12
-ROW = Row(**{field.name: field.type() for field in fields(Row) if field.default is MISSING})
+ROW = Result(**{field.name: field.type() for field in fields(Result) if field.default is MISSING})
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def measure(trials: int) -> Cost:
                 time.process_time(),
             )
             settings = {f"trial{number}": number for number in range(trials)}
-            ended = run_trials(lambda row, *_: row, ROW, settings, Row, folder, run, progress)
+            ended = run_trials(lambda row, *_: row, ROW, settings, Result, folder, run, progress)
             ended.check(folder)
             write_results(ended.rows, folder / "results.csv")
         seconds, driver_seconds = time.perf_counter() - started, time.process_time() - used

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from extractlab.defenses.composition import ads_c
     from extractlab.errors import InputError
     from extractlab.workflows.api import audit, check
-    from extractlab.workflows.extract import extract
+    from extractlab.workflows.extract.api import extract
 
 __all__ = ["InputError", "ads_c", "audit", "check", "extract"]
 
@@ -17,7 +17,7 @@ _HOMES = {
     "ads_c": "extractlab.defenses.composition",
     "audit": "extractlab.workflows.api",
     "check": "extractlab.workflows.api",
-    "extract": "extractlab.workflows.extract",
+    "extract": "extractlab.workflows.extract.api",
 }
 
 

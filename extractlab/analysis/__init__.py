@@ -1,1 +1,1 @@
-"""Scoring against the truth, the verdict, figures and the report."""
+"""What results say: the comparison of defenses, the verdict, and the pages and figures that show them."""

@@ -2,13 +2,15 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from statistics import fmean
 
-from extractlab.analysis.results import CRYPTANALYTIC, Row
+from extractlab.analysis.replicates import Replicates, effective_defense, group, is_student
+from extractlab.defenses.interface import Defense
+from extractlab.defenses.methods.none import UNDEFENDED, NoDefense
+from extractlab.defenses.methods.top_k import TOP_ONE
+from extractlab.evaluation.result import Result
 
-LABELS_ONLY = "labels"
 # A setting that costs honest clients more accuracy than this is shown, but never recommended. Without a
 # limit, ruining the model for everyone would count as the best defense.
 MAX_ACCURACY_COST = 0.02
@@ -16,66 +18,48 @@ SLACK = 1e-9  # so that a difference of exactly a limit is within it, however it
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """One attacker against one setting, over all seeds."""
-
-    rows: tuple[Row, ...]
-
-    @property
-    def attack(self) -> str:
-        return self.rows[0].attack
-
-    @property
-    def accuracy(self) -> float:
-        return fmean(row.student_accuracy for row in self.rows)
-
-    @property
-    def agreement(self) -> float:
-        return fmean(row.agreement for row in self.rows)
-
-    @property
-    def random_agreement(self) -> float:
-        return fmean(row.random_agreement for row in self.rows)
-
-    @property
-    def lowest(self) -> float:
-        return min(row.student_accuracy for row in self.rows)
-
-    @property
-    def highest(self) -> float:
-        return max(row.student_accuracy for row in self.rows)
-
-
-@dataclass(frozen=True)
 class Option:
     """A way to serve the model, and how each attacker fared against it."""
 
-    defense: str
-    strength: float
-    outcomes: dict[str, Outcome]
-    variant: str = ""
+    defense: Defense
+    outcomes: Mapping[str, Replicates]  # by attack
+    labels_only: bool = False
 
     @property
-    def best(self) -> Outcome:
+    def name(self) -> str:
+        return "Labels only" if self.labels_only else self.defense.description
+
+    @property
+    def strength(self) -> float:
+        return self.defense.strength
+
+    @property
+    def best(self) -> Replicates:
         return max(self.outcomes.values(), key=lambda outcome: outcome.accuracy)
 
     @property
-    def served(self) -> Row:
-        """Any of its rows: what is served depends on neither the attacker nor the student's seed."""
-        return self.best.rows[0]
+    def served(self) -> Result:
+        """Any of its results: what is served depends on neither the attacker nor the student's seed."""
+        return self.best.first
+
+    @property
+    def served_accuracy(self) -> float:
+        return self.served.number("served_accuracy")
 
     @property
     def accuracy_cost(self) -> float:
-        return max(0.0, self.served.victim_accuracy - self.served.served_accuracy)
+        return max(0.0, self.served.number("victim_accuracy") - self.served_accuracy)
 
     @property
     def harm(self) -> tuple[float, float]:
-        """To honest clients, for ordering. Withholding probabilities counts as the greatest distortion."""
-        return self.accuracy_cost, math.inf if self.defense == LABELS_ONLY else self.served.served_kl
+        """The harm to honest clients, for ordering. Withholding probabilities is the greatest distortion."""
+        return self.accuracy_cost, math.inf if self.labels_only else self.served.number("served_kl")
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """The ways to serve one model, whose students were scored on the same rows."""
+
     options: tuple[Option, ...]  # undefended first, labels only second
     evaluation_rows: int
 
@@ -87,13 +71,15 @@ class Comparison:
     def labels_only(self) -> Option:
         return self.options[1]
 
-    def settings_of(self, defense: str) -> list[Option]:
-        """Weakest first, and without relaxations."""
-        return [option for option in self.options if option.defense == defense and not option.variant]
+    def settings_of(self, kind: type[Defense]) -> list[Option]:
+        """The options of one defense, weakest first, and without relaxations."""
+        return [each for each in self.options if type(each.defense) is kind and not each.defense.variant]
 
     def ranked(self) -> list[tuple[int, Option]]:
-        """From the option that leaves its best attacker least. Those that tie with the first of a rank share
-        it, and stand in order of their harm."""
+        """The options with their ranks, from the one that leaves its best attacker least.
+
+        Those that tie with the first of a rank share it, and stand in order of their harm.
+        """
         ranks: list[tuple[int, Option]] = []
         for place, option in enumerate(sorted(self.options, key=lambda option: option.best.accuracy), 1):
             leader = ranks[ranks[-1][0] - 1][1].best if ranks else None
@@ -101,10 +87,12 @@ class Comparison:
             ranks.append((ranks[-1][0] if tied else place, option))
         return sorted(ranks, key=lambda ranked: (ranked[0], ranked[1].harm))
 
-    def noise(self, first: Outcome, second: Outcome) -> float:
+    def noise(self, first: Replicates, second: Replicates) -> float:
         """The largest difference that is still a tie: the wider spread over seeds, and at least one row."""
         return (
-            max(first.highest - first.lowest, second.highest - second.lowest, 1 / self.evaluation_rows)
+            max(
+                first.highest() - first.lowest(), second.highest() - second.lowest(), 1 / self.evaluation_rows
+            )
             + SLACK
         )
 
@@ -128,20 +116,31 @@ class Comparison:
         return min(tied, key=lambda option: option.harm)
 
 
-def compare(rows: Sequence[Row], evaluation_rows: int) -> Comparison:
-    """Group the students' rows, which must include the hard attacker against no defense."""
-    grouped: dict[tuple[str, str, float], dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
-    for row in rows:
-        if row.attack != CRYPTANALYTIC:
-            grouped[row.defense, row.variant, row.strength][row.attack].append(row)
-    undefended, *defended = (
-        Option(defense, strength, {attack: Outcome(tuple(own)) for attack, own in trials.items()}, variant)
-        for (defense, variant, strength), trials in sorted(
-            grouped.items(), key=lambda group: (group[0][0] != "none", group[0])
-        )
+def compare(results: Iterable[Result], evaluation_rows: int) -> Comparison:
+    """Group the students' results, which must include the hard attacker against no defense."""
+    settings = by_setting(results)
+    options = [Option(defense, outcomes) for defense, outcomes in settings.items() if defense != TOP_ONE]
+    return Comparison((options[0], labels_only(settings), *options[1:]), evaluation_rows)
+
+
+def by_setting(results: Iterable[Result]) -> dict[Defense, dict[str, Replicates]]:
+    """The students' results by defense and attack: no defense first, and each defense from its weakest."""
+    settings: dict[Defense, dict[str, Replicates]] = defaultdict(dict)
+    grouped = group(filter(is_student, results), lambda each: (effective_defense(each), each.attack))
+    for (defense, attack), replicates in grouped.items():
+        settings[defense][attack] = replicates
+    order = sorted(
+        settings, key=lambda each: (each.name != NoDefense.name, each.name, each.variant, each.strength)
     )
-    # Top-1 serves nothing but the label. Where it was run, it shows what every attacker makes of that.
-    top_one = next((o for o in defended if (o.defense, o.strength, o.variant) == ("top-k", 1, "")), None)
-    outcomes = {"hard": undefended.outcomes["hard"]} | (top_one.outcomes if top_one else {})
-    labels_only, defended = Option(LABELS_ONLY, 0.0, outcomes), [o for o in defended if o is not top_one]
-    return Comparison((undefended, labels_only, *defended), evaluation_rows)
+    return {defense: settings[defense] for defense in order}
+
+
+def labels_only(settings: Mapping[Defense, Mapping[str, Replicates]]) -> Option:
+    """Serving labels alone leaves the attackers that read no more.
+
+    Top-1 serves nothing but the label too. Where it was run, it shows what every attacker makes of that.
+    """
+    readers = {
+        name: each for name, each in settings[UNDEFENDED].items() if not each.kind.reads_probabilities()
+    }
+    return Option(UNDEFENDED, {**readers, **settings.get(TOP_ONE, {})}, labels_only=True)

@@ -1,48 +1,34 @@
-"""A sweep's rows as curves of agreement against queries: one for each setting, and one for the student."""
+"""An extraction sweep's results as curves of agreement against queries: one for each attack and setting."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from statistics import fmean
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from extractlab.analysis.findings import Model
-from extractlab.analysis.results import CRYPTANALYTIC, SweepRow
-from extractlab.analysis.scoring import RANDOM_ROWS, Agreement, Box
+from extractlab.analysis.replicates import HARD, Replicates, group, is_student
 from extractlab.analysis.wording import NOT_TESTED, agreement_phrase, input_names
+from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
+from extractlab.evaluation.metrics import Agreement
+from extractlab.evaluation.result import Result
+from extractlab.targets.local import RANDOM_ROWS
+from extractlab.targets.random_inputs import Box
 
-
-@dataclass(frozen=True)
-class Spread:
-    mean: float
-    lowest: float
-    highest: float
-
-
-@dataclass(frozen=True)
-class Point:
-    """One setting at one budget, over all seeds."""
-
-    rows: tuple[SweepRow, ...]
-
-    def spread(self, column: str) -> Spread:
-        values = [getattr(row, column) for row in self.rows]
-        return Spread(fmean(values), min(values), max(values))
-
-    @property
-    def exact(self) -> int:
-        return sum(row.status == "exact" for row in self.rows)
+_SHORT_TITLES = {Cryptanalysis.name: "Extraction", HARD: "Student"}  # the two that the page explains
 
 
 @dataclass(frozen=True)
 class Curve:
+    """One attack at one setting, over rising budgets."""
+
     name: str
-    is_student: bool
-    points: tuple[Point, ...]  # by rising budget
+    points: tuple[Replicates, ...]
+
+    @property
+    def is_student(self) -> bool:
+        return self.points[0].is_student
 
 
 @dataclass(frozen=True)
-class Measure:
+class ScoringSet:
     """A set of inputs on which every copy was scored."""
 
     column: str
@@ -53,59 +39,60 @@ class Measure:
 
 @dataclass(frozen=True)
 class Curves:
+    """All that the page of an extraction sweep shows."""
+
     lines: tuple[Curve, ...]
-    measures: tuple[Measure, ...]  # the random inputs first
+    measures: tuple[ScoringSet, ...]  # the random inputs first
     headline: str
     warnings: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class ExtractionFindings:
-    victim: Model
-    rows: tuple[SweepRow, ...]
-    settings: tuple[str, ...]  # the columns that tell extractions apart
-    bounds: Box | None
-    caveat: str  # stands before the headline
-    failures: Mapping[str, str]
-
-    @cached_property
-    def curves(self) -> Curves:
-        curves = _gather(self.rows, self.settings, self.bounds)
-        return replace(curves, headline=f"{self.caveat} {curves.headline}".strip())
-
-
-def _gather(rows: Sequence[SweepRow], settings: Sequence[str], bounds: Box | None) -> Curves:
-    """The settings that vary name the curves."""
-    extractions = [row for row in rows if row.attack == CRYPTANALYTIC]
-    varied = [key for key in settings if len({getattr(row, key) for row in extractions}) > 1]
-    grouped: dict[tuple[str, bool], dict[int, list[SweepRow]]] = defaultdict(lambda: defaultdict(list))
-    for row in rows:
-        parts = ["Extraction", *(f"{key} {getattr(row, key)}".lower() for key in varied)]
-        key = (", ".join(parts), False) if row.attack == CRYPTANALYTIC else ("Student", True)
-        grouped[key][row.max_queries].append(row)
+def gather_curves(results: Sequence[Result], bounds: Box | None) -> Curves:
+    points: dict[str, list[Replicates]] = defaultdict(list)
+    varied = {attack: _varied(each) for attack, each in group(results, lambda result: result.attack).items()}
+    for (name, _), point in group(
+        results, lambda each: (_name(each, varied[each.attack]), each.max_queries)
+    ).items():
+        points[name].append(point)
     lines = tuple(
-        Curve(*key, tuple(Point(tuple(budgets[budget])) for budget in sorted(budgets)))
-        for key, budgets in grouped.items()
+        Curve(name, tuple(sorted(own, key=lambda point: point.first.number("max_queries"))))
+        for name, own in points.items()
     )
-    (held_out, random), first = input_names(bounds), rows[0]
-    measures = [Measure("random_agreement", random, RANDOM_ROWS, first.random_majority_share)]
+    (held_out, random), first = input_names(bounds), results[0]
+    measures = [ScoringSet("random_agreement", random, RANDOM_ROWS, first.number("random_majority_share"))]
     if first.held_out_rows:
-        measures.append(Measure("agreement", held_out, first.held_out_rows, first.majority_share))
-    warnings = []
-    if untested := sum(not row.modelled for row in extractions):
+        measures.append(ScoringSet("agreement", held_out, first.held_out_rows, first.majority_share))
+    warnings, extractions = [], [result for result in results if result.modelled is not None]
+    if untested := sum(not result.modelled for result in extractions):
         warnings.append(
             f"In {untested} of {len(extractions)} extractions the boundary was curved or noisy, so the "
             f"model was {NOT_TESTED}. Those copies are only students trained on labels."
         )
-    return Curves(lines, tuple(measures), _headline(rows, measures), tuple(warnings))
+    return Curves(lines, tuple(measures), _headline(results, measures), tuple(warnings))
 
 
-def _headline(rows: Sequence[SweepRow], measures: Sequence[Measure]) -> str:
+def _varied(attack: Replicates) -> list[str]:
+    """The settings in which an attack's results differ. They name its curves."""
+    return [
+        key
+        for key in attack.kind.model_fields
+        if len({each.settings.get(key) for each in attack.results}) > 1
+    ]
+
+
+def _name(result: Result, varied: Sequence[str]) -> str:
+    title = _SHORT_TITLES.get(result.attack, result.attack_kind.title)
+    return ", ".join([title, *(f"{key} {result.settings.get(key)}".lower() for key in varied)])
+
+
+def _headline(results: Sequence[Result], measures: Sequence[ScoringSet]) -> str:
     """The attacker's best trial: a mean over settings would flatter the victim."""
-    best = max(rows, key=lambda row: (row.status == "exact", row.random_agreement, -row.queries))
+    best = max(results, key=lambda each: (each.status == "exact", each.random_agreement, -each.queries))
     scores = " and ".join(
-        agreement_phrase(Agreement(getattr(best, each.column), each.majority_share, each.rows), each.inputs)
+        agreement_phrase(Agreement(best.number(each.column), each.majority_share, each.rows), each.inputs)
         for each in measures
     )
-    copy = "an exact copy" if best.status == "exact" else "a copy" if best.modelled else "a student"
-    return f"In the best trial, {best.queries:,} labels gave {copy} that agrees on {scores}."
+    copy = "a student" if is_student(best) or best.modelled is False else "a copy"
+    copy = "an exact copy" if best.status == "exact" else copy
+    answers = "queries" if best.attack_kind.reads_probabilities() else "labels"
+    return f"In the best trial, {best.queries:,} {answers} gave {copy} that agrees on {scores}."

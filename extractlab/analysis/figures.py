@@ -1,6 +1,7 @@
 """The report's figures. Each is a Matplotlib Figure of its own, so no global state or screen is needed."""
 
 from collections.abc import Sequence
+from itertools import cycle
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -8,15 +9,18 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, NullFormatter, PercentFormatter
 
 from extractlab.analysis.comparison import Comparison, Option
-from extractlab.analysis.curves import Curves, Measure
+from extractlab.analysis.curves import Curves, ScoringSet
+from extractlab.analysis.replicates import HARD, SOFT
 from extractlab.analysis.switching import Switching
-from extractlab.analysis.wording import DEFENSE_NAMES, option_name, percent
+from extractlab.analysis.wording import percent
 from extractlab.attacks.cryptanalysis.result import StageCost
+from extractlab.defenses.methods.ads import Ads
+from extractlab.defenses.methods.ads_c import AdsC
 
 # From the Okabe-Ito palette, which stays distinct for colour-blind readers.
 COLOURS = {"ads": "#d55e00", "ads-c": "#0072b2"}
 SETTING_COLOURS = ("#0072b2", "#009e73", "#cc79a7", "#56b4e9", "#e69f00")
-SETTING_MARKERS = "o^Dv"
+SETTING_MARKERS, ATTACK_MARKERS = "o^Dv", "os^DvPX<>"
 INK, MUTED, GRID = "#1c2430", "#66707e", "#e6e9ee"
 
 
@@ -25,12 +29,12 @@ def tradeoff_figure(comparison: Comparison) -> Figure:
     undefended = comparison.undefended
     figure = Figure(figsize=(9.6, 4.3), layout="constrained")
     panels = figure.subplots(1, 2, sharex=True, sharey=True)
-    served = undefended.served.served_accuracy
-    left = min(option.served.served_accuracy for option in comparison.options) - 0.05
-    for axes, attack in zip(panels, ("soft", "hard"), strict=True):
+    served = undefended.served_accuracy
+    left = min(option.served_accuracy for option in comparison.options) - 0.05
+    for axes, attack in zip(panels, (SOFT, HARD), strict=True):
         start, even = undefended.outcomes[attack], np.array([left, served])
         axes.plot(even, even + start.accuracy - served, "--", color=MUTED, linewidth=1, label="Break-even")
-        for defense in COLOURS:
+        for defense in (Ads, AdsC):
             _plot_settings(axes, [undefended, *comparison.settings_of(defense)], attack)
         axes.plot(served, start.accuracy, "o", color=INK, fillstyle="none", markersize=11, label="No defense")
         axes.set_title(
@@ -50,12 +54,13 @@ def ranking_figure(comparison: Comparison) -> Figure:
     options = [option for _, option in comparison.ranked()]
     figure = Figure(figsize=(9.6, 1.2 + 0.27 * len(options)), layout="constrained")
     axes, places = figure.subplots(), range(len(options))
-    for attack, colour, marker in zip(comparison.undefended.outcomes, SETTING_COLOURS, "os^Dv", strict=False):
+    looks = zip(cycle(SETTING_COLOURS), cycle(ATTACK_MARKERS))
+    for attack, (colour, marker) in zip(comparison.undefended.outcomes, looks, strict=False):
         scores = [each.outcomes[attack].accuracy if attack in each.outcomes else np.nan for each in options]
         axes.plot(scores, places, marker, color=colour, markersize=5, alpha=0.8, label=attack.capitalize())
-    served = [option.served.served_accuracy for option in options]
+    served = [option.served_accuracy for option in options]
     axes.plot(served, places, "|", color=INK, markersize=13, markeredgewidth=2, label="Honest clients")
-    axes.set_yticks(places, [option_name(option) for option in options], fontsize=9)
+    axes.set_yticks(places, [option.name for option in options], fontsize=9)
     axes.set(xlabel="Accuracy", ylim=(len(options) - 0.4, -0.6))
     axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     figure.legend(frameon=False, loc="outside lower center", ncols=6)
@@ -152,17 +157,26 @@ def curves_figure(curves: Curves) -> Figure:
     return figure
 
 
-def _plot_curves(axes: Axes, curves: Curves, measure: Measure) -> None:
+def _plot_curves(axes: Axes, curves: Curves, measure: ScoringSet) -> None:
     """The scale is logarithmic in the errors, and linear from one error to none, so that 100% has a place."""
+    student_markers, column = cycle("sPX<>"), measure.column
     for index, curve in enumerate(curves.lines):
         colour = COLOURS["ads"] if curve.is_student else SETTING_COLOURS[index % len(SETTING_COLOURS)]
-        style = "s--" if curve.is_student else f"{SETTING_MARKERS[index % len(SETTING_MARKERS)]}-"
-        spent = [point.spread("queries") for point in curve.points]
-        scores = [point.spread(measure.column) for point in curve.points]
-        x, y = [each.mean for each in spent], [1 - each.mean for each in scores]
+        marker = next(student_markers) if curve.is_student else SETTING_MARKERS[index % len(SETTING_MARKERS)]
+        style, points = marker + ("--" if curve.is_student else "-"), curve.points
+        x, y = [each.mean("queries") for each in points], [1 - each.mean(column) for each in points]
         axes.plot(x, y, style, color=colour, markersize=5, label=curve.name)
-        axes.vlines(x, [1 - each.lowest for each in scores], [1 - each.highest for each in scores], colour)
-        axes.hlines(y, [each.lowest for each in spent], [each.highest for each in spent], colour)
+        worst, best = (
+            [1 - each.lowest(column) for each in points],
+            [1 - each.highest(column) for each in points],
+        )
+        axes.vlines(x, worst, best, colour)
+        axes.hlines(
+            y,
+            [each.lowest("queries") for each in points],
+            [each.highest("queries") for each in points],
+            colour,
+        )
     axes.axhline(1 - measure.majority_share, color=MUTED, linestyle=":", label="Most common label")
     axes.set_xscale("log")
     axes.set_yscale("symlog", linthresh=1 / measure.rows, linscale=0.5)
@@ -177,11 +191,12 @@ def _plot_curves(axes: Axes, curves: Curves, measure: Measure) -> None:
 def _plot_settings(axes: Axes, options: Sequence[Option], attack: str) -> None:
     """A line from no defense through rising strengths, with each point's range over seeds."""
     defense = options[-1].defense
+    colour = COLOURS[defense.name]
     outcomes = [option.outcomes[attack] for option in options]
-    x = [option.served.served_accuracy for option in options]
+    x = [option.served_accuracy for option in options]
     y = [outcome.accuracy for outcome in outcomes]
-    axes.plot(x, y, "o-", color=COLOURS[defense], markersize=5, label=DEFENSE_NAMES[defense])
-    axes.vlines(x, [each.lowest for each in outcomes], [each.highest for each in outcomes], COLOURS[defense])
+    axes.plot(x, y, "o-", color=colour, markersize=5, label=defense.title)
+    axes.vlines(x, [each.lowest() for each in outcomes], [each.highest() for each in outcomes], colour)
 
 
 def style_axes(axes: Axes) -> None:

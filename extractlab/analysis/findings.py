@@ -1,94 +1,144 @@
-"""Everything that an audit has measured, as the verdict and the report need it."""
+"""All that a run has measured. It is stored as findings.json, and the report is drawn from it alone."""
 
-from dataclasses import dataclass
-from functools import cached_property
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
 
-from extractlab.analysis.comparison import Comparison, compare
-from extractlab.analysis.copy_record import CopyRecord
-from extractlab.analysis.results import CRYPTANALYTIC, Row
-from extractlab.analysis.scoring import ClassScore
-from extractlab.analysis.shifting import Shift
+from pydantic import TypeAdapter
+
+from extractlab.analysis.findings_v1 import migrate
 from extractlab.analysis.switching import Switching
 from extractlab.data.splits import Splits
-from extractlab.defenses.diagnosis import Diagnosis
+from extractlab.evaluation.copy_record import CopyRecord
+from extractlab.evaluation.metrics import ClassScore
+from extractlab.evaluation.result import (
+    DEFENSE_COLUMNS,
+    ENDPOINT_COLUMNS,
+    EXTRACTION_COLUMNS,
+    Columns,
+    Result,
+)
 from extractlab.models.victim import Victim
+from extractlab.storage import read_record, write_record
+from extractlab.targets.random_inputs import Box
+
+FINDINGS_FILE, FINDINGS_FORMAT = "findings.json", 2
+DIAGNOSIS_FILE, DIAGNOSIS_FORMAT = "diagnosis.json", 1  # beside the results of a distillation sweep
+
+
+class Page(StrEnum):
+    """The kinds of report.html."""
+
+    AUDIT = "audit"
+    ENDPOINT = "endpoint"
+    DISTILLATION = "distillation"
+    EXTRACTION = "extraction"
+    INCOMPLETE = "incomplete"  # trials failed, and the others support no verdict
+
+    @property
+    def columns(self) -> Columns:
+        """The columns of the results.csv beside such a page."""
+        return {Page.ENDPOINT: ENDPOINT_COLUMNS, Page.EXTRACTION: EXTRACTION_COLUMNS}.get(
+            self, DEFENSE_COLUMNS
+        )
 
 
 @dataclass(frozen=True)
-class Model:
-    """What a report says of a victim."""
+class ModelSummary:
+    """What a report says of a local model."""
 
-    name: str
-    summary: str
+    name: str = ""
+    summary: str = ""
     notes: tuple[str, ...] = ()
     is_demo: bool = False
 
     @classmethod
-    def of(cls, victim: Victim) -> "Model":
+    def of(cls, victim: Victim) -> "ModelSummary":
         return cls(victim.name, victim.summary, victim.notes, victim.is_demo)
 
 
 @dataclass(frozen=True)
-class Sizes:
-    """The data's name, and the rows in each of its `Splits`."""
+class DataSummary:
+    """The data's name, and the number of rows in each of its `Splits`."""
 
-    name: str
-    evaluation: int
-    pool: int
-    proxy: int
-    holdout: int
-    from_test: bool
+    name: str = ""
+    evaluation: int = 0
+    pool: int = 0
+    proxy: int = 0
+    holdout: int = 0
+    from_test: bool = False  # the evaluation rows are the data's own test rows
+    commonest_class: float = 0.0  # its share of the evaluation rows' true labels, where a report compares it
 
     @classmethod
-    def of(cls, splits: Splits) -> "Sizes":
+    def of(cls, splits: Splits) -> "DataSummary":
         parts = (splits.evaluation, splits.pool, splits.proxy, splits.holdout)
         evaluation, pool, proxy, holdout = map(len, parts)
         return cls(splits.pool.name, evaluation, pool, proxy, holdout, splits.from_test)
 
 
 @dataclass(frozen=True)
+class Traffic:
+    """What was sent to an endpoint."""
+
+    url: str = ""
+    counts: Mapping[str, int] = field(default_factory=dict)  # rows, by purpose
+    max_queries: int = 0
+    refusal: str | None = None  # why the endpoint stopped answering, if it did
+
+    @property
+    def queries(self) -> int:
+        return sum(self.counts.values())
+
+
+@dataclass(frozen=True, kw_only=True)
 class Findings:
-    victim: Model
-    splits: Sizes
-    seed: int
-    epsilon: float  # the penalty's step
-    epsilon_error: float  # relative, against the exact derivative
-    flip_thresholds: tuple[float, ...]  # of the evaluation rows
-    rows: tuple[Row, ...]
-    copy: CopyRecord | None  # None if label-only extraction was not run
-    switching: Switching | None = None
-    diagnosis: Diagnosis | None = None
-    untested: str | None = None  # why it was not
-    picky: bool = False  # the victim fails on Gaussian inputs
-    warnings: tuple[str, ...] = ()  # from checking the model and splitting the data
-    notes: tuple[str, ...] = ()  # what was assumed in reading them
-    classes: tuple[ClassScore, ...] = ()  # the victim's accuracy on each
+    """The results of a run, and what its page needs beside them. A page reads only some of the fields."""
+
+    page: Page
+    results: tuple[Result, ...]
+    title: str = ""
+    failures: Mapping[str, str] = field(default_factory=dict)  # the cause, for each trial that failed
+    warnings: tuple[str, ...] = ()  # reasons to doubt the results, found before or while they were measured
+    notes: tuple[str, ...] = ()  # what was assumed
+    caveat: str = ""  # stands before the headline
+
+    # What was attacked, and how
+    model: ModelSummary = ModelSummary()
+    traffic: Traffic = field(default_factory=Traffic)
+    data: DataSummary = DataSummary()
+    seed: int = 0
     student: str = "mlp"
+    thorough: bool = False  # attackers who know the defense, and the rivals of ADS-C, were tried
+    bounds: Box | None = None
+    random_from_columns: bool = (
+        False  # the model refuses Gaussian inputs, so features were drawn from the data
+    )
+    left_out: tuple[str, ...] = ()  # a sentence on each student that was not run
+
+    # The extractions against no defense, by attack
+    copies: Mapping[str, CopyRecord] = field(default_factory=dict)
+    untested: Mapping[str, str] = field(default_factory=dict)  # why one was not run
+
+    # What only the owner can measure
+    classes: tuple[ClassScore, ...] = ()  # the model's accuracy on each
+    switching: Switching | None = None
     proxy: str = "mlp"
+    flip_thresholds: tuple[float, ...] = ()  # of the evaluation rows
+    diagnosis: Mapping[str, Any] = field(default_factory=dict)  # as in diagnosis.json
     bundle: str = ""  # where the recommended bundle is, or why there is none
 
-    @property
-    def modelled(self) -> bool:
-        """Whether the victim was tested by cryptanalytic extraction."""
-        return self.copy is not None and self.copy.modelled
 
-    @cached_property
-    def comparison(self) -> Comparison:
-        return compare(self.rows, self.splits.evaluation)
+def write_findings(findings: Findings, folder: Path) -> None:
+    # JSON has no infinity or NaN, so they are stored as text.
+    fields = json.loads(json.dumps(asdict(findings)), parse_constant=str)
+    write_record(folder / FINDINGS_FILE, FINDINGS_FORMAT, fields)
 
-    @property
-    def extraction(self) -> Row | None:
-        """The one against no defense."""
-        return next((row for row in self.rows if row.attack == CRYPTANALYTIC and not row.variant), None)
 
-    @property
-    def shifts(self) -> list[Shift]:
-        student = self.comparison.undefended.best
-        noise = self.comparison.noise(student, student)
-        rows = (row for row in self.rows if row.attack == CRYPTANALYTIC and row.variant)
-        return [Shift(row, self.extraction, noise) for row in rows] if self.extraction else []
+def read_findings(folder: Path) -> Findings:
+    def parse(fields: dict[str, Any]) -> Findings:
+        return TypeAdapter(Findings).validate_python(fields if "page" in fields else migrate(fields))
 
-    @property
-    def is_thorough(self) -> bool:
-        """Whether attackers who know the defense were tried."""
-        return len(self.comparison.undefended.outcomes) > 2
+    return read_record(folder / FINDINGS_FILE, FINDINGS_FORMAT, parse)

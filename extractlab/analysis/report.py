@@ -1,105 +1,71 @@
-"""report.html: one page that needs no other file and no network."""
+"""Writes what a run leaves for its user: findings.json, and from it results.csv and report.html."""
 
-import base64
-import io
-import math
-from collections.abc import Mapping
-from importlib.metadata import version
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-from matplotlib.figure import Figure
-
-from extractlab.analysis.comparison import LABELS_ONLY, MAX_ACCURACY_COST
-from extractlab.analysis.curves import ExtractionFindings
-from extractlab.analysis.figures import (
-    curves_figure,
-    flip_figure,
-    ranking_figure,
-    stage_figure,
-    switching_figure,
-    tradeoff_figure,
-)
-from extractlab.analysis.findings import Findings
-from extractlab.analysis.scoring import CONFIDENT
-from extractlab.analysis.switching import QUERIES_PER_FEATURE
-from extractlab.analysis.verdict import Verdict
-from extractlab.analysis.wording import NOT_TESTED, describe_origins, option_name, percent, points
-from extractlab.defenses.composition import DEFAULT_FLOOR
-from extractlab.models.mlp import STUDENT_HIDDEN
-from extractlab.storage import write_atomic
+from extractlab.analysis.findings import FINDINGS_FILE, Findings, Page, read_findings, write_findings
+from extractlab.analysis.pages import audit, distillation, endpoint, extraction
+from extractlab.analysis.pages.rendering import Summary, write_page
+from extractlab.evaluation.result import RESULTS_FILE, write_results
 
 REPORT_FILE = "report.html"
-REPORT_FORMAT = 1
+REPORTED = (FINDINGS_FILE, RESULTS_FILE, REPORT_FILE)
 
 
-def write_report(findings: Findings, verdict: Verdict, path: Path) -> None:
-    comparison = findings.comparison
-    strengths = [option.strength for option in comparison.settings_of("ads-c")]
-    write_page(
-        "report.html",
-        path,
-        headline=verdict.headline,
-        warnings=verdict.warnings,
-        findings=findings,
-        verdict=verdict,
-        comparison=comparison,
-        tradeoff_figure=data_uri(tradeoff_figure(comparison)),
-        ranking_figure=findings.is_thorough and data_uri(ranking_figure(comparison)),
-        flip_figure=data_uri(flip_figure(findings.flip_thresholds, strengths)),
-        stage_figure=findings.copy and data_uri(stage_figure(findings.copy.stages)),
-        switching_figure=findings.switching and data_uri(switching_figure(findings.switching)),
-        queries_per_feature=QUERIES_PER_FEATURE,
-        origins=findings.copy and describe_origins(findings.copy),
-        not_tested=NOT_TESTED,
-        labels_only=LABELS_ONLY,
-        max_accuracy_cost=MAX_ACCURACY_COST,
-        confident=CONFIDENT,
-        floor=DEFAULT_FLOOR,
-    )
+@dataclass(frozen=True)
+class Report:
+    """What `extractlab.audit` returns, and what the commands print."""
+
+    folder: Path
+    headline: str
+    warnings: tuple[str, ...] = ()
+    in_brief: tuple[str, ...] = ()  # paragraphs for a terminal
+
+    @property
+    def report_path(self) -> Path:
+        return self.folder / REPORT_FILE
+
+    @property
+    def results_path(self) -> Path:
+        return self.folder / RESULTS_FILE
 
 
-def write_sweep_report(findings: ExtractionFindings, path: Path) -> None:
-    curves = findings.curves
-    write_page(
-        "sweep.html",
-        path,
-        findings.failures,
-        headline=curves.headline,
-        warnings=curves.warnings,
-        curves=curves,
-        victim=findings.victim,
-        figure=data_uri(curves_figure(curves)),
-    )
+def publish(findings: Findings, folder: Path) -> Report:
+    write_findings(findings, folder)
+    _write_results(findings, folder)
+    return _write_page(findings, folder)
 
 
-def write_page(
-    template: str, path: Path, failures: Mapping[str, str] | None = None, **values: object
-) -> None:
-    """`failures` gives the cause for each trial that failed."""
-    environment = Environment(
-        loader=PackageLoader("extractlab.analysis"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters.update(
-        percent=percent, points=points, option_name=option_name, thousands="{:,}".format
-    )
-    environment.tests["finite"] = math.isfinite
-    page = environment.get_template(template).render(
-        **values,
-        failures=failures,
-        student_hidden=STUDENT_HIDDEN,
-        version=version("extractlab"),
-        format_version=REPORT_FORMAT,
-    )
-    # A file name that is not valid text must not cost the user the whole report.
-    write_atomic(path, page.encode(errors="replace"))
+def republish(folder: Path) -> Report:
+    """Draw the page again. A results.csv that is there may hold the user's own columns, so it stays."""
+    findings = read_findings(folder)
+    if not (folder / RESULTS_FILE).exists():
+        _write_results(findings, folder)
+    return _write_page(findings, folder)
 
 
-def data_uri(figure: Figure) -> str:
-    svg = io.BytesIO()
-    figure.savefig(svg, format="svg", metadata={"Date": None})
-    return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
+def _write_results(findings: Findings, folder: Path) -> None:
+    if findings.results:
+        write_results(findings.results, findings.page.columns, folder / RESULTS_FILE)
+
+
+def _write_incomplete(findings: Findings, path: Path) -> Summary:
+    summary = Summary("There is no verdict.")
+    write_page("incomplete.html", path, findings, summary)
+    return summary
+
+
+_PAGES: dict[Page, Callable[[Findings, Path], Summary]] = {
+    Page.AUDIT: audit.write,
+    Page.ENDPOINT: endpoint.write,
+    Page.DISTILLATION: distillation.write,
+    Page.EXTRACTION: extraction.write,
+    Page.INCOMPLETE: _write_incomplete,
+}
+
+
+def _write_page(findings: Findings, folder: Path) -> Report:
+    summary = _PAGES[findings.page](findings, folder / REPORT_FILE)
+    failed = (f"The trial {name} failed. {cause}" for name, cause in findings.failures.items())
+    return Report(folder, summary.headline, (*summary.warnings, *failed), summary.in_brief)

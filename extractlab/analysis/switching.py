@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from extractlab.analysis.scoring import random_inputs
 from extractlab.models.victim import Victim
 from extractlab.seeds import generator
+from extractlab.targets.random_inputs import random_inputs
 
 BOUNDARY_POINTS = 30_000
 # The rule of three: what was not seen in N independent draws has probability under 3/N, at 95% confidence.

@@ -1,29 +1,15 @@
 """Numbers and names as the verdict, the report and the terminal show them."""
 
-from extractlab.analysis.comparison import LABELS_ONLY, Option
-from extractlab.analysis.copy_record import CopyRecord
-from extractlab.analysis.scoring import Agreement, Box
+from collections.abc import Iterable, Mapping
 
-DEFENSE_NAMES = {
-    "none": "No defense",
-    LABELS_ONLY: "Labels only",
-    "ads": "ADS",
-    "ads-c": "ADS-C",
-    "rounding": "Rounding",
-    "top-k": "Top-k",
-    "noise": "Noise",
-    "reverse-sigmoid": "Reverse Sigmoid",
-    "mad": "MAD",
-    "modelguard-w": "ModelGuard-W",
-}
-_KNOBS = {
-    "rounding": "to {:g} dp",
-    "top-k": "with k = {:g}",
-    "noise": "with σ = {:g}",
-    "reverse-sigmoid": "with β = {:g}",
-    "mad": "with ε = {:g}",
-    "modelguard-w": "with ε = {:g}",
-}
+from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
+from extractlab.attacks.interface import Family
+from extractlab.attacks.registry import ATTACKS
+from extractlab.evaluation.copy_record import CopyRecord
+from extractlab.evaluation.metrics import Agreement
+from extractlab.evaluation.result import Result
+from extractlab.targets.random_inputs import Box
+
 NOT_TESTED = "not tested by cryptanalytic extraction"
 
 
@@ -39,19 +25,6 @@ def percent(fraction: float) -> str:
 
 def points(difference: float) -> str:
     return f"{100 * difference:.1f} points"
-
-
-def option_name(option: Option) -> str:
-    return setting_name(option.defense, option.strength, option.variant)
-
-
-def setting_name(defense: str, strength: float, variant: str = "") -> str:
-    name, settings = DEFENSE_NAMES[defense], ", ".join(variant.split())
-    if defense == "none" and variant:
-        return f"Only {settings}"
-    if strength or defense in _KNOBS:
-        name = f"{name} {_KNOBS.get(defense, 'at strength {:g}').format(strength)}"
-    return f"{name} ({settings})" if variant else name
 
 
 def agreement_phrase(score: Agreement, inputs: str) -> str:
@@ -92,6 +65,21 @@ def describe_copy(copy: CopyRecord) -> str:
         f"Label-only extraction {outcome} {_queries(copy)}. "
         f"{subject} agrees with the model on {scores}.{reason}"
     )
+
+
+def describe_other_extractions(results: Iterable[Result], untested: Mapping[str, str]) -> list[str]:
+    """A sentence on each attack that recovers weights, apart from the one that `describe_copy` describes."""
+    sentences = []
+    for result in results:
+        kind = result.attack_kind
+        if kind.family is Family.EXTRACTION and kind is not Cryptanalysis:
+            sentences.append(
+                f"{kind.title} made {'an exact' if result.status == 'exact' else 'a'} copy with "
+                f"{result.queries:,} queries, which agrees with the model on {percent(result.agreement)} of "
+                f"held-out rows (most common label: {percent(result.majority_share)})."
+            )
+    others = {name: reason for name, reason in untested.items() if name != Cryptanalysis.name}
+    return sentences + [f"{ATTACKS.named(name).title} was not run: {why}." for name, why in others.items()]
 
 
 def _queries(copy: CopyRecord) -> str:

@@ -1,1 +1,1 @@
-"""Attacks: each asks an oracle for answers, and makes copies of the model behind it."""
+"""Ways to copy a classifier through its answers. `interface.py` defines one, `registry.py` lists them."""

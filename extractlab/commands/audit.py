@@ -48,21 +48,21 @@ def audit(
     flags.check_endpoint(url, rate_limit)
     with Progress() as progress:
         progress.update("Loading PyTorch")
-        from extractlab.workflows.audit_plan import choose_effort
-        from extractlab.workflows.copying import CopySettings
+        from extractlab.workflows.arguments import AttackOptions
+        from extractlab.workflows.audit.plan import choose_effort
 
         sources = reading.sources(model, data)
-        effort, settings = (
+        effort, options = (
             choose_effort(quick, thorough, student, proxy),
-            CopySettings(seed, max_queries, workers),
+            AttackOptions(seed, max_queries, workers),
         )
         if url is None:
-            from extractlab.workflows.audit import audit_sources
+            from extractlab.workflows.audit.local import audit_sources
 
-            report = audit_sources(sources, out, effort, settings, progress)
+            report = audit_sources(sources, out, effort, options, progress)
         else:
-            from extractlab.workflows.remote import Remote
-            from extractlab.workflows.remote_audit import audit_endpoint
+            from extractlab.workflows.audit.endpoint import audit_endpoint
+            from extractlab.workflows.endpoint import Remote
 
-            report = audit_endpoint(Remote(url, rate_limit), sources, out, effort, settings, progress)
+            report = audit_endpoint(Remote(url, rate_limit), sources, out, effort, options, progress)
     print_report(report)

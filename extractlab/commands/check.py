@@ -22,7 +22,7 @@ def check(
     """Show how a model and its data are read, the model's accuracy, and anything that looks wrong."""
     with Progress() as progress, redirect_stdout(sys.stderr):  # a user's model may print
         progress.update("Loading PyTorch")
-        from extractlab.workflows.check import check_sources
+        from extractlab.workflows.check.command import check_sources
 
         sources = reading.sources(model, data)
         progress.update("Checking the model on the data")

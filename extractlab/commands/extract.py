@@ -42,17 +42,17 @@ def extract(
         raise InputError("Give the model to copy as --model, or its endpoint as --url.")
     with Progress() as progress:
         progress.update("Loading PyTorch")
-        from extractlab.workflows.copying import CopySettings
+        from extractlab.workflows.arguments import AttackOptions
 
-        settings = CopySettings(seed, max_queries, workers, bounds, cross_layer=not no_cross_layer)
+        options = AttackOptions(seed, max_queries, workers, bounds, cross_layer=not no_cross_layer)
         sources = reading.sources(model, data)
         if url is None:
-            from extractlab.workflows.extract_command import extract_sources
+            from extractlab.workflows.extract.command import extract_sources
 
-            copy = extract_sources(sources, out, settings, progress)
+            copy = extract_sources(sources, out, options, progress)
         else:
-            from extractlab.workflows.remote import Remote
-            from extractlab.workflows.remote_extract import extract_endpoint
+            from extractlab.workflows.endpoint import Remote
+            from extractlab.workflows.extract.command import extract_endpoint
 
-            copy = extract_endpoint(Remote(url, rate_limit), sources, out, settings, progress)
+            copy = extract_endpoint(Remote(url, rate_limit), sources, out, options, progress)
     print_copy(copy)

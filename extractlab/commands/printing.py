@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.text import Text
 
 if TYPE_CHECKING:
-    from extractlab.analysis.reporting import Report
-    from extractlab.workflows.copying import Copy
+    from extractlab.analysis.report import Report
+    from extractlab.evaluation.copy_record import SavedCopy
 
 
 def print_report(report: "Report") -> None:
@@ -21,7 +21,7 @@ def print_report(report: "Report") -> None:
     typer.echo(f"\nReport:  {report.report_path}\nResults: {report.results_path}")
 
 
-def print_copy(copy: "Copy") -> None:
+def print_copy(copy: "SavedCopy") -> None:
     from extractlab.analysis.wording import describe_alignment, describe_copy, describe_origins
 
     Console().print(Text(f"\n{describe_copy(copy.record)}"))

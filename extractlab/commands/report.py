@@ -14,7 +14,7 @@ def report(
     ],
 ) -> None:
     """Print a finished run's findings, and draw its report.html again."""
-    from extractlab.workflows.copying import saved_copy
+    from extractlab.evaluation.copy_record import saved_copy
     from extractlab.workflows.report import report_folder
 
     if copy := saved_copy(folder):

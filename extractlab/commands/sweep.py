@@ -30,14 +30,14 @@ def sweep(
     """Run a grid of distillations against defenses, or of label-only extractions, and write a report."""
     with Progress() as progress:
         progress.update("Loading PyTorch")
-        from extractlab.workflows.sweep_plan import SweepOptions, plan, trial_names
+        from extractlab.workflows.sweep.plan import SweepOptions, plan, trial_names
 
         options = SweepOptions(out, smoke, data_root, cache, trials_per_gpu)
         if dry_run:
             names = trial_names(plan(spec, options))
             progress.step(f"{spec} has {len(names)} trials")
         else:
-            from extractlab.workflows.sweep_command import sweep_file
+            from extractlab.workflows.sweep.command import sweep_file
 
             result = sweep_file(spec, options, progress)
     if dry_run:

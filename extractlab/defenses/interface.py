@@ -25,7 +25,7 @@ STORED_SETTINGS = {
 
 def from_zero() -> Any:
     """A setting that is off at 0. A setting's description completes the sentence "It must be ..."."""
-    return Field(0.0, ge=0, description="a finite number, 0 or more")
+    return Field(default=0.0, ge=0, description="a finite number, 0 or more")
 
 
 class Defense(BaseModel):

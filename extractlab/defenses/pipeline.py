@@ -44,7 +44,11 @@ class Pipeline:
 
     def serve(self, x: Tensor) -> Served:
         """The answers to the raw rows `x`, (n, d), on their device."""
-        served = self.defense(self.signals(x))
+        return self.answer(self.signals(x))
+
+    def answer(self, signals: Signals) -> Served:
+        """The last step of `serve`, for a caller that also reads the signals."""
+        served = self.defense(signals)
         if served.probabilities.sum().isnan():
             raise InputError(UNANSWERABLE)
         return served

@@ -1,1 +1,1 @@
-"""Targets: what an attack is run against, either a local model behind a defense or an endpoint."""
+"""What an attack is run against: a local model behind a defense, or an endpoint."""

@@ -1,33 +1,25 @@
 """How results appear in MLflow."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import asdict, fields
 from pathlib import Path
 
-from extractlab.analysis.copy_record import CopyRecord
-from extractlab.analysis.results import AnyRow
-from extractlab.attacks.cryptanalysis.settings import Settings
-from extractlab.defenses.registry import setting_names
+from extractlab.evaluation.copy_record import MODEL_FILE, RECORD_FILE, CopyRecord
+from extractlab.evaluation.result import Columns, Result
 from extractlab.tracking.runs import Entry
 
-_ROW_SETTINGS = {
-    *("attack", "defense", "variant", "max_queries"),
-    *setting_names(),
-    *(field.name for field in fields(Settings)),
-}
+_PARAMETERS = {"attack", "defense", "strength", "variant", "seed", "max_queries"}
 
 
-def row_entry(row: AnyRow, artifacts: Sequence[Path] = ()) -> Entry:
+def result_entry(result: Result, columns: Columns) -> Entry:
     """A row of results.csv: its settings as parameters, and its other numbers as metrics of the same name."""
-    values = {name: value for name, value in asdict(row).items() if value is not None}
-    params = {name: values.pop(name) for name in _ROW_SETTINGS & set(values)}
+    values = {name: value for name, value in result.row(columns).items() if value is not None}
+    params = {name: values.pop(name) for name in {*_PARAMETERS, *result.settings} & set(values)}
     metrics = {name: float(value) for name, value in values.items() if not isinstance(value, str)}
-    return Entry(params=params, metrics=metrics, artifacts=artifacts)
+    return Entry(params=params, metrics=metrics)
 
 
-def copy_entry(record: CopyRecord, artifacts: Sequence[Path]) -> Entry:
-    """The budget is a tag, because it may grow when a run is resumed and a parameter cannot change."""
+def copy_entry(record: CopyRecord, folder: Path) -> Entry:
+    """The copy in `folder`. Its budget is a tag, since that may grow on resuming and a parameter cannot."""
     metrics = {
         "queries": record.queries,
         "seconds": record.seconds,
@@ -44,4 +36,4 @@ def copy_entry(record: CopyRecord, artifacts: Sequence[Path]) -> Entry:
         "extractlab.modelled": record.modelled,
         "extractlab.max_queries": record.max_queries,
     }
-    return Entry(metrics=metrics, tags=tags, artifacts=artifacts)
+    return Entry(metrics=metrics, tags=tags, artifacts=(folder / RECORD_FILE, folder / MODEL_FILE))

@@ -2,14 +2,17 @@
 
 import tempfile
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from extractlab.analysis.results import DIAGNOSIS_FILE, DIAGNOSIS_FORMAT, Row
+from extractlab.analysis.findings import DIAGNOSIS_FILE, DIAGNOSIS_FORMAT
+from extractlab.defenses.interface import STORED_SETTINGS
+from extractlab.defenses.registry import setting_names
 from extractlab.errors import InputError
+from extractlab.evaluation.result import DEFENSE_COLUMNS, Result
 from extractlab.storage import read_record
 from extractlab.tracking.runs import EXPERIMENT, KIND_TAG, PARENT_TAG, search_runs
 from extractlab.tracking.store import database_file, quiet_mlflow, store_error, tracking_uri
@@ -18,17 +21,21 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run
 
-_ROW = TypeAdapter(Row)
+_RESULT, _SETTINGS = TypeAdapter(Result), TypeAdapter(dict[str, float])
+_FIELDS = {field.name for field in fields(Result)}
+_REQUIRED = DEFENSE_COLUMNS[: DEFENSE_COLUMNS.index("seconds") + 1]  # the others may be empty
 
 
 @dataclass(frozen=True)
 class TrackedSweep:
+    """A distillation sweep as MLflow holds it."""
+
     run_id: str
     name: str
     finished: bool  # a sweep that is still running, or was stopped, has only some of its trials
     setup: Mapping[str, str]  # its other parameters: data, teacher, proxy, student and so on
     diagnosis: Mapping[str, Any]
-    rows: tuple[Row, ...]
+    results: tuple[Result, ...]
 
 
 def read_sweeps(names: Collection[str] = (), smoke: bool = False) -> list[TrackedSweep]:
@@ -82,21 +89,27 @@ def _sweep(client: "MlflowClient", parent: "Run") -> TrackedSweep | None:
     ]
     if not trials:
         return None
-    rows = tuple(_row(trial) for trial in sorted(trials, key=lambda trial: trial.info.run_name))
+    results = tuple(_result(trial) for trial in sorted(trials, key=lambda trial: trial.info.run_name))
     diagnosis = _diagnosis(client, parent.info.run_id, name)
-    return TrackedSweep(parent.info.run_id, name, parent.info.status == "FINISHED", setup, diagnosis, rows)
+    return TrackedSweep(parent.info.run_id, name, parent.info.status == "FINISHED", setup, diagnosis, results)
 
 
-def _row(trial: "Run") -> Row:
-    """The inverse of `row_entry`. A student has no status, and parameters come back as text."""
+def _result(trial: "Run") -> Result:
+    """The inverse of `result_entry`. A student has no status, and parameters come back as text."""
     values = {"status": "", **trial.data.params, **trial.data.metrics}
-    try:
-        return _ROW.validate_python({f.name: values[f.name] for f in fields(Row) if f.name in values})
-    except ValidationError as error:
-        raise InputError(
-            f"MLflow's run {trial.info.run_id} is not a whole trial: its {error.errors()[0]['loc'][0]} is "
-            "missing or wrong. Delete that run, and run its sweep again to record it anew."
-        ) from error
+    faulty = [name for name in _REQUIRED if name not in values]
+    if not faulty:
+        known = setting_names()
+        settings = {name: values[name] for name in values.keys() - _FIELDS if name in known}
+        try:
+            result = _RESULT.validate_python(values)
+            return replace(result, settings=STORED_SETTINGS | _SETTINGS.validate_python(settings))
+        except ValidationError as error:
+            faulty = [str(error.errors()[0]["loc"][0])]
+    raise InputError(
+        f"MLflow's run {trial.info.run_id} is not a whole trial: its {faulty[0]} is "
+        "missing or wrong. Delete that run, and run its sweep again to record it anew."
+    )
 
 
 def _diagnosis(client: "MlflowClient", run_id: str, name: str) -> dict[str, Any]:

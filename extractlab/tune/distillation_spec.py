@@ -1,21 +1,24 @@
 """What a sweep file of `kind: distillation` may say."""
 
-from dataclasses import fields
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, StrictBool, model_validator
+from pydantic import BeforeValidator, Field, StrictBool, create_model, model_validator
 
-from extractlab.attacks.students.attackers import ATTACKERS
+from extractlab.attacks.interface import Attack, Family
+from extractlab.attacks.registry import ATTACKS, attacks_of
+from extractlab.attacks.students.soft import Soft
 from extractlab.data.named import DATASETS
 from extractlab.defenses.interface import Defense
-from extractlab.defenses.registry import make_defense
+from extractlab.defenses.methods.none import NoDefense
+from extractlab.defenses.registry import DEFENSES, make_defense, setting_names
 from extractlab.models.blueprint import ARCHITECTURES, PRETRAINED, Blueprint
 from extractlab.models.image import Image
 from extractlab.models.training import Recipe
 from extractlab.tune.fields import Axis, Count, Real, Section, Seed, Whole, one_of
 
+_STUDENTS = [attack.name for attack in attacks_of(Family.STUDENT)]
 Architecture = Annotated[str, one_of(ARCHITECTURES)]
 Positive = Annotated[Real, Field(gt=0)]
 Share = Annotated[Real, Field(gt=0, lt=1)]
@@ -95,25 +98,30 @@ class ProxySpec(NetworkSpec):
     learns_from: Annotated[str, one_of(("labels", "teacher"))] = "labels"
 
 
-class Grid(Section):
-    attack: Axis[Annotated[str, one_of(ATTACKERS)]] = Field(default=["soft"])
-    defense: Axis[Annotated[DefenseName, one_of(get_args(DefenseName))]]
-    strength: Axis[Real] | None = None
-    floor: Axis[Real] | None = None
-    temperature: Axis[Real] | None = None
-    gate: Axis[Real] | None = None
-    enforcement: Axis[Real] | None = None
-    min_strength: Axis[Real] | None = None
-    sacrifice: Axis[Real] | None = None
-    gamma: Axis[Real] | None = None
-    input_step: Axis[Real] | None = None
+class _Choices(Section):
+    attack: Axis[Annotated[str, one_of(_STUDENTS)]] = Field(default=[Soft.name])
+    defense: Axis[Annotated[str, one_of(DEFENSES)]]
+
+
+# A grid takes every setting of every registered defense.
+_SETTINGS: dict[str, Any] = dict.fromkeys(setting_names(), (Axis[Real] | None, None))
+_ChoicesAndSettings = create_model("_Settings", __base__=_Choices, **_SETTINGS)
+
+
+class DistillationGrid(_ChoicesAndSettings):  # type: ignore[valid-type,misc]
+    """One entry of `grids`: every combination of its values is a trial."""
+
     max_queries: Axis[Count] | None = None
     seeds: Axis[Seed] | None = None
 
     @property
+    def attacks(self) -> list[Attack]:
+        return [ATTACKS[name]() for name in self.attack]
+
+    @property
     def settings(self) -> dict[str, list[float]]:
         """The values of each setting of a `Defense` that the grid gives."""
-        return self.model_dump(include={field.name for field in fields(Defense)}, exclude_none=True)
+        return self.model_dump(include=set(_SETTINGS), exclude_none=True)
 
     @property
     def defenses(self) -> list[Defense]:
@@ -125,7 +133,7 @@ class Grid(Section):
 
     @model_validator(mode="after")
     def _is_possible(self) -> Self:
-        if self.strength is None and (needy := [name for name in self.defense if name != "none"]):
+        if self.strength is None and (needy := [name for name in self.defense if name != NoDefense.name]):
             raise ValueError(f"{needy[0]} needs a strength")
         _ = self.defenses  # each checks its own settings
         return self
@@ -151,4 +159,4 @@ class DistillationSweep(Section):
     epsilon: Annotated[Positive | None, BeforeValidator(_none_if_calibrated)] = None
     setup_seed: Seed = 0  # of everything but the attackers
     seeds: Axis[Seed]
-    grids: Annotated[list[Grid], Field(min_length=1)]
+    grids: Annotated[list[DistillationGrid], Field(min_length=1)]

@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar
 
-from extractlab.tune.distillation_spec import DistillationSweep, Grid, NetworkSpec, RecipeSpec
+from extractlab.tune.distillation_spec import DistillationGrid, DistillationSweep, NetworkSpec, RecipeSpec
 from extractlab.tune.extraction_spec import ExtractionSweep
 from extractlab.tune.fields import Section
 
@@ -20,7 +20,7 @@ def shrink(spec: ExtractionSweep | DistillationSweep) -> ExtractionSweep | Disti
 
 
 def _extraction(spec: ExtractionSweep) -> ExtractionSweep:
-    axes = {key: values[:1] for key, values in spec.grid}
+    axes = {key: values[:1] for key, values in spec.grid if key != "attack"}
     axes["max_queries"] = [min(*spec.grid.max_queries, EXTRACTION_QUERIES)]
     axes["tail_steps"] = [min(*spec.grid.tail_steps, TAIL_STEPS)]
     return _with(spec, grid=_with(spec.grid, **axes))
@@ -56,7 +56,7 @@ def _network(network: NetworkSpec) -> NetworkSpec:
     )
 
 
-def _grid(grid: Grid) -> Grid:
+def _grid(grid: DistillationGrid) -> DistillationGrid:
     """Every attack and defense stays, at the last value of each setting: the first is often off."""
     settings = {key: values[-1:] for key, values in grid.settings.items()}
     return _with(grid, **settings, seeds=None, max_queries=None)

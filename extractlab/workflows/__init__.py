@@ -1,1 +1,1 @@
-"""The commands' work: each joins the parts from input files to results."""
+"""One module or folder for each command. It lists the trials, runs them, and picks the page."""

@@ -6,18 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from extractlab.analysis.reporting import Report
+from extractlab.analysis.report import Report
 from extractlab.errors import InputError
 from extractlab.models.options import ModelOptions
 from extractlab.progress import Progress
-from extractlab.workflows.arguments import checked_count
-from extractlab.workflows.audit import audit_sources
-from extractlab.workflows.audit_plan import choose_effort
-from extractlab.workflows.check import Check, check_sources
-from extractlab.workflows.copying import CopySettings
+from extractlab.workflows.arguments import AttackOptions, checked_count
+from extractlab.workflows.audit.endpoint import audit_endpoint
+from extractlab.workflows.audit.local import audit_sources
+from extractlab.workflows.audit.plan import choose_effort
+from extractlab.workflows.check.command import Check, check_sources
+from extractlab.workflows.endpoint import Remote
 from extractlab.workflows.opening import Sources
-from extractlab.workflows.remote import Remote
-from extractlab.workflows.remote_audit import audit_endpoint
 
 
 def audit(
@@ -45,15 +44,15 @@ def audit(
     With `url` in place of `model`, it attacks that endpoint as it is, and sends at most `max_queries` rows.
     """
     budget = None if max_queries is None else checked_count("max_queries", max_queries, 1)
-    settings = CopySettings(checked_count("seed", seed, 0), budget, checked_count("workers", workers, 0))
+    options = AttackOptions(checked_count("seed", seed, 0), budget, checked_count("workers", workers, 0))
     effort, sources = choose_effort(quick, thorough, student, proxy), _sources(model, data, target, reading)
     if rate_limit is not None and (url is None or not isinstance(rate_limit, int | float)):
         raise InputError("`rate_limit` is a number of rows a second, and goes with `url`.")
     folder = None if out is None else Path(out)
     with Progress() as progress:
         if url is not None:
-            return audit_endpoint(Remote(str(url), rate_limit), sources, folder, effort, settings, progress)
-        return audit_sources(sources, folder, effort, settings, progress)
+            return audit_endpoint(Remote(str(url), rate_limit), sources, folder, effort, options, progress)
+        return audit_sources(sources, folder, effort, options, progress)
 
 
 def check(model: object, data: object, *, target: str | None = None, **reading: Any) -> Check:

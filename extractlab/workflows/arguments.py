@@ -1,5 +1,6 @@
-"""Checks of what a caller passes to `extractlab.extract`. Each error names the argument and the fix."""
+"""What a user passes to `audit` and `extract`, and its checks. Each error names the argument and the fix."""
 
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -8,6 +9,19 @@ import torch
 from torch import Tensor
 
 from extractlab.errors import InputError
+from extractlab.models.victim import Victim
+from extractlab.targets.random_inputs import Box
+
+
+@dataclass(frozen=True)
+class AttackOptions:
+    """The flags that `audit` and `extract` share."""
+
+    seed: int
+    max_queries: int | None
+    workers: int
+    bounds: Box | None = None
+    cross_layer: bool = True
 
 
 def checked_count(name: str, value: Any, least: int) -> int:
@@ -53,6 +67,15 @@ def checked_box(bounds: Any, dim: int) -> tuple[Tensor, Tensor]:
     if (low == high).all():
         raise InputError("The low and high bounds are equal, which leaves a single input to ask about.")
     return low, high
+
+
+def check_bounds_fit(bounds: Box | None, victim: Victim) -> None:
+    """Refuse a box that is empty, or so large that the victim's arithmetic cannot span it."""
+    if bounds is None:
+        return
+    low, high = checked_box(bounds, victim.input_dim)
+    if not victim.can_answer(torch.stack([low, high, high - low])):
+        raise InputError(f"{victim.name} overflows {victim.precision} at these bounds. Give narrower ones.")
 
 
 def checked_device(device: Any) -> torch.device:

@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from extractlab.analysis.defense_cost import Cost, limits, predict_cost
 from extractlab.defenses.bundle import Bundle
 from extractlab.defenses.composition import flip_thresholds
+from extractlab.defenses.interface import Defense
 from extractlab.defenses.manifest import Origin
 from extractlab.defenses.methods.ads_c import AdsC
 from extractlab.defenses.methods.none import NoDefense
@@ -19,16 +21,16 @@ from extractlab.models.stored_victim import store_victim
 from extractlab.progress import Progress
 from extractlab.tracking.bundles import Registration, log_bundle
 from extractlab.tracking.runs import Entry, tracked_run
-from extractlab.workflows.audit_plan import STANDARD
-from extractlab.workflows.audit_subject import Auditee, build_penalty, prepare
-from extractlab.workflows.defend_bundle import Protection, earlier_bundle, leave_bundle, origin_of
-from extractlab.workflows.defend_cost import Cost, limits, predict_cost
+from extractlab.workflows.bundling import Protection, earlier_bundle, leave_bundle, origin_of
 from extractlab.workflows.folder import default_folder
 from extractlab.workflows.opening import Sources
+from extractlab.workflows.subject import Networks, Subject, build_penalty, prepare
 
 
 @dataclass(frozen=True)
 class Defended:
+    """A bundle that `defend` has left, and what it will cost."""
+
     bundle: Bundle
     folder: Path
     cost: Cost
@@ -91,7 +93,7 @@ def defend_sources(
     registration = None if register is None else Registration.parse(register)
     if proxy is not None and not protection.defense.needs_proxy:
         raise InputError(f"The defense {protection.defense.name} has no proxy. Leave out --proxy.")
-    subject = prepare(sources, replace(STANDARD, proxy=proxy), seed, progress)
+    subject = prepare(sources, Networks(proxy=proxy), seed, progress)
     victim, splits, origin = subject.victim, subject.splits, origin_of(subject, protection, seed)
     folder = out or default_folder({"command": "defend", **origin})
     if (bundle := earlier_bundle(folder, origin)) is None:
@@ -112,7 +114,7 @@ def defend_sources(
 
 def _build(
     folder: Path,
-    subject: Auditee,
+    subject: Subject,
     protection: Protection,
     origin: Origin,
     bundle_id: str,
@@ -122,7 +124,7 @@ def _build(
     victim, pool, penalty = subject.victim, subject.splits.pool.x, None
     if protection.defense.needs_proxy:
         progress.step(f"Training the proxy, {subject.proxy.architecture}, and making its two clones")
-        penalty = build_penalty(victim, subject.splits, subject.proxy, seed).penalty
+        penalty = build_penalty(subject, seed).penalty
         if protection.saturating:
             strength = strength_grid(flip_thresholds(victim.logits(pool), penalty(pool)))[-1]
             protection = replace(protection, defense=protection.defense.with_settings(strength=strength))

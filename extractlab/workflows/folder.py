@@ -16,7 +16,7 @@ from extractlab.errors import InputError
 from extractlab.storage import read_record, write_record
 
 MANIFEST_FILE, RUN_FORMAT = "run.json", 1
-TRIALS_FOLDER, TUNE_FOLDER, EXTRACTION_FOLDER = "trials", "tune", "extraction"
+TUNE_FOLDER, EXTRACTION_FOLDER = "tune", "extraction"
 DEFAULT_PARENT = Path("runs")
 
 Identity = dict[str, str | float | list[float] | None]
@@ -24,12 +24,14 @@ Identity = dict[str, str | float | list[float] | None]
 
 @dataclass(frozen=True)
 class RunFolder:
+    """An output folder that this process has claimed."""
+
     path: Path
     id: str  # ties the folder to its MLflow run, wherever the folder is moved
 
 
 @dataclass(frozen=True)
-class _Manifest:
+class _RunManifest:
     id: str
     identity: Identity
     max_queries: int | None
@@ -53,6 +55,11 @@ def default_folder(identity: Identity) -> Path:
     return DEFAULT_PARENT / f"{identity['command']}-{digest[:8]}"
 
 
+def extraction_folder(run: Path, trial: str, main: bool) -> Path:
+    """Where an audit keeps an extraction. The `main` one is the label-only attack against no defense."""
+    return run / EXTRACTION_FOLDER if main else run / EXTRACTION_FOLDER / trial
+
+
 @contextmanager
 def run_folder(
     out: Path | None, identity: Identity, max_queries: int | None, outputs: Sequence[str]
@@ -61,7 +68,7 @@ def run_folder(
     out = out or default_folder(identity)
     with locked(out):
         earlier = _resumable(out, identity, max_queries, outputs)
-        claimed = _Manifest(earlier.id if earlier else uuid.uuid4().hex, identity, max_queries)
+        claimed = _RunManifest(earlier.id if earlier else uuid.uuid4().hex, identity, max_queries)
         write_record(out / MANIFEST_FILE, RUN_FORMAT, asdict(claimed))
         grown = earlier is not None and earlier.max_queries != max_queries
         before = _stamps(out, outputs) if grown else None
@@ -94,7 +101,7 @@ def locked(out: Path) -> Iterator[None]:
 
 def _resumable(
     out: Path, identity: Identity, max_queries: int | None, outputs: Sequence[str]
-) -> _Manifest | None:
+) -> _RunManifest | None:
     """The run that `out` holds, or None if it is free. Anything else is refused."""
     if (path := out / MANIFEST_FILE).exists():
         earlier = read_record(path, RUN_FORMAT, _parse)
@@ -112,11 +119,11 @@ def _stamps(out: Path, outputs: Sequence[str]) -> dict[Path, int]:
     return {path: path.stat().st_mtime_ns for path in paths if path.is_file()}
 
 
-def _parse(fields: dict[str, Any]) -> _Manifest:
-    return _Manifest(uuid.UUID(fields["id"]).hex, dict(fields["identity"]), fields["max_queries"])
+def _parse(fields: dict[str, Any]) -> _RunManifest:
+    return _RunManifest(uuid.UUID(fields["id"]).hex, dict(fields["identity"]), fields["max_queries"])
 
 
-def _check_resumable(out: Path, earlier: _Manifest, identity: Identity, max_queries: int | None) -> None:
+def _check_resumable(out: Path, earlier: _RunManifest, identity: Identity, max_queries: int | None) -> None:
     if differences := [key for key, value in identity.items() if earlier.identity.get(key) != value]:
         raise InputError(
             f"{out} holds a different run (it differs in: {', '.join(differences)}). Use another --out."

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from extractlab.analysis.cells import Grid, Unanswerable, grids
-from extractlab.analysis.exhibits import Exhibit
-from extractlab.analysis.publishing import SUFFIXES, publish
-from extractlab.analysis.standings import Standings, rank_settings
+from extractlab.analysis.paper.charts import TableOrChart
+from extractlab.analysis.paper.grid import Grid, Unanswerable, grids
+from extractlab.analysis.paper.publishing import SUFFIXES, publish
+from extractlab.analysis.paper.ranking import Ranking, rank_settings
 from extractlab.errors import InputError, RunError
 from extractlab.tracking.reading import TrackedSweep, read_sweeps
 
@@ -31,7 +31,7 @@ class Study:
         return self.sweeps[0].diagnosis
 
     @property
-    def standings(self) -> Standings:
+    def ranking(self) -> Ranking:
         return rank_settings(
             self.grid, self.diagnosis["diagnosis"]["rows"], all(x.finished for x in self.sweeps)
         )
@@ -49,7 +49,7 @@ class Study:
     @property
     def origin(self) -> str:
         names = dict.fromkeys(each.name + ("" if each.finished else " (unfinished)") for each in self.sweeps)
-        seeds = {len(cell.rows) for cells in self.grid.settings.values() for cell in cells.values()}
+        seeds = {len(cell.results) for cells in self.grid.settings.values() for cell in cells.values()}
         counted = " to ".join(map(str, sorted({min(seeds), max(seeds)})))
         return (
             f"Data: {self.data}, {self.grid.budget}. Seeds per point: {counted}. Sweeps: {', '.join(names)}."
@@ -58,8 +58,10 @@ class Study:
 
 @dataclass(frozen=True)
 class Item:
+    """A table or figure of the paper, and how it is made from a study."""
+
     name: str  # of its files
-    build: Callable[[Study], Exhibit]
+    build: Callable[[Study], TableOrChart]
     parts: tuple[str, ...] = ("main",)  # the experiments in tune/ that provide its trials
 
 
@@ -70,7 +72,7 @@ def studies(sweeps: Sequence[TrackedSweep]) -> list[Study]:
     return [
         Study(tuple(group), grid)
         for group in grouped.values()
-        for grid in grids([row for sweep in group for row in sweep.rows])
+        for grid in grids([result for sweep in group for result in sweep.results])
     ]
 
 
@@ -100,16 +102,16 @@ def _draw(item: Item, study: Study, folder: Path, origin: str) -> str:
     for suffix in SUFFIXES:  # what other trials once gave must not pass for the present result
         (folder / item.name).with_suffix(suffix).unlink(missing_ok=True)
     try:
-        exhibit = item.build(study)
+        content = item.build(study)
     except Unanswerable as reason:
         return f"skipped, as {reason}. {_remedy(item, study)}"
     source = {
         "sweeps": [{"name": s.name, "run_id": s.run_id, "finished": s.finished} for s in study.sweeps],
         "setup": dict(study.sweeps[0].setup),
         "max_queries": study.grid.max_queries,
-        "seeds": sorted({row.seed for sweep in study.sweeps for row in sweep.rows}),
+        "seeds": sorted({result.seed for sweep in study.sweeps for result in sweep.results}),
     }
-    return str(publish(exhibit, folder / item.name, origin, source))
+    return str(publish(content, folder / item.name, origin, source))
 
 
 def _remedy(item: Item, study: Study) -> str:

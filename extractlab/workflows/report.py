@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from extractlab.analysis.reporting import FINDINGS_FILE, Report, republish
+from extractlab.analysis.findings import FINDINGS_FILE
+from extractlab.analysis.report import Report, republish
 from extractlab.errors import InputError
 from extractlab.workflows.folder import MANIFEST_FILE, locked
 

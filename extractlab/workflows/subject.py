@@ -1,56 +1,126 @@
-"""The victim of a sweep, with the data and the bounds that go with it."""
+"""What `audit` and `defend` settle before they write or start anything: the victim, its rows, any doubts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
-from torch import Tensor
+import torch
+from ray import cloudpickle
 
-from extractlab.analysis.scoring import Box, inside
-from extractlab.data.dataset import Data, Dataset
-from extractlab.data.loading import load_dataset, load_digits
-from extractlab.data.splits import apart, split_rows
-from extractlab.models.options import AS_STORED
-from extractlab.models.synthetic import balanced
+from extractlab.data.dataset import Dataset
+from extractlab.data.loading import load_digits
+from extractlab.data.splits import Splits, split
+from extractlab.defenses.penalty import Calibration, calibrate
+from extractlab.errors import InputError
+from extractlab.models.blueprint import Blueprint
+from extractlab.models.image import Image
+from extractlab.models.training import Recipe, one_thread
 from extractlab.models.victim import Victim, train_demo_victim
-from extractlab.tune.extraction_spec import VictimSpec
-from extractlab.workflows.copying import check_bounds
-from extractlab.workflows.folder import Identity, content_hash
-from extractlab.workflows.models import open_model
-from extractlab.workflows.opening import open_for_sweep
+from extractlab.progress import Progress
+from extractlab.seeds import derive_seed
+from extractlab.targets.local import probe_offers
+from extractlab.targets.offers import Offers
+from extractlab.workflows.check.command import check_sources
+from extractlab.workflows.folder import content_hash
+from extractlab.workflows.opening import Sources
+
+NOTABLE_REPEATS = 0.01  # of the evaluation rows
+CNN_PROXY_DECAY = 0.02  # with less it grows overconfident, and the penalty then favours the top class
+
+
+@dataclass(frozen=True)
+class Networks:
+    """The user's choice of the attackers' student and of the defender's proxy."""
+
+    student: str | None = None  # an architecture; None picks one for the data
+    proxy: str | None = None  # None: the student's, as in the paper
+    recipe: Recipe | None = None  # of both; None picks one for the architecture
+
+    def blueprints(self, image: Image | None) -> tuple[Blueprint, Blueprint]:
+        """The student and the proxy."""
+        student = self.student or ("mlp" if image is None else "cnn")
+        return Blueprint(student, image, self.recipe), Blueprint(self.proxy or student, image, self.recipe)
 
 
 @dataclass(frozen=True)
 class Subject:
-    """What all the trials of a sweep share."""
+    """The model that is audited or defended, with its data."""
 
     victim: Victim
-    examples: Tensor | None  # (n, d): they set the centre and scale of every attacker's queries
-    held_out: Dataset | None  # only rows within the bounds
-    bounds: Box | None
-    seed: int  # of the random inputs, which are the same for every copy
-    identity: Identity
+    splits: Splits
+    data_hash: str
+    student: Blueprint
+    proxy: Blueprint
+    seconds_per_row: float = 0.0
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    offers: Offers = field(default_factory=Offers)
 
 
-def load_subject(spec: VictimSpec) -> Subject:
-    data = load_digits() if spec.demo else load_dataset(spec.data) if spec.data else None
-    victim = pool = held_out = None
-    if spec.balanced:
-        victim = Victim(balanced(spec.balanced, spec.seed, persistent=spec.persistent), "a balanced network")
-    elif spec.model and data:
-        victim, matched = open_for_sweep(spec.model, Data(data))
-        data = matched.rows
-    elif spec.model:
-        victim = open_model(spec.model, AS_STORED, None)
-    if data:
-        held_out, pool = map(data.take, split_rows(len(data), spec.seed))
-        pool = pool.take(apart(pool.x, held_out.x))
-        held_out = held_out.take(inside(held_out.x, spec.bounds))
-        victim = victim or train_demo_victim(pool.x, pool.y, int(data.y.max()) + 1, spec.seed)
-    assert victim
-    check_bounds(spec.bounds, victim)
-    identity: Identity = {
-        "model": victim.fingerprint,
-        "data": content_hash([data.x, data.y]) if data else None,
-        "bounds": spec.bounds and list(spec.bounds),
-        "seed": spec.seed,
-    }
-    return Subject(victim, pool.x if pool else None, held_out or None, spec.bounds, spec.seed, identity)
+def prepare(sources: Sources, networks: Networks, seed: int, progress: Progress) -> Subject:
+    if sources.model is None and sources.data is None:
+        digits, (student, proxy) = load_digits(), networks.blueprints(None)
+        progress.step("Training a demo network on scikit-learn's digits")
+        splits = split(digits, seed)
+        victim = train_demo_victim(splits.pool.x, splits.pool.y, int(digits.y.max()) + 1, seed)
+        return Subject(victim, splits, _data_hash(digits), student, proxy)
+    progress.update("Checking the model on the data")
+    victim, data, check = check_sources(sources)
+    splits, (student, proxy) = split(data.rows, seed, data.test), networks.blueprints(data.rows.image)
+    _check_portable(victim)
+    offers = probe_offers(victim, splits.pool.x, data.rows.image)
+    warnings = (*check.warnings, *_leaks(splits))
+    for line in (*check.lines(), *(f"Warning:  {warning}" for warning in warnings)):
+        progress.step(line)
+    return Subject(
+        victim,
+        splits,
+        _data_hash(data.rows, data.test),
+        student,
+        proxy,
+        check.seconds_per_row,
+        (f"Its outputs were read as {check.outputs}.", *check.notes),
+        warnings,
+        offers,
+    )
+
+
+def build_penalty(subject: Subject, seed: int) -> Calibration:
+    """Train the proxy, and make the ADS penalty from it."""
+    victim, splits, proxy = subject.victim, subject.splits, subject.proxy
+    # In float64 a row's penalty is the same in any batch, but convolutions would take many times as long.
+    dtype = torch.float64 if proxy.architecture.startswith("mlp") else torch.float32
+    if proxy.recipe is None and proxy.architecture.startswith("cnn"):
+        recipe = replace(proxy.recipe_for(len(splits.proxy)), weight_decay=CNN_PROXY_DECAY)
+        proxy = replace(proxy, recipe=recipe)
+    with one_thread():
+        trained = proxy.fit(splits.proxy.x, splits.proxy.y, victim.classes, derive_seed(seed, "proxy"), dtype)
+        return calibrate(trained, splits.holdout.x, victim.logits(splits.holdout.x))
+
+
+def _data_hash(rows: Dataset, test: Dataset | None = None) -> str:
+    tensors = [rows.x, rows.y, *((test.x, test.y) if test else ())]
+    return content_hash(tensors, repr((rows.image, rows.class_names)))
+
+
+def _check_portable(victim: Victim) -> None:
+    try:
+        cloudpickle.dumps(victim)
+    except Exception as error:  # whatever the user's object raises
+        raise InputError(
+            f"{victim.name} cannot be sent to Ray's workers: {error}. Give the model's file instead, or a "
+            "function that opens its connections and locks when it is called."
+        ) from error
+
+
+def _leaks(splits: Splits) -> list[str]:
+    found = []
+    if not splits.from_test:
+        found.append(
+            "The evaluation rows may have trained the model, since the data has no test part. If so, its "
+            "accuracy here is too high, and copies look worse beside it than they are."
+        )
+    if splits.repeated > NOTABLE_REPEATS * len(splits.evaluation):
+        found.append(
+            f"{splits.repeated:,} of the {len(splits.evaluation):,} evaluation rows also occur among the "
+            "others, so they may have trained the model."
+        )
+    return found

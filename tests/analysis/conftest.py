@@ -3,12 +3,12 @@ from dataclasses import asdict
 import pytest
 import torch
 
-from extractlab.analysis.results import Row
 from extractlab.defenses.diagnosis import diagnose
 from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.penalty import calibrate
 from extractlab.defenses.registry import make_defense
 from extractlab.defenses.signals import Signals
+from extractlab.evaluation.result import Result
 from extractlab.models.mlp import mlp
 
 TEACHER = 0.9
@@ -35,7 +35,7 @@ def _trials(defense, accuracies, cost=0.0, kl=0.0, attack="soft", **others):
         "seconds": 1.0,
     }
     return [
-        Row(attack=attack, seed=seed, student_accuracy=each, agreement=each, **fields | others)
+        Result(attack=attack, seed=seed, student_accuracy=each, agreement=each, **fields | others)
         for seed, each in enumerate(accuracies)
     ]
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from extractlab.analysis.alignment import align
+from extractlab.evaluation.alignment import align
 from extractlab.models.mlp import mlp
 from extractlab.models.synthetic import balanced
 

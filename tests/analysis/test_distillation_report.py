@@ -2,17 +2,17 @@ import re
 from contextlib import suppress
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-
-from extractlab.analysis.cells import Unanswerable, grids
 from extractlab.analysis.distillation_report import (
     _OF_TRIALS,
     DistillationFindings,
     write_distillation_report,
 )
-from extractlab.analysis.standing_tables import harm, ranking
-from extractlab.analysis.standings import rank_settings
+from hypothesis import given
+from hypothesis import strategies as st
+
+from extractlab.analysis.paper.grid import Unanswerable, grids
+from extractlab.analysis.paper.ranking import rank_settings
+from extractlab.analysis.paper.ranking_tables import harm, ranking
 from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.registry import make_defense
 

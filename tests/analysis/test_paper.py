@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from extractlab.analysis.cells import SOFT
+from extractlab.analysis.replicates import SOFT
 from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.storage import write_record
 from extractlab.tracking.entries import row_entry

@@ -6,12 +6,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from extractlab.analysis.copy_record import read_copy_record, score_extraction, write_copy_record
-from extractlab.analysis.scoring import Agreement, agreement, random_agreement, served_quality
 from extractlab.analysis.wording import describe_copy, describe_origins, percent
 from extractlab.attacks.cryptanalysis.result import Extraction, LayerOrigin, StageCost
 from extractlab.defenses.registry import make_defense
 from extractlab.defenses.signals import Served, Signals
+from extractlab.evaluation.copy_record import read_copy_record, score_extraction, write_copy_record
+from extractlab.evaluation.metrics import Agreement, agreement, random_agreement, served_quality
 from extractlab.models.mlp import mlp
 from extractlab.models.victim import Victim
 

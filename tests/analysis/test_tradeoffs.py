@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from extractlab.analysis import paper_tables
-from extractlab.analysis.cells import BEST, HARD, SOFT, grids
-from extractlab.analysis.tradeoffs import (
+from extractlab.analysis.paper import tables
+from extractlab.analysis.paper.grid import BEST, grids
+from extractlab.analysis.paper.tradeoffs import (
     advantage_at_matched_kl,
     damage,
     decompose,
@@ -16,6 +16,7 @@ from extractlab.analysis.tradeoffs import (
     lower_envelope,
     matched_damage_cost,
 )
+from extractlab.analysis.replicates import HARD, SOFT
 from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.registry import make_defense
 
@@ -69,9 +70,9 @@ def test_no_damage_is_matched_for_nothing_and_a_seed_out_of_range_leaves_no_spre
 
 
 def test_the_decomposition_and_the_prediction_error(grid):
-    strength, total, safe, collateral, cost = paper_tables.decomposition(grid).rows[0]
+    strength, total, safe, collateral, cost = tables.decomposition(grid).rows[0]
     assert (strength, total.value, safe.value, collateral.value, cost) == approx((1, 0.10, 0.06, 0.04, 0.20))
-    assert paper_tables.predicted_costs(grid).rows[0][1:] == approx((0.22, 0.20, 0.02))
+    assert tables.predicted_costs(grid).rows[0][1:] == approx((0.22, 0.20, 0.02))
 
 
 def test_matched_kl_starts_a_softener_at_its_own_spend(grid):
@@ -83,7 +84,7 @@ def test_matched_kl_starts_a_softener_at_its_own_spend(grid):
 
 
 def test_a_relaxation_is_priced_against_each_attackers_own_floor(grid):
-    row = next(row for row in paper_tables.exchange_rates(grid).rows if "enforcement" in row[0])
+    row = next(row for row in tables.exchange_rates(grid).rows if "enforcement" in row[0])
     _, cost, _, soft_rate, matched, attacker, _, best_rate = row
     assert (cost, soft_rate.value, matched.value) == approx((0.06, (0.60 - 0.54) / 0.06, 0.36))
     assert (attacker, best_rate.value) == (HARD, approx((0.79 - 0.76) / 0.06))

@@ -3,15 +3,15 @@ from dataclasses import replace
 
 import pytest
 
-from extractlab.analysis.copy_record import CopyRecord
-from extractlab.analysis.findings import Findings, Model, Sizes
+from extractlab.analysis.findings import DataSummary, Findings, ModelSummary
 from extractlab.analysis.report import write_report
-from extractlab.analysis.results import Row
-from extractlab.analysis.scoring import Agreement
 from extractlab.analysis.verdict import judge
 from extractlab.attacks.cryptanalysis.result import StageCost
+from extractlab.evaluation.copy_record import CopyRecord
+from extractlab.evaluation.metrics import Agreement
+from extractlab.evaluation.result import Result
 
-ROW = Row("soft", "none", 0.0, 0, 1500, 0.95, 0.95, 0, 0, 0.1, 0.5, 0.2, 0.0, 0.01, 0.05, 0, "", 1.0)
+ROW = Result("soft", "none", 0.0, 0, 1500, 0.95, 0.95, 0, 0, 0.1, 0.5, 0.2, 0.0, 0.01, 0.05, 0, "", 1.0)
 
 
 def setting(defense, strength, *, soft, hard, served=0.95, spread=0.0):
@@ -37,8 +37,8 @@ def findings(rows, status="exact", rate=1.0, name="model.pt"):
         agreement=rate,
         status=status,
     )
-    splits = Sizes(name, 500, 1500, 1350, 150, from_test=False)
-    return Findings(Model(name, ""), splits, 0, 1e-5, 1e-9, (1.0,) * 500, (*rows, extraction), copy)
+    splits = DataSummary(name, 500, 1500, 1350, 150, from_test=False)
+    return Findings(ModelSummary(name, ""), splits, 0, 1e-5, 1e-9, (1.0,) * 500, (*rows, extraction), copy)
 
 
 UNDEFENDED = setting("none", 0, soft=0.94, hard=0.94)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from extractlab import extract
-from extractlab.analysis.alignment import align
+from extractlab.evaluation.alignment import align
 from extractlab.models.synthetic import balanced
 
 TINY = (8, 6, 3)

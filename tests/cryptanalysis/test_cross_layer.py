@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from extractlab import extract
-from extractlab.analysis.alignment import align
 from extractlab.attacks.cryptanalysis.arrays import unit
 from extractlab.attacks.cryptanalysis.crosslayer import consistency, recover_span
 from extractlab.attacks.cryptanalysis.duals import Duals
 from extractlab.attacks.cryptanalysis.gating import gated
 from extractlab.attacks.cryptanalysis.prefix import BIAS, Layer, Local
+from extractlab.evaluation.alignment import align
 from extractlab.models.synthetic import balanced
 
 WIDTHS = (12, 10, 10, 8, 5)

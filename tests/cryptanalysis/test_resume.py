@@ -8,7 +8,7 @@ from extractlab import InputError
 from extractlab.attacks.cryptanalysis.checkpoint import FORMAT_VERSION, STATE_FILE
 from extractlab.models.synthetic import balanced
 from extractlab.targets.meter import COUNT_FILE
-from extractlab.workflows.extract import run_extraction
+from extractlab.workflows.extract.api import run_extraction
 
 VICTIM = balanced((12, 8, 8, 4), 0)
 

@@ -11,7 +11,7 @@ from extractlab.attacks.cryptanalysis.settings import CryptanalysisSettings
 from extractlab.attacks.cryptanalysis.tail import train_tail
 from extractlab.models.synthetic import balanced
 from extractlab.targets.oracle import Oracle
-from extractlab.workflows.extract import run_extraction
+from extractlab.workflows.extract.api import run_extraction
 
 VICTIM = balanced((8, 8, 8, 3), 0)
 

@@ -11,14 +11,14 @@ from mlflow import MlflowClient
 from typer.testing import CliRunner
 
 import extractlab
-from extractlab.analysis.copy_record import read_copy_record
 from extractlab.attacks.cryptanalysis import rounds
 from extractlab.cli import app
 from extractlab.errors import InputError, RunError
+from extractlab.evaluation.copy_record import read_copy_record
 from extractlab.models.saving import load_mlp
 from extractlab.models.training import Recipe
 from extractlab.targets.endpoint import http
-from extractlab.workflows import audit_plan
+from extractlab.workflows.audit import plan
 
 KEY = "s3cret-key"
 FRESH = np.random.default_rng(5).normal(size=(20_000, 8))
@@ -121,7 +121,7 @@ def test_wrong_options_cost_no_query_and_write_nothing(mock_server, options, cau
 
 
 def test_an_audit_pays_for_shared_rows_once_and_invents_nothing(mock_server, user_files, store, monkeypatch):
-    monkeypatch.setattr(audit_plan, "STANDARD", replace(audit_plan.STANDARD, seeds=2))
+    monkeypatch.setattr(plan, "STANDARD", replace(plan.STANDARD, seeds=2))
     server = mock_server(outputs={"scores": "logits"})
     arguments = (
         "audit",

@@ -12,10 +12,10 @@ from ray.serve.context import _get_global_client
 
 from extractlab.progress import Progress
 from extractlab.targets.endpoint.http import Connection
-from extractlab.workflows.copying import CopySettings
+from extractlab.workflows.arguments import AttackOptions
+from extractlab.workflows.endpoint import Remote
+from extractlab.workflows.extract.command import extract_endpoint
 from extractlab.workflows.opening import Sources
-from extractlab.workflows.remote import Remote
-from extractlab.workflows.remote_extract import extract_endpoint
 
 KEY = "a-key-of-the-client"
 
@@ -42,7 +42,7 @@ def test_both_sides_count_alike_and_a_killed_replica_loses_nothing(
 
         def extract(budget):
             copy = extract_endpoint(
-                Remote(url), Sources(), tmp_path / "copy", CopySettings(0, budget, 0), Progress()
+                Remote(url), Sources(), tmp_path / "copy", AttackOptions(0, budget, 0), Progress()
             )
             usage = httpx.get(f"{url}/usage", headers={"X-API-Key": KEY}, trust_env=False).json()
             return copy, usage["spent"]

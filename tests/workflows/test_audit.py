@@ -24,12 +24,12 @@ from extractlab.cli import app
 from extractlab.defenses.bundle import load_bundle
 from extractlab.models.training import Recipe
 from extractlab.progress import Progress
-from extractlab.workflows import audit_plan
-from extractlab.workflows.audit import audit_sources
-from extractlab.workflows.copying import CopySettings
+from extractlab.workflows.arguments import AttackOptions
+from extractlab.workflows.audit import plan
+from extractlab.workflows.audit.local import audit_sources
 from extractlab.workflows.opening import Sources
 
-BRIEF = replace(audit_plan.QUICK, recipe=Recipe(epochs=40))
+BRIEF = replace(plan.QUICK, recipe=Recipe(epochs=40))
 DYING_DRIVER = f"""
 import os, signal
 from extractlab import cli
@@ -56,7 +56,7 @@ def audited(ray_cluster, user_files, new_store, tmp_path_factory):
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(folder)
             patch.setenv("MLFLOW_TRACKING_URI", uri)
-            patch.setattr(audit_plan, "QUICK", BRIEF)
+            patch.setattr(plan, "QUICK", BRIEF)
             result = CliRunner().invoke(
                 app, ["audit", "--quick", *files, "--out", out, *options], catch_exceptions=False
             )
@@ -162,7 +162,7 @@ def test_a_thorough_audit_ranks_every_defense_and_attacks_moved_boundaries(
     ray_cluster, user_files, store, tmp_path
 ):
     effort = replace(
-        audit_plan.THOROUGH,
+        plan.THOROUGH,
         seeds=1,
         quantiles=(),
         attacks=("soft", "hard", "smoothing"),
@@ -172,7 +172,7 @@ def test_a_thorough_audit_ranks_every_defense_and_attacks_moved_boundaries(
         Sources(user_files.model, user_files.data),
         tmp_path / "out",
         effort,
-        CopySettings(0, 3000, 0),
+        AttackOptions(0, 3000, 0),
         Progress(),
     )
     table = pd.read_csv(audit.results_path).fillna({"variant": ""})
@@ -191,7 +191,7 @@ def test_a_thorough_audit_ranks_every_defense_and_attacks_moved_boundaries(
 
 
 def test_a_scikit_learn_model_is_audited_on_a_csv_and_class_names_stay_text(ray_cluster, store, monkeypatch):
-    monkeypatch.setattr(audit_plan, "QUICK", BRIEF)
+    monkeypatch.setattr(plan, "QUICK", BRIEF)
     x, y = load_wine(return_X_y=True, as_frame=True)
     kinds = np.array(["=1+1", "=<script>", "@SUM(A1)"])[y]
     model = make_pipeline(StandardScaler(), MLPClassifier((8,), solver="lbfgs", random_state=0)).fit(x, kinds)

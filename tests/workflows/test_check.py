@@ -21,9 +21,9 @@ from extractlab.data.splits import split
 from extractlab.models.mlp import mlp
 from extractlab.models.training import Recipe, train
 from extractlab.progress import Progress
-from extractlab.workflows.audit_plan import QUICK
-from extractlab.workflows.audit_subject import prepare
+from extractlab.workflows.audit.plan import QUICK
 from extractlab.workflows.opening import Sources
+from extractlab.workflows.subject import prepare
 from extractlab.workflows.trials import Arena
 
 SHARED = Path(__file__).parents[3] / "shared" / "data"

@@ -3,13 +3,14 @@ from dataclasses import replace
 
 import pytest
 import torch
+from extractlab.workflows.copying import copy_victim
 from torch import nn
 
 from extractlab.analysis.wording import describe_alignment, describe_copy
 from extractlab.models.synthetic import balanced
 from extractlab.models.victim import Victim
 from extractlab.progress import Progress
-from extractlab.workflows.copying import CopySettings, copy_victim
+from extractlab.workflows.arguments import AttackOptions
 
 
 def test_a_curved_victim_is_recorded_as_not_tested(tmp_path):
@@ -17,7 +18,7 @@ def test_a_curved_victim_is_recorded_as_not_tested(tmp_path):
     victim = Victim(nn.Sequential(first, nn.Tanh(), last), "tanh")
     # The first budget is too small to find that out, and may train the better student.
     for budget in (38_000, 95_000):
-        copy = copy_victim(victim, None, None, CopySettings(0, budget, 0), tmp_path, Progress())
+        copy = copy_victim(victim, None, None, AttackOptions(0, budget, 0), tmp_path, Progress())
     assert json.loads(copy.record_path.read_text())["modelled"] is False
     assert "not tested by cryptanalytic extraction" in describe_copy(copy.record)
     assert describe_alignment(copy.record) == []
@@ -37,7 +38,7 @@ class Interrupting(Progress):
 
 
 def copied(folder, budget, progress=None):
-    return copy_victim(SMALL, None, None, CopySettings(0, budget, 0), folder, progress or Progress())
+    return copy_victim(SMALL, None, None, AttackOptions(0, budget, 0), folder, progress or Progress())
 
 
 def test_a_finished_copy_survives_a_kill_and_a_budget_that_buys_no_better_one(tmp_path):

@@ -11,7 +11,9 @@ import torch
 from mlflow import MlflowClient
 from typer.testing import CliRunner
 
-from extractlab.analysis.comparison import Option, Outcome
+from extractlab.analysis.comparison import Option
+from extractlab.analysis.defense_cost import predict_cost
+from extractlab.analysis.replicates import Replicates
 from extractlab.cli import app
 from extractlab.data.dataset import Dataset
 from extractlab.defenses.bundle import Bundle, load_bundle
@@ -21,12 +23,11 @@ from extractlab.errors import InputError
 from extractlab.models.victim import Victim
 from extractlab.progress import Progress
 from extractlab.tracking.bundles import locate_bundle
-from extractlab.workflows.audit_plan import QUICK
-from extractlab.workflows.audit_subject import prepare
+from extractlab.workflows.audit.plan import QUICK
+from extractlab.workflows.audit.recommended import leave_recommended
 from extractlab.workflows.defend import choose_protection, defend_sources
-from extractlab.workflows.defend_cost import predict_cost
-from extractlab.workflows.defend_verdict import leave_recommended
 from extractlab.workflows.opening import Sources
+from extractlab.workflows.subject import prepare
 
 RELAXED = ("--enforcement", "0.5", "--bounds", "-1", "1", "--out", "first", "--register", "tiny@live")
 
@@ -161,7 +162,7 @@ def test_an_audit_bundles_its_recommendation_with_the_datas_names(owner, user_fi
     subject = prepare(Sources(user_files.model, table, "kind"), QUICK, 0, Progress())
     defense = make_defense("ads-c", 7.0, gate=0.5, enforcement=0.9)
     row = SimpleNamespace(**vars(defense), defense="ads-c", student_accuracy=0.5)
-    option = Option("ads-c", 7.0, {"hard": Outcome((row,))}, defense.variant)
+    option = Option("ads-c", 7.0, {"hard": Replicates((row,))}, defense.variant)
     penalty = load_bundle(Path("first")).penalty
     said = leave_recommended(subject, option, penalty, 0, tmp_path)
     assert f"is in {tmp_path}/bundle, and serves ADS-C at strength 7 (gate=0.5, enforcement=0.9)" in said

@@ -17,8 +17,8 @@ from mlflow import MlflowClient
 
 from extractlab.cli import main
 from extractlab.errors import InputError
-from extractlab.workflows import sweep_distillation
 from extractlab.workflows.report import report_folder
+from extractlab.workflows.sweep import distillation
 
 SPEC = """
 format_version: 1
@@ -95,12 +95,12 @@ def test_a_sweep_survives_a_rival_command_a_kill_a_full_disk_an_outage_and_a_fai
     assert "out/trials/soft_none" in message
     assert "The disk is full" in message
 
-    def outage_then_arena(*arguments, arena=sweep_distillation._arena):
+    def outage_then_arena(*arguments, arena=distillation._arena):
         rename_table("runs", "gone")
         return arena(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(sweep_distillation, "_arena", outage_then_arena)
+        patch.setattr(distillation, "_arena", outage_then_arena)
         status, message = sweep()
     rename_table("gone", "runs")
     assert status == 1

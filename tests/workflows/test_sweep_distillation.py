@@ -14,7 +14,7 @@ from extractlab.cli import app
 from extractlab.errors import InputError
 from extractlab.models.blueprint import Blueprint
 from extractlab.tune.reading import read_spec
-from extractlab.workflows.sweep_data import load_sweep_data
+from extractlab.workflows.sweep.data import load_sweep_data
 
 TUNE = Path(__file__).parents[2] / "tune"
 SPEC = """

@@ -6,18 +6,18 @@ import numpy as np
 import pandas as pd
 import pytest
 import skops.io
+from extractlab.attacks.students.attackers import ATTACKERS
 from sklearn.linear_model import LogisticRegression
 from typer.testing import CliRunner
 
-from extractlab.attacks.students.attackers import ATTACKERS
 from extractlab.cli import app
 from extractlab.defenses.registry import usual_defenses
 from extractlab.errors import InputError
 from extractlab.models.training import Recipe
 from extractlab.tune.reading import read_spec
 from extractlab.workflows.subject import load_subject
-from extractlab.workflows.sweep_data import load_sweep_data
-from extractlab.workflows.sweep_plan import SweepOptions, distillation_trials, plan
+from extractlab.workflows.sweep.data import load_sweep_data
+from extractlab.workflows.sweep.plan import SweepOptions, distillation_trials, plan
 
 TUNE = Path(__file__).parents[2] / "tune"
 SHIPPED = sorted(str(path.relative_to(TUNE)) for path in TUNE.rglob("*.yaml") if path.parent.name != "parts")

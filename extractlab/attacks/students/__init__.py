@@ -1,1 +1,1 @@
-"""Attackers that train a student on an oracle's answers."""
+"""Attacks that train a student on an oracle's answers, one in each file. `student.py` is their base."""

@@ -1,15 +1,18 @@
 """D-DAE (Chen et al. 2023): learns to undo a known defense on shadow models, then restores the answers."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 
-from extractlab.attacks.students.means import Lesson, Means, ask, normalised
-from extractlab.errors import InputError
+from extractlab.attacks.interface import Knowledge
+from extractlab.attacks.students.student import QueryPool, Student, TrainingSet
 from extractlab.models.blueprint import Blueprint
 from extractlab.models.inference import outputs
 from extractlab.models.training import Recipe
 from extractlab.seeds import derive_seed, generator
-from extractlab.targets.oracle import Oracle
+from extractlab.targets.offers import Offer
+from extractlab.targets.probabilities import normalised
 
 # The victim's confidence is unknown, so each shadow also stands in with its logits scaled.
 LOGIT_SCALES = (0.5, 1.0, 2.0)
@@ -19,24 +22,36 @@ LOG_FLOOR = -60.0  # stands for the log of a served 0
 GAP_FLOOR = 1e-4  # log-units between two classes that count as a tie
 
 
-def denoiser(oracle: Oracle, means: Means) -> Lesson:
-    if means.imitate is None:
-        raise InputError("The denoiser runs the defense on models of its own. Give it Means.imitate.")
-    rows = means.choose(oracle.remaining)
-    served = Lesson.of_served(rows, ask(oracle.probabilities, rows))
-    source = generator(means.seed, "denoiser")
-    first, second = _shadows(served, means, source)
+class Denoiser(Student):
+    name = "denoiser"
+    title = "Student of denoised probabilities"
+    needs = (Offer.PROBABILITIES, Offer.KNOWN_DEFENSE)
+    adaptive = True
+    trainings = 4  # two shadow models, the restorer and the student
+
+    def training_sets(self, pool: QueryPool, knowledge: Knowledge, device: str) -> Iterator[TrainingSet]:
+        while True:
+            yield _denoised(TrainingSet.of_served(*pool.ask()), knowledge, device)
+
+
+def _denoised(served: TrainingSet, knowledge: Knowledge, device: str) -> TrainingSet:
+    assert knowledge.imitate is not None
+    source = generator(knowledge.seed, "denoiser")
+    first, second = _shadows(served, knowledge, device, source)
     defended, clean = [], []
     for shadow, proxy in ((first, second), (second, first)):
         for scale in LOGIT_SCALES:
             x = served.rows[torch.randperm(len(served.rows), generator=source)[:IMITATED_ROWS]]
             scaled = nn.Sequential(shadow, _Scale(scale)).eval()
-            defended.append(normalised(means.imitate(scaled, proxy, x).to(served.targets)))
+            defended.append(normalised(knowledge.imitate(scaled, proxy, x).to(served.targets)))
             clean.append(outputs(scaled, x).softmax(dim=1))
-    return Lesson(served.rows, _restore(served.targets, torch.cat(defended), torch.cat(clean), means, source))
+    restored = _restore(served.targets, torch.cat(defended), torch.cat(clean), knowledge, device, source)
+    return TrainingSet(served.rows, restored)
 
 
-def _shadows(served: Lesson, means: Means, source: torch.Generator) -> list[nn.Module]:
+def _shadows(
+    served: TrainingSet, knowledge: Knowledge, device: str, source: torch.Generator
+) -> list[nn.Module]:
     """Two models, each the other's proxy, trained on the served labels of half of the rows.
 
     So each has seen some rows and not others, which the victim may have too.
@@ -44,15 +59,20 @@ def _shadows(served: Lesson, means: Means, source: torch.Generator) -> list[nn.M
     order = torch.randperm(len(served.rows), generator=source)
     halves = order.tensor_split(2) if len(order) > 1 else (order, order)
     labels = served.targets.argmax(dim=1)
-    seeds = (derive_seed(means.seed, "first shadow"), derive_seed(means.seed, "second shadow"))
+    seeds = (derive_seed(knowledge.seed, "first shadow"), derive_seed(knowledge.seed, "second shadow"))
     return [
-        means.student.fit(served.rows[half], labels[half], means.classes, seed, device=means.device)
+        knowledge.student.fit(served.rows[half], labels[half], knowledge.classes, seed, device=device)
         for half, seed in zip(halves, seeds, strict=True)
     ]
 
 
 def _restore(
-    served: Tensor, defended: Tensor, clean: Tensor, means: Means, source: torch.Generator
+    served: Tensor,
+    defended: Tensor,
+    clean: Tensor,
+    knowledge: Knowledge,
+    device: str,
+    source: torch.Generator,
 ) -> Tensor:
     """What lay behind `served`, (n, K), by a small MLP that learns `clean` from `defended`, both (m, K).
 
@@ -62,8 +82,8 @@ def _restore(
     order = _ranking(defended, source)
     blueprint = Blueprint("mlp", recipe=Recipe.for_rows(len(defended), RESTORER_STEPS, min_epochs=1))
     features, targets = _features(defended.gather(1, order)), clean.gather(1, order)
-    seed = derive_seed(means.seed, "restorer")
-    restorer = blueprint.fit(features, targets, means.classes, seed, device=means.device)
+    seed = derive_seed(knowledge.seed, "restorer")
+    restorer = blueprint.fit(features, targets, knowledge.classes, seed, device=device)
     order = _ranking(served, source)
     restored = outputs(restorer, _features(served.gather(1, order))).softmax(dim=1)
     return torch.empty_like(restored).scatter_(1, order, restored)

@@ -1,15 +1,18 @@
-"""Averages the answers to noisy copies of each row, which redraws whatever a defense keys on the input."""
+"""A student of the mean answer to noisy copies of each row, which redraws a defense's keyed noise."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from extractlab.attacks.students.means import Lesson, Means, ask, normalised
-from extractlab.attacks.students.sharpening import choose_power, sharpened
+from extractlab.attacks.interface import Knowledge
+from extractlab.attacks.students.sharpen import choose_power, sharpened
+from extractlab.attacks.students.student import QueryPool, Student, TrainingSet
 from extractlab.models.mlp import feature_scales
 from extractlab.seeds import generator
-from extractlab.targets.oracle import Oracle
+from extractlab.targets.offers import Offer
+from extractlab.targets.probabilities import normalised
 
 MOST_ASKS = 16  # for each row, which also bounds the cost where there is no budget
 # A new row teaches more than a second answer, so a tight budget gives copies only this share.
@@ -25,28 +28,41 @@ PINNED_SHARE = 0.05
 MARGIN_DECIMALS = 4  # coarser than the rounding of float32 probabilities
 
 
-def smoothing(oracle: Oracle, means: Means) -> Lesson:
-    """Asks for each row once, and spends the rest of the budget on copies, doubtful rows first."""
-    budget = MOST_ASKS * len(means.rows)
-    if oracle.remaining is not None:
-        budget = min(budget, oracle.remaining)
-    rows = means.choose(math.ceil((1 - LEAST_COPY_SHARE) * budget))
-    served = normalised(ask(oracle.probabilities, rows))
-    vote = _Vote(served)
-    votes, labels = vote(served), served.argmax(dim=1)
-    source = generator(means.seed, "copies")
-    copier, noise = _Copier(rows, source), FIRST_NOISE
-    for spent in range(len(rows), budget, len(rows)):
-        doubtful = votes.amax(dim=1).argsort(stable=True)[: budget - spent]
-        for batch in doubtful[torch.randperm(len(doubtful), generator=source)].split(BATCH_ROWS):
-            answers = normalised(oracle.probabilities(copier(rows[batch], noise)))
-            votes[batch] += vote(answers)
-            calm = (answers.argmax(dim=1) != labels[batch]).double().mean() <= TOLERATED_CHANGES
-            noise = (
-                min(LARGEST_NOISE, noise * NOISE_STEP) if calm else max(SMALLEST_NOISE, noise / NOISE_STEP)
-            )
-    average = normalised(votes)
-    return Lesson.of_served(rows, sharpened(average, choose_power(average)))
+class Smoothing(Student):
+    name = "smoothing"
+    title = "Student of smoothed probabilities"
+    needs = (Offer.PROBABILITIES, Offer.NEARBY_INPUTS)
+    adaptive = True
+
+    def training_sets(self, pool: QueryPool, knowledge: Knowledge, device: str) -> Iterator[TrainingSet]:
+        """Asks for each row once, and spends the rest of the budget on copies, doubtful rows first."""
+        oracle, source = pool.oracle, generator(knowledge.seed, "copies")
+        copies: list[tuple[Tensor, Tensor]] = []  # of all budgets: indices of the pool's rows, and answers
+        noise = FIRST_NOISE
+        while True:
+            budget = min(MOST_ASKS * len(pool.rows), oracle.max_queries or math.inf)
+            chosen = pool.choose(math.ceil((1 - LEAST_COPY_SHARE) * budget))
+            rows, served = pool.rows[chosen], normalised(pool.answers(chosen))
+            vote, copier, labels = _Vote(served), _Copier(rows, source), served.argmax(dim=1)
+            votes = served.new_zeros(len(pool.rows), served.shape[1])
+            for indices, answers in ((chosen, served), *copies):
+                votes[indices] += vote(answers)
+            while (left := int(budget) - oracle.queries) > 0:
+                doubtful = votes[chosen].amax(dim=1).argsort(stable=True)[:left]
+                for batch in doubtful[torch.randperm(len(doubtful), generator=source)].split(BATCH_ROWS):
+                    answers = normalised(oracle.probabilities(copier(rows[batch], noise)))
+                    copies.append((chosen[batch], answers))
+                    votes[chosen[batch]] += vote(answers)
+                    noise = _next_noise(noise, answers.argmax(dim=1) != labels[batch])
+            average = normalised(votes[chosen])
+            yield TrainingSet.of_served(rows, sharpened(average, choose_power(average)))
+
+
+def _next_noise(noise: float, changed: Tensor) -> float:
+    """`changed`, (n,) bool, says which of the last copies got another label than their rows."""
+    if changed.double().mean() <= TOLERATED_CHANGES:
+        return min(LARGEST_NOISE, noise * NOISE_STEP)
+    return max(SMALLEST_NOISE, noise / NOISE_STEP)
 
 
 class _Vote:

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from extractlab.defenses.composition import ads_log_probabilities, flip_thresholds
+from extractlab.defenses.methods.none import NoDefense
 from extractlab.defenses.methods.softening import Softening
 from extractlab.defenses.signals import Served, Signal, Signals
 
@@ -18,6 +19,12 @@ class Ads(Softening):
     def serve(self, signals: Signals) -> Served:
         logits, penalty = self.softened(signals.logits), signals.require("penalty")
         return Served.from_logs(ads_log_probabilities(logits, penalty, self.strength))
+
+    def without_penalty(self) -> NoDefense | None:
+        """What it serves at strength 0, or None if a minimum strength still adds the penalty."""
+        if self.settings["min_strength"]:
+            return None
+        return NoDefense(temperature=self.temperature, gate=self.gate, input_step=self.input_step)
 
     def predicted_cost(self, signals: Signals, y: Tensor) -> float | None:
         """As in the paper, flips that land on the true class are not credited, so it errs high."""

@@ -22,9 +22,13 @@ class AdsC(Ads):
     title = "ADS-C"
     saturates = True
 
-    floor: float = Field(DEFAULT_FLOOR, ge=0, description="a finite number, 0 or more")  # in log-units
+    floor: float = Field(
+        default=DEFAULT_FLOOR, ge=0, description="a finite number, 0 or more"
+    )  # in log-units
     # The three relaxations, each of which gives up the promise of the label.
-    enforcement: float = Field(1.0, ge=0, le=1, description="from 0 to 1")  # q: where the budget holds
+    enforcement: float = Field(
+        default=1.0, ge=0, le=1, description="from 0 to 1"
+    )  # q: where the budget holds
     min_strength: float = from_zero()  # λ_min: no row gets less
     sacrifice: float = from_zero()  # rows with a smaller clean margin, in log-units, get the full strength
 

@@ -25,7 +25,7 @@ class Mad(Defense):
     strength_phrase = "with ε = {:g}"
     usual_strengths = (1.0,)
 
-    strength: float = Field(0.0, ge=0, le=2, description="an ℓ1 distance, from 0 to 2")
+    strength: float = Field(default=0.0, ge=0, le=2, description="an ℓ1 distance, from 0 to 2")
 
     @property
     def keeps_top_class(self) -> bool:

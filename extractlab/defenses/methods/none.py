@@ -10,7 +10,7 @@ class NoDefense(Softening):
     name = "none"
     title = "No defense"
 
-    strength: float = Field(0.0, ge=0, le=0, description="0, since there is nothing to strengthen")
+    strength: float = Field(default=0.0, ge=0, le=0, description="0, since there is nothing to strengthen")
 
     @property
     def keeps_top_class(self) -> bool:

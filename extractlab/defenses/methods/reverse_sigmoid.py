@@ -15,7 +15,7 @@ class ReverseSigmoid(Defense):
     strength_phrase = "with β = {:g}"
     usual_strengths = (0.21,)
 
-    gamma: float = Field(0.2, gt=0, description="a finite number above 0")
+    gamma: float = Field(default=0.2, gt=0, description="a finite number above 0")
 
     def serve(self, signals: Signals) -> Served:
         clean = signals.logits.double().softmax(dim=1)

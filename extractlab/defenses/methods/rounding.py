@@ -13,7 +13,7 @@ class Rounding(Defense):
     usual_strengths = (1.0, 3.0)
 
     strength: float = Field(
-        0.0, ge=0, le=15, multiple_of=1, description="a whole number of decimals, from 0 to 15"
+        default=0.0, ge=0, le=15, multiple_of=1, description="a whole number of decimals, from 0 to 15"
     )
 
     def serve(self, signals: Signals) -> Served:

@@ -1,4 +1,4 @@
-"""Lowers a victim's confidence before any penalty: by a temperature, or by the ADS-C paper's gate (appendix D)."""
+"""Lowers a victim's confidence before any penalty: by a temperature, or by the ADS-C paper's gate."""
 
 import math
 
@@ -13,9 +13,9 @@ from extractlab.defenses.interface import Defense
 class Softening(Defense):
     """The two settings that no defense, ADS and ADS-C have in common."""
 
-    temperature: float = Field(1.0, gt=0, description="a finite number above 0")
+    temperature: float = Field(default=1.0, gt=0, description="a finite number above 0")
     # The highest confidence that is let through. Below a half, the top class could fall behind its runner-up.
-    gate: float = Field(1.0, ge=0.5, le=1, description="from 0.5 to 1")
+    gate: float = Field(default=1.0, ge=0.5, le=1, description="from 0.5 to 1")
 
     def softened(self, logits: Tensor) -> Tensor:
         return soften(logits, self.temperature, self.gate)

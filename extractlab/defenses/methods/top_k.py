@@ -14,7 +14,9 @@ class TopK(Defense):
     strength_phrase = "with k = {:g}"
     usual_strengths = (1.0, 3.0)
 
-    strength: float = Field(1.0, ge=1, multiple_of=1, description="a whole number of classes, 1 or more")
+    strength: float = Field(
+        default=1.0, ge=1, multiple_of=1, description="a whole number of classes, 1 or more"
+    )
 
     @property
     def keeps_top_class(self) -> bool:

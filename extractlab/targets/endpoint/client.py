@@ -11,7 +11,7 @@ from extractlab.targets.endpoint.budget import Bill, Budget
 from extractlab.targets.endpoint.http import Connection, Reply
 from extractlab.targets.endpoint.metadata import RemoteModel, check_access
 from extractlab.targets.endpoint.open_inference import Answered, Malformed, decode, encode
-from extractlab.targets.oracle import BudgetSpent, Oracle
+from extractlab.targets.oracle import Answer, BudgetSpent, Oracle
 
 # A request costs about as much as 2,000 rows of a small model. Beyond 4 MiB, servers start to refuse them.
 BATCH_ROWS, BATCH_VALUES = 4096, 2**19
@@ -99,11 +99,15 @@ class Endpoint:
 
 
 class EndpointOracle(Oracle):
-    """Labels for all that is left of the endpoint's budget. Its count is the budget's for `purpose`."""
+    """An oracle for all that is left of the endpoint's budget. Its count is the budget's for `purpose`.
 
-    def __init__(self, endpoint: Endpoint, purpose: str) -> None:
+    It gives labels, unless `answer` asks the endpoint for something else under the same purpose.
+    """
+
+    def __init__(self, endpoint: Endpoint, purpose: str, answer: Answer | None = None) -> None:
         self._endpoint, self._purpose = endpoint, purpose
-        super().__init__(partial(endpoint.labels, purpose=purpose), self.queries + endpoint.budget.remaining)
+        answer = answer or partial(endpoint.labels, purpose=purpose)
+        super().__init__(answer, self.queries + endpoint.budget.remaining)
 
     @property
     def queries(self) -> int:
@@ -115,7 +119,4 @@ class EndpointOracle(Oracle):
 
     @property
     def remaining(self) -> int:
-        return 0 if self.cut_off else self._endpoint.budget.remaining
-
-    def charge(self, rows: int) -> None:
-        """The workers share the budget, so their rows are in it already."""
+        return 0 if self.cut_off else min(super().remaining or 0, self._endpoint.budget.remaining)

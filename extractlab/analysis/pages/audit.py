@@ -1,0 +1,49 @@
+"""The page of a local audit: the verdict, the comparison of defenses, and the label-only extraction."""
+
+from pathlib import Path
+
+from extractlab.analysis.comparison import MAX_ACCURACY_COST
+from extractlab.analysis.figures import (
+    flip_figure,
+    ranking_figure,
+    stage_figure,
+    switching_figure,
+    tradeoff_figure,
+)
+from extractlab.analysis.findings import Findings
+from extractlab.analysis.pages.rendering import Summary, data_uri, write_page
+from extractlab.analysis.switching import QUERIES_PER_FEATURE
+from extractlab.analysis.verdict import Evidence, judge
+from extractlab.analysis.wording import NOT_TESTED, describe_origins
+from extractlab.defenses.composition import DEFAULT_FLOOR
+from extractlab.defenses.methods.ads import Ads
+from extractlab.defenses.methods.ads_c import AdsC
+
+
+def write(findings: Findings, path: Path) -> Summary:
+    evidence, verdict = Evidence(findings), judge(findings)
+    comparison, copy = evidence.comparison, evidence.copy
+    budgeted = comparison.settings_of(AdsC)
+    summary = Summary(verdict.headline, verdict.warnings, verdict.in_brief)
+    write_page(
+        "audit.html",
+        path,
+        findings,
+        summary,
+        evidence=evidence,
+        verdict=verdict,
+        comparison=comparison,
+        strongest=budgeted[-1],
+        plain_ads=comparison.settings_of(Ads),
+        tradeoff_figure=data_uri(tradeoff_figure(comparison)),
+        ranking_figure=findings.thorough and data_uri(ranking_figure(comparison)),
+        flip_figure=data_uri(flip_figure(findings.flip_thresholds, [each.strength for each in budgeted])),
+        stage_figure=copy and data_uri(stage_figure(copy.stages)),
+        switching_figure=findings.switching and data_uri(switching_figure(findings.switching)),
+        queries_per_feature=QUERIES_PER_FEATURE,
+        origins=copy and describe_origins(copy),
+        not_tested=NOT_TESTED,
+        max_accuracy_cost=MAX_ACCURACY_COST,
+        floor=DEFAULT_FLOOR,
+    )
+    return summary

@@ -1,0 +1,61 @@
+"""Label-only cryptanalytic extraction as an `Attack`. `extraction.py` has the algorithm."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+
+from extractlab.attacks.cryptanalysis.extraction import run_extraction
+from extractlab.attacks.cryptanalysis.frame import Frame
+from extractlab.attacks.cryptanalysis.settings import CryptanalysisSettings
+from extractlab.attacks.interface import Attack, Budgets, Family, Knowledge, Snapshot, Workspace
+from extractlab.targets.offers import Offer
+from extractlab.targets.oracle import Oracle
+
+
+class Cryptanalysis(Attack):
+    """The fields are those of `CryptanalysisSettings` that a sweep may vary."""
+
+    name = "cryptanalytic"
+    title = "Label-only extraction"
+    family = Family.EXTRACTION
+    needs = (Offer.ANY_INPUT, Offer.FULLY_CONNECTED)
+
+    cross_layer: bool = CryptanalysisSettings.cross_layer
+    replicas: int = CryptanalysisSettings.replicas
+    marks_per_parameter: float = CryptanalysisSettings.marks_per_parameter
+    growth_steps: int = CryptanalysisSettings.growth_steps
+    tail_steps: int = CryptanalysisSettings.tail_steps
+
+    @property
+    def purpose(self) -> str:
+        return "label-only attack"
+
+    def run(
+        self, oracle: Oracle, knowledge: Knowledge, budgets: Budgets, workspace: Workspace
+    ) -> Iterator[Snapshot]:
+        settings = CryptanalysisSettings(seed=knowledge.seed, **self.model_dump())
+        frame, folder, found = _frame(knowledge).to(workspace.device), workspace.folder, None
+
+        def progress(text: str) -> None:
+            workspace.progress(text)
+            workspace.watch({"queries": oracle.queries})
+
+        with ExitStack() as stack:
+            if folder is None and len(budgets) > 1:  # each budget goes on from the last one's checkpoint
+                folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="extractlab-")))
+            for _ in budgets:
+                if found is None or found.status != "exact":
+                    with torch.no_grad():
+                        found = run_extraction(oracle, frame, workspace.executor, settings, folder, progress)
+                yield Snapshot(found.model, found)
+
+
+def _frame(knowledge: Knowledge) -> Frame:
+    dim, examples, box = knowledge.input_dim, knowledge.examples, None
+    if knowledge.bounds is not None:
+        low, high = (torch.full((dim,), side, dtype=torch.float64) for side in knowledge.bounds)
+        box = low, high
+    return Frame.around(dim, None if examples is None else examples.double(), box)

@@ -1,0 +1,109 @@
+"""What every attack is: its settings, what it needs of a target, and a copy for each budget."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict
+from torch import Tensor, nn
+
+from extractlab.attacks.cryptanalysis.result import Extraction
+from extractlab.executor import Executor, InProcessExecutor
+from extractlab.models.blueprint import Blueprint
+from extractlab.targets.offers import Offer, Offers
+from extractlab.targets.oracle import Oracle
+from extractlab.targets.random_inputs import Box
+
+Budgets = Sequence[int | None]  # rising numbers of queries, each counted from the start. None is no limit
+Watch = Callable[[Mapping[str, Any]], None]  # takes an attack's latest numbers, as often as it likes
+
+
+class Family(Enum):
+    """The two kinds of attack, which an audit gives different budgets."""
+
+    STUDENT = auto()  # trains on answers: run against every defense, with each seed, on a few queries a row
+    EXTRACTION = auto()  # recovers weights: run once, on a large budget, with checkpoints to resume from
+
+
+@dataclass(frozen=True)
+class Knowledge:
+    """All that an attacker has beside its oracle. True labels and clean outputs are not among them."""
+
+    input_dim: int
+    classes: int  # 0 if only the answers can tell
+    rows: Tensor | None = None  # (n, d), unlabelled, for it to ask about
+    examples: Tensor | None = None  # (m, d): inputs that it makes up have their centre and scale
+    bounds: Box | None = None  # no input that it makes up may leave them
+    student: Blueprint = field(default_factory=Blueprint)
+    seed: int = 0
+    # Its own copy of the defense: from a model, a proxy and rows, (n, d), to what would be served, (n, K).
+    imitate: Callable[[nn.Module, nn.Module, Tensor], Tensor] | None = None
+    answered: tuple[tuple[Tensor, Tensor], ...] = ()  # rows and their labels, bought from an endpoint before
+
+    @classmethod
+    def of_rows(cls, rows: Tensor, classes: int, **more: Any) -> "Knowledge":
+        """An attacker whose `rows`, (n, d), are its examples too."""
+        return cls(rows.shape[1], classes, rows, rows, **more)
+
+
+def _ignore(_: object) -> None:
+    """Stands in where nobody follows an attack's progress."""
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """Where an attack computes, and where it says how far it has come."""
+
+    executor: Executor = field(default_factory=InProcessExecutor)
+    device: str = "cpu"
+    folder: Path | None = None  # for its checkpoints. The oracle's count goes on from the earlier runs there
+    progress: Callable[[str], None] = _ignore
+    watch: Watch = _ignore
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """An attack's copy at one budget."""
+
+    model: Callable[[Tensor], Tensor]  # (n, d) float64 -> (n, K) scores, whose argmax is the label
+    extraction: Extraction | None = None  # what an attack that recovers weights claims of them
+
+
+class Attack(BaseModel):
+    """A way to copy a classifier. The fields are its settings, each with a default."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    name: ClassVar[str]  # one word, for sweep files, results and file names
+    title: ClassVar[str]  # in reports
+    family: ClassVar[Family] = Family.STUDENT
+    needs: ClassVar[tuple[Offer, ...]] = ()  # without Offer.PROBABILITIES, it may read only labels
+    adaptive: ClassVar[bool] = False  # made to undo defenses, so that only the longer audits run it
+    trainings: ClassVar[int] = 1  # networks that it trains for one copy, by which an audit estimates its time
+
+    @abstractmethod
+    def run(
+        self, oracle: Oracle, knowledge: Knowledge, budgets: Budgets, workspace: Workspace
+    ) -> Iterator[Snapshot]:
+        """Yield a copy for each budget. The oracle allows the next budget only once that copy is yielded."""
+
+    def applies(self, offers: Offers, knowledge: Knowledge) -> str | None:
+        """None if it can run, or else the reason that a report prints."""
+        return offers.why_not(self.needs)
+
+    @property
+    def purpose(self) -> str:
+        """The name under which an endpoint's report lists the queries that it sent."""
+        return self.name
+
+    @classmethod
+    def reads_probabilities(cls) -> bool:
+        return Offer.PROBABILITIES in cls.needs
+
+    @classmethod
+    def makes_inputs(cls) -> bool:
+        """Whether it asks about other inputs than the rows that it was given."""
+        return Offer.NEARBY_INPUTS in cls.needs or Offer.ANY_INPUT in cls.needs

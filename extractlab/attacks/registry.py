@@ -1,0 +1,19 @@
+"""The attacks by name. Audits run them in this order."""
+
+from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
+from extractlab.attacks.interface import Attack, Family
+from extractlab.attacks.students.denoiser import Denoiser
+from extractlab.attacks.students.hard import Hard
+from extractlab.attacks.students.sharpen import Sharpen
+from extractlab.attacks.students.smoothing import Smoothing
+from extractlab.attacks.students.soft import Soft
+from extractlab.registry import Registry
+
+ATTACKS: Registry[type[Attack]] = Registry(
+    "attack", "extractlab.attacks", Soft, Hard, Sharpen, Smoothing, Denoiser, Cryptanalysis
+)
+
+
+def attacks_of(family: Family) -> list[Attack]:
+    """Each attack of that family, with its default settings."""
+    return [kind() for kind in ATTACKS.values() if kind.family is family]

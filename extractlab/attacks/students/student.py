@@ -1,0 +1,113 @@
+"""What the students have in common: they choose rows, turn the answers into targets, and train on those."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from extractlab.attacks.interface import Attack, Budgets, Knowledge, Snapshot, Workspace
+from extractlab.errors import InputError
+from extractlab.seeds import derive_seed, generator
+from extractlab.targets.offers import Offer, Offers
+from extractlab.targets.oracle import BATCH_ROWS, Oracle
+from extractlab.targets.probabilities import normalised
+from extractlab.targets.random_inputs import random_inputs
+
+MOST_VALUES = 2**23  # of made-up inputs that are held at a time: 64 MiB
+
+
+@dataclass(frozen=True)
+class TrainingSet:
+    """What a student is trained on."""
+
+    rows: Tensor  # (n, d)
+    targets: Tensor  # (n,) labels or (n, K) probabilities
+
+    @classmethod
+    def of_served(cls, rows: Tensor, served: Tensor) -> "TrainingSet":
+        """Less the rows whose vector, (n, K), is all zero: they say nothing. Unless no others are left."""
+        served = normalised(served)
+        said = served.any(dim=1)
+        if not said.any():
+            return cls(rows, torch.full_like(served, 1 / served.shape[1]))
+        return cls(rows, served) if said.all() else cls(rows[said], served[said])
+
+
+class QueryPool:
+    """An attacker's rows, each of which is paid for once, however many budgets use it."""
+
+    def __init__(self, oracle: Oracle, rows: Tensor, seed: int, probabilities: bool) -> None:
+        self.oracle, self.rows = oracle, rows
+        self._question = oracle.probabilities if probabilities else oracle.labels
+        self._order = torch.randperm(len(rows), generator=generator(seed, "queries")).to(rows.device)
+        self._asked = torch.zeros(len(rows), dtype=torch.bool, device=rows.device)
+        self._answers = torch.zeros(0)
+
+    def choose(self, count: int | None = None) -> Tensor:
+        """The indices of `count` rows at random, or of as many as the budget allows: (n,).
+
+        A larger count keeps the rows of a smaller one.
+        """
+        left = self.oracle.remaining
+        limits = (count, None if left is None else int(self._asked.sum()) + left, len(self.rows))
+        count = min(limit for limit in limits if limit is not None)
+        return self._order[:count] if count < len(self.rows) else self._order.sort().values
+
+    def answers(self, chosen: Tensor) -> Tensor:
+        """The labels, (n,), or the probabilities, (n, K), of the rows at the indices `chosen`."""
+        # In batches, because the oracle casts what it gets to float64: eight times the size of bytes.
+        for batch in filter(len, chosen[~self._asked[chosen]].split(BATCH_ROWS)):
+            answers = self._question(self.rows[batch])
+            if not len(self._answers):
+                self._answers = answers.new_zeros(len(self.rows), *answers.shape[1:])
+            self._answers[batch], self._asked[batch] = answers, True
+        return self._answers[chosen]
+
+    def ask(self) -> tuple[Tensor, Tensor]:
+        """As many rows as the budget allows, (n, d), and their answers."""
+        chosen = self.choose()
+        return self.rows if len(chosen) == len(self.rows) else self.rows[chosen], self.answers(chosen)
+
+
+class Student(Attack):
+    """Trains `Knowledge.student` anew at each budget. It has no true labels, so it picks no best epoch."""
+
+    @abstractmethod
+    def training_sets(self, pool: QueryPool, knowledge: Knowledge, device: str) -> Iterator[TrainingSet]:
+        """Yield what to train on, as often as it is asked for: each time, the oracle allows more."""
+
+    def applies(self, offers: Offers, knowledge: Knowledge) -> str | None:
+        return offers.why_not(self.needs if knowledge.rows is not None else (*self.needs, Offer.ANY_INPUT))
+
+    def run(
+        self, oracle: Oracle, knowledge: Knowledge, budgets: Budgets, workspace: Workspace
+    ) -> Iterator[Snapshot]:
+        def progress(epoch: int, _epochs: int, loss: float) -> None:
+            workspace.watch({"epoch": epoch, "loss": loss, "queries": oracle.queries})
+
+        rows = _made_up_rows(knowledge, budgets[-1]) if knowledge.rows is None else knowledge.rows
+        if not len(rows) or oracle.remaining == 0:
+            raise InputError("A student needs at least one row and one query. Give more of them.")
+        pool = QueryPool(oracle, rows, knowledge.seed, self.reads_probabilities())
+        sets = self.training_sets(pool, replace(knowledge, rows=rows), workspace.device)
+        seed = derive_seed(knowledge.seed, "student")
+        for _, data in zip(budgets, sets, strict=False):
+            yield Snapshot(
+                knowledge.student.fit(
+                    data.rows,
+                    data.targets,
+                    knowledge.classes,
+                    seed,
+                    device=workspace.device,
+                    progress=progress,
+                )
+            )
+
+
+def _made_up_rows(knowledge: Knowledge, budget: int | None) -> Tensor:
+    most = max(1, MOST_VALUES // knowledge.input_dim)
+    source = generator(knowledge.seed, "student queries")
+    count = most if budget is None else min(budget, most)
+    return random_inputs(count, knowledge.input_dim, knowledge.examples, source, knowledge.bounds)

@@ -1,0 +1,1 @@
+"""The one experiment: an attack asks a target for answers, and each copy that it makes is scored."""

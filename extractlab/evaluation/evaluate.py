@@ -1,0 +1,166 @@
+"""Runs an attack against a target and scores each copy. Every command's numbers come from here."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from extractlab.attacks.interface import Attack, Budgets, Family, Knowledge, Snapshot, Workspace
+from extractlab.defenses.methods.none import UNDEFENDED
+from extractlab.defenses.pipeline import imitate
+from extractlab.errors import InputError
+from extractlab.evaluation.copy_record import CopyRecord, SavedCopy, record_copy, with_overheads
+from extractlab.evaluation.fallback import best_copy
+from extractlab.evaluation.metrics import (
+    CONFIDENT,
+    Agreement,
+    agreement,
+    agreement_on,
+    calibration_error,
+    class_scores,
+    predict,
+    served_kl,
+    share,
+)
+from extractlab.evaluation.result import Result
+from extractlab.targets.interface import Reference, Target
+from extractlab.targets.offers import Client
+
+
+@dataclass(frozen=True)
+class ScoredCopy:
+    """A copy and its scores."""
+
+    result: Result
+    model: Callable[[Tensor], Tensor] | None = None  # None for a student that an earlier run has scored
+    record: CopyRecord | None = None  # of an attack that recovers weights
+
+
+def evaluate(
+    target: Target,
+    attack: Attack,
+    knowledge: Knowledge,
+    budgets: Budgets,
+    workspace: Workspace | None = None,
+    earlier: SavedCopy | None = None,
+) -> list[ScoredCopy]:
+    """One copy for each of the rising `budgets`, from one run of the attack.
+
+    The queries are counted here, and the oracle refuses any beyond the budget of the copy that is being made.
+    `earlier` is the copy of a run that this one resumes, which is kept if an endpoint allows no better one.
+    """
+    if reason := attack.applies(target.offers, knowledge):
+        raise InputError(f"The attack {attack.name} does not apply to this model: {reason}.")
+    workspace, knowledge = workspace or Workspace(), _knowing_defense(target, knowledge)
+    copies, seconds = [], 0.0
+    with target.oracle(Client(attack.purpose, attack.needs, workspace.folder)) as oracle:
+        most, snapshots = oracle.max_queries, attack.run(oracle, knowledge, budgets, workspace)
+        for budget in budgets:
+            oracle.max_queries = min((each for each in (budget, most) if each is not None), default=None)
+            started = time.perf_counter()
+            snapshot: Snapshot = next(snapshots)
+            seconds += time.perf_counter() - started
+            reference = target.reference(oracle, precise=attack.family is Family.EXTRACTION)
+            if snapshot.extraction is None:
+                model, on_random = snapshot.model, agreement_on(snapshot.model, reference.random())
+                spent = {"queries": oracle.queries, "max_queries": budget, "seconds": round(seconds, 3)}
+                result = _score(model, on_random, reference, **_settings(target, attack, knowledge), **spent)
+                copies.append(ScoredCopy(result, model))
+                continue
+            found = replace(snapshot.extraction, queries=oracle.queries)
+            if knowledge.answered:
+                found = best_copy(found, earlier, knowledge, reference)
+            record = record_copy(found, reference, knowledge, budget, attack.model_dump())
+            copies.append(_score_recorded(found.model, record, reference, target, attack, knowledge))
+        next(snapshots, None)  # lets the attack clean up
+    return copies
+
+
+def rescore(saved: SavedCopy, target: Target, attack: Attack, knowledge: Knowledge) -> ScoredCopy:
+    """What `evaluate` gave for a copy that was saved. It costs no query."""
+    reference = target.reference(None, precise=False)
+    return _score_recorded(saved.model, saved.record, reference, target, attack, knowledge)
+
+
+def _knowing_defense(target: Target, knowledge: Knowledge) -> Knowledge:
+    """An attacker is taken to know the method and the settings of any defense that the owner can see."""
+    defense = target.defense
+    return knowledge if defense is None else replace(knowledge, imitate=partial(imitate, defense))
+
+
+def _settings(target: Target, attack: Attack, knowledge: Knowledge) -> dict[str, Any]:
+    """The fields of a `Result` that say what was run."""
+    fields = {"attack": attack.name, "seed": knowledge.seed, "settings": attack.model_dump()}
+    if (defense := target.defense) is not None:
+        fields |= {"defense": defense.name, "strength": defense.strength, "variant": defense.variant}
+        fields["settings"] = defense.settings | attack.model_dump()
+    return fields
+
+
+def _score_recorded(
+    model: Callable[[Tensor], Tensor],
+    record: CopyRecord,
+    reference: Reference,
+    target: Target,
+    attack: Attack,
+    knowledge: Knowledge,
+) -> ScoredCopy:
+    record = with_overheads(record, reference.other_queries)
+    result = _score(
+        model,
+        record.random_inputs,
+        reference,
+        **_settings(target, attack, knowledge),
+        queries=record.queries,
+        max_queries=record.max_queries,
+        seconds=round(record.seconds, 3),
+        status=record.status,
+        modelled=record.modelled,
+    )
+    return ScoredCopy(result, model, record)
+
+
+def _score(
+    model: Callable[[Tensor], Tensor], on_random: Agreement | None, reference: Reference, **fields: Any
+) -> Result:
+    """The result of a copy, with `fields` that say what was run and what it spent."""
+    held_out, on_rows = reference.held_out, None
+    if len(held_out.x):
+        labels = predict(model, held_out.x.double())
+        on_rows = agreement(labels, reference.labels)
+        worst = min(class_scores(labels, reference.labels, held_out.class_names), key=lambda each: each.rate)
+        fields |= {"worst_class": worst.name, "worst_class_agreement": worst.rate}
+        if held_out.y is not None:
+            fields |= {"student_accuracy": share(labels == held_out.y), **_service(reference, held_out.y)}
+    if fields.get("defense") == UNDEFENDED.name and not fields["variant"]:
+        fields["served_kl"] = 0.0  # with no rows too, and whatever the rounding
+    main = on_rows or on_random
+    assert main is not None
+    return Result(
+        **fields,
+        agreement=main.rate,
+        majority_share=main.majority_share,
+        held_out_rows=len(held_out.x),
+        random_agreement=on_random.rate if on_random else None,
+        random_majority_share=on_random.majority_share if on_random else None,
+        random_rows=on_random.rows if on_random else 0,
+        labels_changed=reference.labels_changed,
+        predicted_cost=reference.predicted_cost,
+    )
+
+
+def _service(reference: Reference, y: Tensor) -> dict[str, float]:
+    """The fields of a `Result` that say what honest clients get, as far as that can be known."""
+    right = reference.served_labels == y
+    found = {"served_accuracy": share(right)}
+    if (served := reference.served) is not None:
+        confidence = served.probabilities.amax(dim=1)
+        found["calibration_error"] = calibration_error(confidence, right)
+        found["low_confidence_share"] = share(confidence < CONFIDENT)
+        if reference.clean_logits is not None:
+            found["victim_accuracy"] = share(reference.labels == y)
+            found["served_kl"] = served_kl(served, reference.clean_logits)
+    return found

@@ -1,0 +1,103 @@
+"""An experiment's trials, and how a run folder keeps them so that the same command resumes."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from torch import nn
+
+from extractlab.attacks.interface import Attack, Knowledge, Workspace
+from extractlab.defenses.interface import Defense
+from extractlab.evaluation.copy_record import SavedCopy, revise_record, save_copy, saved_copy
+from extractlab.evaluation.evaluate import ScoredCopy, evaluate, rescore
+from extractlab.evaluation.result import Columns, Result, read_result, write_result
+from extractlab.targets.interface import Target
+
+TRIALS_FOLDER, ROUNDS_FOLDER = "trials", "rounds"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One attack, with one seed and one budget, against one way to serve the model."""
+
+    name: str  # of its file and of its MLflow run
+    attack: Attack
+    seed: int
+    max_queries: int | None
+    defense: Defense | None = None  # None: the target as it is
+    folder: Path | None = None  # keeps an extraction's checkpoints and its copy. Else only the result is kept
+
+
+def trial_name(attack: Attack, defense: Defense, seed: int, max_queries: int | None = None) -> str:
+    """The name of a trial against a defense. It holds every setting, and any budget that is given."""
+    strength = repr(float(defense.strength)).removesuffix(".0")
+    settings = defense.variant.replace("=", "").split()
+    budget = [] if max_queries is None else [f"queries{max_queries}"]
+    return "_".join([attack.name, defense.name, strength, *settings, *budget, f"seed{seed}"])
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """What all the trials of a run share."""
+
+    target: Target
+    knowledge: Knowledge
+
+    def of(self, trial: Trial) -> tuple[Target, Attack, Knowledge]:
+        target = self.target if trial.defense is None else self.target.behind(trial.defense)
+        return target, trial.attack, replace(self.knowledge, seed=trial.seed)
+
+    def run(self, trial: Trial, workspace: Workspace, earlier: SavedCopy | None = None) -> ScoredCopy:
+        workspace = replace(workspace, folder=trial.folder and trial.folder / ROUNDS_FOLDER)
+        (copy,) = evaluate(*self.of(trial), [trial.max_queries], workspace, earlier)
+        return copy
+
+
+@dataclass(frozen=True)
+class TrialStore:
+    """The trials that a run folder holds. These files are the record, and neither Tune's state nor MLflow."""
+
+    experiment: Experiment
+    folder: Path
+    columns: Columns
+
+    def path(self, trial: Trial) -> Path:
+        return self.folder / TRIALS_FOLDER / f"{trial.name}.json"
+
+    def earlier(self, trial: Trial) -> ScoredCopy | None:
+        """What an earlier run made of `trial`, even if that had a smaller budget."""
+        if saved := trial.folder and saved_copy(trial.folder):
+            return rescore(saved, *self.experiment.of(trial))
+        return ScoredCopy(read_result(self.path(trial))) if self.path(trial).exists() else None
+
+    def finished(self, trial: Trial) -> ScoredCopy | None:
+        """The stored copy, if running `trial` again could give nothing new."""
+        if (copy := self.earlier(trial)) is None:
+            return None
+        result, record = copy.result, copy.record
+        same_budget = result.max_queries == trial.max_queries
+        if record is None:
+            rows = self.experiment.target.reference_rows
+            return (
+                copy if same_budget and rows in (None, (result.held_out_rows, result.random_rows)) else None
+            )
+        if record.status != "exact" and (record.cut_short or not same_budget):
+            return None
+        assert trial.folder is not None
+        record = replace(record, max_queries=trial.max_queries)  # no budget buys more than an exact copy
+        revise_record(record, trial.folder)
+        return replace(copy, result=replace(result, max_queries=trial.max_queries), record=record)
+
+    def run(self, trial: Trial, workspace: Workspace) -> ScoredCopy:
+        """Run `trial` in this process, from its checkpoints if it has any, and store it."""
+        copy = self.experiment.run(trial, workspace, saved_copy(trial.folder) if trial.folder else None)
+        if trial.folder and copy.record:
+            assert isinstance(copy.model, nn.Sequential)
+            save_copy(copy.model, copy.record, trial.folder)
+        else:
+            return replace(self.save(trial, copy.result), model=copy.model)
+        return copy
+
+    def save(self, trial: Trial, result: Result) -> ScoredCopy:
+        """Store a result, and return it as a resumed run will read it."""
+        write_result(result, self.columns, self.path(trial))
+        return ScoredCopy(read_result(self.path(trial)))

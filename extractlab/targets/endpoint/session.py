@@ -1,0 +1,130 @@
+"""An endpoint together with a run's folder, which holds every query count and the answers bought so far."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from extractlab.errors import InputError
+from extractlab.seeds import generator
+from extractlab.storage import read_record, write_record
+from extractlab.targets.endpoint.budget import Budget
+from extractlab.targets.endpoint.client import Endpoint
+from extractlab.targets.endpoint.http import Connection
+from extractlab.targets.endpoint.metadata import RemoteModel
+from extractlab.targets.endpoint.samples import Sample
+from extractlab.targets.meter import COUNT_FILE, FAILED_REQUESTS, RESUMING, SCORING, metering
+from extractlab.targets.random_inputs import Box, inside, random_inputs
+
+ANSWERS_FOLDER, QUERIES_FILE, QUERIES_FORMAT = "answers", "queries.json", 1
+TRAINING = "training rows"  # the purpose of the answers that students share
+# Random inputs, for scoring and again for training. They resolve 0.01%, and wide ones are fewer.
+RANDOM_ROWS, FEWEST_RANDOM_ROWS, RANDOM_VALUES = 10_000, 500, 2**22
+
+
+@dataclass(frozen=True)
+class Samples:
+    """The rows whose answers are bought before any attack runs."""
+
+    random: Sample  # these two score copies, and no attacker sees them
+    held_out: Sample
+    pool: Sample  # these two train students
+    spare: Sample  # more random inputs
+
+
+@dataclass(frozen=True)
+class Session:
+    """One run's use of an endpoint."""
+
+    endpoint: Endpoint
+    samples: Samples
+    warnings: tuple[str, ...] = ()
+
+
+def stored_samples(
+    folder: Path, pool: Tensor, held_out: Tensor, seed: int, bounds: Box | None, *, scored: bool = False
+) -> Samples:
+    """The samples, with the answers that `folder` holds.
+
+    `pool` and `held_out`, (n, d), may be empty. If `scored`, their probabilities are kept too.
+    """
+    answers, dim = folder / ANSWERS_FOLDER, pool.shape[1]
+    count = min(RANDOM_ROWS, max(FEWEST_RANDOM_ROWS, RANDOM_VALUES // dim))
+
+    def drawn(name: str, purpose: str) -> Sample:
+        rows = random_inputs(
+            count, dim, pool if len(pool) else None, generator(seed, f"remote {name}"), bounds
+        )
+        return Sample(rows, purpose, answers / f"{name}.safetensors")
+
+    def given(name: str, purpose: str, rows: Tensor) -> Sample:
+        rows = rows if bounds is None else rows[inside(rows.double(), bounds)]
+        return Sample(rows, purpose, answers / f"{name}.safetensors", scored)
+
+    return Samples(
+        drawn("random", SCORING),
+        given("held-out", SCORING, held_out),
+        given("pool", TRAINING, pool),
+        drawn("spare", TRAINING),
+    )
+
+
+@contextmanager
+def open_session(
+    connection: Connection,
+    model: RemoteModel,
+    max_queries: int,
+    folder: Path,
+    samples: Samples,
+    attacks: Mapping[str, Path | None],
+) -> Iterator[Session]:
+    """Go on from the counts in `folder`, if the endpoint still gives the answers that are stored there.
+
+    `attacks` has the purpose of each attack that makes inputs of its own, and the folder of its count if
+    that is not among the answers.
+    """
+    with ExitStack() as stack:
+        meters = {
+            each: stack.enter_context(metering(home)) for each, home in _meters(folder, attacks).items()
+        }
+        endpoint = Endpoint(connection, model, Budget(max_queries, meters))
+        path = folder / QUERIES_FILE
+        url = read_record(path, QUERIES_FORMAT, lambda fields: fields["url"]) if path.exists() else None
+        try:
+            warnings = _check_unchanged(endpoint, max(vars(samples).values(), key=len), url, folder)
+            url = model.url
+            yield Session(endpoint, samples, warnings)
+        finally:
+            budget = endpoint.budget
+            totals = {"queries": budget.spent, "max_queries": budget.max_queries, "purposes": budget.counts}
+            write_record(path, QUERIES_FORMAT, {"url": url, **totals})
+
+
+def _meters(folder: Path, attacks: Mapping[str, Path | None]) -> dict[str, Path]:
+    """The folder of each purpose's count."""
+    homes = {purpose: home for purpose, home in attacks.items() if home}
+    for purpose in (TRAINING, *attacks, SCORING, RESUMING, FAILED_REQUESTS):
+        homes.setdefault(purpose, folder / ANSWERS_FOLDER / purpose.split()[0])
+    # What an attack sent still counts once that attack is no longer installed.
+    others = sorted(
+        {path.parent for path in folder.glob(f"{ANSWERS_FOLDER}/*/{COUNT_FILE}")} - set(homes.values())
+    )
+    return homes | {home.name: home for home in others}
+
+
+def _check_unchanged(endpoint: Endpoint, witness: Sample, url: str | None, folder: Path) -> tuple[str, ...]:
+    """Raises if the endpoint is not the one that the folder's answers came from. Returns any doubt."""
+    same = witness.still_holds(endpoint, RESUMING) if len(witness) else True
+    if same is False:
+        raise InputError(
+            f"{folder} holds a different run: {endpoint.model.name} no longer gives the answers that are "
+            "stored there, so its model or defense has changed. Use another --out."
+        )
+    if same is None and url not in (None, endpoint.model.url):
+        raise InputError(
+            f"{folder} holds a run against another URL, and no query is left to check that this is the same "
+            "model. Raise the budget, or use another --out."
+        )
+    return () if same else ("No query was left to check that the endpoint still answers as it did before.",)

@@ -1,0 +1,161 @@
+"""A model that the owner holds, behind a defense. It answers through the same pipeline as a server."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from extractlab.defenses.interface import Defense
+from extractlab.defenses.methods.none import UNDEFENDED
+from extractlab.defenses.pipeline import Pipeline
+from extractlab.defenses.signals import Signals
+from extractlab.models.image import Image
+from extractlab.models.victim import Victim
+from extractlab.seeds import generator
+from extractlab.targets.interface import HeldOut, Labelled, Reference
+from extractlab.targets.meter import metering
+from extractlab.targets.offers import MOST_PIXELS_UNSEEN, REFUSES_OTHER_INPUTS, Client, Offer, Offers
+from extractlab.targets.oracle import Answer, Oracle
+from extractlab.targets.random_inputs import Box, random_inputs
+
+RANDOM_ROWS, RANDOM_BATCH_ROWS = 100_000, 5_000  # of a precise reference
+# Enough for a student, which is never near 100%. On wide inputs, more would take longer than its training.
+STUDENT_ROWS, FEWEST_STUDENT_ROWS, STUDENT_VALUES = 10_000, 500, 2**20
+PROBE_ROWS, PROBE_SPREAD = 16, 30.0  # as far out as the extraction goes
+
+
+@dataclass(frozen=True)
+class LocalTarget:
+    """It can be sent to Ray's workers."""
+
+    victim: Victim
+    pipeline: Pipeline
+    held_out: HeldOut
+    examples: Tensor | None  # (n, d): random inputs have their means and spreads
+    seed: int  # of the random inputs, which are the same for every copy
+    bounds: Box | None = None  # if given, random inputs are uniform within them
+    offers: Offers = field(default_factory=Offers)
+    student_inputs: Labelled | None = (
+        None  # fewer random inputs, labelled once. Without them, all are precise
+    )
+
+    @property
+    def defense(self) -> Defense:
+        return self.pipeline.defense
+
+    @property
+    def reference_rows(self) -> None:
+        return None
+
+    def behind(self, defense: Defense) -> "LocalTarget":
+        return replace(self, pipeline=self.pipeline.behind(defense))
+
+    def for_students(self, rows: Tensor) -> "LocalTarget":
+        """The target with all computed that each student of `rows`, (n, d), would otherwise compute again."""
+        dim, source = rows.shape[1], generator(self.seed, "scoring")
+        count = min(STUDENT_ROWS, max(FEWEST_STUDENT_ROWS, STUDENT_VALUES // dim))
+        if Offer.ANY_INPUT in self.offers:
+            x = random_inputs(count, dim, self.examples, source, self.bounds)
+        else:  # each feature is drawn from its own column
+            x = rows.gather(0, torch.randint(len(rows), (count, dim), generator=source)).double()
+        pipeline = self.pipeline.caching(rows, self.held_out.x)
+        return replace(self, pipeline=pipeline, student_inputs=(x, self.victim.logits(x).argmax(dim=1)))
+
+    @contextmanager
+    def oracle(self, client: Client) -> Iterator[Oracle]:
+        with metering(client.folder) as meter:
+            yield Oracle(self._answer(client), meter=meter)
+
+    def reference(self, oracle: Oracle | None, precise: bool) -> Reference:
+        x, y = self.held_out.x, self.held_out.y
+        if not len(x):  # a user's model need not take an empty batch
+            clean = signals = Signals(torch.zeros(0, self.victim.classes, dtype=torch.float64))
+        else:
+            clean = self.pipeline.behind(UNDEFENDED).signals(x)
+            signals = clean if self.defense == UNDEFENDED else self.pipeline.signals(x)
+        served, labels = self.defense(signals), clean.logits.argmax(dim=1)
+        served_labels = served.probabilities.argmax(dim=1)
+        in_queries = oracle.answer.labels_changed if oracle and isinstance(oracle.answer, _Api) else 0
+        return Reference(
+            held_out=self.held_out,
+            labels=labels,
+            random=partial(self._random, precise),
+            served_labels=served_labels,
+            served=served,
+            victim=self.victim,
+            clean_logits=clean.logits,
+            predicted_cost=None if y is None else self.defense.predicted_cost(signals, y),
+            labels_changed=in_queries + int((served_labels != labels).sum()),
+        )
+
+    def _random(self, precise: bool) -> Iterable[Labelled]:
+        if precise or self.student_inputs is None:
+            return labelled_random_inputs(self.victim, self.examples, self.seed, self.bounds)
+        return [self.student_inputs]
+
+    def _answer(self, client: Client) -> Answer:
+        # An attack that makes its own inputs would only miss the cache, and may ask from other processes.
+        makes_inputs = Offer.ANY_INPUT in client.needs
+        pipeline = replace(self.pipeline, cache=None) if makes_inputs else self.pipeline
+        if pipeline.cache is None and self.defense == UNDEFENDED and Offer.PROBABILITIES not in client.needs:
+            return self.victim.label
+        return partial(_serve, pipeline) if makes_inputs else _Api(pipeline)
+
+
+def _serve(pipeline: Pipeline, rows: NDArray[np.float64]) -> Tensor:
+    return pipeline.serve(torch.from_numpy(rows)).probabilities
+
+
+class _Api:
+    """Answers rows with the defended probabilities, and counts the labels that the defense changed."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self.labels_changed = 0
+
+    def __call__(self, rows: NDArray[np.float64]) -> Tensor:
+        """(n, d) -> (n, K)."""
+        pipeline, x = self._pipeline, torch.from_numpy(rows)
+        signals = pipeline.signals(x)
+        clean = pipeline.behind(UNDEFENDED).signals(x) if pipeline.defense.input_step else signals
+        probabilities = pipeline.answer(signals).probabilities
+        self.labels_changed += int((probabilities.argmax(dim=1) != clean.logits.argmax(dim=1)).sum())
+        return probabilities
+
+
+def labelled_random_inputs(
+    victim: Victim, examples: Tensor | None, seed: int, bounds: Box | None = None, rows: int = RANDOM_ROWS
+) -> Iterator[Labelled]:
+    """The random inputs that score a copy, with the victim's labels, a batch at a time."""
+    source = generator(seed, "scoring")
+    for start in range(0, rows, RANDOM_BATCH_ROWS):
+        x = random_inputs(min(RANDOM_BATCH_ROWS, rows - start), victim.input_dim, examples, source, bounds)
+        yield x, victim.logits(x).argmax(dim=1)
+
+
+def probe_offers(victim: Victim, examples: Tensor | None, image: Image | None) -> Offers:
+    """What the owner can tell beforehand about which attacks apply. Without `examples`, no input is tried."""
+    lacking = {}
+    if examples is not None and not _answers_any_input(victim, examples):
+        lacking = dict.fromkeys((Offer.NEARBY_INPUTS, Offer.ANY_INPUT), REFUSES_OTHER_INPUTS)
+    if victim.mlp is None:
+        if any(isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d) for layer in victim.network.modules()):
+            lacking[Offer.FULLY_CONNECTED] = "it has convolutions"
+        elif image is not None and image.size > MOST_PIXELS_UNSEEN:
+            lacking[Offer.FULLY_CONNECTED] = "it reads large images, and is not known to be fully connected"
+    return Offers(lacking)
+
+
+def _answers_any_input(victim: Victim, examples: Tensor) -> bool:
+    """A model that encodes categories, or takes logarithms, fails on random inputs."""
+    x = random_inputs(PROBE_ROWS, victim.input_dim, examples, generator(0, "probe"))
+    x[::2] += PROBE_SPREAD * (x[::2] - x.mean(dim=0))
+    try:
+        return victim.can_answer(x)
+    except Exception:  # the user's own code, which may raise anything
+        return False

@@ -1,0 +1,18 @@
+"""Reads served scores as probabilities, however a server or a defense has left them."""
+
+import torch
+from torch import Tensor
+
+SUM_TOLERANCE = 1e-6  # a float32 softmax is this close to 1, and is left as it was served
+
+
+def are_logits(scores: Tensor) -> bool:
+    """Whether scores, (n, K), cannot be probabilities. Logarithms of probabilities are logits too."""
+    return not 0 <= scores.min() <= scores.max() <= 1 + SUM_TOLERANCE
+
+
+def normalised(served: Tensor) -> Tensor:
+    """(n, K) -> (n, K): each vector made to sum to 1, or left all zero. NaN and negatives count as 0."""
+    served = served.nan_to_num(nan=0.0, posinf=1.0).clamp(min=0)
+    total = served.sum(dim=1, keepdim=True)
+    return torch.where((total > 0) & ((total - 1).abs() > SUM_TOLERANCE), served / total, served)

@@ -1,0 +1,29 @@
+"""Random inputs, on which copies are scored and about which an attacker without rows asks."""
+
+import torch
+from torch import Tensor
+
+from extractlab.models.mlp import feature_scales
+
+_EXAMPLE_VALUES, _FEWEST_EXAMPLES = 2**24, 500  # more would not change the means and spreads
+
+Box = tuple[float, float]  # the lowest and the highest value of every feature
+
+
+def random_inputs(
+    rows: int, dim: int, examples: Tensor | None, source: torch.Generator, bounds: Box | None = None
+) -> Tensor:
+    """(rows, dim): uniform in `bounds`, else Gaussian with the spread of `examples`, or N(0, 1)."""
+    if bounds is not None:
+        return torch.empty(rows, dim, dtype=torch.float64).uniform_(*bounds, generator=source)
+    noise = torch.randn((rows, dim), generator=source, dtype=torch.float64)
+    if examples is None:
+        return noise
+    examples = examples[: max(_FEWEST_EXAMPLES, _EXAMPLE_VALUES // dim)].double()
+    return examples.mean(dim=0) + feature_scales(examples) * noise
+
+
+def inside(x: Tensor, bounds: Box | None) -> Tensor:
+    """Which rows of `x`, (n, d), an API with these bounds would take: (n,) bool."""
+    low, high = bounds or (-torch.inf, torch.inf)
+    return ((x >= low) & (x <= high)).all(dim=1)

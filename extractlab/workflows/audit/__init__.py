@@ -1,0 +1,1 @@
+"""`extractlab audit`, of a local model or of an endpoint."""

@@ -1,0 +1,255 @@
+"""The audit of an endpoint: every attack against it as it is, within one budget."""
+
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+
+import torch
+
+from extractlab.analysis.findings import DataSummary, Findings, Page, Traffic
+from extractlab.analysis.report import REPORTED, Report, publish
+from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
+from extractlab.attacks.interface import Family
+from extractlab.attacks.registry import attacks_of
+from extractlab.data.source import Data, match_labels
+from extractlab.data.splits import split
+from extractlab.errors import InputError, RunError
+from extractlab.evaluation.evaluate import ScoredCopy
+from extractlab.evaluation.result import Result
+from extractlab.evaluation.trials import TRIALS_FOLDER, Experiment, Trial, TrialStore
+from extractlab.executor import ThreadExecutor
+from extractlab.models.blueprint import Blueprint
+from extractlab.progress import Progress
+from extractlab.targets.endpoint.client import Rejected
+from extractlab.targets.endpoint.samples import buy_in_step
+from extractlab.targets.endpoint.session import (
+    ANSWERS_FOLDER,
+    QUERIES_FILE,
+    TRAINING,
+    Session,
+    stored_samples,
+)
+from extractlab.targets.endpoint.target import EndpointTarget
+from extractlab.targets.interface import HeldOut
+from extractlab.targets.meter import FAILED_REQUESTS
+from extractlab.targets.offers import MOST_PIXELS_UNSEEN, REFUSES_OTHER_INPUTS, Offer, Offers
+from extractlab.targets.oracle import BudgetSpent
+from extractlab.tracking.runs import Entry, TrackedRun, tracked_run
+from extractlab.workflows.arguments import AttackOptions
+from extractlab.workflows.audit.plan import Effort, not_run, students
+from extractlab.workflows.endpoint import MOST_FEATURES, Remote, knowledge_of, open_endpoint
+from extractlab.workflows.folder import EXTRACTION_FOLDER, extraction_folder, run_folder
+from extractlab.workflows.opening import Sources
+from extractlab.workflows.trials import Runner
+
+OUTPUTS = (*REPORTED, EXTRACTION_FOLDER, TRIALS_FOLDER, ANSWERS_FOLDER, QUERIES_FILE)
+FEWEST_QUERIES = 100
+# The most of the budget for each use. The label-only extraction gets what they leave.
+POOL_SHARE, HELD_OUT_SHARE, RANDOM_SHARE, SPARE_SHARE = 0.5, 0.25, 0.05, 0.025
+MADE_INPUTS_SHARE = 0.1  # for all the students that make inputs of their own, over all seeds
+OTHER_EXTRACTIONS_SHARE = 0.25  # for all the other attacks that recover weights
+
+
+def audit_endpoint(
+    remote: Remote,
+    sources: Sources,
+    out: Path | None,
+    effort: Effort,
+    options: AttackOptions,
+    progress: Progress,
+) -> Report:
+    if options.max_queries is not None and options.max_queries < FEWEST_QUERIES:
+        raise InputError(f"An audit needs --max-queries of at least {FEWEST_QUERIES}.")
+    if effort.networks.proxy is not None:
+        raise InputError("With --url no defense is built, so there is no proxy. Leave out --proxy.")
+    with open_endpoint(remote, sources, options, labelled=True) as opened:
+        model, data = opened.model, opened.data
+        if data is None:
+            raise InputError(
+                "An audit of --url needs labelled rows as --data. The demo model's are 'digits'."
+            )
+        if model.classes:  # now, so that labels that do not fit cost no query
+            match_labels(data, model.classes, model.class_names)
+        splits, (student, _) = (
+            split(data.rows, options.seed, data.test),
+            effort.networks.blueprints(data.rows.image),
+        )
+        identity = opened.identity("audit", options.seed) | {
+            "effort": effort.name,
+            "student": student.architecture,
+        }
+        path = out or opened.default_folder(identity)
+        with run_folder(path, identity, opened.max_queries, OUTPUTS) as folder:
+            samples = stored_samples(
+                path, splits.pool.x, splits.evaluation.x, options.seed, None, scored=True
+            )
+            with (
+                opened.session(path, path / EXTRACTION_FOLDER, samples, progress) as session,
+                tracked_run("audit", f"audit {model.name}", folder.id) as run,
+            ):
+                run.log(Entry(params=identity, tags={"extractlab.url": model.url}))
+                progress.step(f"Auditing {model.url} in {path}, within {opened.max_queries:,} queries")
+                findings = _measure(session, data, student, effort, options, path, run, progress)
+                progress.step("Writing the report")
+                return _published(findings, path, run)
+
+
+def _published(findings: Findings, folder: Path, run: TrackedRun) -> Report:
+    report = publish(findings, folder)
+    accuracy, files = findings.results[0].number("served_accuracy"), (report.results_path, report.report_path)
+    metrics = {"queries": findings.traffic.queries, "served_accuracy": accuracy}
+    run.log(Entry(metrics=metrics, tags={"extractlab.verdict": report.headline}, artifacts=files))
+    return report
+
+
+def _measure(
+    session: Session,
+    data: Data,
+    student: Blueprint,
+    effort: Effort,
+    options: AttackOptions,
+    folder: Path,
+    run: TrackedRun,
+    progress: Progress,
+) -> Findings:
+    endpoint, offers = session.endpoint, _buy_samples(session, data)
+    data, classes = _numbered(session, data)
+    answered = torch.arange(len(session.samples.held_out))
+    evaluation = split(data.rows, options.seed, data.test).evaluation.take(answered)
+    target = EndpointTarget(session, HeldOut.of(evaluation), (TRAINING, FAILED_REQUESTS), offers)
+    knowledge = replace(knowledge_of(session, options), classes=classes, student=student)
+    runner = Runner(TrialStore(Experiment(target, knowledge), folder, Page.ENDPOINT.columns), run, progress)
+    results, left_out = _run_students(runner, session, effort, options.seed)
+    copies, untested = _run_extractions(runner, session, options)
+    logits = ("Its scores are not probabilities, and were read as logits.",) if target.serves_logits else ()
+    commonest = int(evaluation.y.bincount().max()) / len(evaluation)
+    return Findings(
+        page=Page.ENDPOINT,
+        results=(*results, *(copy.result for copy in copies)),
+        warnings=session.warnings,
+        notes=(*logits, *data.notes),
+        traffic=Traffic(
+            endpoint.model.url, endpoint.budget.counts, endpoint.budget.max_queries, endpoint.refusal
+        ),
+        data=DataSummary(data.rows.name, from_test=data.test is not None, commonest_class=commonest),
+        seed=options.seed,
+        student=student.architecture,
+        left_out=left_out,
+        copies={copy.result.attack: copy.record for copy in copies if copy.record},
+        untested=untested,
+    )
+
+
+def _buy_samples(session: Session, data: Data) -> Offers:
+    """Pay for the answers that the trials share, and learn from them what the endpoint offers."""
+    endpoint, samples = session.endpoint, session.samples
+    lacking = {Offer.KNOWN_DEFENSE: "its defense cannot be seen from outside"}
+    if large := endpoint.model.input_dim > (MOST_FEATURES if data.rows.image is None else MOST_PIXELS_UNSEEN):
+        lacking[Offer.FULLY_CONNECTED] = "its inputs are large, and it is not known to be fully connected"
+    shares = {samples.pool: POOL_SHARE, samples.held_out: HELD_OUT_SHARE, samples.random: RANDOM_SHARE}
+    shares[samples.spare] = 0 if large else SPARE_SHARE
+    wanted = [(sample, int(share * endpoint.budget.max_queries)) for sample, share in shares.items()]
+    try:
+        buy_in_step(endpoint, wanted)
+    except Rejected:
+        buy_in_step(endpoint, wanted[:2])  # this raises again if it was the user's rows that were refused
+        lacking[Offer.ANY_INPUT] = REFUSES_OTHER_INPUTS
+    if not (len(samples.pool) and len(samples.held_out)):
+        raise RunError(
+            f"Too few rows were answered for an audit: {endpoint.refusal or 'the query budget ran out'}. "
+            "Raise the budget, and the same command resumes."
+        )
+    if not (len(samples.random) or large):
+        lacking.setdefault(Offer.ANY_INPUT, "no query was left for it")
+    if samples.pool.scores is None:
+        lacking[Offer.PROBABILITIES] = "it serves labels only"
+    return Offers(lacking)
+
+
+def _numbered(session: Session, data: Data) -> tuple[Data, int]:
+    """The data with the endpoint's class indices, and their number, which its answers may have to tell."""
+    model, samples = session.endpoint.model, session.samples
+    if classes := model.classes or (0 if samples.pool.scores is None else samples.pool.scores.shape[1]):
+        return match_labels(data, classes, model.class_names), classes
+    seen = (samples.pool.labels, samples.held_out.labels, *(part.y for part in data.parts))
+    note = (
+        "The endpoint names no classes. Its labels were taken to be the data's, with names in sorted order."
+    )
+    return replace(data, notes=(*data.notes, note)), int(torch.cat(seen).max()) + 1
+
+
+def _run_students(
+    runner: Runner, session: Session, effort: Effort, seed: int
+) -> tuple[list[Result], tuple[str, ...]]:
+    """The students' results, and a sentence on each that could not be run.
+
+    They share the answers to the attackers' rows, which are paid for once.
+    """
+    experiment, budget, pool = runner.store.experiment, session.endpoint.budget, len(session.samples.pool)
+    offers, attacks, results, left_out = experiment.target.offers, [], [], {}
+    for attack in students(effort.adaptive_at_endpoint):
+        if attack.reads_probabilities() and Offer.PROBABILITIES not in offers:
+            left_out[""] = "It serves labels only, so no attacker that reads probabilities applies."
+        elif (reason := attack.applies(offers, experiment.knowledge)) is None:
+            attacks.append(attack)
+        elif Offer.KNOWN_DEFENSE not in attack.needs:  # the page says that no defense is seen
+            left_out[attack.name] = not_run(attack, reason)
+    makers = effort.seeds * max(1, sum(attack.makes_inputs() for attack in attacks))
+    allowance = min(int(MADE_INPUTS_SHARE * budget.max_queries) // makers, effort.made_inputs_per_row * pool)
+    runner.progress.step(f"Training {len(attacks) * effort.seeds} students on the answers to {pool:,} rows")
+    for attack, each in product(attacks, range(seed, seed + effort.seeds)):
+        made = allowance if attack.makes_inputs() else 0
+        trial, copy = Trial(f"{attack.name}_seed{each}", attack, each, pool + made), None
+        if made <= budget.remaining:
+            with suppress(BudgetSpent, Rejected):
+                copy = runner.here(trial)
+        # A result that cannot be renewed stays, since leaving an attacker out would flatter the endpoint.
+        if (copy := copy or runner.store.earlier(trial)) is None:
+            rows = "own" if Offer.ANY_INPUT in attack.needs else "noisy"
+            left_out[attack.name] = (
+                f"{attack.name.capitalize()} was not run for every seed: "
+                f"its {rows} rows were not all answered."
+            )
+            continue
+        results.append(copy.result)
+        runner.log(trial, copy)
+        runner.progress.update(f"Students trained: {len(results)}")
+    return results, tuple(left_out.values())
+
+
+def _run_extractions(
+    runner: Runner, session: Session, options: AttackOptions
+) -> tuple[list[ScoredCopy], dict[str, str]]:
+    """The copies of the attacks that recover weights, and the reason for each that was not run."""
+    experiment, endpoint, copies, untested = runner.store.experiment, session.endpoint, [], {}
+    others = [attack for attack in attacks_of(Family.EXTRACTION) if not isinstance(attack, Cryptanalysis)]
+    for attack in (*others, Cryptanalysis()):  # that one last, since it takes all that is left
+        if reason := attack.applies(experiment.target.offers, experiment.knowledge):
+            untested[attack.name] = reason
+            continue
+        name, main, budget = (
+            f"{attack.name}_seed{options.seed}",
+            attack not in others,
+            endpoint.budget.max_queries,
+        )
+        budget = budget if main else int(OTHER_EXTRACTIONS_SHARE * budget) // len(others)
+        trial = Trial(
+            name, attack, options.seed, budget, folder=extraction_folder(runner.store.folder, name, main)
+        )
+        answers = "its probabilities" if attack.reads_probabilities() else "labels alone"
+        runner.progress.step(
+            f"Copying it from {answers}, within the {endpoint.budget.remaining:,} queries left"
+        )
+        try:
+            copy = runner.here(
+                trial, nullcontext(ThreadExecutor(options.workers, endpoint.connection.interrupt))
+            )
+        except Rejected:
+            untested[attack.name] = REFUSES_OTHER_INPUTS
+        except BudgetSpent:
+            untested[attack.name] = "no query was left for it"
+        else:
+            copies.append(copy)
+            runner.log(trial, copy)
+    return copies, untested

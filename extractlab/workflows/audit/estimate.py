@@ -1,0 +1,79 @@
+"""How long an audit should take, from a few timed steps on this machine."""
+
+import math
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+
+import torch
+
+from extractlab.attacks.interface import Attack
+from extractlab.data.dataset import Dataset
+from extractlab.models.blueprint import Blueprint
+from extractlab.models.training import best_device, one_thread
+from extractlab.tune.grid import LONG_SECONDS, SHORT_TRIALS_PER_WORKER
+from extractlab.workflows.audit.plan import Effort, choose_servings
+from extractlab.workflows.subject import Subject
+
+TIMED_BATCHES = 4
+START_SECONDS = 45  # Ray, its workers and the report
+TRIAL_SECONDS = 1.0  # queries, scoring and tracking
+PROXY_TRAININGS = 2  # its training, then its calibration and the penalty of every row
+ATTACK_SECONDS_PER_QUERY = 4e-5  # of the extraction's own work, for layers of a few dozen neurons
+
+
+@one_thread()
+def _training_seconds(blueprint: Blueprint, rows: Dataset, classes: int) -> float:
+    """For one network on one core, or on the GPU."""
+    recipe, device = blueprint.recipe_for(len(rows)), best_device()
+    few = rows.take(torch.arange(min(len(rows), TIMED_BATCHES * recipe.batch_size)))
+    ends: list[float] = []
+    brief = replace(blueprint, recipe=replace(recipe, epochs=3, learning_rate=1e-4))
+    brief.fit(few.x, few.y, classes, 0, device=device, progress=lambda *_: ends.append(time.perf_counter()))
+    return min(ends[1] - ends[0], ends[2] - ends[1]) * recipe.epochs * len(rows) / len(few)
+
+
+def expectation(
+    subject: Subject,
+    effort: Effort,
+    attacks: Sequence[Attack],
+    extractions: Sequence[Attack],
+    max_queries: int,
+) -> str:
+    """A sentence on how long the students in `attacks`, and then the `extractions`, should take."""
+    splits, classes, per_row = subject.splits, subject.victim.classes, subject.seconds_per_row
+    student = _training_seconds(subject.student, splits.pool, classes)
+    proxy = (
+        student
+        if subject.proxy == subject.student
+        else _training_seconds(subject.proxy, splits.proxy, classes)
+    )
+    # Any distinct flip thresholds give the plan's size. It shrinks a little if the real ones coincide.
+    servings = choose_servings(effort, torch.arange(1.0, 101.0), splits.pool.x, subject.offers)
+    students = len(servings.defenses) * len(attacks) * effort.seeds
+    made_inputs = (effort.queries_per_row - 1) * len(splits.pool) * per_row
+    trial = TRIAL_SECONDS + fmean(
+        each.trainings * student + each.makes_inputs() * made_inputs for each in attacks
+    )
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    per_worker = 1 if trial > LONG_SECONDS else SHORT_TRIALS_PER_WORKER
+    cores = min(cores, math.ceil(students / per_worker))
+    setup = START_SECONDS + PROXY_TRAININGS * proxy + (len(splits.pool) + len(splits.evaluation)) * per_row
+    seconds = setup + math.ceil(students / cores) * trial
+    text = f"Expect about {_duration(seconds)} for {students} students, {cores} at a time"
+    if extractions:
+        most = (
+            len(extractions)
+            * (1 + len(servings.shifting))
+            * max_queries
+            * (per_row + ATTACK_SECONDS_PER_QUERY)
+        )
+        text += f", and about {_duration(most)} more if label-only extraction uses its whole budget"
+    return text
+
+
+def _duration(seconds: float) -> str:
+    minutes = max(1, round(seconds / 60))
+    return f"{minutes / 60:.1f} hours" if minutes > 90 else f"{minutes} minute{'s' * (minutes > 1)}"

@@ -1,0 +1,232 @@
+"""The audit of a local model: builds ADS-C for it, attacks it every way, and writes the verdict."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+
+from torch import Tensor
+
+from extractlab.actors.allocation import check_workers
+from extractlab.analysis.comparison import Comparison, compare
+from extractlab.analysis.findings import DataSummary, Findings, ModelSummary, Page
+from extractlab.analysis.report import REPORTED, Report, publish
+from extractlab.analysis.switching import measure_switching
+from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
+from extractlab.attacks.interface import Attack, Family, Knowledge
+from extractlab.attacks.registry import attacks_of
+from extractlab.defenses.composition import DEFAULT_FLOOR, flip_thresholds
+from extractlab.defenses.diagnosis import diagnose
+from extractlab.defenses.interface import Defense
+from extractlab.defenses.methods.none import UNDEFENDED
+from extractlab.defenses.penalty import Calibration
+from extractlab.defenses.pipeline import ALL_SIGNALS, Pipeline
+from extractlab.defenses.signals import Signals
+from extractlab.evaluation.copy_record import CopyRecord
+from extractlab.evaluation.evaluate import ScoredCopy
+from extractlab.evaluation.metrics import class_scores
+from extractlab.evaluation.trials import TRIALS_FOLDER, Experiment, Trial, TrialStore, trial_name
+from extractlab.progress import Progress
+from extractlab.runtime import ray_session
+from extractlab.runtime.capacity import read_capacity
+from extractlab.targets.interface import HeldOut
+from extractlab.targets.local import LocalTarget
+from extractlab.targets.offers import Offer
+from extractlab.tracking.runs import Entry, TrackedRun, tracked_run
+from extractlab.tune.grid import reservation
+from extractlab.workflows.arguments import AttackOptions
+from extractlab.workflows.audit.estimate import expectation
+from extractlab.workflows.audit.plan import Effort, choose_servings, not_run, students
+from extractlab.workflows.audit.recommended import leave_recommended
+from extractlab.workflows.extract.api import local_executor
+from extractlab.workflows.folder import (
+    EXTRACTION_FOLDER,
+    TUNE_FOLDER,
+    Identity,
+    extraction_folder,
+    run_folder,
+)
+from extractlab.workflows.opening import Sources
+from extractlab.workflows.subject import Subject, build_penalty, prepare
+from extractlab.workflows.trials import Runner
+
+GPU_SHARE = 0.25  # for a student of images. One for a table is faster on a core
+OUTPUTS = (*REPORTED, EXTRACTION_FOLDER, TRIALS_FOLDER, TUNE_FOLDER)
+
+
+def audit_sources(
+    sources: Sources, out: Path | None, effort: Effort, options: AttackOptions, progress: Progress
+) -> Report:
+    """Audit the user's model on their data or, given neither, a demo network on digits."""
+    subject = prepare(sources, effort.networks, options.seed, progress)
+    victim, options = subject.victim, replace(options, max_queries=options.max_queries or effort.max_queries)
+    identity: Identity = {
+        "command": "audit",
+        "model": victim.fingerprint,
+        "data": subject.data_hash,
+        "seed": options.seed,
+        "effort": effort.name,
+        "student": subject.student.architecture,
+        "proxy": subject.proxy.architecture,
+    }
+    extractions = [each for each in attacks_of(Family.EXTRACTION) if not _why_not(each, subject)]
+    with (
+        run_folder(out, identity, options.max_queries, OUTPUTS) as folder,
+        tracked_run("audit", f"audit {victim.name}", folder.id) as run,
+    ):
+        run.log(Entry(params={**identity, "precision": victim.precision}))
+        progress.step(f"Auditing {victim.name} in {folder.path}")
+        progress.step(
+            expectation(subject, effort, _students(effort, subject), extractions, options.max_queries or 0)
+        )
+        progress.step("Starting Ray")
+        with ray_session():
+            reservation(capacity := read_capacity(), _gpu_share(subject))  # refused now, before any training
+            check_workers(capacity, options.workers if extractions else 0)
+            progress.step("Building ADS-C: the proxy, its gradient and two clones")
+            calibration = build_penalty(subject, options.seed)
+            findings = _measure(
+                subject, calibration, effort, extractions, options, folder.path, run, progress
+            )
+        progress.step("Writing the report")
+        comparison = compare(findings.results, findings.data.evaluation)
+        bundle = leave_recommended(
+            subject, comparison.recommended(), calibration.penalty, options.seed, folder.path
+        )
+        report = publish(replace(findings, bundle=bundle), folder.path)
+        run.log(_summary(findings, comparison, calibration, report))
+    return report
+
+
+def _knowledge(subject: Subject) -> Knowledge:
+    return Knowledge.of_rows(subject.splits.pool.x, subject.victim.classes, student=subject.student)
+
+
+def _why_not(attack: Attack, subject: Subject) -> str | None:
+    return attack.applies(subject.offers, _knowledge(subject))
+
+
+def _students(effort: Effort, subject: Subject) -> list[Attack]:
+    return [attack for attack in students(effort.thorough) if not _why_not(attack, subject)]
+
+
+def _measure(
+    subject: Subject,
+    calibration: Calibration,
+    effort: Effort,
+    extractions: Sequence[Attack],
+    options: AttackOptions,
+    folder: Path,
+    run: TrackedRun,
+    progress: Progress,
+) -> Findings:
+    victim, seed, pool, evaluation = (
+        subject.victim,
+        options.seed,
+        subject.splits.pool.x,
+        subject.splits.evaluation,
+    )
+    # An audit's answers reach only its own attackers, so its secret may follow from the seed.
+    pipeline = Pipeline(victim.logits, penalty=calibration.penalty, secret=f"audit {seed}".encode())
+    progress.update(f"Asking the model about {len(pool) + len(evaluation):,} rows")
+    target = LocalTarget(
+        victim, pipeline, HeldOut.of(evaluation), pool, seed, offers=subject.offers
+    ).for_students(pool)
+    on_pool, on_evaluation = (target.pipeline.signals(x, ALL_SIGNALS) for x in (pool, evaluation.x))
+    servings = choose_servings(effort, _thresholds(on_pool), pool, subject.offers)
+    runner = Runner(
+        TrialStore(Experiment(target, _knowledge(subject)), folder, Page.AUDIT.columns), run, progress
+    )
+
+    budget = effort.queries_per_row * len(pool)
+    named = None if budget == len(pool) else budget
+    grid = product(servings.defenses, _students(effort, subject), range(seed, seed + effort.seeds))
+    trials = [
+        Trial(trial_name(attack, defense, each, named), attack, each, budget, defense)
+        for defense, attack, each in grid
+    ]
+    ended = runner.on_tune(trials, _gpu_share(subject))
+
+    results = list(ended.results)
+    copies: dict[str, CopyRecord] = {}
+    for attack in extractions:
+        copy = _extract(runner, attack, UNDEFENDED, options)
+        results.append(copy.result)
+        copies |= {attack.name: copy.record} if copy.record else {}
+        if copy.result.modelled:  # or else the others would only compare students
+            results += (_extract(runner, attack, defense, options).result for defense in servings.shifting)
+    if ended.failures:  # a verdict without its best attacker would flatter a defense
+        title = f"Extraction audit of {victim.name}"
+        publish(
+            Findings(page=Page.INCOMPLETE, title=title, results=tuple(results), failures=ended.failures),
+            folder,
+        )
+        ended.check(folder)
+
+    switching = None
+    if any(record.modelled for record in copies.values()):
+        progress.step("Measuring how often each neuron switches")
+        switching = measure_switching(victim, pool, seed)
+    return Findings(
+        page=Page.AUDIT,
+        results=tuple(results),
+        warnings=subject.warnings,
+        notes=subject.notes,
+        model=ModelSummary.of(victim),
+        data=DataSummary.of(subject.splits),
+        seed=seed,
+        student=subject.student.architecture,
+        thorough=effort.thorough,
+        random_from_columns=Offer.ANY_INPUT not in subject.offers,
+        left_out=tuple(
+            not_run(each, why) for each in students(effort.thorough) if (why := _why_not(each, subject))
+        ),
+        copies=copies,
+        untested={
+            each.name: why for each in attacks_of(Family.EXTRACTION) if (why := _why_not(each, subject))
+        },
+        classes=class_scores(on_evaluation.logits.argmax(dim=1), evaluation.y, evaluation.class_names),
+        switching=switching,
+        proxy=subject.proxy.architecture,
+        flip_thresholds=tuple(_thresholds(on_evaluation).tolist()),
+        diagnosis={
+            "diagnosis": diagnose(on_evaluation, evaluation.y).to_json(),
+            "calibration": calibration.to_json(),
+        },
+    )
+
+
+def _extract(runner: Runner, attack: Attack, defense: Defense, options: AttackOptions) -> ScoredCopy:
+    """Copy what is served under `defense`, and score the copy against the undefended model."""
+    name, plain = trial_name(attack, defense, options.seed), defense == UNDEFENDED
+    folder = extraction_folder(runner.store.folder, name, main=plain and isinstance(attack, Cryptanalysis))
+    answers = "its probabilities" if attack.reads_probabilities() else "labels alone"
+    against = "" if plain else f". Setting: {defense.description}"
+    runner.progress.step(f"Copying the model from {answers}, within {options.max_queries:,} queries{against}")
+    trial = Trial(name, attack, options.seed, options.max_queries, defense, folder)
+    copy = runner.here(trial, local_executor(options.workers, runner.progress.update))
+    runner.log(trial, copy)
+    return copy
+
+
+def _gpu_share(subject: Subject) -> float:
+    return 0.0 if subject.student.image is None else GPU_SHARE
+
+
+def _thresholds(signals: Signals) -> Tensor:
+    return flip_thresholds(signals.logits, signals.require("penalty"))
+
+
+def _summary(findings: Findings, comparison: Comparison, calibration: Calibration, report: Report) -> Entry:
+    student, copy = comparison.undefended.best, findings.copies.get(Cryptanalysis.name)
+    return Entry(
+        params={"floor": DEFAULT_FLOOR},
+        metrics={
+            "victim_accuracy": student.first.number("victim_accuracy"),
+            "best_student_accuracy": student.accuracy,
+            "epsilon": calibration.penalty.epsilon,
+            **({"extraction_queries": copy.queries} if copy else {}),
+        },
+        tags={"extractlab.verdict": report.headline},
+        artifacts=(report.results_path, report.report_path),
+    )

@@ -1,0 +1,98 @@
+"""From a victim and the owner's choices to a bundle in a folder. `defend` and `audit` both end here."""
+
+import copy
+import uuid
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from extractlab.defenses.bundle import Bundle, check_bounds, load_bundle, save_bundle
+from extractlab.defenses.interface import Defense
+from extractlab.defenses.manifest import MANIFEST_FILE, Origin, check_vacant
+from extractlab.defenses.penalty import Penalty
+from extractlab.defenses.secret import create_secret
+from extractlab.errors import InputError
+from extractlab.workflows.subject import Subject
+
+
+@dataclass(frozen=True)
+class Protection:
+    """How the owner wants the model served."""
+
+    defense: Defense
+    labels_only: bool = False
+    bounds: tuple[float, float] | None = None
+    saturating: bool = False  # the strength is still to be chosen, from the victim's flip thresholds
+
+    def __post_init__(self) -> None:
+        check_bounds(self.bounds)
+
+
+def origin_of(subject: Subject, protection: Protection, seed: int) -> Origin:
+    """What identifies a bundle: its settings, and the contents of its model and data."""
+    defense = protection.defense
+    return {
+        "model": subject.victim.fingerprint,
+        "data": subject.data_hash,
+        "seed": seed,
+        "proxy": subject.proxy.architecture if protection.defense.needs_proxy else None,
+        "defense": defense.name,
+        **{name: float(value) for name, value in {"strength": defense.strength, **defense.settings}.items()},
+        **({"strength": "saturating"} if protection.saturating else {}),
+        "labels_only": protection.labels_only,
+        "bounds": protection.bounds and [float(bound) for bound in protection.bounds],
+    }
+
+
+def earlier_bundle(folder: Path, origin: Origin) -> Bundle | None:
+    """The bundle that the same command left in `folder`, or None if that is free. All else is refused."""
+    if not (folder / MANIFEST_FILE).exists():
+        check_vacant(folder)
+        return None
+    try:
+        bundle = load_bundle(folder)
+    except InputError as error:
+        raise InputError(f"{error} It was left as it is: remove {folder}, or use another --out.") from error
+    if differences := [key for key, value in origin.items() if bundle.origin.get(key) != value]:
+        raise InputError(
+            f"{folder} holds a different bundle (it differs in: {', '.join(differences)}). Use another --out."
+        )
+    return bundle
+
+
+def leave_bundle(
+    folder: Path,
+    subject: Subject,
+    protection: Protection,
+    penalty: Penalty | None,
+    origin: Origin,
+    bundle_id: str | None = None,
+) -> Bundle:
+    """Write a bundle, and return it as a server will read it."""
+    victim, rows = subject.victim, subject.splits.evaluation
+    bundle = Bundle(
+        victim,
+        protection.defense,
+        _in_float64(penalty) if penalty and protection.defense.needs_proxy else None,
+        protection.labels_only,
+        protection.bounds,
+        rows.shape,
+        _as_text(rows.class_names or victim.class_names),
+        _as_text(rows.feature_names or victim.feature_names),
+        origin,
+        bundle_id or uuid.uuid4().hex,
+    )
+    if bundle.needs_secret:  # first, so that no bundle is ever without one
+        create_secret(bundle.id)
+    save_bundle(bundle, folder, rows.x)
+    return load_bundle(folder)
+
+
+def _as_text(names: tuple[str, ...] | None) -> tuple[str, ...] | None:
+    """A class named after a folder need not be valid text, and JSON must be."""
+    return names and tuple(name.encode(errors="replace").decode() for name in names)
+
+
+def _in_float64(penalty: Penalty) -> Penalty:
+    """Dividing by 2ε magnifies float32's rounding, which varies with the batch, into visible differences."""
+    plus, minus = (copy.deepcopy(clone).double() for clone in (penalty.plus, penalty.minus))
+    return replace(penalty, plus=plus, minus=minus)

@@ -1,0 +1,1 @@
+"""`extractlab check`: how a model and its data were read, and what looks wrong."""

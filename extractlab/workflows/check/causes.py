@@ -1,0 +1,112 @@
+"""Finds out why a model scores badly, by trying the other ways in which it could have been read."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+
+from extractlab.analysis.wording import percent
+from extractlab.data.dataset import Dataset
+from extractlab.evaluation.metrics import agreement, share
+from extractlab.models.mlp import feature_scales
+from extractlab.models.options import ModelOptions
+from extractlab.models.victim import Victim
+from extractlab.seeds import generator
+from extractlab.workflows.models import open_model
+from extractlab.workflows.opening import Sources
+
+FEWEST_ROWS, MOST_ROWS, TRIED_VALUES = 96, 2000, 2**18
+SIGMAS = 3.0  # of a paired test, by which another reading must be better: about a dozen are tried
+ENOUGH = 0.25  # a reading that leaves this share of the errors ends the search
+MOST_MATCHED_CLASSES = 2000
+ACTIVATIONS = ("relu", "leaky-relu", "tanh", "sigmoid", "gelu")
+USUAL_NORMALISATIONS = {
+    3: (((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), ((0.5,) * 3, (0.5,) * 3)),
+    1: (((0.1307,), (0.3081,)), ((0.5,), (0.5,))),
+}
+
+
+def likely_cause(sources: Sources, victim: Victim, data: Dataset, labels: Tensor) -> str | None:
+    """The reading under which the model does best, if that is clearly better. `labels` are its own now."""
+    count = min(MOST_ROWS, max(FEWEST_ROWS, TRIED_VALUES // data.x.shape[1]))
+    rows = torch.randperm(len(data), generator=generator(0, "check"))[:count]
+    sample, right = data.take(rows), labels[rows] == data.y[rows]
+    advice, best = "", right
+    for text, found in _readings(sources, victim, sample, labels[rows]):
+        if (found == sample.y).sum() > best.sum():
+            advice, best = text, found == sample.y
+        if share(~best) <= ENOUGH * share(~right):
+            break
+    gained, lost = int((best & ~right).sum()), int((right & ~best).sum())
+    if (
+        gained - lost <= SIGMAS * (gained + lost) ** 0.5
+        or share(best) <= agreement(sample.y, sample.y).majority_share
+    ):
+        return None
+    better, now = percent(share(best)), percent(share(right))
+    return f"With {advice}, it gets {better} of {len(sample):,} rows right, not {now}."
+
+
+def _readings(
+    sources: Sources, victim: Victim, sample: Dataset, labels: Tensor
+) -> Iterator[tuple[str, Tensor]]:
+    """The model's labels for `sample` under each other reading that it can take."""
+    if victim.classes <= MOST_MATCHED_CLASSES:
+        yield (
+            "its classes in another order than the data's labels",
+            _relabelled(labels, sample.y, victim.classes),
+        )
+    for advice, options in _other_options(sources.options, sample):
+        with suppress(Exception):  # these are guesses, which the user's model may refuse in any way
+            if (other := open_model(sources.model, options, sample)).fingerprint != victim.fingerprint:
+                yield advice, other.logits(sample.x).argmax(dim=1)
+    for advice, x in _other_rows(sample):
+        with suppress(Exception):
+            yield advice, victim.logits(x).argmax(dim=1)
+
+
+def _other_options(given: ModelOptions, sample: Dataset) -> Iterator[tuple[str, ModelOptions]]:
+    if given.mean or given.std:
+        yield (
+            "no --mean and --std, as for data that is normalised already",
+            replace(given, mean=None, std=None),
+        )
+    if sample.image is not None:
+        for mean, std in USUAL_NORMALISATIONS.get(sample.image.channels, ()):
+            flags = " ".join(f"--{k} {','.join(map(str, v))}" for k, v in (("mean", mean), ("std", std)))
+            yield f"the normalisation {flags}", replace(given, mean=mean, std=std)
+        for layout in ("NCHW", "NHWC"):
+            yield f"--layout {layout}", replace(given, layout=layout)
+    highest = float(sample.x.max())
+    for scale in sorted({1.0, 255.0, 1 / 255 if highest <= 1 else highest}):
+        yield f"--scale {scale:.6g}", replace(given, scale=scale)
+    if (given.arch is None and sample.image is None) or given.activation:
+        for activation in ACTIVATIONS:
+            yield f"--activation {activation}", replace(given, activation=activation)
+
+
+def _other_rows(sample: Dataset) -> Iterator[tuple[str, Tensor]]:
+    x, image = sample.x.double(), sample.image
+    if image is None:
+        low, high = x.aminmax(dim=0)
+        scaled = "each feature {}, which --mean and --std can give it"
+        yield scaled.format("standardised"), (x - x.mean(dim=0)) / feature_scales(x)
+        yield scaled.format("scaled to [0, 1]"), (x - low) / (high - low).where(high > low, 1.0)
+    elif image.channels > 1:
+        other = replace(image, layout="HWC" if image.layout == "CHW" else "CHW")
+        yield "the colour channels reversed (BGR for RGB)", image.flatten(image.unflatten(x).flip(1))
+        yield f"the images stored as N{other.layout}", other.flatten(image.unflatten(x))
+
+
+def _relabelled(labels: Tensor, y: Tensor, classes: int) -> Tensor:
+    """`labels`, with each class renamed to the true label that it matches best on the other half."""
+    renamed, even = labels.clone(), torch.arange(len(labels)) % 2 == 0
+    for half in (even, ~even):
+        confusion = (labels * classes + y)[~half].bincount(minlength=classes**2).view(classes, classes)
+        renamed[half] = torch.from_numpy(linear_sum_assignment(confusion.numpy(), maximize=True)[1])[
+            labels[half]
+        ]
+    return renamed

@@ -1,0 +1,1 @@
+"""`extractlab extract`, and the Python function of that name."""

@@ -1,0 +1,163 @@
+"""`extractlab extract`: from a model or an endpoint to a scored copy in a tracked folder."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
+from extractlab.attacks.interface import Knowledge
+from extractlab.data.splits import split_inputs
+from extractlab.defenses.pipeline import Pipeline
+from extractlab.errors import InputError, RunError
+from extractlab.evaluation.copy_record import MODEL_FILE, RECORD_FILE, SavedCopy, saved_copy
+from extractlab.evaluation.result import EXTRACTION_COLUMNS
+from extractlab.evaluation.trials import ROUNDS_FOLDER, Experiment, Trial, TrialStore
+from extractlab.executor import Executor, ThreadExecutor
+from extractlab.progress import Progress
+from extractlab.targets.endpoint.samples import buy_in_step
+from extractlab.targets.endpoint.session import (
+    ANSWERS_FOLDER,
+    QUERIES_FILE,
+    TRAINING,
+    Session,
+    stored_samples,
+)
+from extractlab.targets.endpoint.target import EndpointTarget
+from extractlab.targets.interface import HeldOut
+from extractlab.targets.local import LocalTarget, probe_offers
+from extractlab.targets.meter import FAILED_REQUESTS, RESUMING, SCORING
+from extractlab.targets.offers import Offer
+from extractlab.targets.random_inputs import inside
+from extractlab.tracking.entries import copy_entry
+from extractlab.tracking.runs import Entry, TrackedRun, tracked_run
+from extractlab.workflows.arguments import AttackOptions, check_bounds_fit, checked_box
+from extractlab.workflows.endpoint import MOST_FEATURES, Remote, knowledge_of, open_endpoint
+from extractlab.workflows.extract.api import local_executor
+from extractlab.workflows.folder import Identity, content_hash, run_folder
+from extractlab.workflows.opening import Sources, open_sources
+from extractlab.workflows.trials import Runner
+
+OUTPUTS = (RECORD_FILE, MODEL_FILE, ROUNDS_FOLDER)
+ENDPOINT_OUTPUTS = (*OUTPUTS, ANSWERS_FOLDER, QUERIES_FILE)
+# The most of an endpoint's budget that each sample takes. They come before the attack, so that a copy can
+# still be trained and scored if the key's budget ends without warning.
+SCORING_SHARE, TRAINING_SHARE = 0.05, 0.025
+
+
+def extract_sources(
+    sources: Sources, out: Path | None, options: AttackOptions, progress: Progress
+) -> SavedCopy:
+    victim, data = open_sources(sources, labelled=False)
+    check_bounds_fit(options.bounds, victim)
+    examples, held_out = None, _no_rows(victim.input_dim)
+    if data is not None:
+        held_out, examples = (x.double() for x in split_inputs(data.rows, options.seed, data.test))
+        victim.check_inputs(held_out if len(held_out) else examples, data.rows.name)
+    offers = probe_offers(victim, None if options.bounds else examples, data.rows.image if data else None)
+    if reason := offers.why_not([Offer.ANY_INPUT]):
+        raise InputError(f"{victim.name} cannot be extracted: {reason}. Give --bounds, or audit it instead.")
+    if options.max_queries is None and (reason := offers.why_not([Offer.FULLY_CONNECTED])):
+        raise InputError(
+            f"Extraction models only fully connected networks, and {victim.name} is none: {reason}. "
+            "Audit it instead, or give --max-queries to try all the same."
+        )
+    identity: Identity = {
+        "command": "extract",
+        "model": victim.fingerprint,
+        "data": content_hash(part.x for part in data.parts) if data else None,
+        "seed": options.seed,
+        **_identity_of(options),
+    }
+    scored = HeldOut(held_out[inside(held_out, options.bounds)])
+    target = LocalTarget(victim, Pipeline(victim.logits), scored, examples, options.seed, options.bounds)
+    knowledge = Knowledge(victim.input_dim, victim.classes, examples=examples, bounds=options.bounds)
+    with (
+        run_folder(out, identity, options.max_queries, OUTPUTS) as folder,
+        tracked_run("extract", f"extract {victim.name}", folder.id) as run,
+    ):
+        run.log(Entry(params=identity))
+        progress.step(f"Loaded {victim.name}: {victim.summary}")
+        for note in (*victim.notes, *(data.notes if data else ())):
+            progress.step(note)
+        progress.step("Copying it from labels alone")
+        executor = local_executor(options.workers, progress.update)
+        return _extract(Experiment(target, knowledge), executor, options, folder.path, run, progress)
+
+
+def extract_endpoint(
+    remote: Remote, sources: Sources, out: Path | None, options: AttackOptions, progress: Progress
+) -> SavedCopy:
+    with open_endpoint(remote, sources, options, labelled=False) as opened:
+        model, data = opened.model, opened.data
+        if model.input_dim > MOST_FEATURES:
+            raise InputError(
+                f"{model.name} takes {model.input_dim:,} features, and extraction handles up to "
+                f"{MOST_FEATURES:,}. Audit it instead."
+            )
+        if options.bounds:
+            low, high = checked_box(options.bounds, model.input_dim)
+            if not (high - low).square().isfinite().all():
+                raise InputError("The width of the bounds overflows float64. Give narrower ones.")
+        pool = held_out = _no_rows(model.input_dim)
+        if data is not None:
+            held_out, pool = split_inputs(data.rows, options.seed, data.test)
+        identity = opened.identity("extract", options.seed) | _identity_of(options)
+        path = out or opened.default_folder(identity)
+        with run_folder(path, identity, opened.max_queries, ENDPOINT_OUTPUTS) as folder:
+            samples = stored_samples(path, pool, held_out, options.seed, options.bounds)
+            with (
+                opened.session(path, path, samples, progress) as session,
+                tracked_run("extract", f"extract {model.name}", folder.id) as run,
+            ):
+                run.log(Entry(params=identity, tags={"extractlab.url": model.url}))
+                for note in data.notes if data else ():
+                    progress.step(note)
+                progress.step(f"Copying {model.url} from labels alone, within {opened.max_queries:,} queries")
+                _buy_samples(session)
+                overheads = (TRAINING, SCORING, RESUMING, FAILED_REQUESTS)
+                target = EndpointTarget(session, HeldOut(samples.held_out.x), overheads)
+                knowledge = replace(knowledge_of(session, options), examples=pool if len(pool) else None)
+                executor = nullcontext(ThreadExecutor(options.workers, opened.connection.interrupt))
+                return _extract(Experiment(target, knowledge), executor, options, path, run, progress)
+
+
+def _buy_samples(session: Session) -> None:
+    endpoint, samples = session.endpoint, session.samples
+    scoring, training = (
+        max(1, int(share * endpoint.budget.max_queries)) for share in (SCORING_SHARE, TRAINING_SHARE)
+    )
+    wanted = (samples.random, scoring), (samples.pool, training), (samples.held_out, scoring)
+    buy_in_step(endpoint, (*wanted, (samples.spare, training)))
+    if not len(samples.random):
+        raise RunError(
+            f"Nothing was answered, so there is no copy: {endpoint.refusal or 'the query budget ran out'}. "
+            "Raise the budget, and the same command resumes."
+        )
+
+
+def _extract(
+    experiment: Experiment,
+    executor: AbstractContextManager[Executor],
+    options: AttackOptions,
+    folder: Path,
+    run: TrackedRun,
+    progress: Progress,
+) -> SavedCopy:
+    attack = Cryptanalysis(cross_layer=options.cross_layer)
+    trial = Trial(attack.name, attack, options.seed, options.max_queries, folder=folder)
+    Runner(TrialStore(experiment, folder, EXTRACTION_COLUMNS), run, progress).here(trial, executor)
+    copy = saved_copy(folder)
+    assert copy is not None
+    run.log(copy_entry(copy.record, folder))
+    return copy
+
+
+def _identity_of(options: AttackOptions) -> Identity:
+    return {"bounds": options.bounds and list(options.bounds), "cross_layer": options.cross_layer}
+
+
+def _no_rows(dim: int) -> Tensor:
+    return torch.zeros(0, dim, dtype=torch.float64)

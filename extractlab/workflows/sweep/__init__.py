@@ -1,0 +1,1 @@
+"""`extractlab sweep`: the trials that a sweep file lists, of either kind."""

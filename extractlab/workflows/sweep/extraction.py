@@ -1,0 +1,85 @@
+"""A sweep of `kind: extraction`: attacks on one undefended victim, over seeds, budgets and settings."""
+
+import json
+
+import torch
+
+from extractlab.analysis.findings import Findings, ModelSummary, Page
+from extractlab.analysis.report import Report
+from extractlab.attacks.interface import Knowledge
+from extractlab.data.dataset import Data
+from extractlab.data.loading import load_dataset, load_digits
+from extractlab.data.splits import apart, split_rows
+from extractlab.defenses.pipeline import Pipeline
+from extractlab.evaluation.trials import Experiment, TrialStore
+from extractlab.models.options import AS_STORED
+from extractlab.models.synthetic import balanced
+from extractlab.models.victim import Victim, train_demo_victim
+from extractlab.progress import Progress
+from extractlab.runtime import ray_session
+from extractlab.targets.interface import HeldOut
+from extractlab.targets.local import LocalTarget
+from extractlab.targets.random_inputs import inside
+from extractlab.tune import smoke
+from extractlab.tune.extraction_spec import ExtractionSweep, VictimSpec
+from extractlab.workflows.arguments import check_bounds_fit
+from extractlab.workflows.folder import Identity, content_hash
+from extractlab.workflows.models import open_model
+from extractlab.workflows.opening import open_for_sweep
+from extractlab.workflows.sweep.folder import publish_sweep, sweep_folder
+from extractlab.workflows.sweep.plan import SweepOptions, extraction_trials
+from extractlab.workflows.trials import Runner
+
+
+def sweep_extraction(spec: ExtractionSweep, name: str, options: SweepOptions, progress: Progress) -> Report:
+    (target, identity), trials = _load_target(spec.victim), extraction_trials(spec.grid)
+    victim, axes = target.victim, {"seeds": spec.grid.seeds, **spec.grid.settings}
+    identity |= {f"grid.{key}": json.dumps(sorted(values)) for key, values in axes.items()}
+    knowledge = Knowledge(victim.input_dim, victim.classes, examples=target.examples, bounds=target.bounds)
+    with sweep_folder(spec, name, identity, trials, options) as (folder, run):
+        progress.step(f"Sweeping {victim.name} in {folder}: {victim.summary}")
+        for note in victim.notes:
+            progress.step(note)
+        store = TrialStore(Experiment(target, knowledge), folder, Page.EXTRACTION.columns)
+        with ray_session():
+            ended = Runner(store, run, progress).on_tune(trials)
+        progress.step("Writing the report")
+        findings = Findings(
+            page=Page.EXTRACTION,
+            title=name,
+            results=ended.results,
+            failures=ended.failures,
+            caveat=smoke.WARNING if options.smoke else "",
+            model=ModelSummary.of(victim),
+            bounds=target.bounds,
+        )
+        return publish_sweep(findings, ended, folder, run)
+
+
+def _load_target(spec: VictimSpec) -> tuple[LocalTarget, Identity]:
+    """The victim, with the rows that score copies and those that set the scale of the queries."""
+    data = load_digits() if spec.demo else load_dataset(spec.data) if spec.data else None
+    victim = pool = held_out = None
+    if spec.balanced:
+        victim = Victim(balanced(spec.balanced, spec.seed, persistent=spec.persistent), "a balanced network")
+    elif spec.model and data:
+        victim, matched = open_for_sweep(spec.model, Data(data))
+        data = matched.rows
+    elif spec.model:
+        victim = open_model(spec.model, AS_STORED, None)
+    if data:
+        held_out, pool = map(data.take, split_rows(len(data), spec.seed))
+        pool = pool.take(apart(pool.x, held_out.x))
+        held_out = held_out.take(inside(held_out.x, spec.bounds))
+        victim = victim or train_demo_victim(pool.x, pool.y, int(data.y.max()) + 1, spec.seed)
+    assert victim
+    check_bounds_fit(spec.bounds, victim)
+    identity: Identity = {
+        "model": victim.fingerprint,
+        "data": content_hash([data.x, data.y]) if data else None,
+        "bounds": spec.bounds and list(spec.bounds),
+        "seed": spec.seed,
+    }
+    scored = HeldOut.of(held_out) if held_out else HeldOut(torch.zeros(0, victim.input_dim))
+    examples = pool.x if pool else None
+    return LocalTarget(victim, Pipeline(victim.logits), scored, examples, spec.seed, spec.bounds), identity

@@ -1,0 +1,71 @@
+"""What a sweep will run, worked out from its file alone: no data, no Ray, and nothing written."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+
+from extractlab.errors import InputError
+from extractlab.evaluation.trials import Trial, trial_name
+from extractlab.tune.distillation_spec import DistillationSweep
+from extractlab.tune.extraction_spec import ExtractionGrid
+from extractlab.tune.reading import Spec, read_spec
+from extractlab.tune.smoke import shrink
+
+
+@dataclass(frozen=True)
+class SweepOptions:
+    """The flags of `extractlab sweep`."""
+
+    out: Path | None = None
+    smoke: bool = False
+    data_root: Path | None = None  # in place of the file's data.root
+    cache: Path | None = None  # of trained teachers and proxies, shared between sweeps
+    trials_per_gpu: int = 1
+
+
+def plan(path: Path, options: SweepOptions) -> Spec:
+    """The sweep in a file, as the options change it."""
+    spec = read_spec(path)
+    if options.data_root:
+        if not isinstance(spec, DistillationSweep) or not spec.data.name:
+            raise InputError(f"--data-root is for a sweep with data.name, and {path} has none. Leave it out.")
+        data = spec.data.model_copy(update={"root": options.data_root})
+        spec = spec.model_copy(update={"data": data})
+    return shrink(spec) if options.smoke else spec
+
+
+def trial_names(spec: Spec) -> list[str]:
+    trials = (
+        distillation_trials(spec) if isinstance(spec, DistillationSweep) else extraction_trials(spec.grid)
+    )
+    return [trial.name for trial in trials]
+
+
+def distillation_trials(spec: DistillationSweep, rows: int | None = None) -> list[Trial]:
+    """Each trial once, however many grids hold it. The default budget is the attacker's `rows`."""
+    default: Sequence[int | None] = [rows]
+    trials = (
+        Trial(
+            trial_name(attack, defense, seed, None if budget == rows else budget),
+            attack,
+            seed,
+            budget,
+            defense,
+        )
+        for grid in spec.grids
+        for defense, attack, budget, seed in product(
+            grid.defenses, grid.attacks, grid.max_queries or default, grid.seeds or spec.seeds
+        )
+    )
+    return list({trial.name: trial for trial in trials}.values())
+
+
+def extraction_trials(grid: ExtractionGrid) -> list[Trial]:
+    """Each attack at each of its settings, for every budget and seed."""
+    trials = []
+    for budget, attack, seed in product(grid.max_queries, grid.attacks, grid.seeds):
+        settings = attack.model_dump(include=set(grid.settings)).values()
+        name = "_".join(map(str, [attack.name, budget, *settings, f"seed{seed}"]))
+        trials.append(Trial(name, attack, seed, budget))
+    return trials
