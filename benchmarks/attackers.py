@@ -2,23 +2,24 @@
 
 import argparse
 import statistics
-from functools import partial
 
 import torch
-from extractlab.defenses.defender import DefendedApi
 
-from extractlab.attacks.students.attackers import ATTACKERS, distil
-from extractlab.attacks.students.means import Means
+from extractlab.attacks.interface import Attack, Family, Knowledge
+from extractlab.attacks.registry import attacks_of
+from extractlab.attacks.students.smoothing import Smoothing
 from extractlab.data.named import load_named
 from extractlab.defenses.interface import Defense
 from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.penalty import calibrate
-from extractlab.defenses.pipeline import Pipeline, imitate
+from extractlab.defenses.pipeline import Pipeline
 from extractlab.defenses.registry import make_defense
+from extractlab.evaluation.evaluate import evaluate
 from extractlab.models.blueprint import Blueprint
 from extractlab.models.training import Recipe
 from extractlab.models.victim import Victim
-from extractlab.targets.oracle import Oracle
+from extractlab.targets.interface import HeldOut
+from extractlab.targets.local import LocalTarget
 
 DEFENSES = {
     "None": UNDEFENDED,
@@ -26,7 +27,10 @@ DEFENSES = {
     "ADS-C, λ = 30, q = 0.6": make_defense("ads-c", 30.0, enforcement=0.6),
     "Reverse Sigmoid, β = 1": make_defense("reverse-sigmoid", 1.0),
 }
-ATTACKS = [*((name, 1) for name in ATTACKERS), ("smoothing", 8)]  # each with its queries per row
+ATTACKS = [
+    *((attack, 1) for attack in attacks_of(Family.STUDENT)),
+    (Smoothing(), 8),
+]  # each with its queries per row
 STUDENT = Blueprint(recipe=Recipe(epochs=30))
 
 
@@ -40,18 +44,19 @@ def main() -> None:
     held = len(train) // 10
     proxy = STUDENT.fit(train.x[held:], train.y[held:], 10, seed=1, dtype=torch.float64)
     penalty = calibrate(proxy, train.x[:held], victim.logits(train.x[:held])).penalty
-    defender = Pipeline(victim.logits, penalty, b"a benchmark's secret")
+    pipeline = Pipeline(victim.logits, UNDEFENDED, penalty, b"a benchmark's secret")
+    target = LocalTarget(victim, pipeline, HeldOut.of(test), train.x, seed=0).for_students(train.x)
 
     def accuracy(logits: torch.Tensor) -> float:
         return 100 * float((logits.argmax(dim=1) == test.y).double().mean())
 
-    def student(attack: str, asks: int, defense: Defense, seed: int) -> float:
-        oracle = Oracle(DefendedApi(defender, defense), asks * len(train))
-        means = Means(train.x, 10, seed, STUDENT, partial(imitate, defense))
-        return accuracy(distil(attack, oracle, means)(test.x))
+    def student(attack: Attack, asks: int, defense: Defense, seed: int) -> float:
+        knowledge = Knowledge.of_rows(train.x, 10, seed=seed, student=STUDENT)
+        (copy,) = evaluate(target.behind(defense), attack, knowledge, [asks * len(train)])
+        return 100 * copy.result.number("student_accuracy")
 
     print(f"The victim scores {accuracy(victim.logits(test.x)):.1f}%.\n")
-    print("| Defense |", " | ".join(f"{name} ×{asks}" for name, asks in ATTACKS), "|")
+    print("| Defense |", " | ".join(f"{attack.name} ×{asks}" for attack, asks in ATTACKS), "|")
     print("|---" * (len(ATTACKS) + 1) + "|")
     for title, defense in DEFENSES.items():
         scores = ([student(*attack, defense, seed) for seed in seeds] for attack in ATTACKS)

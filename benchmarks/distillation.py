@@ -15,8 +15,8 @@ from art.attacks.extraction import KnockoffNets
 from art.estimators.classification import PyTorchClassifier
 from torch import nn
 
-from extractlab.attacks.students.attackers import distil
-from extractlab.attacks.students.means import Means
+from extractlab.attacks.interface import Knowledge, Workspace
+from extractlab.attacks.students.soft import Soft
 from extractlab.data.named import load_named
 from extractlab.errors import InputError
 from extractlab.models.blueprint import Blueprint
@@ -39,14 +39,14 @@ class SoftCrossEntropy(nn.Module):
         return nn.functional.cross_entropy(logits, targets)
 
 
-def ours(victim: Victim, means: Means) -> nn.Module:
-    oracle = Oracle(lambda rows: victim.logits(torch.from_numpy(rows)).softmax(dim=1), len(means.rows))
-    return distil("soft", oracle, means)
+def ours(victim: Victim, knowledge: Knowledge) -> nn.Module:
+    oracle = Oracle(lambda rows: victim.logits(torch.from_numpy(rows)).softmax(dim=1), len(knowledge.rows))
+    return next(Soft().run(oracle, knowledge, [oracle.max_queries], Workspace())).model
 
 
-def toolbox(victim: Victim, means: Means) -> nn.Module:
-    recipe = means.student.recipe_for(len(means.rows))
-    student = means.student.build(means.rows, means.classes, means.seed)
+def toolbox(victim: Victim, knowledge: Knowledge) -> nn.Module:
+    recipe = knowledge.student.recipe_for(len(knowledge.rows))
+    student = knowledge.student.build(knowledge.rows, knowledge.classes, knowledge.seed)
     optimiser = torch.optim.SGD(
         student.parameters(),
         lr=recipe.learning_rate,
@@ -58,7 +58,7 @@ def toolbox(victim: Victim, means: Means) -> nn.Module:
         PyTorchClassifier,
         loss=SoftCrossEntropy(),
         input_shape=(victim.input_dim,),
-        nb_classes=means.classes,
+        nb_classes=knowledge.classes,
         device_type="cpu",
     )
     attack = KnockoffNets(
@@ -66,11 +66,11 @@ def toolbox(victim: Victim, means: Means) -> nn.Module:
         batch_size_fit=recipe.batch_size,
         batch_size_query=recipe.batch_size,
         nb_epochs=recipe.epochs,
-        nb_stolen=len(means.rows),
+        nb_stolen=len(knowledge.rows),
         verbose=False,
         use_probability=True,
     )
-    attack.extract(means.rows.float().numpy(), thieved_classifier=wrap(student, optimizer=optimiser))
+    attack.extract(knowledge.rows.float().numpy(), thieved_classifier=wrap(student, optimizer=optimiser))
     return student.eval()
 
 
@@ -83,12 +83,15 @@ def measure(case: str, repeats: int) -> str:
     seconds: dict[str, list[float]] = {"ours": [], "toolbox": []}
     accuracy: dict[str, list[float]] = {"ours": [], "toolbox": []}
     for attack in (ours, toolbox):  # the first call of each pays for imports
-        attack(victim, Means(train.x[:256], 10, 0, Blueprint(architecture, train.image, Recipe(1))))
+        attack(
+            victim,
+            Knowledge.of_rows(train.x[:256], 10, student=Blueprint(architecture, train.image, Recipe(1))),
+        )
     for seed in range(repeats):
         np.random.seed(seed)
         for attack in (ours, toolbox) if seed % 2 else (toolbox, ours):
             started = time.process_time()
-            student = attack(victim, Means(train.x, 10, seed, blueprint))
+            student = attack(victim, Knowledge.of_rows(train.x, 10, seed=seed, student=blueprint))
             seconds[attack.__name__].append(time.process_time() - started)
             right = outputs(student, test.x).argmax(dim=1) == test.y
             accuracy[attack.__name__].append(float(right.double().mean()))

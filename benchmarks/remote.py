@@ -25,7 +25,7 @@ from extractlab.data.splits import Splits, split
 from extractlab.defenses.bundle import Bundle, save_bundle
 from extractlab.defenses.composition import flip_thresholds
 from extractlab.defenses.strengths import strength_grid
-from extractlab.evaluation.metrics import held_out_agreement, random_agreement, share
+from extractlab.evaluation.metrics import agreement_on, random_agreement, share
 from extractlab.progress import Progress
 from extractlab.runtime import ray_session, temporary_environment
 from extractlab.serve.deployment import bind
@@ -33,10 +33,12 @@ from extractlab.serve.hosting import hosted
 from extractlab.serve.plan import plan
 from extractlab.serve.settings import EndpointSettings
 from extractlab.targets.endpoint.address import KEY_VARIABLE
+from extractlab.targets.endpoint.session import QUERIES_FILE
 from extractlab.targets.meter import FAILED_REQUESTS
+from extractlab.targets.random_inputs import inside
 from extractlab.workflows.arguments import AttackOptions
 from extractlab.workflows.defend import choose_protection, defend_sources
-from extractlab.workflows.endpoint import QUERIES_FILE, Remote
+from extractlab.workflows.endpoint import Remote
 from extractlab.workflows.extract.command import extract_endpoint
 from extractlab.workflows.opening import Sources
 
@@ -113,10 +115,11 @@ def measure(name: str, demo: Bundle, splits: Splits, budget: int, folder: Path) 
             Remote(url), Sources(data=(pool.x, pool.y)), folder / "copy", settings, progress
         )
         seconds, counted, asked = time.perf_counter() - started, spent(url), requests(url)
+    rows = held_out.x[inside(held_out.x, case.bounds)]
     failed = json.loads((folder / "copy" / QUERIES_FILE).read_text())["purposes"][FAILED_REQUESTS]
     served, queries = bundle.answer(held_out.x).labels, copy.record.queries
     scores = (
-        held_out_agreement(copy.model, victim, held_out.x, case.bounds),
+        agreement_on(copy.model, [(rows, victim.logits(rows).argmax(dim=1))]),
         random_agreement(copy.model, victim, pool.x, SEED, bounds=case.bounds),
     )
     cells = (

@@ -11,19 +11,31 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 import psutil
 
-from extractlab.evaluation.result import Result, write_results
+from extractlab.attacks.students.soft import Soft
+from extractlab.evaluation.evaluate import ScoredCopy
+from extractlab.evaluation.result import DEFENSE_COLUMNS, Result, write_results
+from extractlab.evaluation.trials import Experiment, Trial, TrialStore
 from extractlab.progress import Progress
 from extractlab.runtime import ray_session
 from extractlab.tracking.runs import tracked_run
-from extractlab.workflows.sweep import run_trials
+from extractlab.workflows.trials import Runner
 
 TARGET = 12
-ROW = Result(**{field.name: field.type() for field in fields(Result) if field.default is MISSING})
+COUNTS = {"seed": 0, "queries": 1, "max_queries": 1, "labels_changed": 0}
+TEXTS = {"attack": "soft", "defense": "none", "status": "", "worst_class": "", "variant": ""}
+RESULT = Result.from_row(dict.fromkeys(DEFENSE_COLUMNS, 0.0) | COUNTS | TEXTS)
+
+
+class Instant(Experiment):
+    """An experiment whose trials take no time."""
+
+    def run(self, *_: object) -> ScoredCopy:
+        return ScoredCopy(RESULT)
 
 
 @dataclass(frozen=True)
@@ -44,10 +56,12 @@ def measure(trials: int) -> Cost:
                 time.perf_counter(),
                 time.process_time(),
             )
-            settings = {f"trial{number}": number for number in range(trials)}
-            ended = run_trials(lambda row, *_: row, ROW, settings, Result, folder, run, progress)
+            store = TrialStore(Instant(None, None), folder, DEFENSE_COLUMNS)
+            ended = Runner(store, run, progress).on_tune(
+                [Trial(f"trial{n}", Soft(), n, 1) for n in range(trials)]
+            )
             ended.check(folder)
-            write_results(ended.rows, folder / "results.csv")
+            write_results(ended.results, DEFENSE_COLUMNS, folder / "results.csv")
         seconds, driver_seconds = time.perf_counter() - started, time.process_time() - used
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return Cost(seconds, driver_seconds, peak, peak - resident)

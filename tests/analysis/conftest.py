@@ -1,5 +1,3 @@
-from dataclasses import asdict
-
 import pytest
 import torch
 
@@ -16,10 +14,10 @@ TEACHER = 0.9
 
 def _trials(defense, accuracies, cost=0.0, kl=0.0, attack="soft", **others):
     """A row for each of `accuracies`, with seeds 0, 1, ..., against a teacher of 90%."""
-    settings = asdict(defense)
     fields = {
-        "defense": settings.pop("name"),
-        **settings,
+        "defense": defense.name,
+        "strength": defense.strength,
+        "settings": defense.settings,
         "variant": defense.variant,
         "queries": 100,
         "victim_accuracy": TEACHER,

@@ -2,14 +2,11 @@ import re
 from contextlib import suppress
 
 import pytest
-from extractlab.analysis.distillation_report import (
-    _OF_TRIALS,
-    DistillationFindings,
-    write_distillation_report,
-)
 from hypothesis import given
 from hypothesis import strategies as st
 
+from extractlab.analysis.findings import DataSummary, Findings, Page
+from extractlab.analysis.pages.distillation import _OF_TRIALS, write
 from extractlab.analysis.paper.grid import Unanswerable, grids
 from extractlab.analysis.paper.ranking import rank_settings
 from extractlab.analysis.paper.ranking_tables import harm, ranking
@@ -21,6 +18,23 @@ NONE, STRICT, ADS = UNDEFENDED, make_defense("ads-c", 3), make_defense("ads", 1)
 
 def judge(rows):
     return rank_settings(grids(rows)[0], 1000)
+
+
+def named(line):
+    return "labels" if line.option.labels_only else line.option.defense.name
+
+
+def written(path, title, notes, rows, diagnosis, evaluation_rows, **more):
+    data = DataSummary(evaluation=evaluation_rows)
+    fields = {
+        "title": title,
+        "notes": tuple(notes),
+        "results": tuple(rows),
+        "diagnosis": diagnosis,
+        "data": data,
+    }
+    summary = write(Findings(page=Page.DISTILLATION, **fields, **more), path)
+    return summary.headline, summary.warnings
 
 
 @pytest.fixture
@@ -38,7 +52,7 @@ def test_a_soft_label_drop_alone_is_not_protection(trials):
 def test_the_hard_student_undoes_the_soft_label_drop(trials, baseline):
     found = judge(baseline + trials(STRICT, [0.3, 0.3], kl=0.8))
     assert found.headline.startswith("Nothing tested here helps")
-    assert [(line.option.defense, line.rank) for line in found.lines] == [
+    assert [(named(line), line.rank) for line in found.lines] == [
         ("none", 1),
         ("ads-c", 1),
         ("labels", 1),
@@ -57,7 +71,7 @@ def test_labels_only_is_judged_by_every_attacker_that_met_top_1(trials):
     assert "did not meet smoothing" in judge(rows + trials(NONE, [0.8, 0.8], attack="smoothing")).warnings[0]
     found = judge(rows + trials(make_defense("top-k", 1), [0.80, 0.81], attack="smoothing"))
     assert found.headline.startswith("Nothing tested here helps")
-    assert [(line.option.defense, line.option.best.attack) for line in found.lines] == [
+    assert [(named(line), line.option.best.attack) for line in found.lines] == [
         ("none", "soft"),
         ("labels", "smoothing"),
     ]
@@ -65,7 +79,7 @@ def test_labels_only_is_judged_by_every_attacker_that_met_top_1(trials):
 
 def test_what_the_trials_leave_open_is_not_counted_for_a_defense(trials, baseline):
     def helps(rows):
-        return next(line.helps for line in judge(rows).lines if line.option.defense == "ads")
+        return next(line.helps for line in judge(rows).lines if named(line) == "ads")
 
     soft, hard = (trials(ADS, [0.5, 0.5], 0.01, attack=attack) for attack in ("soft", "hard"))
     assert helps(baseline + soft + hard) is True
@@ -89,9 +103,7 @@ def test_any_part_of_a_grid_gives_numbers_or_a_reason(paper_rows, data):
 
 def test_the_page_stands_alone_and_keeps_users_text_as_text(paper_rows, diagnosis_record, tmp_path):
     path = tmp_path / "report.html"
-    headline, _ = write_distillation_report(
-        DistillationFindings("<i>$x^$", ["<script>"], paper_rows[:8], diagnosis_record, 200), path
-    )
+    headline, _ = written(path, "<i>$x^$", ["<script>"], paper_rows[:8], diagnosis_record, 200)
     page = path.read_text()
     assert headline in page and "&lt;i&gt;$x^$" in page and "<script>" not in page
     assert page.count('<img src="data:') == 4 and not re.search("https?://", page)
@@ -99,9 +111,7 @@ def test_the_page_stands_alone_and_keeps_users_text_as_text(paper_rows, diagnosi
 
 def test_each_budget_is_reported_apart(trials, diagnosis_record, tmp_path):
     rows = trials(STRICT, [0.4], max_queries=10) + trials(STRICT, [0.6], max_queries=2000)
-    headline, warnings = write_distillation_report(
-        DistillationFindings("t", [], rows, diagnosis_record, 200), tmp_path / "report.html"
-    )
+    headline, warnings = written(tmp_path / "report.html", "t", [], rows, diagnosis_record, 200)
     assert "60.0%" in headline and "2,000 queries" in headline
     assert any("one seed" in warning for warning in warnings)
     page = (tmp_path / "report.html").read_text()
@@ -112,5 +122,7 @@ def test_no_setting_is_credited_while_a_trial_has_failed(trials, diagnosis_recor
     rows = trials(NONE, [0.80, 0.81]) + trials(NONE, [0.70, 0.71], attack="hard") + trials(STRICT, [0.3, 0.3])
     assert any(line.helps for line in judge(rows).lines)
     assert not any(line.helps for line in rank_settings(grids(rows)[0], 1000, complete=False).lines)
-    findings = DistillationFindings("t", [], rows, diagnosis_record, 1000, failures={"sharpen": "No memory"})
-    assert write_distillation_report(findings, tmp_path / "report.html")[0].startswith("No setting is judged")
+    headline, _ = written(
+        tmp_path / "report.html", "t", [], rows, diagnosis_record, 1000, failures={"sharpen": "No memory"}
+    )
+    assert headline.startswith("No setting is judged")

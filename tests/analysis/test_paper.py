@@ -11,8 +11,9 @@ import pytest
 
 from extractlab.analysis.replicates import SOFT
 from extractlab.defenses.methods.none import UNDEFENDED
+from extractlab.evaluation.result import DEFENSE_COLUMNS
 from extractlab.storage import write_record
-from extractlab.tracking.entries import row_entry
+from extractlab.tracking.entries import result_entry
 from extractlab.tracking.reading import read_sweeps
 from extractlab.tracking.runs import Entry, tracked_run
 from extractlab.workflows.paper import studies
@@ -32,7 +33,7 @@ def store(tmp_path_factory, new_store, paper_rows, diagnosis_record, trials):
         with tracked_run("sweep", name, folder_id or uuid.uuid4().hex) as run:
             run.log(Entry(params=params | setup, artifacts=[folder / "diagnosis.json"]))
             for place, row in enumerate(rows):
-                run.log_trial(f"{place:02}", row_entry(row))
+                run.log_trial(f"{place:02}", result_entry(row, DEFENSE_COLUMNS))
 
     retrained = copy.deepcopy(diagnosis_record)
     retrained["diagnosis"]["confidence"]["margin"] *= 1.01
@@ -63,14 +64,14 @@ def script(store, tmp_path, monkeypatch, capsys):
 
 def test_rows_come_back_as_written_and_only_sweeps_of_one_setup_are_joined(script, paper_rows):
     sweeps = read_sweeps()
-    assert sweeps[0].rows == tuple(paper_rows[:12])
+    assert sweeps[0].results == tuple(paper_rows[:12])
     found = studies(sweeps)
     assert [[each.name for each in study.sweeps] for study in found] == [
         ["main", ODD_NAME],
         ["student"],
         ["retrained"],
     ]
-    assert [row.student_accuracy for row in found[0].grid.cell(UNDEFENDED, SOFT).rows] == pytest.approx(
+    assert [row.student_accuracy for row in found[0].grid.cell(UNDEFENDED, SOFT).results] == pytest.approx(
         [0.79, 0.81]
     )
     assert len({study.folder for study in found}) == 3

@@ -107,7 +107,7 @@ def test_budgets_stay_apart_and_a_repeated_seed_counts_once(trials):
         (100, 0.7),
         (10, 0.5),
     ]
-    assert list(found[0].settings) == [NONE] and found[0].cell(NONE, SOFT).spread().std is None
+    assert list(found[0].settings) == [NONE] and found[0].cell(NONE, SOFT).estimate().std is None
 
 
 def test_a_curve_that_turns_back_is_read_where_it_first_arrives():

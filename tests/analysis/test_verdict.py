@@ -3,15 +3,34 @@ from dataclasses import replace
 
 import pytest
 
-from extractlab.analysis.findings import DataSummary, Findings, ModelSummary
-from extractlab.analysis.report import write_report
-from extractlab.analysis.verdict import judge
+from extractlab.analysis.findings import DataSummary, Findings, ModelSummary, Page
+from extractlab.analysis.pages.audit import write
+from extractlab.analysis.verdict import Evidence, judge
 from extractlab.attacks.cryptanalysis.result import StageCost
+from extractlab.defenses.methods.ads import Ads
 from extractlab.evaluation.copy_record import CopyRecord
 from extractlab.evaluation.metrics import Agreement
 from extractlab.evaluation.result import Result
 
-ROW = Result("soft", "none", 0.0, 0, 1500, 0.95, 0.95, 0, 0, 0.1, 0.5, 0.2, 0.0, 0.01, 0.05, 0, "", 1.0)
+ROW = Result(
+    attack="soft",
+    defense="none",
+    strength=0.0,
+    seed=0,
+    queries=1500,
+    seconds=1.0,
+    victim_accuracy=0.95,
+    served_accuracy=0.95,
+    student_accuracy=0,
+    agreement=0,
+    majority_share=0.1,
+    random_agreement=0.5,
+    random_majority_share=0.2,
+    served_kl=0.0,
+    calibration_error=0.01,
+    low_confidence_share=0.05,
+    labels_changed=0,
+)
 
 
 def setting(defense, strength, *, soft, hard, served=0.95, spread=0.0):
@@ -38,7 +57,19 @@ def findings(rows, status="exact", rate=1.0, name="model.pt"):
         status=status,
     )
     splits = DataSummary(name, 500, 1500, 1350, 150, from_test=False)
-    return Findings(ModelSummary(name, ""), splits, 0, 1e-5, 1e-9, (1.0,) * 500, (*rows, extraction), copy)
+    return Findings(
+        page=Page.AUDIT,
+        results=(*rows, extraction),
+        model=ModelSummary(name, ""),
+        data=splits,
+        copies={"cryptanalytic": copy},
+        flip_thresholds=(1.0,) * 500,
+        diagnosis={"diagnosis": None, "calibration": {"epsilon": 1e-5, "relative_error": 1e-9}},
+    )
+
+
+def with_copy(audit, **changes):
+    return replace(audit, copies={"cryptanalytic": replace(audit.copies["cryptanalytic"], **changes)})
 
 
 UNDEFENDED = setting("none", 0, soft=0.94, hard=0.94)
@@ -57,8 +88,8 @@ def test_a_drop_of_the_soft_student_alone_is_not_called_protection():
 
 
 def test_ruining_the_model_is_never_recommended():
-    comparison = findings(USUAL).comparison
-    assert comparison.gain(comparison.settings_of("ads")[0]) > 0.1
+    comparison = Evidence(findings(USUAL)).comparison
+    assert comparison.gain(comparison.settings_of(Ads)[0]) > 0.1
     assert comparison.recommended() is None
 
 
@@ -121,17 +152,19 @@ def test_the_verdict_carries_the_warnings_of_the_check_and_doubts_weak_students(
 
 
 def test_a_model_that_extraction_was_not_run_on_is_not_called_safe(tmp_path):
-    audit = replace(findings(USUAL), rows=tuple(USUAL), copy=None, untested="it has convolutions")
+    audit = replace(
+        findings(USUAL), results=tuple(USUAL), copies={}, untested={"cryptanalytic": "it has convolutions"}
+    )
     verdict = judge(audit)
     assert verdict.headline.endswith("not tested by cryptanalytic extraction.")
     assert "it has convolutions. That is no evidence" in verdict.in_brief[0]
-    write_report(audit, verdict, tmp_path / "report.html")
+    write(audit, tmp_path / "report.html")
     assert "<b>Not tested</b>" in (tmp_path / "report.html").read_text()
 
 
 def test_the_report_needs_no_other_file_and_keeps_names_as_text(tmp_path):
     audit = findings(USUAL, name="<script>alert(1)</script>")
-    write_report(audit, judge(audit), tmp_path / "report.html")
+    write(audit, tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
     assert "<script" not in page
     assert "&lt;script&gt;alert(1)" in page
@@ -142,13 +175,13 @@ def test_the_report_needs_no_other_file_and_keeps_names_as_text(tmp_path):
 @pytest.mark.parametrize(("status", "rate"), [("approximate", 0.99), ("failed", 0.1)])
 def test_a_victim_that_the_attack_cannot_model_is_not_tested_by_it(tmp_path, status, rate):
     audit = findings(USUAL, status, rate)
-    audit = replace(audit, copy=replace(audit.copy, modelled=False))
+    audit = with_copy(audit, modelled=False)
     verdict = judge(audit)
     for text in (verdict.headline, verdict.in_brief[0], verdict.does_not_stop[1]):
         assert "not tested by cryptanalytic extraction" in text
     assert "only a student trained on labels" in verdict.in_brief[0]
     assert "that extraction used" not in verdict.next_steps[0]
-    write_report(audit, verdict, tmp_path / "report.html")
+    write(audit, tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
     assert "<b>not tested by cryptanalytic extraction</b>" in page
     assert status not in page
@@ -166,9 +199,12 @@ def test_defenses_are_ranked_by_their_best_attacker_and_ties_by_their_harm():
             *knowing(setting("mad", 1, soft=0.7, hard=0.851), 0.8),
         ]
     )
-    ranked = [(rank, option.defense) for rank, option in audit.comparison.ranked()]
+    ranked = [
+        (rank, "labels" if each.labels_only else each.defense.name)
+        for rank, each in Evidence(audit).comparison.ranked()
+    ]
     assert ranked == [(1, "mad"), (1, "top-k"), (1, "labels"), (4, "ads-c"), (5, "none")]
-    verdict = judge(audit)
+    verdict = judge(replace(audit, thorough=True))
     assert verdict.ranking[4].split() == ["4", "90.0%", "denoiser", "95.0%", "ADS-C", "at", "strength", "9"]
     assert "The denoiser attacker, who knows the defense, does better, with 90.0%" in verdict.in_brief[1]
 
@@ -179,15 +215,16 @@ def test_defenses_are_ranked_by_their_best_attacker_and_ties_by_their_harm():
 )
 def test_moving_the_boundary_helps_only_if_the_copy_loses_more_than_clients(copied, on_random, effect):
     audit = findings(USUAL)
-    plain = replace(audit.extraction, student_accuracy=0.95, random_agreement=1.0)
+    plain = replace(Evidence(audit).extraction, student_accuracy=0.95, random_agreement=1.0)
     moved = replace(
         plain,
         variant="input_step=0.5",
+        settings={"input_step": 0.5},
         served_accuracy=0.94,
         student_accuracy=copied,
         random_agreement=on_random,
     )
-    (text,) = judge(replace(audit, rows=(*USUAL, moved, plain))).shifts
+    (text,) = judge(replace(audit, results=(*USUAL, moved, plain))).shifts
     assert "costs honest clients 1.0 points" in text
     assert effect in text
 
@@ -195,7 +232,7 @@ def test_moving_the_boundary_helps_only_if_the_copy_loses_more_than_clients(copi
 def test_lost_queries_do_not_make_the_model_look_costlier_to_copy():
     found = findings(USUAL)
     stages = (StageCost("duals", 1_400_000, 9.0), StageCost("interrupted", 600_000, 0.0))
-    verdict = judge(replace(found, copy=replace(found.copy, stages=stages)))
+    verdict = judge(with_copy(found, stages=stages))
     assert "with 1,400,000 queries" in verdict.headline
     assert "far below the 1,400,000" in verdict.next_steps[0]
     assert "not counting 600,000 lost" in verdict.obtains[0]
@@ -203,5 +240,5 @@ def test_lost_queries_do_not_make_the_model_look_costlier_to_copy():
 
 def test_a_cost_of_exactly_two_points_is_affordable():
     rows = [*UNDEFENDED, *setting("ads", 1, soft=0.5, hard=0.5, served=480 / 500)]
-    comparison = findings([replace(row, victim_accuracy=490 / 500) for row in rows]).comparison
-    assert comparison.helps(comparison.settings_of("ads")[0])
+    comparison = Evidence(findings([replace(row, victim_accuracy=490 / 500) for row in rows])).comparison
+    assert comparison.helps(comparison.settings_of(Ads)[0])

@@ -30,7 +30,6 @@ import pandas as pd
 import ray
 import torch
 import torchvision
-from ray import serve
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from sklearn.neural_network import MLPClassifier

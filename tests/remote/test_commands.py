@@ -14,7 +14,7 @@ import extractlab
 from extractlab.attacks.cryptanalysis import rounds
 from extractlab.cli import app
 from extractlab.errors import InputError, RunError
-from extractlab.evaluation.copy_record import read_copy_record
+from extractlab.evaluation.copy_record import saved_copy
 from extractlab.models.saving import load_mlp
 from extractlab.models.training import Recipe
 from extractlab.targets.endpoint import http
@@ -73,7 +73,7 @@ def test_a_spent_key_ends_with_the_best_copy_so_far_and_a_larger_one_finishes_it
     assert (result["cut_short"], result["alignment"], result["victim_precision"]) == (False, [], None)
     assert true_agreement(server) >= 0.9999
     stages = {stage["name"]: stage["queries"] for stage in result["stages"]}
-    record = read_copy_record(Path("copy/result.json"))
+    record = saved_copy(Path("copy")).record
     assert record.overhead == stages["scoring"] + stages["resuming"] > 0
     assert record.lost == stages.get("interrupted", 0) + stages["failed requests"] > 0
     for path in Path().rglob("*"):
@@ -159,7 +159,9 @@ def test_an_audit_pays_for_shared_rows_once_and_invents_nothing(mock_server, use
     assert list(pd.read_csv("audit/results.csv").attack) == list(table.attack)
 
 
-def test_an_audit_of_a_picky_labels_only_endpoint_says_what_it_left_out(mock_server, user_files):
+def test_an_audit_of_a_labels_only_endpoint_that_refuses_random_inputs_says_what_it_left_out(
+    mock_server, user_files
+):
     largest = np.abs(user_files.x).max()
     server = mock_server(outputs={"label": "label"}, metadata={"parameters": {}}, largest_value=largest)
     audit = extractlab.audit(url=server.url, data=(user_files.x, user_files.y), max_queries=10**6, quick=True)

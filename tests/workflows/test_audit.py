@@ -20,28 +20,32 @@ from sklearn.preprocessing import StandardScaler
 from typer.testing import CliRunner
 
 import extractlab
+from extractlab.attacks.registry import ATTACKS
 from extractlab.cli import app
 from extractlab.defenses.bundle import load_bundle
 from extractlab.models.training import Recipe
 from extractlab.progress import Progress
 from extractlab.workflows.arguments import AttackOptions
-from extractlab.workflows.audit import plan
+from extractlab.workflows.audit import local, plan
 from extractlab.workflows.audit.local import audit_sources
 from extractlab.workflows.opening import Sources
+from extractlab.workflows.subject import Networks
 
-BRIEF = replace(plan.QUICK, recipe=Recipe(epochs=40))
+BRIEF = replace(plan.QUICK, networks=Networks(recipe=Recipe(epochs=40)))
 DYING_DRIVER = f"""
 import os, signal
 from extractlab import cli
-from extractlab.workflows import audit_plan, sweep
-from extractlab.workflows.audit_plan import Effort, Recipe
+from extractlab.evaluation import trials
+from extractlab.models.training import Recipe
+from extractlab.workflows.audit import plan
+from extractlab.workflows.audit.plan import Effort, Networks
 
-def write_and_die(row, path, write=sweep.write_row):
-    write(row, path)
+def write_and_die(result, columns, path, write=trials.write_result):
+    write(result, columns, path)
     if len(list(path.parent.glob("*.json"))) == 8:
         os.kill(os.getpid(), signal.SIGKILL)
 
-audit_plan.QUICK, sweep.write_row = {BRIEF!r}, write_and_die
+plan.QUICK, trials.write_result = {BRIEF!r}, write_and_die
 cli.main()
 """
 
@@ -159,14 +163,16 @@ def test_too_many_workers_are_refused_before_any_trial(audited, store):
 
 
 def test_a_thorough_audit_ranks_every_defense_and_attacks_moved_boundaries(
-    ray_cluster, user_files, store, tmp_path
+    ray_cluster, user_files, store, tmp_path, monkeypatch
 ):
     effort = replace(
         plan.THOROUGH,
         seeds=1,
         quantiles=(),
-        attacks=("soft", "hard", "smoothing"),
-        recipe=Recipe(epochs=5),
+        networks=Networks(recipe=Recipe(epochs=5)),
+    )
+    monkeypatch.setattr(
+        local, "students", lambda adaptive: [ATTACKS[name]() for name in ("soft", "hard", "smoothing")]
     )
     audit = audit_sources(
         Sources(user_files.model, user_files.data),

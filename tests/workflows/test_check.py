@@ -18,13 +18,15 @@ from extractlab import InputError, check
 from extractlab.cli import app
 from extractlab.data.dataset import Dataset
 from extractlab.data.splits import split
+from extractlab.defenses.pipeline import Pipeline
 from extractlab.models.mlp import mlp
 from extractlab.models.training import Recipe, train
 from extractlab.progress import Progress
-from extractlab.workflows.audit.plan import QUICK
+from extractlab.targets.interface import HeldOut
+from extractlab.targets.local import LocalTarget
+from extractlab.targets.offers import Offer
 from extractlab.workflows.opening import Sources
-from extractlab.workflows.subject import prepare
-from extractlab.workflows.trials import Arena
+from extractlab.workflows.subject import Networks, prepare
 
 SHARED = Path(__file__).parents[3] / "shared" / "data"
 
@@ -110,12 +112,12 @@ def test_a_pipeline_with_categories_gets_its_own_columns_and_no_input_that_it_re
     model = make_pipeline(encode, GaussianNB()).fit(x, y)
     table = x[x.columns[::-1]].assign(price=1.5, kind=y)
     assert check(model, table, target="kind").accuracy == model.score(x, y)
-    subject = prepare(Sources(model, table, "kind"), QUICK, 0, Progress())
-    assert "refuses inputs" in subject.untested
-    arena = Arena(
-        subject.victim, None, subject.splits.pool.x, subject.splits.evaluation, 0, picky=subject.picky
-    )
-    assert set(arena.random.x[:, -1].tolist()) == {0, 1, 2}
+    subject = prepare(Sources(model, table, "kind"), Networks(), 0, Progress())
+    assert "refuses inputs" in subject.offers.why_not([Offer.ANY_INPUT])
+    victim, pool, held_out = subject.victim, subject.splits.pool.x, HeldOut.of(subject.splits.evaluation)
+    target = LocalTarget(victim, Pipeline(victim.logits), held_out, pool, 0, offers=subject.offers)
+    random, _ = target.for_students(pool).student_inputs
+    assert set(random[:, -1].tolist()) == {0, 1, 2}
 
 
 def test_a_bad_model_and_bad_data_are_named_in_one_message(tmp_path):

@@ -13,7 +13,6 @@ from typer.testing import CliRunner
 
 from extractlab.analysis.comparison import Option
 from extractlab.analysis.defense_cost import predict_cost
-from extractlab.analysis.replicates import Replicates
 from extractlab.cli import app
 from extractlab.data.dataset import Dataset
 from extractlab.defenses.bundle import Bundle, load_bundle
@@ -23,11 +22,10 @@ from extractlab.errors import InputError
 from extractlab.models.victim import Victim
 from extractlab.progress import Progress
 from extractlab.tracking.bundles import locate_bundle
-from extractlab.workflows.audit.plan import QUICK
 from extractlab.workflows.audit.recommended import leave_recommended
 from extractlab.workflows.defend import choose_protection, defend_sources
 from extractlab.workflows.opening import Sources
-from extractlab.workflows.subject import prepare
+from extractlab.workflows.subject import Networks, prepare
 
 RELAXED = ("--enforcement", "0.5", "--bounds", "-1", "1", "--out", "first", "--register", "tiny@live")
 
@@ -147,7 +145,7 @@ def test_a_function_is_refused_before_training_and_costs_an_audit_only_its_bundl
     with pytest.raises(InputError, match="cannot be stored in a bundle"):
         defend_sources(sources, choose_protection(None, None, {}, False, None), Path("never"), Progress())
     assert "Training" not in capsys.readouterr().err
-    said = leave_recommended(prepare(sources, QUICK, 0, Progress()), None, None, 0, Path("never"))
+    said = leave_recommended(prepare(sources, Networks(), 0, Progress()), None, None, 0, Path("never"))
     assert said.startswith("This audit left no bundle")
     assert "ONNX" in said
     assert not Path("never").exists()
@@ -159,10 +157,9 @@ def test_an_audit_bundles_its_recommendation_with_the_datas_names(owner, user_fi
     table = pd.DataFrame(user_files.x, columns=list("abcdefgh")).assign(
         kind=np.array(list("xyz"))[user_files.y]
     )
-    subject = prepare(Sources(user_files.model, table, "kind"), QUICK, 0, Progress())
+    subject = prepare(Sources(user_files.model, table, "kind"), Networks(), 0, Progress())
     defense = make_defense("ads-c", 7.0, gate=0.5, enforcement=0.9)
-    row = SimpleNamespace(**vars(defense), defense="ads-c", student_accuracy=0.5)
-    option = Option("ads-c", 7.0, {"hard": Replicates((row,))}, defense.variant)
+    option = Option(defense, {})
     penalty = load_bundle(Path("first")).penalty
     said = leave_recommended(subject, option, penalty, 0, tmp_path)
     assert f"is in {tmp_path}/bundle, and serves ADS-C at strength 7 (gate=0.5, enforcement=0.9)" in said
@@ -170,6 +167,6 @@ def test_an_audit_bundles_its_recommendation_with_the_datas_names(owner, user_fi
     assert (bundle.defense, bundle.class_names, bundle.feature_names) == (defense, (*"xyz",), (*"abcdefgh",))
     assert read_secret(str(tmp_path / "bundle")) != read_secret("first")
     assert leave_recommended(subject, option, penalty, 0, tmp_path) == said
-    for other in (None, replace(option, defense="labels")):
+    for other in (None, replace(option, labels_only=True)):
         assert "serves labels only" in leave_recommended(subject, other, None, 0, tmp_path / "other")
         assert load_bundle(tmp_path / "other/bundle").labels_only

@@ -95,12 +95,12 @@ def test_a_sweep_survives_a_rival_command_a_kill_a_full_disk_an_outage_and_a_fai
     assert "out/trials/soft_none" in message
     assert "The disk is full" in message
 
-    def outage_then_arena(*arguments, arena=distillation._arena):
+    def outage_then_setup(*arguments, setup=distillation._experiment):
         rename_table("runs", "gone")
-        return arena(*arguments)
+        return setup(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(distillation, "_arena", outage_then_arena)
+        patch.setattr(distillation, "_experiment", outage_then_setup)
         status, message = sweep()
     rename_table("gone", "runs")
     assert status == 1

@@ -6,17 +6,18 @@ import numpy as np
 import pandas as pd
 import pytest
 import skops.io
-from extractlab.attacks.students.attackers import ATTACKERS
 from sklearn.linear_model import LogisticRegression
 from typer.testing import CliRunner
 
+from extractlab.attacks.interface import Family
+from extractlab.attacks.registry import attacks_of
 from extractlab.cli import app
 from extractlab.defenses.registry import usual_defenses
 from extractlab.errors import InputError
 from extractlab.models.training import Recipe
 from extractlab.tune.reading import read_spec
-from extractlab.workflows.subject import load_subject
 from extractlab.workflows.sweep.data import load_sweep_data
+from extractlab.workflows.sweep.extraction import load_target
 from extractlab.workflows.sweep.plan import SweepOptions, distillation_trials, plan
 
 TUNE = Path(__file__).parents[2] / "tune"
@@ -86,7 +87,7 @@ def test_the_recipes_are_the_papers(name):
     tiny = data == "tiny-imagenet"
     assert (spec.data.name, spec.data.train_rows, spec.data.test_rows) == (data, None, None)
     assert (spec.epsilon, spec.holdout) == (1e-2 if tiny else 3e-3, 0.1)
-    assert {trial.seed for trial in distillation_trials(spec).values()} == {92, 786, 1337}
+    assert {trial.seed for trial in distillation_trials(spec)} == {92, 786, 1337}
     defenders = {"warmup_epochs": 5, "crop_padding": 8 if tiny else 4, "flip": True}
     for role, (architecture, *numbers) in zip(("teacher", "proxy", "student"), TABLE_4[data], strict=True):
         if role == "proxy" and spec.proxy.learns_from == "teacher":
@@ -98,7 +99,7 @@ def test_the_recipes_are_the_papers(name):
 
 @pytest.mark.parametrize("data", TABLE_4)
 def test_the_main_experiment_has_the_papers_grid(data):
-    defenses = {trial.defense for trial in distillation_trials(read_spec(TUNE / data / "main.yaml")).values()}
+    defenses = {trial.defense for trial in distillation_trials(read_spec(TUNE / data / "main.yaml"))}
     strengths = {
         name: {each.strength for each in defenses if each.name == name} for name in ("none", "ads", "ads-c")
     }
@@ -108,10 +109,10 @@ def test_the_main_experiment_has_the_papers_grid(data):
 
 
 def test_every_rival_meets_every_attacker():
-    pairs = {
-        (each.defense, each.attack) for each in distillation_trials(read_spec(TUNE / "rivals.yaml")).values()
+    pairs = {(each.defense, each.attack) for each in distillation_trials(read_spec(TUNE / "rivals.yaml"))}
+    assert pairs >= {
+        (defense, attack) for defense in usual_defenses() for attack in attacks_of(Family.STUDENT)
     }
-    assert pairs >= {(defense, attack) for defense in usual_defenses() for attack in ATTACKERS}
 
 
 def test_a_smoke_test_downloads_no_weights():
@@ -191,7 +192,7 @@ def test_a_given_model_gets_the_files_columns_and_classes_by_name(kind, tmp_path
         data = load_sweep_data(read_spec(path))
         victim, rows = data.teacher, data.test
     else:
-        subject = load_subject(read_spec(path).victim)
+        subject, _ = load_target(read_spec(path).victim)
         victim, rows = subject.victim, subject.held_out
     assert (victim.label(rows.x.numpy()) == rows.y.numpy()).mean() > 0.95
 
@@ -212,7 +213,7 @@ def test_no_copy_of_a_test_row_reaches_an_attacker(kind, tmp_path, user_files):
         data = load_sweep_data(read_spec(path))
         known, test = data.train.x, data.test.x
     else:
-        subject = load_subject(read_spec(path).victim)
+        subject, _ = load_target(read_spec(path).victim)
         known, test = subject.examples, subject.held_out.x
     assert len(known) > 150
     assert not set(map(tuple, known.tolist())) & set(map(tuple, test.tolist()))

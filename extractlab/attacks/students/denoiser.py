@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from extractlab.attacks.interface import Knowledge
 from extractlab.attacks.students.student import QueryPool, Student, TrainingSet
+from extractlab.errors import InputError
 from extractlab.models.blueprint import Blueprint
 from extractlab.models.inference import outputs
 from extractlab.models.training import Recipe
@@ -30,6 +31,8 @@ class Denoiser(Student):
     trainings = 4  # two shadow models, the restorer and the student
 
     def training_sets(self, pool: QueryPool, knowledge: Knowledge, device: str) -> Iterator[TrainingSet]:
+        if knowledge.imitate is None:
+            raise InputError("The denoiser runs the defense on models of its own. Give it Knowledge.imitate.")
         while True:
             yield _denoised(TrainingSet.of_served(*pool.ask()), knowledge, device)
 

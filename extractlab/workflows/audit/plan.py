@@ -50,7 +50,8 @@ THOROUGH = replace(STANDARD, name="thorough", queries_per_row=4, thorough=True, 
 def choose_effort(quick: bool, thorough: bool, student: str | None, proxy: str | None) -> Effort:
     if quick and thorough:
         raise InputError("Give --quick or --thorough, not both.")
-    return replace(QUICK if quick else THOROUGH if thorough else STANDARD, networks=Networks(student, proxy))
+    effort = QUICK if quick else THOROUGH if thorough else STANDARD
+    return replace(effort, networks=replace(effort.networks, student=student, proxy=proxy))
 
 
 def students(adaptive: bool) -> list[Attack]:

@@ -32,7 +32,7 @@ from extractlab.workflows.trials import Runner
 
 
 def sweep_extraction(spec: ExtractionSweep, name: str, options: SweepOptions, progress: Progress) -> Report:
-    (target, identity), trials = _load_target(spec.victim), extraction_trials(spec.grid)
+    (target, identity), trials = load_target(spec.victim), extraction_trials(spec.grid)
     victim, axes = target.victim, {"seeds": spec.grid.seeds, **spec.grid.settings}
     identity |= {f"grid.{key}": json.dumps(sorted(values)) for key, values in axes.items()}
     knowledge = Knowledge(victim.input_dim, victim.classes, examples=target.examples, bounds=target.bounds)
@@ -56,7 +56,7 @@ def sweep_extraction(spec: ExtractionSweep, name: str, options: SweepOptions, pr
         return publish_sweep(findings, ended, folder, run)
 
 
-def _load_target(spec: VictimSpec) -> tuple[LocalTarget, Identity]:
+def load_target(spec: VictimSpec) -> tuple[LocalTarget, Identity]:
     """The victim, with the rows that score copies and those that set the scale of the queries."""
     data = load_digits() if spec.demo else load_dataset(spec.data) if spec.data else None
     victim = pool = held_out = None

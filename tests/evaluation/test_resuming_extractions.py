@@ -3,14 +3,35 @@ from dataclasses import replace
 
 import pytest
 import torch
-from extractlab.workflows.copying import copy_victim
 from torch import nn
 
 from extractlab.analysis.wording import describe_alignment, describe_copy
+from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
+from extractlab.attacks.interface import Knowledge, Workspace
+from extractlab.defenses.pipeline import Pipeline
+from extractlab.evaluation.copy_record import saved_copy
+from extractlab.evaluation.result import EXTRACTION_COLUMNS
+from extractlab.evaluation.trials import Experiment, Trial, TrialStore
 from extractlab.models.synthetic import balanced
 from extractlab.models.victim import Victim
-from extractlab.progress import Progress
-from extractlab.workflows.arguments import AttackOptions
+from extractlab.targets.interface import HeldOut
+from extractlab.targets.local import LocalTarget
+
+SMALL = Victim(balanced((8, 6, 3), 0), "small")
+
+
+def copied(folder, budget, progress=print, victim=SMALL):
+    target = LocalTarget(victim, Pipeline(victim.logits), HeldOut(torch.zeros(0, 8)), None, seed=0)
+    store = TrialStore(Experiment(target, Knowledge(8, 3)), folder, EXTRACTION_COLUMNS)
+    trial = Trial("copy", Cryptanalysis(), 0, budget, folder=folder)
+    scored = store.finished(trial) or store.run(trial, Workspace(progress=progress))
+    assert scored.record == saved_copy(folder).record
+    return saved_copy(folder)
+
+
+def interrupt_the_check(message):
+    if message.startswith("Checking the copy"):
+        raise KeyboardInterrupt
 
 
 def test_a_curved_victim_is_recorded_as_not_tested(tmp_path):
@@ -18,32 +39,15 @@ def test_a_curved_victim_is_recorded_as_not_tested(tmp_path):
     victim = Victim(nn.Sequential(first, nn.Tanh(), last), "tanh")
     # The first budget is too small to find that out, and may train the better student.
     for budget in (38_000, 95_000):
-        copy = copy_victim(victim, None, None, AttackOptions(0, budget, 0), tmp_path, Progress())
+        copy = copied(tmp_path, budget, victim=victim)
     assert json.loads(copy.record_path.read_text())["modelled"] is False
     assert "not tested by cryptanalytic extraction" in describe_copy(copy.record)
     assert describe_alignment(copy.record) == []
 
 
-SMALL = Victim(balanced((8, 6, 3), 0), "small")
-
-
-class Interrupting(Progress):
-    def __init__(self, at):
-        super().__init__()
-        self.at = at
-
-    def update(self, message):
-        if message.startswith(self.at):
-            raise KeyboardInterrupt
-
-
-def copied(folder, budget, progress=None):
-    return copy_victim(SMALL, None, None, AttackOptions(0, budget, 0), folder, progress or Progress())
-
-
 def test_a_finished_copy_survives_a_kill_and_a_budget_that_buys_no_better_one(tmp_path):
     with pytest.raises(KeyboardInterrupt):
-        copied(tmp_path, 10_000, Interrupting("Checking the copy"))
+        copied(tmp_path, 10_000, interrupt_the_check)
     first = copied(tmp_path, 10_000)
     assert (first.record.status, first.record.lost) == ("approximate", 0)
     assert first.record.random_inputs.rate > 0.95

@@ -8,12 +8,24 @@ from hypothesis import strategies as st
 
 from extractlab.analysis.wording import describe_copy, describe_origins, percent
 from extractlab.attacks.cryptanalysis.result import Extraction, LayerOrigin, StageCost
+from extractlab.attacks.interface import Knowledge
+from extractlab.defenses.pipeline import Pipeline
 from extractlab.defenses.registry import make_defense
 from extractlab.defenses.signals import Served, Signals
-from extractlab.evaluation.copy_record import read_copy_record, score_extraction, write_copy_record
+from extractlab.evaluation.copy_record import record_copy, save_copy, saved_copy
 from extractlab.evaluation.metrics import Agreement, agreement, random_agreement, served_quality
 from extractlab.models.mlp import mlp
 from extractlab.models.victim import Victim
+from extractlab.targets.interface import HeldOut
+from extractlab.targets.local import LocalTarget
+from extractlab.targets.random_inputs import inside
+
+
+def score_extraction(claim, victim, *, examples, held_out, seed, max_queries, bounds=None):
+    rows = torch.zeros(0, victim.input_dim) if held_out is None else held_out[inside(held_out, bounds)]
+    target = LocalTarget(victim, Pipeline(victim.logits), HeldOut(rows), examples, seed, bounds)
+    knowledge = Knowledge(victim.input_dim, victim.classes, examples=examples, bounds=bounds, seed=seed)
+    return record_copy(claim, target.reference(None, precise=True), knowledge, max_queries, {})
 
 
 def test_agreement_stands_beside_the_victims_commonest_label():
@@ -53,8 +65,8 @@ def test_a_copy_that_gets_one_label_wrong_is_not_exact(user_files, tmp_path, err
     x, victim = torch.from_numpy(user_files.x), Victim(user_files.network, "victim")
     record = score_extraction(claim, victim, examples=x[:300], held_out=x[300:], seed=0, max_queries=None)
     assert (record.status, record.random_inputs.rows) == (status, 100_000)
-    write_copy_record(record, tmp_path / "result.json")
-    assert read_copy_record(tmp_path / "result.json") == record
+    save_copy(claim.model, record, tmp_path)
+    assert saved_copy(tmp_path).record == record
 
 
 @given(st.integers(1, 999_999))
@@ -76,8 +88,8 @@ def test_with_bounds_a_copy_is_scored_inside_them_only(user_files, tmp_path):
     record = score_extraction(claim, victim, examples=x, held_out=x, seed=0, max_queries=9, bounds=(20, 21))
     assert record.held_out is None
     assert "100,000 uniform inputs inside the box [20, 21]" in describe_copy(record)
-    write_copy_record(record, tmp_path / "result.json")
-    assert read_copy_record(tmp_path / "result.json") == record
+    save_copy(claim.model, record, tmp_path)
+    assert saved_copy(tmp_path).record == record
 
 
 def test_a_layer_that_passes_all_its_inputs_through_has_no_rank():

@@ -1,0 +1,150 @@
+"""What every registered attack owes `evaluate`, and what `evaluate` owes every attack."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from extractlab.attacks.interface import Attack, Family, Knowledge, Snapshot
+from extractlab.attacks.registry import ATTACKS
+from extractlab.attacks.students import denoiser
+from extractlab.attacks.students.student import QueryPool
+from extractlab.defenses.pipeline import Pipeline
+from extractlab.defenses.registry import make_defense
+from extractlab.errors import InputError
+from extractlab.evaluation.evaluate import evaluate
+from extractlab.evaluation.result import (
+    DEFENSE_COLUMNS,
+    ENDPOINT_COLUMNS,
+    EXTRACTION_COLUMNS,
+    Result,
+    read_result,
+    write_result,
+)
+from extractlab.models.blueprint import Blueprint
+from extractlab.models.training import Recipe
+from extractlab.models.victim import Victim
+from extractlab.targets.interface import HeldOut
+from extractlab.targets.local import LocalTarget
+from extractlab.targets.offers import Client, Offer, Offers
+from extractlab.targets.oracle import BudgetSpent, Oracle
+
+every_attack = pytest.mark.parametrize("kind", ATTACKS.values(), ids=list(ATTACKS))
+
+
+@pytest.fixture
+def setup(user_files, monkeypatch):
+    monkeypatch.setattr(denoiser, "RESTORER_STEPS", 100)
+    victim = Victim(user_files.network, "victim")
+    x, y = torch.from_numpy(user_files.x), torch.from_numpy(user_files.y)
+    target = LocalTarget(victim, Pipeline(victim.logits), HeldOut(x[300:], y[300:]), x[:300], seed=0)
+    knowledge = Knowledge.of_rows(x[:300], 3, student=Blueprint(recipe=Recipe(epochs=30)))
+    return target.for_students(x[:300]), knowledge
+
+
+def quick(kind):
+    return kind(**{"tail_steps": 300} if "tail_steps" in kind.model_fields else {})
+
+
+@every_attack
+def test_an_attack_gives_a_copy_within_each_budget_and_the_same_for_the_same_seed(kind, setup):
+    target, knowledge = setup
+    budgets = [60, 250, 900] if kind.family is Family.STUDENT else [1000, 3000]
+    results = [copy.result for copy in evaluate(target, quick(kind), knowledge, budgets)]
+    assert [result.max_queries for result in results] == budgets
+    assert all(0 < result.queries <= result.max_queries for result in results)
+    assert [result.queries for result in results] == sorted(result.queries for result in results)
+    assert results[-1].agreement > max(0.85, results[-1].majority_share)
+    (alone,) = evaluate(target, quick(kind), knowledge, budgets[:1])
+    assert replace(alone.result, seconds=0) == replace(results[0], seconds=0)
+
+
+@every_attack
+def test_an_attack_asks_for_no_more_than_it_says_it_needs(kind, setup):
+    _, knowledge = setup
+    sent = []
+
+    def answer(rows):
+        sent.append(torch.from_numpy(rows))
+        probabilities = setup[0].victim.logits(sent[-1]).softmax(dim=1)
+        return probabilities if kind.reads_probabilities() else probabilities.argmax(dim=1)
+
+    class Spied(LocalTarget):
+        def _answer(self, client):
+            return answer
+
+    evaluate(Spied(**vars(setup[0])), quick(kind), knowledge, [600])
+    own = (torch.cat(sent)[:, None] == knowledge.rows).all(dim=2).any(dim=1)
+    assert bool(own.all()) != kind.makes_inputs()
+
+
+@every_attack
+def test_an_attack_that_does_not_apply_gives_the_targets_reason(kind, setup):
+    target, knowledge = setup
+    assert kind.name.isidentifier() and kind.title
+    assert kind().applies(Offers(), knowledge) is None
+    for offer in Offer:
+        lacking = Offers({offer: "it is shy"})
+        assert kind().applies(lacking, knowledge) == ("it is shy" if offer in kind.needs else None)
+    for offer in kind.needs:
+        with pytest.raises(InputError, match=f"{kind.name} does not apply to this model: it is shy"):
+            evaluate(replace(target, offers=Offers({offer: "it is shy"})), kind(), knowledge, [10])
+
+
+@pytest.mark.parametrize("name", ["soft", "hard", "sharpen"])
+def test_a_student_on_a_curve_is_the_student_of_that_budget_alone(name, setup):
+    target, knowledge = setup
+    _, on_curve = evaluate(target, ATTACKS[name](), knowledge, [40, 120])
+    (alone,) = evaluate(target, ATTACKS[name](), knowledge, [120])
+    assert replace(on_curve.result, seconds=0) == replace(alone.result, seconds=0)
+
+
+def test_no_attack_can_spend_a_later_budget_on_an_earlier_copy(setup):
+    class Greedy(Attack):
+        name = title = "greedy"
+
+        def run(self, oracle, knowledge, budgets, workspace):
+            oracle.labels(knowledge.rows[: budgets[-1]])
+            yield Snapshot(lambda x: x)
+
+    with pytest.raises(BudgetSpent):
+        evaluate(setup[0], Greedy(), setup[1], [10, 20])
+
+
+def test_an_unknown_attack_is_named_beside_those_there_are():
+    with pytest.raises(InputError, match=r"no attack 'sofft'.*sharpen"):
+        ATTACKS.named("sofft")
+
+
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=5), st.integers(0, 9))
+def test_a_pool_pays_for_each_row_once_and_keeps_the_rows_of_a_smaller_budget(budgets, seed):
+    oracle, before = Oracle(lambda x: x[:, 0]), set()
+    pool = QueryPool(oracle, torch.arange(30.0)[:, None], seed, probabilities=False)
+    for oracle.max_queries in sorted(budgets):
+        rows, labels = pool.ask()
+        assert rows[:, 0].tolist() == labels.tolist()
+        assert oracle.queries == len(rows) == min(30, oracle.max_queries)
+        assert before <= (before := set(labels.tolist()))
+
+
+def test_changed_labels_are_counted_against_the_victim_on_the_unrounded_input(setup):
+    target, knowledge = setup
+    network, x, rounded = target.victim.network, knowledge.rows, target.behind(make_defense(input_step=4))
+    with rounded.oracle(Client("test", (Offer.PROBABILITIES,))) as oracle:
+        served = torch.cat([oracle.probabilities(half) for half in x.chunk(2)])
+    assert torch.allclose(served, network((x / 4).round() * 4).softmax(dim=1))
+    counted = rounded.reference(oracle, False).labels_changed - rounded.reference(None, False).labels_changed
+    assert counted == (served.argmax(dim=1) != network(x).argmax(dim=1)).sum() > 0
+
+
+@pytest.mark.parametrize("columns", [DEFENSE_COLUMNS, ENDPOINT_COLUMNS, EXTRACTION_COLUMNS])
+def test_a_stored_result_keeps_its_columns_and_any_new_setting(columns, setup, tmp_path):
+    target, knowledge = setup
+    (copy,) = evaluate(target.behind(make_defense("top-k", 2)), ATTACKS["soft"](), knowledge, [50])
+    result = replace(copy.result, settings={**copy.result.settings, "novelty": 0.5})
+    write_result(result, columns, tmp_path / "trial.json")
+    row = read_result(tmp_path / "trial.json").row(columns)
+    assert row == result.row(columns) == Result.from_row(row).row(columns)
+    assert (list(row), row["novelty"], row["queries"]) == ([*columns, "novelty"], 0.5, 50)
