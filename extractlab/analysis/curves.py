@@ -8,7 +8,7 @@ from extractlab.analysis.replicates import HARD, Replicates, group, is_student
 from extractlab.analysis.wording import NOT_TESTED, agreement_phrase, input_names
 from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
 from extractlab.evaluation.metrics import Agreement
-from extractlab.evaluation.result import Result
+from extractlab.evaluation.result import Result, attack_column
 from extractlab.targets.local import RANDOM_ROWS
 from extractlab.targets.random_inputs import Box
 
@@ -73,11 +73,8 @@ def gather_curves(results: Sequence[Result], bounds: Box | None) -> Curves:
 
 def _varied(attack: Replicates) -> list[str]:
     """The settings in which an attack's results differ. They name its curves."""
-    return [
-        key
-        for key in attack.kind.model_fields
-        if len({each.settings.get(key) for each in attack.results}) > 1
-    ]
+    columns = map(attack_column, attack.kind.model_fields)
+    return [key for key in columns if len({str(each.settings.get(key)) for each in attack.results}) > 1]
 
 
 def _name(result: Result, varied: Sequence[str]) -> str:

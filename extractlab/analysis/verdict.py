@@ -225,9 +225,10 @@ def _describe_student(comparison: Comparison) -> str:
     rows = comparison.undefended.outcomes[HARD].first.queries
     spent = "one query for each" if row.queries == rows else f"{row.queries:,} queries"
     score = Agreement(student.agreement, row.majority_share, comparison.evaluation_rows)
+    model = row.number("victim_accuracy")
     return (
         f"With {rows:,} unlabelled rows like yours and {spent}, the best student is "
-        f"{percent(student.accuracy)} accurate, against the model's {percent(row.number('victim_accuracy'))}. "
+        f"{percent(student.accuracy)} accurate, against the model's {percent(model)}. "
         f"It agrees with the model on {agreement_phrase(score, 'held-out rows')}."
     )
 
@@ -251,8 +252,8 @@ def _harm(comparison: Comparison, option: Option) -> str:
     return (
         f"It changed {served.labels_changed or 'no'} labels, but clients who read probabilities pay: "
         f"{percent(served.number('low_confidence_share'))} of answers fall below {CONFIDENT} "
-        f"confidence ({percent(clean.number('low_confidence_share'))} undefended), calibration error goes from "
-        f"{clean.calibration_error:.3f} to {served.calibration_error:.3f}, "
+        f"confidence ({percent(clean.number('low_confidence_share'))} undefended), calibration error goes "
+        f"from {clean.calibration_error:.3f} to {served.calibration_error:.3f}, "
         f"and served KL is {served.served_kl:.2f}."
     )
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
 from extractlab.defenses.composition import DEFAULT_FLOOR
-from extractlab.defenses.signals import Served, Signal, Signals
+from extractlab.defenses.signals import PROXY_SIGNALS, Served, Signal, Signals
 from extractlab.errors import InputError
 
 # Manifests and results.csv list these settings for every defense, at these values where it lacks them.
@@ -78,7 +78,7 @@ class Defense(BaseModel):
 
     @property
     def needs_proxy(self) -> bool:
-        return bool(self.needs & {"penalty", "surrogate"})
+        return bool(self.needs & PROXY_SIGNALS)
 
     @property
     def settings(self) -> dict[str, float]:

@@ -13,7 +13,7 @@ from extractlab.defenses.hashing import fingerprints, input_keys
 from extractlab.defenses.interface import Defense
 from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.penalty import Penalty, calibrate
-from extractlab.defenses.signals import Served, Signal, Signals
+from extractlab.defenses.signals import PROXY_SIGNALS, Served, Signal, Signals
 from extractlab.errors import InputError
 from extractlab.models.inference import chunk_rows, outputs
 
@@ -76,7 +76,8 @@ class Pipeline:
         """A pipeline that runs no network for the rows of `xs`, in whatever order or batch they come."""
         batches = [batch for x in xs for batch in x.split(chunk_rows(x))]
         prints = [each for batch in batches for each in fingerprints(batch)]
-        signals = Signals.join([self._compute(batch, ALL_SIGNALS).to("cpu") for batch in batches])
+        known = ALL_SIGNALS if self.penalty else ALL_SIGNALS - PROXY_SIGNALS
+        signals = Signals.join([self._compute(batch, known).to("cpu") for batch in batches])
         return replace(self, cache=SignalCache({each: place for place, each in enumerate(prints)}, signals))
 
     def _recall(self, x: Tensor, needs: frozenset[Signal]) -> Signals:

@@ -11,6 +11,7 @@ from extractlab.defenses.composition import keep_top_class
 from extractlab.errors import InputError
 
 Signal = Literal["penalty", "surrogate", "keys"]  # the fields of `Signals` that are computed only on demand
+PROXY_SIGNALS: frozenset[Signal] = frozenset({"penalty", "surrogate"})
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from extractlab.evaluation.metrics import (
     served_kl,
     share,
 )
-from extractlab.evaluation.result import Result
+from extractlab.evaluation.result import Result, attack_column
 from extractlab.targets.interface import Reference, Target
 from extractlab.targets.offers import Client
 
@@ -93,10 +93,11 @@ def _knowing_defense(target: Target, knowledge: Knowledge) -> Knowledge:
 
 def _settings(target: Target, attack: Attack, knowledge: Knowledge) -> dict[str, Any]:
     """The fields of a `Result` that say what was run."""
-    fields = {"attack": attack.name, "seed": knowledge.seed, "settings": attack.model_dump()}
+    own = {attack_column(name): value for name, value in attack.model_dump(mode="json").items()}
+    fields = {"attack": attack.name, "seed": knowledge.seed, "settings": own}
     if (defense := target.defense) is not None:
         fields |= {"defense": defense.name, "strength": defense.strength, "variant": defense.variant}
-        fields["settings"] = defense.settings | attack.model_dump()
+        fields["settings"] = defense.settings | own
     return fields
 
 

@@ -110,6 +110,11 @@ class Result:
         return cls(**{name: value for name, value in row.items() if name in own}, settings=settings)
 
 
+def attack_column(setting: str) -> str:
+    """The column of an attack's setting. The prefix keeps it apart from a defense's of the same name."""
+    return setting if setting in _EXTRACTION_SETTINGS else f"attack_{setting}"
+
+
 def write_results(results: Sequence[Result], columns: Columns, path: Path) -> None:
     cells = [{name: _as_text(cell) for name, cell in result.row(columns).items()} for result in results]
     table = pd.DataFrame(cells, dtype=object).assign(format_version=RESULTS_FORMAT)

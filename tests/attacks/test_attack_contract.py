@@ -113,6 +113,15 @@ def test_no_attack_can_spend_a_later_budget_on_an_earlier_copy(setup):
         evaluate(setup[0], Greedy(), setup[1], [10, 20])
 
 
+def test_an_attacks_setting_is_not_taken_for_the_defenses_of_the_same_name(setup):
+    class Tempered(ATTACKS["soft"]):
+        temperature: float = 9.0
+
+    defense = make_defense(temperature=2)
+    (copy,) = evaluate(setup[0].behind(defense), Tempered(), setup[1], [20])
+    assert (copy.result.served_with, copy.result.row(DEFENSE_COLUMNS)["attack_temperature"]) == (defense, 9)
+
+
 def test_an_unknown_attack_is_named_beside_those_there_are():
     with pytest.raises(InputError, match=r"no attack 'sofft'.*sharpen"):
         ATTACKS.named("sofft")

@@ -1,0 +1,73 @@
+"""Another package's additions to extractlab: two attacks, a defense and a model format.
+
+Its pyproject.toml would list them as entry points:
+
+    [project.entry-points."extractlab.attacks"]
+    centroids = "toys:Centroids"
+"""
+
+import torch
+from torch import nn
+
+from extractlab.attacks.interface import Attack, Family, Snapshot
+from extractlab.defenses.interface import Defense
+from extractlab.defenses.signals import Served
+from extractlab.targets.offers import Offer
+from extractlab.targets.random_inputs import random_inputs
+
+
+def rows_to_ask(knowledge, count):
+    if knowledge.rows is not None:
+        return knowledge.rows[:count].double()
+    source = torch.Generator().manual_seed(knowledge.seed)
+    return random_inputs(count, knowledge.input_dim, knowledge.examples, source, knowledge.bounds)
+
+
+class Centroids(Attack):
+    """Gives each input the label whose rows have the nearest mean."""
+
+    name = "centroids"
+    title = "Nearest centroid"
+
+    def run(self, oracle, knowledge, budgets, workspace):
+        rows, labels = rows_to_ask(knowledge, budgets[-1]), torch.zeros(0, dtype=torch.int64)
+        for budget in budgets:
+            labels = torch.cat([labels, oracle.labels(rows[len(labels) : budget])])
+            members = nn.functional.one_hot(labels, knowledge.classes).double()
+            centres = members.T @ rows[: len(labels)] / members.sum(dim=0).clamp(min=1)[:, None]
+            yield Snapshot(lambda x, centres=centres: -torch.cdist(x, centres))
+
+
+class LinearFit(Attack):
+    """Solves for the weights of a linear model, from the log-probabilities of a few random inputs."""
+
+    name = "linear"
+    title = "Linear fit"
+    family = Family.EXTRACTION
+    needs = (Offer.PROBABILITIES, Offer.ANY_INPUT)
+
+    def run(self, oracle, knowledge, budgets, workspace):
+        source = torch.Generator().manual_seed(knowledge.seed)
+        x = random_inputs(min(budgets[0], 40), knowledge.input_dim, knowledge.examples, source)
+        logs = oracle.probabilities(x).clamp(min=1e-300).log()
+        weights = torch.linalg.lstsq(nn.functional.pad(x, (0, 1), value=1), logs).solution
+        for _ in budgets:
+            yield Snapshot(lambda x: x @ weights[:-1] + weights[-1])
+
+
+class Blend(Defense):
+    """Mixes the probabilities with a uniform vector."""
+
+    name = "blend"
+    title = "Blending"
+    usual_strengths = (0.5,)
+
+    power: float = 1.0
+
+    @property
+    def keeps_top_class(self):
+        return True
+
+    def serve(self, signals):
+        clean = signals.logits.softmax(dim=1) ** self.power
+        return Served.from_weights(clean + self.strength / clean.shape[1])
