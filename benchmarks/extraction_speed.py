@@ -15,20 +15,21 @@ from victims import CASES, build
 import extractlab
 from extractlab.actors import ray_executor
 from extractlab.attacks.cryptanalysis.arrays import Draws
-from extractlab.attacks.cryptanalysis.descent import PARTNERS
-from extractlab.attacks.cryptanalysis.duals import Findings
+from extractlab.attacks.cryptanalysis.boundary.duals import Observations
+from extractlab.attacks.cryptanalysis.boundary.known_neurons import KnownNeurons
+from extractlab.attacks.cryptanalysis.boundary.precision import FLOAT64_NOISE, OraclePrecision
+from extractlab.attacks.cryptanalysis.boundary.walk import SearchSpace, WalkTask, walk
 from extractlab.attacks.cryptanalysis.frame import Frame
-from extractlab.attacks.cryptanalysis.geometry import Geometry
-from extractlab.attacks.cryptanalysis.precision import FLOAT64_NOISE, Precision
-from extractlab.attacks.cryptanalysis.rounds import MOST_WALKERS, NEAR, STEPS
-from extractlab.attacks.cryptanalysis.rows import find_rows
-from extractlab.attacks.cryptanalysis.stratum import Stratum
-from extractlab.attacks.cryptanalysis.walk import Terrain, WalkTask, walk
+from extractlab.attacks.cryptanalysis.layers.geometry import Geometry
+from extractlab.attacks.cryptanalysis.layers.inputs import LayerInputs
+from extractlab.attacks.cryptanalysis.settings import CryptanalysisSettings, WalkSettings
+from extractlab.attacks.cryptanalysis.signatures.rows import find_rows
 from extractlab.models.victim import Victim
 from extractlab.runtime import ray_session
 from extractlab.targets.oracle import Oracle
 
 PUBLISHED_QUERIES, BATCH_ROWS = 39_700_000, 2048
+SETTINGS = CryptanalysisSettings()
 GROWTH = 10  # of the number of duals
 TASK_QUERIES = 10**8  # more than any task needs, so that none is cut short
 
@@ -62,14 +63,14 @@ def whole(victim: Victim, arguments: argparse.Namespace) -> None:
 
 
 def clustering(victim: Victim, arguments: argparse.Namespace) -> None:
-    shared, parts = (_terrain(victim), Geometry().guide()), list[Findings]()
+    shared, parts = _shared(victim), list[Observations]()
     while sum(len(part.duals) for part in parts) < GROWTH * arguments.duals:
         parts.append(walk(shared, _task(arguments.seed, len(parts)), Oracle(victim.label)))
         if not len(parts[-1].duals):
             raise RuntimeError("A walk found no dual point.")
-    found, seconds, peaks = Findings.join(parts), [], []
+    found, seconds, peaks = Observations.join(parts), [], []
     for count in (arguments.duals, GROWTH * arguments.duals):
-        some = Findings(
+        some = Observations(
             found.duals[:count], found.segments[: len(found.segments) * count // len(found.duals)]
         )
         work = partial(_cluster, some, arguments.seed)
@@ -84,7 +85,7 @@ def clustering(victim: Victim, arguments: argparse.Namespace) -> None:
 
 
 def actors(victim: Victim, arguments: argparse.Namespace) -> None:
-    shared, seconds = (_terrain(victim), Geometry().guide()), []
+    shared, seconds = _shared(victim), []
     tasks = [_task(arguments.seed, index) for index in range(arguments.tasks)]
     with ray_session():
         for workers in (1, 2):
@@ -100,22 +101,34 @@ def actors(victim: Victim, arguments: argparse.Namespace) -> None:
     print(f"  speed-up {seconds[0] / seconds[1]:.2f} (target: at least 1.6)")
 
 
-def _cluster(findings: Findings, seed: int) -> int:
+def _cluster(observations: Observations, seed: int) -> int:
     """The first layer's rows from scratch, with every dual as a seed. Returns how many are solid."""
-    stratum = Stratum.first(findings, torch.zeros_like(findings.duals.inferred), Draws(seed))
-    seeds = torch.arange(len(stratum.numbers)).flip(0)
+    inputs = LayerInputs.first(
+        observations, torch.zeros_like(observations.duals.inferred), Draws(seed), SETTINGS
+    )
+    seeds = torch.arange(len(inputs.numbers)).flip(0)
     return find_rows(
-        stratum.signatures(), stratum.ends(), (), seeds, first=True, noisy=stratum.is_noisy, partners=PARTNERS
+        inputs.signatures(),
+        inputs.ends(),
+        (),
+        seeds,
+        SETTINGS.rows,
+        first=True,
+        noisy=inputs.is_noisy,
+        grouping=SETTINGS.signatures,
     )[1]
 
 
-def _terrain(victim: Victim) -> Terrain:
+def _shared(victim: Victim) -> tuple[SearchSpace, KnownNeurons, WalkSettings]:
+    """What the walks of a first round share."""
     basis = torch.eye(victim.input_dim, dtype=torch.float64)
-    return Terrain(Frame.around(victim.input_dim, None, None), Precision(FLOAT64_NOISE), basis)
+    space = SearchSpace(Frame.around(victim.input_dim, None, None), OraclePrecision(FLOAT64_NOISE), basis)
+    return space, Geometry().known_neurons(SETTINGS.walk), SETTINGS.walk
 
 
 def _task(seed: int, index: int) -> WalkTask:
-    return WalkTask((seed, index), MOST_WALKERS, STEPS, NEAR)
+    settings = SETTINGS.rounds
+    return WalkTask((seed, index), settings.most_walkers, settings.steps, settings.near_scales)
 
 
 def main() -> None:

@@ -93,8 +93,8 @@ def faulty(log, faults):
             file.write(json.dumps([len(x), place]) + "\n")
         mine[0] += len(x) if place else 0
         for fault in faults if mine[0] > DYING_AFTER else ():
-            if not (mark := log.with_suffix(f".{fault}")).exists():
-                mark.touch()
+            if not (flag := log.with_suffix(f".{fault}")).exists():
+                flag.touch()
                 if fault == "node":
                     node = psutil.Process().parent()
                     assert node.name() == "raylet"

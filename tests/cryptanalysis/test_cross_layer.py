@@ -6,13 +6,15 @@ import torch
 from extractlab import extract
 from extractlab.analysis.alignment import align
 from extractlab.attacks.cryptanalysis.arrays import unit
-from extractlab.attacks.cryptanalysis.crosslayer import consistency, recover_span
-from extractlab.attacks.cryptanalysis.duals import Duals
-from extractlab.attacks.cryptanalysis.gating import gated
-from extractlab.attacks.cryptanalysis.prefix import BIAS, Layer, Local
+from extractlab.attacks.cryptanalysis.boundary.duals import Duals
+from extractlab.attacks.cryptanalysis.cross_layer.consistency import consistency, recover_span
+from extractlab.attacks.cryptanalysis.cross_layer.gating import gated
+from extractlab.attacks.cryptanalysis.prefix import BIAS, EstimatedLayer, LocalFeatures
+from extractlab.attacks.cryptanalysis.settings import PersistentSettings
 from extractlab.models.synthetic import balanced
 
 WIDTHS = (12, 10, 10, 8, 5)
+SETTINGS = PersistentSettings()
 BOX = (-4, 4)  # too small for any input to turn a planted neuron off
 
 
@@ -44,7 +46,7 @@ def second_layer():
     first, _, second, *_ = balanced((12, 10, 8, 3), 0, persistent={1: 2})
     signs = torch.ones(8, dtype=torch.float64).index_fill(0, torch.tensor([0, 3]), -1)
     rows = torch.cat([first.weight, first.bias[:, None] / BIAS], 1)[2:] * signs[:, None]
-    layer = Layer(rows, rows.new_zeros(8, 13, 1))
+    layer = EstimatedLayer(rows, rows.new_zeros(8, 13, 1))
     clusters = []
     for weight, bias in zip(second.weight, second.bias, strict=True):
         x = torch.randn(60, 12, generator=source, dtype=torch.float64)
@@ -54,27 +56,26 @@ def second_layer():
         before = unit(torch.randn(60, 12, generator=source, dtype=torch.float64))
         error = torch.full((60,), 1e-12, dtype=torch.float64)
         duals = Duals(x, before, unit(before + 0.2 * unit(gradient)), error, error, error < 0)
-        inputs = Local.at(x)
+        inputs = LocalFeatures.at(x)
         clusters.append((duals, inputs.through(layer).activated(layer, 0.0).beside(inputs)))
     return clusters, rows[:, :-1], signs, first.weight[:2]
 
 
 def test_duals_of_one_neuron_are_consistent_and_those_of_two_are_not(second_layer):
     (duals, local), (other_duals, other_local), *_ = second_layer[0]
-    assert consistency(duals, local).holds(1e-9)
-    assert not consistency(Duals.join([duals, other_duals[:1]]), Local.join([local, other_local[:1]])).holds(
-        1e-9
-    )
+    assert consistency(duals, local, SETTINGS).holds(1e-9, SETTINGS)
+    mixed = Duals.join([duals, other_duals[:1]]), LocalFeatures.join([local, other_local[:1]])
+    assert not consistency(*mixed, SETTINGS).holds(1e-9, SETTINGS)
 
 
 def test_the_next_layer_gives_the_span_and_mends_the_signs(second_layer):
     clusters, weights, signs, planted = second_layer
-    tests = [consistency(*cluster) for cluster in clusters]
-    folded = recover_span(tests, 1e-9, weights, 0.0)
-    assert folded.signs.equal(signs)
-    assert len(folded.span) == 2
-    assert (planted - planted @ folded.span.T @ folded.span).norm() < 1e-9
-    assert recover_span(tests[:2], 1e-9, weights, 0.0) is None
+    tests = [consistency(*cluster, SETTINGS) for cluster in clusters]
+    solved = recover_span(tests, 1e-9, weights, 0.0, SETTINGS)
+    assert solved.signs.equal(signs)
+    assert len(solved.span) == 2
+    assert (planted - planted @ solved.span.T @ solved.span).norm() < 1e-9
+    assert recover_span(tests[:2], 1e-9, weights, 0.0, SETTINGS) is None
 
 
 def test_gating_keeps_a_neuron_in_the_state_that_its_walks_show():
@@ -84,7 +85,10 @@ def test_gating_keeps_a_neuron_in_the_state_that_its_walks_show():
     rows = torch.tensor([[1.0, 0.0, 0.0]], dtype=torch.float64)
     spread = torch.diag(torch.tensor([1e-9, 3.0, 1e-9], dtype=torch.float64))[None]
     filled = gated(
-        Layer(rows, spread), torch.stack([path[:-1], path[1:]]), torch.zeros(10, dtype=torch.int64)
+        EstimatedLayer(rows, spread),
+        torch.stack([path[:-1], path[1:]]),
+        torch.zeros(10, dtype=torch.int64),
+        SETTINGS,
     )
     assert (path @ rows[0, :2] < 0).any()
     assert (path @ filled.rows[0, :2] > 0).all()

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from extractlab.attacks.cryptanalysis.arrays import Draws, unit
-from extractlab.attacks.cryptanalysis.boundary import cross
+from extractlab.attacks.cryptanalysis.boundary.bisection import cross
 from extractlab.attacks.cryptanalysis.frame import Frame
-from extractlab.attacks.cryptanalysis.network import Network
-from extractlab.attacks.cryptanalysis.signs import SignProblem, _State
+from extractlab.attacks.cryptanalysis.reconstruction.network import SubspaceNetwork
+from extractlab.attacks.cryptanalysis.signs.search import SignProblem, _SignState
 
 seeds = st.integers(0, 2**32)
 slopes = st.sampled_from([0.0, 0.1])
@@ -20,7 +20,7 @@ slopes = st.sampled_from([0.0, 0.1])
 @given(
     seeds, st.lists(st.floats(-10, 10) | st.just(1e4), max_size=8), st.floats(1e-4, 5), st.floats(1e-12, 1e-5)
 )
-def test_cross_finds_each_boundary_in_reach_and_invents_none(seed, distances, width, tolerance):
+def test_cross_finds_each_boundary_in_range_and_invents_none(seed, distances, width, tolerance):
     offset, draws, calls = torch.tensor(distances, dtype=torch.float64), Draws(seed), []
     direction, ones = draws.normal(len(offset), 3), torch.ones_like(offset)
     direction[:, 0] = 1
@@ -37,7 +37,7 @@ def test_cross_finds_each_boundary_in_reach_and_invents_none(seed, distances, wi
         2 * ones.long(),
         width=width * ones,
         tolerance=tolerance * ones,
-        reach=100 * ones,
+        max_offset=100 * ones,
     )
     near = offset < 100
     assert ((found.offset - offset)[near].abs() <= tolerance).all()
@@ -52,7 +52,7 @@ def test_rank_one_updates_give_the_energy_as_it_is_defined(seed, slope, flips):
     vectors, above, signs = unit(draws.normal(7, 6, 4)), draws.normal(7, 5).sign(), draws.normal(5).sign()
     rows, normal = vectors[:, :-1], vectors[:, -1, :, None]
     base = slope**2 * rows.mT @ rows + 1e-3 * eye
-    state = _State(SignProblem(vectors, base, above, torch.full((7,), 4), 1 - slope**2), signs)
+    state = _SignState(SignProblem(vectors, base, above, torch.full((7,), 4), 1 - slope**2), signs)
     for row in flips:
         predicted = state.energy() + float(state.single_changes()[row])
         state.flip(row)
@@ -68,7 +68,7 @@ def test_rank_one_updates_give_the_energy_as_it_is_defined(seed, slope, flips):
 def test_the_exported_model_is_the_same_function_of_the_victims_inputs(seed, slope, hidden):
     draws, widths = Draws(seed), [4, *map(sum, hidden), 3]
     layers = tuple(draws.normal(widths[i + 1], widths[i] + 1) for i in range(len(widths) - 1))
-    network = Network(layers, tuple(persistent for _, persistent in hidden), slope)
+    network = SubspaceNetwork(layers, tuple(persistent for _, persistent in hidden), slope)
     frame = Frame.around(6, (3 + draws.normal(20, 6)) * 10 ** draws.normal(6), None)
     basis, points = torch.linalg.qr(draws.normal(6, 4)).Q, draws.normal(100, 6)
     model = network.export(frame, basis, draws.normal(2000, 4))

@@ -32,8 +32,8 @@ class Draws:
 
 
 @dataclass(frozen=True)
-class Table:
-    """Tensors that share their first axis, indexed and joined together."""
+class TensorTable:
+    """A dataclass of tensors that share their first axis, and are indexed and joined together."""
 
     def columns(self) -> dict[str, Tensor]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
@@ -48,7 +48,7 @@ class Table:
         return type(self)(**{name: column.to(device) for name, column in self.columns().items()})
 
     def put(self, rows: Tensor, other: Self) -> Self:
-        """A copy with `other` in place of the given rows."""
+        """A copy of the table with `other` in place of the given rows."""
         new = other.columns()
         return type(self)(**{name: old.index_put((rows,), new[name]) for name, old in self.columns().items()})
 
@@ -68,7 +68,7 @@ def dot(left: Tensor, right: Tensor) -> Tensor:
 
 
 def reject(vectors: Tensor, normals: Tensor) -> Tensor:
-    """`vectors` less their part along the unit `normals`."""
+    """The (..., d) `vectors` less their part along the unit `normals`."""
     return vectors - dot(vectors, normals)[..., None] * normals
 
 

@@ -11,58 +11,73 @@ from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from extractlab.attacks.cryptanalysis.arrays import Table
-from extractlab.attacks.cryptanalysis.boundary import BoundaryPoints
-from extractlab.attacks.cryptanalysis.duals import Duals, Findings, Segments
-from extractlab.attacks.cryptanalysis.fit import Marks
+from extractlab.attacks.cryptanalysis.arrays import TensorTable
+from extractlab.attacks.cryptanalysis.boundary.bisection import BoundaryPoints
+from extractlab.attacks.cryptanalysis.boundary.duals import Duals, Observations, Segments
+from extractlab.attacks.cryptanalysis.boundary.precision import OraclePrecision
+from extractlab.attacks.cryptanalysis.boundary.walk import SearchSpace
 from extractlab.attacks.cryptanalysis.frame import Frame
-from extractlab.attacks.cryptanalysis.geometry import Memo
-from extractlab.attacks.cryptanalysis.network import Network
-from extractlab.attacks.cryptanalysis.precision import Precision
+from extractlab.attacks.cryptanalysis.layers.geometry import LayerCache
+from extractlab.attacks.cryptanalysis.reconstruction.fit import FitPoints
+from extractlab.attacks.cryptanalysis.reconstruction.network import SubspaceNetwork
+from extractlab.attacks.cryptanalysis.reconstruction.verification import AgreementCheck
 from extractlab.attacks.cryptanalysis.result import LayerOrigin, StageCost
-from extractlab.attacks.cryptanalysis.state import Attempt, Counters, State
-from extractlab.attacks.cryptanalysis.verification import Check
-from extractlab.attacks.cryptanalysis.walk import Terrain
+from extractlab.attacks.cryptanalysis.state import CheckedNetwork, ExtractionState, RoundCounters
+from extractlab.attacks.cryptanalysis.stopping import EndReason
 from extractlab.storage import check_version, reading_own, write_atomic
 
 FORMAT_VERSION = 1
-STATE_FILE, CLOSED_FILE = "state.safetensors", "closed.safetensors"
+STATE_FILE, BEST_COPY_FILE = "state.safetensors", "closed.safetensors"
+FIT_POINTS, CACHES = "marks", "memos"  # their keys in those files
+# Files without an `end_reason` hold a sentence under `obstacle`. Only these two matter to a later run. They
+# are stored data, and stay as they are whatever the user is told.
+STORED_SENTENCES = {
+    "the oracle's answers near the boundary are noisy": EndReason.NOISY_BOUNDARY,
+    "the boundary is curved, so the victim is not a ReLU network of a size that can be read": (
+        EndReason.CURVED_BOUNDARY
+    ),
+}
 
-AnyTable = TypeVar("AnyTable", bound=Table)
+AnyTable = TypeVar("AnyTable", bound=TensorTable)
 
 
 @dataclass(frozen=True)
-class Saved:
-    state: State
+class ExtractionCheckpoint:
+    """What one of an extraction's files holds."""
+
+    state: ExtractionState
     costs: tuple[StageCost, ...]
-    obstacle: str | None  # what ended the search
+    end_reason: EndReason | None  # None while the rounds go on, or if they ended with a flawless copy
 
 
-def save_state(path: Path, state: State, costs: Sequence[StageCost], obstacle: str | None = None) -> None:
-    tensors = {"basis": state.terrain.basis, "retired": state.retired}
+def save_state(
+    path: Path, state: ExtractionState, costs: Sequence[StageCost], end_reason: EndReason | None = None
+) -> None:
+    """Write one safetensors file, atomically. What is not a tensor goes into its metadata as JSON."""
+    tensors = {"basis": state.space.basis, "retired": state.retired}
     tables = {
-        "duals": state.findings.duals,
-        "segments": state.findings.segments,
-        "marks": state.marks,
+        "duals": state.observations.duals,
+        "segments": state.observations.segments,
+        FIT_POINTS: state.fit_points,
         "wrong": state.wrong,
     }
     for name, table in tables.items():
         tensors |= {f"{name}.{column}": values for column, values in table.columns().items()}
-    for depth, memo in enumerate(state.memos):
+    for depth, cache in enumerate(state.caches):
         tensors |= {
-            f"members.{depth}": torch.cat([*memo.members, state.retired[:0].long()]),
-            f"signs.{depth}": memo.signs,
+            f"members.{depth}": torch.cat([*cache.members, state.retired[:0].long()]),
+            f"signs.{depth}": cache.signs,
         }
     notes: dict[str, Any] = {
-        "noise": state.terrain.precision.noise,
+        "noise": state.space.precision.noise,
         "counters": asdict(state.counters),
         "costs": [asdict(cost) for cost in costs],
-        "memos": [
-            {"sizes": [len(row) for row in memo.members], "settled": memo.settled, "stable": memo.stable}
-            for memo in state.memos
+        CACHES: [
+            {"sizes": [len(row) for row in cache.members], "settled": cache.settled, "stable": cache.stable}
+            for cache in state.caches
         ],
         "best": None,
-        "obstacle": obstacle,
+        "end_reason": end_reason.value if end_reason else None,
     }
     if best := state.best:
         tensors |= {f"best.{depth}": layer for depth, layer in enumerate(best.network.layers)}
@@ -77,40 +92,49 @@ def save_state(path: Path, state: State, costs: Sequence[StageCost], obstacle: s
     )
 
 
-def load_state(path: Path, frame: Frame) -> Saved | None:
+def load_state(path: Path, frame: Frame) -> ExtractionCheckpoint | None:
+    """Read what `save_state` wrote, onto the device of `frame`. None if there is no such file."""
     if not path.exists():
         return None
     with reading_own(path), safe_open(path, "pt") as file:
         check_version(path, int(file.metadata()["format_version"]), FORMAT_VERSION)
         notes = json.loads(file.metadata()["notes"])
         tensors = {name: file.get_tensor(name).to(frame.centre.device).clone() for name in list(file.keys())}
-        state = State(
-            Terrain(frame, Precision(notes["noise"]), tensors["basis"]),
-            Findings(_table(Duals, "duals", tensors), _table(Segments, "segments", tensors)),
+        state = ExtractionState(
+            SearchSpace(frame, OraclePrecision(notes["noise"]), tensors["basis"]),
+            Observations(_table(Duals, "duals", tensors), _table(Segments, "segments", tensors)),
             tensors["retired"],
             tuple(
-                Memo(
-                    tensors[f"members.{depth}"].split([*memo["sizes"], 0])[:-1],
+                LayerCache(
+                    tensors[f"members.{depth}"].split([*cache["sizes"], 0])[:-1],
                     tensors[f"signs.{depth}"],
-                    memo["settled"],
-                    memo["stable"],
+                    cache["settled"],
+                    cache["stable"],
                 )
-                for depth, memo in enumerate(notes["memos"])
+                for depth, cache in enumerate(notes[CACHES])
             ),
-            _table(Marks, "marks", tensors),
+            _table(FitPoints, FIT_POINTS, tensors),
             _table(BoundaryPoints, "wrong", tensors),
             _attempt(notes["best"], tensors) if notes["best"] else None,
-            Counters(**notes["counters"]),
+            RoundCounters(**notes["counters"]),
         )
-        return Saved(state, tuple(StageCost(**cost) for cost in notes["costs"]), notes.get("obstacle"))
+        return ExtractionCheckpoint(
+            state, tuple(StageCost(**cost) for cost in notes["costs"]), _end_reason(notes)
+        )
+
+
+def _end_reason(notes: Mapping[str, Any]) -> EndReason | None:
+    if stored := notes.get("end_reason"):
+        return EndReason(stored)
+    return STORED_SENTENCES.get(notes.get("obstacle", ""))
 
 
 def _table(kind: type[AnyTable], name: str, tensors: Mapping[str, Tensor]) -> AnyTable:
     return kind(**{field.name: tensors[f"{name}.{field.name}"] for field in fields(kind)})
 
 
-def _attempt(notes: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Attempt:
+def _attempt(notes: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> CheckedNetwork:
     origins = tuple(LayerOrigin(**origin) for origin in notes["origins"])
     layers = tuple(tensors[f"best.{depth}"] for depth in range(len(origins) + 1))
-    network = Network(layers, tuple(origin.persistent for origin in origins), notes["slope"])
-    return Attempt(network, origins, Check(**notes["check"]))
+    network = SubspaceNetwork(layers, tuple(origin.persistent for origin in origins), notes["slope"])
+    return CheckedNetwork(network, origins, AgreementCheck(**notes["check"]))

@@ -1,30 +1,26 @@
-"""What every phase of one extraction works with, and how they share its budget."""
+"""What every stage of one extraction works with, how they share its budget, and what each has spent."""
 
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
 
 from extractlab.attacks.cryptanalysis.arrays import Draws
-from extractlab.attacks.cryptanalysis.boundary import View
-from extractlab.attacks.cryptanalysis.ledger import Ledger
+from extractlab.attacks.cryptanalysis.boundary.bisection import OracleView
+from extractlab.attacks.cryptanalysis.result import INTERRUPTED, StageCost
 from extractlab.attacks.cryptanalysis.settings import CryptanalysisSettings
 from extractlab.executor import Executor
-
-FINAL_CHECK_QUERIES = 70_000
-# A budget is spent in this order, and each phase leaves the later ones a share of it, up to what they can
-# use.
-CHECK_SHARE = 0.1
-COPY_SHARE, COPY_QUERIES = 0.2, 1_000_000
+from extractlab.targets.oracle import Oracle
 
 
-class Stream(IntEnum):
-    """Keeps the random numbers of the phases apart."""
+class RandomStream(IntEnum):
+    """The purposes of random numbers. Each has a stream of its own, so that none shifts another's."""
 
     SURVEY = 0
     SUBSPACE = 1
     WALK = 2
-    STEERING = 3
+    TARGETING = 3
     GEOMETRY = 4
     RECONSTRUCTION = 5
     TAIL = 6
@@ -32,39 +28,93 @@ class Stream(IntEnum):
     GROWTH = 8
 
 
+class CostCounter:
+    """Counts queries and seconds by stage. A stage that runs inside another is charged to the inner alone."""
+
+    def __init__(self, oracle: Oracle, earlier: Sequence[StageCost] = ()) -> None:
+        """Go on from the `earlier` costs. What the oracle has counted beyond them was lost."""
+        self._oracle = oracle
+        self._costs = {cost.name: cost for cost in earlier}
+        if lost := oracle.queries - sum(cost.queries for cost in earlier):
+            before = sum(cost.queries for cost in earlier if cost.name == INTERRUPTED)
+            self._costs[INTERRUPTED] = StageCost(INTERRUPTED, before + lost, 0.0)
+        self._open: list[str] = []
+        self._queries, self._lost, self._time = oracle.queries, oracle.lost, time.perf_counter()
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        self._charge_open_stage()
+        self._open.append(name)
+        try:
+            yield
+        finally:
+            self._charge_open_stage()
+            self._open.pop()
+
+    def totals(self) -> tuple[StageCost, ...]:
+        self._charge_open_stage()
+        return tuple(self._costs.values())
+
+    def _charge_open_stage(self) -> None:
+        oracle, now = self._oracle, time.perf_counter()
+        queries, lost = oracle.queries, oracle.lost - self._lost
+        if self._open:
+            self._add(self._open[-1], queries - self._queries - lost, now - self._time)
+        if lost:
+            self._add(INTERRUPTED, lost, 0.0)
+        self._queries, self._lost, self._time = queries, oracle.lost, now
+
+    def _add(self, name: str, queries: int, seconds: float) -> None:
+        cost = self._costs.get(name, StageCost(name, 0, 0.0))
+        self._costs[name] = StageCost(name, cost.queries + queries, cost.seconds + seconds)
+
+
 @dataclass(frozen=True)
-class Context:
-    view: View
+class ExtractionContext:
+    """What stays the same throughout one run of an extraction."""
+
+    view: OracleView
     executor: Executor
     settings: CryptanalysisSettings
-    ledger: Ledger
+    costs: CostCounter
     progress: Callable[[str], None]
 
-    def key(self, stream: Stream, *index: int) -> tuple[int, ...]:
+    def key(self, stream: RandomStream, *index: int) -> tuple[int, ...]:
         return (self.settings.seed, int(stream), *index)
 
-    def draws(self, stream: Stream, *index: int) -> Draws:
+    def draws(self, stream: RandomStream, *index: int) -> Draws:
         return Draws(*self.key(stream, *index), device=self.view.frame.centre.device)
 
     @property
     def check_reserve(self) -> int:
         """Queries kept back for the final check."""
-        budget = self.view.oracle.max_queries
-        return 0 if budget is None else min(FINAL_CHECK_QUERIES, int(CHECK_SHARE * budget))
+        budget, reserves = self.view.oracle.max_queries, self.settings.reserves
+        return 0 if budget is None else min(reserves.final_check_queries, int(reserves.check_share * budget))
 
     @property
     def copy_reserve(self) -> int:
         """Queries kept back for making a copy of whatever geometry has found, and checking it."""
-        budget = self.view.oracle.max_queries
-        return 0 if budget is None else self.check_reserve + min(COPY_QUERIES, int(COPY_SHARE * budget))
+        budget, reserves = self.view.oracle.max_queries, self.settings.reserves
+        if budget is None:
+            return 0
+        return self.check_reserve + min(reserves.copy_queries, int(reserves.copy_share * budget))
+
+    @property
+    def trial_queries(self) -> int:
+        """Queries for a check that ranks one copy against another."""
+        most = self.settings.reserves.trial_check_queries
+        return most if self.view.oracle.max_queries is None else min(most, self.check_reserve // 3)
 
     def spare(self, reserve: int, wanted: int) -> int:
         """How many of the `wanted` queries can be had without touching `reserve`."""
         remaining = self.view.oracle.remaining
         return wanted if remaining is None else max(0, min(wanted, remaining - reserve))
 
+    def can_spare(self, reserve: int, wanted: int) -> bool:
+        return self.spare(reserve, wanted) == wanted
+
     @contextmanager
     def stage(self, name: str, reserve: int = 0) -> Iterator[None]:
         """Charge the block to the stage `name`. The oracle refuses it the last `reserve` queries."""
-        with self.ledger.stage(name), self.view.oracle.keeping(reserve):
+        with self.costs.stage(name), self.view.oracle.keeping(reserve):
             yield

@@ -68,7 +68,7 @@ class Frame:
         return low + (high - low) * draws.uniform(count, self.dim)
 
     def sample(self, count: int, scales: Sequence[float], draws: Draws) -> Tensor:
-        """Points to search from. Row i is drawn at scales[i % len(scales)] times the data's spread."""
+        """Draw (count, d) points to search from. Row i lies at scales[i % len(scales)] times the spread."""
         spread = self.centre.new_tensor(scales).repeat(count // len(scales) + 1)[:count, None]
         noise = draws.normal(count, self.dim)
         points = spread * noise

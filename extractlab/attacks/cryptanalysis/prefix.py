@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from extractlab.attacks.cryptanalysis.arrays import Draws, Table, identity, where
+from extractlab.attacks.cryptanalysis.arrays import Draws, TensorTable, identity, where
 
 # The constant feature that carries the bias. Weights are about 1, and a bias is a few times that.
 BIAS = 4.0
@@ -16,12 +16,15 @@ SURE = 5.0
 UNSURE = 1.5
 # Errors of gradients are tracked along this many fixed random directions, not along all r.
 ERROR_PROBES = 2
-NEGLIGIBLE = 1e-5
+NEGLIGIBLE = 1e-5  # a row's total error, below which it is not worked out point by point
 
 
 @dataclass(frozen=True)
-class Layer:
-    """n units over m features and the constant. The last `persistent` ones have no activation."""
+class EstimatedLayer:
+    """A recovered layer with its errors: n units over m features and the constant.
+
+    The last `persistent` units have no activation.
+    """
 
     rows: Tensor  # (n, m + 1)
     spread: Tensor  # (n, m + 1, q): a row's error is its spread times q unit Gaussians
@@ -36,13 +39,13 @@ class Layer:
         """Whether the persistent units pass all inputs through."""
         return self.persistent == self.rows.shape[1] - 1
 
-    def to(self, device: torch.device | str) -> "Layer":
+    def to(self, device: torch.device | str) -> "EstimatedLayer":
         return replace(self, rows=self.rows.to(device), spread=self.spread.to(device))
 
 
 @dataclass(frozen=True)
-class Local(Table):
-    """m quantities at each of n points, as affine functions of the point within its linear region."""
+class LocalFeatures(TensorTable):
+    """m features at each of n points, as affine functions of the point within its linear region."""
 
     value: Tensor  # (n, m)
     gradient: Tensor  # (n, r, m)
@@ -50,7 +53,7 @@ class Local(Table):
     gradient_variance: Tensor  # (n, m), per coordinate
 
     @classmethod
-    def at(cls, points: Tensor) -> "Local":
+    def at(cls, points: Tensor) -> "LocalFeatures":
         """The coordinates themselves, which are the features of the first layer."""
         count, rank = points.shape
         zeros = torch.zeros_like(points)
@@ -61,7 +64,7 @@ class Local(Table):
         """Whether these are still the coordinates that `at` gave, with one identity for all points."""
         return len(self.gradient) > 1 and self.gradient.stride(0) == 0
 
-    def through(self, layer: Layer) -> "Local":
+    def through(self, layer: EstimatedLayer) -> "LocalFeatures":
         """The layer's pre-activations."""
         weights = layer.rows[:, :-1]
         count, rank, _ = self.gradient.shape
@@ -79,24 +82,29 @@ class Local(Table):
             own[:, :, index] = (both @ doubtful[index]).norm(dim=1).square().view(count, 1 + ERROR_PROBES)
         value_variance[:, : len(doubtful)] += own[:, 0]
         gradient_variance[:, : len(doubtful)] += own[:, 1:].sum(1)
-        return Local(features @ layer.rows.T, self.gradient @ weights.T, value_variance, gradient_variance)
+        return LocalFeatures(
+            features @ layer.rows.T, self.gradient @ weights.T, value_variance, gradient_variance
+        )
 
-    def activated(self, layer: Layer, slope: float) -> "Local":
+    def activated(self, layer: EstimatedLayer, slope: float) -> "LocalFeatures":
         """The outputs, for the pre-activations of `layer`. A neuron that may be on passes its doubt on."""
         gain = gains(self.value, layer, slope)
         unsure = self.value.square() < UNSURE**2 * self.value_variance
         passed = torch.where(unsure, 1.0, gain**2)
         switched = torch.where(unsure & (gains(-self.value, layer, slope) != gain), 1.0, 0.0)
-        return Local(
+        return LocalFeatures(
             self.value * gain,
             self.gradient * gain[:, None],
             self.value_variance * passed,
             self.gradient_variance * passed + switched * self.gradient.square().mean(1),
         )
 
-    def beside(self, other: "Local") -> "Local":
+    def beside(self, other: "LocalFeatures") -> "LocalFeatures":
+        """These features followed by the `other` ones, at the same points."""
         theirs = other.columns()
-        return Local(**{name: torch.cat([ours, theirs[name]], -1) for name, ours in self.columns().items()})
+        return LocalFeatures(
+            **{name: torch.cat([ours, theirs[name]], -1) for name, ours in self.columns().items()}
+        )
 
     def doubt(self) -> Tensor:
         """The relative error of the gradients at each point: (n,)."""
@@ -106,7 +114,9 @@ class Local(Table):
 
 @dataclass(frozen=True)
 class Prefix:
-    layers: tuple[Layer, ...] = ()
+    """The first few layers of the victim, as a map from (n, r) points to (n, m) features."""
+
+    layers: tuple[EstimatedLayer, ...] = ()
     slope: float = 0.0
 
     def to(self, device: torch.device | str) -> "Prefix":
@@ -118,8 +128,8 @@ class Prefix:
             points = points * gains(points, layer, self.slope)
         return points
 
-    def local(self, points: Tensor) -> Local:
-        local = Local.at(points)
+    def local(self, points: Tensor) -> LocalFeatures:
+        local = LocalFeatures.at(points)
         for layer in self.layers:
             local = local.through(layer).activated(layer, self.slope)
         return local
@@ -129,7 +139,7 @@ def with_bias(features: Tensor) -> Tensor:
     return torch.nn.functional.pad(features, (0, 1), value=BIAS)
 
 
-def gains(preactivations: Tensor, layer: Layer, slope: float) -> Tensor:
+def gains(preactivations: Tensor, layer: EstimatedLayer, slope: float) -> Tensor:
     """The activation's derivative for each unit."""
     gain = torch.where(preactivations > 0, 1.0, preactivations.new_tensor(slope))
     gain[..., layer.switching :] = 1.0

@@ -4,27 +4,29 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from extractlab.attacks.cryptanalysis.boundary import BoundaryPoints
-from extractlab.attacks.cryptanalysis.duals import Findings
-from extractlab.attacks.cryptanalysis.fit import Marks
-from extractlab.attacks.cryptanalysis.geometry import Memo
-from extractlab.attacks.cryptanalysis.network import Network
+from extractlab.attacks.cryptanalysis.boundary.bisection import BoundaryPoints
+from extractlab.attacks.cryptanalysis.boundary.duals import Observations
+from extractlab.attacks.cryptanalysis.boundary.walk import SearchSpace
+from extractlab.attacks.cryptanalysis.layers.geometry import LayerCache
+from extractlab.attacks.cryptanalysis.reconstruction.fit import FitPoints
+from extractlab.attacks.cryptanalysis.reconstruction.network import CandidateCopy, SubspaceNetwork
+from extractlab.attacks.cryptanalysis.reconstruction.verification import AgreementCheck
 from extractlab.attacks.cryptanalysis.result import LayerOrigin
-from extractlab.attacks.cryptanalysis.verification import Check
-from extractlab.attacks.cryptanalysis.walk import Terrain
 
 
 @dataclass(frozen=True)
-class Attempt:
-    """A whole copy, and how it fared."""
+class CheckedNetwork:
+    """A whole copy, where its neurons came from, and how it fared in its check."""
 
-    network: Network
+    network: SubspaceNetwork
     origins: tuple[LayerOrigin, ...]
-    check: Check
+    check: AgreementCheck
 
 
 @dataclass(frozen=True)
-class Counters:
+class RoundCounters:
+    """How far the rounds have come. The stopping rules read these, and checkpoints store them by name."""
+
     round: int = 0
     judged: bool = True  # this round's geometry has been scored and, if it was ready, reconstructed
     far: bool = False  # walkers also start far from the data
@@ -36,27 +38,42 @@ class Counters:
 
 
 @dataclass(frozen=True)
-class State:
-    terrain: Terrain
-    findings: Findings
+class ExtractionState:
+    """All that is needed to go on from a round. Each stage returns a changed copy."""
+
+    space: SearchSpace
+    observations: Observations
     retired: Tensor  # (duals,) bool: surplus duals of known rows, which are no longer looked at
-    memos: tuple[Memo, ...]  # of the round before
-    marks: Marks
+    caches: tuple[LayerCache, ...]  # of the round before
+    fit_points: FitPoints
     wrong: BoundaryPoints  # where this round's copy missed the boundary
-    best: Attempt | None = None
-    counters: Counters = Counters()
+    best: CheckedNetwork | None = None
+    counters: RoundCounters = RoundCounters()
 
     @property
     def agreement(self) -> float:
+        """The best copy's agreement on random inputs, or 0 without one."""
         return (self.best and self.best.check.agreement) or 0.0
 
+    def placed(self, network: SubspaceNetwork) -> CandidateCopy:
+        """The network as a function of this extraction's points."""
+        return CandidateCopy(network, self.space.frame, self.space.basis)
+
     @classmethod
-    def initial(cls, terrain: Terrain, far: bool) -> "State":
-        basis = terrain.basis
-        findings = Findings.empty(basis.shape[1], basis)
-        none, points = findings.segments, basis.new_zeros(0, len(basis))
-        marks, wrong = (
-            Marks(none.start, none.classes, none.error),
+    def initial(cls, space: SearchSpace, far: bool) -> "ExtractionState":
+        basis = space.basis
+        observations = Observations.empty(basis.shape[1], basis)
+        none, points = observations.segments, basis.new_zeros(0, len(basis))
+        fit_points, wrong = (
+            FitPoints(none.start, none.classes, none.error),
             BoundaryPoints(points, points, none.classes),
         )
-        return cls(terrain, findings, findings.duals.inferred, (), marks, wrong, counters=Counters(far=far))
+        return cls(
+            space,
+            observations,
+            observations.duals.inferred,
+            (),
+            fit_points,
+            wrong,
+            counters=RoundCounters(far=far),
+        )

@@ -1,0 +1,1 @@
+"""The stages that query the decision boundary: the survey, the subspace, and walks to dual points."""

@@ -1,0 +1,109 @@
+"""Measuring the boundary's normal at a point, and how wrong the measurement is."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from extractlab.attacks.cryptanalysis.arrays import Draws, dot, reject, unit, where
+from extractlab.attacks.cryptanalysis.boundary.bisection import BoundaryPoints, Labeller, cross
+from extractlab.attacks.cryptanalysis.boundary.precision import OraclePrecision
+from extractlab.attacks.cryptanalysis.frame import magnitude
+
+# A probe is given up beyond this many steps: the guessed normal lies almost in the boundary.
+MAX_SLOPE = 100.0
+CHECKS = 2  # one probe alone can miss an error by chance
+
+
+@dataclass(frozen=True)
+class Planes(BoundaryPoints):
+    """Boundary points whose `across` is the normal."""
+
+    error: Tensor  # (n,) in each coordinate of the normal; infinite where the measurement failed
+
+
+def measure(
+    label: Labeller,
+    at: BoundaryPoints,
+    space: Tensor,
+    precision: OraclePrecision,
+    slope: float,
+    basis: Tensor,
+    draws: Draws,
+) -> Planes:
+    """Find each normal within its `space`, (n, k, d): orthonormal rows, then zero rows as padding.
+
+    It costs one bisection per dimension, less one. `slope` is how far `at.across` is expected to be off,
+    per coordinate. The result is checked along fresh tangents from all of `basis`, (d, r), so a space
+    that does not hold the normal shows as a large error.
+    """
+    guess = unit((space @ at.across[:, :, None])[:, :, 0])
+    # A Householder reflection turns the first row into the guess, and leaves the padding at zero.
+    mirror = guess.clone()
+    mirror[:, 0] += torch.where(guess[:, 0] < 0, -1.0, 1.0)
+    mirror = unit(mirror)
+    tangents = (space - 2 * mirror[:, :, None] * (mirror[:, None] @ space))[:, 1:]
+    along = (guess[:, None] @ space)[:, 0]
+    start = BoundaryPoints(at.point, along, at.classes)
+    slopes = rises(label, start, tangents, precision.step, width=slope, tolerance=precision.normal_error)
+    normal = unit(along - (slopes[:, None] @ tangents)[:, 0])
+    return check(label, BoundaryPoints(at.point, normal, at.classes), precision, basis, draws)
+
+
+def check(
+    label: Labeller, at: BoundaryPoints, precision: OraclePrecision, basis: Tensor, draws: Draws
+) -> Planes:
+    """Estimate the error of the normals `at.across` from how the boundary rises along their tangents."""
+    error = torch.full_like(at.point[:, 0], torch.inf)
+    rows = where(at.across.isfinite().all(1))
+    if basis.shape[1] == 1:
+        error[rows] = precision.normal_error  # a line has no tangents
+    elif len(rows):
+        tangents = unit(
+            reject(draws.normal(len(rows), CHECKS, basis.shape[1]) @ basis.T, at.across[rows, None])
+        )
+        aim = 2 * precision.normal_error
+        limit = precision.error_limit
+        slopes = rises(
+            label, at[rows], tangents, precision.step, width=aim, tolerance=aim, max_slope=2 * limit
+        )
+        measured = dot(slopes, slopes).div(CHECKS).sqrt().clamp_min(precision.normal_error)
+        error[rows] = torch.where(measured <= limit, measured, torch.inf)
+    return Planes(at.point, at.across, at.classes, error)
+
+
+def rises(
+    label: Labeller,
+    at: BoundaryPoints,
+    tangents: Tensor,
+    step: float,
+    *,
+    width: float,
+    tolerance: float,
+    max_slope: float = MAX_SLOPE,
+) -> Tensor:
+    """The boundary's slope towards `at.across` along each of the (n, k, d) `tangents`: (n, k).
+
+    `width`, `tolerance` and `max_slope` are slopes too. A zero tangent is free, and a failure gives NaN.
+    """
+    owner, column = (dot(tangents, tangents) > 0.5).nonzero().T
+    steps = step * magnitude(at.point)[owner]
+    found = cross(
+        label,
+        at.point[owner] + steps[:, None] * tangents[owner, column],
+        at.across[owner],
+        at.classes[owner, 0],
+        width=width * steps,
+        tolerance=tolerance * steps,
+        max_offset=max_slope * steps,
+    )
+    slopes = tangents.new_zeros(tangents.shape[:2])
+    slopes[owner, column] = torch.where(found.beyond == at.classes[owner, 1], found.offset / steps, torch.nan)
+    return slopes
+
+
+def measure_fully(
+    label: Labeller, at: BoundaryPoints, precision: OraclePrecision, basis: Tensor, draws: Draws
+) -> Planes:
+    """Measure normals anywhere in the span of `basis`, from directions that merely cross the boundary."""
+    return measure(label, at, basis.T.expand(len(at), -1, -1), precision, 0.5, basis, draws)

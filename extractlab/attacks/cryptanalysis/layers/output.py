@@ -1,0 +1,189 @@
+"""The output layer, fitted to the flat segments. Finding one that fits is also how the depth is found.
+
+On top of the last hidden layer, it also settles that layer's signs and its span.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from extractlab.attacks.cryptanalysis.arrays import TINY, Draws, dot, identity, where
+from extractlab.attacks.cryptanalysis.cross_layer.consistency import solve_signs_and_span
+from extractlab.attacks.cryptanalysis.layers.inputs import LayerInputs, UnsignedLayer
+from extractlab.attacks.cryptanalysis.prefix import LocalFeatures, with_bias
+from extractlab.attacks.cryptanalysis.reconstruction.network import NEVER
+from extractlab.attacks.cryptanalysis.settings import OutputSettings
+from extractlab.attacks.cryptanalysis.signs.orientation import Orientation
+
+FIT_FLOOR = 1e-5  # what the normal equations can resolve
+
+
+@dataclass(frozen=True)
+class Head:
+    """An output layer, and how well it reproduces n segments."""
+
+    rows: Tensor  # (K, m + 1), summing to zero over the classes seen
+    fits: Tensor  # (n,) bool: the segment's normal and position are reproduced
+    miss: float  # the median relative residual
+
+    @property
+    def share(self) -> float:
+        return float(self.fits.double().mean())
+
+
+def fit_head(
+    local: LocalFeatures,
+    normal: Tensor,
+    error: Tensor,
+    classes: Tensor,
+    count: int,
+    ridge: Tensor,
+    settings: OutputSettings,
+) -> Head:
+    """Fit rows R for `count` classes, with R_b − R_a zero on each segment and its gradient along the normal.
+
+    Those equations fix no scale, so each slope across the boundary is also pulled, very weakly, towards 1.
+    `ridge` (m + 1,) says which features to avoid where the segments leave a choice.
+    """
+    size = local.value.shape[1] + 1
+    gradient = torch.nn.functional.pad(local.gradient, (0, 1))
+    across = (normal[:, None] @ gradient)[:, 0]
+    features = with_bias(local.value)
+    # Divided by the point's length, an error of position is comparable to one of direction.
+    position = features / features.norm(dim=1, keepdim=True) * gradient.flatten(1).norm(dim=1, keepdim=True)
+    equations = torch.cat([gradient - normal[:, :, None] * across[:, None], position[:, None] / size**0.5], 1)
+    tolerance = (settings.fit_margin * error).clamp(FIT_FLOOR, settings.fit_ceiling)
+    pull = float(tolerance.median()) ** 2 / 10
+    seen, classes = classes.unique(return_inverse=True)
+    rows_of_all, count = across.new_zeros(count, size), len(seen)
+    pairs = classes.sort(1).values
+    groups = [(a, b, where((pairs[:, 0] == a) & (pairs[:, 1] == b))) for a, b in pairs.unique(dim=0).tolist()]
+    weight = torch.ones_like(error)
+    for _ in range(settings.iterations):
+        matrix = across.new_zeros(count, size, count, size)
+        for a, b, rows in groups:
+            root = weight[rows, None].sqrt()
+            stacked = torch.cat(
+                [(root[:, :, None] * equations[rows]).flatten(0, 1), pull**0.5 * root * across[rows]]
+            )
+            block = stacked.T @ stacked
+            for row, column, sign in ((a, a, 1), (b, b, 1), (a, b, -1), (b, a, -1)):
+                matrix[row, :, column] += sign * block
+        pulls = pull * weight[:, None] * across
+        target = (
+            across.new_zeros(count, size)
+            .index_add_(0, classes[:, 1], pulls)
+            .index_add_(0, classes[:, 0], -pulls)
+        )
+        matrix = matrix.view(count * size, -1)
+        floor = 1e-14 * matrix.diagonal().max() + 1e-3 * pull
+        matrix = matrix + floor * ridge.repeat(count) * identity(len(matrix), matrix)
+        solution = torch.linalg.solve(matrix, target.flatten()).view(count, size)
+        difference = solution[classes[:, 1]] - solution[classes[:, 0]]
+        rise = dot(across, difference)
+        miss = (equations @ difference[:, :, None]).norm(dim=(1, 2)) / rise.clamp_min(TINY)
+        scale = miss.median().clamp_max(1).maximum(tolerance)
+        weight, previous = 1 / (1 + (miss / scale).clamp_max(1e6) ** 2), weight
+        if (weight - previous).abs().mean() < 1e-3:
+            break
+    solution = solution / rise.abs().median().clamp_min(TINY)
+    rows_of_all[seen] = solution - solution.mean(0)
+    return Head(rows_of_all, miss < tolerance, float(miss.median()))
+
+
+@dataclass(frozen=True)
+class LastLayerFit:
+    """A hidden layer tried as the last one: its signs and span, and the output layer on top of it."""
+
+    orientation: Orientation
+    head: Tensor  # (K, m + 1)
+    fit: float  # the share of the known segments that it reproduces
+    miss: float  # how far it is off their normals, typically
+
+
+def fit_last_layer(
+    unsigned: UnsignedLayer,
+    found: Orientation,
+    classes: int,
+    cross_layer: bool,
+    draws: Draws,
+    settings: OutputSettings,
+) -> LastLayerFit:
+    """The best output layer on top of these rows. Its `fit` says whether they are the last."""
+    pairs = unsigned.inputs.segments.classes[unsigned.known]
+    counts = pairs.flatten().bincount()
+    # The equations are solved densely, so with very many classes the rarest are left to the final fit.
+    features = len(unsigned.rows.members) + unsigned.rows.layer.rows.shape[1]
+    common = counts.argsort(descending=True, stable=True)[: max(2, settings.most_unknowns // features)]
+    order = draws.uniform(len(pairs)).log() * counts[pairs].amin(1)
+    affordable = torch.isin(pairs, common).all(1)
+    chosen = unsigned.known[
+        order.masked_fill(~affordable, -torch.inf)
+        .topk(max(1, min(settings.segments, int(affordable.sum()))))
+        .indices
+    ]
+    head = _head(unsigned, found, chosen, classes, settings)
+    if head.share < settings.good_fit:
+        weights = unsigned.rows.layer.rows[:, :-1]
+        stacked = Orientation(found.signs, identity(weights.shape[1], weights))
+        wide = _head(unsigned, stacked, chosen, classes, settings)
+        other, narrow = stacked, wide
+        if wide.share >= settings.min_fit:
+            solved = _signs_and_span(unsigned, stacked, wide, chosen, settings)
+            # Rows of rare classes are imprecise and pad the span, so its strongest directions may be enough.
+            for rank in sorted({*range(min(len(solved.span), settings.tried_ranks)), len(solved.span)}):
+                cut = replace(solved, span=solved.span[:rank])
+                if (trial := _head(unsigned, cut, chosen, classes, settings)).share >= wide.share - 0.02:
+                    other, narrow = cut, trial
+                    break
+        # Spare features always fit a little more, and cost the rare classes their determination.
+        margin = 0.15 if found.explained >= settings.good_fit and len(other.span) else 0.01
+        better = narrow.share > head.share + margin or (
+            head.share < settings.min_fit and narrow.miss < head.miss / 2
+        )
+        if better and (cross_layer or not len(other.span)):
+            found, head = other, narrow
+    orientation = Orientation(found.signs, found.span, True, error=found.error)
+    return LastLayerFit(orientation, _with_unseen(head), head.share, head.miss)
+
+
+def linear_head(inputs: LayerInputs, classes: int, settings: OutputSettings) -> tuple[Tensor, float]:
+    """An output layer straight on the inputs, and the share of the segments that it reproduces."""
+    segments, local = inputs.segments[: settings.segments], inputs.at_segments[: settings.segments]
+    ridge = torch.ones_like(with_bias(local.value)[0])
+    if len(segments.classes.unique()) * len(ridge) > settings.most_unknowns:
+        return ridge.new_zeros(classes, len(ridge)), 0.0
+    head = fit_head(local, segments.normal, segments.error, segments.classes, classes, ridge, settings)
+    return _with_unseen(head), head.share
+
+
+def _with_unseen(head: Head) -> Tensor:
+    """The head's rows, with the classes that no segment showed made to lose."""
+    rows = head.rows.clone()
+    rows[~rows.any(1), -1] = NEVER
+    return rows
+
+
+def _signs_and_span(
+    unsigned: UnsignedLayer, found: Orientation, head: Head, chosen: Tensor, settings: OutputSettings
+) -> Orientation:
+    """Read signs and span from an output layer on stacked features, which needed neither."""
+    weights, classes = unsigned.rows.layer.rows[:, :-1], len(head.rows)
+    support = unsigned.inputs.segments.classes[chosen][head.fits].flatten().bincount(minlength=classes)
+    next_rows = head.rows[support >= min(settings.well_seen, int(support.topk(2).values[1])), :-1]
+    signed, slope = weights * found.signs[:, None], unsigned.inputs.prefix.slope
+    solved = solve_signs_and_span(next_rows - next_rows.mean(0), signed, slope, max(1e-5, 10 * head.miss))
+    return Orientation(found.signs * solved.signs, solved.span, error=head.miss)
+
+
+def _head(
+    unsigned: UnsignedLayer, found: Orientation, chosen: Tensor, classes: int, settings: OutputSettings
+) -> Head:
+    """Fit an output layer to the `chosen` segments, on top of the rows as `found` orients them."""
+    layer, segments = found.applied(unsigned.rows.layer), unsigned.inputs.segments[chosen]
+    local = unsigned.outputs(layer, found.signs, chosen)
+    ridge = torch.ones(len(layer.rows) + 1, dtype=layer.rows.dtype, device=layer.rows.device)
+    ridge[layer.switching : -1] = settings.pass_through_ridge
+    error = torch.hypot(segments.error, local.doubt().nan_to_num(1.0, 1.0))
+    return fit_head(local, segments.normal, error, segments.classes, classes, ridge, settings)

@@ -1,0 +1,270 @@
+"""Recovering the layers from the dual points, first to last. It sends no query.
+
+It starts afresh in every round. Only the clusters' memberships and the signs carry over, so a layer that was
+wrong is mended when more duals arrive.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from extractlab.attacks.cryptanalysis.arrays import Draws
+from extractlab.attacks.cryptanalysis.boundary.duals import Observations
+from extractlab.attacks.cryptanalysis.cross_layer.consistency import consistency, recover_span
+from extractlab.attacks.cryptanalysis.cross_layer.gating import gated
+from extractlab.attacks.cryptanalysis.layers.geometry import Geometry, HiddenLayer, LayerCache
+from extractlab.attacks.cryptanalysis.layers.inputs import LayerInputs, UnsignedLayer
+from extractlab.attacks.cryptanalysis.layers.output import LastLayerFit, fit_last_layer, linear_head
+from extractlab.attacks.cryptanalysis.settings import CryptanalysisSettings, LayerSettings
+from extractlab.attacks.cryptanalysis.signatures.rows import LayerRows, find_rows, find_slope
+from extractlab.attacks.cryptanalysis.signs.orientation import Orientation, SignRecovery
+from extractlab.attacks.cryptanalysis.signs.search import Anneal
+from extractlab.models.training import one_thread
+
+
+@dataclass(frozen=True)
+class RecoveryOptions:
+    """What one round's recovery of the layers is given beside the duals."""
+
+    anneal: Anneal
+    key: tuple[int, ...]
+    effort: int  # grows with the rounds that made no progress
+    last: bool = False  # no more duals will come, so every layer is tried as the last one
+
+
+def recover_layers(
+    observations: Observations,
+    retired: Tensor,
+    earlier: tuple[LayerCache, ...],
+    options: RecoveryOptions,
+    settings: CryptanalysisSettings,
+) -> Geometry:
+    """Recover as many layers as the duals show, leaving out those that are `retired`, (duals,) bool."""
+    if len(observations.segments) < settings.layers.min_segments:
+        return Geometry()
+    recovery = _LayerRecovery(observations, earlier, options, settings)
+    first = LayerInputs.first(observations, retired, recovery.draws, settings)
+    inputs: LayerInputs | None = first
+    # Duals that belong to no ReLU network can make a factorisation fail. The layers below that point still
+    # stand.
+    with one_thread(), suppress(torch.linalg.LinAlgError):
+        while inputs is not None and len(recovery.geometry.hidden_layers) < settings.layers.max_depth:
+            inputs = recovery.add_layer(inputs)
+        if not recovery.geometry.hidden_layers:
+            head, fit = linear_head(first, recovery.classes, settings.output)
+            return Geometry(head=head, fit=fit) if fit >= settings.output.good_fit else Geometry()
+    return recovery.geometry
+
+
+@dataclass(frozen=True)
+class _LayerDraft:
+    """A layer whose signs are still to be found."""
+
+    rows: LayerRows  # all that the duals give
+    chosen: LayerRows  # those of them to build on
+    filled: LayerRows  # the same, with their unknown weights gated
+    stable: bool  # what the layer still lacks will be slow to come
+    settings: LayerSettings
+
+    def signed(self, found: Orientation, coverage: float) -> HiddenLayer:
+        rows, count = self.rows, len(self.chosen.members)
+        kept = count + sum(len(members) > 2 for members in rows.members[count:])
+        # A span also explains a neuron that was merely missed, so the search for rows goes on beside one.
+        settled = found.complete and found.explained >= self.settings.settled_share and not len(found.span)
+        cache = LayerCache(rows.members[:kept], found.signs, settled, self.stable)
+        return HiddenLayer(found.applied(self.filled.layer), cache, rows, found.complete, coverage)
+
+
+class _LayerRecovery:
+    """Adds one recovered layer after another to `geometry`."""
+
+    def __init__(
+        self,
+        observations: Observations,
+        earlier: tuple[LayerCache, ...],
+        options: RecoveryOptions,
+        settings: CryptanalysisSettings,
+    ) -> None:
+        self.observations, self.earlier = observations, earlier
+        self.options, self.settings = options, settings
+        self.draws = Draws(*options.key, device=observations.duals.point.device)
+        self.classes = int(observations.segments.classes.max()) + 1
+        self.geometry, self.least_miss = Geometry(), torch.inf
+        # The newest layer, if it has a span that the next one may narrow.
+        self.below: tuple[_LayerDraft, UnsignedLayer, Orientation] | None = None
+
+    def add_layer(self, inputs: LayerInputs) -> LayerInputs | None:
+        """Recover one more layer. Returns the next one's inputs, if that is worth recovering."""
+        depth, settings = len(self.geometry.hidden_layers), self.settings.layers
+        before = self.earlier[depth] if depth < len(self.earlier) else None
+        if len(inputs.numbers) < 2 or len(inputs.segments) < settings.min_segments:
+            return None
+        draft = self._draft(inputs, before)
+        if not draft.rows.members:
+            return None
+        if narrower := self._narrow_span_below(draft):
+            return narrower
+        if slope := None if depth else find_slope(draft.rows, self.observations.duals, self.settings.rows):
+            self.geometry = replace(self.geometry, slope=slope)
+            inputs = replace(inputs, prefix=replace(inputs.prefix, slope=slope))
+        unsigned = inputs.with_rows(draft.filled) if draft.filled.members else None
+        if unsigned is None or len(unsigned.known) < settings.min_segments:
+            rows = draft.filled.layer.rows
+            as_found = Orientation(torch.ones_like(rows[:, 0]), rows[:0, :-1])
+            self.geometry = self.geometry.with_layer(draft.signed(as_found, 0.0))
+            return None
+        self.geometry = replace(self.geometry, unexplained=inputs.numbers[unsigned.unexplained])
+
+        sign_recovery = self._sign_recovery(unsigned)
+        found = sign_recovery.plain(
+            before.signs if before and len(before.signs) == len(sign_recovery.weights) else None
+        )
+        may_be_last = unsigned.unexplained_share() < settings.last_layer_share or self.options.last
+        if may_be_last and self._try_as_last(draft, unsigned, found):
+            return None
+        whole = found.complete and found.explained >= settings.whole_share
+        # Under Leaky ReLU no row is ever off, so there is no span to test. With noise, faint neurons leave
+        # normals unexplained, and a span or all inputs in their place would drown the next layer.
+        expansive = len(sign_recovery.weights) > settings.expansive * sign_recovery.weights.shape[1]
+        if (inputs.prefix.slope or inputs.is_noisy) and not expansive:
+            found = replace(found, complete=bool(slope) or draft.stable)
+        elif not whole and draft.stable and self.settings.cross_layer:
+            wider = None if found.complete else sign_recovery.with_persistent()
+            found = wider if wider and wider.explained >= settings.whole_share else sign_recovery.opened()
+        hidden = draft.signed(found, unsigned.coverage)
+        self.geometry = self.geometry.with_layer(hidden)
+        self.below = (draft, unsigned, found) if len(found.span) else None
+        return unsigned.next_inputs(hidden.layer, found.signs) if found.complete or draft.stable else None
+
+    def _narrow_span_below(self, above: _LayerDraft) -> LayerInputs | None:
+        """Test the span of the layer below on the clusters `above` it.
+
+        If they show a smaller span, put that and its signs in place, and return the inputs to read again.
+        """
+        if self.below is None:
+            return None
+        (draft, unsigned, found), self.below = self.below, None
+        settings, frequent = self.settings.persistent, self.settings.rows.frequent_duals
+        clusters = [
+            members[: settings.tested_duals] for members in above.rows.members if len(members) >= frequent
+        ]
+        tests = [consistency(*unsigned.stacked(found.signs, members), settings) for members in clusters]
+        weights = unsigned.rows.layer.rows[:, :-1] * found.signs[:, None]
+        solved = recover_span(
+            tests, float(unsigned.inputs.duals.plane_error.median()), weights, self.geometry.slope, settings
+        )
+        if solved is None or len(solved.span) >= len(found.span):
+            return None
+        found = Orientation(found.signs * solved.signs, solved.span, True, error=solved.error)
+        hidden = draft.signed(found, unsigned.coverage)
+        self.geometry = replace(self.geometry, hidden_layers=(*self.geometry.hidden_layers[:-1], hidden))
+        return unsigned.next_inputs(hidden.layer, found.signs)
+
+    def _draft(self, inputs: LayerInputs, before: LayerCache | None) -> _LayerDraft:
+        """Find the layer's rows, and choose those to build on."""
+        effort, count, first = self.options.effort, len(inputs.numbers), not self.geometry.hidden_layers
+        # The newest duals first, since every new pair has one. When that stalls, older ones get a turn too.
+        age = (
+            torch.arange(count, device=inputs.numbers.device) + effort * count * self.draws.uniform(count) / 2
+        )
+        searched = before is not None and (self.options.last or (before.settled and not effort))
+        seeds = age.argsort(descending=True)[: 0 if searched else count]
+        ends, earlier = inputs.ends(), before.members if before else ()
+        grouping = self.settings.signatures
+        rows, solid = find_rows(
+            inputs.signatures(),
+            ends,
+            earlier,
+            seeds,
+            self.settings.rows,
+            first=first,
+            noisy=inputs.is_noisy,
+            grouping=replace(grouping, partners=grouping.partners * 2 ** min(effort, 2)),
+            stacked=any(layer.is_open for layer in inputs.prefix.layers),
+        )
+        stable = _is_stable(rows, before, self.settings)
+        # The first layer has no unknown weights. A row that is vague there is only imprecise.
+        if not stable or not self.settings.cross_layer or first:
+            chosen = rows.first(solid).weighed()
+            return _LayerDraft(rows, chosen, chosen, stable, self.settings.layers)
+        chosen = rows.first(solid + _frequent(rows.members[solid:], self.settings))
+        filled = replace(
+            chosen, layer=gated(chosen.layer, ends, inputs.segments.chain, self.settings.persistent)
+        )
+        return _LayerDraft(rows, chosen.weighed(), filled.weighed(), stable, self.settings.layers)
+
+    def _sign_recovery(self, unsigned: UnsignedLayer) -> SignRecovery:
+        options = self.options
+        return SignRecovery(
+            unsigned.patches(self.draws),
+            unsigned.rows.layer.rows[:, :-1],
+            unsigned.at_segments.value[unsigned.known].median(0).values > 0,
+            self.geometry.slope,
+            options.anneal,
+            epochs=1 + min(options.effort, 2),
+            key=(*options.key, len(self.geometry.hidden_layers)),
+            settings=self.settings,
+        )
+
+    def _try_as_last(self, draft: _LayerDraft, unsigned: UnsignedLayer, found: Orientation) -> bool:
+        """Try the layer as the last one. If it is not, remember it in case no later one comes closer."""
+        last_layer = self._fit_last_layer(draft, unsigned, found)
+        ended = self.geometry.with_layer(draft.signed(last_layer.orientation, unsigned.coverage))
+        ended = replace(ended, head=last_layer.head, fit=last_layer.fit * unsigned.coverage, rough=None)
+        # On a corner of the boundary, any layer passes for the last. Only more duals could widen that corner.
+        broad = unsigned.coverage >= self.settings.layers.broad_coverage
+        needed = self.settings.output.noisy_fit if unsigned.inputs.is_noisy else self.settings.output.min_fit
+        if last_layer.fit >= needed and (broad or not self.options.last):
+            self.geometry = ended
+            return True
+        if broad and last_layer.miss < self.least_miss / 2:
+            self.geometry, self.least_miss = replace(self.geometry, rough=ended), last_layer.miss
+        return False
+
+    def _fit_last_layer(
+        self, draft: _LayerDraft, unsigned: UnsignedLayer, found: Orientation
+    ) -> LastLayerFit:
+        """Fit an output layer on top of the draft, without a span if none is really needed."""
+        classes, settings = self.classes, self.settings.output
+        last_layer = fit_last_layer(unsigned, found, classes, self.settings.cross_layer, self.draws, settings)
+        if (
+            not len(last_layer.orientation.span)
+            or last_layer.fit < settings.min_fit
+            or draft.filled is draft.chosen
+        ):
+            return last_layer
+        # The span may only be making up for gated weights. If none is needed where the rows are really known,
+        # the layer lacks no neuron, and fitting those weights will give the victim's own.
+        bare = unsigned.inputs.with_rows(draft.chosen)
+        if len(bare.known) < 3 * self.settings.layers.min_segments:
+            return last_layer
+        plain = fit_last_layer(
+            bare, last_layer.orientation.without_span(), classes, False, self.draws, settings
+        )
+        if plain.fit < settings.good_fit:
+            return last_layer
+        return replace(
+            fit_last_layer(unsigned, plain.orientation, classes, False, self.draws, settings),
+            fit=last_layer.fit,
+        )
+
+
+def _is_stable(rows: LayerRows, before: LayerCache | None, settings: CryptanalysisSettings) -> bool:
+    """Whether what the layer still lacks will be slow to come."""
+    if before is not None and before.stable:
+        return True
+    frequent = _frequent(rows.members, settings)
+    needed = max(1.5 * settings.rows.frequent_duals, settings.layers.stable_duals * rows.layer.rows.shape[1])
+    if not frequent or sorted(map(len, rows.members))[-1 - frequent // 2] < needed:
+        return False
+    if frequent == len(rows.members):
+        return True
+    growth = 1 + settings.layers.stable_growth
+    return before is not None and frequent <= growth * _frequent(before.members, settings)
+
+
+def _frequent(clusters: Sequence[Tensor], settings: CryptanalysisSettings) -> int:
+    return sum(len(members) >= settings.rows.frequent_duals for members in clusters)

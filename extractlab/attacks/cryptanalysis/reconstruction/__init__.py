@@ -1,0 +1,1 @@
+"""Making a whole copy from the recovered layers, and checking it against the victim."""

@@ -1,0 +1,99 @@
+"""Checking a finished copy against the victim, with queries that played no part in making it."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from extractlab.attacks.cryptanalysis.arrays import Draws
+from extractlab.attacks.cryptanalysis.boundary.bisection import BoundaryPoints, OracleView
+from extractlab.attacks.cryptanalysis.reconstruction.network import CandidateCopy
+from extractlab.attacks.cryptanalysis.result import beats_constant
+from extractlab.targets.oracle import BudgetSpent
+
+EXACT_DISTANCE = 1e-9
+MIN_BOUNDARY_POINTS = 2000  # at the data's own scale, for a copy to be called exact
+MIN_RANDOM_INPUTS = 10_000
+SCALES = (1.0, 3.0)  # half the points lie further out, where a rare neuron that is missing would show
+CHUNK = 4096
+
+
+@dataclass(frozen=True)
+class AgreementCheck:
+    """How often a copy disagreed with the victim, on random inputs and beside its own boundary."""
+
+    inputs: int
+    disagreements: int
+    commonest: int  # how many of the inputs had the victim's most common label
+    points: int
+    misses: int  # boundary points with a disagreement on either side
+
+    @property
+    def agreement(self) -> float | None:
+        return 1 - self.disagreements / self.inputs if self.inputs else None
+
+    @property
+    def flawless(self) -> bool:
+        return self.points > 0 and not self.disagreements and not self.misses
+
+    @property
+    def exact(self) -> bool:
+        enough = self.inputs >= MIN_RANDOM_INPUTS and self.points >= len(SCALES) * MIN_BOUNDARY_POINTS
+        return self.flawless and enough
+
+    def faults(self) -> tuple[float, float]:
+        """The shares of inputs, then of boundary points, that were not confirmed. Copies are ranked by it."""
+        return (
+            self.disagreements / self.inputs if self.inputs else 1.0,
+            self.misses / self.points if self.points else 1.0,
+        )
+
+    @property
+    def useful(self) -> bool:
+        """Whether the copy makes under half the errors of always answering with the most common label."""
+        return beats_constant(self.disagreements, self.inputs, self.commonest)
+
+
+@dataclass(frozen=True)
+class CheckOutcome:
+    """A check, and the places at which the copy failed it."""
+
+    check: AgreementCheck
+    wrong_inputs: Tensor  # (n, d)
+    wrong_points: BoundaryPoints  # on the copy's boundary
+
+
+def verify(view: OracleView, copy: CandidateCopy, inputs: int, points: int, draws: Draws) -> CheckOutcome:
+    """Compare labels on random `inputs`, and on either side of `points` of the copy's boundary.
+
+    Where both sides agree, the victim's boundary passes between them, so the point is the victim's too.
+    The model that is checked is the exported one, rounding and all. If the answers end early, the check
+    counts only what was answered.
+    """
+    frame = view.frame
+    model = copy.export().to(frame.centre.device)
+
+    def copied(batch: Tensor) -> Tensor:
+        return model(frame.inputs(batch)).argmax(1)
+
+    wrong, labels = [frame.centre[None][:0]], []
+    with suppress(BudgetSpent):
+        for start in range(0, inputs, CHUNK):
+            batch = frame.reference(min(CHUNK, inputs - start), draws)
+            labels.append(view(batch))
+            wrong.append(batch[labels[-1] != copied(batch)])
+    commonest = int(torch.cat(labels).unique(return_counts=True)[1].max()) if labels else 0
+
+    at = copy.boundary(points, SCALES, draws)
+    # 1e-9 in the victim's units or in the data's spreads, whichever is less.
+    step = EXACT_DISTANCE * at.across / (at.across * frame.scale).norm(dim=1, keepdim=True).clamp_min(1)
+    missed = torch.zeros_like(at.classes[:, 0], dtype=torch.bool)
+    try:
+        for side, expected in zip((at.point - step, at.point + step), at.classes.T, strict=True):
+            missed |= (view(side) != expected) | (copied(side) != expected)
+    except BudgetSpent:
+        at, missed = at[:0], missed[:0]
+    wrong_inputs = torch.cat(wrong)
+    check = AgreementCheck(sum(map(len, labels)), len(wrong_inputs), commonest, len(at), int(missed.sum()))
+    return CheckOutcome(check, wrong_inputs, at[missed])

@@ -1,0 +1,1 @@
+"""Recovering each neuron's row, up to sign, from the dual points that it made."""

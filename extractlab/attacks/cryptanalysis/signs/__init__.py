@@ -1,0 +1,1 @@
+"""Recovering which side of each neuron is on, from the boundary's normals."""

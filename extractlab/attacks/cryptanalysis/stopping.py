@@ -1,0 +1,194 @@
+"""Every rule for when an extraction goes on, fits a copy or stops, in the order in which they apply.
+
+1. Geometry is skipped if the budget is too small for it, or the boundary is noisy or curved.
+2. A round's geometry is fitted and checked once it reproduces most of the boundary.
+3. The rounds end when a copy passes its check, the queries run out, or `after_round` gives a reason.
+4. While the best copy is not good enough, three fallbacks follow: fitting whatever geometry has found,
+   growing that copy, and training a tail on labels.
+
+The numbers, with their reasons, are in `StoppingSettings`. Nothing here sends a query.
+"""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from extractlab.attacks.cryptanalysis.boundary.precision import BoundarySurvey
+from extractlab.attacks.cryptanalysis.context import ExtractionContext
+from extractlab.attacks.cryptanalysis.layers.geometry import Geometry
+from extractlab.attacks.cryptanalysis.layers.inputs import dual_capacity
+from extractlab.attacks.cryptanalysis.settings import CryptanalysisSettings, StoppingSettings
+from extractlab.attacks.cryptanalysis.state import CheckedNetwork, ExtractionState
+
+
+class EndReason(Enum):
+    """Why geometry ended without a flawless copy. Checkpoints store the value."""
+
+    SMALL_BUDGET = "small_budget"
+    CONSTANT_ORACLE = "constant_oracle"
+    NOISY_BOUNDARY = "noisy_boundary"
+    CURVED_BOUNDARY = "curved_boundary"
+    OUT_OF_QUERIES = "out_of_queries"
+    TOO_WIDE = "too_wide"
+    LOW_PRECISION = "low_precision"
+    RARE_NEURONS = "rare_neurons"
+    PERSISTENT_NEURONS = "persistent_neurons"
+    INCOMPLETE_LAYER = "incomplete_layer"
+
+
+# For these the victim is outside the attack's model, so that no budget would let geometry apply.
+UNMODELLED = frozenset({EndReason.NOISY_BOUNDARY, EndReason.CURVED_BOUNDARY})
+
+
+@dataclass(frozen=True)
+class EarlyStop:
+    """A reason for ending geometry, and the figure that the user is told with it."""
+
+    reason: EndReason
+    layer: int = 0  # the hidden layer at which it stopped, from 1
+    noise: float = 0.0  # of the oracle, relative to the data's spread
+
+
+# Before the first round
+
+
+def is_budget_too_small(context: ExtractionContext) -> bool:
+    """Whether the budget cannot pay for the subspace or for the first layer's normals."""
+    rules, dim = context.settings.stopping, context.view.frame.dim
+    dimensions = max(rules.fewest_normals * min(dim, rules.small_rank), dim * rules.small_rank)
+    return not context.can_spare(context.copy_reserve, rules.normal_queries * dimensions)
+
+
+def after_survey(found: BoundarySurvey) -> EarlyStop | None:
+    """Why the boundary's geometry cannot be read, or None if it can."""
+    if found.noisy:
+        return EarlyStop(EndReason.NOISY_BOUNDARY)
+    return EarlyStop(EndReason.CURVED_BOUNDARY) if found.curved else None
+
+
+# After each round
+
+
+def is_progress(state: ExtractionState, geometry: Geometry, rules: StoppingSettings) -> bool:
+    """Whether this round's geometry beats that of every round before. A round that does not is a stall."""
+    return geometry.score > state.counters.record + rules.least_gain
+
+
+def is_ready_to_fit(state: ExtractionState, geometry: Geometry, rules: StoppingSettings) -> bool:
+    """Whether geometry has an output layer that fits, and has gained since the last fit."""
+    counters = state.counters
+    gained = geometry.head is not None and geometry.score > counters.attempted + rules.least_gain
+    return gained and geometry.fit >= (rules.ready_fit if counters.stalls < 2 else rules.stalled_fit)
+
+
+def has_flawless_copy(state: ExtractionState) -> bool:
+    return state.best is not None and state.best.check.flawless
+
+
+def after_round(
+    state: ExtractionState, geometry: Geometry, settings: CryptanalysisSettings
+) -> EarlyStop | None:
+    """Why another round would not help, or None if it may."""
+    rules, precision = settings.stopping, state.space.precision
+    if int((~state.retired).sum()) > max_duals(state, geometry, settings):
+        return EarlyStop(EndReason.TOO_WIDE)
+    if not precision.is_float64:
+        done = _is_done_with_noise(state, geometry, rules)
+        return EarlyStop(EndReason.LOW_PRECISION, noise=precision.noise) if done else None
+    if not _is_done(state, geometry, rules):
+        return None
+    if geometry.head is not None:
+        return EarlyStop(EndReason.RARE_NEURONS)
+    layer = len(geometry.complete_layers(rules.solid_coverage)) + 1
+    stuck = geometry.stuck_layer(rules.solid_coverage)
+    return EarlyStop(EndReason.PERSISTENT_NEURONS if stuck else EndReason.INCOMPLETE_LAYER, layer)
+
+
+def max_duals(state: ExtractionState, geometry: Geometry, settings: CryptanalysisSettings) -> int:
+    """How many duals memory allows, for the widest layer found so far."""
+    widths = [state.space.basis.shape[1], *(hidden.layer.switching for hidden in geometry.hidden_layers)]
+    return dual_capacity(max(widths), settings)
+
+
+def _is_done(state: ExtractionState, geometry: Geometry, rules: StoppingSettings) -> bool:
+    """Whether the rounds against a float64 oracle have reached one of their limits."""
+    counters, nearly_right = state.counters, state.agreement > 1 - rules.nearly_right
+    return (
+        counters.stalls >= (rules.max_stalls // 2 if nearly_right else rules.max_stalls)
+        or counters.attempts >= rules.max_attempts
+        or counters.round >= rules.max_rounds
+        or _duals_per_neuron(state, geometry) >= rules.most_duals
+    )
+
+
+def _is_done_with_noise(state: ExtractionState, geometry: Geometry, rules: StoppingSettings) -> bool:
+    """Whether the rounds against a coarser oracle have. Its copy cannot be exact, so a fair one ends them."""
+    # In few dimensions a dual says less, and costs less.
+    duals = _duals_per_neuron(state, geometry) * min(1, state.space.basis.shape[1] / rules.small_rank)
+    return (
+        duals > (rules.noisy_duals if geometry.fit > rules.stalled_fit / 2 else 2 * rules.noisy_duals)
+        or state.agreement >= rules.poor_below
+        or state.counters.stalls >= rules.max_stalls
+        or state.counters.round >= rules.max_rounds
+    )
+
+
+def _duals_per_neuron(state: ExtractionState, geometry: Geometry) -> float:
+    """All duals over the neurons found, which count as at least 16 so that a slow start ends nothing."""
+    return len(state.observations.duals) / max(
+        16, sum(hidden.layer.switching for hidden in geometry.hidden_layers)
+    )
+
+
+# After the last round
+
+
+def is_good_enough(state: ExtractionState, rules: StoppingSettings) -> bool:
+    return state.agreement >= rules.grow_below
+
+
+def is_worth_fitting(context: ExtractionContext, state: ExtractionState, geometry: Geometry) -> bool:
+    """Whether to fit a geometry that was never ready, at the cost of queries that training could use."""
+    promising = geometry.fit >= context.settings.stopping.promising_fit or _has_ample_queries(context)
+    return geometry.head is not None and geometry.score != state.counters.attempted and promising
+
+
+def is_worth_growing(context: ExtractionContext, state: ExtractionState) -> bool:
+    """Whether to start adding neurons to the best copy."""
+    promising = state.agreement >= context.settings.stopping.poor_below or _has_ample_queries(context)
+    return state.best is not None and not context.view.oracle.cut_off and promising
+
+
+def is_growth_over(
+    state: ExtractionState, grown: CheckedNetwork, setbacks: int, settings: CryptanalysisSettings
+) -> bool:
+    """Whether to add no more neurons to `grown`, after so many steps in a row without a clear gain."""
+    return (
+        is_good_enough(state, settings.stopping)
+        or setbacks >= settings.stopping.max_setbacks
+        or not (
+            len(state.observations.duals) and len(state.fit_points) and grown.origins
+        )  # nothing to grow from
+        or grown.network.parameters() > settings.fit.block  # each fit would take many times as long
+    )
+
+
+def is_clear_gain(errors_before: float, errors_after: float, rules: StoppingSettings) -> bool:
+    return errors_after < rules.clear_gain * errors_before
+
+
+def needs_tail(state: ExtractionState, geometry: Geometry, rules: StoppingSettings) -> bool:
+    """Whether training on labels may beat the best copy. It does far better on top of complete layers."""
+    has_layers = bool(geometry.complete_layers(rules.solid_coverage))
+    return state.agreement < (rules.tail_below if has_layers else rules.poor_below)
+
+
+def prefers_trained(fitted: float, trained: float, rules: StoppingSettings) -> bool:
+    """Whether a trained copy may replace a fitted one, given the agreement of each.
+
+    A fitted copy has more of the victim's rows, so if it is good, the trained one must be clearly better.
+    """
+    return fitted < rules.poor_below or is_clear_gain(1 - fitted, 1 - trained, rules)
+
+
+def _has_ample_queries(context: ExtractionContext) -> bool:
+    return context.can_spare(context.check_reserve, context.settings.stopping.ample_queries)
