@@ -161,7 +161,7 @@ def between(
 def random_points(
     label: Labeller, frame: Frame, count: int, scales: Sequence[float], tolerance: float, draws: Draws
 ) -> BoundaryPoints:
-    """Up to `count` boundary points, on chords between random inputs of one scale and different labels.
+    """Find up to `count` boundary points, between random inputs of one scale and different labels.
 
     Rare classes are drawn more often than they occur, since their rows of the output layer need points too.
     """

@@ -61,7 +61,7 @@ class KnownNeurons:
         )
 
     def gates(self, depth: int) -> Tensor:
-        """For each output of a layer, the neuron that turns it on, or −1 if none does."""
+        """The neuron that turns each output of a layer on, or −1 if none does: (outputs,)."""
         layer = self.prefix.layers[depth]
         gates = torch.arange(len(layer.rows), device=layer.rows.device) + self.first_neuron(depth)
         gates[layer.switching :] = self.gates(depth - 1) if depth and layer.is_open else -1

@@ -61,7 +61,7 @@ def _leak(
     draws: Draws,
     settings: SubspaceSettings,
 ) -> Tensor:
-    """Roughly how much the boundary moves at each point for a step along the rows of `outside`."""
+    """Estimate how much the boundary moves at each point for a step along the rows of `outside`: (n,)."""
     tangents = unit(draws.normal(len(points), 1, len(outside)) @ outside)
     leak = torch.zeros_like(points.point[:, 0])
     rows = torch.arange(len(points), device=leak.device)

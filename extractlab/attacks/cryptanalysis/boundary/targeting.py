@@ -99,7 +99,7 @@ def _beside(
 
 
 def _nearby(segments: Segments, points: Tensor, among: int, draws: Draws) -> Segments:
-    """For each point, one of the segments that start nearest to it."""
+    """Draw for each point one of the `among` segments that start nearest to it."""
     nearest = torch.cdist(points, segments.start).topk(among, largest=False).indices
     return segments[nearest.gather(1, draws.integers(among, len(points))[:, None])[:, 0]]
 

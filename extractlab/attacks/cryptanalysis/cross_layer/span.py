@@ -71,7 +71,7 @@ def _coefficients(telling: ResidualPatches, span: Tensor) -> Tensor:
 
 
 def _normal_equations(telling: ResidualPatches, span: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """For a change of `span`: the Hessian and gradient, each patch's miss, and its Cauchy scale."""
+    """The Hessian and gradient for a change of `span`, each patch's miss, and the Cauchy scale."""
     rank, size = span.shape
     coefficients, off = _coefficients(telling, span), off_span(span @ telling.axes)
     residual, axes = off @ telling.normal[:, :, None], telling.axes @ off

@@ -220,7 +220,7 @@ def _diverse(clusters: list[DualCluster], signatures: Signatures, settings: RowS
 
 
 def _switches(cluster: DualCluster, rows: Tensor, signatures: Signatures) -> int:
-    """Across how many of the layer's other `rows` the cluster stays flat.
+    """Count the layer's other `rows` across which the cluster stays flat.
 
     Within one linear region of this layer, a deeper neuron looks just like one of this layer.
     """

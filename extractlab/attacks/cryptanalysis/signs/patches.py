@@ -76,7 +76,7 @@ class ResidualPatches(TensorTable):
         return (off_span(span @ self.axes) @ self.normal[:, :, None]).norm(dim=(1, 2))
 
     def explained(self, span: Tensor) -> Tensor:
-        """For each patch that has room to disagree, whether the active rows and `span` explain its normal."""
+        """Whether the active rows and `span` explain the normal, for each patch with room to disagree."""
         telling = self[self.spare > len(span)]
         return telling.miss(span) < telling.tolerance
 
