@@ -58,6 +58,13 @@ def test_a_table_as_people_save_it_reads_as_the_clean_one(tmp_path, form):
     assert (rows.feature_names, rows.class_names) == (("mass", "pH", "proline"), ("Rosé", "red"))
 
 
+@pytest.mark.parametrize(("name", "cell", "value"), [("Δt", "1.3", 1.3), ("b", "−1.3", -1.3)])
+def test_one_sign_outside_ascii_among_many_numbers_is_read_as_utf8(tmp_path, name, cell, value):
+    rows = "".join(f"{k % 7}.5,{k % 3}.3,{k % 2}\n" for k in range(20))
+    data = load(tmp_path, f"a,{name},kind\n0.5,{cell},0\n{rows}")
+    assert (data.rows.feature_names, data.rows.x[0].tolist(), data.notes) == (("a", name), [0.5, value], ())
+
+
 @settings(max_examples=25)
 @given(
     values=st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1, max_size=8),
