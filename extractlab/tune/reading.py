@@ -12,12 +12,13 @@ from extractlab.tune.extraction_spec import ExtractionSweep
 from extractlab.tune.fields import Section, nearest
 from extractlab.tune.yaml_text import load_yaml
 
-Spec = ExtractionSweep | DistillationSweep
-Fields = dict[str, Any]
+SweepSpec = ExtractionSweep | DistillationSweep
+SweepFields = dict[str, Any]
 
-KINDS: dict[str, type[Spec]] = {"extraction": ExtractionSweep, "distillation": DistillationSweep}
+KINDS: dict[str, type[SweepSpec]] = {"extraction": ExtractionSweep, "distillation": DistillationSweep}
 EXTENDS = "extends"
-_PATHS = {
+# By section, the keys whose values are paths.
+_PATH_KEYS = {
     "victim": ("model", "data"),
     "data": ("root", "file"),
     "teacher": ("model", "weights"),
@@ -26,50 +27,57 @@ _PATHS = {
 }
 
 
-def read_spec(path: Path) -> Spec:
-    """Each relative path in the result starts at the folder of the file that gave it."""
-    fields: Fields = {}
-    for layer in _layers(path, ()).values():
+def read_spec(path: Path) -> SweepSpec:
+    """Read and validate the sweep file at `path`.
+
+    Each relative path in the result starts at the folder of the file that gave it.
+    """
+    fields: SweepFields = {}
+    for layer in _read_with_bases(path, ()).values():
         earlier, later = fields.get("grids"), layer.get("grids")
         fields |= layer
         if isinstance(earlier, list) and isinstance(later, list):
             fields["grids"] = earlier + later
     if isinstance(fields.get("kind"), str):
         fields["kind"] = fields["kind"].strip().lower()
-    sweep = _kind(fields, path)
+    sweep = _spec_class(fields, path)
     try:
         return sweep.model_validate(fields)
     except ValidationError as error:
-        problems = " ".join(_problem(each, sweep) for each in error.errors())
+        problems = " ".join(_describe_error(each, sweep) for each in error.errors())
         raise InputError(f"In {path}: {problems}") from error
 
 
-def _layers(path: Path, extending: tuple[Path, ...]) -> dict[Path, Fields]:
-    """The keys of each file, bases first. A file that is reached twice counts where it came first."""
-    fields = _load(path)
+def _read_with_bases(path: Path, extending: tuple[Path, ...]) -> dict[Path, SweepFields]:
+    """Return the keys of the file and of each file that it extends, bases first.
+
+    A file that is reached twice counts where it came first. `extending` holds the files that led here.
+    """
+    fields = _load_mapping(path)
     if path.resolve() in extending:
         raise InputError(f"{path} extends itself, directly or through another file.")
     bases = fields.pop(EXTENDS, [])
-    layers: dict[Path, Fields] = {}
+    layers: dict[Path, SweepFields] = {}
     for base in bases if isinstance(bases, list) else [bases]:
         if not isinstance(base, str):
             raise InputError(f"In {path}: {EXTENDS} must be a file name or a list of them.")
-        layers |= _layers(path.parent / base, (*extending, path.resolve()))
-    for name, keys in _PATHS.items():
+        layers |= _read_with_bases(path.parent / base, (*extending, path.resolve()))
+    for name, keys in _PATH_KEYS.items():
         if isinstance(section := fields.get(name), dict):
             given = (key for key in keys if isinstance(section.get(key), str))
             fields[name] = section | {key: path.parent / Path(section[key]).expanduser() for key in given}
     return layers | {path.resolve(): fields}
 
 
-def _load(path: Path) -> Fields:
+def _load_mapping(path: Path) -> SweepFields:
     fields = load_yaml(path)
     if not isinstance(fields, dict):
         raise InputError(f"{path} must hold keys and their values, such as format_version and kind.")
     return fields
 
 
-def _kind(fields: Fields, path: Path) -> type[Spec]:
+def _spec_class(fields: SweepFields, path: Path) -> type[SweepSpec]:
+    """Return the model that validates the file's `kind` of sweep."""
     if "kind" not in fields:
         valid = {EXTENDS, *(key for sweep in KINDS.values() for key in sweep.model_fields)}
         typos = "".join(
@@ -83,7 +91,8 @@ def _kind(fields: Fields, path: Path) -> type[Spec]:
     return KINDS[kind]
 
 
-def _problem(error: ErrorDetails, sweep: type[Spec]) -> str:
+def _describe_error(error: ErrorDetails, sweep: type[SweepSpec]) -> str:
+    """Put one of pydantic's errors into a sentence, with the nearest valid key for an unknown one."""
     place = ".".join(map(str, error["loc"]))
     if error["type"] == "missing":
         return f"{place} is missing."
@@ -102,5 +111,5 @@ def _problem(error: ErrorDetails, sweep: type[Spec]) -> str:
 
 
 def _section_in(annotation: Any) -> type[Section]:
-    """The section in an annotation such as `Section | None` or `list[Section]`."""
+    """Return the section in an annotation such as `Section | None` or `list[Section]`."""
     return next(iter(get_args(annotation)), annotation)

@@ -1,4 +1,4 @@
-"""The shipped sweep files against the paper, and what --dry-run says of wrong ones."""
+"""The shipped sweep files against the paper, and the data that a sweep file names."""
 
 from pathlib import Path
 
@@ -12,7 +12,6 @@ from typer.testing import CliRunner
 from extractlab.attacks.students.attackers import ATTACKERS
 from extractlab.cli import app
 from extractlab.defenses.defense import USUAL
-from extractlab.errors import InputError
 from extractlab.models.training import Recipe
 from extractlab.tune.reading import read_spec
 from extractlab.workflows.subject import load_subject
@@ -124,49 +123,6 @@ def test_a_trial_in_two_grids_runs_once(dry_run):
         *(f"soft_ads-c_{strength}_seed{seed}" for strength in (1, 3) for seed in (0, 1)),
         "hard_ads-c_3_seed0",
     ]
-
-
-def test_a_file_replaces_keys_of_its_base_adds_grids_and_keeps_paths(tmp_path):
-    (tmp_path / "base").mkdir()
-    (tmp_path / "base/a.yaml").write_text(SPEC.replace("cifar10", "cifar10, root: pictures"))
-    (tmp_path / "base/b.yaml").write_text("extends: a.yaml\nname: b")
-    (tmp_path / "c.yaml").write_text(
-        "extends: [base/b.yaml, base/a.yaml]\nseeds: 7\ngrids: [{defense: none}]"
-    )
-    spec = read_spec(tmp_path / "c.yaml")
-    assert (spec.name, spec.seeds, len(spec.grids)) == ("b", [7], 3)
-    assert spec.data.root == tmp_path / "base/pictures"
-
-
-@pytest.mark.parametrize(
-    ("right", "wrong", "cause"),
-    [
-        ("epochs", "epoch", "teacher.recipe.epoch is not a valid key; the nearest is epochs"),
-        ("gate", "gait", r"grids\.1\.gait is not a valid key; the nearest is gate"),
-        ("name: cifar10", "file: a.npz, image: {hieght: 1}", "data.image.hieght .* nearest is height"),
-        ("name: mine", "name: mine\nextend: a.yaml", "the nearest is extends"),
-        ("kind:", "knid:", "the nearest is kind"),
-        ("distillation", "distilation", "the nearest is distillation"),
-        ("cifar10", "cifar-100", "the nearest is cifar100"),
-        ("cnn", "resnet-56", "the nearest is resnet56"),
-        ("hard", "hardd", "the nearest is hard"),
-        ("ads-c", "adsc", "the nearest is ads-c"),
-        ("ads-c, strength: 3.0, gate: 1", "noise, strength: 1, gate: 0.9", "gate does not apply to noise"),
-        ("[1, 3]", "[1, -3]", "strength of ads-c must be"),
-        (", strength: [1, 3]", "", "ads-c needs a strength"),
-        ("epochs: 2", "epochs: 2, warmup_epochs: 5", "fewer than epochs"),
-        ("cnn,", "cnn, model: a.pt,", "not both"),
-        ("cifar10", "cifar10, test_share: 0.5", "goes only with file"),
-        ("name: mine", "name: mine\nepsilon: 0", "epsilon"),
-        ("name: mine", "name: mine\nepsilon: auto", "the word calibrated"),
-        ("name: mine", "extends: spec.yaml", "extends itself"),
-        ("name: mine", "extends: gone.yaml", "Cannot read the sweep file gone.yaml"),
-    ],
-)
-def test_a_wrong_file_is_refused(dry_run, right, wrong, cause):
-    Path("spec.yaml").write_text(SPEC.replace(right, wrong))
-    with pytest.raises(InputError, match=cause):
-        dry_run("spec.yaml")
 
 
 @pytest.mark.parametrize("kind", ["distillation", "extraction"])
