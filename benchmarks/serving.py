@@ -28,7 +28,7 @@ from extractlab.runtime import ray_session, temporary_environment
 from extractlab.serve.deployment import build
 from extractlab.serve.hosting import Address, hosted
 from extractlab.serve.settings import EndpointSettings
-from extractlab.serve.tensors import LENGTH_HEADER, encode, join_body
+from extractlab.tensor_coding import LENGTH_HEADER, encode, join_body
 
 TARGET_RATIO, TARGET_GROWTH = 0.6, 1.05
 BATCH, FEATURES, ROUNDS, KEY = 4096, 64, 3, "benchmark"

@@ -7,7 +7,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from extractlab.errors import InputError
 from extractlab.serve.refusal import Refusal
-from extractlab.serve.tensors import whole_number
+from extractlab.tensor_coding import whole_number
 
 # An upload that stalls would otherwise keep one of the replica's places for ever.
 STALL_SECONDS = 30

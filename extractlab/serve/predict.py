@@ -8,7 +8,7 @@ from pydantic import AliasChoices, Field
 
 from extractlab.serve.model import LABEL, ServedModel
 from extractlab.serve.protocol import Query, Strict, validated
-from extractlab.serve.tensors import from_lists, join_body, parse_json
+from extractlab.tensor_coding import from_lists, join_body, parse_json
 
 
 class PredictRequest(Strict):

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from extractlab.errors import InputError
 from extractlab.serve.model import INPUT, PROBABILITIES, VERSION, ServedModel
-from extractlab.serve.tensors import LENGTH_HEADER, decode, encode, join_body, split_body
+from extractlab.tensor_coding import LENGTH_HEADER, decode, encode, join_body, split_body
 
 Message = TypeVar("Message", bound=BaseModel)
 

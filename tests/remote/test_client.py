@@ -80,6 +80,34 @@ def test_retries_end_at_their_bound_or_at_the_budget(mock_server, connect):
     assert server.requests == 6
 
 
+def test_each_retry_waits_its_own_backoff_and_the_last_failure_waits_for_nothing(
+    mock_server, connect, monkeypatch
+):
+    endpoint = connect(mock_server(faults={1: 503, 2: "drop", 3: 503, 4: "drop"}, retry_after="2").url)
+    monkeypatch.setattr(http, "BACKOFF", (1.0, 1.5, 4.0))
+    monkeypatch.setattr(endpoint.connection, "_hold", (pauses := []).append)
+    with pytest.raises(RunError, match="No answer came"):
+        endpoint.labels(X, "test")
+    assert pauses == [2.0, 1.5, 4.0]
+    assert endpoint.budget.counts == {"test": 0, FAILED_REQUESTS: 4000}
+
+
+def test_a_refused_connection_costs_nothing_and_is_retried_only_for_rows(mock_server, connect, monkeypatch):
+    endpoint, attempts = connect(mock_server().url), []
+
+    def refuse(*arguments):
+        attempts.append(arguments)
+        raise httpx.ConnectError("Connection refused")
+
+    monkeypatch.setattr(endpoint.connection, "_send", refuse)
+    with pytest.raises(RunError, match="Connection refused"):
+        discover(endpoint.connection, None)
+    assert len(attempts) == 1
+    with pytest.raises(RunError, match="Connection refused"):
+        endpoint.labels(X, "test")
+    assert (len(attempts), endpoint.budget.spent) == (1 + 4, 0)
+
+
 def test_retry_after_is_waited_for_unless_it_is_too_long(mock_server, connect):
     server = mock_server(faults={1: 429}, retry_after="0.3")
     connect(server.url).labels(X, "test")

@@ -22,7 +22,7 @@ from extractlab.models.mlp import mlp
 from extractlab.models.victim import Victim
 from extractlab.serve import bodies, service
 from extractlab.serve.refusal import Refusal
-from extractlab.serve.tensors import DATATYPES, LENGTH_HEADER, decode, encode, join_body, split_body
+from extractlab.tensor_coding import DATATYPES, LENGTH_HEADER, decode, encode, join_body, split_body
 
 INFER = "/v2/models/tiny/infer"
 ROW = [0, 1, 2, 3, 4, 5, 6, 7]

@@ -17,11 +17,14 @@ _MODEL_PATH = re.compile(r"(.*)/v2/models/([^/]+(?:/versions/[^/]+)?)(?:/infer)?
 
 
 @dataclass(frozen=True)
-class Address:
+class EndpointAddress:
+    """The URLs of an Open Inference Protocol server, and of one of its models."""
+
     server: str  # the URL of the server's metadata, which ends in /v2
     model: str | None  # the URL of a model's, if the user named one
 
     def of_model(self, name: str) -> str:
+        """Return the URL of the server's model called `name`."""
         return f"{self.server}/models/{quote(name, safe='', errors='replace')}"
 
     @property
@@ -35,8 +38,8 @@ class Address:
         return number.is_loopback or number.is_unspecified
 
 
-def parse_address(text: str) -> Address:
-    """`text` is a server's root, a model's URL, or that with /infer."""
+def parse_address(text: str) -> EndpointAddress:
+    """Parse the value of --url: a server's root, a model's URL, or that with /infer."""
     try:
         url = httpx.URL(text.strip())
         valid = url.scheme in ("http", "https") and url.host and 0 < (url.port or 80) < 2**16
@@ -51,11 +54,12 @@ def parse_address(text: str) -> Address:
         )
     origin, path = f"{url.scheme}://{url.netloc.decode()}", url.raw_path.decode().rstrip("/?")
     if found := _MODEL_PATH.fullmatch(path):
-        return Address(f"{origin}{found[1]}/v2", f"{origin}{found[1]}/v2/models/{found[2]}")
-    return Address(f"{origin}{path.removesuffix('/v2')}/v2", None)
+        return EndpointAddress(f"{origin}{found[1]}/v2", f"{origin}{found[1]}/v2/models/{found[2]}")
+    return EndpointAddress(f"{origin}{path.removesuffix('/v2')}/v2", None)
 
 
 def read_key() -> str | None:
+    """Return the API key in the environment, or None if there is none."""
     key = os.environ.get(KEY_VARIABLE, "").strip()
     if not (key.isascii() and key.isprintable()):
         raise InputError(

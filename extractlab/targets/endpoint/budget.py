@@ -9,7 +9,10 @@ from extractlab.targets.oracle import BudgetSpent
 
 
 class Budget:
-    """`meters` has one for each purpose that rows are sent for, and one for FAILED_REQUESTS."""
+    """The most rows that may be sent to an endpoint, and the count of those that were.
+
+    `meters` has one for each purpose that rows are sent for, and one for FAILED_REQUESTS.
+    """
 
     def __init__(self, max_queries: int, meters: Mapping[str, Meter]) -> None:
         self.max_queries, self._meters, self._lock = max_queries, meters, threading.RLock()
@@ -28,21 +31,22 @@ class Budget:
         return max(0, self.max_queries - self.spent)
 
     def add(self, purpose: str, rows: int) -> None:
+        """Count `rows` for `purpose`, or raise BudgetSpent if fewer are left."""
         with self._lock:
             if rows > self.remaining:
                 raise BudgetSpent(f"{rows:,} queries were needed and {self.remaining:,} were left")
             self._meters[purpose].add(rows)
 
     def write_off(self, purpose: str, rows: int) -> None:
-        """They still count, but apart, so that a fault changes nothing in what an attack is said to need."""
+        """Move `rows` to the failed requests, so that a fault does not add to what an attack needed."""
         with self._lock:
             self._meters[FAILED_REQUESTS].add(rows)  # first, so that a kill in between cannot lose them
             self._meters[purpose].add(-rows)
 
 
 @dataclass(frozen=True)
-class Bill:
-    """The rows of one request. Each attempt is charged before it is sent."""
+class RequestCost:
+    """What one request takes from a budget. Each attempt is charged before it is sent."""
 
     budget: Budget
     purpose: str
@@ -52,9 +56,9 @@ class Bill:
         self.budget.add(self.purpose, self.rows)
 
     def refund(self) -> None:
-        """For an attempt that surely never reached the model."""
+        """Take back the charge for an attempt that surely never reached the model."""
         self.budget.add(self.purpose, -self.rows)
 
     def write_off(self) -> None:
-        """For an attempt that brought no answer, but may have reached the model."""
+        """Count as failed an attempt that brought no answer, but may have reached the model."""
         self.budget.write_off(self.purpose, self.rows)

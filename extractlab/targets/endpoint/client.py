@@ -7,19 +7,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from extractlab.errors import InputError, RunError
-from extractlab.targets.endpoint.budget import Bill, Budget
+from extractlab.targets.endpoint.budget import Budget, RequestCost
 from extractlab.targets.endpoint.http import Connection, Reply
 from extractlab.targets.endpoint.metadata import RemoteModel, check_access
-from extractlab.targets.endpoint.open_inference import Answered, Malformed, decode, encode
+from extractlab.targets.endpoint.open_inference import MalformedAnswer, Predictions, decode, encode
 from extractlab.targets.oracle import BudgetSpent, Oracle
 
 # A request costs about as much as 2,000 rows of a small model. Beyond 4 MiB, servers start to refuse them.
 BATCH_ROWS, BATCH_VALUES = 4096, 2**19
 BATCHES_PER_SECOND = 4  # under a rate limit, so that no one second carries much more than its share
-_UNFIT = (400, 422)
+_BAD_INPUT = (400, 422)
 
 
-class Rejected(InputError):
+class InputsRejected(InputError):
     """The endpoint will not take these inputs."""
 
 
@@ -37,8 +37,8 @@ class Endpoint:
 
     def answers(
         self, x: NDArray[np.float64], purpose: str, *, scores: bool = False, leftovers: bool = False
-    ) -> Iterator[Answered]:
-        """The answers to `x`, (n, d), request by request, until one raises BudgetSpent.
+    ) -> Iterator[Predictions]:
+        """Yield the answers to `x`, (n, d), request by request, until one raises BudgetSpent.
 
         With `leftovers`, ever smaller requests use up a key's budget that cannot cover a larger one.
         """
@@ -52,43 +52,43 @@ class Endpoint:
                 yield answered
 
     def labels(self, x: NDArray[np.float64], purpose: str) -> NDArray[np.int64]:
-        """(n, d) -> (n,), for n from 1."""
+        """Return the served label of each row: (n, d) -> (n,), for n from 1."""
         return np.concatenate([answered.labels for answered in self.answers(x, purpose)])
 
-    def _request(self, rows: NDArray[np.float64], purpose: str, scores: bool) -> Answered | None:
-        """None if only fewer rows may still be answered."""
+    def _request(self, rows: NDArray[np.float64], purpose: str, scores: bool) -> Predictions | None:
+        """Ask about `rows` in one request. Return None if only fewer rows may still be answered."""
         model = self.model
         # A server that is asked for the label alone need not run its defense.
         body, headers = encode(rows, model.input, None if scores else model.label_output, model.binary)
         reply = self.connection.post(
-            f"{model.url}/infer", body, headers, Bill(self.budget, purpose, len(rows))
+            f"{model.url}/infer", body, headers, RequestCost(self.budget, purpose, len(rows))
         )
         if reply.status != 200:
-            self._shrink(reply, len(rows))
+            self._shrink_batch(reply, len(rows))
             return None
         try:
             answered = decode(reply, len(rows))
             width = None if answered.scores is None else answered.scores.shape[1]
             self._classes = classes = self._classes or width
             if classes and (answered.labels.max() >= classes or width not in (None, classes)):
-                raise Malformed(f"does not fit the {classes:,} classes that it had before")
-        except Malformed as error:
+                raise MalformedAnswer(f"does not fit the {classes:,} classes that it had before")
+        except MalformedAnswer as error:
             raise RunError(f"{model.name} cannot be tested: its answer {error}. Check --url.") from None
         self._largest_answered = max(self._largest_answered, len(rows))
         return answered
 
-    def _shrink(self, reply: Reply, rows: int) -> None:
+    def _shrink_batch(self, reply: Reply, rows: int) -> None:
         """Lower the size of a request after `reply` refused `rows`, or raise if that cannot help."""
         said, name = self.connection.explain(reply), self.model.name
         # Some servers say 400 for a batch over their limit.
-        too_large = reply.status == 413 or (reply.status in _UNFIT and rows > self._largest_answered)
+        too_large = reply.status == 413 or (reply.status in _BAD_INPUT and rows > self._largest_answered)
         if reply.status == 429 and reply.is_temporary:
             self.refusal, self._batch = f"the endpoint's rate limit did not lift in time ({said})", 0
         elif reply.status == 429:
             self.refusal = self.refusal or f"the endpoint's query budget ran out ({said})"
-        elif reply.status in _UNFIT and not (too_large and rows > 1):
+        elif reply.status in _BAD_INPUT and not (too_large and rows > 1):
             self._batch = self._first_batch  # the size was not the cause
-            raise Rejected(
+            raise InputsRejected(
                 f"{name} refused the inputs ({said}). If it takes only a range of values, extract with "
                 "--bounds."
             )
@@ -99,7 +99,10 @@ class Endpoint:
 
 
 class EndpointOracle(Oracle):
-    """Labels for all that is left of the endpoint's budget. Its count is the budget's for `purpose`."""
+    """An oracle for an endpoint's labels, with all that is left of its budget.
+
+    Its count of queries is the budget's count for `purpose`.
+    """
 
     def __init__(self, endpoint: Endpoint, purpose: str) -> None:
         self._endpoint, self._purpose = endpoint, purpose
@@ -116,6 +119,3 @@ class EndpointOracle(Oracle):
     @property
     def remaining(self) -> int:
         return 0 if self.cut_off else self._endpoint.budget.remaining
-
-    def charge(self, rows: int) -> None:
-        """The workers share the budget, so their rows are in it already."""

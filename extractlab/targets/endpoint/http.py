@@ -11,10 +11,18 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 import httpx
+from tenacity import (
+    RetryCallState,
+    Retrying,
+    retry_if_exception_type,
+    retry_if_not_exception_type,
+    retry_if_result,
+    stop_after_attempt,
+)
 
 from extractlab.errors import RunError
-from extractlab.targets.endpoint.address import Address
-from extractlab.targets.endpoint.budget import Bill
+from extractlab.targets.endpoint.address import EndpointAddress
+from extractlab.targets.endpoint.budget import RequestCost
 
 # Seconds before each retry. Together they outlast a killed replica's restart on a busy machine.
 BACKOFF = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 8.0, 8.0)
@@ -26,18 +34,21 @@ MOST_REDIRECTS = 5
 MESSAGE_LENGTH, SHORT_KEY = 300, 8  # characters
 # Idle connections are dropped sooner than servers drop them, or a request could be lost in between.
 _LIMITS = httpx.Limits(max_connections=None, keepalive_expiry=2.0)
-_UNSENT = (httpx.ConnectError, httpx.ConnectTimeout)
+_NO_REPLY = (httpx.HTTPError, httpx.InvalidURL)
+_UNSENT = (httpx.ConnectError, httpx.ConnectTimeout)  # those that come before any row has left
 
 
 @dataclass(frozen=True)
 class Reply:
+    """A server's whole response to one request."""
+
     status: int
     headers: httpx.Headers
     body: bytes
 
     @property
     def retry_after(self) -> float | None:
-        """In seconds. 0 if the header is there and cannot be read."""
+        """The seconds that Retry-After asks for: None without that header, and 0 if it is unreadable."""
         if (text := self.headers.get("Retry-After")) is None:
             return None
         try:
@@ -51,12 +62,14 @@ class Reply:
 
     @property
     def is_temporary(self) -> bool:
+        """Whether the same request may succeed later. A 429 without Retry-After is a spent budget."""
         return (
             self.status >= 500 or self.status == 408 or (self.status == 429 and self.retry_after is not None)
         )
 
 
 def json_object(text: bytes) -> dict[str, Any] | None:
+    """Return the JSON object in `text`, or None if it holds anything else."""
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):
@@ -65,9 +78,12 @@ def json_object(text: bytes) -> dict[str, Any] | None:
 
 
 class Connection:
-    """Any number of threads may share it. `rate_limit`, in rows a second, holds over all of them."""
+    """An HTTP client for one server, which any number of threads may share.
 
-    def __init__(self, address: Address, key: str | None, rate_limit: float | None = None) -> None:
+    `rate_limit`, in rows a second, holds over all of them, and so does the pause before a retry.
+    """
+
+    def __init__(self, address: EndpointAddress, key: str | None, rate_limit: float | None = None) -> None:
         self.address, self.rate_limit, self._key = address, rate_limit, key
         self._client = httpx.Client(
             headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {key}"} if key else {}),
@@ -88,7 +104,7 @@ class Connection:
         self._client.close()
 
     def clean(self, text: str) -> str:
-        """A server's words, fit to be shown: one short line without the key or control characters."""
+        """Make a server's words fit to be shown: one short line without the key or control characters."""
         for key in (self._key, json.dumps(self._key)[1:-1]) if self._key else ():
             # A short key would also be found inside ordinary words.
             pattern = re.escape(key) if len(key) >= SHORT_KEY else rf"(?<!\w){re.escape(key)}(?!\w)"
@@ -96,6 +112,7 @@ class Connection:
         return "".join(char if char.isprintable() else " " for char in text[:MESSAGE_LENGTH]).strip()
 
     def explain(self, reply: Reply) -> str:
+        """Return a reply's status and error text, for a message to the user."""
         said = (json_object(reply.body) or {}).get("error")
         text = self.clean(said if isinstance(said, str) else reply.body.decode(errors="replace"))
         return f"HTTP {reply.status}: {text.rstrip('.')}" if text else f"HTTP {reply.status}"
@@ -103,39 +120,51 @@ class Connection:
     def get(self, url: str) -> Reply:
         return self._exchange(url, None, {}, None)
 
-    def post(self, url: str, body: bytes, headers: Mapping[str, str], bill: Bill) -> Reply:
-        return self._exchange(url, body, headers, bill)
+    def post(self, url: str, body: bytes, headers: Mapping[str, str], cost: RequestCost) -> Reply:
+        return self._exchange(url, body, headers, cost)
 
-    def _exchange(self, url: str, body: bytes | None, headers: Mapping[str, str], bill: Bill | None) -> Reply:
-        """The first reply that is final, else the last one. RunError if the last attempt brought none."""
-        for pause in (*BACKOFF, None):
-            self._wait_turn(bill.rows if bill else 0)
-            if bill:
-                bill.charge()
-            try:
-                reply = self._follow(url, body, headers)
-            except (httpx.HTTPError, httpx.InvalidURL) as error:
-                unsent = isinstance(error, _UNSENT)
-                if bill:
-                    (bill.refund if unsent else bill.write_off)()
-                # Metadata comes first, and nobody should wait half a minute to learn of a mistyped port.
-                if pause is None or (unsent and not bill):
-                    cause = self.clean(str(error)) or type(error).__name__
-                    raise RunError(
-                        f"No answer came from {self.address.server}: {cause.rstrip('.')}. Check --url, and "
-                        "that the server runs. The same command resumes."
-                    ) from None  # the cause may quote a server that quotes the key
-                self._hold(pause)
-                continue
-            if bill and reply.status != 200:
-                (bill.write_off if reply.is_temporary else bill.refund)()
-            if not reply.is_temporary or pause is None or (reply.retry_after or 0) > LONGEST_WAIT:
-                break
-            self._hold(max(pause, reply.retry_after or 0))
+    def _exchange(
+        self, url: str, body: bytes | None, headers: Mapping[str, str], cost: RequestCost | None
+    ) -> Reply:
+        """Return the first reply that is final, else the last. Raise RunError if the last brought none."""
+        # Metadata comes first, and nobody should wait half a minute to learn of a mistyped port.
+        final = () if cost else _UNSENT
+        retrying = Retrying(
+            retry=retry_if_result(_is_worth_retrying)
+            | (retry_if_exception_type(_NO_REPLY) & retry_if_not_exception_type(final)),
+            stop=stop_after_attempt(len(BACKOFF) + 1),
+            wait=_pause,
+            sleep=self._hold,
+            retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+        )
+        try:
+            return retrying(self._attempt, url, body, headers, cost)
+        except _NO_REPLY as error:
+            cause = self.clean(str(error)) or type(error).__name__
+            raise RunError(
+                f"No answer came from {self.address.server}: {cause.rstrip('.')}. Check --url, and "
+                "that the server runs. The same command resumes."
+            ) from None  # the cause may quote a server that quotes the key
+
+    def _attempt(
+        self, url: str, body: bytes | None, headers: Mapping[str, str], cost: RequestCost | None
+    ) -> Reply:
+        """Send a request once. Its rows are charged first, and refunded if they cannot have been used."""
+        self._wait_turn(cost.rows if cost else 0)
+        if cost is None:
+            return self._follow(url, body, headers)
+        cost.charge()
+        try:
+            reply = self._follow(url, body, headers)
+        except _NO_REPLY as error:
+            (cost.refund if isinstance(error, _UNSENT) else cost.write_off)()
+            raise
+        if reply.status != 200:
+            (cost.write_off if reply.is_temporary else cost.refund)()
         return reply
 
     def _follow(self, url: str, body: bytes | None, headers: Mapping[str, str]) -> Reply:
-        """A redirect to another scheme, host or port comes back as it is."""
+        """Send a request, and follow redirects. One to another scheme, host or port is only returned."""
         target = self._moved.get(url) or httpx.URL(url)
         for _ in range(MOST_REDIRECTS + 1):
             reply = self._send(target, body, headers)
@@ -159,11 +188,12 @@ class Connection:
             return Reply(response.status_code, response.headers, bytes(received))
 
     def _hold(self, seconds: float) -> None:
+        """Keep every thread from sending for `seconds`. The waiting itself is in `_wait_turn`."""
         with self._lock:
             self._held_until = max(self._held_until, time.monotonic() + seconds)
 
     def _wait_turn(self, rows: int) -> None:
-        """Rows wait their share of time before they go, and idle time is not saved up for a burst."""
+        """Wait until `rows` may be sent. Idle time is not saved up for a burst."""
         share = rows / self.rate_limit if self.rate_limit else 0.0
         while not self._interrupted.is_set():
             with self._lock:
@@ -173,3 +203,15 @@ class Connection:
                     return
             self._interrupted.wait(min(wait, LONGEST_WAIT))
         raise RunError("The run was interrupted.")
+
+
+def _is_worth_retrying(reply: Reply) -> bool:
+    return reply.is_temporary and (reply.retry_after or 0) <= LONGEST_WAIT
+
+
+def _pause(state: RetryCallState) -> float:
+    """Return the seconds before the next attempt: its backoff, or the server's Retry-After if longer."""
+    backoff = BACKOFF[min(state.attempt_number, len(BACKOFF)) - 1]  # tenacity asks after the last one too
+    if state.outcome is None or state.outcome.failed:
+        return backoff
+    return max(backoff, state.outcome.result().retry_after or 0)

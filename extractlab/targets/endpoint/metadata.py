@@ -6,11 +6,11 @@ from typing import Any
 from urllib.parse import unquote
 
 from extractlab.errors import InputError, RunError
-from extractlab.serve.tensors import DATATYPES
 from extractlab.targets.endpoint.address import KEY_VARIABLE
 from extractlab.targets.endpoint.http import Connection, Reply, json_object
-from extractlab.targets.endpoint.open_inference import Input
+from extractlab.targets.endpoint.open_inference import InputSpec
 from extractlab.targets.oracle import MAX_CLASSES
+from extractlab.tensor_coding import DATATYPES
 
 MOST_FEATURES = 2**20
 _HEADER_BYTES = 1024  # of a request, beside its rows
@@ -20,9 +20,11 @@ _NAME_IT = "Give the model's own URL, which ends in /v2/models/NAME."
 
 @dataclass(frozen=True)
 class RemoteModel:
+    """What a client needs to know of a served model, from its metadata."""
+
     url: str
     name: str  # fit to be shown
-    input: Input
+    input: InputSpec
     binary: bool  # the server has the binary tensor extension
     label_output: str | None  # an output that is known to hold the label
     most_rows: int | None  # in one request, if the server states a limit
@@ -53,14 +55,17 @@ def check_access(connection: Connection, reply: Reply) -> None:
 
 
 def discover(connection: Connection, row_shape: tuple[int, ...] | None) -> RemoteModel:
-    """`row_shape`, that of the user's rows, stands in for whatever the metadata leaves open."""
+    """Read the metadata of the server and its model.
+
+    `row_shape`, that of the user's rows, stands in for whatever the metadata leaves open.
+    """
     address = connection.address
     about = connection.get(address.server)
     server = (json_object(about.body) if about.status == 200 else None) or {}
     url = address.model or address.of_model(_only_model(connection, about, server))
     reply = connection.get(url)
     name = connection.clean(unquote(url.removeprefix(f"{address.server}/models/")))
-    metadata = _checked(connection, reply, f"model named {name}")
+    metadata = _json_or_raise(connection, reply, f"model named {name}")
     try:
         spec, parameters = _input(metadata.get("inputs") or [], row_shape), metadata.get("parameters") or {}
         binary = "binary_tensor_data" in (server.get("extensions") or ())
@@ -85,7 +90,8 @@ def discover(connection: Connection, row_shape: tuple[int, ...] | None) -> Remot
         ) from None
 
 
-def _checked(connection: Connection, reply: Reply, wanted: str) -> dict[str, Any]:
+def _json_or_raise(connection: Connection, reply: Reply, wanted: str) -> dict[str, Any]:
+    """Return the JSON object of a metadata reply. `wanted` says in an error what was asked for."""
     check_access(connection, reply)
     if reply.is_temporary or reply.status == 429:
         raise RunError(f"The endpoint is not ready ({connection.explain(reply)}). Try again later.")
@@ -96,7 +102,8 @@ def _checked(connection: Connection, reply: Reply, wanted: str) -> dict[str, Any
 
 
 def _only_model(connection: Connection, about: Reply, server: dict[str, Any]) -> str:
-    _checked(connection, about, "Open Inference Protocol server")
+    """Return the name of the server's one model, for a URL that names none."""
+    _json_or_raise(connection, about, "Open Inference Protocol server")
     models = server.get("models")
     if not (isinstance(models, list) and models and all(isinstance(name, str) for name in models)):
         raise InputError(f"The server does not list its models. {_NAME_IT}")
@@ -107,7 +114,8 @@ def _only_model(connection: Connection, about: Reply, server: dict[str, Any]) ->
     return str(models[0])
 
 
-def _input(inputs: list[Any], row_shape: tuple[int, ...] | None) -> Input:
+def _input(inputs: list[Any], row_shape: tuple[int, ...] | None) -> InputSpec:
+    """Return the one input tensor that the metadata's `inputs` describe."""
     if not isinstance(inputs, list):
         raise TypeError
     if len(inputs) > 1:
@@ -127,10 +135,13 @@ def _input(inputs: list[Any], row_shape: tuple[int, ...] | None) -> Input:
         shape = row_shape if len(row_shape) == len(shape) else (math.prod(row_shape),)
     if not 0 < math.prod(shape) <= MOST_FEATURES:
         raise InputError(f"a row must have from 1 to {MOST_FEATURES:,} values.")
-    return Input(name, tensor["datatype"], shape, batched)
+    return InputSpec(name, tensor["datatype"], shape, batched)
 
 
-def _most_rows(metadata: dict[str, Any], parameters: dict[str, Any], spec: Input, binary: bool) -> int | None:
+def _most_rows(
+    metadata: dict[str, Any], parameters: dict[str, Any], spec: InputSpec, binary: bool
+) -> int | None:
+    """Return the most rows in one request that the server's stated limits allow, if it states any."""
     if not spec.batched or any(tensor["shape"][0] == 1 for tensor in metadata.get("inputs") or ()):
         return 1
     rows, size = parameters.get("max_rows"), parameters.get("max_body_bytes")

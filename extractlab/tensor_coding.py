@@ -1,6 +1,7 @@
 """Tensors in the Open Inference Protocol's two encodings: JSON, and the binary tensor extension.
 
-Errors describe what was sent without quoting it, since it may be huge.
+The server and the endpoint's client share this. Errors describe what was sent without quoting it, since it
+may be huge.
 """
 
 import math
@@ -27,7 +28,7 @@ _SPARE_LISTS = 100_000  # so that a request of ordinary size with a wrong shape 
 
 
 def parse_json(text: bytes, row_shape: Sequence[int] = (1,)) -> Any:
-    """NaN and Infinity are read, so that the check for them can name them."""
+    """Parse a body that should hold rows of `row_shape`. NaN and Infinity are read, for a later check."""
     # A list takes many times longer to build than a number, and no other request runs meanwhile.
     lists_per_value = sum(1 / math.prod(row_shape[axis:]) for axis in range(len(row_shape)))
     if text.count(b"[") + text.count(b"{") > _SPARE_LISTS + lists_per_value * text.count(b","):
@@ -35,7 +36,7 @@ def parse_json(text: bytes, row_shape: Sequence[int] = (1,)) -> Any:
     try:
         return from_json(text.removeprefix(b"\xef\xbb\xbf"), cache_strings=False)
     except ValueError as error:
-        if "recursion" in str(error):
+        if "recursion" in str(error):  # the parser has one type for all errors; only the wording differs here
             raise InputError("The JSON is nested too deeply.") from None
         raise InputError(f"The body is not valid JSON: {error}.") from None
 
@@ -43,7 +44,7 @@ def parse_json(text: bytes, row_shape: Sequence[int] = (1,)) -> Any:
 def split_body(
     body: bytes, json_length: str | None, row_shape: Sequence[int] = (1,)
 ) -> tuple[Any, memoryview]:
-    """The JSON and the binary data after it. `json_length` is the value of `LENGTH_HEADER`."""
+    """Return a body's JSON, and the binary data after it. `json_length` is the value of `LENGTH_HEADER`."""
     if json_length is None:
         return parse_json(body, row_shape), memoryview(b"")
     length = whole_number(json_length)
@@ -53,12 +54,12 @@ def split_body(
 
 
 def whole_number(text: str) -> int | None:
-    """Of a header's value, or None if it is not one."""
+    """Return a header's value as a whole number, or None if it is not one."""
     return int(text) if text.isascii() and text.isdigit() and len(text) < 30 else None
 
 
 def decode(datatype: str, shape: Sequence[int], data: list[Any] | memoryview) -> NDArray[Any]:
-    """A tensor from its JSON `data`, flat or nested, or from its bytes, which the result then shares."""
+    """Return a tensor from its JSON `data`, flat or nested, or from its bytes, which it then shares."""
     if datatype not in DATATYPES:
         raise InputError(f"The datatype must be one of {', '.join(DATATYPES)}.")
     dtype, size = DATATYPES[datatype], math.prod(shape)
@@ -79,7 +80,7 @@ def decode(datatype: str, shape: Sequence[int], data: list[Any] | memoryview) ->
 
 
 def from_lists(data: list[Any], datatype: str) -> NDArray[Any]:
-    """Nested lists of JSON numbers. NumPy alone would also take booleans, null and digits in strings."""
+    """Turn nested lists of JSON numbers into an array. NumPy alone would take booleans, null and text."""
     shape = [len(data)]
     while (kinds := set(map(type, data))) == {list}:
         if len(lengths := set(map(len, data))) > 1:
@@ -108,7 +109,7 @@ def from_lists(data: list[Any], datatype: str) -> NDArray[Any]:
 
 
 def encode(name: str, array: NDArray[Any], binary: bool) -> tuple[dict[str, Any], bytes]:
-    """The tensor's JSON object, and the bytes that go after the message's JSON."""
+    """Return a tensor's JSON object, and the bytes that go after the message's JSON."""
     array = array.astype(array.dtype.newbyteorder("<"), copy=False)
     tensor = {"name": name, "datatype": _NAMES[array.dtype], "shape": list(array.shape)}
     if binary:
@@ -117,7 +118,7 @@ def encode(name: str, array: NDArray[Any], binary: bool) -> tuple[dict[str, Any]
 
 
 def join_body(message: Mapping[str, Any], binary: Sequence[bytes]) -> tuple[bytes, dict[str, str]]:
-    """A body and its headers, from a message and the bytes of those of its tensors that are binary."""
+    """Return a body and its headers, from a message and the bytes of its binary tensors."""
     text = to_json(message)
     if not binary:
         return text, {"Content-Type": "application/json"}
