@@ -1,14 +1,18 @@
+import ast
 import ipaddress
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 import ray
 
+import extractlab
 from extractlab.runtime import ray_session, temporary_environment
 
 BUSY_SESSION = """
@@ -91,6 +95,25 @@ def is_alive(process):
         return False
 
 
+def private_ray_names(source):
+    """The dotted names from Ray, imported or reached from `ray`, that have a private part."""
+    names = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            names += [f"{node.module}.{alias.name}" for alias in node.names]
+        elif isinstance(node, ast.Attribute):
+            names.append(ast.unparse(node))
+    return [name for name in names if re.match(r"ray(\.\w+)*\.(_[a-z]|internal_kv)", name)]
+
+
+def test_one_file_alone_uses_rays_private_modules():
+    package = Path(extractlab.__file__).parent
+    users = [path for path in package.rglob("*.py") if private_ray_names(path.read_text("utf-8"))]
+    assert users == [package / "runtime/ray_internals.py"]
+
+
 def test_a_session_inside_another_leaves_ray_running(ray_cluster):
     with ray_session():
         pass
@@ -148,6 +171,8 @@ def test_a_driver_ends_when_its_ray_does(killed, status):
             driver.kill()
     assert driver.returncode == status
     assert ("Ray's raylet has died" in errors) == (killed == "raylet")
+    if killed == "raylet":
+        assert Path(re.search(r"Its logs are in (\S+)\. Run", errors)[1], "raylet.out").exists()
     assert not any(map(is_alive, children))
 
 

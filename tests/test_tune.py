@@ -8,8 +8,8 @@ import pytest
 from rich.console import Console
 from tensorboardX.proto.event_pb2 import Event
 
-from extractlab.tune.board import Board
 from extractlab.tune.grid import run_grid
+from extractlab.tune.monitor import TrialMonitor
 
 
 def scalars(folder):
@@ -57,13 +57,13 @@ def test_trials_show_live_numbers_outlast_their_process_and_fail_alone(ray_clust
 
 
 def test_a_disk_that_fills_while_a_trial_runs_is_an_error_and_no_hang(tmp_path):
-    board, limits = Board(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
-    board.start("one")
-    board.show("one", {"loss": 1.0})
+    monitor, limits = TrialMonitor(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    monitor.start("one")
+    monitor.show("one", {"loss": 1.0})
     resource.setrlimit(resource.RLIMIT_FSIZE, (1, limits[1]))
     try:
         with pytest.raises(OSError, match="too large"):
-            board.show("one", {"loss": 0.5})
-        board.close()
+            monitor.show("one", {"loss": 0.5})
+        monitor.close()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

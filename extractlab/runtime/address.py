@@ -1,4 +1,4 @@
-"""From RAY_ADDRESS, in any form that Ray's own commands take, to an address that a driver can join."""
+"""Turns RAY_ADDRESS, in any form that Ray's own commands take, into an address that a driver can join."""
 
 import os
 import socket
@@ -6,13 +6,14 @@ from urllib.parse import urlsplit
 
 from extractlab.errors import InputError, RunError
 from extractlab.runtime.daemons import NODE, daemons
+from extractlab.runtime.ray_internals import dashboard_auth_headers
 
 LOOPBACK = "127.0.0.1"
-PATIENCE_SECONDS = 10
+TIMEOUT_SECONDS = 10
 
 
 def shared_address() -> str | None:
-    """RAY_ADDRESS, or None where a command starts a private Ray."""
+    """Return RAY_ADDRESS, or None where a command starts a private Ray."""
     address = os.environ.get("RAY_ADDRESS")
     return None if address in ("", "local") else address
 
@@ -22,12 +23,12 @@ def is_dashboard(address: str) -> bool:
 
 
 def joinable(address: str) -> str:
-    """Raises at once where `ray.init` would try again for minutes."""
+    """Return what to give `ray.init` for `address`. Raise at once where it would try for minutes."""
     if address == "auto":
         return address
     place = host_and_port(address)
     try:
-        socket.create_connection(place, PATIENCE_SECONDS).close()
+        socket.create_connection(place, TIMEOUT_SECONDS).close()
     except OSError as error:
         raise RunError(
             f"Cannot join the Ray at RAY_ADDRESS={address}: {error.strerror or error}. "
@@ -50,18 +51,20 @@ def host_and_port(address: str) -> tuple[str, int]:
 
 
 def local_cluster() -> str | None:
-    """The address of the newest cluster with a node on this machine. A private Ray does not count."""
+    """Return the address of the newest cluster with a node on this machine, private Rays aside."""
     return next((node.flags["gcs-address"] for node in daemons(NODE) if not node.private), None)
 
 
 def _behind_dashboard(url: str) -> str:
-    """`ray job submit` wants RAY_ADDRESS to be the dashboard's, but a driver must run beside a node."""
-    import httpx
-    from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
+    """Return the address of the cluster whose dashboard is at `url`.
 
-    headers = get_auth_headers_if_auth_enabled({})
+    `ray job submit` wants RAY_ADDRESS to be the dashboard's, but a driver must run beside a node.
+    """
+    import httpx
+
+    headers = dashboard_auth_headers()
     try:
-        answer = httpx.get(f"{url.rstrip('/')}/api/version", headers=headers, timeout=PATIENCE_SECONDS)
+        answer = httpx.get(f"{url.rstrip('/')}/api/version", headers=headers, timeout=TIMEOUT_SECONDS)
         session = answer.raise_for_status().json()["session_name"]
     except (httpx.HTTPError, ValueError, KeyError, TypeError) as error:
         raise RunError(

@@ -11,9 +11,9 @@ from typing import Any
 
 import ray
 import yaml
-from ray.experimental.internal_kv import _internal_kv_get
 
 from extractlab.runtime.daemons import AUTOSCALER, daemons
+from extractlab.runtime.ray_internals import entrypoint_resources
 
 HEAD = "node:__internal_head__"
 UNIT = 10_000  # Ray counts resources in these parts of one
@@ -21,6 +21,8 @@ UNIT = 10_000  # Ray counts resources in these parts of one
 
 @dataclass(frozen=True)
 class Resources:
+    """The CPUs and GPUs that a node has, or that a task needs."""
+
     cpus: float
     gpus: float = 0.0
 
@@ -32,7 +34,7 @@ class Resources:
         return f"{self.cpus:.3g} CPU" + (f" and {self.gpus:.3g} GPU" if self.gpus else "")
 
     def holds(self, need: "Resources") -> int:
-        """How many times `need` fits on such a node. A fraction of a GPU cannot straddle two."""
+        """Return how many times `need` fits on such a node. A fraction of a GPU cannot straddle two."""
         by_cpu = _parts(self.cpus) // _parts(need.cpus)
         if not need.gpus:
             return by_cpu
@@ -42,16 +44,19 @@ class Resources:
 
 @dataclass(frozen=True)
 class Capacity:
+    """The resources that a cluster can give to work, node by node."""
+
     nodes: tuple[Resources, ...]  # up, or within the autoscaler's limits; less what the driver holds
     has_gpus: bool  # on a node that takes work
     alone: bool = False  # one node, and no more to come
     driver: Resources = Resources(0)  # what `ray job submit` has reserved for this process
 
     def room(self, need: Resources) -> int:
+        """Return how many times `need` fits in the whole cluster."""
         return sum(node.holds(need) for node in self.nodes)
 
     def shortfall(self, who: str, need: Resources) -> str | None:
-        """Why `need` can never be met, if it cannot."""
+        """Return a message that says why `need` can never be met, or None if it can."""
         if self.room(need):
             return None
         nodes = ", ".join(f"{count} with {node}" for node, count in Counter(self.nodes).items())
@@ -62,6 +67,7 @@ class Capacity:
 
 
 def read_capacity() -> Capacity:
+    """Return the capacity of the connected Ray."""
     live = [node for node in ray.nodes() if node["Alive"]]
     head = next(node for node in live if HEAD in node["Resources"])
     workers = [Resources.of(node["Resources"]) for node in live if node is not head]
@@ -77,7 +83,7 @@ def read_capacity() -> Capacity:
 
 
 def still_to_come(cluster: Mapping[str, Any], up: list[Resources]) -> list[Resources]:
-    """The workers that a cluster file allows beside those that are `up`, the ones with most GPUs first."""
+    """Return the workers that a cluster file allows beside those that are `up`, most GPUs first."""
     most, allowed = cluster.get("max_workers", 0), Counter[Resources]()
     for name, kind in cluster.get("available_node_types", {}).items():
         # The local provider does not say what its machines have. Each has a core at least.
@@ -88,6 +94,7 @@ def still_to_come(cluster: Mapping[str, Any], up: list[Resources]) -> list[Resou
 
 
 def _autoscaling_file(head: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the cluster file's contents, which only the head node has. Empty if there is none."""
     session = Path(head["RayletSocketName"]).parent.parent.name
     if head["NodeManagerHostname"] == socket.gethostname():
         return _read_on_head(session)
@@ -96,7 +103,7 @@ def _autoscaling_file(head: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _read_on_head(session: str) -> dict[str, Any]:
-    """The file that this session's autoscaler follows. One that merely lies in the home may be stale."""
+    """Read the file that this session's autoscaler follows. One that lies in the home may be stale."""
     for daemon in daemons(AUTOSCALER):
         if session in daemon.flags.get("logs-dir", "") and (name := daemon.flags.get("autoscaling-config")):
             path = daemon.process.cwd() / Path(name).expanduser()
@@ -105,13 +112,12 @@ def _read_on_head(session: str) -> dict[str, Any]:
 
 
 def _held_by_driver() -> Resources:
-    """--entrypoint-num-cpus and --entrypoint-num-gpus, which stay taken for as long as the job runs."""
+    """Return --entrypoint-num-cpus and --entrypoint-num-gpus, which stay taken while the job runs."""
     metadata = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("metadata", {})
-    name = metadata.get("job_submission_id")
-    job = json.loads((name and _internal_kv_get(f"_ray_internal_job_info_{name}", namespace="job")) or "{}")
-    return Resources(job.get("entrypoint_num_cpus") or 0, job.get("entrypoint_num_gpus") or 0)
+    submission_id = metadata.get("job_submission_id")
+    return Resources(*entrypoint_resources(submission_id)) if submission_id else Resources(0)
 
 
 def _parts(amount: float) -> int:
-    """Rounded down, as Ray does, but not by an error in the last digit."""
+    """Return `amount` in Ray's units: rounded down as Ray does, but not by an error in the last digit."""
     return int(amount * UNIT + 1e-6)

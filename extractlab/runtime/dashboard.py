@@ -15,7 +15,7 @@ PORT_VARIABLE = "EXTRACTLAB_DASHBOARD"
 
 
 def private_dashboard() -> dict[str, Any]:
-    """The arguments of `ray.init`. A dashboard takes seconds and many processes, so it is optional."""
+    """Return the dashboard's arguments of `ray.init`. It takes seconds to start, so it is optional."""
     if not (port := os.environ.get(PORT_VARIABLE)):
         return {"include_dashboard": False}
     if not (port.isdecimal() and 1024 <= int(port) <= 65535):
@@ -25,6 +25,7 @@ def private_dashboard() -> dict[str, Any]:
 
 
 def check_free(port: int, fix: str) -> None:
+    """Raise InputError, ending in `fix`, unless `port` of loopback can be listened on."""
     try:
         socket.create_server((LOOPBACK, port)).close()
     except OSError as error:
@@ -32,7 +33,7 @@ def check_free(port: int, fix: str) -> None:
 
 
 def dashboards() -> list[str]:
-    """The one of RAY_ADDRESS, or without that all on this machine."""
+    """Return the URL of RAY_ADDRESS's dashboard, or without that the URLs of all on this machine."""
     address = shared_address() or "auto"
     if is_dashboard(address):
         return [address]
@@ -49,7 +50,7 @@ def dashboards() -> list[str]:
 
 
 def _url(daemon: Daemon) -> str | None:
-    """If its first choice of port was taken, it listens on one of the next."""
+    """Return a dashboard's URL. If its first choice of port was taken, it listens on one of the next."""
     first, retries = int(daemon.flags["port"]), int(daemon.flags["port-retries"])
     with suppress(psutil.Error):
         for connection in daemon.process.net_connections():

@@ -46,5 +46,5 @@ def exit_on_signal(number: int, _frame: FrameType | None) -> None:
 
 
 def collect_less_often() -> None:
-    """For our own processes. At Python's default, a quarter of PyTorch's import is garbage collection."""
+    """Make garbage collection rarer in a process of ours: it takes a quarter of PyTorch's import."""
     gc.set_threshold(YOUNG_OBJECTS)

@@ -19,9 +19,9 @@ def as_job(command: str, *defaults: str) -> None:
     """Turn this script's arguments into `extractlab COMMAND`'s, and move to where results are kept."""
     arguments = [*defaults, *sys.argv[1:]]
     if "--help" not in arguments:
-        arguments = _anchored(command, arguments)
+        arguments = _with_absolute_inputs(command, arguments)
         try:
-            _move()
+            _enter_results_folder()
         except InputError as error:
             print(f"Error: {error}", file=sys.stderr)
             sys.exit(2)
@@ -33,20 +33,21 @@ def as_job(command: str, *defaults: str) -> None:
     sys.argv = ["extractlab", command, *arguments]
 
 
-def _anchored(command: str, arguments: Sequence[str]) -> list[str]:
-    """Inputs in the job's first folder get absolute paths. Others are looked for beside the results."""
+def _with_absolute_inputs(command: str, arguments: Sequence[str]) -> list[str]:
+    """Give inputs in the job's first folder absolute paths. Others are looked for beside the results."""
     words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--") else [word])]
-    anchored = []
+    absolute = []
     for flag, word in zip(["", *words], words, strict=False):
         # os.path, because a Path raises on a word that is too long to be a name.
         is_spec = command == "sweep" and flag not in ("--out", "--cache") and os.path.isfile(word)  # noqa: PTH113
         is_input = flag in INPUTS and os.path.exists(word)  # noqa: PTH110
         is_input |= flag == "--arch" and os.path.isfile(word.rpartition(":")[0])  # noqa: PTH113
-        anchored.append(str(Path(word).absolute()) if is_spec or is_input else word)
-    return anchored
+        absolute.append(str(Path(word).absolute()) if is_spec or is_input else word)
+    return absolute
 
 
-def _move() -> None:
+def _enter_results_folder() -> None:
+    """Change to a folder that outlives the job, which Ray's upload of --working-dir does not."""
     start = Path.cwd()
     name = os.environ.get(FOLDER_VARIABLE) or (DEFAULT_FOLDER if UPLOADS in start.parts else start)
     folder = Path(name).expanduser()

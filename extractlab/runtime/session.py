@@ -18,7 +18,7 @@ import psutil
 
 from extractlab.errors import RunError
 from extractlab.runtime.address import joinable, shared_address
-from extractlab.runtime.daemons import NODE, PRIVATE_MARK, daemons
+from extractlab.runtime.daemons import NODE, PRIVATE_VARIABLE, daemons
 from extractlab.runtime.dashboard import private_dashboard
 from extractlab.runtime.environment import (
     collect_less_often,
@@ -26,6 +26,7 @@ from extractlab.runtime.environment import (
     signal_handler,
     temporary_environment,
 )
+from extractlab.runtime.ray_internals import auth_token, loopback_only
 from extractlab.runtime.watchdog import watched
 
 _PRIVATE_ENVIRONMENT = {
@@ -39,7 +40,7 @@ _PRIVATE_ENVIRONMENT = {
     # A dashboard would look for these on their usual ports.
     "RAY_PROMETHEUS_HOST": "http://127.0.0.1:9",
     "RAY_GRAFANA_HOST": "DISABLED",
-    PRIVATE_MARK: "1",
+    PRIVATE_VARIABLE: "1",
 }
 _EXIT_WAIT_SECONDS = 10
 
@@ -59,6 +60,7 @@ def ray_session() -> Iterator[None]:
 
 @contextmanager
 def _cluster_at(address: str) -> Iterator[None]:
+    """Join the running cluster at `address` for the length of the block."""
     import ray
     from ray.exceptions import AuthenticationError
 
@@ -79,6 +81,7 @@ def _cluster_at(address: str) -> Iterator[None]:
 
 @contextmanager
 def _private_ray() -> Iterator[None]:
+    """Start a Ray on loopback for the length of the block, and leave none of its processes behind."""
     import ray
 
     this_process = psutil.Process()
@@ -91,7 +94,7 @@ def _private_ray() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(signal_handler(signal.SIGTERM, exit_on_signal))
         stack.enter_context(temporary_environment(_PRIVATE_ENVIRONMENT))
-        stack.enter_context(_loopback_only())
+        stack.enter_context(loopback_only())
         stand_in = stack.enter_context(_stand_in_home())
         stack.callback(_stop, ours)
         try:
@@ -115,21 +118,23 @@ def _private_ray() -> Iterator[None]:
 
 
 def _watched(started: Iterable[psutil.Process] = ()) -> AbstractContextManager[None]:
-    """A driver needs its own node's raylet, and the control store. That is watched if it is ours."""
-    from ray._private.worker import global_worker
+    """Watch the daemons that a driver needs: its node's raylet, and the control store if we `started` it."""
+    import ray
+    from ray.util.client import ray as ray_client
 
-    node = global_worker.node
-    if node is None:  # Ray Client, whose node is elsewhere
+    if ray_client.is_connected():  # the driver's node is elsewhere
         return watched({}, "")
-    vital = {}
+    own = ray.get_runtime_context().get_node_id()
+    socket_name = next(node["RayletSocketName"] for node in ray.nodes() if node["NodeID"] == own)
+    vital, logs = {}, ""
     for daemon in daemons(NODE):
-        if daemon.flags.get("raylet_socket_name") == node.raylet_socket_name:
-            vital["raylet"] = daemon.process
+        if daemon.flags.get("raylet_socket_name") == socket_name:
+            vital["raylet"], logs = daemon.process, daemon.flags["log_dir"]
     for process in started:
         with suppress(psutil.NoSuchProcess):
             if process.name() == "gcs_server":
                 vital["gcs_server"] = process
-    return watched(vital, node.get_logs_dir_path())
+    return watched(vital, logs)
 
 
 def _keep_auth_token() -> str | None:
@@ -137,30 +142,15 @@ def _keep_auth_token() -> str | None:
 
     The variable stays set: Ray holds its token until this process ends, and a later Ray must match it.
     """
-    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
-
-    loader = AuthenticationTokenLoader.instance()
-    known = loader.has_token(ignore_auth_mode=True)
-    token = loader.get_raw_token(ignore_auth_mode=True) if known else secrets.token_hex(32)
+    known = auth_token()
+    token = secrets.token_hex(32) if known is None else known
     os.environ.setdefault("RAY_AUTH_TOKEN", token)
-    return None if known else token
-
-
-@contextmanager
-def _loopback_only() -> Iterator[None]:
-    """Ray reads its loopback switch once, on import, which may have been before the variable was set."""
-    from ray._private import ray_constants
-
-    before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
-    try:
-        yield
-    finally:
-        ray_constants.ENABLE_RAY_CLUSTER = before
+    return token if known is None else None
 
 
 @contextmanager
 def _stand_in_home() -> Iterator[str]:
-    """A home for Ray's daemons. Unless theirs holds this file, they probe cloud metadata addresses."""
+    """Yield a home for Ray's daemons. Unless theirs holds this file, they probe cloud metadata addresses."""
     with tempfile.TemporaryDirectory(prefix="extractlab-ray-") as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
         yield home

@@ -17,7 +17,10 @@ _lost = threading.Event()
 
 
 def while_ray_lives(clean_up: Callable[[], None]) -> None:
-    """For use inside `watched`. A call to a dead control store ignores signals, so it gets its own thread."""
+    """Run `clean_up`, inside a `watched` block, unless Ray has died.
+
+    It gets its own thread, because a call to a dead control store ignores signals.
+    """
     outcome: Future[None] = Future()
 
     def run() -> None:
@@ -34,9 +37,10 @@ def while_ray_lives(clean_up: Callable[[], None]) -> None:
 
 @contextmanager
 def watched(vital: Mapping[str, psutil.Process], logs: str) -> Iterator[None]:
-    """Raises SystemExit for SIGTERM, and RunError for a death. Outside the main thread this does nothing.
+    """End the block with SystemExit on SIGTERM, and with RunError if a `vital` process dies.
 
     A death after SIGTERM, as when a whole process group gets it, cuts short a clean-up that waits for Ray.
+    Outside the main thread this does nothing.
     """
     if threading.current_thread() is not threading.main_thread():
         yield

@@ -2,18 +2,17 @@
 
 import logging
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from ray import serve
 from ray.exceptions import RayError
-from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 
 from extractlab.errors import InputError, RunError
 from extractlab.runtime.address import LOOPBACK
+from extractlab.runtime.ray_internals import RunningServe, running_serve
 from extractlab.runtime.watchdog import while_ray_lives
 
 # Serve would kill a proxy that takes over 15 seconds to start, as one does on a busy machine.
@@ -42,13 +41,12 @@ def hosted(
     """
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     name = "extractlab" + address.prefix.rstrip("/").replace("/", "-")
-    running = _get_global_client(raise_if_no_controller_running=False)
+    running = running_serve()
     if running is None:
         port = free_port(address)
     else:
-        port = running.http_config.port
-        actual = Address(running.http_config.host, port)
-        _check_shared(address, name, actual, running.get_serve_details()["applications"])
+        port = running.port
+        _check_shared(address, name, running)
     try:
         try:
             if running is None:
@@ -87,15 +85,16 @@ def free_port(address: Address) -> int:
         ) from None
 
 
-def _check_shared(wanted: Address, name: str, actual: Address, applications: Mapping[str, Any]) -> None:
+def _check_shared(wanted: Address, name: str, running: RunningServe) -> None:
     """A Ray has one Serve, whose address is fixed when it starts."""
+    actual = Address(running.host, running.port)
     if wanted.host != actual.host or wanted.port not in (0, actual.port):
         raise InputError(
             f"Serve already runs on this Ray, at {actual.url}. To join it, give --host {actual.host} "
             f"--port {actual.port}, or unset RAY_ADDRESS for a private Ray."
         )
-    for other, details in applications.items():
-        if other == name or details["route_prefix"] == wanted.prefix:
+    for other, prefix in running.route_prefixes.items():
+        if other == name or prefix == wanted.prefix:
             raise InputError(
                 f"The application '{other}' is at {wanted.prefix} on this Ray. Give another --route-prefix."
             )

@@ -20,9 +20,10 @@ from rich.table import Table
 from extractlab.errors import InputError, RunError
 from extractlab.runtime import temporary_environment
 from extractlab.runtime.capacity import Capacity, Resources, read_capacity
+from extractlab.runtime.ray_internals import announce_trial
 from extractlab.storage import write_atomic
-from extractlab.tune.board import Board
-from extractlab.tune.trainable import ERROR, LIVE, RESULT, TRACE, Metrics, Trial, Watch
+from extractlab.tune.monitor import TrialMonitor
+from extractlab.tune.trainable import ERROR, LIVE, RESULT, TRACE, MetricsCallback, TrialActor, TrialMetrics
 
 Shared = TypeVar("Shared")
 Setting = TypeVar("Setting")
@@ -46,12 +47,12 @@ _TUNE_ENVIRONMENT = {
 
 
 def run_grid(
-    function: Callable[[Shared, Setting, Watch], Any],
+    function: Callable[[Shared, Setting, MetricsCallback], Any],
     shared: Shared,
     settings: Mapping[str, Setting],
     *,
     folder: Path,
-    on_result: Callable[[str, Metrics], None],
+    on_result: Callable[[str, TrialMetrics], None],
     on_table: Callable[[Table], None] = lambda _: None,
     gpu_share: float = 0.0,
 ) -> dict[str, str]:
@@ -67,18 +68,18 @@ def run_grid(
     capacity = read_capacity()
     need = reservation(capacity, gpu_share)
     function = partial(_within_reservation, function)
-    trainable = tune.with_parameters(Trial, function=function, shared=shared, settings=dict(settings))
+    trainable = tune.with_parameters(TrialActor, function=function, shared=shared, settings=dict(settings))
     trainable = tune.with_resources(trainable, {"cpu": need.cpus, "gpu": need.gpus})
-    trainable.__qualname__ = Trial.__name__  # Ray's dashboard would show the name of Tune's wrapper
+    trainable.__qualname__ = "Trial"  # Ray's dashboard would show the name of Tune's wrapper
     alone = capacity.alone and not need.gpus
     search = BasicVariantGenerator(max_concurrent=alone * math.ceil(len(settings) / SHORT_TRIALS_PER_WORKER))
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
     with (
         temporary_environment(_TUNE_ENVIRONMENT),
         tempfile.TemporaryDirectory(prefix="extractlab-tune-", ignore_cleanup_errors=True) as scratch,
-        closing(Board(folder)) as board,
+        closing(TrialMonitor(folder)) as monitor,
     ):
-        forward = _Forward(folder, board, search, need, on_result, on_table)
+        forwarder = _ResultForwarder(folder, monitor, search, need, on_result, on_table)
         tune.Tuner(
             trainable,
             param_space={"name": tune.grid_search(list(settings)), "title": folder.resolve().parent.name},
@@ -92,21 +93,23 @@ def run_grid(
                 name=Path(scratch).name,
                 storage_path=scratch,
                 verbose=0,
-                callbacks=[forward],
-                stop=forward,
+                callbacks=[forwarder],
+                stop=forwarder,
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 failure_config=tune.FailureConfig(max_failures=RESTARTS),
             ),
         ).fit()
-    if forward.error:
-        raise forward.error
+    if forwarder.error:
+        raise forwarder.error
     return {
-        name: forward.causes.get(name, "Tune never ran it.") for name in settings if name not in forward.done
+        name: forwarder.causes.get(name, "Tune never ran it.")
+        for name in settings
+        if name not in forwarder.done
     }
 
 
 def reservation(capacity: Capacity, gpu_share: float) -> Resources:
-    """What each trial takes. A cluster that can never give that is refused."""
+    """Return the resources that each trial takes. A cluster that can never give them is refused."""
     need = Resources(1, gpu_share if capacity.has_gpus else 0.0)
     if reason := capacity.shortfall("A trial", need):
         raise InputError(reason)
@@ -114,7 +117,7 @@ def reservation(capacity: Capacity, gpu_share: float) -> Resources:
 
 
 def _within_reservation(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Ray shows all of a node's GPUs to a trial that has reserved none, and all such would use the first."""
+    """Call `function`, without GPUs if the trial reserved none: Ray would show it all of the node's."""
     if not ray.get_gpu_ids():
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     return function(*arguments)
@@ -124,19 +127,22 @@ def _trial_name(trial: TuneTrial) -> str:
     return str(trial.config["name"])
 
 
-class _Forward(tune.Callback, tune.Stopper):
-    """Tune would bury an error in here under its own. So it is kept, and Tune is told to stop."""
+class _ResultForwarder(tune.Callback, tune.Stopper):
+    """Hands each trial's reports to the caller of `run_grid`, and to the monitor.
+
+    Tune would bury an error in here under its own. So the error is kept, and Tune is told to stop.
+    """
 
     def __init__(
         self,
         folder: Path,
-        board: Board,
+        monitor: TrialMonitor,
         search: BasicVariantGenerator,
         need: Resources,
-        on_result: Callable[[str, Metrics], None],
+        on_result: Callable[[str, TrialMetrics], None],
         on_table: Callable[[Table], None],
     ) -> None:
-        self._folder, self._board, self._search = folder, board, search
+        self._folder, self._monitor, self._search = folder, monitor, search
         self._on_result, self._on_table = on_result, on_table
         self._need, self._shown, self._checked = need, 0.0, time.monotonic()
         self.done: set[str] = set()
@@ -154,10 +160,9 @@ class _Forward(tune.Callback, tune.Stopper):
         return self.error is not None
 
     def on_trial_start(self, iteration: int, trials: list[TuneTrial], trial: TuneTrial, **info: Any) -> None:
-        self._board.start(_trial_name(trial))
+        self._monitor.start(_trial_name(trial))
         # An actor runs many trials and cannot be renamed, so the dashboard gets each as an empty task of it.
-        if actor := trial.temporary_state.ray_actor:
-            actor.__ray_ready__.options(name=f"start {_trial_name(trial)}").remote()
+        announce_trial(trial, f"start {_trial_name(trial)}")
 
     def on_trial_result(
         self, iteration: int, trials: list[TuneTrial], trial: TuneTrial, result: dict, **info: Any
@@ -170,10 +175,10 @@ class _Forward(tune.Callback, tune.Stopper):
                 self._on_result(name, result[RESULT])
                 self.done.add(name)
                 (self._folder / name / ERROR_FILE).unlink(missing_ok=True)
-                self._board.show(name, result[RESULT])
-                self._board.end(name, "done")
+                self._monitor.show(name, result[RESULT])
+                self._monitor.end(name, "done")
             else:
-                self._board.show(name, result[LIVE])
+                self._monitor.show(name, result[LIVE])
         except Exception as error:
             self.error = self.error or error
 
@@ -188,8 +193,8 @@ class _Forward(tune.Callback, tune.Stopper):
     def on_step_end(self, iteration: int, trials: list[TuneTrial], **info: Any) -> None:
         if time.monotonic() - self._shown >= TABLE_SECONDS:
             self._shown = time.monotonic()
-            self._on_table(self._board.table())
-            if self._board.longest_seconds > LONG_SECONDS:
+            self._on_table(self._monitor.table())
+            if self._monitor.longest_seconds > LONG_SECONDS:
                 self._search.max_concurrent = 0
         if time.monotonic() - self._checked >= CAPACITY_SECONDS:  # the last node that fits may have died
             self._checked = time.monotonic()
@@ -198,5 +203,5 @@ class _Forward(tune.Callback, tune.Stopper):
 
     def _fail(self, name: str, cause: str, trace: str) -> None:
         self.causes[name] = cause
-        self._board.end(name, "failed")
+        self._monitor.end(name, "failed")
         write_atomic(self._folder / name / ERROR_FILE, trace.encode(errors="replace"))

@@ -9,22 +9,25 @@ from typing import Any
 
 import ray
 from ray import tune
-from ray._raylet import setproctitle  # type: ignore[attr-defined]
 
-Metrics = Mapping[str, Any]
-Watch = Callable[[Metrics], None]  # a trial calls it with its latest numbers, as often as it likes
+from extractlab.runtime.ray_internals import set_process_title
+
+TrialMetrics = Mapping[str, Any]
+MetricsCallback = Callable[
+    [TrialMetrics], None
+]  # a trial calls it with its latest numbers, as often as it likes
 
 LIVE, RESULT, ERROR = "live", "result", "error"  # each report holds one of these
 TRACE = "trace"  # beside an error
-PULSE_SECONDS = 3
+REPORT_SECONDS = 3
 
 
-class Trial(tune.Trainable):
-    """The work runs in a thread, so that it never waits for the driver to take a report."""
+class TrialActor(tune.Trainable):
+    """Runs each trial in a thread, so that the work never waits for the driver to take a report."""
 
     def setup(self, config: dict[str, Any], **given: Any) -> None:
         self._function, self._shared, self._settings = given["function"], given["shared"], given["settings"]
-        self._spoiled = False
+        self._must_restart = False
         self.reset_config(config)
 
     def __repr__(self) -> str:
@@ -38,25 +41,24 @@ class Trial(tune.Trainable):
         return True
 
     def step(self) -> dict[str, Any]:
-        if self._spoiled:
+        if self._must_restart:
             os._exit(1)  # Tune starts this trial again, in a new process
-        setproctitle(f"ray::Trial {self._name}")
+        set_process_title(f"ray::Trial {self._name}")
         if self._thread.ident is None:
             self._thread.start()
-        self._thread.join(PULSE_SECONDS)
+        self._thread.join(REPORT_SECONDS)
         report = self._report
         # After an error on a GPU, every later call to CUDA in this process may fail too.
-        self._spoiled = ERROR in report and bool(ray.get_gpu_ids())
+        self._must_restart = ERROR in report and bool(ray.get_gpu_ids())
         return {**report, "done": LIVE not in report}
 
     def _run(self) -> None:
         try:
             result = self._function(self._shared, self._settings[self._name], self._watch)
             self._report = {RESULT: asdict(result)}
-        except (
-            BaseException
-        ) as error:  # reported, not raised: Tune would run it again, as it does for a lost node
+        except BaseException as error:
+            # Reported, not raised: Tune would run the trial again, as it does for a lost node.
             self._report = {ERROR: f"{type(error).__name__}: {error}", TRACE: traceback.format_exc()}
 
-    def _watch(self, metrics: Metrics) -> None:
+    def _watch(self, metrics: TrialMetrics) -> None:
         self._report = {LIVE: dict(metrics)}

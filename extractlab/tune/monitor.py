@@ -12,17 +12,19 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.summary import scalar
 
-from extractlab.tune.trainable import Metrics
+from extractlab.tune.trainable import TrialMetrics
 
 SHOWN = ("epoch", "loss", "queries", "student_accuracy", "agreement")
 RUNNING_LINES, ENDED_LINES = 12, 4
 
 
 @dataclass
-class _Line:
+class _TrialLine:
+    """One trial's line in the terminal's table."""
+
     name: str
     status: str = "running"
-    metrics: Metrics = field(default_factory=dict)
+    metrics: TrialMetrics = field(default_factory=dict)
     started: float = field(default_factory=time.monotonic)
     ended: float | None = None
 
@@ -31,19 +33,22 @@ class _Line:
         return (self.ended or time.monotonic()) - self.started
 
 
-class Board:
-    """Only the driver writes to `folder`. In TensorBoard, a step is a second of the trial."""
+class TrialMonitor:
+    """Keeps the latest metrics of running trials, and writes their event files below `folder`.
+
+    Only the driver writes there. In TensorBoard, a step is a second of the trial.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._running: dict[str, _Line] = {}
-        self._ended: deque[_Line] = deque(maxlen=ENDED_LINES)
+        self._running: dict[str, _TrialLine] = {}
+        self._ended: deque[_TrialLine] = deque(maxlen=ENDED_LINES)
         self._writers: dict[str, EventsWriter] = {}
 
     def start(self, name: str) -> None:
-        self._running[name] = _Line(name)
+        self._running[name] = _TrialLine(name)
 
-    def show(self, name: str, metrics: Metrics) -> None:
+    def show(self, name: str, metrics: TrialMetrics) -> None:
         line = self._running[name]
         line.metrics = {key: value for key, value in metrics.items() if isinstance(value, int | float)}
         # Not a SummaryWriter: on a full disk its thread dies, and the next calls wait for ever.
@@ -56,7 +61,7 @@ class Board:
         self._writers[name].flush()
 
     def end(self, name: str, status: str) -> None:
-        line = self._running.pop(name, None) or _Line(name)
+        line = self._running.pop(name, None) or _TrialLine(name)
         line.status, line.ended = status, time.monotonic()
         self._ended.append(line)
         if writer := self._writers.pop(name, None):
@@ -69,10 +74,11 @@ class Board:
 
     @property
     def longest_seconds(self) -> float:
-        """Of the trials that are running."""
+        """The age of the oldest trial that is running."""
         return max((line.seconds for line in self._running.values()), default=0.0)
 
     def table(self) -> Table:
+        """Return the table of the last trials that ended and the first that are running."""
         lines = [*self._ended, *list(self._running.values())[:RUNNING_LINES]]
         shown = [key for key in SHOWN if any(key in line.metrics for line in lines)]
         table = Table(
