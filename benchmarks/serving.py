@@ -26,7 +26,7 @@ from starlette.requests import Request
 
 from extractlab.runtime import ray_session, temporary_environment
 from extractlab.serve.deployment import build
-from extractlab.serve.hosting import Address, hosted
+from extractlab.serve.hosting import ListenAddress, hosted
 from extractlab.serve.settings import EndpointSettings
 from extractlab.tensor_coding import LENGTH_HEADER, encode, join_body
 
@@ -136,7 +136,7 @@ def main() -> None:
         (keys := folder / "keys.txt").write_text(f"{KEY} {10**15}\n")
         stack.enter_context(ray_session())
         bare, plain, keyed = (
-            stack.enter_context(hosted(application, Address(prefix=prefix)))
+            stack.enter_context(hosted(application, ListenAddress(prefix=prefix)))
             for prefix, application in {
                 "/bare": Bare.bind(),
                 "/plain": build(EndpointSettings(models=models)),

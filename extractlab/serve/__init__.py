@@ -1,1 +1,1 @@
-"""The endpoint on Ray Serve, and the oracle that calls one."""
+"""The defended endpoint: its HTTP routes, API keys and budgets, and its deployment on Ray Serve."""

@@ -6,7 +6,7 @@ import zlib
 from starlette.requests import ClientDisconnect, Request
 
 from extractlab.errors import InputError
-from extractlab.serve.refusal import Refusal
+from extractlab.serve.errors import RequestError
 from extractlab.tensor_coding import whole_number
 
 # An upload that stalls would otherwise keep one of the replica's places for ever.
@@ -15,7 +15,10 @@ _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 
 
 async def read_body(request: Request, limit: int) -> bytes:
-    """As it was sent. A stated length is refused at once, and a chunked body when it passes the limit."""
+    """Return the body as it was sent, of up to `limit` bytes.
+
+    A larger stated length is refused at once, and a chunked body when it passes the limit.
+    """
     if (whole_number(request.headers.get("content-length", "")) or 0) > limit:
         raise _too_large(limit)
     chunks, size = [], 0
@@ -27,7 +30,7 @@ async def read_body(request: Request, limit: int) -> bytes:
                 chunks.append(chunk)
                 deadline.reschedule(asyncio.get_running_loop().time() + STALL_SECONDS)
     except TimeoutError:
-        raise Refusal(408, f"No more of the body came for {STALL_SECONDS} seconds.") from None
+        raise RequestError(408, f"No more of the body came for {STALL_SECONDS} seconds.") from None
     except ClientDisconnect:
         raise InputError("The connection closed before the body was whole.") from None
     return b"".join(chunks)
@@ -39,7 +42,7 @@ def expand(body: bytes, content_encoding: str | None, limit: int) -> bytes:
     if encoding == "identity":
         return body
     if encoding not in _WINDOW_BITS:
-        raise Refusal(415, "Content-Encoding must be gzip or deflate, or absent.")
+        raise RequestError(415, "Content-Encoding must be gzip or deflate, or absent.")
     stream = zlib.decompressobj(_WINDOW_BITS[encoding])
     try:
         expanded = stream.decompress(body, limit + 1)
@@ -52,5 +55,5 @@ def expand(body: bytes, content_encoding: str | None, limit: int) -> bytes:
     return expanded
 
 
-def _too_large(limit: int) -> Refusal:
-    return Refusal(413, f"The body is over the limit of {limit} bytes. Send fewer rows at a time.")
+def _too_large(limit: int) -> RequestError:
+    return RequestError(413, f"The body is over the limit of {limit} bytes. Send fewer rows at a time.")

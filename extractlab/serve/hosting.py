@@ -16,11 +16,13 @@ from extractlab.runtime.ray_internals import RunningServe, running_serve
 from extractlab.runtime.watchdog import while_ray_lives
 
 # Serve would kill a proxy that takes over 15 seconds to start, as one does on a busy machine.
-_PATIENCE = {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60"}
+_PROXY_TIMEOUT = {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60"}
 
 
 @dataclass(frozen=True)
-class Address:
+class ListenAddress:
+    """Where an application is to answer."""
+
     host: str = LOOPBACK
     port: int = 0  # 0: a free one, or the one that Serve already has
     prefix: str = "/"
@@ -33,9 +35,9 @@ class Address:
 
 @contextmanager
 def hosted(
-    application: serve.Application, address: Address = Address(), stop_serve: bool = True
+    application: serve.Application, address: ListenAddress = ListenAddress(), stop_serve: bool = True
 ) -> Iterator[str]:
-    """Yields the base URL, once the application answers there.
+    """Run `application` for the length of the block, and yield its base URL once it answers there.
 
     `stop_serve` ends a Serve that was started here and has no other application.
     """
@@ -54,13 +56,13 @@ def hosted(
                     "HeadOnly",
                     {"host": address.host, "port": port},
                     logging_config={"enable_access_log": False},
-                    controller_options={"runtime_env": {"env_vars": _PATIENCE}},
+                    controller_options={"runtime_env": {"env_vars": _PROXY_TIMEOUT}},
                 )
             serve.run(application, name=name, route_prefix=address.prefix)
         except (RuntimeError, TimeoutError, RayError, RayServeException) as error:
             cause = str(error).strip().rpartition("\n")[2]
             raise RunError(f"Ray Serve could not start the endpoint: {cause}") from error
-        yield Address(address.host, port, address.prefix).url
+        yield ListenAddress(address.host, port, address.prefix).url
     finally:
         while_ray_lives(lambda: _remove(name, stop_serve and running is None))
 
@@ -72,8 +74,11 @@ def _remove(name: str, stop_serve: bool) -> None:
         serve.shutdown()
 
 
-def free_port(address: Address) -> int:
-    """Serve binds with SO_REUSEPORT, so it would silently share a port's requests with another Serve."""
+def free_port(address: ListenAddress) -> int:
+    """Return the address's port if it is free, or any free one for port 0.
+
+    Serve binds with SO_REUSEPORT, so it would silently share a port's requests with another Serve.
+    """
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     try:
         with socket.create_server((address.host, address.port), family=family) as probe:
@@ -85,9 +90,9 @@ def free_port(address: Address) -> int:
         ) from None
 
 
-def _check_shared(wanted: Address, name: str, running: RunningServe) -> None:
-    """A Ray has one Serve, whose address is fixed when it starts."""
-    actual = Address(running.host, running.port)
+def _check_shared(wanted: ListenAddress, name: str, running: RunningServe) -> None:
+    """Refuse to join a Serve at another address, which is fixed, or to replace its applications."""
+    actual = ListenAddress(running.host, running.port)
     if wanted.host != actual.host or wanted.port not in (0, actual.port):
         raise InputError(
             f"Serve already runs on this Ray, at {actual.url}. To join it, give --host {actual.host} "

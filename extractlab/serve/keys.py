@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from extractlab.errors import InputError
-from extractlab.serve.refusal import Refusal
+from extractlab.serve.errors import RequestError
 from extractlab.text import decode
 
-Budgets = Mapping[str, int]  # a key's hash -> the rows that it may ever have answered
+KeyBudgets = Mapping[str, int]  # a key's hash -> the rows that it may ever have answered
 
 UNLIMITED = 2**63 - 1  # the most that the ledger can count
 _FORMAT = "Write a key, then its budget in rows or 'unlimited', as in: 3f9c0a71d2b84e65 100000"
@@ -21,7 +21,10 @@ _LINE = re.compile(
 
 
 def read_keys(path: Path) -> dict[str, int]:
-    """A line for each key, as an editor or a spreadsheet saves it. `#` starts a comment."""
+    """Return the budgets in a keys file, by each key's hash.
+
+    It has a line for each key, as an editor or a spreadsheet saves it. `#` starts a comment.
+    """
     try:
         data = path.read_bytes()
     except OSError as error:
@@ -46,12 +49,14 @@ def key_hash(key: str) -> str:
     return hashlib.sha256(key.encode()).hexdigest()
 
 
-def identify(headers: Mapping[str, str], budgets: Budgets) -> str:
-    """The hash of the request's key. As hashes are compared, the time taken says nothing of any key."""
+def identify(headers: Mapping[str, str], budgets: KeyBudgets) -> str:
+    """Return the hash of the request's key. As hashes are compared, the time says nothing of any key."""
     scheme, _, token = headers.get("authorization", "").partition(" ")
     key = token.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
     if not key:
-        raise Refusal(401, "This endpoint needs an API key. Send the header 'Authorization: Bearer KEY'.")
+        raise RequestError(
+            401, "This endpoint needs an API key. Send the header 'Authorization: Bearer KEY'."
+        )
     if (hashed := key_hash(key)) not in budgets:
-        raise Refusal(401, "The API key is not known here.")
+        raise RequestError(401, "The API key is not known here.")
     return hashed

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from extractlab.defenses.bundle import Bundle
 from extractlab.errors import InputError
-from extractlab.serve.refusal import Refusal
+from extractlab.serve.errors import RequestError
 
 INPUT, LABEL, PROBABILITIES = "input", "label", "probabilities"
 VERSION = "1"
@@ -23,6 +23,8 @@ LARGEST_INPUT = 1e30
 
 @dataclass(frozen=True)
 class ServedModel:
+    """A bundle under its name in URLs, with its secret and the device that it runs on."""
+
     name: str
     bundle: Bundle = field(repr=False)
     secret: bytes = field(default=b"", repr=False)
@@ -41,7 +43,7 @@ class ServedModel:
         return max(1, min(MOST_ROWS, MOST_ANSWER_VALUES // self.bundle.victim.classes))
 
     def metadata(self, max_body_bytes: int) -> dict[str, Any]:
-        """Nothing here depends on the defense or the architecture."""
+        """Return the model's metadata, in which nothing depends on the defense or the architecture."""
         bundle, classes = self.bundle, self.bundle.victim.classes
         outputs = [
             {"name": LABEL, "datatype": "INT64", "shape": [-1]},
@@ -69,10 +71,12 @@ class ServedModel:
             raise InputError(f"The input has the shape {list(shape)}, but {self.name} takes {wanted}.")
 
     def rows(self, array: NDArray[Any]) -> NDArray[np.float64]:
-        """(n, d) or (n, *row_shape), of any type -> a checked (n, d) copy."""
+        """Return a checked (n, d) copy of an input that is (n, d) or (n, *row_shape), of any type."""
         self.check_shape(array.shape)
         if len(array) > self.max_rows:
-            raise Refusal(413, f"{len(array)} rows are over the limit of {self.max_rows} in one request.")
+            raise RequestError(
+                413, f"{len(array)} rows are over the limit of {self.max_rows} in one request."
+            )
         x = array.astype(np.float64).reshape(len(array), math.prod(self.row_shape))
         largest = np.finfo(np.float64).max if self.bundle.bounds else LARGEST_INPUT
         if not -largest <= x.min(initial=0) <= x.max(initial=0) <= largest:
@@ -83,7 +87,7 @@ class ServedModel:
         return x
 
     def answer(self, x: NDArray[np.float64], probabilities: bool) -> dict[str, NDArray[Any]]:
-        """(n, d) -> the outputs by name: (n,) int64 and, if asked for and served, (n, K) float64."""
+        """Answer `x`, (n, d), with (n,) int64 labels and, if asked for and served, (n, K) float64."""
         if not len(x):  # not every model takes an empty batch
             classes = self.bundle.victim.classes
             empty = {LABEL: np.zeros(0, np.int64), PROBABILITIES: np.zeros((0, classes))}

@@ -7,24 +7,23 @@ from typing import Any
 from pydantic.json_schema import models_json_schema
 
 from extractlab.serve.model import INPUT, VERSION
-from extractlab.serve.predict import PredictRequest
-from extractlab.serve.protocol import InferenceRequest
+from extractlab.serve.protocol import InferenceRequest, PredictRequest
 from extractlab.serve.service import Service
 
 _SCHEMAS = "#/components/schemas/"
 _ERROR = {"type": "object", "properties": {"error": {"type": "string"}}, "required": ["error"]}
-_REFUSALS = {
+_ERRORS = {
     "400": "The request is malformed. The message names the cause.",
     "404": "No such model or version.",
     "413": "Too many bytes or rows. The model's metadata has the limits.",
     "503": "Overloaded. Retry after the seconds in Retry-After.",
 }
-_KEY_REFUSALS = {"401": "The key is missing or unknown.", "429": "The key's budget cannot cover the rows."}
+_KEY_ERRORS = {"401": "The key is missing or unknown.", "429": "The key's budget cannot cover the rows."}
 _LONGEST_EXAMPLE = 4096  # values: a browser stalls on a row of a large image
 
 
 def complete(document: dict[str, Any], service: Service) -> None:
-    """In place. The examples can be sent as they are."""
+    """Add the request bodies, errors and keys to `document`, in place. The examples work as they are."""
     model = next(iter(service.models.values()))
     row = [0] * min(math.prod(model.row_shape), _LONGEST_EXAMPLE)
     tensor = {"name": INPUT, "shape": [1, len(row)], "datatype": "FP64", "data": row}
@@ -48,7 +47,7 @@ def complete(document: dict[str, Any], service: Service) -> None:
             if method == "post":
                 kind, example = bodies[path.rpartition("/")[2]]
                 operation["requestBody"] = {"required": True, **_json(kind.__name__, example=example)}
-                for status, text in (_REFUSALS | (_KEY_REFUSALS if keyed else {})).items():
+                for status, text in (_ERRORS | (_KEY_ERRORS if keyed else {})).items():
                     operation["responses"][status] = {"description": text, **_json("Error")}
 
 

@@ -1,4 +1,4 @@
-"""The Open Inference Protocol's inference request and response."""
+"""The two kinds of request and their responses: the Open Inference Protocol's, and plain JSON for curl."""
 
 import reprlib
 from collections.abc import Callable, Mapping
@@ -7,17 +7,25 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from extractlab.errors import InputError
-from extractlab.serve.model import INPUT, PROBABILITIES, VERSION, ServedModel
-from extractlab.tensor_coding import LENGTH_HEADER, decode, encode, join_body, split_body
+from extractlab.serve.model import INPUT, LABEL, PROBABILITIES, VERSION, ServedModel
+from extractlab.tensor_coding import (
+    LENGTH_HEADER,
+    decode,
+    encode,
+    from_lists,
+    join_body,
+    parse_json,
+    split_body,
+)
 
-Message = TypeVar("Message", bound=BaseModel)
+_Message = TypeVar("_Message", bound=BaseModel)
 
 
 @dataclass(frozen=True)
-class Query:
+class ParsedRequest:
     """A request that was understood, and has not yet reached the model."""
 
     x: NDArray[np.float64]  # (n, d)
@@ -25,15 +33,15 @@ class Query:
     write: Callable[[Mapping[str, NDArray[Any]]], tuple[bytes, dict[str, str]]]  # outputs -> body, headers
 
 
-class Strict(BaseModel):
+class _StrictMessage(BaseModel):
     model_config = ConfigDict(strict=True)
 
 
-class InputParameters(Strict):
+class InputParameters(_StrictMessage):
     binary_data_size: int | None = None
 
 
-class RequestInput(Strict):
+class RequestInput(_StrictMessage):
     name: str
     shape: list[Annotated[int, Field(ge=0, lt=2**40)]] = Field(max_length=16)
     datatype: str
@@ -41,35 +49,36 @@ class RequestInput(Strict):
     data: list[Any] | None = None
 
 
-class OutputParameters(Strict):
+class OutputParameters(_StrictMessage):
     binary_data: bool | None = None
     classification: Literal[0] = 0  # Triton's extension, which must not pass for granted
 
 
-class RequestOutput(Strict):
+class RequestOutput(_StrictMessage):
     name: str
     parameters: OutputParameters | None = None
 
 
-class RequestParameters(Strict):
+class RequestParameters(_StrictMessage):
     binary_data_output: bool = False
 
 
-class InferenceRequest(Strict):
+class InferenceRequest(_StrictMessage):
     id: str | None = Field(None, max_length=4096)
     parameters: RequestParameters | None = None
     inputs: list[RequestInput] = Field(min_length=1, max_length=1)
     outputs: list[RequestOutput] | None = Field(None, max_length=16)
 
 
-def read_infer(model: ServedModel, body: bytes, headers: Mapping[str, str]) -> Query:
+def read_infer(model: ServedModel, body: bytes, headers: Mapping[str, str]) -> ParsedRequest:
+    """Parse and check the body of an Open Inference Protocol request."""
     fields, binary = split_body(body, headers.get(LENGTH_HEADER), model.row_shape)
-    request = validated(InferenceRequest, fields)
-    (tensor,), wanted = request.inputs, _wanted(model, request)
+    request = _validated(InferenceRequest, fields)
+    (tensor,), wanted = request.inputs, _wanted_outputs(model, request)
     if tensor.name != INPUT:
         raise InputError(f"The input tensor must be named '{INPUT}', not {reprlib.repr(tensor.name)}.")
     model.check_shape(tuple(tensor.shape))
-    x = model.rows(decode(tensor.datatype, tensor.shape, _data(tensor, binary)))
+    x = model.rows(decode(tensor.datatype, tensor.shape, _input_data(tensor, binary)))
 
     def write(outputs: Mapping[str, NDArray[Any]]) -> tuple[bytes, dict[str, str]]:
         encoded = {name: encode(name, outputs[name], as_binary) for name, as_binary in wanted.items()}
@@ -81,10 +90,10 @@ def read_infer(model: ServedModel, body: bytes, headers: Mapping[str, str]) -> Q
         }
         return join_body(response, [data for name, (_, data) in encoded.items() if wanted[name]])
 
-    return Query(x, PROBABILITIES in wanted, write)
+    return ParsedRequest(x, PROBABILITIES in wanted, write)
 
 
-def validated(kind: type[Message], fields: Any) -> Message:
+def _validated(kind: type[_Message], fields: Any) -> _Message:
     if not isinstance(fields, dict):
         raise InputError("The body must be a JSON object. /docs shows one.")
     try:
@@ -94,8 +103,8 @@ def validated(kind: type[Message], fields: Any) -> Message:
         raise InputError(f"The request's {'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
 
 
-def _wanted(model: ServedModel, request: InferenceRequest) -> dict[str, bool]:
-    """The outputs in the order asked for, and whether each is to be binary."""
+def _wanted_outputs(model: ServedModel, request: InferenceRequest) -> dict[str, bool]:
+    """Return the outputs in the order asked for, and whether each is to be binary."""
     usual = request.parameters is not None and request.parameters.binary_data_output
     wanted = {}
     for output in request.outputs or ():
@@ -108,7 +117,7 @@ def _wanted(model: ServedModel, request: InferenceRequest) -> dict[str, bool]:
     return wanted or dict.fromkeys(model.outputs, usual)
 
 
-def _data(tensor: RequestInput, binary: memoryview) -> list[Any] | memoryview:
+def _input_data(tensor: RequestInput, binary: memoryview) -> list[Any] | memoryview:
     size = tensor.parameters.binary_data_size if tensor.parameters else None
     if (tensor.data is None) == (size is None):
         raise InputError("The input needs either data or the parameter binary_data_size, and not both.")
@@ -118,3 +127,24 @@ def _data(tensor: RequestInput, binary: memoryview) -> list[Any] | memoryview:
             f"Check that, and {LENGTH_HEADER}."
         )
     return binary if tensor.data is None else tensor.data
+
+
+class PredictRequest(_StrictMessage):
+    input: list[Any] = Field(
+        validation_alias=AliasChoices("input", "inputs", "instances"), description="Rows, or one flat row."
+    )
+
+
+def read_predict(model: ServedModel, body: bytes, _headers: Mapping[str, str]) -> ParsedRequest:
+    """Parse and check the body of a request to /predict."""
+    array = from_lists(_validated(PredictRequest, parse_json(body, model.row_shape)).input, "FP64")
+    if array.ndim == 1:
+        array = array[None] if len(array) else array.reshape(0, *model.row_shape)
+
+    def write(outputs: Mapping[str, NDArray[Any]]) -> tuple[bytes, dict[str, str]]:
+        response = {name: values.tolist() for name, values in outputs.items()}
+        if names := model.bundle.class_names:
+            response["class_name"] = [names[label] for label in response[LABEL]]
+        return join_body(response, [])
+
+    return ParsedRequest(model.rows(array), True, write)

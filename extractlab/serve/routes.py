@@ -11,29 +11,28 @@ from starlette.exceptions import HTTPException
 
 from extractlab.errors import InputError
 from extractlab.serve import openapi
+from extractlab.serve.errors import ERROR_HEADERS, RequestError
 from extractlab.serve.keys import UNLIMITED
 from extractlab.serve.model import VERSION, ServedModel
-from extractlab.serve.predict import read_predict
-from extractlab.serve.protocol import read_infer
-from extractlab.serve.refusal import REFUSAL_HEADERS, Refusal
-from extractlab.serve.service import Reader, Service
+from extractlab.serve.protocol import read_infer, read_predict
+from extractlab.serve.service import RequestParser, Service
 
 _MODEL, _VERSIONED = "/v2/models/{name}", "/v2/models/{name}/versions/{version}"
 
 
 def application(service: Service) -> FastAPI:
-    """Every handler is a coroutine: FastAPI would give any other a thread."""
+    """Return the routes. Every handler is a coroutine: FastAPI would give any other a thread."""
     # The docs page is where people paste a key, so its scripts come from here and not from a CDN.
     app = FastAPIOffline(
         title="extractlab", version=package_version("extractlab"), redoc_url=None, redirect_slashes=False
     )
-    for kind in (InputError, Refusal, HTTPException):
+    for kind in (InputError, RequestError, HTTPException):
         app.add_exception_handler(kind, _error_response)
 
     def named(request: Request) -> ServedModel:
         return service.model(request.path_params["name"], request.path_params.get("version", VERSION))
 
-    async def answer(request: Request, model: ServedModel, read: Reader) -> Response:
+    async def answer(request: Request, model: ServedModel, read: RequestParser) -> Response:
         reply = await service.answer(request, model, read)
         return Response(reply.body, headers=reply.headers)
 
@@ -79,8 +78,8 @@ def application(service: Service) -> FastAPI:
     async def usage(request: Request) -> dict[str, int | None]:
         """The rows that the request's own key has spent, and has left. null is no limit."""
         if (account := service.account(request)) is None:
-            raise Refusal(404, "This endpoint has no keys. /metrics counts its rows.")
-        spent = await service.books("spent", account.key)
+            raise RequestError(404, "This endpoint has no keys. /metrics counts its rows.")
+        spent = await service.call_tracker("spent", account.key)
         if account.budget == UNLIMITED:
             return {"budget": None, "spent": spent, "remaining": None}
         return {"budget": account.budget, "spent": spent, "remaining": max(0, account.budget - spent)}
@@ -88,7 +87,7 @@ def application(service: Service) -> FastAPI:
     @app.get("/metrics", response_class=Response)
     async def metrics() -> Response:
         """Prometheus metrics, summed over all replicas."""
-        return Response(await service.books("metrics"), media_type=CONTENT_TYPE_LATEST)
+        return Response(await service.call_tracker("metrics"), media_type=CONTENT_TYPE_LATEST)
 
     document = app.openapi()
     openapi.complete(document, service)
@@ -100,5 +99,5 @@ async def _error_response(_request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         message = f"{error.detail}. /docs lists the routes."
         return JSONResponse({"error": message}, error.status_code, error.headers)
-    status = error.status if isinstance(error, Refusal) else 400
-    return JSONResponse({"error": str(error)}, status, REFUSAL_HEADERS.get(status))
+    status = error.status if isinstance(error, RequestError) else 400
+    return JSONResponse({"error": str(error)}, status, ERROR_HEADERS.get(status))

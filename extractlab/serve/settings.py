@@ -9,11 +9,11 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$"
 
 
-class _Settings(BaseModel):
+class _StrictSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True)
 
 
-class ModelSettings(_Settings):
+class ModelSettings(_StrictSettings):
     """A bundle, and settings that replace its own."""
 
     bundle: str
@@ -33,7 +33,9 @@ class ModelSettings(_Settings):
         return self
 
 
-class Limits(_Settings):
+class Limits(_StrictSettings):
+    """The limits on requests at each replica."""
+
     max_body_mib: float = Field(32, gt=0, le=1024)
     max_pending: int = Field(32, ge=1)  # requests at one replica's model: one running, the others waiting
 
@@ -43,6 +45,8 @@ class Limits(_Settings):
 
 
 class EndpointSettings(Limits):
+    """An endpoint's models by name, its keys file and ledger, and its limits."""
+
     models: dict[Annotated[str, Field(pattern=NAME_PATTERN)], ModelSettings] = Field(min_length=1)
     keys: Path | None = None
     ledger: Path | None = None

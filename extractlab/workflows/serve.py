@@ -15,20 +15,21 @@ from extractlab.runtime import ray_session
 from extractlab.runtime.address import shared_address
 from extractlab.runtime.capacity import UNIT, Resources, read_capacity
 from extractlab.serve.deployment import bind
-from extractlab.serve.hosting import Address, free_port, hosted
-from extractlab.serve.ledger import Ledger
+from extractlab.serve.hosting import ListenAddress, free_port, hosted
 from extractlab.serve.plan import plan
 from extractlab.serve.settings import NAME_PATTERN, EndpointSettings
+from extractlab.serve.usage import UsageLedger
 
 
 def default_name(source: str) -> str:
-    """The registered model's name or the folder's, in the characters that a URL takes as they are."""
+    """Return the registered model's name or the folder's, in characters that a URL takes as they are."""
     registered = re.match(r"models:/([^/@]+)", source)
     name = registered[1] if registered else Path(source).expanduser().resolve().name
     return re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip("_.-")[:100] or "model"
 
 
 def settings_from_flags(name: str, model: Mapping[str, Any], **endpoint: Any) -> EndpointSettings:
+    """Return the settings for one model. An error names the flag that is wrong."""
     if not re.fullmatch(NAME_PATTERN, name):
         raise InputError("--name must start with a letter or digit, and hold up to 100 of those and _ . -")
     try:
@@ -43,9 +44,9 @@ def settings_from_flags(name: str, model: Mapping[str, Any], **endpoint: Any) ->
 
 @contextmanager
 def serving(
-    settings: EndpointSettings, address: Address, replicas: int, gpus: float, progress: Progress
+    settings: EndpointSettings, address: ListenAddress, replicas: int, gpus: float, progress: Progress
 ) -> Iterator[str]:
-    """Yields the base URL. What can be checked is checked before Ray starts."""
+    """Serve for the length of the block, and yield the base URL. Most checks come before Ray starts."""
     if not re.fullmatch(r"/|(/[A-Za-z0-9][A-Za-z0-9_.-]*)+", address.prefix):
         raise InputError("--route-prefix must be / or a path such as /team/digits, with no / at its end.")
     if not (0 <= gpus <= 1):
@@ -57,7 +58,7 @@ def serving(
         free_port(address)
     # On a shared Ray the ledger is the head's, so none is made here. One that is here must be sound.
     if planned.ledger and (private or planned.ledger.exists()):
-        Ledger(planned.ledger).close()
+        UsageLedger(planned.ledger).close()
     progress.step("Starting Ray Serve")
     with ray_session():
         if gpus and replicas > (room := read_capacity().room(Resources(1 / UNIT, max(gpus, 1 / UNIT)))):

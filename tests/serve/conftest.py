@@ -12,12 +12,12 @@ from extractlab.defenses.penalty import calibrate
 from extractlab.defenses.registry import make_defense
 from extractlab.models.mlp import mlp
 from extractlab.models.victim import Victim
-from extractlab.serve.books import Books
 from extractlab.serve.keys import key_hash
 from extractlab.serve.model import ServedModel
 from extractlab.serve.routes import application
 from extractlab.serve.service import Service
 from extractlab.serve.settings import EndpointSettings, Limits
+from extractlab.serve.usage import UsageTracker
 
 
 @pytest.fixture(scope="session")
@@ -55,14 +55,14 @@ def local_endpoint(tmp_path):
 
     def start(bundles, keys=None, **limits):
         bundles = bundles if isinstance(bundles, dict) else {"tiny": bundles}
-        books = Books(bundles, keys and str(tmp_path / "ledger"))
+        tracker = UsageTracker(bundles, keys and str(tmp_path / "ledger"))
 
-        async def call_books(method, *arguments):
-            return getattr(books, method)(*arguments)
+        async def call_tracker(method, *arguments):
+            return getattr(tracker, method)(*arguments)
 
         models = [ServedModel(name, each, b"the secret") for name, each in bundles.items()]
         budgets = keys and {key_hash(key): budget for key, budget in keys.items()}
-        service = Service(models, call_books, budgets, Limits(**limits))
+        service = Service(models, call_tracker, budgets, Limits(**limits))
         return stack.enter_context(TestClient(application(service)))
 
     with ExitStack() as stack:
@@ -73,13 +73,13 @@ def local_endpoint(tmp_path):
 def host(ray_cluster):
     """`with host({name: folder}, replicas=1, prefix="/", keys=file) as url`: an endpoint on real Serve."""
     from extractlab.serve.deployment import bind
-    from extractlab.serve.hosting import Address, hosted
+    from extractlab.serve.hosting import ListenAddress, hosted
     from extractlab.serve.plan import plan
 
     @contextmanager
     def start(models, replicas=1, prefix="/", **settings):
         planned = plan(EndpointSettings(models=models, **settings))
-        with hosted(bind(planned, replicas), Address(prefix=prefix)) as url:
+        with hosted(bind(planned, replicas), ListenAddress(prefix=prefix)) as url:
             yield url
 
     return start

@@ -20,7 +20,7 @@ from tritonclient.utils import InferenceServerException
 from extractlab.defenses.bundle import save_bundle
 from extractlab.defenses.registry import make_defense
 from extractlab.errors import InputError
-from extractlab.serve.hosting import Address, hosted
+from extractlab.serve.hosting import ListenAddress, hosted
 
 PLENTY, SCARCE, EARLIER = (f"{name}-hush-7f3a91c4" for name in ("plenty", "scarce", "earlier"))
 SECRET = "secret-hush-7f3a91c4"
@@ -123,7 +123,8 @@ def test_another_server_on_the_ledger_goes_on_counting_and_leaves_this_one(endpo
 
 
 @pytest.mark.parametrize(
-    ("address", "cause"), [(Address(), "--route-prefix"), (Address(port=1, prefix="/x"), "already runs")]
+    ("address", "cause"),
+    [(ListenAddress(), "--route-prefix"), (ListenAddress(port=1, prefix="/x"), "already runs")],
 )
 def test_a_running_application_is_not_replaced(endpoint, address, cause):
     with pytest.raises(InputError, match=cause), hosted(serve.deployment(lambda: 1).bind(), address):

@@ -21,7 +21,7 @@ from extractlab.defenses.registry import make_defense, usual_defenses
 from extractlab.models.mlp import mlp
 from extractlab.models.victim import Victim
 from extractlab.serve import bodies, service
-from extractlab.serve.refusal import Refusal
+from extractlab.serve.errors import RequestError
 from extractlab.tensor_coding import DATATYPES, LENGTH_HEADER, decode, encode, join_body, split_body
 
 INFER = "/v2/models/tiny/infer"
@@ -247,7 +247,7 @@ def test_an_endless_or_stalled_body_is_not_read_to_its_end(monkeypatch, headers,
 
     if pause:
         monkeypatch.setattr(bodies, "STALL_SECONDS", 0.01)
-    with pytest.raises(Refusal) as refused:
+    with pytest.raises(RequestError) as refused:
         asyncio.run(bodies.read_body(Request({"type": "http", "headers": headers}, receive), 1000))
     assert (refused.value.status, len(asked)) == (status, chunks)
 

@@ -19,9 +19,9 @@ from extractlab.defenses.bundle import save_bundle
 from extractlab.defenses.registry import make_defense
 from extractlab.errors import InputError
 from extractlab.serve.keys import UNLIMITED, key_hash, read_keys
-from extractlab.serve.ledger import Ledger
 from extractlab.serve.plan import plan
 from extractlab.serve.settings import EndpointSettings
+from extractlab.serve.usage import UsageLedger
 from extractlab.workflows.serve import default_name
 
 
@@ -52,20 +52,20 @@ def test_servers_that_share_a_ledger_never_overspend(tmp_path):
             return sum(3 * ledger.charge("key", 3, 50).paid for _ in range(10))
 
     with ThreadPoolExecutor(3) as pool:
-        assert sum(pool.map(spend, [Ledger(tmp_path / "ledger") for _ in range(3)])) == 48
-    assert Ledger(tmp_path / "ledger").spent("key") == 48
+        assert sum(pool.map(spend, [UsageLedger(tmp_path / "ledger") for _ in range(3)])) == 48
+    assert UsageLedger(tmp_path / "ledger").spent("key") == 48
 
 
 def test_a_copy_of_an_open_ledger_holds_every_charge(tmp_path):
-    with closing(Ledger(tmp_path / "ledger")) as ledger:
+    with closing(UsageLedger(tmp_path / "ledger")) as ledger:
         ledger.charge("key", 7, 50)
         (tmp_path / "copy").write_bytes((tmp_path / "ledger").read_bytes())
-    assert Ledger(tmp_path / "copy").spent("key") == 7
+    assert UsageLedger(tmp_path / "copy").spent("key") == 7
 
 
 def test_a_damaged_foreign_or_newer_ledger_is_refused_and_not_reset(tmp_path):
     (tmp_path / "damaged").write_bytes(b"no database" * 100)
-    Ledger(tmp_path / "newer").close()
+    UsageLedger(tmp_path / "newer").close()
     for name, statement in {"newer": "PRAGMA user_version = 2", "foreign": "CREATE TABLE t (x)"}.items():
         with closing(sqlite3.connect(tmp_path / name)) as db:
             db.execute(statement)
@@ -76,7 +76,7 @@ def test_a_damaged_foreign_or_newer_ledger_is_refused_and_not_reset(tmp_path):
     }.items():
         before = (tmp_path / name).read_bytes()
         with pytest.raises(InputError, match=cause):
-            Ledger(tmp_path / name)
+            UsageLedger(tmp_path / name)
         assert (tmp_path / name).read_bytes() == before
 
 
