@@ -9,16 +9,20 @@ from torch import Tensor
 from extractlab.errors import InputError
 from extractlab.models.image import Image
 
+Names = tuple[str, ...] | None  # of classes or of features, where they have names
+
 
 @dataclass(frozen=True)
 class Dataset:
+    """n labelled rows of d values, and what is known of their shape and names."""
+
     x: Tensor  # (n, d), the user's numbers in the user's order: float64, or uint8 for pictures
     y: Tensor  # (n,) int64
     name: str
     image: Image | None = None  # how a row is read, if it is a picture
-    class_names: tuple[str, ...] | None = None  # by label
+    class_names: Names = None  # by label
     shape: tuple[int, ...] = ()  # of one row as stored, such as (32, 32, 3); () stands for (d,)
-    feature_names: tuple[str, ...] | None = None  # by column
+    feature_names: Names = None  # by column
 
     def __len__(self) -> int:
         return len(self.x)
@@ -40,7 +44,7 @@ class Data:
         return (self.rows,) if self.test is None else (self.rows, self.test)
 
     def changed(self, change: Callable[[Dataset], Dataset], *notes: str) -> "Data":
-        """The same change to each part."""
+        """Return this data with `change` made to each part, and `notes` added."""
         test = None if self.test is None else change(self.test)
         return Data(change(self.rows), test, (*self.notes, *notes))
 

@@ -1,26 +1,52 @@
-"""The plain rows that a sweep takes from a file, and the digits that ship with scikit-learn."""
+"""Loads whatever a user gives as data: a path, a public data set's name, or a Python object."""
 
 from dataclasses import replace
+from os import PathLike
 from pathlib import Path
 
 import torch
 
 from extractlab.data.assembly import assemble
-from extractlab.data.dataset import Dataset
-from extractlab.data.reader import read_path
+from extractlab.data.dataset import Data, Dataset
+from extractlab.data.formats.objects import NAME, read_object
+from extractlab.data.formats.paths import read_path
+from extractlab.data.public.catalog import DATASETS, known_name, load_named, named_in
 from extractlab.errors import InputError
 
 
-def load_digits() -> Dataset:
-    """1,797 handwritten 8×8 digits, with pixels scaled to [0, 1]."""
-    from sklearn import datasets  # slow to import, and needed for nothing else
+def load_data(source: object, target: str | None = None, *, labelled: bool = True) -> Data:
+    """Read a path, a public data set's name, (x, y), a DataFrame or a torch Dataset.
 
-    x, y = datasets.load_digits(return_X_y=True)
-    return Dataset(torch.from_numpy(x / 16), torch.from_numpy(y).long(), "scikit-learn's digits")
+    `target` names a table's column of labels. If not `labelled`, that column is left out and y is zeros.
+    """
+    if not isinstance(source, str | PathLike):
+        return assemble(read_object(source, target, labelled), NAME)
+    path = Path(source).expanduser()
+    if path.is_dir() and (found := named_in(path)):
+        return _public(*found, labelled)
+    if not path.exists() and (name := known_name(str(path))):
+        return _public(name, None, labelled)
+    if not path.exists() and not path.suffix:
+        raise InputError(
+            f"There is no data at {path}. Check the path given to --data, "
+            f"or name one of {', '.join(DATASETS)}."
+        )
+    return assemble(read_path(path, target, labelled), path.name or path.resolve().name)
+
+
+def _public(name: str, root: Path | None, labelled: bool) -> Data:
+    """Load a public data set, with its pictures' shape, and without its labels if they are not wanted."""
+
+    def finish(part: Dataset) -> Dataset:
+        if part.image and part.x.dtype == torch.uint8:
+            part = replace(part, shape=(part.image.channels, part.image.height, part.image.width))
+        return part if labelled else replace(part, y=torch.zeros_like(part.y), class_names=None)
+
+    return Data(*load_named(name, root)).changed(finish)
 
 
 def load_dataset(path: Path) -> Dataset:
-    """Flat float64 rows, since a sweep file says how they are divided and whether they are pictures."""
+    """Read a sweep's file as flat float64 rows. The sweep says how to divide them, and any picture size."""
     data = assemble(read_path(path, None, labelled=True), path.name)
     if data.test is not None:
         raise InputError(f"{path} has training and test rows, and a sweep divides one set. Give x and y.")

@@ -5,11 +5,10 @@ from dataclasses import replace
 
 import torch
 
-from extractlab.data.contents import folded, listed
-from extractlab.data.dataset import Data, Dataset
+from extractlab.data.dataset import Data, Dataset, Names
+from extractlab.data.formats.contents import folded, listed
 from extractlab.errors import InputError
 
-Names = tuple[str, ...] | None
 # A sample can miss a class or two. Labels that run without a gap and then stop at this share of the model's
 # classes, or earlier, belong to another task.
 SHORT_SHARE = 0.75
@@ -52,7 +51,7 @@ def match_labels(data: Data, classes: int, class_names: Names) -> Data:
 
 
 def _by_order(present: list[int], own: Names, classes: int, name: str) -> list[int]:
-    """The output for each label that is present, where names do not tell."""
+    """Return the model's output for each label that is present, where names do not tell."""
     if own:
         if len(own) == classes:
             return present
@@ -95,7 +94,7 @@ def match_features(data: Data, feature_names: Names) -> Data:
 
 
 def _positions(wanted: Sequence[str], names: Sequence[object]) -> list[int | None]:
-    """Where each is in `names`: as spelled, or else as the only one that differs just in its spelling."""
+    """Return where each wanted name is in `names`: as spelled, or else its only other spelling."""
     exact = {str(name): k for k, name in enumerate(names)}
     loose: dict[str | float, int | None] = {}
     for text, k in exact.items():
@@ -104,7 +103,7 @@ def _positions(wanted: Sequence[str], names: Sequence[object]) -> list[int | Non
 
 
 def _key(text: str) -> str | float:
-    """1, 1.0 and True are one class."""
+    """Return what all spellings of a name share. 1, 1.0 and True are one class."""
     try:
         return float({"false": "0", "true": "1"}.get(folded(text), text))
     except ValueError:

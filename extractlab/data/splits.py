@@ -1,4 +1,7 @@
-"""Who gets which rows. Evaluation is disjoint from the rest, which overlap as in the ADS-C paper."""
+"""Divides the rows among scoring, the attackers and the defender.
+
+The evaluation rows are disjoint from the rest, which overlap as in the ADS-C paper.
+"""
 
 from dataclasses import dataclass
 
@@ -20,6 +23,8 @@ MAX_POOL_ROWS = 20_000
 
 @dataclass(frozen=True)
 class Splits:
+    """The rows of one audit, by their use."""
+
     evaluation: Dataset  # scores the victim and every copy, and is used for nothing else
     pool: Dataset  # the attackers' queries, without the labels; also trains the demo victim
     proxy: Dataset  # the part of the pool that trains the defender's proxy
@@ -45,13 +50,13 @@ def split(data: Dataset, seed: int, test: Dataset | None = None) -> Splits:
 
 
 def split_rows(rows: int, seed: int) -> tuple[Tensor, Tensor]:
-    """The indices of the evaluation rows, and of the pool."""
+    """Return the indices of the evaluation rows, and of the pool."""
     order, evaluation_rows = _shuffled(rows, seed), min(round(EVALUATION_SHARE * rows), MAX_EVALUATION_ROWS)
     return order[:evaluation_rows], order[evaluation_rows:][:MAX_POOL_ROWS]
 
 
 def split_inputs(data: Dataset, seed: int, test: Dataset | None = None) -> tuple[Tensor, Tensor]:
-    """For an extraction: the rows that score the copy, and the attacker's. Both are in random order."""
+    """Return an extraction's shuffled rows, each (n, d): those that score the copy, and the attacker's."""
     evaluation, pool = split_rows(len(data), seed)
     held_out = data.x[evaluation]
     if test:
@@ -61,7 +66,7 @@ def split_inputs(data: Dataset, seed: int, test: Dataset | None = None) -> tuple
 
 
 def apart(pool: Tensor, evaluation: Tensor) -> Tensor:
-    """Which rows of the pool to keep: (n,) bool. A copy of an evaluation row would flatter every student."""
+    """Return which rows of the pool to keep, (n,) bool. A copy of an evaluation row flatters students."""
     fresh = ~torch.isin(_identities(pool), _identities(evaluation))
     # Where most rows repeat, the features take few values, and leaving those out would skew the pool.
     return fresh if fresh.sum() >= max(MIN_POOL_ROWS, len(pool) / 2) else torch.ones_like(fresh)
@@ -72,5 +77,5 @@ def _shuffled(rows: int, seed: int) -> Tensor:
 
 
 def _identities(x: Tensor) -> Tensor:
-    """A number for each row of (n, d), the same for equal rows."""
+    """Hash each row, so that equal rows get equal numbers: (n, d) -> (n,) int64."""
     return torch.tensor([hash(row.tobytes()) for row in (x + 0).numpy()], dtype=torch.int64)

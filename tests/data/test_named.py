@@ -7,8 +7,8 @@ import PIL.Image
 import pytest
 import torch
 
-from extractlab.data import named
-from extractlab.data.named import load_named
+from extractlab.data.public import catalog
+from extractlab.data.public.catalog import load_named
 from extractlab.errors import InputError
 
 RNG = np.random.default_rng(0)
@@ -104,7 +104,7 @@ def test_fashion_mnist(tmp_path, place, suffix):
     assert (train.y.tolist(), test.y.tolist(), test.class_names[9]) == (LABELS[:4], LABELS[4:], "Ankle boot")
 
 
-@pytest.mark.skipif(not named.DEBIAN_FASHION_MNIST.is_dir(), reason="needs Debian's dataset-fashion-mnist")
+@pytest.mark.skipif(not catalog.DEBIAN_FASHION_MNIST.is_dir(), reason="needs Debian's dataset-fashion-mnist")
 def test_debians_fashion_mnist_is_found(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     train, test = load_named("fashion-mnist")

@@ -12,8 +12,9 @@ from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorData
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import PILToTensor
 
-from extractlab.data import contents, pictures
-from extractlab.data.source import load_data, match_features, match_labels
+from extractlab.data.formats import contents, pictures
+from extractlab.data.loading import load_data
+from extractlab.data.matching import match_features, match_labels
 from extractlab.errors import InputError
 from extractlab.models.image import Image
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from extractlab.data.source import load_data
+from extractlab.data.loading import load_data
 from extractlab.errors import InputError
 
 CLEAN = "mass,pH,proline,kind\n0.1,3.25,1065,Rosé\n-2e-05,0.30000000000000004,520,red\n7,1.5,1480,Rosé\n"

@@ -8,12 +8,11 @@ from zipfile import BadZipFile
 
 import torch
 
-from extractlab.data.cifar import read_cifar10, read_cifar100
-from extractlab.data.contents import folded
 from extractlab.data.dataset import Dataset
-from extractlab.data.loading import load_digits
-from extractlab.data.mnist import DIGIT_NAMES, FASHION_NAMES, KANA_NAMES, read_mnist
-from extractlab.data.tiny_imagenet import read_tiny_imagenet
+from extractlab.data.formats.contents import folded
+from extractlab.data.public.cifar import read_cifar10, read_cifar100
+from extractlab.data.public.mnist import DIGIT_NAMES, FASHION_NAMES, KANA_NAMES, read_mnist
+from extractlab.data.public.tiny_imagenet import read_tiny_imagenet
 from extractlab.errors import InputError
 from extractlab.models.image import Image
 from extractlab.seeds import generator
@@ -26,77 +25,88 @@ TINY_IMAGENET_MD5 = "90528d7ca1a48142e341f4ef8d21d0de"
 
 
 @dataclass(frozen=True)
-class _Source:
+class _CatalogEntry:
+    """How to recognise, read and download one public data set."""
+
     read: Callable[[Path], tuple[Dataset, Dataset]]
-    marks: tuple[str, ...]  # patterns, one of which matches in a folder that holds the data
+    patterns: tuple[str, ...]  # patterns, one of which matches in a folder that holds the data
     folders: tuple[str, ...]  # where the data lie below a root; the first is where a download puts them
     torchvision: str | None  # its class there
 
     def lies_in(self, folder: Path) -> bool:
-        return any(path.is_file() for mark in self.marks for path in folder.glob(mark))
+        return any(path.is_file() for pattern in self.patterns for path in folder.glob(pattern))
 
 
-def _mnist(name: str, classes: tuple[str, ...]) -> _Source:
+def _mnist(name: str, classes: tuple[str, ...]) -> _CatalogEntry:
     loader = name.replace("-", "")
     folders = (f"{loader}/raw", name.lower())
-    return _Source(partial(read_mnist, name, classes), ("*-ubyte", "*-ubyte.gz"), folders, loader)
+    return _CatalogEntry(partial(read_mnist, name, classes), ("*-ubyte", "*-ubyte.gz"), folders, loader)
 
 
-_SOURCES = {
+_CATALOG = {
     "mnist": _mnist("MNIST", DIGIT_NAMES),
     "fashion-mnist": _mnist("Fashion-MNIST", FASHION_NAMES),
     "kmnist": _mnist("KMNIST", KANA_NAMES),
-    "cifar10": _Source(
+    "cifar10": _CatalogEntry(
         read_cifar10, ("data_batch_*",), ("cifar-10-batches-py", "cifar-10-batches-bin"), "CIFAR10"
     ),
-    "cifar100": _Source(
+    "cifar100": _CatalogEntry(
         read_cifar100, ("meta", "train.bin"), ("cifar-100-python", "cifar-100-binary"), "CIFAR100"
     ),
-    "tiny-imagenet": _Source(read_tiny_imagenet, ("wnids.txt",), ("tiny-imagenet-200",), None),
+    "tiny-imagenet": _CatalogEntry(read_tiny_imagenet, ("wnids.txt",), ("tiny-imagenet-200",), None),
 }
-DATASETS = ("digits", *_SOURCES)
+DATASETS = ("digits", *_CATALOG)
 
 
 def load_named(name: str, root: Path | None = None, download: bool = False) -> tuple[Dataset, Dataset]:
-    """The training and the test rows. Digits are float64 in [0, 1]. The others are uint8, channel by channel.
+    """Return a public data set's training and test rows.
 
-    `root` is the data set's own folder or the one above it, ./data by default. Nothing is fetched unless
-    `download` is set and the data are missing.
+    Digits are float64 in [0, 1]. The others are uint8, channel by channel. `root` is the data set's own
+    folder or the one above it, ./data by default. Nothing is fetched unless `download` is set and the data
+    are missing.
     """
     if name == "digits":
         return _digits()
-    if name not in _SOURCES:
+    if name not in _CATALOG:
         raise InputError(f"There is no data set named {name!r}. Use one of {', '.join(DATASETS)}.")
-    source, base = _SOURCES[name], (root or DEFAULT_ROOT).expanduser()
-    folders = [*(base / folder for folder in source.folders), base]
+    entry, base = _CATALOG[name], (root or DEFAULT_ROOT).expanduser()
+    folders = [*(base / folder for folder in entry.folders), base]
     if name == "fashion-mnist" and root is None:
         folders.append(DEBIAN_FASHION_MNIST)
     for folder in folders:
-        if source.lies_in(folder):
-            return source.read(folder)
+        if entry.lies_in(folder):
+            return entry.read(folder)
     if not download:
-        fetch = f"torchvision.datasets.{source.torchvision}({str(base)!r}, download=True)"
+        fetch = f"torchvision.datasets.{entry.torchvision}({str(base)!r}, download=True)"
         raise InputError(
             f"{name} was not found in {', '.join(map(str, folders))}. Name the folder that holds it, "
             "allow the download in a sweep, "
-            f"or fetch it: {fetch if source.torchvision else TINY_IMAGENET_URL}"
+            f"or fetch it: {fetch if entry.torchvision else TINY_IMAGENET_URL}"
         )
     _download(name, base)
-    return source.read(folders[0])
+    return entry.read(folders[0])
+
+
+def load_digits() -> Dataset:
+    """Return scikit-learn's 1,797 handwritten 8×8 digits, with pixels scaled to [0, 1]."""
+    from sklearn import datasets  # slow to import, and needed for nothing else
+
+    x, y = datasets.load_digits(return_X_y=True)
+    return Dataset(torch.from_numpy(x / 16), torch.from_numpy(y).long(), "scikit-learn's digits")
 
 
 def known_name(text: str) -> str | None:
-    """The data set that is meant by a spelling such as torchvision's FashionMNIST, or CIFAR-10."""
+    """Return the data set that is meant by a spelling such as torchvision's FashionMNIST, or CIFAR-10."""
     return next((name for name in DATASETS if _letters(name) == _letters(text)), None)
 
 
 def named_in(folder: Path) -> tuple[str, Path] | None:
-    """The data set whose files lie in `folder` or just below it, and where. None if it is not exactly one."""
+    """Return the data set whose files lie in `folder` or just below, and where, if there is exactly one."""
     found = {
         name: place
-        for name, source in _SOURCES.items()
-        for place in (folder / "raw", folder, *(folder / below for below in source.folders))
-        if source.lies_in(place)
+        for name, entry in _CATALOG.items()
+        for place in (folder / "raw", folder, *(folder / below for below in entry.folders))
+        if entry.lies_in(place)
     }
     if len(found) > 1:
         # The files of MNIST and its kin are alike, so only the folder's name tells them apart.
@@ -109,7 +119,7 @@ def _letters(text: str) -> str:
 
 
 def _digits() -> tuple[Dataset, Dataset]:
-    """They come with no division, so one is fixed here for every run and seed."""
+    """Divide the digits into training and test rows, in one way for every run and seed."""
     data = replace(load_digits(), image=Image(1, 8, 8), class_names=DIGIT_NAMES)
     order = torch.randperm(len(data), generator=generator(0, "digits"))
     test_rows = round(DIGITS_TEST_SHARE * len(data))
@@ -120,7 +130,7 @@ def _download(name: str, root: Path) -> None:
     from torchvision import datasets  # slow to import
 
     try:
-        if (loader := _SOURCES[name].torchvision) is None:
+        if (loader := _CATALOG[name].torchvision) is None:
             datasets.utils.download_and_extract_archive(TINY_IMAGENET_URL, root, md5=TINY_IMAGENET_MD5)
         else:
             # torchvision checks the archive's checksum, and each file's, before it reads any.

@@ -18,6 +18,8 @@ LISTED = 20  # names in a message
 
 @dataclass(frozen=True)
 class Part:
+    """The rows and labels of a whole source, or of its training or its test part."""
+
     x: NDArray[Any]  # (n, ...), as stored
     y: NDArray[Any] | None  # (n,), (n, 1) or one-hot (n, K), of numbers or text; None if not asked for
     x_name: str = "x"  # as messages call them
@@ -26,6 +28,8 @@ class Part:
 
 @dataclass(frozen=True)
 class Contents:
+    """What a reader found, as it was stored and not yet checked."""
+
     parts: tuple[Part, ...]  # all rows, or the training and the test rows
     class_names: tuple[str, ...] | None = None
     feature_names: tuple[str, ...] | None = None
@@ -41,18 +45,18 @@ def check_size(size: int, what: str, limit: int = MAX_BYTES) -> None:
 
 
 def loaded_size(values: int, axes: int, dtype: DTypeLike) -> int:
-    """Bytes that an array with this many values and axes takes once it is loaded."""
+    """Return the bytes that an array with this many values and axes takes once it is loaded."""
     stays_bytes = np.dtype(dtype) == np.uint8 and axes > 2
     return values * (1 if stays_bytes else max(8, np.dtype(dtype).itemsize))
 
 
 def folded(name: object) -> str:
-    """A name without what people vary: letter case, and spaces, hyphens or underscores between words."""
+    """Return a name without what people vary: letter case, and spaces, hyphens or underscores."""
     return " ".join(str(name).replace("_", " ").replace("-", " ").casefold().split())
 
 
 def listed(names: Iterable[object], most: int = LISTED) -> str:
-    """The last is always shown, because a table's labels tend to be in its last column."""
+    """Join up to `most` names for a message. The last is always shown: it is often a table's labels."""
     texts = [str(name) for name in names]
     if len(texts) > most:
         return f"{', '.join(texts[: most - 1])}, … {texts[-1]} ({len(texts):,} in all)"

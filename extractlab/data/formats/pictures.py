@@ -10,7 +10,7 @@ import numpy as np
 import PIL.Image
 from PIL import ExifTags, ImageOps
 
-from extractlab.data.contents import MAX_PIXELS, Contents, Part, check_size, listed
+from extractlab.data.formats.contents import MAX_PIXELS, Contents, Part, check_size, listed
 from extractlab.errors import InputError
 
 SUFFIXES = frozenset({".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"})
@@ -19,11 +19,11 @@ _TRAIN, _TESTS = ("train", "training"), ("test", "testing", "val", "valid", "val
 _SIDEWAYS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 _GREY = ("1", "L", "LA")
 
-Files = list[tuple[Path, str]]  # each with its class
+_LabelledFiles = list[tuple[Path, str]]  # each with its class
 
 
 def read_pictures(folder: Path, labelled: bool) -> Contents:
-    """uint8 rows of (C, H, W): grey if all pictures are, and else RGB. Classes are sorted as text."""
+    """Read uint8 rows of (C, H, W): grey if all pictures are, and else RGB. Classes are sorted as text."""
     roots, notes = _roots(folder, labelled)
     parts = [_files(root, labelled, notes) for root in roots]
     paths = [path for files in parts for path, _ in files]
@@ -44,7 +44,7 @@ def _hidden(name: str) -> bool:
 
 
 def _roots(folder: Path, labelled: bool) -> tuple[list[Path], list[str]]:
-    """The folders that hold the classes of each part."""
+    """Return the folders that hold the classes of each part, and notes on those that are not read."""
     below = {path.name.lower(): path for path in folder.iterdir() if path.is_dir() and not _hidden(path.name)}
     train, tests = ([below[name] for name in names if name in below] for names in (_TRAIN, _TESTS))
     # A class can be named train, as one of vehicles is. A part has folders of its own.
@@ -62,8 +62,8 @@ def _has_classes(folder: Path) -> bool:
     return any(path.is_dir() and not _hidden(path.name) for path in folder.iterdir())
 
 
-def _files(root: Path, labelled: bool, notes: list[str]) -> Files:
-    files: Files = []
+def _files(root: Path, labelled: bool, notes: list[str]) -> _LabelledFiles:
+    files: _LabelledFiles = []
     strays, empty = [], []
     for entry in sorted(path for path in root.iterdir() if not _hidden(path.name)):
         before = len(files)
@@ -90,7 +90,7 @@ def _files(root: Path, labelled: bool, notes: list[str]) -> Files:
 
 
 def _shape(paths: list[Path], folder: Path, notes: list[str]) -> tuple[int, int, int]:
-    """From the files' headers."""
+    """Return the (C, H, W) that all pictures share, from the files' headers."""
     sizes: dict[tuple[int, int], list[Path]] = {}
     grey = turned = 0
     for path in paths:
@@ -122,7 +122,7 @@ def _shape(paths: list[Path], folder: Path, notes: list[str]) -> tuple[int, int,
     return 1 if grey == len(paths) else 3, height, width
 
 
-def _pixels(files: Files, shape: tuple[int, int, int]) -> np.ndarray:
+def _pixels(files: _LabelledFiles, shape: tuple[int, int, int]) -> np.ndarray:
     x = np.empty((len(files), *shape), np.uint8)
     for row, (path, _) in enumerate(files):
         with _opened(path) as picture:

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from scipy import sparse
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, SubsetRandomSampler
 
-from extractlab.data.arrays import read_arrays
-from extractlab.data.contents import Contents, Part, check_size, loaded_size
-from extractlab.data.frames import read_frame
+from extractlab.data.formats.arrays import read_arrays
+from extractlab.data.formats.contents import Contents, Part, check_size, loaded_size
+from extractlab.data.formats.frames import read_frame
 from extractlab.errors import InputError
 
 NAME = "the data"
@@ -21,6 +21,7 @@ _REREAD = 16  # items, of which a random flip leaves all unchanged once in 65,53
 
 
 def read_object(source: object, target: str | None, labelled: bool) -> Contents:
+    """Read a DataFrame, a DataLoader, a torch Dataset, a dictionary of arrays, or (x, y) once or twice."""
     if isinstance(source, pd.DataFrame):
         return read_frame(source, target, labelled, NAME)
     if isinstance(source, DataLoader):
@@ -56,7 +57,7 @@ def _read_pair(x: object, y: object, labelled: bool) -> Contents:
 
 
 def _read_loader(loader: DataLoader[Any], labelled: bool) -> Contents:
-    """In the data set's own order, so that each run sees the same rows."""
+    """Read a DataLoader's rows in its data set's own order, so that each run sees the same ones."""
     if isinstance(loader.sampler, SubsetRandomSampler):
         return _read_dataset(Subset(loader.dataset, sorted(loader.sampler.indices)), labelled)
     contents = _read_dataset(loader.dataset, labelled)
@@ -100,6 +101,7 @@ def _read_dataset(dataset: Dataset[Any], labelled: bool) -> Contents:
 
 
 def _varies(dataset: Dataset[Any], xs: list[NDArray[Any]]) -> bool:
+    """Return whether reading the first items again gives other rows than `xs`."""
     again = (dataset[k] for k in range(min(len(xs), _REREAD)))
     firsts = (item[0] if isinstance(item, tuple | list) else item for item in again)
     return any(_array(x, "x").tobytes() != before.tobytes() for x, before in zip(firsts, xs, strict=False))

@@ -9,8 +9,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import parquet
 
-from extractlab.data.columns import Problems, assign
-from extractlab.data.contents import Contents, Part, check_size
+from extractlab.data.formats.columns import TableProblems, assign_roles
+from extractlab.data.formats.contents import Contents, Part, check_size
 from extractlab.errors import InputError
 
 
@@ -32,8 +32,8 @@ def read_frame(frame: pd.DataFrame, target: str | None, labelled: bool, source: 
         raise InputError(f"{source} has no rows. Give one row for each example.")
     check_size(8 * frame.size, f"The rows of {source}")
     names = [str(name).strip() for name in frame.columns]
-    roles = assign(names, target, labelled, source, lambda k: _could_be_index(frame.iloc[:, k]))
-    problems = Problems("row")
+    roles = assign_roles(names, target, labelled, source, lambda k: _could_be_index(frame.iloc[:, k]))
+    problems = TableProblems("row")
     x = np.empty((len(frame), len(roles.features)))
     for position, k in enumerate(roles.features):
         x[:, position] = _numbers(frame.iloc[:, k], names[k], problems)
@@ -52,7 +52,7 @@ def _could_be_index(column: pd.Series) -> bool:
     return bool(column.dtype.kind != "f" and column.astype(str).is_unique)
 
 
-def _numbers(column: pd.Series, name: str, problems: Problems) -> NDArray[np.float64]:
+def _numbers(column: pd.Series, name: str, problems: TableProblems) -> NDArray[np.float64]:
     if column.dtype.kind in "biuf":
         values = np.asarray(column.to_numpy(np.float64, na_value=np.nan))
     else:
@@ -72,7 +72,7 @@ def _numbers(column: pd.Series, name: str, problems: Problems) -> NDArray[np.flo
     return values
 
 
-def _labels(column: pd.Series, name: str, problems: Problems) -> NDArray[Any]:
+def _labels(column: pd.Series, name: str, problems: TableProblems) -> NDArray[Any]:
     for row in np.flatnonzero(column.isna()).tolist():
         problems.missing(name, row)
     y = np.asarray(column.to_numpy())

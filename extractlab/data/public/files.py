@@ -44,7 +44,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def checked_labels(labels: Sequence[int] | NDArray[np.uint8], rows: int, classes: int) -> torch.Tensor:
-    """(rows,) int64. Call it while `reading` their file."""
+    """Return the labels as (rows,) int64, or raise ValueError. Call it while `reading` their file."""
     y = np.asarray(labels)
     if not rows or y.shape != (rows,):
         raise ValueError(f"there are {y.size:,} labels for {rows:,} images")

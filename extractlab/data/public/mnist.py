@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from extractlab.data.dataset import Dataset
-from extractlab.data.files import checked_labels, reading
+from extractlab.data.public.files import checked_labels, reading
 from extractlab.models.image import Image
 
 FASHION_NAMES = (
@@ -49,7 +49,7 @@ def _plain_or_gzipped(path: Path) -> Path:
 
 
 def _read_idx(path: Path, dimensions: int) -> NDArray[np.uint8]:
-    """torchvision's reader takes neither gzip nor a folder of another name."""
+    """Read an idx file of bytes. torchvision's reader takes neither gzip nor a folder of another name."""
     data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
     if data[:4] != bytes([0, 0, _UNSIGNED_BYTE, dimensions]):
         raise ValueError("it does not start as this kind of idx file does")

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from extractlab.data.dataset import Dataset
-from extractlab.data.files import checked_labels, reading
+from extractlab.data.public.files import checked_labels, reading
 from extractlab.models.image import Image
 
 IMAGE = Image(3, 32, 32)
@@ -22,6 +22,8 @@ IMAGE = Image(3, 32, 32)
 
 @dataclass(frozen=True)
 class _Layout:
+    """The files and keys of one CIFAR data set."""
+
     name: str
     classes: int
     train: tuple[str, ...]  # the binary version's files add .bin
@@ -98,7 +100,7 @@ def _python_batch(path: Path, layout: _Layout) -> tuple[Tensor, Tensor]:
         return x, checked_labels(batch[layout.prefix + b"labels"], len(x), layout.classes)
 
 
-class _Inert:
+class _ArrayStub:
     """Stands in for an array or its type, and only keeps what the file says of it."""
 
     def __init__(self, *arguments: Any) -> None:
@@ -111,10 +113,10 @@ class _Inert:
 class _PlainUnpickler(pickle.Unpickler):
     _ARRAY_PARTS = frozenset({"numpy.core.multiarray._reconstruct", "numpy.ndarray", "numpy.dtype"})
 
-    def find_class(self, module: str, name: str) -> type[_Inert]:
+    def find_class(self, module: str, name: str) -> type[_ArrayStub]:
         if f"{module}.{name}" not in self._ARRAY_PARTS:
             raise pickle.UnpicklingError(f"it asks for {module}.{name}, which no CIFAR file does")
-        return _Inert
+        return _ArrayStub
 
 
 def _unpickle(path: Path) -> Any:

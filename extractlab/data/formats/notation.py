@@ -13,13 +13,15 @@ _SPACE = r"[\s'’]"  # between thousands, in French and Swiss files
 
 
 class Notation:
+    """A way to write numbers: its decimal mark, and its mark between thousands."""
+
     def __init__(self, decimal: str, thousands: str) -> None:
         self.decimal, self.thousands = decimal, thousands
         self._gap = re.compile(rf"\{thousands}|{_SPACE}")
         self._grouped = re.compile(rf"[+-]?[1-9]\d{{0,2}}((\{thousands}|{_SPACE})\d{{3}})+(\{decimal}\d*)?")
 
     def read(self, cell: str) -> float | None:
-        """None if it is no number in this notation."""
+        """Return the number in `cell`, or None if it is no number in this notation."""
         text = cell.strip().replace("−", "-")
         if self._grouped.fullmatch(text):
             text = self._gap.sub("", text)
@@ -31,7 +33,7 @@ class Notation:
             return _TRUTH.get(text.lower())
 
     def read_plain(self, cells: Sequence[str]) -> list[float] | None:
-        """What `read` gives for a row of ordinary finite numbers, several times faster. Otherwise None."""
+        """Read a row of ordinary finite numbers, several times faster than `read`. Otherwise None."""
         joined = "_".join(cells)
         if self.thousands in joined:
             return None
@@ -46,7 +48,9 @@ POINT, COMMA = Notation(".", ","), Notation(",", ".")
 
 
 @dataclass(frozen=True)
-class Record:
+class TextRow:
+    """The cells of one row of a text file."""
+
     line: int  # where it starts in the file, from 1
     cells: list[str]
 
@@ -55,8 +59,8 @@ def is_number(cell: str) -> bool:
     return POINT.read(cell) is not None or COMMA.read(cell) is not None
 
 
-def find_notation(records: Iterable[Record], separator: str, source: str) -> Notation:
-    """That of the first number which only one notation can read. 1,234 and 1.234 tell nothing."""
+def find_notation(records: Iterable[TextRow], separator: str, source: str) -> Notation:
+    """Return the notation of the first number that only one can read. 1,234 and 1.234 tell nothing."""
     doubt = None
     for record in records:
         joined = "".join(record.cells)

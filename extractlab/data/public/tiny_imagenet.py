@@ -8,14 +8,14 @@ import PIL.Image
 import torch
 
 from extractlab.data.dataset import Dataset
-from extractlab.data.files import reading
+from extractlab.data.public.files import reading
 from extractlab.models.image import Image
 
 IMAGE = Image(3, 64, 64)
 
 
 def read_tiny_imagenet(folder: Path) -> tuple[Dataset, Dataset]:
-    """Classes are numbered in the order of their WordNet ids, as torchvision's ImageFolder does."""
+    """Return the training and test rows, with classes in the order of their ids, as in ImageFolder."""
     with reading(path := folder / "wnids.txt"):
         labels = {wnid: label for label, wnid in enumerate(sorted(set(path.read_text("utf-8").split())))}
         if not labels:
@@ -36,7 +36,7 @@ def read_tiny_imagenet(folder: Path) -> tuple[Dataset, Dataset]:
 
 
 def _training_files(folders: Sequence[Path]) -> list[list[Path]]:
-    """Nothing lists them, but classes are of one size, so an unpacking that stopped early shows."""
+    """Return each class's files. Classes are of one size, so an unpacking that stopped early shows."""
     # Names that start with a dot are what macOS leaves beside each file.
     by_class = [sorted(folder.glob("[!.]*.JPEG")) for folder in folders]
     most = max(map(len, by_class))

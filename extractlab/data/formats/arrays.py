@@ -1,4 +1,4 @@
-"""Arrays that go by names: those of an .npz file, or of a dictionary."""
+"""Reads named arrays, such as x and y: those of an .npz file, or of a dictionary."""
 
 import math
 import zipfile
@@ -10,7 +10,7 @@ from typing import Any
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from extractlab.data.contents import Contents, Part, check_size, folded, listed, loaded_size
+from extractlab.data.formats.contents import Contents, Part, check_size, folded, listed, loaded_size
 from extractlab.errors import InputError
 
 # Each in the order of preference, and folded.
@@ -24,6 +24,7 @@ _DAMAGE = (ValueError, OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib
 
 
 def read_npz(path: Path, target: str | None, labelled: bool) -> Contents:
+    """Read an .npz file without unpickling. Each array's size is checked before it is loaded."""
     try:
         archive = zipfile.ZipFile(path)
     except _DAMAGE as error:
@@ -62,7 +63,10 @@ def read_arrays(
     target: str | None,
     labelled: bool,
 ) -> Contents:
-    """`read` is called only for the keys that are used. `target` names the labels, in place of y."""
+    """Find the rows, labels and names among the arrays called `keys`.
+
+    `read` is called only for the keys that are used. `target` names the labels, in place of y.
+    """
     labels = _LABELS if target is None else (target,)
     used: set[str] = set()
 

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from extractlab.data.arrays import read_npz
-from extractlab.data.contents import Contents, check_size
-from extractlab.data.delimited import read_delimited
-from extractlab.data.frames import read_parquet
-from extractlab.data.pictures import read_pictures
+from extractlab.data.formats.arrays import read_npz
+from extractlab.data.formats.contents import Contents, check_size
+from extractlab.data.formats.delimited import read_delimited
+from extractlab.data.formats.frames import read_parquet
+from extractlab.data.formats.pictures import read_pictures
 from extractlab.errors import InputError
 
 _TEXT = (".csv", ".tsv", ".tab", ".txt", ".data", ".dat")
@@ -14,6 +14,7 @@ _PARQUET = (".parquet", ".parq", ".pq")
 
 
 def read_path(path: Path, target: str | None, labelled: bool) -> Contents:
+    """Read a folder of pictures, or a file by its suffix. `target` names the labels, if `labelled`."""
     try:
         if path.is_dir():
             return read_pictures(path, labelled)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 
-from extractlab.data.contents import LISTED, folded, listed
+from extractlab.data.formats.contents import LISTED, folded, listed
 from extractlab.errors import InputError
 
 PLAIN_TARGETS = ("target", "label", "class", "y")
@@ -16,16 +16,21 @@ SHOWN = 5  # places for each column and kind of problem
 
 
 @dataclass(frozen=True)
-class Roles:
+class ColumnRoles:
+    """The positions of a table's features and of its labels, and what was assumed about them."""
+
     features: list[int]
     target: int | None
     notes: tuple[str, ...]
 
 
-def assign(
+def assign_roles(
     names: Sequence[str], target: str | None, labelled: bool, source: str, is_index: Callable[[int], bool]
-) -> Roles:
-    """`is_index` says whether a column's values could be an index. Only its name makes it one."""
+) -> ColumnRoles:
+    """Decide which of the columns `names` are the features and the labels.
+
+    `is_index` says whether a column's values could be an index. Only its name makes it one.
+    """
     notes = []
     label = _target(names, target, labelled, source)
     if target is None and label is not None:
@@ -42,10 +47,11 @@ def assign(
         raise InputError(f"{source} has no column of features, only: {listed(names)}.")
     if twice := [name for name, count in Counter(names[k] for k in features).items() if count > 1 and name]:
         raise InputError(f"{source} has more than one column named {listed(twice)}. Rename or remove them.")
-    return Roles(features, label, tuple(notes))
+    return ColumnRoles(features, label, tuple(notes))
 
 
 def targets_among(names: Sequence[str], target: str | None) -> list[int]:
+    """Return the positions of the columns that `target` names, or else that have a usual label name."""
     if target is None:
         return [k for k, name in enumerate(names) if folded(name) in PLAIN_TARGETS]
     exact = [k for k, name in enumerate(names) if name == target]
@@ -72,7 +78,7 @@ def _target(names: Sequence[str], target: str | None, labelled: bool, source: st
 
 
 @dataclass
-class Problems:
+class TableProblems:
     """Collects all that is wrong with a table, for one message. Its size does not grow with the rows."""
 
     unit: str  # what a place is called: "line" or "row"
@@ -107,6 +113,7 @@ class Problems:
         self.add(f"column {column} has a fraction for a label", fix, place, value)
 
     def refuse(self, source: str) -> None:
+        """Raise one InputError that lists the problems, if there are any."""
         lines = [
             f"- {what} at {', '.join(self.places[what])}"
             + (f", … ({count:,} in all)" if count > SHOWN else "")

@@ -1,0 +1,1 @@
+"""Readers of a user's data, one for each format. Each returns `Contents`, which `assembly` checks."""
