@@ -26,9 +26,9 @@ from starlette.requests import Request
 
 from extractlab.runtime import ray_session, temporary_environment
 from extractlab.serve.deployment import build
-from extractlab.serve.hosting import Address, hosted
+from extractlab.serve.hosting import ListenAddress, hosted
 from extractlab.serve.settings import EndpointSettings
-from extractlab.serve.tensors import LENGTH_HEADER, encode, join_body
+from extractlab.tensor_coding import LENGTH_HEADER, encode, join_body
 
 TARGET_RATIO, TARGET_GROWTH = 0.6, 1.05
 BATCH, FEATURES, ROUNDS, KEY = 4096, 64, 3, "benchmark"
@@ -136,7 +136,7 @@ def main() -> None:
         (keys := folder / "keys.txt").write_text(f"{KEY} {10**15}\n")
         stack.enter_context(ray_session())
         bare, plain, keyed = (
-            stack.enter_context(hosted(application, Address(prefix=prefix)))
+            stack.enter_context(hosted(application, ListenAddress(prefix=prefix)))
             for prefix, application in {
                 "/bare": Bare.bind(),
                 "/plain": build(EndpointSettings(models=models)),
