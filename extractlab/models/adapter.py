@@ -3,31 +3,36 @@
 import torch
 from torch import Tensor, nn
 
-from extractlab.models.core import Core
+from extractlab.models.formats.interface import (
+    LoadedModel,
+)
 from extractlab.models.inference import CPU_IMAGE_BATCH_VALUES, DENSE_BATCH_VALUES
 from extractlab.models.options import Outputs
+from extractlab.models.outputs import as_logits, scores
 from extractlab.models.preprocessing import Preprocess
-from extractlab.models.readings import as_logits, scores
 
 # An unknown model's hidden layers may be far wider than its input.
 _MOST_ROWS = 2**14
 
 
 class Adapter(nn.Module):
-    """(n, d) of any type -> (n, K) float64. Probing settles how its answers are read."""
+    """A loaded model behind its preprocessing: raw rows, (n, d), of any type -> logits, (n, K) float64.
 
-    def __init__(self, core: Core, preprocess: Preprocess) -> None:
+    Probing settles how its answers are read. Its repr enters a victim's fingerprint, so it must not change.
+    """
+
+    def __init__(self, loaded: LoadedModel, preprocess: Preprocess) -> None:
         super().__init__()
-        self.preprocess, self.model = preprocess, core.module
-        self.input_dtype, self.least_rows = core.dtype, max(core.least_rows, 1)
+        self.preprocess, self.model = preprocess, loaded.module
+        self.input_dtype, self.least_rows = loaded.dtype, max(loaded.least_rows, 1)
         values = CPU_IMAGE_BATCH_VALUES if preprocess.form.stored else DENSE_BATCH_VALUES
-        rows = min(values // len(preprocess.mean), core.most_rows or _MOST_ROWS)
+        rows = min(values // len(preprocess.mean), loaded.most_rows or _MOST_ROWS)
         self.batch_rows = max(rows, self.least_rows)
         self.outputs: Outputs = "logits"
-        weight = next(core.module.parameters(), None)
-        double = (core.dtype if weight is None else weight.dtype) == torch.float64
+        weight = next(loaded.module.parameters(), None)
+        double = (loaded.dtype if weight is None else weight.dtype) == torch.float64
         self.precision = torch.float64 if double else torch.float32
-        self.identity, self.arch = core.identity, core.arch
+        self.identity, self.arch = loaded.identity, loaded.arch
         self.swaps = False  # its two columns
 
     def extra_repr(self) -> str:
@@ -35,7 +40,7 @@ class Adapter(nn.Module):
 
     @torch.no_grad()
     def answers(self, x: Tensor) -> Tensor:
-        """(n, d) -> (n, K), as the model gives them. K may be 1."""
+        """The model's own answers to raw rows: (n, d) -> (n, K). K may be 1."""
         return torch.cat([self._answer(batch) for batch in x.split(self.batch_rows)])
 
     def forward(self, x: Tensor) -> Tensor:

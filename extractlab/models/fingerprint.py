@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 def fingerprint(*parts: object) -> str:
-    """Of tensors, arrays, text and numbers, in any containers or in an estimator's attributes."""
+    """A hash of tensors, arrays, text and numbers, in any containers or in an estimator's attributes."""
     digest = hashlib.sha256()
     for piece in _pieces(parts, ()):
         digest.update(len(piece).to_bytes(8) + piece)

@@ -30,17 +30,17 @@ class Image:
 
     @property
     def size(self) -> int:
-        """Values in a row."""
+        """The number of values in a row."""
         return self.channels * self.height * self.width
 
     def unflatten(self, x: Tensor) -> Tensor:
-        """(n, size) -> (n, channels, height, width)."""
+        """Rows as pictures: (n, size) -> (n, channels, height, width)."""
         if self.layout == "CHW":
             return x.reshape(len(x), self.channels, self.height, self.width)
         return x.reshape(len(x), self.height, self.width, self.channels).permute(0, 3, 1, 2)
 
     def flatten(self, images: Tensor) -> Tensor:
-        """(n, channels, height, width) -> (n, size)."""
+        """Pictures as rows: (n, channels, height, width) -> (n, size)."""
         return (images if self.layout == "CHW" else images.permute(0, 2, 3, 1)).flatten(1)
 
 

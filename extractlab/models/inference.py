@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from extractlab.models.mlp import Standardise
+from extractlab.models.architectures.mlp import Standardise
 
 # Input values in a batch. A convolution's maps are many times larger than its input, and should stay cached.
 DENSE_BATCH_VALUES = 2**24
@@ -37,6 +37,6 @@ def as_input(network: nn.Module, x: Tensor) -> Tensor:
 
 @torch.no_grad()
 def outputs(network: nn.Module, x: Tensor, rows: int | None = None) -> Tensor:
-    """(n, d) -> (n, K) float64, on the device of `x`. `rows` is `batch_rows`, where the caller has it."""
+    """A network's outputs, (n, d) -> (n, K) float64, on the device of `x`, `rows` at a time if given."""
     parts = [network(as_input(network, batch)) for batch in x.split(rows or batch_rows(network, x.shape[1]))]
     return (torch.cat(parts) if len(parts) > 1 else parts[0]).to(x.device, torch.float64)

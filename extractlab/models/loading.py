@@ -1,159 +1,100 @@
-"""Turns a model file, or a model in memory, into a Victim."""
+"""Turns a model file, folder or name, or a model in memory, into a Victim."""
 
-import warnings
-from collections.abc import Mapping
+import zipfile
 from contextlib import nullcontext
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 
-import torch
-from torch import nn
-
 from extractlab.errors import InputError
-from extractlab.models.architectures import checkpoint_core
-from extractlab.models.assembly import assemble
-from extractlab.models.checkpoints import Checkpoint, find_weights, load_torch, missing_code, read_safetensors
-from extractlab.models.core import Core, Sample
-from extractlab.models.estimators import estimator_core, is_estimator
-from extractlab.models.files import SAVE_HINT, file_kind, reading, untrusted
-from extractlab.models.graphs import is_program, program_core, script_core, stored_form
-from extractlab.models.image import Pixels
-from extractlab.models.layers import chain_core, read_mlp
-from extractlab.models.mlp import layer_widths, rectifier
-from extractlab.models.objects import copied, function_cores, module_cores, unwrapped
-from extractlab.models.onnx_models import onnx_core
+from extractlab.models.files import check_size, reading
+from extractlab.models.formats.interface import ModelFile, ModelFolder, ModelName, ModelObject, ModelSource
+from extractlab.models.formats.registry import by_precedence, format_of
 from extractlab.models.options import ModelOptions
-from extractlab.models.portable import importable
-from extractlab.models.saving import MODEL_FORMAT, load_network
+from extractlab.models.preprocessing import ExampleRows
+from extractlab.models.probing import fit_to_rows
 from extractlab.models.victim import Victim
-from extractlab.storage import check_version
 
-# Not on skops' list. They hold an MLPClassifier's training state, which prediction never calls.
-_INERT_TYPES = {f"sklearn.neural_network._stochastic_optimizers.{name}Optimizer" for name in ("Adam", "SGD")}
-_EXPORT_HINT = "Otherwise give its state dict with --arch, or export it to ONNX."
+_START_BYTES = 4096  # that every format sees of a file
+_ZIP_START = b"PK\x03\x04"
+_LFS_START = b"version https://git-lfs"
 _DEFAULTS = ModelOptions()
 
 
 def load_victim(
-    path: Path, options: ModelOptions = _DEFAULTS, sample: Sample | None = None, name: str | None = None
+    path: Path | str,
+    options: ModelOptions = _DEFAULTS,
+    sample: ExampleRows | None = None,
+    name: str | None = None,
 ) -> Victim:
-    """The model in a file, fitted to rows like `sample`."""
-    return assemble(_file_cores(path, options), name or path.name, options, sample)
+    """The model in a file or a folder, or of a name that a format knows, fitted to rows like `sample`."""
+    source = source_at(path)
+    own_name = source.name if isinstance(source, ModelName) else source.path.name or str(path)
+    return _victim(source, name or own_name, options, sample)
 
 
-def wrap_victim(model: object, options: ModelOptions = _DEFAULTS, sample: Sample | None = None) -> Victim:
-    """A module, an estimator, a function, an exported program or a state dict. `model` is left unchanged."""
+def wrap_victim(
+    model: object, options: ModelOptions = _DEFAULTS, sample: ExampleRows | None = None
+) -> Victim:
+    """A model in memory, fitted to rows like `sample`. The object itself is left unchanged."""
     name = getattr(model, "__name__", type(model).__name__)
-    return assemble(_object_cores(model, options, Path(name)), name, options, sample)
+    return _victim(ModelObject(model, Path(name)), name, options, sample)
 
 
-def _file_cores(path: Path, options: ModelOptions) -> list[Core]:
-    kind, trusted = file_kind(path), options.trust_pickle
-    if kind == "safetensors":
-        checkpoint = read_safetensors(path)
-        if checkpoint.metadata.get("producer") != "extractlab":
-            return [checkpoint_core(checkpoint, options, path)]
-        cores = [_own_core(checkpoint, path)]
-    elif kind == "onnx":
-        with reading(path, "an ONNX model that ONNX Runtime can run"):
-            cores = [onnx_core(path)]
-    elif kind in ("export", "script"):
-        what = "a torch.export file" if kind == "export" else "a TorchScript file"
-        if not trusted:
-            raise untrusted(path, what, _EXPORT_HINT)
-        with reading(path, f"{what} that this PyTorch reads"):
-            cores = [(program_core if kind == "export" else script_core)(path.read_bytes())]
-    else:
-        with importable(Path()) if trusted else nullcontext():
-            model = {"checkpoint": load_torch, "skops": _load_skops, "pickle": _unpickle}[kind](path, trusted)
-        if kind == "checkpoint" and not (callable(model) or is_estimator(model)):
-            model = find_weights(model, path)
-        return _object_cores(model, options, path)
-    return _complete(cores, options)
+def source_at(location: Path | str) -> ModelFile | ModelFolder | ModelName:
+    """What lies at `location`. A file that no format could read is refused before any of them sees it."""
+    path = Path(location)
+    with reading(path, "a model"):
+        if not path.is_file():
+            return ModelFolder(path) if path.is_dir() else ModelName(str(location))
+        check_size(path, path.stat().st_size)
+        with path.open("rb") as file:
+            start = file.read(_START_BYTES)
+        if not start:
+            raise InputError(f"{path} is empty. Copy or save it again.")
+        if start.startswith(_LFS_START):
+            raise InputError(f"{path} is a Git LFS pointer. Fetch the model with git lfs pull.")
+        return ModelFile(path, start, _archive_members(path) if start.startswith(_ZIP_START) else None)
 
 
-def _object_cores(model: object, options: ModelOptions, path: Path) -> list[Core]:
-    if isinstance(model, Mapping):
-        estimators = [item for item in model.values() if is_estimator(item)]
-        if estimators:
-            raise InputError(f"{path} is a dictionary of estimators. Save one Pipeline of all the steps.")
-        model = find_weights(model, path)
-    if isinstance(model, Checkpoint):
-        return [checkpoint_core(model, options, path)]
-    if getattr(model, "__name__", None) == "predict_proba" and is_estimator(
-        owner := getattr(model, "__self__", None)
-    ):
-        model = owner  # which also knows the names of its classes and features
-    if isinstance(model, nn.Module):
-        model = unwrapped(model)
-    if isinstance(model, torch.jit.ScriptModule):
-        cores = [script_core(stored_form(model))]
-    elif is_program(model):
-        with reading(path, "a program that can be saved"):
-            cores = [program_core(stored_form(model))]
-    elif isinstance(model, nn.Module):
-        cores = module_cores(copied(model))
-    elif is_estimator(model):
-        cores = [estimator_core(model)]
-    elif callable(model) and not isinstance(model, type):
-        cores = function_cores(model)
-    else:
+def _archive_members(path: Path) -> frozenset[str]:
+    if not zipfile.is_zipfile(path):
         raise InputError(
-            f"The model is a {type(model).__name__}. Give a torch.nn.Module, a fitted scikit-learn "
+            f"{path} is damaged: it is truncated, and its end is missing. Copy or save it again."
+        )
+    with zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
+    check_size(path, sum(member.file_size for member in members))
+    return frozenset(member.filename.rpartition("/")[2] for member in members)
+
+
+def _victim(source: ModelSource, name: str, options: ModelOptions, sample: ExampleRows | None) -> Victim:
+    if (model_format := format_of(source)) is None:
+        raise _unrecognised(source)
+    on_disk = source.path if isinstance(source, ModelFile | ModelFolder) else None
+    with reading(on_disk, f"in the format {model_format.name}") if on_disk else nullcontext():
+        loaded = model_format.load(source, options)
+    if isinstance(loaded, ModelSource):  # what a container holds
+        return _victim(loaded, name, options, sample)
+    if not model_format.uses_arch:
+        given = [f"--{flag}" for flag in ("arch", "activation") if getattr(options, flag) is not None]
+        unused = [f"The model has its own architecture, so {flag} was not used." for flag in given]
+        loaded = [replace(model, notes=(*model.notes, *unused)) for model in loaded]
+    return replace(fit_to_rows(loaded, name, options, sample), format=model_format.name)
+
+
+def _unrecognised(source: ModelSource) -> InputError:
+    check_path = "Check the path given to --model."
+    if isinstance(source, ModelName):
+        return InputError(f"There is no model file at {Path(source.name)}. {check_path}")
+    if isinstance(source, ModelFolder):
+        return InputError(f"{source.path} is a folder without an MLmodel file. {check_path}")
+    if isinstance(source, ModelObject):
+        return InputError(
+            f"The model is a {type(source.model).__name__}. Give a torch.nn.Module, a fitted scikit-learn "
             "classifier, a function from rows to scores, a file or an MLflow URI."
         )
-    return _complete(cores, options)
-
-
-def _complete(cores: list[Core], options: ModelOptions) -> list[Core]:
-    """A model that is more than a state dict has its own architecture."""
-    given = [f"--{name}" for name in ("arch", "activation") if getattr(options, name) is not None]
-    notes = [f"The model has its own architecture, so {name} was not used." for name in given]
-    return [replace(core, notes=(*core.notes, *notes)) for core in cores]
-
-
-def _own_core(checkpoint: Checkpoint, path: Path) -> Core:
-    """A copy from `extract`, or a network from a sweep. Both take raw rows."""
-    if "blueprint" in checkpoint.metadata:
-        network = load_network(path).requires_grad_(False)
-        picture = next((layer.image for layer in network.modules() if isinstance(layer, Pixels)), None)
-        return Core(
-            network,
-            f"extractlab's {checkpoint.metadata['blueprint']}",
-            torch.float64,
-            takes=(picture.size,) if picture else layer_widths(network)[:1],
-            outputs="logits",
-            raw=True,
-            picture=picture,
-        )
-    with reading(path, "extractlab's"):
-        version, slope = int(checkpoint.metadata["format_version"]), float(checkpoint.metadata["slope"])
-    check_version(path, version, MODEL_FORMAT)
-    return replace(chain_core(read_mlp(checkpoint.tensors, False, rectifier(slope), path)[0]), raw=True)
-
-
-def _load_skops(path: Path, trust_pickle: bool) -> object:
-    """An MLflow model lists types to trust, but that list comes with the file, so it is not consulted."""
-    if not find_spec("skops"):
-        raise InputError(f"{path} needs skops. Install it with: pip install skops")
-    from skops import io
-
-    with reading(path, "a skops file"), warnings.catch_warnings(action="ignore"):
-        needed = io.get_untrusted_types(file=path)
-        if (unknown := sorted(set(needed) - _INERT_TYPES)) and not trust_pickle:
-            what = f"a skops file with types that skops does not vouch for ({', '.join(unknown[:3])})"
-            raise untrusted(path, what, "Otherwise export it to ONNX.")
-        return io.load(path, trusted=needed)
-
-
-def _unpickle(path: Path, trust_pickle: bool) -> object:
-    if not trust_pickle:
-        raise untrusted(path, "a pickle", f"Otherwise use skops or ONNX, or for PyTorch: {SAVE_HINT}")
-    import joblib
-
-    with reading(path, "a pickle"):
-        try:
-            return joblib.load(path)
-        except (ImportError, AttributeError) as error:
-            raise missing_code(path, error) from error
+    *types, last = (each.file_type for each in by_precedence() if each.file_type)
+    return InputError(
+        f"{source.path} is not a model that extractlab reads. Give a state dict (.safetensors, .pt, .pth, "
+        f".th), a {', '.join(types)} or {last} file, or an MLflow model."
+    )

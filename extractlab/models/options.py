@@ -12,6 +12,8 @@ Outputs = Literal["logits", "log-probabilities", "probabilities"]
 
 @dataclass(frozen=True)
 class ModelOptions:
+    """The flags that say how to read a model: its architecture, preprocessing and outputs."""
+
     arch: str | None = None  # a torchvision name, or package.module:factory
     activation: str | None = None  # of an MLP's state dict
     mean: tuple[float, ...] | None = None  # one number, or one for each channel or feature

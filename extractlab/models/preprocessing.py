@@ -1,13 +1,16 @@
 """From flat raw rows to what a model takes: scale, mean, deviation and layout."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
 from extractlab.errors import InputError
-from extractlab.models.core import Core, Sample
+from extractlab.models.formats.interface import (
+    LoadedModel,
+)
 from extractlab.models.image import Image
 from extractlab.models.options import ModelOptions
 
@@ -17,7 +20,19 @@ _LARGEST_UNIT_STATISTIC = 2.0
 
 
 @dataclass(frozen=True)
-class Form:
+class ExampleRows:
+    """Rows like those that the model will be given."""
+
+    x: Tensor  # (n, d), flat and raw
+    name: str
+    image: Image | None = None
+    shape: tuple[int, ...] = ()  # of a row as it was stored
+    # Gives `x` with just the named columns, in that order.
+    select: Callable[[tuple[str, ...]], Tensor] | None = None
+
+
+@dataclass(frozen=True)
+class InputForm:
     """One way to hand a row to a model."""
 
     shape: tuple[int, ...]
@@ -35,15 +50,15 @@ class Form:
         return "×".join(map(str, self.shape))
 
 
-def forms(core: Core, sample: Sample, options: ModelOptions) -> list[Form]:
-    """Those that fit what is known of the model, the likeliest first."""
+def input_forms(loaded: LoadedModel, sample: ExampleRows, options: ModelOptions) -> list[InputForm]:
+    """The ways to hand a row to the model that fit what is known of it, the likeliest first."""
     size, image = sample.x.shape[1], sample.image
-    if core.picture is not None:
-        stored = image or core.picture
-        fits = replace(stored, layout=core.picture.layout) == core.picture and size == stored.size
-        return [Form((size,), stored, core.picture.layout)] if fits else []
+    if loaded.picture is not None:
+        stored = image or loaded.picture
+        fits = replace(stored, layout=loaded.picture.layout) == loaded.picture and size == stored.size
+        return [InputForm((size,), stored, loaded.picture.layout)] if fits else []
     own = image.layout if image else None
-    found = [Form(sample.shape or (size,), image, own), Form((size,), image, own)]
+    found = [InputForm(sample.shape or (size,), image, own), InputForm((size,), image, own)]
     pictures = [image] if image else _squares(size)
     shaped = [form for picture in pictures for form in _picture_forms(picture)]
     if options.layout == "flat":
@@ -55,9 +70,14 @@ def forms(core: Core, sample: Sample, options: ModelOptions) -> list[Form]:
     else:
         found[1:1] = shaped if image else []
         found += [] if image else shaped
-        if core.takes and None not in core.takes and not image and math.prod(_known(core.takes)) == size:
-            found.append(Form(_known(core.takes)))
-    return [form for form in dict.fromkeys(found) if _matches(form.shape, core.takes)]
+        if (
+            loaded.takes
+            and None not in loaded.takes
+            and not image
+            and math.prod(_known(loaded.takes)) == size
+        ):
+            found.append(InputForm(_known(loaded.takes)))
+    return [form for form in dict.fromkeys(found) if _matches(form.shape, loaded.takes)]
 
 
 def _known(shape: tuple[int | None, ...]) -> tuple[int, ...]:
@@ -69,10 +89,10 @@ def _squares(size: int) -> list[Image]:
     return [Image(c, side, side) for c, side in sides.items() if side > 1 and c * side**2 == size]
 
 
-def _picture_forms(image: Image) -> list[Form]:
+def _picture_forms(image: Image) -> list[InputForm]:
     c, h, w = image.channels, image.height, image.width
-    grey = [Form((h, w), image, "CHW")] if c == 1 else []
-    return [Form((c, h, w), image, "CHW"), Form((h, w, c), image, "HWC"), *grey]
+    grey = [InputForm((h, w), image, "CHW")] if c == 1 else []
+    return [InputForm((c, h, w), image, "CHW"), InputForm((h, w, c), image, "HWC"), *grey]
 
 
 def _matches(shape: tuple[int, ...], takes: tuple[int | None, ...] | None) -> bool:
@@ -81,21 +101,22 @@ def _matches(shape: tuple[int, ...], takes: tuple[int | None, ...] | None) -> bo
     return len(shape) == len(takes) and all(b in (a, None) for a, b in zip(shape, takes, strict=True))
 
 
-def scale_for(core: Core, sample: Sample, options: ModelOptions) -> float:
+def scale_for(loaded: LoadedModel, sample: ExampleRows, options: ModelOptions) -> float:
+    """What raw values are divided by: --scale, or else 255 for bytes that the model does not take as such."""
     if options.scale is not None:
         return options.scale
     in_bytes = any(value > _LARGEST_UNIT_STATISTIC for value in (*(options.mean or ()), *(options.std or ())))
-    return BYTE_RANGE if sample.x.dtype == torch.uint8 and not core.raw and not in_bytes else 1.0
+    return BYTE_RANGE if sample.x.dtype == torch.uint8 and not loaded.raw and not in_bytes else 1.0
 
 
 class Preprocess(nn.Module):
-    """(x / scale - mean) / std in float64, in the model's layout: (n, d) -> (n, *form.shape)."""
+    """Prepares rows as (x / scale - mean) / std in float64, in the model's layout: (n, d) -> (n, *shape)."""
 
     mean: Tensor
     std: Tensor
     order: Tensor | None
 
-    def __init__(self, form: Form, scale: float, options: ModelOptions) -> None:
+    def __init__(self, form: InputForm, scale: float, options: ModelOptions) -> None:
         super().__init__()
         self.form, self.scale = form, scale
         self.register_buffer("mean", _per_value(options.mean or (0.0,), "--mean", form))
@@ -105,6 +126,7 @@ class Preprocess(nn.Module):
 
     @property
     def changes_rows(self) -> bool:
+        """Whether the model gets anything but the flat raw rows."""
         return self.rescales or self.order is not None or len(self.form.shape) > 1
 
     def extra_repr(self) -> str:
@@ -124,8 +146,8 @@ class Preprocess(nn.Module):
         return weight / (self.scale * self.std), bias.double() - weight @ (self.mean / self.std)
 
 
-def _per_value(values: tuple[float, ...], option: str, form: Form) -> Tensor:
-    """(d,), in the order of the raw row."""
+def _per_value(values: tuple[float, ...], option: str, form: InputForm) -> Tensor:
+    """The numbers of --mean or --std, one for each value of a raw row: (d,)."""
     size, image = math.prod(form.shape), form.stored
     given = torch.tensor(values, dtype=torch.float64)
     if len(given) in (1, size):
@@ -136,7 +158,7 @@ def _per_value(values: tuple[float, ...], option: str, form: Form) -> Tensor:
     raise InputError(f"{option} has {len(given)} numbers. Give one, or one for each of the {each}.")
 
 
-def preprocessing_notes(preprocess: Preprocess, sample: Sample, options: ModelOptions) -> list[str]:
+def preprocessing_notes(preprocess: Preprocess, sample: ExampleRows, options: ModelOptions) -> list[str]:
     """What happens to a row on its way to the model."""
     form, notes = preprocess.form, []
     steps = [f"divided by {preprocess.scale:g}"] if preprocess.scale != 1 else []

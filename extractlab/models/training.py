@@ -1,21 +1,21 @@
 """One training loop for victims, proxies and students."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
+from torch.optim.sgd import sgd
 
 from extractlab.errors import InputError, RunError
 from extractlab.models.image import Image, augment
-from extractlab.models.optimisers import Nesterov, cosine
 from extractlab.seeds import generator
 
 # Called after each epoch with the epochs done, the epochs in all, and that epoch's mean loss.
-Progress = Callable[[int, int, float], None]
+EpochCallback = Callable[[int, int, float], None]
 
 
 @dataclass(frozen=True)
@@ -47,22 +47,58 @@ class Recipe:
 
     @property
     def augments(self) -> bool:
+        """Whether it crops or mirrors the images."""
         return self.flip or self.crop_padding > 0
 
     @classmethod
     def for_rows(cls, rows: int, min_steps: int = 1000, min_epochs: int = 20) -> "Recipe":
-        """Enough epochs for a small network to converge on `rows` rows, whether they are few or many."""
+        """A recipe with enough epochs for a small network to converge on `rows` rows, few or many."""
         return cls(epochs=max(min_epochs, math.ceil(min_steps / math.ceil(rows / cls.batch_size))))
 
     def rate(self, epoch: int) -> float:
-        """Of each epoch, from 0. A run that is shorter than its warm-up still reaches the full rate."""
+        """The learning rate of `epoch`, from 0. A run shorter than its warm-up still reaches the peak."""
         warmup = min(self.warmup_epochs, self.epochs - 1)
         share = (epoch + 1) / warmup if epoch < warmup else cosine(epoch - warmup, self.epochs - warmup)
         return self.learning_rate * share
 
 
+def cosine(step: int, steps: int) -> float:
+    """The share of the full rate at `step`, from 1 at the first towards 0 after the last."""
+    return (1 + math.cos(math.pi * step / steps)) / 2
+
+
+class Nesterov:
+    """SGD with Nesterov momentum, through PyTorch's functional interface.
+
+    The first use of a torch.optim class imports PyTorch's compiler, which takes as long again as importing
+    PyTorch. Every worker of every audit trains with this, and would pay that.
+    """
+
+    def __init__(self, parameters: Iterable[Tensor], momentum: float, weight_decay: float) -> None:
+        self._parameters, self._momentum, self._weight_decay = list(parameters), momentum, weight_decay
+        self._velocities: list[Tensor | None] = [None] * len(self._parameters)
+
+    def step(self, loss: Tensor, rate: float) -> None:
+        """Take one step down `loss`, at the learning rate `rate`."""
+        # Gradients are not left on the parameters, or they would travel with every copy of the network.
+        gradients = list(torch.autograd.grad(loss, self._parameters))
+        with torch.no_grad():
+            sgd(
+                self._parameters,
+                gradients,
+                self._velocities,
+                foreach=True,
+                lr=rate,
+                momentum=self._momentum,
+                nesterov=self._momentum > 0,
+                weight_decay=self._weight_decay,
+                dampening=0.0,
+                maximize=False,
+            )
+
+
 def best_device() -> str:
-    """On CUDA, this also makes the process's convolutions repeatable and true float32.
+    """The device to train on. On CUDA, this also makes convolutions repeatable and true float32.
 
     cuDNN's default, TF32, keeps ten bits: fewer than the difference between the proxy's clones needs.
     """
@@ -74,7 +110,7 @@ def best_device() -> str:
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """For small networks. More threads gain nothing, stall on a busy machine, and change the rounding."""
+    """Run the block on one thread. For a small network, more gain nothing, stall, and change the rounding."""
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -90,7 +126,7 @@ def train(
     recipe: Recipe,
     seed: int,
     image: Image | None = None,
-    progress: Progress | None = None,
+    progress: EpochCallback | None = None,
 ) -> None:
     """Fit `network` in place and leave it in eval mode, as it is after the last step.
 
@@ -127,7 +163,7 @@ def train(
 
 
 def check_finite(network: nn.Module) -> None:
-    """A diverged student would score at chance, and read as a defense that works."""
+    """Raise if training diverged. Such a student would score at chance, and read as a defense that works."""
     if not all(parameter.isfinite().all() for parameter in network.parameters()):
         raise RunError(
             "Training diverged. Look for extreme outliers in the data, or lower the learning rate."

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from extractlab.errors import InputError
 from extractlab.models.adapter import Adapter
+from extractlab.models.architectures.mlp import is_plain, layer_widths, mlp, slope_of
 from extractlab.models.fingerprint import fingerprint
+from extractlab.models.formats.torch_module import TorchModuleFormat
 from extractlab.models.image import Pixels
 from extractlab.models.inference import batch_rows, outputs
-from extractlab.models.mlp import is_plain, layer_widths, mlp, slope_of
 from extractlab.models.options import Outputs
 from extractlab.models.training import Recipe, one_thread, train
 from extractlab.seeds import derive_seed
@@ -36,7 +37,8 @@ class Victim:
     class_names: tuple[str, ...] | None = None  # by label, where the model names them
     feature_names: tuple[str, ...] | None = None
     mlp: nn.Sequential | None = None  # the same function as a plain chain on raw rows, where it is one
-    kind: str = ""  # such as "an ONNX model"
+    kind: str = ""  # for people to read, such as "an ONNX model"
+    format: str = TorchModuleFormat.name  # of the model format that loaded it, and that stores it
 
     def __post_init__(self) -> None:
         layers = list(self.network.modules())
@@ -57,19 +59,19 @@ class Victim:
 
     @property
     def widths(self) -> tuple[int, ...]:
-        """Of its linear layers, input first."""
+        """The widths of its linear layers, input first."""
         return layer_widths(self.mlp or self.network)
 
     @property
     def precision(self) -> str:
-        """Either "float32" or "float64"."""
+        """The precision in which it is evaluated: "float32" or "float64"."""
         network = self.network
         dtype = network.precision if isinstance(network, Adapter) else next(network.parameters()).dtype
         return str(dtype).removeprefix("torch.")
 
     @property
     def slope(self) -> float:
-        """Of the activation below zero."""
+        """The slope of its activation below zero: 0 for ReLU."""
         return slope_of(self.mlp or self.network)
 
     @property
@@ -113,7 +115,7 @@ class Victim:
 
     @torch.no_grad()
     def logits(self, x: Tensor) -> Tensor:
-        """(n, d) -> (n, K) float64, on the device of `x`."""
+        """Its logits for raw rows: (n, d) -> (n, K) float64, on the device of `x`."""
         if isinstance(self.network, Adapter):  # it batches and casts for itself
             return self.network(x).to(x.device)
         return outputs(self.network, x, self._batch_rows)

@@ -12,40 +12,43 @@ from typing import Any
 import yaml
 
 from extractlab.errors import InputError
-from extractlab.models.core import first_line
-from extractlab.models.files import check_size, reading
+from extractlab.models.files import check_size, first_line, reading
+from extractlab.models.formats.registry import MODEL_FORMATS
 from extractlab.runtime import temporary_environment
 from extractlab.tracking.store import database_file, quiet_mlflow, tracking_uri
 
 MANIFEST = "MLmodel"
 _URI = re.compile(r"(runs|models|mlflow-artifacts|file):/")
-_FILE_KEYS = {"sklearn": "pickled_model", "pytorch": "model_data", "onnx": "data"}
 
 
 @dataclass(frozen=True)
-class Logged:
+class LoggedModel:
+    """A model that MLflow logged, as it lies on this machine."""
+
     file: Path
     code: Path | None = None  # the folder of modules that were logged with it
 
 
 def is_mlflow_model(source: str) -> bool:
+    """Whether `source` is an MLflow URI, an MLflow model's folder, or the MLmodel file in one."""
     path = Path(source)
     return bool(_URI.match(source)) or path.name == MANIFEST or os.path.isfile(path / MANIFEST)  # noqa: PTH113 (never raises)
 
 
 @contextmanager
-def logged_model(source: str) -> Iterator[Logged]:
-    """What was downloaded lasts as long as the block."""
+def logged_model(source: str) -> Iterator[LoggedModel]:
+    """The model at an MLflow URI or in an MLflow folder. What was downloaded lasts as long as the block."""
     if not _URI.match(source):
         path = Path(source)
         yield _in_folder(path.parent if path.name == MANIFEST else path, source)
         return
     with TemporaryDirectory(prefix="extractlab-model-") as folder:
         path = download(source, folder)
-        yield Logged(path) if path.is_file() else _in_folder(path, source)
+        yield LoggedModel(path) if path.is_file() else _in_folder(path, source)
 
 
 def download(uri: str, folder: str) -> Path:
+    """Fetch the artifacts at `uri` into `folder`, after checking their size, and give their path."""
     store = tracking_uri()
     with quiet_mlflow():
         import mlflow
@@ -78,22 +81,22 @@ def _listed_size(uri: str) -> int:
     return size(None, depth=4)
 
 
-def _in_folder(folder: Path, source: str) -> Logged:
+def _in_folder(folder: Path, source: str) -> LoggedModel:
     if not (folder / MANIFEST).is_file():
         raise InputError(f"{source} has no {MANIFEST} file. Give the URI that log_model returned.")
     with reading(f"The {MANIFEST} file of {source}", "MLflow's"):
         check_size(source, (folder / MANIFEST).stat().st_size)
         flavours: dict[str, Any] = yaml.safe_load((folder / MANIFEST).read_bytes())["flavors"]
-        name = next((name for name in _FILE_KEYS if name in flavours), None)
+        formats = {each.mlflow_flavour: each for each in MODEL_FORMATS.values() if each.mlflow_flavour}
+        name = next((name for name in formats if name in flavours), None)
         if name is None:
+            *others, last = (f"mlflow.{name}" for name in formats)
             raise InputError(
-                f"{source} has the flavours {', '.join(flavours)}. Log it with mlflow.sklearn, "
-                "mlflow.pytorch or mlflow.onnx, or load it and give extractlab.audit a function for scores."
+                f"{source} has the flavours {', '.join(flavours)}. Log it with {', '.join(others)} or "
+                f"{last}, or load it and give extractlab.audit a function for scores."
             )
-        file, code = folder / flavours[name][_FILE_KEYS[name]], flavours[name].get("code")
-        if file.is_dir():
-            file = file / "model.pth" if (file / "model.pth").exists() else file / "model.pt2"
-        logged = Logged(file, folder / code if code else None)
-    if ".." in file.parts[len(folder.parts) :] or not file.is_relative_to(folder) or not file.is_file():
+        file, code = formats[name].mlflow_path(folder, flavours[name]), flavours[name].get("code")
+        logged = LoggedModel(file, folder / code if code else None)
+    if ".." in file.parts[len(folder.parts) :] or not file.is_relative_to(folder) or not file.exists():
         raise InputError(f"{source} is damaged: its model file, {file.name}, is not in it. Log it again.")
     return logged

@@ -10,12 +10,12 @@ from torch import nn
 
 from extractlab.data.named import load_named
 from extractlab.errors import InputError
-from extractlab.models.blueprint import Blueprint
+from extractlab.models.architectures.blueprint import Blueprint
+from extractlab.models.architectures.mlp import mlp
+from extractlab.models.architectures.resnets import CifarResNet, adapted_resnet
 from extractlab.models.image import Image, Pixels, augment
 from extractlab.models.inference import outputs
-from extractlab.models.mlp import mlp
-from extractlab.models.resnets import CifarResNet, adapted_resnet
-from extractlab.models.saving import load_network, save_network
+from extractlab.models.storage.networks import load_network, save_network
 from extractlab.models.training import Recipe, train
 from extractlab.models.victim import Victim
 
@@ -39,7 +39,7 @@ def pictures(image, rows=6):
 def test_a_network_trains_on_bytes_and_comes_back_from_its_file(tmp_path, architecture, image, dtype):
     x, blueprint = pictures(image), Blueprint(architecture, image, Recipe(1, crop_padding=1, flip=True))
     network = blueprint.fit(x, torch.arange(6) % 3, 3, seed=0, dtype=dtype)
-    save_network(network, blueprint, tmp_path / "network.safetensors")
+    save_network(network, tmp_path / "network.safetensors", blueprint.stored_name)
     victim = Victim(load_network(tmp_path / "network.safetensors"), "victim")
     assert torch.equal(victim.logits(x), network(x.double()).double())
     assert (victim.input_dim, victim.classes, victim.is_mlp) == (image.size, 3, False)
@@ -47,9 +47,9 @@ def test_a_network_trains_on_bytes_and_comes_back_from_its_file(tmp_path, archit
 
 
 def test_a_stored_network_that_is_newer_damaged_or_absent_is_refused(tmp_path):
-    save_network(Blueprint().build(torch.eye(3), 2, 0), Blueprint(), path := tmp_path / "n.safetensors")
+    save_network(Blueprint().build(torch.eye(3), 2, 0), path := tmp_path / "n.safetensors")
     with safe_open(path, framework="pt") as file:
-        save_file(load_file(path), tmp_path / "newer", file.metadata() | {"format_version": "2"})
+        save_file(load_file(path), tmp_path / "newer", file.metadata() | {"format_version": "3"})
     (tmp_path / "cut").write_bytes(path.read_bytes()[:-9])
     for name, message in {"newer": "Upgrade", "cut": "damaged", "absent": "no network"}.items():
         with pytest.raises(InputError, match=message):

@@ -15,7 +15,7 @@ from torch import nn
 
 from extractlab.data.dataset import Dataset
 from extractlab.errors import InputError
-from extractlab.models.mlp import mlp
+from extractlab.models.architectures.mlp import mlp
 from extractlab.models.options import ModelOptions
 from extractlab.workflows.models import open_model
 

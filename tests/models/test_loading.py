@@ -9,9 +9,9 @@ from safetensors.torch import save_file
 from torch import nn
 
 from extractlab.errors import InputError
+from extractlab.models.architectures.mlp import mlp
 from extractlab.models.loading import load_victim
-from extractlab.models.mlp import mlp
-from extractlab.models.saving import load_mlp, save_mlp
+from extractlab.models.storage.networks import load_network, save_network
 
 X = torch.randn(20, 5, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
 
@@ -71,8 +71,8 @@ def test_a_single_logit_is_two_classes(tmp_path):
 
 def test_a_saved_copy_keeps_its_slope(tmp_path):
     network, path = mlp((5, 4, 3), slope=0.1, dtype=torch.float64), tmp_path / "model.safetensors"
-    save_mlp(network, 0.1, path)
-    assert torch.equal(load_mlp(path)(X), network(X))
+    save_network(network, path)
+    assert torch.equal(load_network(path)(X), network(X))
     assert torch.equal(load_victim(path).logits(X), network(X))
     assert load_victim(path).notes == ()
 

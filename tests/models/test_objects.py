@@ -19,21 +19,21 @@ from sklearn.svm import SVC
 from torch import nn
 
 from extractlab.errors import InputError
-from extractlab.models.core import Sample
+from extractlab.models.architectures.mlp import mlp
 from extractlab.models.image import Image
 from extractlab.models.loading import wrap_victim
-from extractlab.models.mlp import mlp
 from extractlab.models.options import ModelOptions
+from extractlab.models.preprocessing import ExampleRows
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
 SOURCE = torch.Generator().manual_seed(0)
 X = 10 * torch.randn(100, 5, generator=SOURCE, dtype=torch.float64)
-ROWS = Sample(X, "rows")
+ROWS = ExampleRows(X, "rows")
 NETWORK = mlp((5, 8, 3), dtype=torch.float64).requires_grad_(False).eval()
 PIXELS = torch.randint(256, (9, 3, 4, 6), generator=SOURCE, dtype=torch.uint8)
 WINE, GRAPES = load_wine(return_X_y=True)
-WINES = Sample(torch.from_numpy(WINE), "wine")
+WINES = ExampleRows(torch.from_numpy(WINE), "wine")
 
 
 def wrap(model, sample=ROWS, **options):
@@ -155,7 +155,7 @@ def test_pictures_reach_the_model_in_its_layout_and_units(stored, takes, flat):
     )
     prepared = prepared.permute(0, 3, 1, 2) if takes == "NCHW" else prepared
     rows = PIXELS if stored == "CHW" else PIXELS.permute(0, 2, 3, 1)
-    sample = Sample(rows.flatten(1), "pictures", Image(3, 4, 6, stored), tuple(rows.shape[1:]))
+    sample = ExampleRows(rows.flatten(1), "pictures", Image(3, 4, 6, stored), tuple(rows.shape[1:]))
 
     def strict(x):
         assert x.shape[1:] == prepared.shape[1:]
@@ -173,7 +173,7 @@ def test_a_table_of_pixels_reaches_a_convolution():
         nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(8, 3)),
         X.reshape(-1)[:320].view(-1, 16),
     )
-    victim = wrap(network, Sample(x, "pixels"), mean=(1.0,), std=(2.0,))
+    victim = wrap(network, ExampleRows(x, "pixels"), mean=(1.0,), std=(2.0,))
     assert torch.equal(victim.logits(x), network(((x - 1) / 2).float().view(-1, 1, 4, 4)).double())
 
 

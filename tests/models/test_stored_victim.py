@@ -15,19 +15,19 @@ from sklearn.preprocessing import StandardScaler
 from torch import nn
 
 from extractlab.errors import InputError
-from extractlab.models.blueprint import Blueprint
-from extractlab.models.core import Sample
+from extractlab.models.architectures.blueprint import Blueprint
+from extractlab.models.architectures.mlp import mlp
+from extractlab.models.architectures.resnets import CifarResNet
 from extractlab.models.image import Image
 from extractlab.models.loading import load_victim, wrap_victim
-from extractlab.models.mlp import mlp
 from extractlab.models.options import ModelOptions
-from extractlab.models.resnets import CifarResNet
-from extractlab.models.saving import save_network
-from extractlab.models.stored_victim import StoredVictim, restore_victim, store_victim
+from extractlab.models.preprocessing import ExampleRows
+from extractlab.models.storage.networks import save_network
+from extractlab.models.storage.victims import StoredVictim, restore_victim, store_victim
 
 _SOURCE = torch.Generator().manual_seed(0)
-TABLE = Sample(torch.randn(60, 4, generator=_SOURCE, dtype=torch.float64), "rows")
-PICTURES = Sample(
+TABLE = ExampleRows(torch.randn(60, 4, generator=_SOURCE, dtype=torch.float64), "rows")
+PICTURES = ExampleRows(
     torch.randint(256, (6, 192), generator=_SOURCE, dtype=torch.uint8),
     "pictures",
     Image(3, 8, 8, "HWC"),
@@ -75,7 +75,7 @@ def test_a_torchvision_model():
 @pytest.mark.parametrize("name", ["mlp", "cnn", "resnet8"])
 def test_a_network_from_a_sweep(name, tmp_path):
     blueprint = Blueprint(name, PICTURES.image)
-    save_network(blueprint.build(PICTURES.x, 3, 0), blueprint, tmp_path / "net.safetensors")
+    save_network(blueprint.build(PICTURES.x, 3, 0), tmp_path / "net.safetensors", name)
     read_back(load_victim(tmp_path / "net.safetensors", sample=PICTURES), PICTURES)
 
 

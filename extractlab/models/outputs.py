@@ -18,6 +18,8 @@ _SCORE_KEYS = ("logits", "log_probs", "probabilities", "probs", "scores", "outpu
 
 
 class LabelsOnlyError(InputError):
+    """The refusal of a model that answers with labels where scores are needed."""
+
     def __init__(self) -> None:
         super().__init__(
             "The model answers with labels, not scores. Give one that returns logits or probabilities, such "
@@ -48,12 +50,12 @@ def scores(answer: object) -> Tensor:
 
 
 def _holds_batches(answer: list[object]) -> bool:
-    """As opposed to one answer for each row."""
+    """Whether a list holds several outputs for the whole batch, rather than one answer for each row."""
     return any(isinstance(part, Tensor | np.ndarray) and part.ndim > 1 for part in answer)
 
 
-def tell(answers: Tensor, stated: Outputs | None) -> Outputs:
-    """What `answers`, (n, K) with K of 1 or more, are. If that was `stated`, they must allow it."""
+def infer_outputs(answers: Tensor, stated: Outputs | None) -> Outputs:
+    """Whether `answers`, (n, K), are logits or (log-)probabilities. If `stated`, they must allow that."""
     single, values = answers.shape[1] == 1, answers.double()
     whole = bool((values == values.round()).all())
     if single and (not answers.is_floating_point() or (whole and stated is None)):
@@ -87,7 +89,7 @@ def _are_probabilities(values: Tensor) -> bool:
 
 
 def as_logits(answers: Tensor, outputs: Outputs) -> Tensor:
-    """(n, K) -> (n, max(K, 2)) float64. A single column speaks for the second of two classes."""
+    """Answers as logits, (n, K) -> (n, max(K, 2)) float64. One column is the second of two classes."""
     values = answers.double()
     if values.shape[1] > 1:
         return values.clamp(min=0).log() if outputs == "probabilities" else values
@@ -100,7 +102,7 @@ def as_logits(answers: Tensor, outputs: Outputs) -> Tensor:
     return torch.cat([1 - second, second], dim=1).log()
 
 
-def reading_notes(answers: Tensor, outputs: Outputs) -> list[str]:
+def output_notes(answers: Tensor, outputs: Outputs) -> list[str]:
     """What is worth saying about `answers`, (n, K), read as `outputs`."""
     notes = []
     if answers.shape[1] == 1:
@@ -120,6 +122,6 @@ def reading_notes(answers: Tensor, outputs: Outputs) -> list[str]:
 
 
 def _softmax_twice(logits: Tensor) -> bool:
-    """The logits of softmax(p) are p and a constant, which follows from p summing to 1."""
+    """Whether `logits`, (n, K), are probabilities p plus a constant, as those of softmax(p) would be."""
     inner = logits - logits.mean(dim=1, keepdim=True) + 1 / logits.shape[1]
     return bool((inner >= -_RECOVERY_TOLERANCE).all() and inner.max() > _CONFIDENT)

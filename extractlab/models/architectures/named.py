@@ -1,82 +1,45 @@
-"""Gives a state dict its architecture: the one that --arch names, or the one that its keys show."""
+"""The architectures that --arch names, a torchvision model or a user's factory, filled with given weights."""
 
 import inspect
 import re
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
-import torch
 from torch import Tensor, nn
 
 from extractlab.errors import InputError
-from extractlab.models.checkpoints import Checkpoint, bare
-from extractlab.models.core import Core, first_line
-from extractlab.models.layers import activation_named, chain_core, precision_of, read_mlp
-from extractlab.models.linear import ARCH_HINT
-from extractlab.models.objects import HALF_NOTE, module_core, unwrapped
-from extractlab.models.options import ModelOptions
+from extractlab.models.architectures.mlp_weights import ARCH_HINT, precision_of
+from extractlab.models.files import first_line
 from extractlab.models.portable import importable
-from extractlab.models.recognition import cifar_resnet
 from extractlab.seeds import seeded
 
 _HEAD = re.compile(r"(^|\.)(fc|head|classifier(\.\d+)?)\.weight$")
 _CLASS_COUNTS = ("num_classes", "n_classes", "classes")
+_WRAPPERS = ("module", "_orig_mod")
 
 
-def checkpoint_core(checkpoint: Checkpoint, options: ModelOptions, path: Path) -> Core:
-    tensors, arch = checkpoint.tensors, options.arch
-    if arch == "mlp" or (arch is None and all(tensor.ndim <= 2 for tensor in tensors.values())):
-        core = _mlp_core(checkpoint, options.activation, path)
-    else:
-        if arch and ":" in arch:
-            core = module_core(_filled(_from_factory(arch, tensors), tensors, arch, path), arch)
-            core = replace(core, arch=arch)
-        else:
-            core = _convolutional_core(tensors, arch, path)
-        if options.activation and not isinstance(activation_named(options.activation), nn.ReLU):
-            raise InputError(
-                f"--activation is for an MLP, and {path} is read as {core.kind}. "
-                "Leave it out, and set the activation in a factory: --arch package.module:factory."
-            )
-    halves = any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in tensors.values())
-    return replace(core, notes=(*checkpoint.notes, *core.notes, *([HALF_NOTE] if halves else [])))
+def bare_key(key: str) -> str:
+    """A state dict's key, without what DataParallel and torch.compile add to it."""
+    return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
 
 
-def _mlp_core(checkpoint: Checkpoint, name: str | None, path: Path) -> Core:
-    activation = activation_named(name or "relu")
-    network, notes = read_mlp(checkpoint.tensors, checkpoint.ordered, activation, path)
-    if len(network) > 1:
-        assumed = "A state dict does not record its activation, so ReLU was assumed."
-        notes.insert(0, assumed if name is None else f"Its activation is {activation}, as given.")
-    return chain_core(network, tuple(notes))
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside whatever torch.compile and the parallel wrappers put around it."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    inner = getattr(module, "_orig_mod", None)
+    return unwrapped(inner) if isinstance(inner, nn.Module) else module
 
 
-def _convolutional_core(tensors: Mapping[str, Tensor], arch: str | None, path: Path) -> Core:
-    if (found := cifar_resnet(tensors)) and arch in (None, f"resnet{found.depth}"):
-        name = f"a CIFAR ResNet-{found.depth}"
-        note = (
-            f"Its keys are those of {name}. A state dict does not record its activation, so ReLU was assumed."
-        )
-        return Core(
-            _filled(found.network, found.tensors, name, path),
-            name,
-            precision_of(tensors),
-            takes=(found.channels, None, None),
-            usual=(found.channels, 32, 32),
-            outputs="logits",
-            notes=(note,),
-        )
-    if arch is None:
-        odd = ", ".join([key for key, tensor in tensors.items() if tensor.ndim > 2][:3])
-        raise InputError(f"{path} is not a plain MLP or a CIFAR ResNet: it holds {odd}. {ARCH_HINT}")
-    if found and re.fullmatch(r"resnet\d+", arch):
-        raise InputError(
-            f"The weights in {path} do not fit the architecture, {arch}: they are those of a CIFAR "
-            f"ResNet-{found.depth}. Leave out --arch."
-        )
+def is_factory(arch: str) -> bool:
+    """Whether `arch` is package.module:factory or file.py:factory, rather than a torchvision name."""
+    return ":" in arch
+
+
+def torchvision_network(arch: str, tensors: Mapping[str, Tensor], path: Path) -> nn.Module:
+    """torchvision's classifier `arch`, with the weights from the file `path`. Nothing is downloaded."""
     from torchvision import models  # slow to import
 
     # Its detection and segmentation models are not classifiers, and would download a backbone.
@@ -86,27 +49,31 @@ def _convolutional_core(tensors: Mapping[str, Tensor], arch: str | None, path: P
     if arch.lower() in ("googlenet", "inception_v3"):
         settings |= {"init_weights": False, "aux_logits": any("aux" in key.lower() for key in tensors)}
     with seeded(0, "weights"):
-        network = _filled(models.get_model(arch, **settings), tensors, arch, path)
-    return Core(
-        network,
-        f"torchvision's {arch}",
-        precision_of(tensors),
-        takes=(3, None, None),
-        usual=(3, 224, 224),
-        outputs="logits",
-        arch=arch,
-    )
+        return with_weights(models.get_model(arch, **settings), tensors, arch, path)
+
+
+def factory_network(arch: str, tensors: Mapping[str, Tensor], path: Path) -> nn.Module:
+    """The module that the user's factory `arch` builds, with the weights from the file `path`."""
+    return with_weights(_from_factory(arch, tensors), tensors, arch, path)
+
+
+def with_weights(network: nn.Module, tensors: Mapping[str, Tensor], arch: str, path: Path) -> nn.Module:
+    """`network`, filled with `tensors`, frozen and in eval mode. `arch` and `path` are for messages."""
+    if misfit := _misfit(network, tensors):
+        raise InputError(f"The weights in {path} do not fit the architecture, {arch}: {misfit}. {ARCH_HINT}")
+    network.to(precision_of(tensors)).load_state_dict(_aligned(network, tensors), strict=False)
+    return network.eval().requires_grad_(False)
 
 
 def _classes(tensors: Mapping[str, Tensor]) -> int | None:
-    """The outputs of the last layer."""
+    """The number of classes: the outputs of the last layer."""
     weights = [key for key, tensor in tensors.items() if tensor.ndim > 1 and "aux" not in key.lower()]
     heads = sorted(filter(_HEAD.search, weights)) or weights
     return len(tensors[heads[-1]]) if heads else None
 
 
 def _from_factory(arch: str, tensors: Mapping[str, Tensor]) -> nn.Module:
-    """Called without arguments, or with the class count if it takes one and does not fit without."""
+    """The factory's module, built without arguments, or with the class count if it does not fit without."""
     location, _, attribute = arch.rpartition(":")
     file = Path(location)
     folder, name = (file.parent, file.stem) if file.suffix == ".py" else (Path(), location)
@@ -133,7 +100,7 @@ def _from_factory(arch: str, tensors: Mapping[str, Tensor]) -> nn.Module:
 
 def _aligned(network: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """`tensors` under the network's keys. A wrapper, such as Lightning's, gives all of them a prefix."""
-    own = {bare(key): key for key in network.state_dict()}
+    own = {bare_key(key): key for key in network.state_dict()}
     stripped = dict(tensors)
     while not own.keys() & stripped.keys():
         if len({key.partition(".")[0] for key in stripped}) != 1 or not all("." in key for key in stripped):
@@ -155,10 +122,3 @@ def _misfit(network: nn.Module, tensors: Mapping[str, Tensor]) -> str:
         ],
     }
     return "; ".join(f"{len(keys)} {how}, such as {keys[0]}" for how, keys in differences.items() if keys)
-
-
-def _filled(network: nn.Module, tensors: Mapping[str, Tensor], arch: str, path: Path) -> nn.Module:
-    if misfit := _misfit(network, tensors):
-        raise InputError(f"The weights in {path} do not fit the architecture, {arch}: {misfit}. {ARCH_HINT}")
-    network.to(precision_of(tensors)).load_state_dict(_aligned(network, tensors), strict=False)
-    return network.eval().requires_grad_(False)

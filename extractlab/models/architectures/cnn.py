@@ -11,7 +11,10 @@ FEWEST_STAGES = 2
 
 
 def cnn(image: Image, classes: int, width: int, hidden: int) -> nn.Sequential:
-    """(n, C, H, W) -> (n, K). The first stage has `width` channels, and each later one twice that."""
+    """A convolutional network, (n, C, H, W) -> (n, K).
+
+    The first stage has `width` channels, and each later one twice that.
+    """
     layers: list[nn.Module] = []
     channels, height, across, stages = image.channels, image.height, image.width, 0
     while stages < FEWEST_STAGES or max(height, across) > LARGEST_MAP:

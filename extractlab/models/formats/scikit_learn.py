@@ -1,7 +1,9 @@
 """scikit-learn classifiers and pipelines. The library is imported only once a user brings one."""
 
 import copy
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,21 +11,59 @@ import torch
 from torch import Tensor, nn
 
 from extractlab.errors import InputError
-from extractlab.models.core import Core
+from extractlab.models.architectures.mlp_weights import LinearLayer, activation_named, as_chain
 from extractlab.models.fingerprint import fingerprint
-from extractlab.models.layers import activation_named, as_chain
-from extractlab.models.linear import Layer
+from extractlab.models.formats.interface import (
+    EquivalentNetwork,
+    LoadedModel,
+    ModelFormat,
+    ModelObject,
+    ModelSource,
+)
+from extractlab.models.options import ModelOptions
 from extractlab.models.portable import UserCode
+
+
+class ScikitLearnFormat(ModelFormat):
+    """A fitted classifier or pipeline, or its predict_proba. Only an MLPClassifier can go into a bundle."""
+
+    name = "scikit-learn"
+    mlflow_flavour = "sklearn"
+    conversion = (
+        "Convert it to ONNX with skl2onnx, and give that file: "
+        "open('model.onnx', 'wb')"
+        ".write(skl2onnx.to_onnx(model, numpy.float32(rows[:1])).SerializeToString())."
+    )
+
+    def recognises(self, source: ModelSource) -> bool:
+        return isinstance(source, ModelObject) and is_estimator(_owner(source.model))
+
+    def load(self, source: ModelObject, options: ModelOptions) -> list[LoadedModel] | ModelObject:
+        if (owner := _owner(source.model)) is not source.model:
+            return replace(source, model=owner)
+        return [_from_estimator(owner)]
+
+    def store(self, module: nn.Module) -> Mapping[str, bytes] | EquivalentNetwork:
+        if not isinstance(module, UserCode):  # an MLPClassifier with ReLU was loaded as a network already
+            return EquivalentNetwork(module)
+        assert isinstance(module.inner, _Scorer)
+        chain = _chain(module.inner.estimator)
+        return super().store(module) if chain is None else EquivalentNetwork(chain, "logits")
+
+    def mlflow_path(self, folder: Path, flavour: Mapping[str, Any]) -> Path:
+        return folder / flavour["pickled_model"]
 
 
 @dataclass(frozen=True)
 class _Scorer:
+    """One method of an estimator, as a function of a batch."""
+
     estimator: Any
     method: str
     columns: tuple[str, ...] | None
 
     def table(self, x: Tensor) -> object:
-        """A pipeline that was fitted on a DataFrame may pick its columns by name."""
+        """The rows as the estimator takes them. One fitted on a DataFrame may pick columns by name."""
         if self.columns is None:
             return x.cpu().numpy()
         import pandas as pd
@@ -38,10 +78,17 @@ class _Scorer:
 
 
 def is_estimator(model: object) -> bool:
+    """Whether `model` is an instance with scikit-learn's interface."""
     return hasattr(model, "fit") and hasattr(model, "get_params") and not isinstance(model, type)
 
 
-def estimator_core(estimator: Any) -> Core:
+def _owner(model: object) -> object:
+    """The estimator behind a predict_proba, which also names its classes and features; else `model`."""
+    owner = getattr(model, "__self__", None) if getattr(model, "__name__", None) == "predict_proba" else None
+    return owner if is_estimator(owner) else model
+
+
+def _from_estimator(estimator: Any) -> LoadedModel:
     kind = f"a scikit-learn {type(estimator).__name__}"
     classes = getattr(estimator, "classes_", None)
     if classes is None:
@@ -60,7 +107,7 @@ def estimator_core(estimator: Any) -> Core:
     if getattr(last, "decision_function_shape", None) == "ovo":
         last.decision_function_shape = "ovr"
     votes = hasattr(last, "break_ties") and (method == "predict_proba" or len(classes) > 2)
-    core = Core(
+    loaded = LoadedModel(
         UserCode(_Scorer(estimator, method, columns)),
         kind,
         torch.float64,
@@ -73,11 +120,13 @@ def estimator_core(estimator: Any) -> Core:
         feature_names=columns,
     )
     if method == "decision_function":
-        return replace(core, notes=("It has no predict_proba, so its decision_function is read as logits.",))
+        return replace(
+            loaded, notes=("It has no predict_proba, so its decision_function is read as logits.",)
+        )
     if getattr(last, "activation", None) != "relu" or (chain := _chain(estimator)) is None:
-        return core
+        return loaded
     # Its own probabilities are the softmax of these logits, less what rounds to 0 or 1.
-    return replace(core, module=chain, chain=chain, outputs="logits", identity="", predict=None)
+    return replace(loaded, module=chain, chain=chain, outputs="logits", identity="", predict=None)
 
 
 def _steps(estimator: Any) -> list[Any]:
@@ -90,13 +139,8 @@ def _steps(estimator: Any) -> list[Any]:
     return [estimator]
 
 
-def scorer_chain(scorer: object) -> nn.Sequential | None:
-    """The logits behind a core's probabilities, if those come from an MLPClassifier of any activation."""
-    return _chain(scorer.estimator) if isinstance(scorer, _Scorer) else None
-
-
 def _chain(estimator: Any) -> nn.Sequential | None:
-    """An MLPClassifier, and the scalers before it, in float64."""
+    """The estimator as a float64 network that gives logits, if it is an MLPClassifier behind scalers."""
     from sklearn.neural_network import MLPClassifier
 
     *scalers, last = _steps(estimator)
@@ -110,7 +154,7 @@ def _chain(estimator: Any) -> nn.Sequential | None:
             return None
         factor, shift = (np.broadcast_to(part, weights[0].shape[1]) for part in affine)
         weights[0], biases[0] = weights[0] * factor, biases[0] + weights[0] @ shift
-    layers = [Layer("", torch.tensor(w), torch.tensor(b)) for w, b in zip(weights, biases, strict=True)]
+    layers = [LinearLayer("", torch.tensor(w), torch.tensor(b)) for w, b in zip(weights, biases, strict=True)]
     activation = activation_named(last.activation.replace("logistic", "sigmoid"))
     return as_chain(layers, activation, torch.float64)
 

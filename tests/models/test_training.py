@@ -3,8 +3,8 @@ from functools import partial
 import pytest
 import torch
 
-from extractlab.models.mlp import mlp
-from extractlab.models.optimisers import Adam, Nesterov, cosine
+from extractlab.models.architectures.mlp import mlp
+from extractlab.models.training import Nesterov, cosine
 
 X = torch.randn(20, 4, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
 
@@ -12,7 +12,6 @@ X = torch.randn(20, 4, generator=torch.Generator().manual_seed(0), dtype=torch.f
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
-        (Adam, torch.optim.Adam),
         (partial(Nesterov, momentum=0, weight_decay=0), torch.optim.SGD),
         (
             partial(Nesterov, momentum=0.9, weight_decay=0.01),

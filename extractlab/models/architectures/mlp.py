@@ -13,6 +13,7 @@ STUDENT_HIDDEN = (64, 64)
 
 
 def rectifier(slope: float) -> nn.Module:
+    """A ReLU, or a Leaky ReLU if `slope` is not 0."""
     return nn.LeakyReLU(slope) if slope else nn.ReLU()
 
 
@@ -34,7 +35,7 @@ def layer_widths(network: nn.Module) -> tuple[int, ...]:
 
 
 def is_plain(network: nn.Module) -> bool:
-    """Whether it is a chain of Linear layers with ReLU or Leaky ReLU between them."""
+    """Whether `network` is a chain of Linear layers with ReLU or Leaky ReLU between them."""
     layers = list(network) if isinstance(network, nn.Sequential) else []
     return (
         len(layers) % 2 == 1
@@ -44,7 +45,7 @@ def is_plain(network: nn.Module) -> bool:
 
 
 def slope_of(network: nn.Module) -> float:
-    """Of its first Leaky ReLU below zero, or 0."""
+    """The slope below zero of the network's first Leaky ReLU, or 0 if it has none."""
     return next((layer.negative_slope for layer in network.modules() if isinstance(layer, nn.LeakyReLU)), 0.0)
 
 

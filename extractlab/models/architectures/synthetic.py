@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import nn
 
-from extractlab.models.mlp import rectifier
+from extractlab.models.architectures.mlp import rectifier
 
 CALIBRATION_ROWS = 20_000
 PERSISTENT_SHIFT = 25.0  # standard deviations added to a bias, so that its neuron is always on

@@ -11,20 +11,21 @@ LARGEST_SIZE = 2**24  # of a row or a layer. A record must not be able to ask fo
 Size = Annotated[int, Field(ge=1, le=LARGEST_SIZE)]
 
 
-class Record(BaseModel):
+class StoredRecord(BaseModel):
+    """The base of the records in manifests and metadata, which are read as untrusted input."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
-class Unstorable(ValueError):
-    """A network holds code or state that no record describes."""
-
-
-def pack(tensors: Mapping[str, Tensor]) -> bytes:
+def pack(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
+    """The bytes of a safetensors file that holds `tensors`."""
     # Copies, since safetensors refuses tied weights.
-    return save({name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()})
+    return save(
+        {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}, metadata
+    )
 
 
 def unpack(data: bytes, prefix: str) -> dict[str, Tensor]:
-    """Those whose names start with `prefix`, without it. They are copied, since alignment sways rounding."""
+    """The packed tensors whose names start with `prefix`, without it. Copies, as alignment sways rounding."""
     found = load(data).items()
     return {name.removeprefix(prefix): tensor.clone() for name, tensor in found if name.startswith(prefix)}

@@ -13,12 +13,21 @@ from torch import Tensor, nn
 
 from extractlab.errors import InputError, RowsNeeded
 from extractlab.models.adapter import Adapter
-from extractlab.models.core import Core, Sample, first_line
+from extractlab.models.files import first_line
 from extractlab.models.fingerprint import fingerprint
+from extractlab.models.formats.interface import (
+    LoadedModel,
+)
 from extractlab.models.image import Image
 from extractlab.models.options import ModelOptions
-from extractlab.models.preprocessing import Preprocess, forms, preprocessing_notes, scale_for
-from extractlab.models.readings import as_logits, reading_notes, tell
+from extractlab.models.outputs import as_logits, infer_outputs, output_notes
+from extractlab.models.preprocessing import (
+    ExampleRows,
+    Preprocess,
+    input_forms,
+    preprocessing_notes,
+    scale_for,
+)
 from extractlab.models.victim import Victim
 from extractlab.seeds import generator
 
@@ -31,55 +40,57 @@ _SAME = 1e-4  # relative to the largest logit: above float32's rounding, below a
 _VISIBLE = -5.0  # a log-probability that float32 still resolves in 1 - p
 
 
-def assemble(cores: Sequence[Core], name: str, options: ModelOptions, sample: Sample | None) -> Victim:
-    """`cores` are ways to call one model. The first that answers is used."""
+def fit_to_rows(
+    candidates: Sequence[LoadedModel], name: str, options: ModelOptions, sample: ExampleRows | None
+) -> Victim:
+    """The model as a victim on rows like `sample`, called in the first of the `candidates` that answers."""
     if sample is None or not len(sample.x):
-        sample = _made_up(cores[0], name, sample)
-    elif sample.select and cores[0].feature_names:
-        sample = Sample(sample.select(cores[0].feature_names), sample.name)
+        sample = _random_rows(candidates[0], name, sample)
+    elif sample.select and candidates[0].feature_names:
+        sample = ExampleRows(sample.select(candidates[0].feature_names), sample.name)
     count = max(_FIRST_ROWS, min(PROBE_ROWS, _PROBE_VALUES // sample.x.shape[1]))
     rows = sample.x[torch.linspace(0, len(sample.x) - 1, count, dtype=torch.float64).long()].double()
     with warnings.catch_warnings(action="ignore"):
-        core, adapter, answers = _first_that_answers(cores, name, options, sample, rows[:_FIRST_ROWS])
-        notes = [*core.notes, *preprocessing_notes(adapter.preprocess, sample, options)]
-        if core.outputs is None:
+        loaded, adapter, answers = _first_that_answers(candidates, name, options, sample, rows[:_FIRST_ROWS])
+        notes = [*loaded.notes, *preprocessing_notes(adapter.preprocess, sample, options)]
+        if loaded.outputs is None:
             rows, answers = _probe(adapter, rows)
-        elif options.outputs not in (None, core.outputs):
-            notes.append(f"It answers with {core.outputs}, so --outputs was not used.")
-        adapter.outputs = core.outputs or tell(answers, options.outputs)
-        notes += reading_notes(answers, adapter.outputs) if core.outputs is None else []
+        elif options.outputs not in (None, loaded.outputs):
+            notes.append(f"It answers with {loaded.outputs}, so --outputs was not used.")
+        adapter.outputs = loaded.outputs or infer_outputs(answers, options.outputs)
+        notes += output_notes(answers, adapter.outputs) if loaded.outputs is None else []
         logits = as_logits(answers, adapter.outputs)
-        chain = _plain_chain(core, adapter, rows, logits)
-    if core.identity is None:
+        chain = _plain_chain(loaded, adapter, rows, logits)
+    if loaded.identity is None:
         adapter.precision = torch.float64 if answers.dtype == torch.float64 else torch.float32
-    if core.identity is None or core.opaque:
+    if loaded.identity is None or loaded.opaque:
         adapter.identity = fingerprint(
-            core.identity, logits.softmax(dim=1).round(decimals=2), logits.argmax(dim=1)
+            loaded.identity, logits.softmax(dim=1).round(decimals=2), logits.argmax(dim=1)
         )
-    if core.class_names and len(core.class_names) != logits.shape[1]:
+    if loaded.class_names and len(loaded.class_names) != logits.shape[1]:
         raise InputError(
-            f"{name} names {len(core.class_names)} classes but has {logits.shape[1]} outputs. "
+            f"{name} names {len(loaded.class_names)} classes but has {logits.shape[1]} outputs. "
             "Give a classifier with one score for each class."
         )
-    notes += _compare_labels(core, adapter, sample.x)
-    direct = core.module is core.chain and not adapter.preprocess.changes_rows
+    notes += _compare_labels(loaded, adapter, sample.x)
+    direct = loaded.module is loaded.chain and not adapter.preprocess.changes_rows
     return Victim(
-        core.module if direct else adapter,
+        loaded.module if direct else adapter,
         name,
         tuple(notes),
         input_dim=sample.x.shape[1],
         classes=logits.shape[1],
         outputs=adapter.outputs,
-        class_names=core.class_names,
-        feature_names=core.feature_names,
+        class_names=loaded.class_names,
+        feature_names=loaded.feature_names,
         mlp=chain,
-        kind=core.kind,
+        kind=loaded.kind,
     )
 
 
-def _made_up(core: Core, name: str, empty: Sample | None) -> Sample:
+def _random_rows(loaded: LoadedModel, name: str, empty: ExampleRows | None) -> ExampleRows:
     """N(0, 1) rows, in the shape that the model states."""
-    stated = tuple(filter(None, core.takes)) if core.takes and all(core.takes) else core.usual
+    stated = tuple(filter(None, loaded.takes)) if loaded.takes and all(loaded.takes) else loaded.usual
     shape = (empty.shape or empty.x.shape[1:]) if empty else stated
     if not shape:
         raise RowsNeeded(f"{name} does not show the shape of its input. Give some rows with --data.")
@@ -90,23 +101,24 @@ def _made_up(core: Core, name: str, empty: Sample | None) -> Sample:
     if len(shape) == 3:
         last = shape[2] < shape[0]
         image = Image(shape[2], shape[0], shape[1], "HWC") if last else Image(shape[0], shape[1], shape[2])
-    return Sample(x, "random input", image, tuple(shape))
+    return ExampleRows(x, "random input", image, tuple(shape))
 
 
 def _first_that_answers(
-    cores: Sequence[Core], name: str, options: ModelOptions, sample: Sample, rows: Tensor
-) -> tuple[Core, Adapter, Tensor]:
+    candidates: Sequence[LoadedModel], name: str, options: ModelOptions, sample: ExampleRows, rows: Tensor
+) -> tuple[LoadedModel, Adapter, Tensor]:
+    """The first way to call the model, and the first form of `rows`, that gets answers; and those."""
     fix = "Give the data in the form that the model was trained on."
     failures: list[InputError] = []
-    for core in cores:
-        for form in forms(core, sample, options):
+    for loaded in candidates:
+        for form in input_forms(loaded, sample, options):
             try:
-                adapter = Adapter(core, Preprocess(form, scale_for(core, sample, options), options))
+                adapter = Adapter(loaded, Preprocess(form, scale_for(loaded, sample, options), options))
             except InputError as error:
                 failures.insert(0, error)  # --mean may suit a later form
                 continue
             try:
-                return core, adapter, adapter.answers(rows)
+                return loaded, adapter, adapter.answers(rows)
             except InputError:
                 raise
             except Exception as error:  # the user's own code, which may raise anything
@@ -114,13 +126,13 @@ def _first_that_answers(
                 failures.append(InputError(f"{name} fails on {given}: {first_line(error)}. {fix}"))
     if failures:
         raise failures[0]
-    takes = cores[0].takes or ()
+    takes = candidates[0].takes or ()
     wanted = f"{takes[0]} features" if len(takes) == 1 else "×".join(str(size or "any") for size in takes)
     shape = "×".join(map(str, sample.shape)) if len(takes) > 1 and sample.shape else sample.x.shape[1]
     layout = f", which does not fit --layout {options.layout}" if options.layout else ""
     raise InputError(
-        f"{name} takes {cores[0].picture or wanted or 'pictures'}, but each row of {sample.name} has {shape}"
-        f"{layout}. {fix}"
+        f"{name} takes {candidates[0].picture or wanted or 'pictures'}, but each row of {sample.name} "
+        f"has {shape}{layout}. {fix}"
     )
 
 
@@ -142,22 +154,22 @@ def _probe(adapter: Adapter, rows: Tensor) -> tuple[Tensor, Tensor]:
     return rows, answers
 
 
-def _compare_labels(core: Core, adapter: Adapter, x: Tensor) -> list[str]:
+def _compare_labels(loaded: LoadedModel, adapter: Adapter, x: Tensor) -> list[str]:
     """Says so if the class that the model names is not always the one that it scores highest."""
-    if core.predict is None or core.class_names is None:
+    if loaded.predict is None or loaded.class_names is None:
         return []
     x = x[:: 1 + len(x) // _COMPARED_ROWS]
     try:
         with warnings.catch_warnings(action="ignore"):
-            named = np.ravel(np.asarray(core.predict(adapter.preprocess(x).to(core.dtype, copy=True))))
-            highest = np.array(core.class_names)[adapter(x).argmax(dim=1).numpy()]
+            named = np.ravel(np.asarray(loaded.predict(adapter.preprocess(x).to(loaded.dtype, copy=True))))
+            highest = np.array(loaded.class_names)[adapter(x).argmax(dim=1).numpy()]
     except Exception as error:
         raise InputError(f"The model fails on some rows: {first_line(error)}. Check the data.") from error
     differing = int((named.astype(str) != highest).sum())
-    if differing == len(x) and len(core.class_names) == 2 and core.outputs is None:
+    if differing == len(x) and len(loaded.class_names) == 2 and loaded.outputs is None:
         adapter.swaps = True  # as ONNX Runtime answers for a support vector machine
         return ["Its two scores are in the opposite order to its labels, so they are swapped."]
-    if not (differing or core.may_differ):
+    if not (differing or loaded.may_differ):
         return []
     return [
         "The class that it predicts can differ from the one that it scores highest, and does on "
@@ -165,15 +177,15 @@ def _compare_labels(core: Core, adapter: Adapter, x: Tensor) -> list[str]:
     ]
 
 
-def _plain_chain(core: Core, adapter: Adapter, rows: Tensor, logits: Tensor) -> nn.Sequential | None:
-    """The core's chain with the preprocessing folded in, if it gives `logits` on `rows`."""
-    if core.chain is None or core.chain[0].in_features != rows.shape[1]:
+def _plain_chain(loaded: LoadedModel, adapter: Adapter, rows: Tensor, logits: Tensor) -> nn.Sequential | None:
+    """The model's plain MLP with the preprocessing folded in, if that gives `logits` on `rows`."""
+    if loaded.chain is None or loaded.chain[0].in_features != rows.shape[1]:
         return None
-    chain = copy.deepcopy(core.chain).double().requires_grad_(False)
+    chain = copy.deepcopy(loaded.chain).double().requires_grad_(False)
     first = chain[0]
     assert isinstance(first, nn.Linear)
     first.weight.data, first.bias.data = adapter.preprocess.folded(first.weight, first.bias)
-    if core.module is core.chain:
+    if loaded.module is loaded.chain:
         return chain
     ours = chain(rows)
     if ours.shape != logits.shape:

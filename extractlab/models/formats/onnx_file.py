@@ -1,25 +1,61 @@
 """ONNX files, run by ONNX Runtime. Both are in the optional extra `onnx`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from extractlab.errors import InputError
-from extractlab.models.core import Core
-from extractlab.models.files import check_size
+from extractlab.models.files import check_size, reading
 from extractlab.models.fingerprint import fingerprint
+from extractlab.models.formats.interface import (
+    LoadedModel,
+    ModelFile,
+    ModelFormat,
+    ModelSource,
+)
+from extractlab.models.options import ModelOptions
 from extractlab.models.portable import Reopened
 
 MAX_ONNX_BYTES = 2**31 - 1  # of a protocol buffer, in which the model travels to workers
 
 
-def onnx_core(path: Path) -> Core:
+class OnnxFormat(ModelFormat):
+    """An ONNX graph, with any external weights beside it. A bundle keeps it as one file."""
+
+    name = "onnx"
+    file_type = "ONNX"
+    mlflow_flavour = "onnx"
+    conversion = "Export it to ONNX again, in eval mode."
+
+    def recognises(self, source: ModelSource) -> bool:
+        return isinstance(source, ModelFile) and source.has_suffix(".onnx")
+
+    def load(self, source: ModelFile, options: ModelOptions) -> list[LoadedModel]:
+        with reading(source.path, "an ONNX model that ONNX Runtime can run"):
+            return [_from_file(source.path)]
+
+    def store(self, module: nn.Module) -> dict[str, bytes]:
+        assert isinstance(module, Reopened)
+        return {"onnx": module.stored}
+
+    def restore(self, files: Mapping[str, bytes]) -> Reopened:
+        _require_runtime("The bundle's victim")
+        import onnx
+
+        if _refers_outside(onnx.load_from_string(files["onnx"])):
+            raise ValueError("its ONNX model refers to other files")
+        module = Reopened(files["onnx"], _session)
+        module.open()
+        return module
+
+
+def _from_file(path: Path) -> LoadedModel:
     _require_runtime(path)
     import onnx
 
@@ -45,7 +81,7 @@ def onnx_core(path: Path) -> Core:
     stored = model.SerializeToString()
     module = Reopened(stored, _session)
     module.open()
-    return Core(
+    return LoadedModel(
         module,
         "an ONNX model",
         torch.from_numpy(np.empty(0, np.result_type(*types))).dtype,
@@ -59,23 +95,6 @@ def onnx_core(path: Path) -> Core:
         class_names=class_names,
         feature_names=columns,
     )
-
-
-def onnx_bytes(module: object) -> bytes | None:
-    """The graph that a core's module runs, with all its weights inside. None if it runs no ONNX model."""
-    return module.stored if isinstance(module, Reopened) and module.opener is _session else None
-
-
-def reopen_onnx(stored: bytes) -> Reopened:
-    """The module that `onnx_bytes` was given."""
-    _require_runtime("The bundle's victim")
-    import onnx
-
-    if _refers_outside(onnx.load_from_string(stored)):
-        raise ValueError("its ONNX model refers to other files")
-    module = Reopened(stored, _session)
-    module.open()
-    return module
 
 
 def _refers_outside(message: Any) -> bool:
@@ -103,7 +122,7 @@ def _shape(value: Any) -> list[int | None]:
 
 
 def _class_names(graph: Any) -> tuple[str, ...] | None:
-    """Where a converter from scikit-learn leaves them: on an operator, or else in a constant."""
+    """The class names, where a converter from scikit-learn leaves them: on an operator or in a constant."""
     from onnx.numpy_helper import to_array
 
     attributes = [item for node in reversed(graph.node) for item in node.attribute]
@@ -136,6 +155,7 @@ def _keep_scores(graph: Any, path: Path) -> tuple[str, ...]:
 
 
 def _session(stored: bytes) -> Callable[[Tensor], object]:
+    """A function that runs the serialised model `stored` on a batch, and gives its first output."""
     import onnx
     import onnxruntime
 

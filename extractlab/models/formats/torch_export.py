@@ -1,46 +1,52 @@
-"""PyTorch models stored with their graph: torch.export programs and TorchScript."""
+"""Programs from torch.export."""
 
 import io
-import logging
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from extractlab.errors import InputError
-from extractlab.models.core import Core
+from extractlab.models.architectures.mlp_weights import chain_like
+from extractlab.models.files import reading
 from extractlab.models.fingerprint import fingerprint
-from extractlab.models.layers import chain_like
-from extractlab.models.objects import module_core
+from extractlab.models.formats.interface import (
+    LoadedModel,
+    ModelFile,
+    ModelObject,
+    ModelSource,
+)
+from extractlab.models.formats.torchscript import GraphFormat, quiet_loader
+from extractlab.models.options import ModelOptions
 from extractlab.models.portable import Reopened
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """These loaders log a traceback before they raise, and warn of their own deprecation."""
-    logger = logging.getLogger("torch.export")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logger.setLevel(level)
+class TorchExportFormat(GraphFormat):
+    """An exported program: its .pt2 file, the program itself, or its module, as MLflow's load_model gives."""
+
+    name = "torch-export"
+    file_type = "torch.export"
+
+    def recognises(self, source: ModelSource) -> bool:
+        if isinstance(source, ModelObject):
+            model = source.model
+            unlifted = isinstance(model, torch.fx.GraphModule) and hasattr(model, "range_constraints")
+            return unlifted or isinstance(model, torch.export.ExportedProgram)
+        return isinstance(source, ModelFile) and source.has_member(
+            "archive_format", "serialized_exported_program.json"
+        )
+
+    def load(self, source: ModelFile | ModelObject, options: ModelOptions) -> list[LoadedModel]:
+        if isinstance(source, ModelFile):
+            return [self.read(source, options, _from_bytes)]
+        with reading(source.origin, "a program that can be saved"):
+            return [_from_bytes(_to_bytes(source.model))]
 
 
-def is_program(model: object) -> bool:
-    """An exported program, or its module, which is what MLflow's load_model returns."""
-    unlifted = isinstance(model, torch.fx.GraphModule) and hasattr(model, "range_constraints")
-    return unlifted or isinstance(model, torch.export.ExportedProgram)
-
-
-@_quiet()
-def stored_form(model: Any) -> bytes:
-    """Of a program or a script module that is already in memory."""
+@quiet_loader()
+def _to_bytes(model: Any) -> bytes:
+    """The .pt2 file of a program that is already in memory."""
     if isinstance(model, torch.fx.GraphModule):  # it can be neither saved nor pickled as it is
         example = next(node.meta["val"] for node in model.graph.nodes if node.op == "placeholder")
         sizes = [size if isinstance(size, int) else size.node.hint or 2 for size in example.shape]
@@ -50,24 +56,12 @@ def stored_form(model: Any) -> bytes:
         zeros = torch.zeros(sizes, dtype=example.dtype, device=example.device)
         model = torch.export.export(model, (zeros,), dynamic_shapes=(free,))
     buffer = io.BytesIO()
-    (torch.jit.save if isinstance(model, torch.jit.ScriptModule) else torch.export.save)(model, buffer)
+    torch.export.save(model, buffer)
     return buffer.getvalue()
 
 
-@_quiet()
-def _program(stored: bytes) -> Any:
-    from torch.export.passes import move_to_device_pass
-
-    return move_to_device_pass(torch.export.load(io.BytesIO(stored)), "cpu")
-
-
-@_quiet()
-def _open_program(stored: bytes) -> Callable[[Tensor], object]:
-    return _program(stored).module()
-
-
-def program_core(stored: bytes) -> Core:
-    """Reading `stored` can run code."""
+def _from_bytes(stored: bytes) -> LoadedModel:
+    """The program in a .pt2 file's bytes. Reading them can run code."""
     program = _program(stored)
     names = program.graph_signature.user_inputs
     if len(names) != 1:
@@ -82,7 +76,7 @@ def program_core(stored: bytes) -> Core:
         "It was exported in training mode, which its graph keeps. Call model.eval(), and export it again.",
     )
     weights = {**program.state_dict, **program.constants}
-    return Core(
+    return LoadedModel(
         Reopened(stored, _open_program),
         "a torch.export program",
         example.dtype,
@@ -96,37 +90,32 @@ def program_core(stored: bytes) -> Core:
     )
 
 
+@quiet_loader()
+def _program(stored: bytes) -> Any:
+    from torch.export.passes import move_to_device_pass
+
+    return move_to_device_pass(torch.export.load(io.BytesIO(stored)), "cpu")
+
+
+@quiet_loader()
+def _open_program(stored: bytes) -> Callable[[Tensor], object]:
+    return _program(stored).module()
+
+
 def _arguments(node: Any) -> dict[str, Any]:
-    """Of an operator's call, by name."""
+    """The arguments of an operator's call, by name."""
     declared = getattr(getattr(node.target, "_schema", None), "arguments", ())
     defaults = {argument.name: argument.default_value for argument in declared}
     return {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
 
 
 def _trains(node: Any) -> bool:
+    """Whether an operator's call was recorded in training mode."""
     arguments = _arguments(node)
     return True in (arguments.get("train"), arguments.get("training"))
 
 
 def _slope(program: Any) -> float:
+    """The slope of the program's first Leaky ReLU, or 0."""
     slopes = (_arguments(node).get("negative_slope") for node in program.graph.nodes)
     return next(filter(None, slopes), 0.0)
-
-
-@_quiet()
-def _load_script(stored: bytes) -> nn.Module:
-    return torch.jit.load(io.BytesIO(stored), map_location="cpu")
-
-
-def _open_script(stored: bytes) -> Callable[[Tensor], object]:
-    module = _load_script(stored)
-    module_core(module)
-    return module
-
-
-def script_core(stored: bytes) -> Core:
-    """Reading `stored` can run code."""
-    module = _load_script(stored)
-    core = module_core(module, "a TorchScript module")
-    identity = fingerprint(module.state_dict(), [getattr(part, "code", None) for part in module.modules()])
-    return replace(core, module=Reopened(stored, _open_script), identity=identity)

@@ -17,17 +17,21 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from extractlab.errors import InputError
-from extractlab.models.architectures import checkpoint_core
-from extractlab.models.checkpoints import Checkpoint, bare
-from extractlab.models.options import ModelOptions
+from extractlab.models.architectures.named import bare_key, factory_network
+from extractlab.models.formats.interface import (
+    Unstorable,
+)
+from extractlab.models.formats.torch_module import from_module
 from extractlab.models.portable import own_modules
-from extractlab.models.records import Record, Unstorable
+from extractlab.models.storage.records import StoredRecord
 from extractlab.private import private_path, write_private
 
 TRUST_VARIABLE = "EXTRACTLAB_TRUST_FACTORY"
 
 
-class Factory(Record):
+class StoredFactory(StoredRecord):
+    """A user's factory in a manifest: its name, and the source code that it needs."""
+
     factory: Annotated[str, Field(pattern=r"^[\w-]+(\.[\w-]+)*:\w+$")]
     keys: tuple[str, ...]  # in their order, which shows the last layer and which safetensors does not keep
     # The source of the modules that it imports and that no installed package holds, by file name.
@@ -35,29 +39,33 @@ class Factory(Record):
 
     @property
     def digest(self) -> str:
+        """The hash of its name and code, by which it is trusted."""
         return hashlib.sha256(json.dumps([self.factory, self.code], sort_keys=True).encode()).hexdigest()
 
 
-def describe_factory(arch: str, module: nn.Module) -> Factory:
-    """The user named `arch` and it has run, so this very code is noted as trusted by this user."""
+def describe_factory(arch: str, module: nn.Module) -> StoredFactory:
+    """The record of the factory `arch`. The user named it and it has run, so its code is noted as trusted."""
     location, _, attribute = arch.rpartition(":")
     name = Path(location).stem if location.endswith(".py") else location
     if name == "__main__":
         raise Unstorable("its factory is in the running script, which no server can import")
-    factory = Factory(factory=f"{name}:{attribute}", keys=tuple(module.state_dict()), code=_sources(name))
+    factory = StoredFactory(
+        factory=f"{name}:{attribute}", keys=tuple(module.state_dict()), code=_sources(name)
+    )
     if not (note := private_path("trusted", factory.digest)).exists():
         write_private(note, factory.factory.encode())
     return factory
 
 
-def build_factory(factory: Factory, tensors: Mapping[str, Tensor]) -> nn.Module:
+def build_factory(factory: StoredFactory, tensors: Mapping[str, Tensor]) -> nn.Module:
+    """The stored factory's network with `tensors` as its weights, if this user trusts that very code."""
     trusted = os.environ.get(TRUST_VARIABLE, "").split(",")
     if factory.digest not in trusted and not private_path("trusted", factory.digest).exists():
         raise InputError(
             f"The bundle's victim is built by {factory.factory}, which is code, and you did not bundle it on "
             f"this machine. If you trust the bundle, set {TRUST_VARIABLE}={factory.digest}"
         )
-    checkpoint = Checkpoint({bare(key): tensors[key] for key in factory.keys}, ordered=True)
+    weights = {bare_key(key): tensors[key] for key in factory.keys}
     name, _, attribute = factory.factory.partition(":")
     with TemporaryDirectory(prefix="extractlab-code-") as folder, _set_aside(factory.code):
         for file, source in factory.code.items():
@@ -65,14 +73,14 @@ def build_factory(factory: Factory, tensors: Mapping[str, Tensor]) -> nn.Module:
             path.write_text(source, encoding="utf-8")
         arch = f"{folder}/{name}.py:{attribute}"  # in this form, the working folder cannot come first
         try:
-            return checkpoint_core(checkpoint, ModelOptions(arch=arch), Path("the bundle")).module
+            return from_module(factory_network(arch, weights, Path("the bundle"))).module
         except InputError as error:
             raise InputError(str(error).replace(arch, factory.factory)) from error
 
 
 @contextmanager
 def _set_aside(code: Mapping[str, str]) -> Iterator[None]:
-    """Modules of the same names, from the working folder or another bundle, are neither used nor replaced."""
+    """Hide imported modules of the same names as `code` in the block, so they are not used or replaced."""
     packages = {Path(file).parts[0].removesuffix(".py") for file in code}
 
     def removed() -> dict[str, ModuleType]:

@@ -2,17 +2,18 @@
 
 import re
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from extractlab.errors import InputError
-from extractlab.models.cnn import cnn
+from extractlab.models.architectures.cnn import cnn
+from extractlab.models.architectures.mlp import STUDENT_HIDDEN, Standardise, mlp
+from extractlab.models.architectures.resnets import CifarResNet, adapted_resnet
 from extractlab.models.image import Image, Pixels
-from extractlab.models.mlp import STUDENT_HIDDEN, Standardise, mlp
-from extractlab.models.resnets import CifarResNet, adapted_resnet
-from extractlab.models.training import Progress, Recipe, train
+from extractlab.models.training import EpochCallback, Recipe, train
 from extractlab.seeds import seeded
 
 PRETRAINED = "resnet50-pretrained"
@@ -24,8 +25,18 @@ ARCHITECTURES = (*_MLPS, *_CNNS, "resnet20", "resnet56", "resnet110", *_ADAPTED)
 _SAMPLE_VALUES = 2**25  # of those that give the normalisation: 256 MiB in float64
 
 
+class NetworkFamily(Enum):
+    """The kinds of architecture, which differ in how they are best trained."""
+
+    MLP = auto()
+    CNN = auto()
+    RESNET = auto()
+
+
 @dataclass(frozen=True)
 class Blueprint:
+    """A network to build and train. Its repr enters the identity of runs and caches: do not change it."""
+
     architecture: str = "mlp"  # one of ARCHITECTURES, or a CIFAR ResNet of another depth, such as resnet8
     image: Image | None = None
     recipe: Recipe | None = None  # None: a default for the architecture and the number of rows
@@ -42,6 +53,18 @@ class Blueprint:
             raise InputError("Only images can be cropped and flipped. Train these rows without that.")
         if self.weights is not None and self.architecture != PRETRAINED:
             raise InputError(f"Only {PRETRAINED} starts from a file of weights, not {self.architecture}.")
+
+    @property
+    def family(self) -> NetworkFamily:
+        """The kind of its architecture."""
+        if self.architecture in _MLPS:
+            return NetworkFamily.MLP
+        return NetworkFamily.CNN if self.architecture in _CNNS else NetworkFamily.RESNET
+
+    @property
+    def stored_name(self) -> str:
+        """The architecture of the trained network, to which it no longer matters where its weights began."""
+        return self.architecture.removesuffix("-pretrained")
 
     @property
     def _cifar_depth(self) -> int | None:
@@ -87,9 +110,9 @@ class Blueprint:
         seed: int,
         dtype: torch.dtype = torch.float32,
         device: str | torch.device | None = None,
-        progress: Progress | None = None,
+        progress: EpochCallback | None = None,
     ) -> nn.Module:
-        """Built, and trained on (n,) labels or (n, K) probabilities. It ends on `device`, or beside `x`."""
+        """A new network, trained on (n,) labels or (n, K) probabilities. It is on `device`, or by `x`."""
         network = self.build(x, classes, seed, dtype).to(device or x.device)
         train(network, x, targets, self.recipe_for(len(x)), seed, self.image, progress)
         return network
@@ -99,5 +122,5 @@ class Blueprint:
             return cnn(image, classes, *_CNNS[self.architecture])
         if self._cifar_depth is not None:
             return CifarResNet(self._cifar_depth, classes, image.channels)
-        name = self.architecture.removesuffix("-pretrained")
-        return adapted_resnet(name, classes, image.channels, self.architecture == PRETRAINED, self.weights)
+        pretrained = self.architecture == PRETRAINED
+        return adapted_resnet(self.stored_name, classes, image.channels, pretrained, self.weights)

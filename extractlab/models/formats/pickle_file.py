@@ -1,0 +1,30 @@
+"""Pickle and joblib files. They hold a model of another format, and are read only if trusted."""
+
+from pathlib import Path
+
+from extractlab.models.files import SAVE_HINT, missing_code, reading, untrusted
+from extractlab.models.formats.interface import ModelFile, ModelFormat, ModelObject, ModelSource
+from extractlab.models.options import ModelOptions
+from extractlab.models.portable import importable
+
+
+class PickleFormat(ModelFormat):
+    """A pickle is known by its suffix, since joblib may have compressed it in any of several ways."""
+
+    name = "pickle"
+    file_type = "joblib"
+
+    def recognises(self, source: ModelSource) -> bool:
+        return isinstance(source, ModelFile) and source.has_suffix(".pkl", ".pickle", ".joblib", ".sav")
+
+    def load(self, source: ModelFile, options: ModelOptions) -> ModelObject:
+        path = source.path
+        if not options.trust_pickle:
+            raise untrusted(path, "a pickle", f"Otherwise use skops or ONNX, or for PyTorch: {SAVE_HINT}")
+        import joblib
+
+        with importable(Path()), reading(path, "a pickle"):
+            try:
+                return ModelObject(joblib.load(path), path)
+            except (ImportError, AttributeError) as error:
+                raise missing_code(path, error) from error

@@ -1,0 +1,56 @@
+"""safetensors files: a bare state dict, or a whole network that extractlab stored."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from extractlab.models.architectures.mlp import is_plain, layer_widths, rectifier, slope_of
+from extractlab.models.architectures.mlp_weights import read_mlp
+from extractlab.models.files import reading
+from extractlab.models.formats.interface import LoadedModel, ModelFile, ModelObject, ModelSource
+from extractlab.models.formats.state_dict import StateDict, checked_tensors
+from extractlab.models.formats.torch_module import NetworkFormat, from_chain
+from extractlab.models.image import Pixels
+from extractlab.models.options import ModelOptions
+from extractlab.models.storage.networks import PRODUCER, read_network_file, rebuild_network
+
+
+class SafetensorsFormat(NetworkFormat):
+    """A safetensors file holds only tensors and text, so it needs no trust."""
+
+    name = "safetensors"
+
+    def recognises(self, source: ModelSource) -> bool:
+        return isinstance(source, ModelFile) and source.has_suffix(".safetensors")
+
+    def load(self, source: ModelFile, options: ModelOptions) -> list[LoadedModel] | ModelObject:
+        path = source.path
+        with reading(path, "a safetensors file"):
+            tensors, metadata = read_network_file(path)
+            tensors = checked_tensors(tensors, path)
+        if metadata.get("producer") != PRODUCER:
+            return ModelObject(StateDict(tensors, ordered=False), path)
+        with reading(path, "extractlab's"):
+            return [_own_network(tensors, metadata, path)]
+
+
+def _own_network(tensors: Mapping[str, Tensor], metadata: Mapping[str, str], path: Path) -> LoadedModel:
+    """A copy from `extract`, or a network from a sweep. Both take raw rows."""
+    network, architecture = rebuild_network(tensors, metadata, path)
+    if is_plain(network):
+        chain, _ = read_mlp(network.state_dict(), True, rectifier(slope_of(network)), path)
+        return replace(from_chain(chain), raw=True)
+    picture = next((layer.image for layer in network.modules() if isinstance(layer, Pixels)), None)
+    return LoadedModel(
+        network,
+        f"extractlab's {architecture}",
+        torch.float64,
+        takes=(picture.size,) if picture else layer_widths(network)[:1],
+        outputs="logits",
+        raw=True,
+        picture=picture,
+        identity="",
+    )

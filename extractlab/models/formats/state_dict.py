@@ -1,0 +1,178 @@
+"""State dicts: weights without an architecture, which --arch names or their keys show."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from extractlab.errors import InputError
+from extractlab.models.architectures.mlp_weights import ARCH_HINT, activation_named, precision_of, read_mlp
+from extractlab.models.architectures.named import (
+    bare_key,
+    factory_network,
+    is_factory,
+    torchvision_network,
+    with_weights,
+)
+from extractlab.models.architectures.resnets import recognise_cifar_resnet
+from extractlab.models.files import SAVE_HINT, check_size
+from extractlab.models.formats.interface import (
+    LoadedModel,
+    ModelObject,
+    ModelSource,
+)
+from extractlab.models.formats.scikit_learn import is_estimator
+from extractlab.models.formats.torch_module import HALF_NOTE, NetworkFormat, from_chain, from_module
+from extractlab.models.options import ModelOptions
+
+_USUAL_KEYS = ("state_dict", "model_state_dict", "model", "model_state", "net", "network", "weights")
+
+
+@dataclass(frozen=True)
+class StateDict:
+    """One model's weights, checked and without the prefixes of wrappers."""
+
+    tensors: Mapping[str, Tensor]
+    ordered: bool  # whether the file keeps the order in which the layers were defined
+    notes: tuple[str, ...] = ()
+
+
+class StateDictFormat(NetworkFormat):
+    """A dictionary that is a state dict or holds one, in memory or out of a file."""
+
+    name = "state-dict"
+    uses_arch = True
+
+    def recognises(self, source: ModelSource) -> bool:
+        return isinstance(source, ModelObject) and isinstance(source.model, Mapping | StateDict)
+
+    def load(self, source: ModelObject, options: ModelOptions) -> list[LoadedModel] | ModelObject:
+        weights, path = source.model, source.origin
+        if isinstance(weights, Mapping):
+            if any(map(is_estimator, weights.values())):
+                raise InputError(f"{path} is a dictionary of estimators. Save one Pipeline of all the steps.")
+            weights = find_weights(weights, path)
+        if isinstance(weights, nn.Module):
+            return ModelObject(weights, path)
+        return [_with_architecture(weights, options, path)]
+
+
+def find_weights(loaded: object, path: Path) -> StateDict | nn.Module:
+    """The model's weights in what a checkpoint held, or its whole module if the file was trusted."""
+    found = _candidates(loaded, "")
+    if not found:
+        empty = isinstance(loaded, Mapping) and not loaded
+        cause = "it is empty" if empty else "it is not a plain state dict, and has none inside"
+        raise InputError(f"{path} holds no weights: {cause}. {SAVE_HINT}")
+    usual = [key for name in _USUAL_KEYS for key in found if key.rpartition("/")[2] == name]
+    if len(found) > 1 and (not usual or len({key.rpartition("/")[0] for key in usual}) > 1):
+        listed = ", ".join(repr(key.lstrip("/")) for key in found)
+        raise InputError(f"{path} holds several sets of weights: {listed}. Save the one to use by itself.")
+    key = (usual or list(found))[0]
+    if isinstance(weights := found[key], nn.Module):
+        return weights
+    others = [repr(other.lstrip("/")) for other in found if other not in (key, "")]
+    notes = [f"The weights under {key.lstrip('/')!r} were used, not {' or '.join(others)}."] if others else []
+    return StateDict(checked_tensors(weights, path), ordered=True, notes=tuple(notes))
+
+
+def _candidates(value: object, key: str) -> dict[str, Mapping[str, Tensor] | nn.Module]:
+    """Each state dict and module in `value`, by its keys. An optimiser's state has numbers for keys."""
+    if isinstance(value, nn.Module):
+        return {key: value}
+    if not isinstance(value, Mapping) or key.count("/") > 3:
+        return {}
+    named = {name: item for name, item in value.items() if isinstance(name, str)}
+    tensors = {name: item for name, item in named.items() if isinstance(item, Tensor)}
+    found: dict[str, Mapping[str, Tensor] | nn.Module] = {}
+    for name, item in named.items():
+        found |= _candidates(item, f"{key}/{name}")
+    # Tensors beside a state dict are a loss, or a generator's state.
+    if any(item.ndim > 1 for item in tensors.values()) and (
+        not found or any("." in name for name in tensors)
+    ):
+        found[key] = tensors
+    return found
+
+
+def checked_tensors(tensors: Mapping[str, Tensor], path: Path) -> dict[str, Tensor]:
+    """`tensors` without the prefixes of wrappers, once they are found to be dense, real and finite."""
+    # A view can declare far more values than the file stores.
+    check_size(path, sum(tensor.numel() * tensor.element_size() for tensor in tensors.values()))
+    stripped = {bare_key(name): tensor.detach() for name, tensor in tensors.items()}
+    if len(stripped) < len(tensors):
+        raise InputError(f"{path} holds weights both with and without `module.`. Save one model by itself.")
+    for name, tensor in stripped.items():
+        if tensor.is_meta or tensor.is_quantized or tensor.is_complex() or tensor.layout != torch.strided:
+            raise InputError(f"In {path}, {name} is not a dense tensor of real numbers. Save float weights.")
+        if name.endswith(("weight", "bias")) and not tensor.double().isfinite().all():
+            raise InputError(f"In {path}, {name} holds NaN or infinity. Use another checkpoint.")
+    return stripped
+
+
+def _with_architecture(state: StateDict, options: ModelOptions, path: Path) -> LoadedModel:
+    """The weights in the architecture that --arch names, or else in the one that their keys show."""
+    tensors, arch = state.tensors, options.arch
+    if arch == "mlp" or (arch is None and all(tensor.ndim <= 2 for tensor in tensors.values())):
+        loaded = _as_mlp(state, options.activation, path)
+    else:
+        if arch and is_factory(arch):
+            loaded = from_module(factory_network(arch, tensors, path), arch)
+            loaded = replace(loaded, arch=arch)
+        else:
+            loaded = _as_convolutional(tensors, arch, path)
+        if options.activation and not isinstance(activation_named(options.activation), nn.ReLU):
+            raise InputError(
+                f"--activation is for an MLP, and {path} is read as {loaded.kind}. "
+                "Leave it out, and set the activation in a factory: --arch package.module:factory."
+            )
+    halves = any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in tensors.values())
+    return replace(loaded, notes=(*state.notes, *loaded.notes, *([HALF_NOTE] if halves else [])))
+
+
+def _as_mlp(state: StateDict, name: str | None, path: Path) -> LoadedModel:
+    activation = activation_named(name or "relu")
+    network, notes = read_mlp(state.tensors, state.ordered, activation, path)
+    if len(network) > 1:
+        assumed = "A state dict does not record its activation, so ReLU was assumed."
+        notes.insert(0, assumed if name is None else f"Its activation is {activation}, as given.")
+    return from_chain(network, tuple(notes))
+
+
+def _as_convolutional(tensors: Mapping[str, Tensor], arch: str | None, path: Path) -> LoadedModel:
+    if (found := recognise_cifar_resnet(tensors)) and arch in (None, f"resnet{found.depth}"):
+        name = f"a CIFAR ResNet-{found.depth}"
+        note = (
+            f"Its keys are those of {name}. A state dict does not record its activation, so ReLU was assumed."
+        )
+        return LoadedModel(
+            with_weights(found.network, found.tensors, name, path),
+            name,
+            precision_of(tensors),
+            takes=(found.channels, None, None),
+            usual=(found.channels, 32, 32),
+            outputs="logits",
+            identity="",
+            notes=(note,),
+        )
+    if arch is None:
+        odd = ", ".join([key for key, tensor in tensors.items() if tensor.ndim > 2][:3])
+        raise InputError(f"{path} is not a plain MLP or a CIFAR ResNet: it holds {odd}. {ARCH_HINT}")
+    if found and re.fullmatch(r"resnet\d+", arch):
+        raise InputError(
+            f"The weights in {path} do not fit the architecture, {arch}: they are those of a CIFAR "
+            f"ResNet-{found.depth}. Leave out --arch."
+        )
+    return LoadedModel(
+        torchvision_network(arch, tensors, path),
+        f"torchvision's {arch}",
+        precision_of(tensors),
+        takes=(3, None, None),
+        usual=(3, 224, 224),
+        outputs="logits",
+        identity="",
+        arch=arch,
+    )

@@ -1,0 +1,1 @@
+"""Networks and victims in files that need no pickle to read."""
