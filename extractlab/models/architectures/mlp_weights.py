@@ -69,7 +69,7 @@ class _BatchNorm(_NamedWeights):
 
     factor: Tensor
     shift: Tensor
-    means: Tensor  # of what it saw in training
+    running_mean: Tensor  # (width,), of what it saw in training
 
 
 def activation_named(text: str) -> nn.Module:
@@ -257,9 +257,9 @@ def _places(layers: Sequence[LinearLayer], norms: Sequence[_BatchNorm], path: Pa
 
 
 def _before_activation(norm: _BatchNorm, layer: LinearLayer, rectified: bool) -> bool:
-    if rectified and (norm.means < 0).any():
+    if rectified and (norm.running_mean < 0).any():
         return True
     if norm.stem == layer.stem:  # in one Sequential, whose numbers show whether something lies between
         return norm.numbers == [*layer.numbers[:-1], layer.numbers[-1] + 1]
     # Means that are all positive came through the ReLU. Those that are all 0 were never trained.
-    return not (rectified and (norm.means > 0).any())
+    return not (rectified and (norm.running_mean > 0).any())

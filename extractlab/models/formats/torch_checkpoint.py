@@ -25,7 +25,7 @@ _SUFFIXES = (".pt", ".pth", ".th", ".ckpt", ".bin", ".tar")
 _OLD_START = b"\x80\x02\x8a\x0al\xfc\x9c"  # of PyTorch's format before it was a zip archive
 # What training scripts store beside the weights: a best accuracy, the arguments, a path, a date.
 _IGNORED_TYPES = (
-    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
+    *(f"numpy.{part}.multiarray.{name}" for part in ("core", "_core") for name in ("scalar", "_reconstruct")),
     *(f"{module}.{name}Path" for module in ("pathlib", "pathlib._local") for name in ("Posix", "Windows")),
     *("numpy.dtype", "numpy.ndarray", "argparse.Namespace", "types.SimpleNamespace"),
     *("datetime.datetime", "datetime.date", "datetime.timedelta", "torch.torch_version.TorchVersion"),
