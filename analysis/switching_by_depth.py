@@ -13,10 +13,10 @@ from torch import nn
 from extractlab.analysis.figures import switching_figure
 from extractlab.analysis.switching import measure_switching
 from extractlab.data.dataset import Dataset
-from extractlab.data.loading import load_digits
+from extractlab.data.public.catalog import load_digits
 from extractlab.data.splits import split
 from extractlab.evaluation.metrics import predict, share
-from extractlab.models.mlp import mlp
+from extractlab.models.architectures.mlp import mlp
 from extractlab.models.training import Recipe, one_thread, train
 from extractlab.models.victim import Victim
 from extractlab.seeds import generator

@@ -8,14 +8,14 @@ import torch
 from extractlab.attacks.interface import Attack, Family, Knowledge
 from extractlab.attacks.registry import attacks_of
 from extractlab.attacks.students.smoothing import Smoothing
-from extractlab.data.named import load_named
+from extractlab.data.public.catalog import load_named
 from extractlab.defenses.interface import Defense
 from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.penalty import calibrate
 from extractlab.defenses.pipeline import Pipeline
 from extractlab.defenses.registry import make_defense
 from extractlab.evaluation.evaluate import evaluate
-from extractlab.models.blueprint import Blueprint
+from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.training import Recipe
 from extractlab.models.victim import Victim
 from extractlab.targets.interface import HeldOut

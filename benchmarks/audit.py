@@ -48,9 +48,9 @@ def bare_student_seconds() -> float:
     # Imported after the audit: pages of PyTorch shared with this process would lower the audit's share.
     import torch
 
-    from extractlab.data.loading import load_digits
+    from extractlab.data.public.catalog import load_digits
     from extractlab.data.splits import split
-    from extractlab.models.blueprint import Blueprint
+    from extractlab.models.architectures.blueprint import Blueprint
     from extractlab.models.training import Recipe, train
 
     torch.set_num_threads(1)

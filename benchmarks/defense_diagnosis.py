@@ -19,8 +19,8 @@ from extractlab.defenses.penalty import calibrate
 from extractlab.defenses.pipeline import ALL_SIGNALS, Pipeline, round_inputs
 from extractlab.defenses.registry import make_defense
 from extractlab.defenses.signals import Signals
+from extractlab.models.architectures.resnets import CifarResNet
 from extractlab.models.inference import outputs
-from extractlab.models.resnets import CifarResNet
 
 HOLDOUT_ROWS, EPSILON = 300, 1e-3
 MOST_POINTS_OFF = 3

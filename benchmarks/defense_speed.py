@@ -14,7 +14,7 @@ from extractlab.defenses.penalty import Penalty
 from extractlab.defenses.pipeline import Pipeline
 from extractlab.defenses.registry import make_defense, usual_defenses
 from extractlab.defenses.signals import Signals
-from extractlab.models.blueprint import Blueprint
+from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.image import Image
 from extractlab.models.victim import Victim
 

@@ -17,9 +17,9 @@ from torch import nn
 
 from extractlab.attacks.interface import Knowledge, Workspace
 from extractlab.attacks.students.soft import Soft
-from extractlab.data.named import load_named
+from extractlab.data.public.catalog import load_named
 from extractlab.errors import InputError
-from extractlab.models.blueprint import Blueprint
+from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.inference import outputs
 from extractlab.models.training import Recipe
 from extractlab.models.victim import Victim

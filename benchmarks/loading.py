@@ -18,7 +18,7 @@ import pandas as pd
 import PIL.Image
 import psutil
 
-from extractlab.data.source import load_data
+from extractlab.data.loading import load_data
 
 GROWTH = 10
 TARGET = 12
@@ -74,7 +74,7 @@ def main() -> int:
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["extractlab.data.source"])
+    context.set_forkserver_preload(["extractlab.data.loading"])
     print("| Format | Rows | Seconds | Ratio | MB | Ratio |\n|---|---|---|---|---|---|")
     worst = 0.0
     for name in arguments.only:

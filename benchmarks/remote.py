@@ -20,7 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from ray.serve.context import _get_global_client
 
 from extractlab.analysis.wording import percent
-from extractlab.data.loading import load_digits
+from extractlab.data.public.catalog import load_digits
 from extractlab.data.splits import Splits, split
 from extractlab.defenses.bundle import Bundle, save_bundle
 from extractlab.defenses.composition import flip_thresholds

@@ -9,12 +9,11 @@ import torch
 from sklearn.datasets import load_breast_cancer
 from torch import Tensor, nn
 
-from extractlab.data.loading import load_digits
-from extractlab.data.named import load_named
+from extractlab.data.public.catalog import load_digits, load_named
+from extractlab.models.architectures.mlp import feature_scales, mlp
+from extractlab.models.architectures.synthetic import balanced
 from extractlab.models.loading import load_victim
-from extractlab.models.mlp import feature_scales, mlp
-from extractlab.models.saving import load_mlp, save_mlp
-from extractlab.models.synthetic import balanced
+from extractlab.models.storage.networks import load_network, save_network
 from extractlab.models.training import one_thread
 from extractlab.models.victim import Victim
 from extractlab.seeds import generator
@@ -98,8 +97,8 @@ def build(name: str, seed: int, fashion: Path = FASHION_FOLDER, published: Path 
     )
     path = CACHE / f"{case.data}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:8]}-{seed}.safetensors"
     if not path.exists():
-        save_mlp(_trained(case, x[seen], y[seen], seed), case.slope, path)
-    victim = Victim(load_mlp(path).to(case.dtype).requires_grad_(False).eval(), name)
+        save_network(_trained(case, x[seen], y[seen], seed), path)
+    victim = Victim(load_network(path).to(case.dtype).requires_grad_(False).eval(), name)
     accuracy = float((victim.logits(x[held_out]).argmax(1) == y[held_out]).double().mean())
     return Subject(victim, x[seen[:EXAMPLE_ROWS]] if case.inputs else None, x[held_out], accuracy)
 

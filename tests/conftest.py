@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from typer.testing import CliRunner
 
 from extractlab.cli import app
-from extractlab.models.mlp import mlp
+from extractlab.models.architectures.mlp import mlp
 from extractlab.models.training import Recipe, train
 from extractlab.runtime import ray_session
 from extractlab.runtime.environment import collect_less_often

@@ -14,7 +14,7 @@ from extractlab.actors.counter import RESERVED_AHEAD, QueryAllowance, start_coun
 from extractlab.actors.dispatch import MAX_ATTEMPTS, Dispatcher
 from extractlab.errors import InputError, RunError
 from extractlab.executor import WORKER
-from extractlab.models.synthetic import balanced
+from extractlab.models.architectures.synthetic import balanced
 from extractlab.models.victim import Victim
 from extractlab.targets.meter import COUNT_FILE, metering
 from extractlab.targets.oracle import Oracle

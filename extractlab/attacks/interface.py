@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from extractlab.attacks.cryptanalysis.result import Extraction
 from extractlab.executor import Executor, InProcessExecutor
-from extractlab.models.blueprint import Blueprint
+from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.targets.offers import Offer, Offers
 from extractlab.targets.oracle import Oracle
 from extractlab.targets.random_inputs import Box

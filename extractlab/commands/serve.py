@@ -42,7 +42,7 @@ def serve(
     with ExitStack() as stack:
         with Progress() as progress, redirect_stdout(sys.stderr):  # a user's model may print
             progress.update("Loading PyTorch and Ray")
-            from extractlab.serve.hosting import Address
+            from extractlab.serve.hosting import ListenAddress
             from extractlab.workflows.serve import default_name, serving, settings_from_flags
 
             name = default_name(bundle) if name is None else name
@@ -50,7 +50,7 @@ def serve(
             settings = settings_from_flags(
                 name, model, keys=keys, ledger=ledger, max_body_mib=max_body_mib, max_pending=max_pending
             )
-            address = Address(host, port, route_prefix)
+            address = ListenAddress(host, port, route_prefix)
             url = stack.enter_context(serving(settings, address, replicas, gpus, progress))
         access = (
             f"needed; spent rows are in {settings.ledger_path}"

@@ -25,9 +25,9 @@ from extractlab.defenses.penalty import Penalty
 from extractlab.defenses.pipeline import UNANSWERABLE, Pipeline
 from extractlab.errors import InputError
 from extractlab.models.files import reading
-from extractlab.models.records import pack, unpack
-from extractlab.models.stored_layers import build_layers, describe_layers
-from extractlab.models.stored_victim import restore_victim, store_victim
+from extractlab.models.storage.networks import build_layers, describe_layers
+from extractlab.models.storage.records import pack, unpack
+from extractlab.models.storage.victims import restore_victim, store_victim
 from extractlab.models.victim import Victim
 
 # A matrix product rounds a few rows otherwise than many. In float32 that would change a label near a tie,

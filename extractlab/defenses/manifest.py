@@ -15,9 +15,9 @@ from extractlab.defenses.interface import Defense
 from extractlab.defenses.registry import make_defense
 from extractlab.errors import InputError
 from extractlab.models.files import check_size, reading
-from extractlab.models.records import Record, Size
-from extractlab.models.stored_layers import Layers
-from extractlab.models.stored_victim import StoredVictim
+from extractlab.models.storage.networks import Layers
+from extractlab.models.storage.records import Size, StoredRecord
+from extractlab.models.storage.victims import StoredVictim, VictimFileName
 from extractlab.storage import check_version, write_atomic, write_record
 
 BUNDLE_FORMAT = 1
@@ -40,14 +40,14 @@ def _read_defense(value: object) -> Defense:
     return make_defense(**value)
 
 
-class Proxy(Record):
+class Proxy(StoredRecord):
     """What is needed to rebuild the penalty's two clones from their weights."""
 
     epsilon: PositiveFloat
     architecture: Layers  # of both clones
 
 
-class Manifest(Record):
+class Manifest(StoredRecord):
     """manifest.json, without its version and its checksum."""
 
     id: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
@@ -60,8 +60,8 @@ class Manifest(Record):
     feature_names: tuple[str, ...] | None
     victim: StoredVictim
     proxy: Proxy | None
-    # The names are fixed, so that no manifest can point outside its folder.
-    sha256: dict[Literal["victim.safetensors", "victim.onnx", "proxy.safetensors"], str]
+    # The names follow a pattern, so that no manifest can point outside its folder.
+    sha256: dict[VictimFileName | Literal["proxy.safetensors"], str]
 
     @classmethod
     def of(cls, files: Mapping[str, bytes], **fields: Any) -> "Manifest":

@@ -8,7 +8,7 @@ from scipy.linalg import orth, subspace_angles
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
 
-from extractlab.models.mlp import feature_scales
+from extractlab.models.architectures.mlp import feature_scales
 
 # Two neurons are one if their pre-activations, each in units of its own spread, differ by less than this in
 # root mean square. That is a correlation above 0.9987, and switching surfaces that lie together too.

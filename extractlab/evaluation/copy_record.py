@@ -13,7 +13,7 @@ from extractlab.attacks.cryptanalysis.result import INTERRUPTED, Extraction, Lay
 from extractlab.attacks.interface import Knowledge
 from extractlab.evaluation.alignment import LayerAlignment, align
 from extractlab.evaluation.metrics import Agreement, agreement_on
-from extractlab.models.saving import load_mlp, save_mlp
+from extractlab.models.storage.networks import load_network, save_network
 from extractlab.seeds import generator
 from extractlab.storage import read_record, write_record
 from extractlab.targets.interface import Reference
@@ -154,14 +154,15 @@ def _span_ranks(extraction: Extraction) -> tuple[int | None, ...]:
 def saved_copy(folder: Path) -> SavedCopy | None:
     if not ((folder / RECORD_FILE).exists() and (folder / MODEL_FILE).exists()):
         return None
-    record = _read(folder)
-    return SavedCopy(load_mlp(folder / MODEL_FILE), record, folder)
+    record, model = _read(folder), load_network(folder / MODEL_FILE)
+    assert isinstance(model, nn.Sequential)
+    return SavedCopy(model, record, folder)
 
 
 def save_copy(model: nn.Sequential, record: CopyRecord, folder: Path) -> None:
     """The record goes first and comes last, so that it always describes the model beside it."""
     (folder / RECORD_FILE).unlink(missing_ok=True)
-    save_mlp(model, record.slope, folder / MODEL_FILE)
+    save_network(model, folder / MODEL_FILE)
     write_record(folder / RECORD_FILE, RECORD_FORMAT, asdict(record))
 
 

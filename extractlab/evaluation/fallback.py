@@ -13,8 +13,8 @@ from extractlab.attacks.cryptanalysis.result import Extraction, LayerOrigin, bea
 from extractlab.attacks.interface import Knowledge
 from extractlab.evaluation.copy_record import SavedCopy
 from extractlab.evaluation.metrics import agreement_on, predict
-from extractlab.models.blueprint import Blueprint
-from extractlab.models.mlp import STUDENT_HIDDEN
+from extractlab.models.architectures.blueprint import Blueprint
+from extractlab.models.architectures.mlp import STUDENT_HIDDEN
 from extractlab.seeds import derive_seed
 from extractlab.targets.interface import Reference
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from extractlab.models.mlp import feature_scales
+from extractlab.models.architectures.mlp import feature_scales
 
 _EXAMPLE_VALUES, _FEWEST_EXAMPLES = 2**24, 500  # more would not change the means and spreads
 

@@ -9,11 +9,11 @@ from pydantic import BeforeValidator, Field, StrictBool, create_model, model_val
 from extractlab.attacks.interface import Attack, Family
 from extractlab.attacks.registry import ATTACKS, attacks_of
 from extractlab.attacks.students.soft import Soft
-from extractlab.data.named import DATASETS
+from extractlab.data.public.catalog import DATASETS
 from extractlab.defenses.interface import Defense
 from extractlab.defenses.methods.none import NoDefense
 from extractlab.defenses.registry import DEFENSES, make_defense, setting_names
-from extractlab.models.blueprint import ARCHITECTURES, PRETRAINED, Blueprint
+from extractlab.models.architectures.blueprint import ARCHITECTURES, PRETRAINED, Blueprint
 from extractlab.models.image import Image
 from extractlab.models.training import Recipe
 from extractlab.tune.fields import Axis, Count, Real, Section, Seed, Whole, one_of

@@ -17,7 +17,7 @@ from extractlab.defenses.registry import DEFENSES, make_defense
 from extractlab.defenses.secret import SECRET_VARIABLE, find_secret, given_secret, secret_path
 from extractlab.defenses.strengths import strength_grid
 from extractlab.errors import InputError
-from extractlab.models.stored_victim import store_victim
+from extractlab.models.storage.victims import store_victim
 from extractlab.progress import Progress
 from extractlab.tracking.bundles import Registration, log_bundle
 from extractlab.tracking.runs import Entry, tracked_run

@@ -9,7 +9,9 @@ from pathlib import Path
 from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
 from extractlab.attacks.interface import Family, Knowledge
 from extractlab.attacks.registry import ATTACKS
-from extractlab.data.source import Data, load_data, match_features
+from extractlab.data.dataset import Data
+from extractlab.data.loading import load_data
+from extractlab.data.matching import match_features
 from extractlab.errors import InputError
 from extractlab.evaluation.trials import ROUNDS_FOLDER
 from extractlab.models.options import ModelOptions

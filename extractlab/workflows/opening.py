@@ -5,8 +5,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from extractlab.data.dataset import Dataset
-from extractlab.data.source import Data, load_data, match_features, match_labels
+from extractlab.data.dataset import Data, Dataset
+from extractlab.data.loading import load_data
+from extractlab.data.matching import match_features, match_labels
 from extractlab.errors import InputError, RowsNeeded
 from extractlab.models.options import AS_STORED, ModelOptions
 from extractlab.models.victim import Victim

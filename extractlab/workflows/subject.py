@@ -6,11 +6,11 @@ import torch
 from ray import cloudpickle
 
 from extractlab.data.dataset import Dataset
-from extractlab.data.loading import load_digits
+from extractlab.data.public.catalog import load_digits
 from extractlab.data.splits import Splits, split
 from extractlab.defenses.penalty import Calibration, calibrate
 from extractlab.errors import InputError
-from extractlab.models.blueprint import Blueprint
+from extractlab.models.architectures.blueprint import Blueprint, NetworkFamily
 from extractlab.models.image import Image
 from extractlab.models.training import Recipe, one_thread
 from extractlab.models.victim import Victim, train_demo_victim
@@ -87,8 +87,8 @@ def build_penalty(subject: Subject, seed: int) -> Calibration:
     """Train the proxy, and make the ADS penalty from it."""
     victim, splits, proxy = subject.victim, subject.splits, subject.proxy
     # In float64 a row's penalty is the same in any batch, but convolutions would take many times as long.
-    dtype = torch.float64 if proxy.architecture.startswith("mlp") else torch.float32
-    if proxy.recipe is None and proxy.architecture.startswith("cnn"):
+    dtype = torch.float64 if proxy.family is NetworkFamily.MLP else torch.float32
+    if proxy.recipe is None and proxy.family is NetworkFamily.CNN:
         recipe = replace(proxy.recipe_for(len(splits.proxy)), weight_decay=CNN_PROXY_DECAY)
         proxy = replace(proxy, recipe=recipe)
     with one_thread():

@@ -7,7 +7,7 @@ from extractlab.defenses.penalty import calibrate
 from extractlab.defenses.registry import make_defense
 from extractlab.defenses.signals import Signals
 from extractlab.evaluation.result import Result
-from extractlab.models.mlp import mlp
+from extractlab.models.architectures.mlp import mlp
 
 TEACHER = 0.9
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from extractlab.analysis.switching import LayerSwitching, PlainAttack, Switching, measure_switching
-from extractlab.models.mlp import mlp
+from extractlab.models.architectures.mlp import mlp
 from extractlab.models.victim import Victim
 
 

@@ -23,7 +23,7 @@ from extractlab.evaluation.result import (
     read_result,
     write_result,
 )
-from extractlab.models.blueprint import Blueprint
+from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.training import Recipe
 from extractlab.models.victim import Victim
 from extractlab.targets.interface import HeldOut

@@ -9,15 +9,15 @@ from extractlab.attacks.interface import Family, Knowledge, Workspace
 from extractlab.attacks.registry import ATTACKS, attacks_of
 from extractlab.attacks.students import denoiser
 from extractlab.attacks.students.student import QueryPool
-from extractlab.data.named import load_named
+from extractlab.data.public.catalog import load_named
 from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.penalty import calibrate
 from extractlab.defenses.pipeline import Pipeline, imitate
 from extractlab.defenses.registry import make_defense
 from extractlab.errors import InputError, RunError
-from extractlab.models.blueprint import Blueprint
+from extractlab.models.architectures.blueprint import Blueprint
+from extractlab.models.architectures.mlp import mlp
 from extractlab.models.image import Image
-from extractlab.models.mlp import mlp
 from extractlab.models.training import Recipe, one_thread, train
 from extractlab.models.victim import Victim
 from extractlab.seeds import derive_seed

@@ -19,7 +19,7 @@ from ray.cluster_utils import Cluster
 from ray.util import placement_group_table
 
 from extractlab import InputError, extract
-from extractlab.models.synthetic import balanced
+from extractlab.models.architectures.synthetic import balanced
 from extractlab.models.victim import Victim
 from extractlab.runtime import ray_session
 from extractlab.tune.grid import run_grid

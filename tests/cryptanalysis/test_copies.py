@@ -5,7 +5,7 @@ import torch
 
 from extractlab import extract
 from extractlab.evaluation.alignment import align
-from extractlab.models.synthetic import balanced
+from extractlab.models.architectures.synthetic import balanced
 
 TINY = (8, 6, 3)
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from extractlab import InputError, extract
-from extractlab.models.synthetic import balanced
+from extractlab.models.architectures.synthetic import balanced
 
 VICTIM = balanced((8, 6, 3), 0)
 

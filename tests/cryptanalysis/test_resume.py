@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from extractlab import InputError
 from extractlab.attacks.cryptanalysis.checkpoint import FORMAT_VERSION, STATE_FILE
-from extractlab.models.synthetic import balanced
+from extractlab.models.architectures.synthetic import balanced
 from extractlab.targets.meter import COUNT_FILE
 from extractlab.workflows.extract.api import run_extraction
 

@@ -20,7 +20,7 @@ from extractlab.attacks.cryptanalysis.settings import CryptanalysisSettings, Rou
 from extractlab.attacks.cryptanalysis.state import ExtractionState, RoundCounters
 from extractlab.attacks.cryptanalysis.stopping import EarlyStop, EndReason, after_round
 from extractlab.executor import InProcessExecutor
-from extractlab.models.synthetic import balanced
+from extractlab.models.architectures.synthetic import balanced
 from extractlab.targets.meter import metering
 from extractlab.targets.oracle import Oracle
 

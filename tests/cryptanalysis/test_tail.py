@@ -9,7 +9,7 @@ from extractlab.attacks.cryptanalysis.reconstruction.network import CandidateCop
 from extractlab.attacks.cryptanalysis.reconstruction.tail import train_tail
 from extractlab.attacks.cryptanalysis.settings import CryptanalysisSettings, StoppingSettings, TailSettings
 from extractlab.attacks.cryptanalysis.stopping import prefers_trained
-from extractlab.models.synthetic import balanced
+from extractlab.models.architectures.synthetic import balanced
 from extractlab.targets.oracle import Oracle
 from extractlab.workflows.extract.api import run_extraction
 

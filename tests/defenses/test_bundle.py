@@ -16,8 +16,8 @@ from extractlab.defenses.penalty import Penalty
 from extractlab.defenses.pipeline import Pipeline
 from extractlab.defenses.registry import make_defense, usual_defenses
 from extractlab.errors import InputError
-from extractlab.models.blueprint import Blueprint
-from extractlab.models.mlp import mlp
+from extractlab.models.architectures.blueprint import Blueprint
+from extractlab.models.architectures.mlp import mlp
 from extractlab.models.victim import Victim
 
 SECRET = b"a secret"

@@ -10,8 +10,8 @@ from torch.nn.functional import cross_entropy
 from extractlab import InputError
 from extractlab.defenses.penalty import EPSILON_GRID, calibrate
 from extractlab.models import inference
-from extractlab.models.blueprint import Blueprint
-from extractlab.models.mlp import mlp
+from extractlab.models.architectures.blueprint import Blueprint
+from extractlab.models.architectures.mlp import mlp
 
 SOURCE = torch.Generator().manual_seed(0)
 HOLDOUT, VICTIM_LOGITS = (torch.randn(30, width, generator=SOURCE, dtype=torch.float64) for width in (4, 3))

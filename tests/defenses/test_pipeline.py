@@ -13,8 +13,8 @@ from extractlab.defenses.penalty import calibrate
 from extractlab.defenses.pipeline import ALL_SIGNALS, Pipeline, imitate
 from extractlab.defenses.registry import make_defense
 from extractlab.models import inference
+from extractlab.models.architectures.mlp import mlp
 from extractlab.models.inference import outputs
-from extractlab.models.mlp import mlp
 
 X = 3 * torch.randn(200, 4, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
 VICTIM, PROXY = (mlp((4, 8, 3), seed=seed, dtype=torch.float64) for seed in (0, 1))

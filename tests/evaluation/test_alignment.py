@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from extractlab.evaluation.alignment import align
-from extractlab.models.mlp import mlp
-from extractlab.models.synthetic import balanced
+from extractlab.models.architectures.mlp import mlp
+from extractlab.models.architectures.synthetic import balanced
 
 X = torch.randn(2000, 10, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
 WIDTHS = (10, 8, 6, 3)

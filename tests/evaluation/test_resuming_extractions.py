@@ -12,7 +12,7 @@ from extractlab.defenses.pipeline import Pipeline
 from extractlab.evaluation.copy_record import saved_copy
 from extractlab.evaluation.result import EXTRACTION_COLUMNS
 from extractlab.evaluation.trials import Experiment, Trial, TrialStore
-from extractlab.models.synthetic import balanced
+from extractlab.models.architectures.synthetic import balanced
 from extractlab.models.victim import Victim
 from extractlab.targets.interface import HeldOut
 from extractlab.targets.local import LocalTarget

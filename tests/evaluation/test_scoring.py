@@ -14,7 +14,7 @@ from extractlab.defenses.registry import make_defense
 from extractlab.defenses.signals import Served, Signals
 from extractlab.evaluation.copy_record import record_copy, save_copy, saved_copy
 from extractlab.evaluation.metrics import Agreement, agreement, random_agreement, served_quality
-from extractlab.models.mlp import mlp
+from extractlab.models.architectures.mlp import mlp
 from extractlab.models.victim import Victim
 from extractlab.targets.interface import HeldOut
 from extractlab.targets.local import LocalTarget

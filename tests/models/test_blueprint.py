@@ -8,7 +8,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from extractlab.data.named import load_named
+from extractlab.data.public.catalog import load_named
 from extractlab.errors import InputError
 from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.architectures.mlp import mlp

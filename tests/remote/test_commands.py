@@ -11,11 +11,11 @@ from mlflow import MlflowClient
 from typer.testing import CliRunner
 
 import extractlab
-from extractlab.attacks.cryptanalysis import rounds
+from extractlab.attacks.cryptanalysis.settings import CryptanalysisSettings
 from extractlab.cli import app
 from extractlab.errors import InputError, RunError
 from extractlab.evaluation.copy_record import saved_copy
-from extractlab.models.saving import load_mlp
+from extractlab.models.storage.networks import load_network
 from extractlab.models.training import Recipe
 from extractlab.targets.endpoint import http
 from extractlab.workflows.audit import plan
@@ -46,12 +46,14 @@ def extract(server, budget, *options):
 
 
 def true_agreement(server):
-    copied = load_mlp(Path("copy/model.safetensors"))(torch.from_numpy(FRESH)).argmax(dim=1)
+    copied = load_network(Path("copy/model.safetensors"))(torch.from_numpy(FRESH)).argmax(dim=1)
     return (copied.numpy() == server.label(FRESH)).mean()
 
 
 def test_a_spent_key_ends_with_the_best_copy_so_far_and_a_larger_one_finishes_it(mock_server, monkeypatch):
-    monkeypatch.setattr(rounds, "MOST_WALKERS", 16)  # so that each of two workers has a task
+    monkeypatch.setitem(
+        vars(CryptanalysisSettings.rounds), "most_walkers", 16
+    )  # so that each of two workers has a task
     server = mock_server(key=KEY, budget=0)
     with pytest.raises(RunError, match="Nothing was answered"):
         extract(server, 2_000_000)

@@ -10,7 +10,7 @@ from starlette.testclient import TestClient
 from extractlab.defenses.bundle import Bundle, save_bundle
 from extractlab.defenses.penalty import calibrate
 from extractlab.defenses.registry import make_defense
-from extractlab.models.mlp import mlp
+from extractlab.models.architectures.mlp import mlp
 from extractlab.models.victim import Victim
 from extractlab.serve.keys import key_hash
 from extractlab.serve.model import ServedModel

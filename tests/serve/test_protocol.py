@@ -18,7 +18,7 @@ from starlette.requests import Request
 
 from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.registry import make_defense, usual_defenses
-from extractlab.models.mlp import mlp
+from extractlab.models.architectures.mlp import mlp
 from extractlab.models.victim import Victim
 from extractlab.serve import bodies, service
 from extractlab.serve.errors import RequestError

@@ -19,7 +19,7 @@ from extractlab.cli import app
 from extractlab.data.dataset import Dataset
 from extractlab.data.splits import split
 from extractlab.defenses.pipeline import Pipeline
-from extractlab.models.mlp import mlp
+from extractlab.models.architectures.mlp import mlp
 from extractlab.models.training import Recipe, train
 from extractlab.progress import Progress
 from extractlab.targets.interface import HeldOut

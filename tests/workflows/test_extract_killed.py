@@ -11,15 +11,15 @@ from typer.testing import CliRunner
 from extractlab import extract
 from extractlab.attacks.cryptanalysis.checkpoint import STATE_FILE
 from extractlab.cli import app
-from extractlab.models.saving import save_mlp
-from extractlab.models.synthetic import balanced
+from extractlab.models.architectures.synthetic import balanced
+from extractlab.models.storage.networks import save_network
 from extractlab.models.victim import Victim
 from extractlab.targets.meter import COUNT_FILE
 
 
 def test_a_killed_extraction_resumes_to_the_same_copy(store, tmp_path):
     network, rounds = balanced((12, 8, 8, 4), 0), tmp_path / "copy/rounds"
-    save_mlp(network, 0.0, tmp_path / "victim.safetensors")
+    save_network(network, tmp_path / "victim.safetensors")
     command = [
         sys.executable,
         "-m",

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from extractlab.errors import InputError
-from extractlab.models.mlp import mlp
+from extractlab.models.architectures.mlp import mlp
 from extractlab.models.victim import Victim
 from extractlab.workflows.folder import run_folder
 

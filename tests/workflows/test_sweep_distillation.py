@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from extractlab.cli import app
 from extractlab.errors import InputError
-from extractlab.models.blueprint import Blueprint
+from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.tune.reading import read_spec
 from extractlab.workflows.sweep.data import load_sweep_data
 

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from extractlab.analysis.findings import Findings
 from extractlab.analysis.wording import percent, points
 from extractlab.evaluation.metrics import CONFIDENT
-from extractlab.models.mlp import STUDENT_HIDDEN
+from extractlab.models.architectures.mlp import STUDENT_HIDDEN
 from extractlab.storage import write_atomic
 
 REPORT_FORMAT = 1

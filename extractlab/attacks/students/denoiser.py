@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from extractlab.attacks.interface import Knowledge
 from extractlab.attacks.students.student import QueryPool, Student, TrainingSet
 from extractlab.errors import InputError
-from extractlab.models.blueprint import Blueprint
+from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.inference import outputs
 from extractlab.models.training import Recipe
 from extractlab.seeds import derive_seed, generator

@@ -11,8 +11,7 @@ from torch.nn.functional import cross_entropy
 
 from extractlab.attacks.interface import Budgets, Knowledge, Snapshot, Workspace
 from extractlab.attacks.students.student import MOST_VALUES, QueryPool, Student, TrainingSet
-from extractlab.models.optimisers import Adam, cosine
-from extractlab.models.training import check_finite
+from extractlab.models.training import check_finite, cosine
 from extractlab.seeds import derive_seed, generator
 from extractlab.targets.oracle import Oracle
 from extractlab.targets.random_inputs import random_inputs
@@ -69,7 +68,7 @@ class _Stream:
         steps = math.ceil(min(MOST_STEPS, FEWEST_STEPS + labels // LABELS_PER_STEP) / rounds)
         x = self._draw(sizes[0])
         student = self._student = self._student or knowledge.student.build(x, knowledge.classes, self._seed)
-        optimiser = Adam(student.parameters())
+        optimiser = torch.optim.Adam(student.parameters(), fused=True)
         for index, size in enumerate(sizes):
             x = self._draw(size) if index else x
             y, batches = self._oracle.labels(x), min(steps, math.ceil(size / BATCH))
@@ -78,8 +77,10 @@ class _Stream:
                 if step % batches == 0:
                     epoch = torch.randperm(size, generator=self._shuffle).to(x.device).tensor_split(batches)
                 rows = epoch[step % batches]
-                rate = RATE * cosine(index * steps + step, rounds * steps)
+                optimiser.param_groups[0]["lr"] = RATE * cosine(index * steps + step, rounds * steps)
                 with torch.enable_grad():
-                    optimiser.step(cross_entropy(student(x[rows]), y[rows]), rate)
+                    cross_entropy(student(x[rows]), y[rows]).backward()
+                optimiser.step()
+                optimiser.zero_grad()
         check_finite(student)
         return copy.deepcopy(student).eval()

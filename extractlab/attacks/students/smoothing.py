@@ -9,7 +9,7 @@ from torch import Tensor
 from extractlab.attacks.interface import Knowledge
 from extractlab.attacks.students.sharpen import choose_power, sharpened
 from extractlab.attacks.students.student import QueryPool, Student, TrainingSet
-from extractlab.models.mlp import feature_scales
+from extractlab.models.architectures.mlp import feature_scales
 from extractlab.seeds import generator
 from extractlab.targets.offers import Offer
 from extractlab.targets.probabilities import normalised

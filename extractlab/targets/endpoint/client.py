@@ -11,7 +11,7 @@ from extractlab.targets.endpoint.budget import Budget, RequestCost
 from extractlab.targets.endpoint.http import Connection, Reply
 from extractlab.targets.endpoint.metadata import RemoteModel, check_access
 from extractlab.targets.endpoint.open_inference import MalformedAnswer, Predictions, decode, encode
-from extractlab.targets.oracle import BudgetSpent, Oracle
+from extractlab.targets.oracle import Answer, BudgetSpent, Oracle
 
 # A request costs about as much as 2,000 rows of a small model. Beyond 4 MiB, servers start to refuse them.
 BATCH_ROWS, BATCH_VALUES = 4096, 2**19
@@ -99,10 +99,7 @@ class Endpoint:
 
 
 class EndpointOracle(Oracle):
-    """An oracle for an endpoint's labels, with all that is left of its budget.
-
-    Its count of queries is the budget's count for `purpose`.
-    """
+    """An oracle for all that is left of the endpoint's budget. Its count is the budget's for `purpose`.
 
     It gives labels, unless `answer` asks the endpoint for something else under the same purpose.
     """
@@ -122,4 +119,4 @@ class EndpointOracle(Oracle):
 
     @property
     def remaining(self) -> int:
-        return 0 if self.cut_off else self._endpoint.budget.remaining
+        return 0 if self.cut_off else min(super().remaining or 0, self._endpoint.budget.remaining)

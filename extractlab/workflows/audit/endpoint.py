@@ -12,16 +12,17 @@ from extractlab.analysis.report import REPORTED, Report, publish
 from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
 from extractlab.attacks.interface import Family
 from extractlab.attacks.registry import attacks_of
-from extractlab.data.source import Data, match_labels
+from extractlab.data.dataset import Data
+from extractlab.data.matching import match_labels
 from extractlab.data.splits import split
 from extractlab.errors import InputError, RunError
 from extractlab.evaluation.evaluate import ScoredCopy
 from extractlab.evaluation.result import Result
 from extractlab.evaluation.trials import TRIALS_FOLDER, Experiment, Trial, TrialStore
 from extractlab.executor import ThreadExecutor
-from extractlab.models.blueprint import Blueprint
+from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.progress import Progress
-from extractlab.targets.endpoint.client import Rejected
+from extractlab.targets.endpoint.client import InputsRejected
 from extractlab.targets.endpoint.samples import buy_in_step
 from extractlab.targets.endpoint.session import (
     ANSWERS_FOLDER,
@@ -152,7 +153,7 @@ def _buy_samples(session: Session, data: Data) -> Offers:
     wanted = [(sample, int(share * endpoint.budget.max_queries)) for sample, share in shares.items()]
     try:
         buy_in_step(endpoint, wanted)
-    except Rejected:
+    except InputsRejected:
         buy_in_step(endpoint, wanted[:2])  # this raises again if it was the user's rows that were refused
         lacking[Offer.ANY_INPUT] = REFUSES_OTHER_INPUTS
     if not (len(samples.pool) and len(samples.held_out)):
@@ -202,7 +203,7 @@ def _run_students(
         made = allowance if attack.makes_inputs() else 0
         trial, copy = Trial(f"{attack.name}_seed{each}", attack, each, pool + made), None
         if made <= budget.remaining:
-            with suppress(BudgetSpent, Rejected):
+            with suppress(BudgetSpent, InputsRejected):
                 copy = runner.here(trial)
         # A result that cannot be renewed stays, since leaving an attacker out would flatter the endpoint.
         if (copy := copy or runner.store.earlier(trial)) is None:
@@ -245,7 +246,7 @@ def _run_extractions(
             copy = runner.here(
                 trial, nullcontext(ThreadExecutor(options.workers, endpoint.connection.interrupt))
             )
-        except Rejected:
+        except InputsRejected:
             untested[attack.name] = REFUSES_OTHER_INPUTS
         except BudgetSpent:
             untested[attack.name] = "no query was left for it"

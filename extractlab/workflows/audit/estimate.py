@@ -11,7 +11,7 @@ import torch
 
 from extractlab.attacks.interface import Attack
 from extractlab.data.dataset import Dataset
-from extractlab.models.blueprint import Blueprint
+from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.training import best_device, one_thread
 from extractlab.tune.grid import LONG_SECONDS, SHORT_TRIALS_PER_WORKER
 from extractlab.workflows.audit.plan import Effort, choose_servings

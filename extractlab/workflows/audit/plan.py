@@ -14,7 +14,7 @@ from extractlab.defenses.methods.none import UNDEFENDED, NoDefense
 from extractlab.defenses.registry import usual_defenses
 from extractlab.defenses.strengths import REGIME_QUANTILES, strength_grid
 from extractlab.errors import InputError
-from extractlab.models.mlp import feature_scales
+from extractlab.models.architectures.mlp import feature_scales
 from extractlab.targets.offers import Offer, Offers
 from extractlab.workflows.subject import Networks
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from extractlab.analysis.wording import percent
 from extractlab.data.dataset import Dataset
 from extractlab.evaluation.metrics import agreement, share
-from extractlab.models.mlp import feature_scales
+from extractlab.models.architectures.mlp import feature_scales
 from extractlab.models.options import ModelOptions
 from extractlab.models.victim import Victim
 from extractlab.seeds import generator

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from extractlab.analysis.wording import percent
-from extractlab.data.source import Data
+from extractlab.data.dataset import Data
 from extractlab.errors import InputError
 from extractlab.evaluation.metrics import agreement
 from extractlab.models.victim import Victim

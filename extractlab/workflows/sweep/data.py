@@ -7,7 +7,7 @@ from torch import Tensor
 
 from extractlab.data.dataset import Data, Dataset, check_labels
 from extractlab.data.loading import load_dataset
-from extractlab.data.named import load_named
+from extractlab.data.public.catalog import load_named
 from extractlab.data.splits import apart
 from extractlab.errors import InputError
 from extractlab.models.image import Image

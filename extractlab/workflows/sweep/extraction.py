@@ -8,12 +8,13 @@ from extractlab.analysis.findings import Findings, ModelSummary, Page
 from extractlab.analysis.report import Report
 from extractlab.attacks.interface import Knowledge
 from extractlab.data.dataset import Data
-from extractlab.data.loading import load_dataset, load_digits
+from extractlab.data.loading import load_dataset
+from extractlab.data.public.catalog import load_digits
 from extractlab.data.splits import apart, split_rows
 from extractlab.defenses.pipeline import Pipeline
 from extractlab.evaluation.trials import Experiment, TrialStore
+from extractlab.models.architectures.synthetic import balanced
 from extractlab.models.options import AS_STORED
-from extractlab.models.synthetic import balanced
 from extractlab.models.victim import Victim, train_demo_victim
 from extractlab.progress import Progress
 from extractlab.runtime import ray_session

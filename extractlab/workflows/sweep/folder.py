@@ -11,7 +11,7 @@ from extractlab.errors import InputError
 from extractlab.evaluation.trials import TRIALS_FOLDER, Trial
 from extractlab.storage import write_record
 from extractlab.tracking.runs import Entry, TrackedRun, tracked_run
-from extractlab.tune.reading import Spec
+from extractlab.tune.reading import SweepSpec
 from extractlab.workflows.folder import TUNE_FOLDER, Identity, run_folder
 from extractlab.workflows.sweep.plan import SweepOptions
 from extractlab.workflows.trials import Ended
@@ -22,7 +22,7 @@ OUTPUTS = (*REPORTED, SPEC_FILE, DIAGNOSIS_FILE, NETWORKS_FOLDER, TRIALS_FOLDER,
 
 @contextmanager
 def sweep_folder(
-    spec: Spec, name: str, identity: Identity, trials: Collection[Trial], options: SweepOptions
+    spec: SweepSpec, name: str, identity: Identity, trials: Collection[Trial], options: SweepOptions
 ) -> Iterator[tuple[Path, TrackedRun]]:
     """Claim the folder and open its MLflow run."""
     identity = {"command": "sweep", "kind": spec.kind, "smoke": options.smoke, **identity}

@@ -7,8 +7,8 @@ from filelock import FileLock
 from torch import Tensor, nn
 
 from extractlab.errors import InputError
-from extractlab.models.blueprint import Blueprint
-from extractlab.models.saving import load_network, save_network
+from extractlab.models.architectures.blueprint import Blueprint
+from extractlab.models.storage.networks import load_network, save_network
 from extractlab.progress import Progress
 from extractlab.storage import write_atomic
 from extractlab.workflows.folder import content_hash, file_hash
@@ -54,7 +54,7 @@ class NetworkStore:
                 write_atomic(path, self._shared(training, self.cache))
             else:
                 self._train(training, path)
-        return load_network(path).requires_grad_(False).to(self.device)
+        return load_network(path).to(self.device)
 
     def _shared(self, training: Training, cache: Path) -> bytes:
         path = cache / f"{training.role}-{training.key[:16]}.safetensors"
@@ -81,4 +81,4 @@ class NetworkStore:
                 f"Epoch {done} of {epochs}, loss {loss:.3f}"
             ),
         )
-        save_network(network, blueprint, path)
+        save_network(network, path, blueprint.stored_name)

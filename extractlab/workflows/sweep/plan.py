@@ -9,7 +9,7 @@ from extractlab.errors import InputError
 from extractlab.evaluation.trials import Trial, trial_name
 from extractlab.tune.distillation_spec import DistillationSweep
 from extractlab.tune.extraction_spec import ExtractionGrid
-from extractlab.tune.reading import Spec, read_spec
+from extractlab.tune.reading import SweepSpec, read_spec
 from extractlab.tune.smoke import shrink
 
 
@@ -24,7 +24,7 @@ class SweepOptions:
     trials_per_gpu: int = 1
 
 
-def plan(path: Path, options: SweepOptions) -> Spec:
+def plan(path: Path, options: SweepOptions) -> SweepSpec:
     """The sweep in a file, as the options change it."""
     spec = read_spec(path)
     if options.data_root:
@@ -35,7 +35,7 @@ def plan(path: Path, options: SweepOptions) -> Spec:
     return shrink(spec) if options.smoke else spec
 
 
-def trial_names(spec: Spec) -> list[str]:
+def trial_names(spec: SweepSpec) -> list[str]:
     trials = (
         distillation_trials(spec) if isinstance(spec, DistillationSweep) else extraction_trials(spec.grid)
     )

@@ -10,7 +10,7 @@ from extractlab.attacks.cryptanalysis.arrays import TINY, Draws, dot, unit
 from extractlab.attacks.cryptanalysis.boundary.bisection import BoundaryPoints, random_points
 from extractlab.attacks.cryptanalysis.frame import Frame, magnitude
 from extractlab.attacks.cryptanalysis.prefix import BIAS, with_bias
-from extractlab.models.mlp import rectifier
+from extractlab.models.architectures.mlp import rectifier
 
 # A persistent unit is exported as a neuron whose bias is this many times its usual size. More would keep
 # it on further out, but each factor of ten costs a digit of the copy's precision.
