@@ -24,6 +24,8 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 collect_less_often()
 
+SLOWEST_FIRST = ("workflows", "release", "serve", "plugins", "cluster", "tests", "remote", "cryptanalysis")
+
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")
 
@@ -108,5 +110,5 @@ def redrawn(tmp_path_factory):
 
 def pytest_collection_modifyitems(items):
     """The slow folders go first, so that both test processes end together."""
-    order = {"workflows": 0, "serve": 1, "cluster": 2, "tests": 3, "remote": 4, "cryptanalysis": 5}
+    order = {name: place for place, name in enumerate(SLOWEST_FIRST)}
     items.sort(key=lambda item: order.get(item.path.parent.name, len(order)))

@@ -20,7 +20,7 @@ def audit(
     thorough: Annotated[
         bool, typer.Option("--thorough", help="Every defense against every attacker, ranked.")
     ] = False,
-    seed: flags.Seed = 0,
+    seed: flags.SeedOption = 0,
     max_queries: Annotated[
         int | None,
         typer.Option(

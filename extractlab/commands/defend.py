@@ -47,7 +47,7 @@ def defend(
     proxy: Annotated[
         str | None, typer.Option(help="The proxy's architecture.", show_default="mlp; cnn for images")
     ] = None,
-    seed: flags.Seed = 0,
+    seed: flags.SeedOption = 0,
     register: Annotated[
         str | None, typer.Option(metavar="NAME", help="Register it in MLflow, as NAME or NAME@ALIAS.")
     ] = None,

@@ -17,7 +17,7 @@ def extract(
     data: Annotated[
         str | None, typer.Option(help="Rows, which set the scale of the search and score the copy.")
     ] = None,
-    seed: flags.Seed = 0,
+    seed: flags.SeedOption = 0,
     max_queries: Annotated[
         int | None, typer.Option(min=1, help="The query budget. --url needs one.", show_default="none")
     ] = None,

@@ -22,7 +22,7 @@ def _reading(text: str, *names: str, default: str | bool = False) -> Any:
     return typer.Option(*names, help=text, show_default=default, rich_help_panel="Reading the model and data")
 
 
-Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The same seed gives the same results.")]
+SeedOption = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The same seed gives the same results.")]
 Workers = Annotated[
     int,
     typer.Option(

@@ -17,7 +17,7 @@ from extractlab.tracking.store import database_file, store_error, tracking_uri, 
 
 
 @dataclass(frozen=True)
-class Page:
+class WebPage:
     url: str
     store: str  # with no password
     server: Server | None  # None if the store is a server already
@@ -32,7 +32,7 @@ def dashboard_line() -> str:
 
 
 @contextmanager
-def mlflow_page(port: int) -> Iterator[Page]:
+def mlflow_page(port: int) -> Iterator[WebPage]:
     uri = tracking_uri()
     shown = without_credentials(uri)
     if uri.startswith(("http://", "https://")):
@@ -40,13 +40,13 @@ def mlflow_page(port: int) -> Iterator[Page]:
             page = _experiment_page(uri.rstrip("/"))
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise store_error(error, "Start the server, or correct or unset MLFLOW_TRACKING_URI.") from error
-        yield Page(shown.rstrip("/") + page, shown, None)
+        yield WebPage(shown.rstrip("/") + page, shown, None)
         return
     if file := database_file(uri):
         shown = str(_database(file.absolute()))
     check_free(port, "Give another --port, or 0 for a free one.")
     with mlflow_server(uri, port) as server:
-        yield Page(server.url + _experiment_page(server.url), shown, server)
+        yield WebPage(server.url + _experiment_page(server.url), shown, server)
 
 
 def _database(path: Path) -> Path:

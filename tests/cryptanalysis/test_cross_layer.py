@@ -10,6 +10,7 @@ from extractlab.attacks.cryptanalysis.cross_layer.consistency import consistency
 from extractlab.attacks.cryptanalysis.cross_layer.gating import gated
 from extractlab.attacks.cryptanalysis.prefix import BIAS, EstimatedLayer, LocalFeatures
 from extractlab.attacks.cryptanalysis.settings import PersistentSettings
+from extractlab.evaluation.alignment import align
 from extractlab.models.architectures.synthetic import balanced
 
 WIDTHS = (12, 10, 10, 8, 5)

@@ -1,4 +1,4 @@
-"""Another package's additions to extractlab: two attacks, a defense and a model format.
+"""Another package's additions to extractlab: two attacks and a defense.
 
 Its pyproject.toml would list them as entry points:
 

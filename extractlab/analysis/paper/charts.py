@@ -39,7 +39,7 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Axis:
+class ChartAxis:
     label: str
     unit: Unit = "number"
     log: bool = False
@@ -69,8 +69,8 @@ class Band:
 
 @dataclass(frozen=True)
 class Panel:
-    x: Axis
-    y: Axis
+    x: ChartAxis
+    y: ChartAxis
     series: tuple[Series, ...]
     title: str = ""
     bands: tuple[Band, ...] = ()

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-from extractlab.analysis.paper.charts import Axis, Band, Chart, Column, Panel, Series, Style, Table
+from extractlab.analysis.paper.charts import Band, Chart, ChartAxis, Column, Panel, Series, Style, Table
 from extractlab.analysis.paper.grid import Grid, Unanswerable
 from extractlab.analysis.paper.tables import NOT_BEST, poisoned
 from extractlab.analysis.paper.tradeoffs import damage
@@ -17,8 +17,8 @@ from extractlab.analysis.wording import percent
 from extractlab.defenses.methods.none import UNDEFENDED
 
 DiagnosisRecord = Mapping[str, Any]
-STRENGTH, MARGIN = Axis("Strength λ", log=True), Axis("Margin (log-units)", log=True)
-FLIPPED = Axis("Labels changed by ADS", "percent")
+STRENGTH, MARGIN = ChartAxis("Strength λ", log=True), ChartAxis("Margin (log-units)", log=True)
+FLIPPED = ChartAxis("Labels changed by ADS", "percent")
 
 
 def confidence(record: DiagnosisRecord) -> Table:
@@ -61,7 +61,7 @@ def margins(record: DiagnosisRecord) -> Chart:
     return Chart(
         "Margins",
         "How far the top logit leads the runner-up, in bins of equal width on the logarithmic axis.",
-        (Panel(MARGIN, Axis("Share of rows", "percent"), (density, box)),),
+        (Panel(MARGIN, ChartAxis("Share of rows", "percent"), (density, box)),),
     )
 
 
@@ -75,8 +75,8 @@ def penalty_by_rank(record: DiagnosisRecord) -> Chart:
         "that is pushed hardest has rank 5 or beyond.",
         (
             Panel(
-                Axis("Class rank"),
-                Axis("Mean penalty"),
+                ChartAxis("Class rank"),
+                ChartAxis("Mean penalty"),
                 (Series("Penalty", tuple(range(len(means))), means),),
             ),
         ),
@@ -98,7 +98,7 @@ def margin_blindness(record: DiagnosisRecord) -> Chart:
         "Left: the contrast is the rate at which the penalty lets a rival class gain on the top one. Right: "
         "the share of labels that plain ADS changes. ADS-C stops each row short of that.",
         (
-            Panel(MARGIN, Axis("Contrast", log=min(low) > 0), (contrast, boundary)),
+            Panel(MARGIN, ChartAxis("Contrast", log=min(low) > 0), (contrast, boundary)),
             Panel(STRENGTH, FLIPPED, (cascade,)),
         ),
     )
@@ -124,7 +124,7 @@ def regimes(record: DiagnosisRecord, grid: Grid) -> Chart:
     return Chart(
         "The three regimes of plain ADS",
         f"Inert while it changes at most 5% of the labels, and saturated from 80%. {NOT_BEST}",
-        (Panel(STRENGTH, Axis("Accuracy lost", "points"), series, bands=tuple(bands)),),
+        (Panel(STRENGTH, ChartAxis("Accuracy lost", "points"), series, bands=tuple(bands)),),
     )
 
 
@@ -149,7 +149,7 @@ def calibration(record: DiagnosisRecord) -> Chart:
         chosen = Series("The step in use", (found["epsilon"],), (found[key],), style="anchor")
         series = (_series("Finite difference", steps, values, "measured"), chosen)
         log = key == "relative_error" and min(values) > 0
-        panels.append(Panel(Axis("Step ε", log=True), Axis(title, log=log), series))
+        panels.append(Panel(ChartAxis("Step ε", log=True), ChartAxis(title, log=log), series))
     return Chart(
         "Calibration of the step", "The finite difference against the exact derivative.", tuple(panels)
     )

@@ -5,13 +5,13 @@ from itertools import cycle
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis as Scale
+from matplotlib.axis import ChartAxis as Scale
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from extractlab.analysis.figures import COLOURS, GRID, INK, MUTED, style_axes
-from extractlab.analysis.paper.charts import Axis, Chart, Panel, Series
+from extractlab.analysis.paper.charts import Chart, ChartAxis, Panel, Series
 
 _FIXED = {"ADS": COLOURS["ads"], "ADS-C": COLOURS["ads-c"]}
 _OTHERS = ("#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a", "#8c613c", "#7f7f00")
@@ -99,7 +99,7 @@ def _errors(series: Series) -> list[float] | None:
     return [each or 0.0 for each in series.std] if any(series.std) else None
 
 
-def _label(scale: Scale, axis: Axis) -> None:
+def _label(scale: Scale, axis: ChartAxis) -> None:
     factor = 100 if axis.unit in ("percent", "points") else 1
     suffix = "%" if axis.unit == "percent" else ""
     scale.set_label_text(f"{axis.label} (points)" if axis.unit == "points" else axis.label)

@@ -1,6 +1,6 @@
 """The figures of the ADS-C paper's section 9. Each raises Unanswerable without its trials."""
 
-from extractlab.analysis.paper.charts import Axis, Chart, Panel, Series
+from extractlab.analysis.paper.charts import Chart, ChartAxis, Panel, Series
 from extractlab.analysis.paper.grid import Grid, Unanswerable
 from extractlab.analysis.paper.student_charts import COST, STUDENT, cost, cost_plane, students
 from extractlab.analysis.paper.tables import NOT_BEST
@@ -55,7 +55,7 @@ def channels(grid: Grid) -> Chart:
     return Chart(
         "The two attackers under stochastic enforcement",
         f"At strength {strength:g}. The attacker picks the higher line.",
-        (Panel(Axis("Enforcement q"), Axis("Student's accuracy", "percent"), tuple(series)),),
+        (Panel(ChartAxis("Enforcement q"), ChartAxis("Student's accuracy", "percent"), tuple(series)),),
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from extractlab.analysis.paper.charts import Axis, Chart, Column, Panel, Series, Table
+from extractlab.analysis.paper.charts import Chart, ChartAxis, Column, Panel, Series, Table
 from extractlab.analysis.paper.grid import Grid, Unanswerable
 from extractlab.analysis.paper.tables import SOFT_ONLY, decomposition, poisoned
 from extractlab.analysis.paper.tradeoffs import advantage_at_matched_kl, decompose, matched_damage_cost
@@ -13,8 +13,8 @@ from extractlab.defenses.composition import DEFAULT_FLOOR
 from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.registry import make_defense
 
-STUDENT = Axis("Soft student's accuracy", "percent")
-COST = Axis("Served accuracy lost", "points")
+STUDENT = ChartAxis("Soft student's accuracy", "percent")
+COST = ChartAxis("Served accuracy lost", "points")
 
 
 def students(
@@ -61,7 +61,7 @@ def main_result(grid: Grid) -> Chart:
     return Chart(
         "Student against served accuracy",
         f"Below the break-even line the student loses more than honest clients do. {SOFT_ONLY}",
-        (Panel(Axis("Served accuracy", "percent", inverted=True), STUDENT, series),),
+        (Panel(ChartAxis("Served accuracy", "percent", inverted=True), STUDENT, series),),
     )
 
 
@@ -77,7 +77,7 @@ def temperatures(grid: Grid) -> Chart:
     return Chart(
         "Constant temperature",
         f"Left: ADS at each temperature, through rising strengths. Right: no penalty. {SOFT_ONLY}",
-        (panel, Panel(Axis("Temperature"), STUDENT, (softening,))),
+        (panel, Panel(ChartAxis("Temperature"), STUDENT, (softening,))),
     )
 
 
@@ -96,7 +96,7 @@ def decomposition_bars(grid: Grid) -> Chart:
         series.append(Series(label, tuple(pairs), values, spreads, style="bars"))
     costs = tuple(grid.require(make_defense("ads", each), SOFT).cost for each in pairs)
     series.append(Series("Served accuracy that ADS loses", tuple(pairs), costs, style="bars"))
-    panel = Panel(Axis("Strength λ"), Axis("Accuracy lost", "points"), tuple(series))
+    panel = Panel(ChartAxis("Strength λ"), ChartAxis("Accuracy lost", "points"), tuple(series))
     return Chart(table.title, table.caption, (panel,), table)
 
 
@@ -125,7 +125,7 @@ def fidelity(grid: Grid) -> Chart:
     return Chart(
         "Student against served KL",
         f"Each line runs through rising strengths. No setting here changes a label. {SOFT_ONLY}",
-        (Panel(Axis("Served KL (nats)"), STUDENT, tuple(series)),),
+        (Panel(ChartAxis("Served KL (nats)"), STUDENT, tuple(series)),),
         table,
     )
 
@@ -143,5 +143,5 @@ def floors(grid: Grid) -> Chart:
     )
     if not series:
         raise Unanswerable("ADS-C was not run with two margin floors at one strength")
-    axis = Axis("Margin floor m", log=all(x > 0 for each in series for x in each.x))
+    axis = ChartAxis("Margin floor m", log=all(x > 0 for each in series for x in each.x))
     return Chart("Sensitivity to the margin floor", SOFT_ONLY, (Panel(axis, STUDENT, series),))
