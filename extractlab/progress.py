@@ -12,7 +12,7 @@ LOG_COLUMNS = 160  # a log has no width, and at Rich's 80 a trial's name would b
 
 
 class Progress:
-    """Writes to standard error, which leaves standard output to the result."""
+    """A command's progress. It goes to standard error, which leaves standard output to the result."""
 
     def __init__(self, console: Console | None = None) -> None:
         self._console = console or Console(stderr=True)

@@ -39,7 +39,7 @@ class Option:
 
     @property
     def served(self) -> Result:
-        """Any of its results: what is served depends on neither the attacker nor the student's seed."""
+        """A result that shows what is served, which depends on neither the attacker nor the seed."""
         return self.best.first
 
     @property
@@ -136,7 +136,7 @@ def by_setting(results: Iterable[Result]) -> dict[Defense, dict[str, Replicates]
 
 
 def labels_only(settings: Mapping[Defense, Mapping[str, Replicates]]) -> Option:
-    """Serving labels alone leaves the attackers that read no more.
+    """The option of serving labels alone, which leaves the attackers that read no more.
 
     Top-1 serves nothing but the label too. Where it was run, it shows what every attacker makes of that.
     """

@@ -12,6 +12,8 @@ from extractlab.evaluation.metrics import CONFIDENT, ServedQuality, served_quali
 
 @dataclass(frozen=True)
 class Cost:
+    """What a bundle's answers cost honest clients, beside the undefended model's."""
+
     rows: int
     undefended: ServedQuality
     served: ServedQuality
@@ -22,7 +24,7 @@ class Cost:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """Named as the columns of results.csv."""
+        """The figures for MLflow, named as the columns of results.csv."""
         metrics = {
             "victim_accuracy": self.undefended.accuracy,
             "served_accuracy": self.served.accuracy,

@@ -158,7 +158,10 @@ def curves_figure(curves: Curves) -> Figure:
 
 
 def _plot_curves(axes: Axes, curves: Curves, measure: ScoringSet) -> None:
-    """The scale is logarithmic in the errors, and linear from one error to none, so that 100% has a place."""
+    """Draw the curves on one set of inputs.
+
+    The scale is logarithmic in the errors, and linear from one error to none, so that 100% has a place.
+    """
     student_markers, column = cycle("sPX<>"), measure.column
     for index, curve in enumerate(curves.lines):
         colour = COLOURS["ads"] if curve.is_student else SETTING_COLOURS[index % len(SETTING_COLOURS)]

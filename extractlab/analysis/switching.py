@@ -22,6 +22,8 @@ _MAX_PAIRS_PER_POINT = 20  # ends the search on a victim that gives nearly every
 
 @dataclass(frozen=True)
 class LayerSwitching:
+    """How often each neuron of one hidden layer is on at the boundary."""
+
     points: int
     on: tuple[int, ...]  # for each neuron, the boundary points at which it is on
 
@@ -58,6 +60,8 @@ class PlainAttack:
 
 @dataclass(frozen=True)
 class Switching:
+    """How often the neurons of every hidden layer switch, and what follows for an attack."""
+
     layers: tuple[LayerSwitching, ...]
     input_dim: int
     leaky: bool
@@ -81,7 +85,10 @@ class Switching:
 
     @property
     def plain_attack(self) -> PlainAttack | None:
-        """A dead ReLU neuron can be left out, so counting it would flatter the victim. None if all are."""
+        """The estimated cost of seeing the rarest neuron switch.
+
+        A dead ReLU neuron can be left out, so counting it would flatter the victim. None if all are.
+        """
         unseen = bool(self.persistent or (self.leaky and self.dead))
         counts = [layer.rarer(on) for layer in self.layers for on in layer.on]
         rarest = UNSEEN if unseen else min(filter(None, counts), default=0)
@@ -95,7 +102,7 @@ class Switching:
 def measure_switching(
     victim: Victim, examples: Tensor | None, seed: int, points: int = BOUNDARY_POINTS
 ) -> Switching | None:
-    """On up to `points` boundary points, each between its own two random inputs like `examples`, (n, d).
+    """Count where each neuron is on, at boundary points between random inputs like `examples`, (n, d).
 
     None if the victim is no plain MLP, has no hidden layer, or shows no boundary.
     """

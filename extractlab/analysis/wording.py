@@ -28,7 +28,7 @@ def points(difference: float) -> str:
 
 
 def agreement_phrase(score: Agreement, inputs: str) -> str:
-    """An agreement never stands without the score of a copy that always gives the same label."""
+    """An agreement in words, always beside the score of a copy that gives only one label."""
     return (
         f"{percent(score.rate)} of {score.rows:,} {inputs} "
         f"(most common label: {percent(score.majority_share)})"

@@ -88,7 +88,7 @@ class Bundle:
         return Answers(served.argmax(dim=1), served)
 
     def to(self, device: torch.device | str) -> "Bundle":
-        """With its networks on `device`. An ONNX model stays on the CPU."""
+        """The bundle with its networks on `device`. An ONNX model stays on the CPU."""
         penalty = self.penalty and replace(
             self.penalty, plus=_moved(self.penalty.plus, device), minus=_moved(self.penalty.minus, device)
         )
@@ -132,7 +132,7 @@ def save_bundle(bundle: Bundle, folder: Path, rows: Tensor | None = None) -> Non
 
 
 def load_bundle(folder: Path) -> Bundle:
-    """On the CPU. Nothing is unpickled, and a damaged or missing file is named."""
+    """Read a bundle onto the CPU. Nothing is unpickled, and a damaged or missing file is named."""
     manifest = read_manifest(folder)
     files, penalty = read_files(folder, manifest), None
     with reading(folder / MANIFEST_FILE, "the manifest of these weights"):

@@ -180,7 +180,7 @@ class Diagnosis:
 
 
 def diagnose(signals: Signals, y: Tensor) -> Diagnosis:
-    """From the logits and the penalty of rows that the victim did not train on, and their labels, (n,)."""
+    """Describe the penalty, from the signals and the labels, (n,), of rows that did not train the victim."""
     if not len(signals) or y.shape != (len(signals),):
         raise InputError(
             f"A diagnosis needs one or more rows with a label each, not {len(signals)} rows "
@@ -266,7 +266,10 @@ def measured_cost(defense: Defense, signals: Signals, y: Tensor) -> float:
 
 
 def quantile(values: Tensor, share: float) -> float:
-    """Interpolated between neighbours in `values`, (n,), and infinite if the upper one is."""
+    """The quantile at `share`.
+
+    Interpolated between neighbours in `values`, (n,), and infinite if the upper one is.
+    """
     upper = float(values.quantile(share, interpolation="higher"))
     return upper if math.isinf(upper) else float(values.quantile(share))
 

@@ -82,12 +82,12 @@ class Defense(BaseModel):
 
     @property
     def settings(self) -> dict[str, float]:
-        """All its settings but the strength, with those that every stored defense lists."""
+        """The settings beside the strength, with those that every stored defense lists."""
         return STORED_SETTINGS | self.model_dump(exclude={"strength"})
 
     @property
     def changed_settings(self) -> dict[str, float]:
-        """Those of `settings` that are not at their defaults."""
+        """The settings that are not at their defaults."""
         fields = type(self).model_fields
         return {
             name: value
@@ -102,7 +102,7 @@ class Defense(BaseModel):
 
     @property
     def description(self) -> str:
-        """Its name in a report, such as "ADS-C at strength 3 (gate=0.5)"."""
+        """The defense's name in a report, such as "ADS-C at strength 3 (gate=0.5)"."""
         shows_strength = self.strength or self.usual_strengths
         text = f"{self.title} {self.strength_phrase.format(self.strength)}" if shows_strength else self.title
         return f"{text} ({', '.join(self.variant.split())})" if self.variant else text

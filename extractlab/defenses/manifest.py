@@ -123,7 +123,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def read_files(folder: Path, manifest: Manifest) -> dict[str, bytes]:
-    """Each is read once, so what is loaded is what was checked."""
+    """The bundle's files, each read once, so that what is loaded is what was checked."""
     files: dict[str, bytes] = {}
     for name, digest in manifest.sha256.items():
         with reading(folder / name, "a bundle's file"):
@@ -145,7 +145,7 @@ def _read(path: Path, limit: int | None = None) -> bytes:
 
 
 def _checksum(fields: Mapping[str, Any]) -> str:
-    """Of the values, however the file is indented or ordered."""
+    """A hash of the manifest's values, however the file is indented or ordered."""
     return _digest(json.dumps(fields, sort_keys=True).encode())
 
 

@@ -54,7 +54,7 @@ class Pipeline:
         return served
 
     def labels(self, x: Tensor) -> Tensor:
-        """(n, d) -> (n,). A defense that keeps the top class need not run for this."""
+        """The served labels: (n, d) -> (n,). A defense that keeps the top class need not run for them."""
         if self.defense.keeps_top_class:
             return self.signals(x, frozenset()).logits.argmax(dim=1)
         return self.serve(x).probabilities.argmax(dim=1)
@@ -100,7 +100,7 @@ class Pipeline:
 
 
 def round_inputs(x: Tensor, step: float) -> Tensor:
-    """To the nearest multiple of `step`, or as they are if it is 0."""
+    """The rows rounded to the nearest multiple of `step`, or as they are if it is 0."""
     return (x.double() / step).round() * step if step else x
 
 

@@ -15,12 +15,15 @@ def secret_path(bundle_id: str) -> Path:
 
 
 def given_secret() -> bytes:
-    """Empty if the environment holds none."""
+    """The secret that the environment holds, or no bytes."""
     return os.fsencode(os.environ.get(SECRET_VARIABLE, "")).strip()
 
 
 def create_secret(bundle_id: str) -> None:
-    """Unless the environment holds one. It is text, so that the file's contents can go into the variable."""
+    """Make a bundle's secret, unless the environment holds one.
+
+    It is text, so that the file's contents can go into the variable.
+    """
     if not given_secret():
         write_private(secret_path(bundle_id), secrets.token_hex(32).encode())
 

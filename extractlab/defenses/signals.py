@@ -63,7 +63,10 @@ class Served:
 
     @classmethod
     def from_logs(cls, log_probabilities: Tensor, label: Tensor | None = None) -> "Served":
-        """The argmax is `label`, (n,), or that of the logarithms, even where exp rounds it into a tie."""
+        """The answers with these logarithms.
+
+        The argmax is `label`, (n,), or that of the logarithms, even where exp rounds it into a tie.
+        """
         label = log_probabilities.argmax(dim=1) if label is None else label
         return cls(keep_top_class(log_probabilities.exp(), label), log_probabilities)
 

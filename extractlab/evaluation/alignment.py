@@ -70,7 +70,7 @@ def align(copy: nn.Sequential, victim: nn.Sequential, inputs: Tensor) -> tuple[L
 
 
 def _hidden_layers(network: nn.Sequential, x: Tensor) -> list[_Layer]:
-    """In float64, with the first layer restated for standardised features.
+    """A network's hidden layers in float64, with the first restated for standardised features.
 
     In raw units, the weights of a feature with a large scale are so small that no error in them would show.
     """
@@ -126,7 +126,7 @@ def _rows(layer: _Layer, matched: Tensor, scale: Tensor | float) -> Tensor:
 
 
 def _distances(copy: _Layer, true: _Layer, below: _Pairs) -> tuple[Tensor, Tensor]:
-    """From each neuron to each unit of the copy, and whether the unit is nearer when flipped: (w, w')."""
+    """The distance from each neuron to each unit of the copy, and whether flipping is nearer: (w, w')."""
     # A wrong sign below distorts every pre-activation above it, and is already counted where it is.
     mended = copy.inputs.index_copy(1, below.copy, true.inputs[:, below.victim] * below.scale)
     target = _in_spreads(true.values)
@@ -144,7 +144,7 @@ def _distances(copy: _Layer, true: _Layer, below: _Pairs) -> tuple[Tensor, Tenso
 
 
 def _in_spreads(values: Tensor) -> Tensor:
-    """(n, w) -> (w, n), scaled so that distances are root mean squares. A constant column matches nothing."""
+    """The values, scaled so that distances are root mean squares: (n, w) -> (w, n)."""
     return (values / (values - values.mean(0)).norm(dim=0)).T.contiguous()
 
 

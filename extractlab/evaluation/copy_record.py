@@ -160,7 +160,10 @@ def saved_copy(folder: Path) -> SavedCopy | None:
 
 
 def save_copy(model: nn.Sequential, record: CopyRecord, folder: Path) -> None:
-    """The record goes first and comes last, so that it always describes the model beside it."""
+    """Write the copy and its record.
+
+    The record goes first and comes last, so that it always describes the model beside it.
+    """
     (folder / RECORD_FILE).unlink(missing_ok=True)
     save_network(model, folder / MODEL_FILE)
     write_record(folder / RECORD_FILE, RECORD_FORMAT, asdict(record))

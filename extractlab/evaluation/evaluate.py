@@ -86,7 +86,7 @@ def rescore(saved: SavedCopy, target: Target, attack: Attack, knowledge: Knowled
 
 
 def _knowing_defense(target: Target, knowledge: Knowledge) -> Knowledge:
-    """An attacker is taken to know the method and the settings of any defense that the owner can see."""
+    """The knowledge with the defense's method and settings, wherever the owner can see those."""
     defense = target.defense
     return knowledge if defense is None else replace(knowledge, imitate=partial(imitate, defense))
 

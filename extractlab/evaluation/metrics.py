@@ -49,7 +49,7 @@ class ClassScore:
 
 
 def class_scores(labels: Tensor, truth: Tensor, names: Sequence[str] | None) -> tuple[ClassScore, ...]:
-    """For each class that occurs in `truth`, (n,), how often `labels` give it."""
+    """How often `labels` give each class that occurs in `truth`, (n,)."""
     rows = truth.bincount()
     right = truth[labels == truth].bincount(minlength=len(rows))
     return tuple(
@@ -66,7 +66,7 @@ def share(mask: Tensor) -> float:
 
 @torch.no_grad()
 def predict(network: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """(n, d) -> (n,) labels."""
+    """The network's labels for the rows `x`: (n, d) -> (n,)."""
     weights = next(network.parameters(), x) if isinstance(network, nn.Module) else x
     batches = x.split(chunk_rows(x))
     return torch.cat([network(batch.to(weights.device)).argmax(dim=1) for batch in batches]).to(x.device)

@@ -123,7 +123,7 @@ def write_results(results: Sequence[Result], columns: Columns, path: Path) -> No
 
 
 def _as_text(cell: object) -> object:
-    """A spreadsheet would run a class name that looks like a formula. A leading apostrophe keeps it text."""
+    """The cell, with an apostrophe before any text that a spreadsheet would run as a formula."""
     if not isinstance(cell, str):
         return cell
     cell = " ".join(cell.splitlines())

@@ -31,7 +31,7 @@ PROBE_ROWS, PROBE_SPREAD = 16, 30.0  # as far out as the extraction goes
 
 @dataclass(frozen=True)
 class LocalTarget:
-    """It can be sent to Ray's workers."""
+    """A local model as a `Target`. It can be sent to Ray's workers."""
 
     victim: Victim
     pipeline: Pipeline
@@ -119,7 +119,7 @@ class _Api:
         self.labels_changed = 0
 
     def __call__(self, rows: NDArray[np.float64]) -> Tensor:
-        """(n, d) -> (n, K)."""
+        """The served probabilities: (n, d) -> (n, K)."""
         pipeline, x = self._pipeline, torch.from_numpy(rows)
         signals = pipeline.signals(x)
         clean = pipeline.behind(UNDEFENDED).signals(x) if pipeline.defense.input_step else signals
@@ -152,7 +152,7 @@ def probe_offers(victim: Victim, examples: Tensor | None, image: Image | None) -
 
 
 def _answers_any_input(victim: Victim, examples: Tensor) -> bool:
-    """A model that encodes categories, or takes logarithms, fails on random inputs."""
+    """Whether the model takes random inputs. One that encodes categories or takes logarithms does not."""
     x = random_inputs(PROBE_ROWS, victim.input_dim, examples, generator(0, "probe"))
     x[::2] += PROBE_SPREAD * (x[::2] - x.mean(dim=0))
     try:

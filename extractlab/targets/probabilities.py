@@ -12,7 +12,7 @@ def are_logits(scores: Tensor) -> bool:
 
 
 def normalised(served: Tensor) -> Tensor:
-    """(n, K) -> (n, K): each vector made to sum to 1, or left all zero. NaN and negatives count as 0."""
+    """The vectors, (n, K), each made to sum to 1 or left all zero. NaN and negatives count as 0."""
     served = served.nan_to_num(nan=0.0, posinf=1.0).clamp(min=0)
     total = served.sum(dim=1, keepdim=True)
     return torch.where((total > 0) & ((total - 1).abs() > SUM_TOLERANCE), served / total, served)

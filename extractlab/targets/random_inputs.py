@@ -13,7 +13,7 @@ Box = tuple[float, float]  # the lowest and the highest value of every feature
 def random_inputs(
     rows: int, dim: int, examples: Tensor | None, source: torch.Generator, bounds: Box | None = None
 ) -> Tensor:
-    """(rows, dim): uniform in `bounds`, else Gaussian with the spread of `examples`, or N(0, 1)."""
+    """Inputs, (rows, dim): uniform in `bounds`, else Gaussian with the spread of `examples`, or N(0, 1)."""
     if bounds is not None:
         return torch.empty(rows, dim, dtype=torch.float64).uniform_(*bounds, generator=source)
     noise = torch.randn((rows, dim), generator=source, dtype=torch.float64)

@@ -26,6 +26,8 @@ _REGISTRATION = re.compile(r"(\w[\w.-]{0,199})(?:@(?!(?:latest|v\d+)$)([\w-]{1,2
 
 @dataclass(frozen=True)
 class Registration:
+    """A name in MLflow's model registry, and an alias for the new version."""
+
     name: str
     alias: str | None = None
 

@@ -89,7 +89,10 @@ class TrackedRun:
             self._client.set_terminated(self.run_id, status)
 
     def _try_trial(self, name: str, entry: Entry) -> None:
-        """After one failure the rest wait for `close`, which tries again and raises."""
+        """Write a trial's run, or keep it for later.
+
+        After one failure the rest wait for `close`, which tries again and raises.
+        """
         if not self._unwritten:
             with suppress(Exception):
                 return self._write_trial(name, entry)

@@ -28,12 +28,14 @@ START_SECONDS, STOP_SECONDS = 300, 10
 
 @dataclass(frozen=True)
 class Server:
+    """An MLflow server that this process has started."""
+
     url: str
     shell: subprocess.Popen[bytes]
     log: IO[bytes]
 
     def wait(self) -> NoReturn:
-        """It ends only by a fault."""
+        """Wait for the server, which ends only by a fault."""
         self.shell.wait()
         self.fail()
 
@@ -45,7 +47,7 @@ class Server:
 
 @contextmanager
 def mlflow_server(store: str, port: int) -> Iterator[Server]:
-    """Yields once it answers. Port 0 takes a free one."""
+    """Start an MLflow server, and yield it once it answers. Port 0 takes a free one."""
     with socket.create_server((LOOPBACK, port)) as probe:
         port = probe.getsockname()[1]
     command = [

@@ -32,7 +32,7 @@ def tracking_uri() -> str:
 
 
 def database_file(uri: str) -> Path | None:
-    """Of a SQLite store. Look before opening one: MLflow would make an empty store where there is none."""
+    """The file of a SQLite store. Look for it first: MLflow makes an empty store where there is none."""
     return Path(uri.removeprefix(_SQLITE).partition("?")[0]) if uri.startswith(_SQLITE) else None
 
 
@@ -42,7 +42,10 @@ def without_credentials(text: str) -> str:
 
 @contextmanager
 def quiet_mlflow() -> Iterator[None]:
-    """MLflow must be imported inside this block, since it reads its telemetry switch on import."""
+    """Switch off MLflow's telemetry and chatter for a block.
+
+    MLflow must be imported inside this block, since it reads its telemetry switch on import.
+    """
     patience = {name: os.environ.get(name, value) for name, value in _PATIENCE.items()}
     with temporary_environment(QUIET | patience):
         import mlflow  # noqa: F401
@@ -52,7 +55,7 @@ def quiet_mlflow() -> Iterator[None]:
 
 
 def store_error(error: Exception, consequence: str) -> RunError:
-    """With the innermost cause, which is the plainest, and with no password that the URI may hold."""
+    """An error that names the innermost cause, which is the plainest, and no password from the URI."""
     cause: BaseException = error
     while inner := cause.__cause__ or cause.__context__:
         cause = inner

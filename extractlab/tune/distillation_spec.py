@@ -25,6 +25,8 @@ Share = Annotated[Real, Field(gt=0, lt=1)]
 
 
 class ImageSpec(Section):
+    """The key `data.image`."""
+
     channels: Count
     height: Count
     width: Count
@@ -32,6 +34,8 @@ class ImageSpec(Section):
 
 
 class DataSpec(Section):
+    """The key `data`: a named data set, or a file."""
+
     name: Annotated[str, one_of(DATASETS)] | None = None
     root: Path | None = None
     download: StrictBool = False
@@ -52,6 +56,8 @@ class DataSpec(Section):
 
 
 class RecipeSpec(Section):
+    """A network's `recipe`."""
+
     epochs: Count
     learning_rate: Positive = Recipe.learning_rate
     batch_size: Annotated[Whole, Field(ge=2)] = Recipe.batch_size
@@ -69,6 +75,8 @@ class RecipeSpec(Section):
 
 
 class NetworkSpec(Section):
+    """The key `student`, and what `teacher` and `proxy` have in common with it."""
+
     architecture: Architecture = Blueprint.architecture
     recipe: RecipeSpec | None = None
     weights: Path | None = None  # ImageNet's, in place of torchvision's download
@@ -85,6 +93,8 @@ class NetworkSpec(Section):
 
 
 class TeacherSpec(NetworkSpec):
+    """The key `teacher`: a model's file, or a network to train."""
+
     model: Path | None = None
 
     @model_validator(mode="after")
@@ -95,6 +105,8 @@ class TeacherSpec(NetworkSpec):
 
 
 class ProxySpec(NetworkSpec):
+    """The key `proxy`."""
+
     learns_from: Annotated[str, one_of(("labels", "teacher"))] = "labels"
 
 
@@ -148,6 +160,8 @@ def _none_if_calibrated(value: object) -> object:
 
 
 class DistillationSweep(Section):
+    """A whole sweep file of `kind: distillation`."""
+
     format_version: Literal[1]
     kind: Literal["distillation"]
     name: Annotated[str, Field(min_length=1, max_length=100)]

@@ -14,6 +14,8 @@ from extractlab.tune.fields import Axis, Count, Real, Section, Seed, Whole, one_
 
 
 class VictimSpec(Section):
+    """The key `victim`."""
+
     model: Path | None = None
     demo: Literal["digits"] | None = None
     balanced: Annotated[list[Count], Field(min_length=3)] | None = None  # widths, input first
@@ -69,6 +71,8 @@ class ExtractionGrid(Section):
 
 
 class ExtractionSweep(Section):
+    """A whole sweep file of `kind: extraction`."""
+
     format_version: Literal[1]
     kind: Literal["extraction"]
     victim: VictimSpec

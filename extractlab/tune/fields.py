@@ -20,7 +20,7 @@ def _distinct(values: list[Value]) -> list[Value]:
 
 
 def _as_number(value: object) -> object:
-    """YAML reads 1e6 as text, and yes as a truth value that would pass for 1."""
+    """The value as a number. YAML reads 1e6 as text, and yes as a truth value that would pass for 1."""
     if isinstance(value, bool):
         raise ValueError("a number is needed, not true or false")
     return float(value) if isinstance(value, str) else value
@@ -34,6 +34,8 @@ Axis = Annotated[list[Value], Field(min_length=1), BeforeValidator(_as_list), Af
 
 
 class Section(BaseModel):
+    """A part of a sweep file, which takes no unknown key."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 

@@ -57,7 +57,7 @@ def _network(network: NetworkSpec) -> NetworkSpec:
 
 
 def _grid(grid: DistillationGrid) -> DistillationGrid:
-    """Every attack and defense stays, at the last value of each setting: the first is often off."""
+    """The grid with every attack and defense, at the last value of each setting: the first is often off."""
     settings = {key: values[-1:] for key, values in grid.settings.items()}
     return _with(grid, **settings, seeds=None, max_queries=None)
 

@@ -93,6 +93,9 @@ def _as_text(names: tuple[str, ...] | None) -> tuple[str, ...] | None:
 
 
 def _in_float64(penalty: Penalty) -> Penalty:
-    """Dividing by 2ε magnifies float32's rounding, which varies with the batch, into visible differences."""
+    """The penalty with its clones in float64.
+
+    Dividing by 2ε magnifies float32's rounding, which varies with the batch, into visible differences.
+    """
     plus, minus = (copy.deepcopy(clone).double() for clone in (penalty.plus, penalty.minus))
     return replace(penalty, plus=plus, minus=minus)

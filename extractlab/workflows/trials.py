@@ -42,7 +42,7 @@ class Ended:
 
 @dataclass(frozen=True)
 class Runner:
-    """Only this driver writes: first a trial's file, and then its MLflow run."""
+    """Runs a command's trials. Only this driver writes: first a trial's file, then its MLflow run."""
 
     store: TrialStore
     run: TrackedRun

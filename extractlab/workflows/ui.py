@@ -18,6 +18,8 @@ from extractlab.tracking.store import database_file, store_error, tracking_uri, 
 
 @dataclass(frozen=True)
 class WebPage:
+    """The page that shows the MLflow store."""
+
     url: str
     store: str  # with no password
     server: Server | None  # None if the store is a server already
@@ -50,7 +52,10 @@ def mlflow_page(port: int) -> Iterator[WebPage]:
 
 
 def _database(path: Path) -> Path:
-    """MLflow would make an empty store where there is none, and put its tables into any other database."""
+    """Refuse a file that is not MLflow's database.
+
+    MLflow would make an empty store where there is none, and put its tables into any other database.
+    """
     fix = "Run this where the audit, sweep or extraction was run, or set MLFLOW_TRACKING_URI."
     if not path.is_file():
         raise InputError(f"There is no MLflow store at {path}. {fix}")

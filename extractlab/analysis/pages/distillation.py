@@ -51,7 +51,10 @@ class _Section:
 
 
 def write(findings: Findings, path: Path) -> Summary:
-    """The headline is the largest budget's, and the warnings say what the trials leave open."""
+    """Write the page.
+
+    The headline is the largest budget's, and the warnings say what the trials leave open.
+    """
     found, diagnosis = grids(findings.results), findings.diagnosis
     rankings = [rank_settings(grid, findings.data.evaluation, not findings.failures) for grid in found]
     parts: list[_Section] = []

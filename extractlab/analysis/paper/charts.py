@@ -12,12 +12,16 @@ Unit = Literal["text", "percent", "points", "number", "small"]  # percent and po
 
 @dataclass(frozen=True)
 class Column:
+    """A table's heading, and the unit of the numbers under it."""
+
     title: str
     unit: Unit = "text"
 
 
 @dataclass(frozen=True)
 class Table:
+    """Rows of numbers and text under their columns."""
+
     title: str
     caption: str
     columns: tuple[Column, ...]
@@ -40,6 +44,8 @@ class Table:
 
 @dataclass(frozen=True)
 class ChartAxis:
+    """The label, unit and scale of one axis."""
+
     label: str
     unit: Unit = "number"
     log: bool = False
@@ -48,6 +54,8 @@ class ChartAxis:
 
 @dataclass(frozen=True)
 class Series:
+    """One line, or one set of bars, of a panel."""
+
     label: str
     x: tuple[float, ...]
     y: tuple[float, ...]
@@ -69,6 +77,8 @@ class Band:
 
 @dataclass(frozen=True)
 class Panel:
+    """One pair of axes, and what is drawn on them."""
+
     x: ChartAxis
     y: ChartAxis
     series: tuple[Series, ...]
@@ -78,6 +88,8 @@ class Panel:
 
 @dataclass(frozen=True)
 class Chart:
+    """A figure of one or more panels."""
+
     title: str
     caption: str
     panels: tuple[Panel, ...]

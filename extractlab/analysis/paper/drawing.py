@@ -21,7 +21,7 @@ _PANELS_PER_ROW = 3
 
 
 def draw(chart: Chart, heading: str = "") -> Figure:
-    """A series has the same look in every panel, so one legend serves them all."""
+    """Draw the chart. A series has the same look in every panel, so one legend serves them all."""
     labels = list(dict.fromkeys(each.label for panel in chart.panels for each in panel.series))
     looks = _looks(chart)
     columns = min(len(chart.panels), _PANELS_PER_ROW)

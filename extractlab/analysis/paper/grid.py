@@ -108,7 +108,7 @@ def grids(results: Sequence[Result]) -> list[Grid]:
 
 
 def _carry_label_readers(settings: dict[Defense, dict[str, Replicates]]) -> None:
-    """Settings that change no label give an attacker of labels the same answers, so one run serves all."""
+    """Share each attacker of labels among the settings that change no label: its answers are the same."""
     honest = [
         cells
         for defense, cells in settings.items()

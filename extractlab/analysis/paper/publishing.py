@@ -17,7 +17,10 @@ _HEADING_WIDTH = 130  # characters that fit across a figure
 
 
 def publish(content: TableOrChart, stem: Path, origin: str, source: Mapping[str, object]) -> Path:
-    """`origin` is shown on it, and `source` goes into the JSON. Returns the file to look at."""
+    """Write `content` under `stem`.
+
+    `origin` is shown on it, and `source` goes into the JSON. Returns the file to look at.
+    """
     write_record(
         stem.with_suffix(".json"), NUMBERS_FORMAT, {"source": source, **asdict(content, dict_factory=_stored)}
     )
@@ -52,5 +55,5 @@ def _markdown(table: Table, origin: str) -> str:
 
 
 def _plain(text: str) -> str:
-    """Escaped, so that a user's name for a sweep cannot become a link, a tag or a formula."""
+    """The text, escaped so that a user's name for a sweep cannot become a link, a tag or a formula."""
     return re.sub(r"([\\`*_\[<>|$&~])", r"\\\1", " ".join(text.split()))

@@ -29,7 +29,10 @@ class Ranking:
 
 
 def rank_settings(grid: Grid, evaluation_rows: int, complete: bool = True) -> Ranking:
-    """A grid may have any holes. What they leave open is said, and never counted in a defense's favour."""
+    """Rank a grid's settings by the best attacker against each.
+
+    A grid may have any holes. What they leave open is said, and never counted in a defense's favour.
+    """
     options, judged = [Option(defense, cells) for defense, cells in grid.settings.items()], None
     if has_baseline := grid.cell(UNDEFENDED, BEST) is not None:
         options = [option for option in options if option.defense != TOP_ONE]

@@ -34,7 +34,7 @@ def strengths(cells: Sequence[Replicates]) -> tuple[str, ...]:
 
 
 def cost_plane(grid: Grid, curves: Sequence[Series]) -> Panel:
-    """`curves`, of student accuracy against cost, with what it takes to read them."""
+    """A panel of `curves`, of student accuracy against cost, with the lines that help to read them."""
     anchor = grid.require(UNDEFENDED, SOFT)
     widest = min(max(x for curve in curves for x in curve.x), anchor.accuracy)
     guides = [students("No defense", [anchor], cost, style="anchor")]

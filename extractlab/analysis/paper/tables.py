@@ -165,7 +165,7 @@ def predicted_costs(grid: Grid) -> Table:
 
 
 def poisoned(cells: list[Replicates], what: str) -> list[Replicates]:
-    """Those of `cells` whose strength is above 0. There must be some."""
+    """The cells whose strength is above 0. There must be some."""
     if found := [cell for cell in cells if cell.defense.strength]:
         return found
     raise Unanswerable(f"the soft attacker was not run against {what}")

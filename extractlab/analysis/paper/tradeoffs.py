@@ -66,7 +66,7 @@ def matched_damage_cost(cell: Replicates, curve: Sequence[Replicates]) -> Estima
 
 
 def decompose(unbudgeted: Replicates, budgeted: Replicates, undefended: Replicates) -> Decomposition:
-    """ADS and ADS-C at the same strength, against the same attacker."""
+    """Split the damage of ADS, given ADS-C at the same strength against the same attacker."""
     return Decomposition(
         damage(unbudgeted, undefended), damage(budgeted, undefended), damage(unbudgeted, budgeted)
     )

@@ -99,7 +99,10 @@ def _ranking(served: Tensor, source: torch.Generator) -> Tensor:
 
 
 def _features(ranked: Tensor) -> Tensor:
-    """(n, K) -> (n, 3K - 1). The gaps' logarithms show a margin that a defense has pinned at its floor."""
+    """The restorer's inputs.
+
+    (n, K) -> (n, 3K - 1). The gaps' logarithms show a margin that a defense has pinned at its floor.
+    """
     logs = ranked.log().clamp(min=LOG_FLOOR)
     return torch.cat([ranked, logs, (GAP_FLOOR - logs.diff(dim=1)).log()], dim=1)
 

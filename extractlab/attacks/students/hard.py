@@ -32,7 +32,7 @@ class Hard(Student):
     def run(
         self, oracle: Oracle, knowledge: Knowledge, budgets: Budgets, workspace: Workspace
     ) -> Iterator[Snapshot]:
-        """Without rows, it streams as many random inputs as the budget allows, which may be millions."""
+        """Yield a student for each budget. Without rows, it streams random inputs, which may be millions."""
         if knowledge.rows is not None or None in budgets:
             yield from super().run(oracle, knowledge, budgets, workspace)
             return

@@ -28,7 +28,7 @@ class Sharpen(Student):
 
 
 def sharpened(served: Tensor, power: float) -> Tensor:
-    """(n, K) -> (n, K), in log space, where nothing underflows. A vector of zeros stays one."""
+    """The vectors, (n, K), raised to `power` in log space and renormalised. All zeros stay so."""
     return torch.where(served.any(dim=1, keepdim=True), (power * served.log()).softmax(dim=1), served)
 
 

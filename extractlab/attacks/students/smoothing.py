@@ -59,7 +59,7 @@ class Smoothing(Student):
 
 
 def _next_noise(noise: float, changed: Tensor) -> float:
-    """`changed`, (n,) bool, says which of the last copies got another label than their rows."""
+    """The noise for the next copies, given which of the last ones changed their label: (n,) bool."""
     if changed.double().mean() <= TOLERATED_CHANGES:
         return min(LARGEST_NOISE, noise * NOISE_STEP)
     return max(SMALLEST_NOISE, noise / NOISE_STEP)

@@ -27,7 +27,7 @@ class TrainingSet:
 
     @classmethod
     def of_served(cls, rows: Tensor, served: Tensor) -> "TrainingSet":
-        """Less the rows whose vector, (n, K), is all zero: they say nothing. Unless no others are left."""
+        """The rows with their served vectors, (n, K), less any that are all zero, unless all are."""
         served = normalised(served)
         said = served.any(dim=1)
         if not said.any():

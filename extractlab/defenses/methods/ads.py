@@ -27,7 +27,10 @@ class Ads(Softening):
         return NoDefense(temperature=self.temperature, gate=self.gate, input_step=self.input_step)
 
     def predicted_cost(self, signals: Signals, y: Tensor) -> float | None:
-        """As in the paper, flips that land on the true class are not credited, so it errs high."""
+        """The share of rows that are right and get flipped.
+
+        As in the paper, flips that land on the true class are not credited, so it errs high.
+        """
         if self.keeps_label or self.input_step:
             return super().predicted_cost(signals, y)
         thresholds = flip_thresholds(self.softened(signals.logits), signals.require("penalty"))

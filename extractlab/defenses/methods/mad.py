@@ -72,7 +72,7 @@ def _best_of_all(s: Tensor, v: Tensor) -> Tensor:
 
 
 def _best_prefix(s: Tensor, v: Tensor) -> Tensor:
-    """As `_best_of_all`, by local search.
+    """The best set of rivals as in `_best_of_all`, but found by local search.
 
     To first order, the best set of any size holds the rivals with the most v + weight · s. Each round tries
     every size, and takes the next weight from the winner.

@@ -40,7 +40,10 @@ class ModelGuardW(Defense):
 
 
 def modelguard_w(probabilities: Tensor, top: Tensor, epsilon: float) -> Tensor:
-    """(n, K), (n,) -> (n, K). A row too near a tie for `epsilon` to open the lead is served as it is."""
+    """ModelGuard-W's answers.
+
+    (n, K), (n,) -> (n, K). A row too near a tie for `epsilon` to open the lead is served as it is.
+    """
     order = probabilities.scatter(1, top[:, None], math.inf).argsort(dim=1, descending=True, stable=True)
     chunks = probabilities.gather(1, order).split(max(1, _CHUNK_VALUES // probabilities.shape[1]))
     return probabilities.scatter(1, order, torch.cat([_solve(chunk, epsilon / 2) for chunk in chunks]))

@@ -23,7 +23,7 @@ class TopK(Defense):
         return True
 
     def serve(self, signals: Signals) -> Served:
-        """Among tied classes the first are kept, as argmax does."""
+        """The k largest probabilities, renormalised. Among tied classes the first are kept, as by argmax."""
         logits = signals.logits.double()
         dropped = logits.argsort(dim=1, descending=True, stable=True)[:, round(self.strength) :]
         return Served.from_logs(

@@ -39,7 +39,7 @@ class Sample:
 
     @property
     def scores(self) -> Tensor | None:
-        """(len, K) as served, if there are any for every row."""
+        """The scores as served, (len, K), if there are any for every row."""
         return self._scores if len(self._scores) == len(self) > 0 else None
 
     def buy(self, endpoint: Endpoint, count: int) -> None:
@@ -86,7 +86,7 @@ def _are_close(now: np.ndarray, before: np.ndarray) -> bool:
 
 
 def buy_in_step(endpoint: Endpoint, wanted: Sequence[tuple[Sample, int]]) -> None:
-    """The samples grow side by side, because a key's budget may end at any moment."""
+    """Buy answers for all the samples side by side, because a key's budget may end at any moment."""
     most, count = max(rows for _, rows in wanted), FIRST_PURCHASE
     while count < 2 * max(most, FIRST_PURCHASE):
         for sample, rows in wanted:

@@ -23,7 +23,7 @@ from extractlab.targets.probabilities import are_logits, normalised
 
 @dataclass(frozen=True)
 class EndpointTarget:
-    """It holds the connection and the key, so it stays in this process."""
+    """An endpoint as a `Target`. It holds the connection and the key, so it stays in this process."""
 
     session: Session
     held_out: HeldOut  # the held-out rows that were answered
@@ -48,7 +48,7 @@ class EndpointTarget:
 
     @contextmanager
     def oracle(self, client: Client) -> Iterator[Oracle]:
-        """Without a folder, the oracle counts every row that it is asked, even one that is paid for."""
+        """A client's oracle. Without a folder, it counts every row that it is asked, even a stored one."""
         endpoint = self.session.endpoint
         ask: Answer = partial(endpoint.labels, purpose=client.purpose)
         if reads_probabilities := Offer.PROBABILITIES in client.needs:
@@ -61,7 +61,7 @@ class EndpointTarget:
         yield Oracle(_StoredFirst(pool.x, pool.labels if stored is None else self._read(stored), ask))
 
     def reference(self, oracle: Oracle | None, precise: bool) -> Reference:
-        """It is as precise as the answers that were bought allow."""
+        """The reference, which is as precise as the answers that were bought allow."""
         endpoint, samples = self.session.endpoint, self.session.samples
         scores = samples.held_out.scores
         return Reference(

@@ -26,7 +26,7 @@ ATTACK_SECONDS_PER_QUERY = 4e-5  # of the extraction's own work, for layers of a
 
 @one_thread()
 def _training_seconds(blueprint: Blueprint, rows: Dataset, classes: int) -> float:
-    """For one network on one core, or on the GPU."""
+    """The time that one network should take to train, on one core or on the GPU."""
     recipe, device = blueprint.recipe_for(len(rows)), best_device()
     few = rows.take(torch.arange(min(len(rows), TIMED_BATCHES * recipe.batch_size)))
     ends: list[float] = []

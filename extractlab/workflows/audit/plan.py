@@ -73,7 +73,10 @@ class Servings:
 
 
 def choose_servings(effort: Effort, thresholds: Tensor, pool: Tensor, offers: Offers) -> Servings:
-    """`thresholds`, (n,), are the flip thresholds of the attackers' rows, `pool`."""
+    """Choose the defenses and their strengths.
+
+    `thresholds`, (n,), are the flip thresholds of the attackers' rows, `pool`.
+    """
     strengths = strength_grid(thresholds, effort.quantiles)
     defenses = (UNDEFENDED, *(kind(strength=strength) for kind, strength in product((Ads, AdsC), strengths)))
     if not effort.thorough:

@@ -16,7 +16,7 @@ BUNDLE_FOLDER = "bundle"
 def leave_recommended(
     subject: Subject, option: Option | None, penalty: Penalty | None, seed: int, folder: Path
 ) -> str:
-    """Returns the verdict's paragraph on the bundle: where it is, or why there is none."""
+    """Write the bundle for `option`, and return the verdict's paragraph: where it is, or why not."""
     folder /= BUNDLE_FOLDER
     protection = _protection(option)
     origin = origin_of(subject, protection, seed)
@@ -34,7 +34,7 @@ def leave_recommended(
 
 
 def _protection(option: Option | None) -> Protection:
-    """Where nothing helps, the verdict falls back on labels only."""
+    """How to serve `option`. Where nothing helps, the verdict falls back on labels only."""
     if option is None or option.labels_only:
         return Protection(UNDEFENDED, labels_only=True)
     return Protection(option.defense)

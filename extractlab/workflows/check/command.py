@@ -27,6 +27,8 @@ _SHOWN_CLASSES = 12
 
 @dataclass(frozen=True)
 class Check:
+    """What `extractlab check` has found. docs/reference.md defines the fields."""
+
     model: str
     data: str
     outputs: str  # how the model's answers were read

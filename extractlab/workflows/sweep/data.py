@@ -21,6 +21,8 @@ MIN_ROWS = 2  # in each part: fewer have no spread to normalise by
 
 @dataclass(frozen=True)
 class SweepData:
+    """The rows of a distillation sweep, by what they are used for."""
+
     name: str
     classes: int
     train: Dataset  # trains the teacher and, without its labels, is the attackers' queries
@@ -81,5 +83,5 @@ def _split(source: DataSpec, seed: int) -> tuple[Dataset, Dataset]:
 
 
 def _shuffled(data: Dataset, seed: int, purpose: str) -> Tensor:
-    """Some sets are stored class by class, so their first rows are no sample."""
+    """A random order of the rows. Some sets are stored class by class, so their first rows are no sample."""
     return torch.randperm(len(data), generator=generator(seed, purpose))

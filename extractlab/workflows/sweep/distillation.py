@@ -109,7 +109,7 @@ def _experiment(
 
 
 def _identity(spec: DistillationSweep, data: SweepData) -> Identity:
-    """All but the grids: a trial's name holds its own settings, so a folder can take more trials."""
+    """The sweep's identity, without its grids: a folder can take more trials, as their names differ."""
     given = data.teacher
     return {
         "name": spec.name,
@@ -127,7 +127,7 @@ def _identity(spec: DistillationSweep, data: SweepData) -> Identity:
 
 
 def _described(network: NetworkSpec) -> str:
-    """With the content of its starting weights in place of their path."""
+    """The network's settings as text, with the hash of its starting weights in place of their path."""
     start = f" {file_hash(network.weights)}" if network.weights else ""
     return network.model_dump_json(exclude_none=True, exclude={"weights"}) + start
 

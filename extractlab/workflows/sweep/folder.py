@@ -45,7 +45,10 @@ def publish_sweep(findings: Findings, ended: Ended, folder: Path, run: TrackedRu
 
 
 def _check_none_dropped(out: Path, names: Collection[str]) -> None:
-    """Trials may be added to a folder. Dropping one would leave MLflow with runs that results.csv lacks."""
+    """Refuse a sweep that lacks a trial of its folder.
+
+    Trials may be added to a folder. Dropping one would leave MLflow with runs that results.csv lacks.
+    """
     if dropped := sorted(
         path.stem for path in (out / TRIALS_FOLDER).glob("*.json") if path.stem not in names
     ):

@@ -35,6 +35,8 @@ class Training:
 
 @dataclass(frozen=True)
 class NetworkStore:
+    """Where a sweep's trained networks are kept."""
+
     folder: Path
     cache: Path | None
     has_trials: bool  # whether results already rest on the networks in `folder`
