@@ -22,6 +22,7 @@ import tarfile
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import httpx
 import joblib
@@ -30,7 +31,6 @@ import pandas as pd
 import ray
 import torch
 import torchvision
-from ray import serve
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from sklearn.neural_network import MLPClassifier
@@ -43,10 +43,13 @@ from typer.testing import CliRunner
 import extractlab
 from extractlab.cli import app
 from extractlab.errors import RunError
+from extractlab.models.blueprint import Blueprint
+from extractlab.models.training import Recipe
 from extractlab.runtime import ray_session
 from extractlab.serve.deployment import build
 from extractlab.serve.hosting import hosted
 from extractlab.serve.settings import EndpointSettings
+from extractlab.workflows.audit_plan import Effort
 
 FIXTURES = Path(__file__).resolve().parent / "fixtures"
 RELEASE = Path(extractlab.__file__).parents[1]
@@ -534,10 +537,11 @@ def function_audits():
 
 
 def thorough():
-    run(
-        "audit-thorough",
-        f"audit {TABLE} --thorough --max-queries 60000 --workers 0 --out runs/audit-thorough",
-    )
+    """Its 345 students may train briefly, since the folder does not record for how long they did."""
+    flags = "--thorough --max-queries 60000 --workers 0 --out runs/audit-thorough"
+    student_and_proxy = Blueprint(recipe=Recipe(epochs=40)), Blueprint()
+    with patch.object(Effort, "blueprints", return_value=student_and_proxy):
+        run("audit-thorough", f"audit {TABLE} {flags}")
 
 
 def interface():
@@ -605,8 +609,10 @@ def collect():
 
 def pack(name, paths):
     """Move files and folders of fixtures/ into the archive fixtures/NAME.tar.xz."""
+    if not (paths := list(paths)):
+        return
     with tarfile.open(FIXTURES / f"{name}.tar.xz", "w:xz") as archive:
-        for path in list(paths):
+        for path in paths:
             archive.add(path, path.relative_to(FIXTURES), filter=_without_owner)
             shutil.rmtree(path) if path.is_dir() else path.unlink()
 

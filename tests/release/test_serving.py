@@ -22,6 +22,9 @@ from ray import serve
 from ray.serve._private.api import call_user_app_builder_with_args_if_necessary
 from ray.serve.schema import ServeDeploySchema
 
+import extractlab
+
+BUILD = "extractlab.serve.deployment:build"
 RECORDED = Path(__file__).parent / "fixtures/recorded"
 SERVED = json.loads((RECORDED / "served.json").read_bytes())
 MADE = json.loads((RECORDED / "defend.json").read_bytes())
@@ -49,9 +52,7 @@ def endpoint(ray_cluster, released, tmp_path_factory):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with chdir(folder):
-        application = built(
-            "extractlab.serve.deployment:build", {"models": models, "keys": str(folder / "keys.txt")}
-        )
+        application = built(BUILD, {"models": models, "keys": str(folder / "keys.txt")})
     serve.start(
         "HeadOnly",
         {"host": "127.0.0.1", "port": port},
@@ -173,6 +174,23 @@ def test_the_serve_command_takes_its_flags_and_another_users_secret(endpoint, as
     assert server.returncode == 143
     with closing(sqlite3.connect("spent.db")) as ledger:
         assert ledger.execute("PRAGMA user_version").fetchone() == (1,)
+
+
+def test_another_user_trusts_a_factory_by_the_same_hash(monkeypatch, tmp_path):
+    (trusted,) = Path("share/extractlab/trusted").iterdir()
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "another-user"))
+    args = {"models": {"model": "bundles/factory"}}
+
+    with pytest.raises(extractlab.InputError, match=trusted.name):
+        built(BUILD, args)
+    monkeypatch.setenv("EXTRACTLAB_TRUST_FACTORY", trusted.name)
+    assert isinstance(built(BUILD, args), serve.Application)
+
+
+def test_a_bundle_is_registered_and_found_by_its_alias(cli):
+    cli(f"{MADE['bundles']['noise']['command']} --register noisy@production")
+
+    assert isinstance(built(BUILD, {"models": {"model": "models:/noisy@production"}}), serve.Application)
 
 
 def without_tracking(printed):
