@@ -40,7 +40,9 @@ def assert_measured_alike(now, then):
     """Two rows of results.csv are of the same trial, with the same numbers but for rounding."""
     for name in then.keys() - UNREPEATABLE:
         tolerance = STUDENT_TOLERANCE if name in OF_THE_STUDENT else 1e-4
-        assert now[name] == pytest.approx(then[name], rel=1e-3, abs=tolerance), (name, then)
+        is_text = isinstance(then[name], str)
+        expected = then[name] if is_text else pytest.approx(then[name], rel=1e-3, abs=tolerance)
+        assert now[name] == expected, (name, then)
 
 
 def assert_tracked(expected):
@@ -225,7 +227,7 @@ def test_a_killed_extraction_goes_on_from_its_last_round(recorded, cli):
     )
 
 
-def test_a_larger_budget_goes_on_from_what_a_small_one_bought(recorded, released, cli):
+def test_a_larger_budget_still_counts_the_queries_of_a_small_one(recorded, released, cli):
     run = recorded("runs/extract-short")
 
     cli(run["command"].replace("--max-queries 32000", "--max-queries 1000000"))
@@ -234,7 +236,7 @@ def test_a_larger_budget_goes_on_from_what_a_small_one_bought(recorded, released
     assert (now["status"], now["max_queries"]) == ("exact", 1_000_000)
     assert now["queries"] == sum(stage["queries"] for stage in now["stages"])
     spent = {stage["name"]: stage["queries"] for stage in now["stages"]}
-    assert all(spent[stage["name"]] >= stage["queries"] for stage in then["stages"])
+    assert spent["interrupted"] == then["queries"]  # they bought no round to go on from
 
 
 @pytest.mark.parametrize(
