@@ -47,10 +47,12 @@ class OpenEndpoint:
     def identity(self, command: str, seed: int) -> Identity:
         """The run's identity, without the URL, since a server may move. A session compares its answers."""
         model, parts = self.model, self.data.parts if self.data else ()
-        described = (model.input, model.class_names, model.feature_names)
+        # Run folders hold the hash of exactly this text.
+        tensor = "Input(name={0.name!r}, datatype={0.datatype!r}, shape={0.shape!r}, batched={0.batched!r})"
+        described = f"({tensor.format(model.input)}, {model.class_names!r}, {model.feature_names!r})"
         return {
             "command": command,
-            "endpoint": content_hash((), repr(described)),
+            "endpoint": content_hash((), described),
             "data": content_hash(column for part in parts for column in (part.x, part.y)) if parts else None,
             "seed": seed,
         }
