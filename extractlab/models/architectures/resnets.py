@@ -72,7 +72,8 @@ class CifarResNet(nn.Module):
             self.add_module(self.stages[-1], nn.Sequential(*layers))
         self.linear = nn.Linear(width, classes)
         for layer in self.modules():
-            if isinstance(layer, nn.Conv2d):
+            # A meta weight awaits a stored one, and drawing it would import PyTorch's compiler.
+            if isinstance(layer, nn.Conv2d) and not layer.weight.is_meta:
                 nn.init.kaiming_normal_(layer.weight)
 
     def forward(self, x: Tensor) -> Tensor:
