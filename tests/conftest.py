@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from typer.testing import CliRunner
 
 from extractlab.cli import app
-from extractlab.models.mlp import mlp
+from extractlab.models.architectures.mlp import mlp
 from extractlab.models.training import Recipe, train
 from extractlab.runtime import ray_session
 from extractlab.runtime.environment import collect_less_often
@@ -23,6 +23,8 @@ os.environ["OMP_NUM_THREADS"] = "1"
 # Ray's workers would otherwise yield to the other test process, and starve.
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 collect_less_often()
+
+SLOWEST_FIRST = ("workflows", "release", "serve", "plugins", "cluster", "tests", "remote", "cryptanalysis")
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")
@@ -108,5 +110,5 @@ def redrawn(tmp_path_factory):
 
 def pytest_collection_modifyitems(items):
     """The slow folders go first, so that both test processes end together."""
-    order = {"workflows": 0, "serve": 1, "cluster": 2, "tests": 3, "remote": 4, "cryptanalysis": 5}
+    order = {name: place for place, name in enumerate(SLOWEST_FIRST)}
     items.sort(key=lambda item: order.get(item.path.parent.name, len(order)))

@@ -9,11 +9,11 @@ from pydantic import BeforeValidator, Field, StrictBool, create_model, model_val
 from extractlab.attacks.interface import Attack, Family
 from extractlab.attacks.registry import ATTACKS, attacks_of
 from extractlab.attacks.students.soft import Soft
-from extractlab.data.named import DATASETS
+from extractlab.data.public.catalog import DATASETS
 from extractlab.defenses.interface import Defense
 from extractlab.defenses.methods.none import NoDefense
 from extractlab.defenses.registry import DEFENSES, make_defense, setting_names
-from extractlab.models.blueprint import ARCHITECTURES, PRETRAINED, Blueprint
+from extractlab.models.architectures.blueprint import ARCHITECTURES, PRETRAINED, Blueprint
 from extractlab.models.image import Image
 from extractlab.models.training import Recipe
 from extractlab.tune.fields import Axis, Count, Real, Section, Seed, Whole, one_of
@@ -25,6 +25,8 @@ Share = Annotated[Real, Field(gt=0, lt=1)]
 
 
 class ImageSpec(Section):
+    """The key `data.image`."""
+
     channels: Count
     height: Count
     width: Count
@@ -32,6 +34,8 @@ class ImageSpec(Section):
 
 
 class DataSpec(Section):
+    """The key `data`: a named data set, or a file."""
+
     name: Annotated[str, one_of(DATASETS)] | None = None
     root: Path | None = None
     download: StrictBool = False
@@ -52,6 +56,8 @@ class DataSpec(Section):
 
 
 class RecipeSpec(Section):
+    """A network's `recipe`."""
+
     epochs: Count
     learning_rate: Positive = Recipe.learning_rate
     batch_size: Annotated[Whole, Field(ge=2)] = Recipe.batch_size
@@ -69,6 +75,8 @@ class RecipeSpec(Section):
 
 
 class NetworkSpec(Section):
+    """The key `student`, and what `teacher` and `proxy` have in common with it."""
+
     architecture: Architecture = Blueprint.architecture
     recipe: RecipeSpec | None = None
     weights: Path | None = None  # ImageNet's, in place of torchvision's download
@@ -85,6 +93,8 @@ class NetworkSpec(Section):
 
 
 class TeacherSpec(NetworkSpec):
+    """The key `teacher`: a model's file, or a network to train."""
+
     model: Path | None = None
 
     @model_validator(mode="after")
@@ -95,6 +105,8 @@ class TeacherSpec(NetworkSpec):
 
 
 class ProxySpec(NetworkSpec):
+    """The key `proxy`."""
+
     learns_from: Annotated[str, one_of(("labels", "teacher"))] = "labels"
 
 
@@ -148,6 +160,8 @@ def _none_if_calibrated(value: object) -> object:
 
 
 class DistillationSweep(Section):
+    """A whole sweep file of `kind: distillation`."""
+
     format_version: Literal[1]
     kind: Literal["distillation"]
     name: Annotated[str, Field(min_length=1, max_length=100)]

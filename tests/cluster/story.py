@@ -19,7 +19,7 @@ from ray.cluster_utils import Cluster
 from ray.util import placement_group_table
 
 from extractlab import InputError, extract
-from extractlab.models.synthetic import balanced
+from extractlab.models.architectures.synthetic import balanced
 from extractlab.models.victim import Victim
 from extractlab.runtime import ray_session
 from extractlab.tune.grid import run_grid
@@ -93,8 +93,8 @@ def faulty(log, faults):
             file.write(json.dumps([len(x), place]) + "\n")
         mine[0] += len(x) if place else 0
         for fault in faults if mine[0] > DYING_AFTER else ():
-            if not (mark := log.with_suffix(f".{fault}")).exists():
-                mark.touch()
+            if not (flag := log.with_suffix(f".{fault}")).exists():
+                flag.touch()
                 if fault == "node":
                     node = psutil.Process().parent()
                     assert node.name() == "raylet"

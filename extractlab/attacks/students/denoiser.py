@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from extractlab.attacks.interface import Knowledge
 from extractlab.attacks.students.student import QueryPool, Student, TrainingSet
 from extractlab.errors import InputError
-from extractlab.models.blueprint import Blueprint
+from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.inference import outputs
 from extractlab.models.training import Recipe
 from extractlab.seeds import derive_seed, generator
@@ -99,7 +99,10 @@ def _ranking(served: Tensor, source: torch.Generator) -> Tensor:
 
 
 def _features(ranked: Tensor) -> Tensor:
-    """(n, K) -> (n, 3K - 1). The gaps' logarithms show a margin that a defense has pinned at its floor."""
+    """The restorer's inputs.
+
+    (n, K) -> (n, 3K - 1). The gaps' logarithms show a margin that a defense has pinned at its floor.
+    """
     logs = ranked.log().clamp(min=LOG_FLOOR)
     return torch.cat([ranked, logs, (GAP_FLOOR - logs.diff(dim=1)).log()], dim=1)
 

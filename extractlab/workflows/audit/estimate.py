@@ -11,7 +11,7 @@ import torch
 
 from extractlab.attacks.interface import Attack
 from extractlab.data.dataset import Dataset
-from extractlab.models.blueprint import Blueprint
+from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.training import best_device, one_thread
 from extractlab.tune.grid import LONG_SECONDS, SHORT_TRIALS_PER_WORKER
 from extractlab.workflows.audit.plan import Effort, choose_servings
@@ -26,7 +26,7 @@ ATTACK_SECONDS_PER_QUERY = 4e-5  # of the extraction's own work, for layers of a
 
 @one_thread()
 def _training_seconds(blueprint: Blueprint, rows: Dataset, classes: int) -> float:
-    """For one network on one core, or on the GPU."""
+    """The time that one network should take to train, on one core or on the GPU."""
     recipe, device = blueprint.recipe_for(len(rows)), best_device()
     few = rows.take(torch.arange(min(len(rows), TIMED_BATCHES * recipe.batch_size)))
     ends: list[float] = []

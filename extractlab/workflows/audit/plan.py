@@ -14,7 +14,7 @@ from extractlab.defenses.methods.none import UNDEFENDED, NoDefense
 from extractlab.defenses.registry import usual_defenses
 from extractlab.defenses.strengths import REGIME_QUANTILES, strength_grid
 from extractlab.errors import InputError
-from extractlab.models.mlp import feature_scales
+from extractlab.models.architectures.mlp import feature_scales
 from extractlab.targets.offers import Offer, Offers
 from extractlab.workflows.subject import Networks
 
@@ -73,7 +73,10 @@ class Servings:
 
 
 def choose_servings(effort: Effort, thresholds: Tensor, pool: Tensor, offers: Offers) -> Servings:
-    """`thresholds`, (n,), are the flip thresholds of the attackers' rows, `pool`."""
+    """Choose the defenses and their strengths.
+
+    `thresholds`, (n,), are the flip thresholds of the attackers' rows, `pool`.
+    """
     strengths = strength_grid(thresholds, effort.quantiles)
     defenses = (UNDEFENDED, *(kind(strength=strength) for kind, strength in product((Ads, AdsC), strengths)))
     if not effort.thorough:

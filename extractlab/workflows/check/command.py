@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from extractlab.analysis.wording import percent
-from extractlab.data.source import Data
+from extractlab.data.dataset import Data
 from extractlab.errors import InputError
 from extractlab.evaluation.metrics import agreement
 from extractlab.models.victim import Victim
@@ -27,6 +27,8 @@ _SHOWN_CLASSES = 12
 
 @dataclass(frozen=True)
 class Check:
+    """What `extractlab check` has found. docs/reference.md defines the fields."""
+
     model: str
     data: str
     outputs: str  # how the model's answers were read

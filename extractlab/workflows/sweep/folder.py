@@ -11,7 +11,7 @@ from extractlab.errors import InputError
 from extractlab.evaluation.trials import TRIALS_FOLDER, Trial
 from extractlab.storage import write_record
 from extractlab.tracking.runs import Entry, TrackedRun, tracked_run
-from extractlab.tune.reading import Spec
+from extractlab.tune.reading import SweepSpec
 from extractlab.workflows.folder import TUNE_FOLDER, Identity, run_folder
 from extractlab.workflows.sweep.plan import SweepOptions
 from extractlab.workflows.trials import Ended
@@ -22,7 +22,7 @@ OUTPUTS = (*REPORTED, SPEC_FILE, DIAGNOSIS_FILE, NETWORKS_FOLDER, TRIALS_FOLDER,
 
 @contextmanager
 def sweep_folder(
-    spec: Spec, name: str, identity: Identity, trials: Collection[Trial], options: SweepOptions
+    spec: SweepSpec, name: str, identity: Identity, trials: Collection[Trial], options: SweepOptions
 ) -> Iterator[tuple[Path, TrackedRun]]:
     """Claim the folder and open its MLflow run."""
     identity = {"command": "sweep", "kind": spec.kind, "smoke": options.smoke, **identity}
@@ -45,7 +45,10 @@ def publish_sweep(findings: Findings, ended: Ended, folder: Path, run: TrackedRu
 
 
 def _check_none_dropped(out: Path, names: Collection[str]) -> None:
-    """Trials may be added to a folder. Dropping one would leave MLflow with runs that results.csv lacks."""
+    """Refuse a sweep that lacks a trial of its folder.
+
+    Trials may be added to a folder. Dropping one would leave MLflow with runs that results.csv lacks.
+    """
     if dropped := sorted(
         path.stem for path in (out / TRIALS_FOLDER).glob("*.json") if path.stem not in names
     ):

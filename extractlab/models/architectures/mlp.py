@@ -1,0 +1,88 @@
+"""Fully connected networks, and the input scaling that lets one recipe train them on any table."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from extractlab.seeds import seeded
+
+# In the paper the defender's proxy and the attacker's student share one architecture. So do ours.
+STUDENT_HIDDEN = (64, 64)
+
+
+def rectifier(slope: float) -> nn.Module:
+    """A ReLU, or a Leaky ReLU if `slope` is not 0."""
+    return nn.LeakyReLU(slope) if slope else nn.ReLU()
+
+
+def mlp(
+    widths: Sequence[int], *, seed: int = 0, slope: float = 0.0, dtype: torch.dtype = torch.float32
+) -> nn.Sequential:
+    """Linear layers through `widths`, input first, with ReLU between (Leaky ReLU if `slope` is not 0)."""
+    layers: list[nn.Module] = []
+    with seeded(seed, "weights"):
+        for inputs, outputs in pairwise(widths):
+            layers += [nn.Linear(inputs, outputs, dtype=dtype), rectifier(slope)]
+    return nn.Sequential(*layers[:-1])
+
+
+def layer_widths(network: nn.Module) -> tuple[int, ...]:
+    """The widths of a fully connected network, input first."""
+    linear = [layer for layer in network.modules() if isinstance(layer, nn.Linear)]
+    return (linear[0].in_features, *(layer.out_features for layer in linear))
+
+
+def is_plain(network: nn.Module) -> bool:
+    """Whether `network` is a chain of Linear layers with ReLU or Leaky ReLU between them."""
+    layers = list(network) if isinstance(network, nn.Sequential) else []
+    return (
+        len(layers) % 2 == 1
+        and all(isinstance(layer, nn.Linear) for layer in layers[::2])
+        and all(isinstance(layer, nn.ReLU | nn.LeakyReLU) for layer in layers[1::2])
+    )
+
+
+def slope_of(network: nn.Module) -> float:
+    """The slope below zero of the network's first Leaky ReLU, or 0 if it has none."""
+    return next((layer.negative_slope for layer in network.modules() if isinstance(layer, nn.LeakyReLU)), 0.0)
+
+
+def feature_scales(x: Tensor) -> Tensor:
+    """Each column's standard deviation, (n, d) -> (d,). A constant column gets the median of the others."""
+    varies = x.amax(dim=0) > x.amin(dim=0)
+    spread = x.std(dim=0, correction=0)
+    return torch.where(varies, spread, spread[varies].median() if varies.any() else 1.0)
+
+
+def lean_forward(network: nn.Sequential, x: Tensor) -> Tensor:
+    """A plain network's outputs, to rounding and without gradients. In place, it takes half the time."""
+    for layer in network:
+        if isinstance(layer, nn.Linear):
+            x = x.mm(layer.weight.T.contiguous())
+            x = x if layer.bias is None else x.add_(layer.bias)
+        else:
+            x = x.relu_() if isinstance(layer, nn.ReLU) else layer(x)
+    return x
+
+
+class Standardise(nn.Module):
+    """Centres and scales each column as `x`, (n, d), suggests. It works in float64, then casts to `dtype`."""
+
+    centre: Tensor
+    scale: Tensor
+
+    def __init__(self, x: Tensor, dtype: torch.dtype) -> None:
+        super().__init__()
+        x = x.double()
+        spread = feature_scales(x)
+        # A column that is rarely set, such as a corner pixel, has a tiny deviation. Dividing by it would
+        # turn its few values into outliers, so its range may widen the scale, up to fourfold.
+        quarter_range = (x.amax(dim=0) - x.amin(dim=0)) / 4
+        self.register_buffer("centre", x.mean(dim=0))
+        self.register_buffer("scale", quarter_range.clamp(spread, 4 * spread))
+        self.output_dtype = dtype
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.centre).div_(self.scale).to(self.output_dtype)

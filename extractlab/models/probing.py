@@ -1,0 +1,197 @@
+"""Fits a model to the user's rows: how it takes them, what it answers, and whether it is a plain MLP."""
+
+import copy
+import math
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from extractlab.errors import InputError, RowsNeeded
+from extractlab.models.adapter import Adapter
+from extractlab.models.files import first_line
+from extractlab.models.fingerprint import fingerprint
+from extractlab.models.formats.interface import (
+    LoadedModel,
+)
+from extractlab.models.image import Image
+from extractlab.models.options import ModelOptions
+from extractlab.models.outputs import as_logits, infer_outputs, output_notes
+from extractlab.models.preprocessing import (
+    ExampleRows,
+    Preprocess,
+    input_forms,
+    preprocessing_notes,
+    scale_for,
+)
+from extractlab.models.victim import Victim
+from extractlab.seeds import generator
+
+PROBE_ROWS = 64
+_PROBE_VALUES = 2**19  # so that large pictures are probed with a few only
+_COMPARED_ROWS = 1000
+_FIRST_ROWS = 5  # to find the form. A model must not be able to mistake them for one picture's channels.
+_FAR = 30.0  # spreads from the data, where a logit leaves [0, 1] and a bounded activation shows itself
+_SAME = 1e-4  # relative to the largest logit: above float32's rounding, below any other activation's effect
+_VISIBLE = -5.0  # a log-probability that float32 still resolves in 1 - p
+
+
+def fit_to_rows(
+    candidates: Sequence[LoadedModel], name: str, options: ModelOptions, sample: ExampleRows | None
+) -> Victim:
+    """The model as a victim on rows like `sample`, called in the first of the `candidates` that answers."""
+    if sample is None or not len(sample.x):
+        sample = _random_rows(candidates[0], name, sample)
+    elif sample.select and candidates[0].feature_names:
+        sample = ExampleRows(sample.select(candidates[0].feature_names), sample.name)
+    count = max(_FIRST_ROWS, min(PROBE_ROWS, _PROBE_VALUES // sample.x.shape[1]))
+    rows = sample.x[torch.linspace(0, len(sample.x) - 1, count, dtype=torch.float64).long()].double()
+    with warnings.catch_warnings(action="ignore"):
+        loaded, adapter, answers = _first_that_answers(candidates, name, options, sample, rows[:_FIRST_ROWS])
+        notes = [*loaded.notes, *preprocessing_notes(adapter.preprocess, sample, options)]
+        if loaded.outputs is None:
+            rows, answers = _probe(adapter, rows)
+        elif options.outputs not in (None, loaded.outputs):
+            notes.append(f"It answers with {loaded.outputs}, so --outputs was not used.")
+        adapter.outputs = loaded.outputs or infer_outputs(answers, options.outputs)
+        notes += output_notes(answers, adapter.outputs) if loaded.outputs is None else []
+        logits = as_logits(answers, adapter.outputs)
+        chain = _plain_chain(loaded, adapter, rows, logits)
+    if loaded.identity is None:
+        adapter.precision = torch.float64 if answers.dtype == torch.float64 else torch.float32
+    if loaded.identity is None or loaded.opaque:
+        adapter.identity = fingerprint(
+            loaded.identity, logits.softmax(dim=1).round(decimals=2), logits.argmax(dim=1)
+        )
+    if loaded.class_names and len(loaded.class_names) != logits.shape[1]:
+        raise InputError(
+            f"{name} names {len(loaded.class_names)} classes but has {logits.shape[1]} outputs. "
+            "Give a classifier with one score for each class."
+        )
+    notes += _compare_labels(loaded, adapter, sample.x)
+    direct = loaded.module is loaded.chain and not adapter.preprocess.changes_rows
+    return Victim(
+        loaded.module if direct else adapter,
+        name,
+        tuple(notes),
+        input_dim=sample.x.shape[1],
+        classes=logits.shape[1],
+        outputs=adapter.outputs,
+        class_names=loaded.class_names,
+        feature_names=loaded.feature_names,
+        mlp=chain,
+        kind=loaded.kind,
+    )
+
+
+def _random_rows(loaded: LoadedModel, name: str, empty: ExampleRows | None) -> ExampleRows:
+    """N(0, 1) rows, in the shape that the model states."""
+    stated = tuple(filter(None, loaded.takes)) if loaded.takes and all(loaded.takes) else loaded.usual
+    shape = (empty.shape or empty.x.shape[1:]) if empty else stated
+    if not shape:
+        raise RowsNeeded(f"{name} does not show the shape of its input. Give some rows with --data.")
+    x = torch.randn(PROBE_ROWS, math.prod(shape), generator=generator(0, "probe"), dtype=torch.float64)
+    if empty:
+        return replace(empty, x=x)
+    image = None
+    if len(shape) == 3:
+        last = shape[2] < shape[0]
+        image = Image(shape[2], shape[0], shape[1], "HWC") if last else Image(shape[0], shape[1], shape[2])
+    return ExampleRows(x, "random input", image, tuple(shape))
+
+
+def _first_that_answers(
+    candidates: Sequence[LoadedModel], name: str, options: ModelOptions, sample: ExampleRows, rows: Tensor
+) -> tuple[LoadedModel, Adapter, Tensor]:
+    """The first way to call the model, and the first form of `rows`, that gets answers; and those."""
+    fix = "Give the data in the form that the model was trained on."
+    failures: list[InputError] = []
+    for loaded in candidates:
+        for form in input_forms(loaded, sample, options):
+            try:
+                adapter = Adapter(loaded, Preprocess(form, scale_for(loaded, sample, options), options))
+            except InputError as error:
+                failures.insert(0, error)  # --mean may suit a later form
+                continue
+            try:
+                return loaded, adapter, adapter.answers(rows)
+            except InputError:
+                raise
+            except Exception as error:  # the user's own code, which may raise anything
+                given = f"the rows of {sample.name}, given as {form}"
+                failures.append(InputError(f"{name} fails on {given}: {first_line(error)}. {fix}"))
+    if failures:
+        raise failures[0]
+    takes = candidates[0].takes or ()
+    wanted = f"{takes[0]} features" if len(takes) == 1 else "×".join(str(size or "any") for size in takes)
+    shape = "×".join(map(str, sample.shape)) if len(takes) > 1 and sample.shape else sample.x.shape[1]
+    layout = f", which does not fit --layout {options.layout}" if options.layout else ""
+    raise InputError(
+        f"{name} takes {candidates[0].picture or wanted or 'pictures'}, but each row of {sample.name} "
+        f"has {shape}{layout}. {fix}"
+    )
+
+
+def _probe(adapter: Adapter, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """`rows` and, if the model takes them, others far from the data; then its answers to all of those."""
+    try:
+        answers = adapter.answers(rows)
+    except Exception as error:
+        raise InputError(
+            f"The model answers {_FIRST_ROWS} rows, but fails on {len(rows)}: {first_line(error)}. "
+            "Give one that takes a batch of any size."
+        ) from error
+    noise = torch.randn(rows[::2].shape, generator=generator(0, "far rows"), dtype=torch.float64)
+    far = rows.mean(dim=0) + _FAR * rows.std(dim=0) * noise
+    with suppress(Exception):  # a model may refuse what is out of its range
+        more = adapter.answers(far)
+        usable = more.double().amax(dim=1).isfinite()
+        return torch.cat([rows, far[usable]]), torch.cat([answers, more[usable]])
+    return rows, answers
+
+
+def _compare_labels(loaded: LoadedModel, adapter: Adapter, x: Tensor) -> list[str]:
+    """Says so if the class that the model names is not always the one that it scores highest."""
+    if loaded.predict is None or loaded.class_names is None:
+        return []
+    x = x[:: 1 + len(x) // _COMPARED_ROWS]
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            named = np.ravel(np.asarray(loaded.predict(adapter.preprocess(x).to(loaded.dtype, copy=True))))
+            highest = np.array(loaded.class_names)[adapter(x).argmax(dim=1).numpy()]
+    except Exception as error:
+        raise InputError(f"The model fails on some rows: {first_line(error)}. Check the data.") from error
+    differing = int((named.astype(str) != highest).sum())
+    if differing == len(x) and len(loaded.class_names) == 2 and loaded.outputs is None:
+        adapter.swaps = True  # as ONNX Runtime answers for a support vector machine
+        return ["Its two scores are in the opposite order to its labels, so they are swapped."]
+    if not (differing or loaded.may_differ):
+        return []
+    return [
+        "The class that it predicts can differ from the one that it scores highest, and does on "
+        f"{differing:,} of {len(x):,} rows. The label here is the latter."
+    ]
+
+
+def _plain_chain(loaded: LoadedModel, adapter: Adapter, rows: Tensor, logits: Tensor) -> nn.Sequential | None:
+    """The model's plain MLP with the preprocessing folded in, if that gives `logits` on `rows`."""
+    if loaded.chain is None or loaded.chain[0].in_features != rows.shape[1]:
+        return None
+    chain = copy.deepcopy(loaded.chain).double().requires_grad_(False)
+    first = chain[0]
+    assert isinstance(first, nn.Linear)
+    first.weight.data, first.bias.data = adapter.preprocess.folded(first.weight, first.bias)
+    if loaded.module is loaded.chain:
+        return chain
+    ours = chain(rows)
+    if ours.shape != logits.shape:
+        return None
+    ours, theirs = ours.log_softmax(dim=1), logits.log_softmax(dim=1)
+    # Probabilities lose what is far below the top, and one column alone also loses what is near 1.
+    kept = theirs.maximum(ours) > _VISIBLE if adapter.outputs == "probabilities" else theirs.isfinite()
+    close = (ours - theirs).abs() <= _SAME * (1 + ours.abs().amax(dim=1, keepdim=True))
+    return chain if close[kept].all() else None
