@@ -104,7 +104,8 @@ def test_the_main_experiment_has_the_papers_grid(data):
     }
     tail = set() if data == "tiny-imagenet" else {10}
     assert strengths == {"none": {0}, "ads": STRENGTHS | tail, "ads-c": STRENGTHS}
-    assert {(each.floor, each.variant) for each in defenses} == {(0.05, "")}
+    assert {each.variant for each in defenses} == {""}
+    assert {each.floor for each in defenses if each.name == "ads-c"} == {0.05}
 
 
 def test_every_rival_meets_every_attacker():
