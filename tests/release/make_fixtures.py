@@ -31,6 +31,8 @@ import pandas as pd
 import ray
 import torch
 import torchvision
+from extractlab.models.blueprint import Blueprint
+from extractlab.workflows.audit_plan import Effort
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from sklearn.neural_network import MLPClassifier
@@ -43,13 +45,11 @@ from typer.testing import CliRunner
 import extractlab
 from extractlab.cli import app
 from extractlab.errors import RunError
-from extractlab.models.blueprint import Blueprint
 from extractlab.models.training import Recipe
 from extractlab.runtime import ray_session
 from extractlab.serve.deployment import build
 from extractlab.serve.hosting import hosted
 from extractlab.serve.settings import EndpointSettings
-from extractlab.workflows.audit_plan import Effort
 
 FIXTURES = Path(__file__).resolve().parent / "fixtures"
 RELEASE = Path(extractlab.__file__).parents[1]
