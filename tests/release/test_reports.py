@@ -10,8 +10,10 @@ from bs4 import BeautifulSoup
 
 RUNS = {
     "audit": "audit",
+    "audit-thorough": "audit",
     "audit-pictures": "audit",
     "audit-function": "audit",
+    "audit-incomplete": "incomplete",
     "audit-url": "endpoint",
     "audit-url-labels": "endpoint",
     "sweep": "distillation",

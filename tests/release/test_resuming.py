@@ -88,6 +88,10 @@ def test_a_finished_audit_runs_nothing_and_is_tracked_as_before(rerun, recorded,
     assert_tracked(recorded("mlflow/audit"))
 
 
+def test_a_finished_thorough_audit_runs_nothing(rerun, assert_files_kept):
+    assert_files_kept(rerun("audit-thorough"), "extraction/**/model.safetensors", "extraction/**/queries.txt")
+
+
 def test_a_finished_audit_of_pictures_runs_nothing(rerun):
     rerun("audit-pictures")
 
