@@ -21,7 +21,7 @@ from torch import Tensor
 from victims import CASES, DEFAULT_CASES, FASHION_FOLDER, Case, Subject, build, obstacle
 
 import extractlab
-from extractlab.attacks.cryptanalysis.result import StageCost
+from extractlab.attacks.recovery import StageCost
 from extractlab.evaluation.alignment import LayerAlignment, align
 from extractlab.evaluation.metrics import Agreement, agreement, predict
 from extractlab.seeds import generator

@@ -13,7 +13,7 @@ from extractlab.analysis.curves import Curves, ScoringSet
 from extractlab.analysis.replicates import HARD, SOFT
 from extractlab.analysis.switching import Switching
 from extractlab.analysis.wording import percent
-from extractlab.attacks.cryptanalysis.result import StageCost
+from extractlab.attacks.recovery import StageCost
 from extractlab.defenses.methods.ads import Ads
 from extractlab.defenses.methods.ads_c import AdsC
 

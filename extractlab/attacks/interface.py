@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 
-from extractlab.attacks.cryptanalysis.result import Extraction
+from extractlab.attacks.recovery import Extraction
 from extractlab.executor import Executor, InProcessExecutor
 from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.targets.offers import Offer, Offers

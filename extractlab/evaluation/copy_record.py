@@ -9,8 +9,8 @@ import torch
 from pydantic import TypeAdapter
 from torch import nn
 
-from extractlab.attacks.cryptanalysis.result import INTERRUPTED, Extraction, LayerOrigin, StageCost, Status
 from extractlab.attacks.interface import Knowledge
+from extractlab.attacks.recovery import INTERRUPTED, Extraction, LayerOrigin, StageCost, Status
 from extractlab.evaluation.alignment import LayerAlignment, align
 from extractlab.evaluation.metrics import Agreement, agreement_on
 from extractlab.models.storage.networks import load_network, save_network

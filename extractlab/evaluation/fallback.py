@@ -9,8 +9,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from extractlab.attacks.cryptanalysis.result import Extraction, LayerOrigin, beats_constant
 from extractlab.attacks.interface import Knowledge
+from extractlab.attacks.recovery import Extraction, LayerOrigin, beats_constant
 from extractlab.evaluation.copy_record import SavedCopy
 from extractlab.evaluation.metrics import agreement_on, predict
 from extractlab.models.architectures.blueprint import Blueprint

@@ -6,7 +6,7 @@ import pytest
 from extractlab.analysis.findings import DataSummary, Findings, ModelSummary, Page
 from extractlab.analysis.pages.audit import write
 from extractlab.analysis.verdict import Evidence, judge
-from extractlab.attacks.cryptanalysis.result import StageCost
+from extractlab.attacks.recovery import StageCost
 from extractlab.defenses.methods.ads import Ads
 from extractlab.evaluation.copy_record import CopyRecord
 from extractlab.evaluation.metrics import Agreement

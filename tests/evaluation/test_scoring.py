@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from extractlab.analysis.wording import describe_copy, describe_origins, percent
-from extractlab.attacks.cryptanalysis.result import Extraction, LayerOrigin, StageCost
 from extractlab.attacks.interface import Knowledge
+from extractlab.attacks.recovery import Extraction, LayerOrigin, StageCost
 from extractlab.defenses.pipeline import Pipeline
 from extractlab.defenses.registry import make_defense
 from extractlab.defenses.signals import Served, Signals

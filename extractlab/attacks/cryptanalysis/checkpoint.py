@@ -21,9 +21,9 @@ from extractlab.attacks.cryptanalysis.layers.geometry import LayerCache
 from extractlab.attacks.cryptanalysis.reconstruction.fit import FitPoints
 from extractlab.attacks.cryptanalysis.reconstruction.network import SubspaceNetwork
 from extractlab.attacks.cryptanalysis.reconstruction.verification import AgreementCheck
-from extractlab.attacks.cryptanalysis.result import LayerOrigin, StageCost
 from extractlab.attacks.cryptanalysis.state import CheckedNetwork, ExtractionState, RoundCounters
 from extractlab.attacks.cryptanalysis.stopping import EndReason
+from extractlab.attacks.recovery import LayerOrigin, StageCost
 from extractlab.storage import check_version, reading_own, write_atomic
 
 FORMAT_VERSION = 1

@@ -13,9 +13,9 @@ from extractlab.attacks.cryptanalysis.context import CostCounter, ExtractionCont
 from extractlab.attacks.cryptanalysis.reconstruction import attempts
 from extractlab.attacks.cryptanalysis.reconstruction.network import SubspaceNetwork
 from extractlab.attacks.cryptanalysis.reconstruction.verification import EXACT_DISTANCE, AgreementCheck
-from extractlab.attacks.cryptanalysis.result import INTERRUPTED, Extraction, Status
 from extractlab.attacks.cryptanalysis.state import CheckedNetwork, ExtractionState
 from extractlab.attacks.cryptanalysis.stopping import UNMODELLED, EarlyStop, EndReason
+from extractlab.attacks.recovery import INTERRUPTED, Extraction, Status
 
 SENTENCES = {
     EndReason.SMALL_BUDGET: "the query budget is too small for geometry",

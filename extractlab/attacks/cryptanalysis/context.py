@@ -8,8 +8,8 @@ from enum import IntEnum
 
 from extractlab.attacks.cryptanalysis.arrays import Draws
 from extractlab.attacks.cryptanalysis.boundary.bisection import OracleView
-from extractlab.attacks.cryptanalysis.result import INTERRUPTED, StageCost
 from extractlab.attacks.cryptanalysis.settings import CryptanalysisSettings
+from extractlab.attacks.recovery import INTERRUPTED, StageCost
 from extractlab.executor import Executor
 from extractlab.targets.oracle import Oracle
 

@@ -18,10 +18,10 @@ from extractlab.attacks.cryptanalysis.context import CostCounter, ExtractionCont
 from extractlab.attacks.cryptanalysis.frame import Frame
 from extractlab.attacks.cryptanalysis.layers.geometry import Geometry
 from extractlab.attacks.cryptanalysis.reconstruction import attempts
-from extractlab.attacks.cryptanalysis.result import Extraction
 from extractlab.attacks.cryptanalysis.settings import CryptanalysisSettings
 from extractlab.attacks.cryptanalysis.state import ExtractionState
 from extractlab.attacks.cryptanalysis.stopping import EarlyStop, EndReason
+from extractlab.attacks.recovery import Extraction
 from extractlab.executor import Executor
 from extractlab.targets.oracle import BudgetSpent, Oracle
 

@@ -11,7 +11,7 @@ from extractlab.attacks.cryptanalysis.layers.geometry import LayerCache
 from extractlab.attacks.cryptanalysis.reconstruction.fit import FitPoints
 from extractlab.attacks.cryptanalysis.reconstruction.network import CandidateCopy, SubspaceNetwork
 from extractlab.attacks.cryptanalysis.reconstruction.verification import AgreementCheck
-from extractlab.attacks.cryptanalysis.result import LayerOrigin
+from extractlab.attacks.recovery import LayerOrigin
 
 
 @dataclass(frozen=True)

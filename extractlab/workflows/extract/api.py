@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 from extractlab.actors import ray_executor
 from extractlab.attacks.cryptanalysis import extraction
 from extractlab.attacks.cryptanalysis.frame import Frame
-from extractlab.attacks.cryptanalysis.result import Extraction
 from extractlab.attacks.cryptanalysis.settings import CryptanalysisSettings
+from extractlab.attacks.recovery import Extraction
 from extractlab.errors import InputError
 from extractlab.executor import Executor, InProcessExecutor
 from extractlab.runtime import ray_session

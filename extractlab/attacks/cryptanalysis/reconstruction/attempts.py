@@ -13,9 +13,9 @@ from extractlab.attacks.cryptanalysis.reconstruction.network import CandidateCop
 from extractlab.attacks.cryptanalysis.reconstruction.refine import points_from_walks, reconstruct
 from extractlab.attacks.cryptanalysis.reconstruction.tail import train_tail
 from extractlab.attacks.cryptanalysis.reconstruction.verification import CheckOutcome, verify
-from extractlab.attacks.cryptanalysis.result import LayerOrigin
 from extractlab.attacks.cryptanalysis.signs.orientation import Orientation
 from extractlab.attacks.cryptanalysis.state import CheckedNetwork, ExtractionState
+from extractlab.attacks.recovery import LayerOrigin
 from extractlab.targets.oracle import BudgetSpent
 
 

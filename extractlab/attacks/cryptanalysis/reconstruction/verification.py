@@ -9,7 +9,7 @@ from torch import Tensor
 from extractlab.attacks.cryptanalysis.arrays import Draws
 from extractlab.attacks.cryptanalysis.boundary.bisection import BoundaryPoints, OracleView
 from extractlab.attacks.cryptanalysis.reconstruction.network import CandidateCopy
-from extractlab.attacks.cryptanalysis.result import beats_constant
+from extractlab.attacks.recovery import beats_constant
 from extractlab.targets.oracle import BudgetSpent
 
 EXACT_DISTANCE = 1e-9

@@ -1,4 +1,4 @@
-"""What an extraction returns."""
+"""What an attack that recovers weights returns: its copy, what that cost, and how far it can be trusted."""
 
 from dataclasses import dataclass
 from typing import Literal
