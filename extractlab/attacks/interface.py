@@ -25,7 +25,7 @@ class Family(Enum):
     """The two kinds of attack, which an audit gives different budgets."""
 
     STUDENT = auto()  # trains on answers: run against every defense, with each seed, on a few queries a row
-    EXTRACTION = auto()  # recovers weights: run once, on a large budget, with checkpoints to resume from
+    EXTRACTION = auto()  # recovers weights: run once, on a large budget, and its copy is kept
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Workspace:
 
     executor: Executor = field(default_factory=InProcessExecutor)
     device: str = "cpu"
-    folder: Path | None = None  # for its checkpoints. The oracle's count goes on from the earlier runs there
+    folder: Path | None = None  # for the checkpoints of an attack that `resumes`
     progress: Callable[[str], None] = _ignore
     watch: Watch = _ignore
 
@@ -82,6 +82,9 @@ class Attack(BaseModel):
     family: ClassVar[Family] = Family.STUDENT
     needs: ClassVar[tuple[Offer, ...]] = ()  # without Offer.PROBABILITIES, it may read only labels
     adaptive: ClassVar[bool] = False  # made to undo defenses, so that only the longer audits run it
+    resumes: ClassVar[bool] = (
+        False  # it goes on from checkpoints in `Workspace.folder`, and so does its count
+    )
     trainings: ClassVar[int] = 1  # networks that it trains for one copy, by which an audit estimates its time
 
     @abstractmethod

@@ -41,6 +41,9 @@ class Defense(BaseModel):
     name: ClassVar[str]  # in flags, sweep files and results
     title: ClassVar[str]  # in reports
     strength_phrase: ClassVar[str] = "at strength {:g}"  # follows the title
+    # Either of these two may be a property, where it depends on the settings.
+    needs: ClassVar[frozenset[Signal]] = frozenset()  # the signals that it reads, beside the logits
+    keeps_top_class: ClassVar[bool] = False  # `serve` promises the top class of the logits that it is given
     # A thorough audit tries each of these, and `defend` takes the first unless it is given one.
     usual_strengths: ClassVar[tuple[float, ...]] = ()
     # Harm stops growing with the strength, so `defend` may choose one at which every row is at its limit.
@@ -52,16 +55,6 @@ class Defense(BaseModel):
     @abstractmethod
     def serve(self, signals: Signals) -> Served:
         """The answers for rows whose logits are finite, and whose signals hold all that it `needs`."""
-
-    @property
-    def needs(self) -> frozenset[Signal]:
-        """The signals that it reads, beside the logits."""
-        return frozenset()
-
-    @property
-    def keeps_top_class(self) -> bool:
-        """Whether `serve` promises the top class of the logits that it is given."""
-        return False
 
     def predicted_cost(self, signals: Signals, y: Tensor) -> float | None:
         """The share of rows whose true label, (n,), it should lose. None if no closed form gives that."""

@@ -93,28 +93,18 @@ def record_copy(
     max_queries: int | None,
     settings: Mapping[str, Any],
 ) -> CopyRecord:
-    """Check the copy on inputs that the attack never saw. One wrong label there, and it is not exact."""
+    """The record of an extraction, with its copy's scores against `reference`."""
     victim, model = reference.victim, extraction.model
-    on_random = agreement_on(model, reference.random())
-    on_rows = agreement_on(model, [(reference.held_out.x, reference.labels)])
-    assert on_random is not None
-    status, reason = extraction.status, extraction.reason
-    if status == "exact" and any(score.rate < 1 for score in (on_random, on_rows) if score):
-        status = "approximate"
-        reason = "The attack's own check passed, but the copy differs from the victim on unseen inputs."
     alignment: tuple[LayerAlignment, ...] = ()
     if victim is not None and victim.mlp is not None:
         source = generator(knowledge.seed, "alignment")
         sample = random_inputs(ALIGNMENT_ROWS, victim.input_dim, knowledge.examples, source, knowledge.bounds)
         alignment = align(model, victim.mlp, sample)
     return CopyRecord(
-        status=status,
-        reason=reason,
+        **_scores(model, extraction.status, extraction.reason, reference),
         queries=extraction.queries,
         max_queries=max_queries,
         agreement=extraction.agreement,
-        random_inputs=on_random,
-        held_out=on_rows,
         widths=extraction.widths,
         slope=extraction.slope,
         victim_precision=victim.precision if victim else None,
@@ -127,6 +117,21 @@ def record_copy(
         modelled=extraction.modelled,
         cut_short=reference.refusal is not None and extraction.status != "exact",
     )
+
+
+def rescored(saved: SavedCopy, reference: Reference) -> CopyRecord:
+    """The saved record with the copy's scores against `reference`, which may hold more rows by now."""
+    return replace(saved.record, **_scores(saved.model, saved.record.status, saved.record.reason, reference))
+
+
+def _scores(model: nn.Sequential, status: Status, reason: str, reference: Reference) -> dict[str, Any]:
+    """A record's scores on inputs that the attack never saw. One wrong label there, and it is not exact."""
+    on_random = agreement_on(model, reference.random())
+    on_rows = agreement_on(model, [(reference.held_out.x, reference.labels)])
+    if status == "exact" and any(score.rate < 1 for score in (on_random, on_rows) if score):
+        status = "approximate"
+        reason = "The attack's own check passed, but the copy differs from the victim on unseen inputs."
+    return {"status": status, "reason": reason, "random_inputs": on_random, "held_out": on_rows}
 
 
 def with_overheads(record: CopyRecord, counts: Mapping[str, int]) -> CopyRecord:

@@ -12,7 +12,7 @@ from extractlab.attacks.interface import Attack, Budgets, Family, Knowledge, Sna
 from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.pipeline import imitate
 from extractlab.errors import InputError
-from extractlab.evaluation.copy_record import CopyRecord, SavedCopy, record_copy, with_overheads
+from extractlab.evaluation.copy_record import CopyRecord, SavedCopy, record_copy, rescored, with_overheads
 from extractlab.evaluation.fallback import best_copy
 from extractlab.evaluation.metrics import (
     CONFIDENT,
@@ -35,7 +35,7 @@ class ScoredCopy:
     """A copy and its scores."""
 
     result: Result
-    model: Callable[[Tensor], Tensor] | None = None  # None for a student that an earlier run has scored
+    model: Callable[[Tensor], Tensor] | None = None  # None where only the result was stored
     record: CopyRecord | None = None  # of an attack that recovers weights
 
 
@@ -82,7 +82,8 @@ def evaluate(
 def rescore(saved: SavedCopy, target: Target, attack: Attack, knowledge: Knowledge) -> ScoredCopy:
     """What `evaluate` gave for a copy that was saved. It costs no query."""
     reference = target.reference(None, precise=False)
-    return _score_recorded(saved.model, saved.record, reference, target, attack, knowledge)
+    record = saved.record if target.reference_rows is None else rescored(saved, reference)
+    return _score_recorded(saved.model, record, reference, target, attack, knowledge)
 
 
 def _knowing_defense(target: Target, knowledge: Knowledge) -> Knowledge:

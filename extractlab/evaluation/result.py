@@ -134,5 +134,8 @@ def write_result(result: Result, columns: Columns, path: Path) -> None:
     write_record(path, RESULTS_FORMAT, result.row(columns))
 
 
-def read_result(path: Path) -> Result:
-    return read_record(path, RESULTS_FORMAT, Result.from_row)
+def read_result(path: Path, columns: Columns) -> Result:
+    """The stored result. A file that lacks one of `columns` is refused as damaged."""
+    return read_record(
+        path, RESULTS_FORMAT, lambda row: Result.from_row({name: row[name] for name in columns} | row)
+    )

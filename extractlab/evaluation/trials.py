@@ -47,7 +47,10 @@ class Experiment:
         return target, trial.attack, replace(self.knowledge, seed=trial.seed)
 
     def run(self, trial: Trial, workspace: Workspace, earlier: SavedCopy | None = None) -> ScoredCopy:
-        workspace = replace(workspace, folder=trial.folder and trial.folder / ROUNDS_FOLDER)
+        if (
+            trial.folder and trial.attack.resumes
+        ):  # one that starts again must not be charged for earlier runs
+            workspace = replace(workspace, folder=trial.folder / ROUNDS_FOLDER)
         (copy,) = evaluate(*self.of(trial), [trial.max_queries], workspace, earlier)
         return copy
 
@@ -67,7 +70,7 @@ class TrialStore:
         """What an earlier run made of `trial`, even if that had a smaller budget."""
         if saved := trial.folder and saved_copy(trial.folder):
             return rescore(saved, *self.experiment.of(trial))
-        return ScoredCopy(read_result(self.path(trial))) if self.path(trial).exists() else None
+        return self._read(trial) if self.path(trial).exists() else None
 
     def finished(self, trial: Trial) -> ScoredCopy | None:
         """The stored copy, if running `trial` again could give nothing new."""
@@ -90,14 +93,16 @@ class TrialStore:
     def run(self, trial: Trial, workspace: Workspace) -> ScoredCopy:
         """Run `trial` in this process, from its checkpoints if it has any, and store it."""
         copy = self.experiment.run(trial, workspace, saved_copy(trial.folder) if trial.folder else None)
-        if trial.folder and copy.record:
-            assert isinstance(copy.model, nn.Sequential)
-            save_copy(copy.model, copy.record, trial.folder)
-        else:
-            return replace(self.save(trial, copy.result), model=copy.model)
+        if not (trial.folder and copy.record):
+            return self.save(trial, copy.result)
+        assert isinstance(copy.model, nn.Sequential)
+        save_copy(copy.model, copy.record, trial.folder)
         return copy
 
     def save(self, trial: Trial, result: Result) -> ScoredCopy:
         """Store a result, and return it as a resumed run will read it."""
         write_result(result, self.columns, self.path(trial))
-        return ScoredCopy(read_result(self.path(trial)))
+        return self._read(trial)
+
+    def _read(self, trial: Trial) -> ScoredCopy:
+        return ScoredCopy(read_result(self.path(trial), self.columns))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
@@ -13,13 +13,14 @@ from extractlab.data.dataset import Data
 from extractlab.data.loading import load_data
 from extractlab.data.matching import match_features
 from extractlab.errors import InputError
-from extractlab.evaluation.trials import ROUNDS_FOLDER
+from extractlab.evaluation.trials import ROUNDS_FOLDER, Experiment
 from extractlab.models.options import ModelOptions
 from extractlab.progress import Progress
 from extractlab.targets.endpoint.address import parse_address, read_key
 from extractlab.targets.endpoint.http import Connection
 from extractlab.targets.endpoint.metadata import RemoteModel, discover
-from extractlab.targets.endpoint.session import Samples, Session, open_session
+from extractlab.targets.endpoint.session import TRAINING, Samples, Session, open_session
+from extractlab.targets.endpoint.target import EndpointTarget
 from extractlab.workflows.arguments import AttackOptions
 from extractlab.workflows.folder import Identity, content_hash, default_folder
 from extractlab.workflows.opening import Sources
@@ -114,12 +115,23 @@ def _matched(data: Data, model: RemoteModel) -> Data:
 
 def knowledge_of(session: Session, options: AttackOptions) -> Knowledge:
     """What an attacker has once the samples are bought. The number of classes is left to the answers."""
-    pool, spare = session.samples.pool, session.samples.spare
+    pool = session.samples.pool
     return Knowledge(
         session.endpoint.model.input_dim,
         classes=0,
         rows=pool.x,
         examples=pool.rows,
         bounds=options.bounds,
-        answered=((pool.x, pool.labels), (spare.x, spare.labels)),
+    )
+
+
+def with_fallback(target: EndpointTarget, knowledge: Knowledge, *overheads: str) -> Experiment:
+    """The experiment of an extraction that pays for the training rows, to fall back on their student.
+
+    The rows that were sent for `overheads` are reported among its stages too.
+    """
+    samples = target.session.samples
+    answered = tuple((sample.x, sample.labels) for sample in (samples.pool, samples.spare))
+    return Experiment(
+        replace(target, overheads=(TRAINING, *overheads)), replace(knowledge, answered=answered)
     )

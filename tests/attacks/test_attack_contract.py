@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from extractlab.attacks.interface import Attack, Family, Knowledge, Snapshot
+from extractlab.attacks.interface import Attack, Family, Knowledge, Snapshot, Workspace
 from extractlab.attacks.registry import ATTACKS
 from extractlab.attacks.students import denoiser
 from extractlab.attacks.students.student import QueryPool
@@ -23,6 +23,7 @@ from extractlab.evaluation.result import (
     read_result,
     write_result,
 )
+from extractlab.evaluation.trials import Experiment, Trial, TrialStore
 from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.training import Recipe
 from extractlab.models.victim import Victim
@@ -154,6 +155,25 @@ def test_a_stored_result_keeps_its_columns_and_any_new_setting(columns, setup, t
     (copy,) = evaluate(target.behind(make_defense("top-k", 2)), ATTACKS["soft"](), knowledge, [50])
     result = replace(copy.result, settings={**copy.result.settings, "novelty": 0.5})
     write_result(result, columns, tmp_path / "trial.json")
-    row = read_result(tmp_path / "trial.json").row(columns)
+    row = read_result(tmp_path / "trial.json", columns).row(columns)
     assert row == result.row(columns) == Result.from_row(row).row(columns)
     assert (list(row), row["novelty"], row["queries"]) == ([*columns, "novelty"], 0.5, 50)
+    (tmp_path / "trial.json").write_text((tmp_path / "trial.json").read_text().replace("student_acc", "x"))
+    with pytest.raises(InputError, match="is damaged"):
+        read_result(tmp_path / "trial.json", columns)
+
+
+def test_an_extraction_that_starts_again_is_not_charged_for_its_earlier_runs(setup, tmp_path):
+    class Brief(Attack):
+        name = title = "brief"
+        family = Family.EXTRACTION
+
+        def run(self, oracle, knowledge, budgets, workspace):
+            oracle.labels(knowledge.rows[:40])
+            yield Snapshot(lambda x: x)
+
+    store = TrialStore(Experiment(*setup), tmp_path, DEFENSE_COLUMNS)
+    for budget in (50, 60):
+        trial = Trial("brief", Brief(), 0, budget, folder=tmp_path / "brief")
+        assert store.finished(trial) is None
+        assert store.run(trial, Workspace()).result.queries == store.finished(trial).result.queries == 40

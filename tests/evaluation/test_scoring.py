@@ -1,5 +1,6 @@
 import copy
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from extractlab.attacks.recovery import Extraction, LayerOrigin, StageCost
 from extractlab.defenses.pipeline import Pipeline
 from extractlab.defenses.registry import make_defense
 from extractlab.defenses.signals import Served, Signals
-from extractlab.evaluation.copy_record import record_copy, save_copy, saved_copy
+from extractlab.evaluation.copy_record import SavedCopy, record_copy, rescored, save_copy, saved_copy
 from extractlab.evaluation.metrics import Agreement, agreement, random_agreement, served_quality
 from extractlab.models.architectures.mlp import mlp
 from extractlab.models.victim import Victim
@@ -67,6 +68,22 @@ def test_a_copy_that_gets_one_label_wrong_is_not_exact(user_files, tmp_path, err
     assert (record.status, record.random_inputs.rows) == (status, 100_000)
     save_copy(claim.model, record, tmp_path)
     assert saved_copy(tmp_path).record == record
+
+
+def test_a_saved_copy_is_no_longer_exact_once_more_rows_show_a_wrong_label(user_files, tmp_path):
+    x, victim = torch.from_numpy(user_files.x), Victim(user_files.network, "victim")
+    claim = Extraction(user_files.network, 9, "exact", "", 1.0, (), (6,), 0.0)
+    record = score_extraction(claim, victim, examples=x, held_out=None, seed=0, max_queries=9)
+    reference = LocalTarget(victim, Pipeline(victim.logits), HeldOut(x), x, 0).reference(None, precise=True)
+    saved, labels = SavedCopy(claim.model, record, tmp_path), reference.labels.clone()
+    assert rescored(saved, reference).status == "exact"
+    labels[-1] = (labels[-1] + 1) % 3
+    later = rescored(saved, replace(reference, random=lambda: [(x, labels)]))
+    assert (later.status, later.random_inputs.rate, later.random_inputs.rows) == (
+        "approximate",
+        399 / 400,
+        400,
+    )
 
 
 @given(st.integers(1, 999_999))

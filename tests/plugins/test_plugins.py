@@ -93,7 +93,8 @@ def test_an_added_extraction_runs_once_in_an_audit_and_its_queries_are_counted(u
     assert table[table.attack == "linear"][["defense", "queries", "agreement"]].values.tolist() == [
         ["none", 40, 1]
     ]
-    assert "Linear fit made a copy with 40 queries" in page
+    assert "Linear fit made an exact copy with 40 queries" in page
+    assert "<h1>This model can be copied exactly from its probabilities, with 40 queries." in page
 
 
 def test_a_distillation_sweep_takes_the_student_and_the_defenses_own_setting(used):
@@ -110,7 +111,7 @@ def test_an_extraction_sweep_draws_a_curve_for_each_added_attack(used):
     assert table.groupby("attack").queries.agg(list).to_dict() == {"centroids": [30, 300], "linear": [30, 40]}
     assert "Nearest centroid" in page
     assert "Linear fit" in page
-    assert "30 queries gave a copy that agrees on 100% of 100,000 random inputs" in printed
+    assert "30 queries gave an exact copy that agrees on 100% of 100,000 random inputs" in printed
 
 
 def test_an_audit_of_a_url_runs_both_against_the_served_toy_model_and_defense(used):
@@ -121,7 +122,7 @@ def test_an_audit_of_a_url_runs_both_against_the_served_toy_model_and_defense(us
     assert '<th scope="row">Nearest centroid</th>' in page
     assert '<th scope="row">Linear fit</th>' in page
     sent = json.loads((used / "url/queries.json").read_text())
-    assert sent["purposes"]["linear"] == 40
+    assert sent["purposes"]["linear"] == table.set_index("attack").queries["linear"] == 40
     assert sent["queries"] == sum(sent["purposes"].values()) <= 3000
 
 

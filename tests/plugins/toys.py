@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from extractlab.attacks.interface import Attack, Family, Snapshot
+from extractlab.attacks.recovery import Extraction, StageCost
 from extractlab.defenses.interface import Defense
 from extractlab.defenses.signals import Served
 from extractlab.targets.offers import Offer
@@ -51,8 +52,11 @@ class LinearFit(Attack):
         x = random_inputs(min(budgets[0], 40), knowledge.input_dim, knowledge.examples, source)
         logs = oracle.probabilities(x).clamp(min=1e-300).log()
         weights = torch.linalg.lstsq(nn.functional.pad(x, (0, 1), value=1), logs).solution
-        for _ in budgets:
-            yield Snapshot(lambda x: x @ weights[:-1] + weights[-1])
+        model = nn.Sequential(nn.Linear(x.shape[1], logs.shape[1], dtype=torch.float64))
+        model.load_state_dict({"0.weight": weights[:-1].T, "0.bias": weights[-1]})
+        stages = (StageCost("solving", len(x), 0.0),)
+        for _ in budgets:  # the scorer withdraws the claim if it finds a wrong label
+            yield Snapshot(model, Extraction(model, len(x), "exact", "", None, stages, widths=(), slope=0.0))
 
 
 class Blend(Defense):
@@ -60,13 +64,10 @@ class Blend(Defense):
 
     name = "blend"
     title = "Blending"
+    keeps_top_class = True
     usual_strengths = (0.5,)
 
     power: float = 1.0
-
-    @property
-    def keeps_top_class(self):
-        return True
 
     def serve(self, signals):
         clean = signals.logits.softmax(dim=1) ** self.power

@@ -22,6 +22,7 @@ class Cryptanalysis(Attack):
     title = "Label-only extraction"
     family = Family.EXTRACTION
     needs = (Offer.ANY_INPUT, Offer.FULLY_CONNECTED)
+    resumes = True
 
     cross_layer: bool = CryptanalysisSettings.cross_layer
     replicas: int = CryptanalysisSettings.replicas

@@ -37,21 +37,19 @@ class Smoothing(Student):
     def training_sets(self, pool: QueryPool, knowledge: Knowledge, device: str) -> Iterator[TrainingSet]:
         """Asks for each row once, and spends the rest of the budget on copies, doubtful rows first."""
         oracle, source = pool.oracle, generator(knowledge.seed, "copies")
-        copies: list[tuple[Tensor, Tensor]] = []  # of all budgets: indices of the pool's rows, and answers
-        noise = FIRST_NOISE
+        noise, votes = FIRST_NOISE, torch.zeros(0)  # for each row of the pool, (n, K), over all budgets
         while True:
             budget = min(MOST_ASKS * len(pool.rows), oracle.max_queries or math.inf)
             chosen = pool.choose(math.ceil((1 - LEAST_COPY_SHARE) * budget))
-            rows, served = pool.rows[chosen], normalised(pool.answers(chosen))
+            rows, served = pool.take(chosen), normalised(pool.answers(chosen))
             vote, copier, labels = _Vote(served), _Copier(rows, source), served.argmax(dim=1)
-            votes = served.new_zeros(len(pool.rows), served.shape[1])
-            for indices, answers in ((chosen, served), *copies):
-                votes[indices] += vote(answers)
+            votes = votes if len(votes) else served.new_zeros(len(pool.rows), served.shape[1])
+            new = ~votes[chosen].any(dim=1)
+            votes[chosen[new]] = vote(served[new])
             while (left := int(budget) - oracle.queries) > 0:
                 doubtful = votes[chosen].amax(dim=1).argsort(stable=True)[:left]
                 for batch in doubtful[torch.randperm(len(doubtful), generator=source)].split(BATCH_ROWS):
                     answers = normalised(oracle.probabilities(copier(rows[batch], noise)))
-                    copies.append((chosen[batch], answers))
                     votes[chosen[batch]] += vote(answers)
                     noise = _next_noise(noise, answers.argmax(dim=1) != labels[batch])
             average = normalised(votes[chosen])

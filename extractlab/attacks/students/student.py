@@ -55,6 +55,10 @@ class QueryPool:
         count = min(limit for limit in limits if limit is not None)
         return self._order[:count] if count < len(self.rows) else self._order.sort().values
 
+    def take(self, chosen: Tensor) -> Tensor:
+        """The rows at the indices that `choose` gave. All of them are not copied: they may fill gigabytes."""
+        return self.rows if len(chosen) == len(self.rows) else self.rows[chosen]
+
     def answers(self, chosen: Tensor) -> Tensor:
         """The labels, (n,), or the probabilities, (n, K), of the rows at the indices `chosen`."""
         # In batches, because the oracle casts what it gets to float64: eight times the size of bytes.
@@ -68,7 +72,7 @@ class QueryPool:
     def ask(self) -> tuple[Tensor, Tensor]:
         """As many rows as the budget allows, (n, d), and their answers."""
         chosen = self.choose()
-        return self.rows if len(chosen) == len(self.rows) else self.rows[chosen], self.answers(chosen)
+        return self.take(chosen), self.answers(chosen)
 
 
 class Student(Attack):

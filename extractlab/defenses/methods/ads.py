@@ -5,16 +5,13 @@ from torch import Tensor
 from extractlab.defenses.composition import ads_log_probabilities, flip_thresholds
 from extractlab.defenses.methods.none import NoDefense
 from extractlab.defenses.methods.softening import Softening
-from extractlab.defenses.signals import Served, Signal, Signals
+from extractlab.defenses.signals import Served, Signals
 
 
 class Ads(Softening):
     name = "ads"
     title = "ADS"
-
-    @property
-    def needs(self) -> frozenset[Signal]:
-        return frozenset({"penalty"})
+    needs = frozenset({"penalty"})
 
     def serve(self, signals: Signals) -> Served:
         logits, penalty = self.softened(signals.logits), signals.require("penalty")

@@ -33,11 +33,11 @@ class AdsC(Ads):
     sacrifice: float = from_zero()  # rows with a smaller clean margin, in log-units, get the full strength
 
     @property
-    def needs(self) -> frozenset[Signal]:
+    def needs(self) -> frozenset[Signal]:  # type: ignore[override]
         return frozenset({"penalty", "keys"} if self.enforcement < 1 else {"penalty"})
 
     @property
-    def keeps_top_class(self) -> bool:
+    def keeps_top_class(self) -> bool:  # type: ignore[override]
         return self.enforcement == 1 and not self.min_strength and not self.sacrifice
 
     def serve(self, signals: Signals) -> Served:

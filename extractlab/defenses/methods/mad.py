@@ -12,7 +12,7 @@ from torch import Tensor
 
 from extractlab.defenses.composition import keep_top_class
 from extractlab.defenses.interface import Defense
-from extractlab.defenses.signals import Served, Signal, Signals
+from extractlab.defenses.signals import Served, Signals
 
 EXHAUSTIVE_RIVALS = 10  # up to 1,024 sets are all tried
 SEARCH_ROUNDS = 4
@@ -22,18 +22,12 @@ _CHUNK_ROWS = 256  # keeps the tables of sums in the processor's cache
 class Mad(Defense):
     name = "mad"
     title = "MAD"
+    needs = frozenset({"surrogate"})
+    keeps_top_class = True
     strength_phrase = "with ε = {:g}"
     usual_strengths = (1.0,)
 
     strength: float = Field(default=0.0, ge=0, le=2, description="an ℓ1 distance, from 0 to 2")
-
-    @property
-    def keeps_top_class(self) -> bool:
-        return True
-
-    @property
-    def needs(self) -> frozenset[Signal]:
-        return frozenset({"surrogate"})
 
     def serve(self, signals: Signals) -> Served:
         clean, top = signals.logits.double().softmax(dim=1), signals.logits.argmax(dim=1)

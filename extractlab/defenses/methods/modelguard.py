@@ -25,14 +25,11 @@ _CHUNK_VALUES = 2**16  # keeps the search in the processor's cache
 class ModelGuardW(Defense):
     name = "modelguard-w"
     title = "ModelGuard-W"
+    keeps_top_class = True
     strength_phrase = "with ε = {:g}"
     usual_strengths = (1.0,)
 
     strength: float = Field(default=0.0, ge=0, le=2, description="an ℓ1 distance, from 0 to 2")
-
-    @property
-    def keeps_top_class(self) -> bool:
-        return True
 
     def serve(self, signals: Signals) -> Served:
         clean, top = signals.logits.double().softmax(dim=1), signals.logits.argmax(dim=1)

@@ -4,18 +4,15 @@ import torch
 
 from extractlab.defenses.hashing import uniforms
 from extractlab.defenses.interface import Defense
-from extractlab.defenses.signals import Served, Signal, Signals
+from extractlab.defenses.signals import Served, Signals
 
 
 class Noise(Defense):
     name = "noise"
     title = "Noise"
+    needs = frozenset({"keys"})
     strength_phrase = "with σ = {:g}"
     usual_strengths = (0.2,)
-
-    @property
-    def needs(self) -> frozenset[Signal]:
-        return frozenset({"keys"})
 
     def serve(self, signals: Signals) -> Served:
         clean = signals.logits.double().softmax(dim=1)

@@ -9,12 +9,9 @@ from extractlab.defenses.signals import Served, Signals
 class NoDefense(Softening):
     name = "none"
     title = "No defense"
+    keeps_top_class = True
 
     strength: float = Field(default=0.0, ge=0, le=0, description="0, since there is nothing to strengthen")
-
-    @property
-    def keeps_top_class(self) -> bool:
-        return True
 
     @property
     def description(self) -> str:

@@ -11,16 +11,13 @@ from extractlab.defenses.signals import Served, Signals
 class TopK(Defense):
     name = "top-k"
     title = "Top-k"
+    keeps_top_class = True
     strength_phrase = "with k = {:g}"
     usual_strengths = (1.0, 3.0)
 
     strength: float = Field(
         default=1.0, ge=1, multiple_of=1, description="a whole number of classes, 1 or more"
     )
-
-    @property
-    def keeps_top_class(self) -> bool:
-        return True
 
     def serve(self, signals: Signals) -> Served:
         """The k largest probabilities, renormalised. Among tied classes the first are kept, as by argmax."""

@@ -27,8 +27,8 @@ class EndpointTarget:
 
     session: Session
     held_out: HeldOut  # the held-out rows that were answered
-    overheads: tuple[str, ...]  # the purposes whose rows are reported among an extraction's stages
     offers: Offers = field(default_factory=Offers)
+    overheads: tuple[str, ...] = ()  # the purposes whose rows are reported among an extraction's stages
 
     @property
     def defense(self) -> None:

@@ -27,7 +27,6 @@ from extractlab.targets.endpoint.samples import buy_in_step
 from extractlab.targets.endpoint.session import (
     ANSWERS_FOLDER,
     QUERIES_FILE,
-    TRAINING,
     Session,
     stored_samples,
 )
@@ -39,7 +38,7 @@ from extractlab.targets.oracle import BudgetSpent
 from extractlab.tracking.runs import Entry, TrackedRun, tracked_run
 from extractlab.workflows.arguments import AttackOptions
 from extractlab.workflows.audit.plan import Effort, not_run, students
-from extractlab.workflows.endpoint import MOST_FEATURES, Remote, knowledge_of, open_endpoint
+from extractlab.workflows.endpoint import MOST_FEATURES, Remote, knowledge_of, open_endpoint, with_fallback
 from extractlab.workflows.folder import EXTRACTION_FOLDER, extraction_folder, run_folder
 from extractlab.workflows.opening import Sources
 from extractlab.workflows.trials import Runner
@@ -118,11 +117,14 @@ def _measure(
     data, classes = _numbered(session, data)
     answered = torch.arange(len(session.samples.held_out))
     evaluation = split(data.rows, options.seed, data.test).evaluation.take(answered)
-    target = EndpointTarget(session, HeldOut.of(evaluation), (TRAINING, FAILED_REQUESTS), offers)
+    target = EndpointTarget(session, HeldOut.of(evaluation), offers)
     knowledge = replace(knowledge_of(session, options), classes=classes, student=student)
-    runner = Runner(TrialStore(Experiment(target, knowledge), folder, Page.ENDPOINT.columns), run, progress)
+    runner, main = (
+        Runner(TrialStore(experiment, folder, Page.ENDPOINT.columns), run, progress)
+        for experiment in (Experiment(target, knowledge), with_fallback(target, knowledge, FAILED_REQUESTS))
+    )
     results, left_out = _run_students(runner, session, effort, options.seed)
-    copies, untested = _run_extractions(runner, session, options)
+    copies, untested = _run_extractions(main, runner, session, options)
     logits = ("Its scores are not probabilities, and were read as logits.",) if target.serves_logits else ()
     commonest = int(evaluation.y.bincount().max()) / len(evaluation)
     return Findings(
@@ -220,24 +222,23 @@ def _run_students(
 
 
 def _run_extractions(
-    runner: Runner, session: Session, options: AttackOptions
+    main: Runner, plain: Runner, session: Session, options: AttackOptions
 ) -> tuple[list[ScoredCopy], dict[str, str]]:
-    """The copies of the attacks that recover weights, and the reason for each that was not run."""
-    experiment, endpoint, copies, untested = runner.store.experiment, session.endpoint, [], {}
+    """The copies of the attacks that recover weights, and the reason for each that was not run.
+
+    `main` runs the label-only extraction, and `plain` any other.
+    """
+    endpoint, copies, untested = session.endpoint, [], {}
     others = [attack for attack in attacks_of(Family.EXTRACTION) if not isinstance(attack, Cryptanalysis)]
-    for attack in (*others, Cryptanalysis()):  # that one last, since it takes all that is left
+    total = endpoint.budget.max_queries
+    runs = [(plain, attack, int(OTHER_EXTRACTIONS_SHARE * total) // len(others)) for attack in others]
+    for runner, attack, budget in (*runs, (main, Cryptanalysis(), total)):  # the last takes all that is left
+        experiment, name = runner.store.experiment, f"{attack.name}_seed{options.seed}"
         if reason := attack.applies(experiment.target.offers, experiment.knowledge):
             untested[attack.name] = reason
             continue
-        name, main, budget = (
-            f"{attack.name}_seed{options.seed}",
-            attack not in others,
-            endpoint.budget.max_queries,
-        )
-        budget = budget if main else int(OTHER_EXTRACTIONS_SHARE * budget) // len(others)
-        trial = Trial(
-            name, attack, options.seed, budget, folder=extraction_folder(runner.store.folder, name, main)
-        )
+        folder = extraction_folder(runner.store.folder, name, runner is main)
+        trial = Trial(name, attack, options.seed, budget, folder=folder)
         answers = "its probabilities" if attack.reads_probabilities() else "labels alone"
         runner.progress.step(
             f"Copying it from {answers}, within the {endpoint.budget.remaining:,} queries left"

@@ -21,7 +21,6 @@ from extractlab.targets.endpoint.samples import buy_in_step
 from extractlab.targets.endpoint.session import (
     ANSWERS_FOLDER,
     QUERIES_FILE,
-    TRAINING,
     Session,
     stored_samples,
 )
@@ -34,7 +33,7 @@ from extractlab.targets.random_inputs import inside
 from extractlab.tracking.entries import copy_entry
 from extractlab.tracking.runs import Entry, TrackedRun, tracked_run
 from extractlab.workflows.arguments import AttackOptions, check_bounds_fit, checked_box
-from extractlab.workflows.endpoint import MOST_FEATURES, Remote, knowledge_of, open_endpoint
+from extractlab.workflows.endpoint import MOST_FEATURES, Remote, knowledge_of, open_endpoint, with_fallback
 from extractlab.workflows.extract.api import local_executor
 from extractlab.workflows.folder import Identity, content_hash, run_folder
 from extractlab.workflows.opening import Sources, open_sources
@@ -117,11 +116,11 @@ def extract_endpoint(
                     progress.step(note)
                 progress.step(f"Copying {model.url} from labels alone, within {opened.max_queries:,} queries")
                 _buy_samples(session)
-                overheads = (TRAINING, SCORING, RESUMING, FAILED_REQUESTS)
-                target = EndpointTarget(session, HeldOut(samples.held_out.x), overheads)
+                target = EndpointTarget(session, HeldOut(samples.held_out.x))
                 knowledge = replace(knowledge_of(session, options), examples=pool if len(pool) else None)
                 executor = nullcontext(ThreadExecutor(options.workers, opened.connection.interrupt))
-                return _extract(Experiment(target, knowledge), executor, options, path, run, progress)
+                experiment = with_fallback(target, knowledge, SCORING, RESUMING, FAILED_REQUESTS)
+                return _extract(experiment, executor, options, path, run, progress)
 
 
 def _buy_samples(session: Session) -> None:
