@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from extractlab.analysis.wording import percent, points
+from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
 from extractlab.evaluation.result import Result
 
 SAME_AGREEMENT = 1e-3  # on 100,000 random inputs; extractions with other seeds differ by about as much
@@ -38,8 +39,10 @@ class BoundaryShift:
 
     def describe(self) -> str:
         now, before = self.result.number, self.undefended.number
+        kind = self.result.attack_kind
+        against = "" if kind is Cryptanalysis else f"{kind.title}: "  # the section is about that one
         return (
-            f"{self.result.served_with.description} moves the boundary, and costs honest clients "
+            f"{against}{self.result.served_with.description} moves the boundary, and costs honest clients "
             f"{points(self.cost)} of accuracy. {self.effect}: with the same budget, the copy is "
             f"{percent(now('student_accuracy'))} accurate ({percent(before('student_accuracy'))} "
             f"undefended), and agrees with the model on {percent(now('random_agreement'))} of random inputs "

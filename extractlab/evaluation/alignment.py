@@ -3,9 +3,8 @@
 import math
 from dataclasses import dataclass
 
+import scipy  # its parts load on first use, so a worker that only trains students does not wait for them
 import torch
-from scipy.linalg import orth, subspace_angles
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
 
 from extractlab.models.architectures.mlp import feature_scales
@@ -93,7 +92,7 @@ def _compare(copy: _Layer, true: _Layer, below: _Pairs) -> tuple[LayerAlignment,
     distance, flipped = _distances(copy, true, below)
     # A row with no weight on any matched neuron below has nothing that could be compared.
     close = (distance < SAME_NEURON) & (true_length[:, None] > 0) & (copy_length > 0)
-    assigned = linear_sum_assignment(torch.where(close, distance, 1.0).numpy())
+    assigned = scipy.optimize.linear_sum_assignment(torch.where(close, distance, 1.0).numpy())
     neurons, units = (torch.from_numpy(side) for side in assigned)
     found = close[neurons, units]
     neurons, units = neurons[found], units[found]
@@ -158,8 +157,8 @@ def _signals(layer: _Layer, units: Tensor) -> Tensor:
 def _span_angle(copy: Tensor, true: Tensor) -> float | None:
     if not (copy.shape[1] and true.shape[1]):
         return None
-    carried, needed = orth(copy.numpy()), orth(true.numpy())
+    carried, needed = scipy.linalg.orth(copy.numpy()), scipy.linalg.orth(true.numpy())
     # Principal angles pair up only as many directions as the smaller span has, and would hide the rest.
     if carried.shape[1] < needed.shape[1]:
         return math.pi / 2
-    return float(subspace_angles(carried, needed).max())
+    return float(scipy.linalg.subspace_angles(carried, needed).max())

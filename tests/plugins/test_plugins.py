@@ -88,11 +88,12 @@ def test_an_audit_runs_the_added_student_against_every_defense_the_added_one_too
     assert "a toy model" in page
 
 
-def test_an_added_extraction_runs_once_in_an_audit_and_its_queries_are_counted(used):
+def test_an_audit_runs_an_added_extraction_and_its_queries_are_counted(used):
     table, page, _ = left_by(used, "audit")
-    assert table[table.attack == "linear"][["defense", "queries", "agreement"]].values.tolist() == [
-        ["none", 40, 1]
-    ]
+    fits = table[table.attack == "linear"]
+    assert list(fits.queries) == [40] * 3  # undefended, and against the two settings that move the boundary
+    assert (fits.status.iloc[0], fits.agreement.iloc[0]) == ("exact", 1)
+    assert page.count("<p>Linear fit: ") == 2
     assert "Linear fit made an exact copy with 40 queries" in page
     assert "<h1>This model can be copied exactly from its probabilities, with 40 queries." in page
 

@@ -28,7 +28,6 @@ import httpx
 import joblib
 import numpy as np
 import pandas as pd
-import ray
 import torch
 import torchvision
 from extractlab.models.blueprint import Blueprint
@@ -506,15 +505,12 @@ def endpoints():
 
 
 class Function:
-    """The table's model as a function. If `out_of_memory`, it fails in every trial."""
+    """The table's model as a function."""
 
-    def __init__(self, out_of_memory=False):
-        self.out_of_memory = out_of_memory
+    def __init__(self):
         self.weights = {key: value.numpy() for key, value in load_file("model.safetensors").items()}
 
     def __call__(self, x):
-        if self.out_of_memory and ray.is_initialized() and ray.get_runtime_context().get_actor_id():
-            raise MemoryError("out of memory")
         hidden = np.maximum(x @ self.weights["0.weight"].T + self.weights["0.bias"], 0)
         return hidden @ self.weights["2.weight"].T + self.weights["2.bias"]
 
@@ -524,14 +520,18 @@ def pictures_audit():
     run("audit-pictures", f"audit --model cnn.safetensors {PICTURES} --quick --out runs/audit-pictures")
 
 
+def out_of_memory(*_):
+    raise MemoryError("out of memory")
+
+
 def function_audits():
     """An audit that can leave no bundle, and one that has no verdict because a trial failed."""
     options = {"quick": True, "max_queries": 1500, "workers": 0}
     extractlab.audit(Function(), "rows.npz", out="runs/audit-function", **options)
     left_out = shutil.ignore_patterns("soft_none_0_seed1.json", "findings.json", "results.csv", "tune")
     shutil.copytree("runs/audit-function", "runs/audit-incomplete", ignore=left_out)
-    with suppress(RunError):
-        extractlab.audit(Function(out_of_memory=True), "rows.npz", out="runs/audit-incomplete", **options)
+    with suppress(RunError), patch("extractlab.workflows.audit.run_distillation", out_of_memory):
+        extractlab.audit(Function(), "rows.npz", out="runs/audit-incomplete", **options)
     for folder in ("runs/audit-function", "runs/audit-incomplete"):
         record(folder, {"folder": folder, "printed": command(f"report {folder}")})
 
