@@ -2,12 +2,88 @@
 
 from dataclasses import asdict, dataclass, replace
 
-from extractlab.analysis.wording import percent, points
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from extractlab.analysis.comparison import MAX_ACCURACY_COST
+from extractlab.analysis.wording import percent, points, positive_name, score_text
 from extractlab.data.dataset import Dataset
 from extractlab.defenses.bundle import Bundle
 from extractlab.defenses.methods.ads_c import AdsC
 from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.evaluation.metrics import CONFIDENT, ServedQuality, served_quality
+from extractlab.evaluation.task import Metric, Task
+
+# A cost is large if a score falls by more than a defense may cost in accuracy, or if more decisions change
+# than this share of the rows that the model decides for the positive class.
+LARGE_CHANGE = 0.1
+RANKING_CLIENTS = (
+    " Clients who rank rows, or decide at a threshold other than 0.5, lose even if no label changes."
+)
+
+
+@dataclass(frozen=True)
+class TaskCost:
+    """What answers cost clients who rank rows or use a threshold. A pair is (undefended, served)."""
+
+    task: Task
+    positive: str  # the name of the positive class
+    scores: dict[Metric, tuple[float | None, float | None]]
+    positives: tuple[int, int]  # the rows that are decided for the positive class
+    changed: int  # decisions
+
+    @classmethod
+    def of(cls, task: Task, before: Tensor, after: Tensor, rows: Dataset) -> "TaskCost":
+        """From the probabilities, (n, K), that clients get without the defense and with it."""
+        metrics = dict.fromkeys((task.metric, Metric.ROC_AUC) if before.shape[1] == 2 else (task.metric,))
+        if task.threshold is None:  # the accuracy of the labels is in `Cost` already
+            metrics.pop(Metric.ACCURACY, None)
+        scores = {
+            each: (task.score(before, rows.y, each), task.score(after, rows.y, each)) for each in metrics
+        }
+        was, now = task.decisions(before), task.decisions(after)
+        positives = int((was == task.positive).sum()), int((now == task.positive).sum())
+        return cls(task, positive_name(task, rows.class_names), scores, positives, int((was != now).sum()))
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The figures for MLflow."""
+        found = {} if self.task.threshold is None else {"decisions_changed": float(self.changed)}
+        for metric, pair in self.scores.items():
+            at = "" if metric.ranks or self.task.threshold is None else "_at_threshold"
+            for side, score in zip(("victim", "served"), pair, strict=True):
+                found |= {} if score is None else {f"{side}_{metric.name.lower()}{at}": score}
+        return found
+
+    def table(self) -> dict[str, list[str]]:
+        rows = {
+            f"  {self._name(each)}": [score_text(each, side) for side in pair]
+            for each, pair in self.scores.items()
+        }
+        if (threshold := self.task.threshold) is not None:
+            rows[f"  Rows from {threshold:g} for {self.positive}"] = [
+                f"{count:,}" for count in self.positives
+            ]
+            rows[f"  Decisions changed at {threshold:g}"] = ["", f"{self.changed:,}"]
+        return rows
+
+    def warnings(self) -> list[str]:
+        found = [
+            f"{self._name(each)} falls from {score_text(each, before)} to {score_text(each, after)}."
+            + RANKING_CLIENTS * each.ranks
+            for each, (before, after) in self.scores.items()
+            if before is not None and after is not None and before - after > MAX_ACCURACY_COST
+        ]
+        if self.task.threshold is not None and self.changed > LARGE_CHANGE * self.positives[0]:
+            found.append(
+                f"At the threshold of {self.task.threshold:g}, {self.changed:,} decisions change. Clients "
+                f"get {self.positives[1]:,} rows of {self.positive}, and not {self.positives[0]:,}."
+            )
+        return found
+
+    def _name(self, metric: Metric) -> str:
+        threshold = self.task.threshold
+        return metric.label if metric.ranks or threshold is None else f"{metric.label} at {threshold:g}"
 
 
 @dataclass(frozen=True)
@@ -21,6 +97,7 @@ class Cost:
     labels_changed: int  # from the undefended victim's, by all steps together
     changed_by: dict[str, int]  # each step that is on, against the labels before it
     formula: float | None  # the accuracy lost to the defense itself, by its closed form, if it can be any
+    for_task: TaskCost
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -37,7 +114,7 @@ class Cost:
             for name in ("calibration_error", "low_confidence_share"):
                 metrics[name] = asdict(self.served)[name]
                 metrics[f"victim_{name}"] = asdict(self.undefended)[name]
-        return metrics
+        return metrics | self.for_task.metrics
 
     def table(self) -> list[str]:
         sides = (self.undefended, self.served)
@@ -46,6 +123,7 @@ class Cost:
             "  Accuracy": [percent(side.accuracy) for side in sides],
             "  Labels changed": ["", f"{self.labels_changed:,}"],
             **{f"    by {step}": ["", f"{count:,}"] for step, count in self.changed_by.items()},
+            **self.for_task.table(),
         }
         if not self.labels_only:
             rows |= {
@@ -59,7 +137,7 @@ class Cost:
         return [f"{name:<42}{before:>10}{after:>10}".rstrip() for name, (before, after) in rows.items()]
 
     def remarks(self) -> list[str]:
-        remarks = []
+        remarks = [f"Warning: {warning}" for warning in self.for_task.warnings()]
         if self.labels_only:
             remarks.append("Clients who read probabilities lose them: none are served.")
         if self.formula is not None:
@@ -70,7 +148,7 @@ class Cost:
         return remarks
 
 
-def predict_cost(bundle: Bundle, rows: Dataset, secret: bytes) -> Cost:
+def predict_cost(bundle: Bundle, rows: Dataset, secret: bytes, task: Task) -> Cost:
     defense, pipeline, bare = bundle.defense, bundle.pipeline(secret), Bundle(bundle.victim, UNDEFENDED, None)
     clean, signals = bare.pipeline().signals(rows.x), pipeline.signals(rows.x)
     served, unrounded = defense(signals), defense.with_settings(input_step=0.0)
@@ -82,10 +160,11 @@ def predict_cost(bundle: Bundle, rows: Dataset, secret: bytes) -> Cost:
         steps["input rounding"] = signals.logits.argmax(dim=1)
     if not unrounded.keeps_label:
         steps["the relaxation" if isinstance(defense, AdsC) else "the defense"] = final
-    before = [original, *steps.values()]
+    before, undefended = [original, *steps.values()], UNDEFENDED(clean)
+    read = one_hot(final, bundle.victim.classes).double() if bundle.labels_only else served.probabilities
     return Cost(
         rows=len(rows),
-        undefended=served_quality(UNDEFENDED(clean), clean.logits, rows.y),
+        undefended=served_quality(undefended, clean.logits, rows.y),
         served=served_quality(served, clean.logits, rows.y),
         labels_only=bundle.labels_only,
         labels_changed=int((final != original).sum()),
@@ -93,6 +172,7 @@ def predict_cost(bundle: Bundle, rows: Dataset, secret: bytes) -> Cost:
             step: int((now != was).sum()) for (step, now), was in zip(steps.items(), before, strict=False)
         },
         formula=None if unrounded.keeps_label else unrounded.predicted_cost(signals, rows.y),
+        for_task=TaskCost.of(task, undefended.probabilities, read, rows),
     )
 
 

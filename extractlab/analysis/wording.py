@@ -1,6 +1,6 @@
 """Numbers and names as the verdict, the report and the terminal show them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
 from extractlab.attacks.interface import Family
@@ -8,6 +8,7 @@ from extractlab.attacks.registry import ATTACKS
 from extractlab.evaluation.copy_record import CopyRecord
 from extractlab.evaluation.metrics import Agreement
 from extractlab.evaluation.result import Result
+from extractlab.evaluation.task import Metric, Task
 from extractlab.targets.random_inputs import Box
 
 NOT_TESTED = "not tested by cryptanalytic extraction"
@@ -21,6 +22,18 @@ def percent(fraction: float) -> str:
     while round(100 * fraction, decimals) in (0, 100) and decimals < 6:
         decimals += 1
     return f"{fraction:.{decimals}%}"
+
+
+def score_text(metric: Metric, score: float | None) -> str:
+    """A score as its metric is usually written. None stands for rows that hold only one class."""
+    if score is None:
+        return "unknown"
+    return f"{score:.3f}" if metric.ranks else percent(score)
+
+
+def positive_name(task: Task, names: Sequence[str] | None) -> str:
+    """The class to which a threshold or a ranking refers."""
+    return f"class {names[task.positive]!r}" if names else f"class {task.positive}"
 
 
 def points(difference: float) -> str:

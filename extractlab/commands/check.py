@@ -15,6 +15,8 @@ from extractlab.progress import Progress
 def check(
     model: Annotated[str, typer.Option(help=flags.MODEL_HELP)],
     data: Annotated[str, typer.Option(help=flags.DATA_HELP)],
+    metric: flags.MetricOption = None,
+    threshold: flags.Threshold = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
     *,
     reading: flags.Reading,
@@ -24,7 +26,7 @@ def check(
         progress.update("Loading PyTorch")
         from extractlab.workflows.check.command import check_sources
 
-        sources = reading.sources(model, data)
+        sources = reading.sources(model, data, metric, threshold)
         progress.update("Checking the model on the data")
         found = check_sources(sources)[2]
     verdict = [f"Warning:  {warning}" for warning in found.warnings] or ["No problem was found."]

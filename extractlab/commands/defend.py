@@ -47,6 +47,8 @@ def defend(
     proxy: Annotated[
         str | None, typer.Option(help="The proxy's architecture.", show_default="mlp; cnn for images")
     ] = None,
+    metric: flags.MetricOption = None,
+    threshold: flags.Threshold = None,
     seed: flags.SeedOption = 0,
     register: Annotated[
         str | None, typer.Option(metavar="NAME", help="Register it in MLflow, as NAME or NAME@ALIAS.")
@@ -74,7 +76,7 @@ def defend(
         from extractlab.workflows.defend import choose_protection, defend_sources
 
         protection = choose_protection(defense, strength, given, labels_only, bounds)
-        sources = reading.sources(model, data)
+        sources = reading.sources(model, data, metric, threshold)
         defended = defend_sources(
             sources, protection, out, progress, proxy=proxy, seed=seed, register=register
         )

@@ -44,6 +44,20 @@ RateLimit = Annotated[
         rich_help_panel="Testing an endpoint",
     ),
 ]
+MetricOption = Annotated[
+    str | None,
+    typer.Option(
+        help="accuracy, balanced-accuracy, roc-auc or average-precision.",
+        show_default="by the balance of the classes",
+    ),
+]
+Threshold = Annotated[
+    float | None,
+    typer.Option(
+        help="Of two classes, the probability from which your clients decide for the positive one.",
+        show_default="the top class",
+    ),
+]
 Out = Annotated[
     Path | None, typer.Option(help="The output folder. Give it again to resume.", show_default="under runs/")
 ]
@@ -73,13 +87,18 @@ class Reading:
         bool, _reading("Load a file that can run code. Only if you trust it.", "--trust-pickle")
     ] = False
 
-    def sources(self, model: str | None, data: str | None) -> "Sources":
+    def sources(
+        self, model: str | None, data: str | None, metric: str | None = None, threshold: float | None = None
+    ) -> "Sources":
+        from extractlab.evaluation.task import TaskOptions
         from extractlab.models.options import ModelOptions
         from extractlab.workflows.opening import Sources
 
         options = asdict(self)
         options.update(mean=_numbers("--mean", self.mean), std=_numbers("--std", self.std))
-        return Sources(model, data, options.pop("target"), ModelOptions(**options))
+        return Sources(
+            model, data, options.pop("target"), ModelOptions(**options), TaskOptions.parse(metric, threshold)
+        )
 
 
 def with_reading(command: Callable[..., None]) -> Callable[..., None]:

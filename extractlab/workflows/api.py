@@ -1,6 +1,7 @@
 """`extractlab.audit` and `extractlab.check`: the commands, also for models and data in memory."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from extractlab.analysis.report import Report
 from extractlab.errors import InputError
+from extractlab.evaluation.task import TaskOptions
 from extractlab.models.options import ModelOptions
 from extractlab.progress import Progress
 from extractlab.workflows.arguments import AttackOptions, checked_count
@@ -55,9 +57,21 @@ def audit(
         return audit_sources(sources, folder, effort, options, progress)
 
 
-def check(model: object, data: object, *, target: str | None = None, **reading: Any) -> Check:
-    """How `model` and `data` are read, the model's accuracy, and any doubts. The arguments are `audit`'s."""
-    return check_sources(_sources(model, data, target, reading))[2]
+def check(
+    model: object,
+    data: object,
+    *,
+    target: str | None = None,
+    metric: str | None = None,
+    threshold: float | None = None,
+    **reading: Any,
+) -> Check:
+    """How `model` and `data` are read, the model's accuracy, and any doubts.
+
+    `metric` and `threshold` are as the flags. The other arguments are `audit`'s.
+    """
+    task = TaskOptions.parse(metric, threshold)
+    return check_sources(replace(_sources(model, data, target, reading), task=task))[2]
 
 
 def _sources(model: object, data: object, target: str | None, reading: dict[str, Any]) -> Sources:

@@ -104,7 +104,8 @@ def defend_sources(
     with tracked_run("defend", f"defend {victim.name}", bundle_id) as run:
         bundle = bundle or _build(folder, subject, protection, origin, bundle_id, seed, progress)
         progress.step(f"Measuring the cost on {len(splits.evaluation):,} held-out rows")
-        cost = predict_cost(bundle, splits.evaluation, find_secret(bundle.id) if bundle.needs_secret else b"")
+        secret = find_secret(bundle.id) if bundle.needs_secret else b""
+        cost = predict_cost(bundle, splits.evaluation, secret, subject.task)
         params = {**origin, "strength": bundle.defense.strength}
         epsilon = {"epsilon": bundle.penalty.epsilon} if bundle.penalty else {}
         run.log(Entry(params, cost.metrics | epsilon))

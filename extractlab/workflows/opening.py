@@ -5,10 +5,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import torch
+
 from extractlab.data.dataset import Data, Dataset
 from extractlab.data.loading import load_data
 from extractlab.data.matching import match_features, match_labels
 from extractlab.errors import InputError, RowsNeeded
+from extractlab.evaluation.task import Task, TaskOptions
 from extractlab.models.options import AS_STORED, ModelOptions
 from extractlab.models.victim import Victim
 from extractlab.workflows.models import open_model
@@ -24,6 +27,7 @@ class Sources:
     data: object = None
     target: str | None = None
     options: ModelOptions = field(default_factory=ModelOptions)
+    task: TaskOptions = field(default_factory=TaskOptions)
 
 
 def open_sources(sources: Sources, *, labelled: bool = True) -> tuple[Victim, Data | None]:
@@ -59,6 +63,11 @@ def open_for_sweep(model: Path, data: Data) -> tuple[Victim, Data]:
     for part in data.parts:
         victim.check_inputs(part.x, part.name)
     return victim, match_labels(data, victim.classes, victim.class_names)
+
+
+def task_of(options: TaskOptions, data: Data, classes: int) -> Task:
+    """The task, whose defaults follow from all the labelled rows, so that every command has the same."""
+    return options.for_labels(torch.cat([part.y for part in data.parts]), classes)
 
 
 def scored_rows(data: Data) -> Dataset:

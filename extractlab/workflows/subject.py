@@ -10,6 +10,7 @@ from extractlab.data.public.catalog import load_digits
 from extractlab.data.splits import Splits, split
 from extractlab.defenses.penalty import Calibration, calibrate
 from extractlab.errors import InputError
+from extractlab.evaluation.task import Task
 from extractlab.models.architectures.blueprint import Blueprint, NetworkFamily
 from extractlab.models.image import Image
 from extractlab.models.training import Recipe, one_thread
@@ -20,7 +21,7 @@ from extractlab.targets.local import probe_offers
 from extractlab.targets.offers import Offers
 from extractlab.workflows.check.command import check_sources
 from extractlab.workflows.folder import content_hash
-from extractlab.workflows.opening import Sources
+from extractlab.workflows.opening import Sources, task_of
 
 NOTABLE_REPEATS = 0.01  # of the evaluation rows
 CNN_PROXY_DECAY = 0.02  # with less it grows overconfident, and the penalty then favours the top class
@@ -49,6 +50,7 @@ class Subject:
     data_hash: str
     student: Blueprint
     proxy: Blueprint
+    task: Task
     seconds_per_row: float = 0.0
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
@@ -58,10 +60,12 @@ class Subject:
 def prepare(sources: Sources, networks: Networks, seed: int, progress: Progress) -> Subject:
     if sources.model is None and sources.data is None:
         digits, (student, proxy) = load_digits(), networks.blueprints(None)
+        classes = int(digits.y.max()) + 1
+        task = sources.task.for_labels(digits.y, classes)
         progress.step("Training a demo network on scikit-learn's digits")
         splits = split(digits, seed)
-        victim = train_demo_victim(splits.pool.x, splits.pool.y, int(digits.y.max()) + 1, seed)
-        return Subject(victim, splits, _data_hash(digits), student, proxy)
+        victim = train_demo_victim(splits.pool.x, splits.pool.y, classes, seed)
+        return Subject(victim, splits, _data_hash(digits), student, proxy, task)
     progress.update("Checking the model on the data")
     victim, data, check = check_sources(sources)
     splits, (student, proxy) = split(data.rows, seed, data.test), networks.blueprints(data.rows.image)
@@ -76,6 +80,7 @@ def prepare(sources: Sources, networks: Networks, seed: int, progress: Progress)
         _data_hash(data.rows, data.test),
         student,
         proxy,
+        task_of(sources.task, data, victim.classes),
         check.seconds_per_row,
         (f"Its outputs were read as {check.outputs}.", *check.notes),
         warnings,

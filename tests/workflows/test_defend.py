@@ -19,6 +19,7 @@ from extractlab.defenses.bundle import Bundle, load_bundle
 from extractlab.defenses.registry import make_defense
 from extractlab.defenses.secret import find_secret
 from extractlab.errors import InputError
+from extractlab.evaluation.task import Metric, Task
 from extractlab.models.victim import Victim
 from extractlab.progress import Progress
 from extractlab.tracking.bundles import locate_bundle
@@ -73,7 +74,7 @@ def test_the_cost_of_each_step_is_what_a_hand_count_gives():
     # A tie goes to class 0. Clipping makes one of the first row, and rounding of the next two.
     x = torch.tensor([[5, 9], [0.1, 0.2], [0.8, 1.1], [0, 3], [3, 0]], dtype=torch.float64)
     bundle = Bundle(Victim(network, "argmax"), make_defense(input_step=1.0), None, bounds=(0.0, 3.0))
-    cost = predict_cost(bundle, Dataset(x, torch.tensor([1, 1, 1, 1, 0]), "rows"), b"")
+    cost = predict_cost(bundle, Dataset(x, torch.tensor([1, 1, 1, 1, 0]), "rows"), b"", Task(Metric.ACCURACY))
     assert (cost.changed_by, cost.labels_changed) == ({"the bounds": 1, "input rounding": 2}, 3)
     assert (cost.undefended.accuracy, cost.served.accuracy) == (1, 0.4)
     assert (cost.undefended.low_confidence_share, cost.served.low_confidence_share) == (0.4, 0.6)

@@ -1,22 +1,23 @@
 """`extractlab check`: shows how a model and its data were read, before anything is built on that."""
 
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from extractlab.analysis.wording import percent
+from extractlab.analysis.wording import percent, positive_name, score_text
 from extractlab.data.dataset import Data
 from extractlab.errors import InputError
 from extractlab.evaluation.metrics import agreement
+from extractlab.evaluation.task import Metric, Task, TaskOptions
 from extractlab.models.victim import Victim
 from extractlab.workflows.check.causes import likely_cause
-from extractlab.workflows.opening import Sources, open_sources, scored_rows
+from extractlab.workflows.opening import Sources, open_sources, scored_rows, task_of
 
 CHECK_FORMAT = 1
-# A model that gets right less than this share of what the commonest label gets wrong was probably misread.
+# A model that scores less than this share of the way from a constant answer to 1 was probably misread.
 MIN_SKILL = 0.25
 # A misread model can still be mostly right. Other readings are tried under this accuracy, or if cheap.
 DOUBTFUL, CHEAP_SECONDS_PER_ROW = 0.85, 2e-4
@@ -42,6 +43,10 @@ class Check:
     deterministic: bool
     warnings: tuple[str, ...]
     seconds_per_row: float
+    metric: Metric
+    score: float | None
+    constant_score: float | None
+    threshold: float | None
 
     def to_json(self) -> dict[str, Any]:
         return {"format_version": CHECK_FORMAT, **asdict(self)}
@@ -58,7 +63,13 @@ class Check:
             *(f"Note:     {note}" for note in self.notes),
             f"Accuracy: {percent(self.accuracy)} on {rows} "
             f"(most common class: {percent(self.majority_share)})",
+            *([] if self.metric is Metric.ACCURACY and self.threshold is None else [self._score_line()]),
         ]
+
+    def _score_line(self) -> str:
+        score, constant = (score_text(self.metric, each) for each in (self.score, self.constant_score))
+        at = "" if self.threshold is None or self.metric.ranks else f" at the threshold of {self.threshold:g}"
+        return f"Score:    {self.metric.label} {score}{at} (a constant answer: {constant})"
 
 
 def check_sources(sources: Sources) -> tuple[Victim, Data, Check]:
@@ -66,13 +77,15 @@ def check_sources(sources: Sources) -> tuple[Victim, Data, Check]:
         raise InputError("Give --model and --data together, or to an audit neither, for the demo on digits.")
     victim, data = open_sources(sources)
     assert data is not None
+    task = task_of(sources.task, data, victim.classes)
     scored, started = scored_rows(data), time.perf_counter()
     logits = victim.logits(scored.x)
     seconds_per_row = (time.perf_counter() - started) / len(scored)
     _check_finite(logits, victim, scored.name)
     labels = logits.argmax(dim=1)
     accuracy, chance = agreement(labels, scored.y).rate, agreement(scored.y, scored.y).majority_share
-    near_chance = accuracy - chance < MIN_SKILL * (1 - chance)
+    probabilities = logits.softmax(dim=1)
+    near_chance = _near_chance(probabilities, scored.y, task_of(TaskOptions(), data, victim.classes))
     wavering = _wavering(victim, scored.x[:REPEATED_ROWS])
     cause = None
     if near_chance or accuracy < DOUBTFUL or seconds_per_row < CHEAP_SECONDS_PER_ROW:
@@ -82,14 +95,14 @@ def check_sources(sources: Sources) -> tuple[Victim, Data, Check]:
             "Check its activation, its normalisation, the order of the columns and of the classes, and that "
             "the checkpoint was trained on such data."
         )
-        cause = f"Its accuracy is near chance: {percent(accuracy)}, against {percent(chance)}. {cause}"
+        cause = f"{near_chance} {cause}"
     shape = "×".join(map(str, scored.shape or scored.x.shape[1:]))
     parts = f"{len(data.rows):,} rows" + (f" and {len(data.test):,} test rows" if data.test else "")
     check = Check(
         model=f"{victim.name}: {victim.summary}",
         data=f"{data.rows.name}: {parts} of {shape} values",
         outputs=victim.outputs,
-        notes=(*victim.notes, *data.notes),
+        notes=(*victim.notes, *data.notes, *_threshold_note(task, probabilities, scored.class_names)),
         accuracy=accuracy,
         majority_share=chance,
         rows=len(scored),
@@ -99,8 +112,41 @@ def check_sources(sources: Sources) -> tuple[Victim, Data, Check]:
         deterministic=wavering is None,
         warnings=tuple(filter(None, (cause and f"The model may be misread. {cause}", wavering))),
         seconds_per_row=seconds_per_row,
+        metric=task.metric,
+        score=task.score(probabilities, scored.y),
+        constant_score=task.constant_score(scored.y),
+        threshold=task.threshold,
     )
     return victim, data, check
+
+
+def _near_chance(probabilities: Tensor, y: Tensor, default: Task) -> str | None:
+    """How the model is near chance, if it is in accuracy and in the data's default metric too.
+
+    A good model of a rare class may hardly ever give that class, and so be no more accurate than a constant.
+    """
+    figures = []
+    for task in dict.fromkeys((replace(default, metric=Metric.ACCURACY), default)):
+        score, constant = task.score(probabilities, y), task.constant_score(y)
+        if score is not None and constant is not None:
+            if score - constant >= MIN_SKILL * (1 - constant):
+                return None
+            figures.append(f"{score_text(task.metric, score)}, against {score_text(task.metric, constant)}.")
+    return " ".join(
+        [
+            f"Its accuracy is near chance: {figures[0]}",
+            *(f"{default.metric.label}: {each}" for each in figures[1:]),
+        ]
+    )
+
+
+def _threshold_note(task: Task, probabilities: Tensor, names: tuple[str, ...] | None) -> tuple[str, ...]:
+    if task.threshold is None:
+        return ()
+    rows = int((task.decisions(probabilities) == task.positive).sum())
+    return (
+        f"{rows:,} rows have a probability of {task.threshold:g} or more for {positive_name(task, names)}.",
+    )
 
 
 def _check_finite(logits: Tensor, victim: Victim, source: str) -> None:
