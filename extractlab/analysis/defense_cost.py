@@ -61,7 +61,7 @@ class TaskCost:
             for each, pair in self.scores.items()
         }
         if (threshold := self.task.threshold) is not None:
-            rows[f"  Rows from {threshold:g} for {self.positive}"] = [
+            rows[f"  Decided for {self.positive} at {threshold:g}"] = [
                 f"{count:,}" for count in self.positives
             ]
             rows[f"  Decisions changed at {threshold:g}"] = ["", f"{self.changed:,}"]

@@ -126,7 +126,7 @@ def test_defend_shows_and_warns_of_what_ranking_clients_lose_although_no_label_c
 
     printed = run("defend --labels-only --threshold 0.1 --out labels")
     before, after = map(float, row(printed, "ROC AUC"))
-    flagged, still = map(int, row(printed, "Rows from 0.1"))
+    flagged, still = map(int, row(printed, "Decided for class 1 at 0.1"))
     assert row(printed, "Labels changed")[-1] == "0"
     assert before > 0.75 > 0.6 > after
     assert int(row(printed, "Decisions changed")[-1]) == flagged - still > 0
