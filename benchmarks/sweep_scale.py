@@ -31,13 +31,6 @@ TEXTS = {"attack": "soft", "defense": "none", "status": "", "worst_class": "", "
 RESULT = Result.from_row(dict.fromkeys(DEFENSE_COLUMNS, 0.0) | COUNTS | TEXTS)
 
 
-class Instant(Experiment):
-    """An experiment whose trials take no time."""
-
-    def run(self, *_: object) -> ScoredCopy:
-        return ScoredCopy(RESULT)
-
-
 @dataclass(frozen=True)
 class Cost:
     seconds: float
@@ -47,6 +40,12 @@ class Cost:
 
 
 def measure(trials: int) -> Cost:
+    class Instant(Experiment):
+        """An experiment whose trials take no time. Defined here, it reaches the workers by value."""
+
+        def run(self, *_: object) -> ScoredCopy:
+            return ScoredCopy(RESULT)
+
     with tempfile.TemporaryDirectory() as name, ray_session(), Progress() as progress:
         os.chdir(folder := Path(name))
         os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{folder}/mlflow.db"
