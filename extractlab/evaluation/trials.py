@@ -47,9 +47,8 @@ class Experiment:
         return target, trial.attack, replace(self.knowledge, seed=trial.seed)
 
     def run(self, trial: Trial, workspace: Workspace, earlier: SavedCopy | None = None) -> ScoredCopy:
-        if (
-            trial.folder and trial.attack.resumes
-        ):  # one that starts again must not be charged for earlier runs
+        # An attack that starts again must not be charged for the queries of earlier runs.
+        if trial.folder and trial.attack.resumes:
             workspace = replace(workspace, folder=trial.folder / ROUNDS_FOLDER)
         (copy,) = evaluate(*self.of(trial), [trial.max_queries], workspace, earlier)
         return copy

@@ -40,9 +40,8 @@ class LocalTarget:
     seed: int  # of the random inputs, which are the same for every copy
     bounds: Box | None = None  # if given, random inputs are uniform within them
     offers: Offers = field(default_factory=Offers)
-    student_inputs: Labelled | None = (
-        None  # fewer random inputs, labelled once. Without them, all are precise
-    )
+    # Fewer random inputs, labelled once, for scoring students. Without them, every reference is precise.
+    student_inputs: Labelled | None = None
 
     @property
     def defense(self) -> Defense:

@@ -120,12 +120,8 @@ def _measure(
     run: TrackedRun,
     progress: Progress,
 ) -> Findings:
-    victim, seed, pool, evaluation = (
-        subject.victim,
-        options.seed,
-        subject.splits.pool.x,
-        subject.splits.evaluation,
-    )
+    victim, seed = subject.victim, options.seed
+    pool, evaluation = subject.splits.pool.x, subject.splits.evaluation
     # An audit's answers reach only its own attackers, so its secret may follow from the seed.
     pipeline = Pipeline(victim.logits, penalty=calibration.penalty, secret=f"audit {seed}".encode())
     progress.update(f"Asking the model about {len(pool) + len(evaluation):,} rows")
