@@ -7,7 +7,7 @@ from torch.nn.functional import one_hot
 
 from extractlab.analysis.comparison import MAX_ACCURACY_COST
 from extractlab.analysis.wording import percent, points, positive_name, score_text
-from extractlab.data.dataset import Dataset
+from extractlab.data.dataset import Dataset, Names
 from extractlab.defenses.bundle import Bundle
 from extractlab.defenses.methods.ads_c import AdsC
 from extractlab.defenses.methods.none import UNDEFENDED
@@ -33,17 +33,15 @@ class TaskCost:
     changed: int  # decisions
 
     @classmethod
-    def of(cls, task: Task, before: Tensor, after: Tensor, rows: Dataset) -> "TaskCost":
-        """From the probabilities, (n, K), that clients get without the defense and with it."""
+    def of(cls, task: Task, before: Tensor, after: Tensor, y: Tensor, names: Names) -> "TaskCost":
+        """From the probabilities, (n, K), that clients get without the defense and with it, and the true labels."""
         metrics = dict.fromkeys((task.metric, Metric.ROC_AUC) if before.shape[1] == 2 else (task.metric,))
         if task.threshold is None:  # the accuracy of the labels is in `Cost` already
             metrics.pop(Metric.ACCURACY, None)
-        scores = {
-            each: (task.score(before, rows.y, each), task.score(after, rows.y, each)) for each in metrics
-        }
+        scores = {each: (task.score(before, y, each), task.score(after, y, each)) for each in metrics}
         was, now = task.decisions(before), task.decisions(after)
         positives = int((was == task.positive).sum()), int((now == task.positive).sum())
-        return cls(task, positive_name(task, rows.class_names), scores, positives, int((was != now).sum()))
+        return cls(task, positive_name(task, names), scores, positives, int((was != now).sum()))
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -67,14 +65,26 @@ class TaskCost:
             rows[f"  Decisions changed at {threshold:g}"] = ["", f"{self.changed:,}"]
         return rows
 
-    def warnings(self) -> list[str]:
+    @property
+    def is_large(self) -> bool:
+        """Whether clients lose too much in the task's own metric, or at their threshold."""
+        return self._falls(self.task.metric) or self._changes_many()
+
+    def _falls(self, metric: Metric) -> bool:
+        before, after = self.scores.get(metric, (None, None))
+        return before is not None and after is not None and before - after > MAX_ACCURACY_COST
+
+    def _changes_many(self) -> bool:
+        return self.task.threshold is not None and self.changed > LARGE_CHANGE * self.positives[0]
+
+    def warnings(self, explained: bool = True) -> list[str]:
         found = [
             f"{self._name(each)} falls from {score_text(each, before)} to {score_text(each, after)}."
-            + RANKING_CLIENTS * each.ranks
+            + RANKING_CLIENTS * (each.ranks and explained)
             for each, (before, after) in self.scores.items()
-            if before is not None and after is not None and before - after > MAX_ACCURACY_COST
+            if self._falls(each)
         ]
-        if self.task.threshold is not None and self.changed > LARGE_CHANGE * self.positives[0]:
+        if self._changes_many():
             found.append(
                 f"At the threshold of {self.task.threshold:g}, {self.changed:,} decisions change. Clients "
                 f"get {self.positives[1]:,} rows of {self.positive}, and not {self.positives[0]:,}."
@@ -172,7 +182,7 @@ def predict_cost(bundle: Bundle, rows: Dataset, secret: bytes, task: Task) -> Co
             step: int((now != was).sum()) for (step, now), was in zip(steps.items(), before, strict=False)
         },
         formula=None if unrounded.keeps_label else unrounded.predicted_cost(signals, rows.y),
-        for_task=TaskCost.of(task, undefended.probabilities, read, rows),
+        for_task=TaskCost.of(task, undefended.probabilities, read, rows.y, rows.class_names),
     )
 
 

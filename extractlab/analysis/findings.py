@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from extractlab.analysis.findings_v1 import migrate
+from extractlab.analysis.price_list import PriceList
 from extractlab.analysis.switching import Switching
 from extractlab.data.splits import Splits
 from extractlab.evaluation.copy_record import CopyRecord
@@ -104,6 +105,8 @@ class Findings:
     warnings: tuple[str, ...] = ()  # reasons to doubt the results, found before or while they were measured
     notes: tuple[str, ...] = ()  # what was assumed
     caveat: str = ""  # stands before the headline
+
+    price_list: PriceList | None = None  # findings of release 0.1.0 have none
 
     # What was attacked, and how
     model: ModelSummary = ModelSummary()

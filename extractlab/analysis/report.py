@@ -1,16 +1,18 @@
-"""Writes what a run leaves for its user: findings.json, and from it results.csv and report.html."""
+"""Writes what a run leaves for its user: findings.json, and from it the page and the files for programs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from extractlab.analysis.findings import FINDINGS_FILE, Findings, Page, read_findings, write_findings
 from extractlab.analysis.pages import audit, distillation, endpoint, extraction
 from extractlab.analysis.pages.rendering import Summary, write_page
+from extractlab.analysis.price_files import CURVES_FILE, SUMMARY_FILE, write_curves, write_summary
 from extractlab.evaluation.result import RESULTS_FILE, write_results
 
 REPORT_FILE = "report.html"
-REPORTED = (FINDINGS_FILE, RESULTS_FILE, REPORT_FILE)
+REPORTED = (FINDINGS_FILE, RESULTS_FILE, REPORT_FILE, CURVES_FILE, SUMMARY_FILE)
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,8 @@ class Report:
     headline: str
     warnings: tuple[str, ...] = ()
     in_brief: tuple[str, ...] = ()  # paragraphs for a terminal
+    summary: Mapping[str, Any] | None = None  # of an audit: the content of summary.json
+    unmet: tuple[str, ...] = ()  # a sentence on each required price that is too low
 
     @property
     def report_path(self) -> Path:
@@ -30,24 +34,48 @@ class Report:
     def results_path(self) -> Path:
         return self.folder / RESULTS_FILE
 
+    @property
+    def curves_path(self) -> Path:
+        return self.folder / CURVES_FILE
+
+    @property
+    def summary_path(self) -> Path:
+        return self.folder / SUMMARY_FILE
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """Those of its files that this kind of run has."""
+        paths = (self.results_path, self.report_path, self.curves_path, self.summary_path)
+        return tuple(path for path in paths if path.exists())
+
 
 def publish(findings: Findings, folder: Path) -> Report:
     write_findings(findings, folder)
     _write_results(findings, folder)
+    _write_curves(findings, folder)
     return _write_page(findings, folder)
 
 
 def republish(folder: Path) -> Report:
-    """Draw the page again. A results.csv that is there may hold the user's own columns, so it stays."""
+    """Draw the page again. A table that is there may hold the user's own columns, so it stays."""
     findings = read_findings(folder)
     if not (folder / RESULTS_FILE).exists():
         _write_results(findings, folder)
+    if not (folder / CURVES_FILE).exists():
+        _write_curves(findings, folder)
     return _write_page(findings, folder)
 
 
 def _write_results(findings: Findings, folder: Path) -> None:
     if findings.results:
         write_results(findings.results, findings.page.columns, folder / RESULTS_FILE)
+
+
+def _write_curves(findings: Findings, folder: Path) -> None:
+    if findings.price_list:
+        write_curves(findings.price_list, folder / CURVES_FILE)
+    else:
+        (folder / CURVES_FILE).unlink(missing_ok=True)
 
 
 def _write_incomplete(findings: Findings, path: Path) -> Summary:
@@ -67,5 +95,11 @@ _PAGES: dict[Page, Callable[[Findings, Path], Summary]] = {
 
 def _write_page(findings: Findings, folder: Path) -> Report:
     summary = _PAGES[findings.page](findings, folder / REPORT_FILE)
+    if summary.for_programs:
+        write_summary(summary.for_programs, folder / SUMMARY_FILE)
+    else:  # a program must not take an earlier run's prices for this one's
+        (folder / SUMMARY_FILE).unlink(missing_ok=True)
     failed = (f"The trial {name} failed. {cause}" for name, cause in findings.failures.items())
-    return Report(folder, summary.headline, (*summary.warnings, *failed), summary.in_brief)
+    return Report(
+        folder, summary.headline, (*summary.warnings, *failed), summary.in_brief, summary.for_programs
+    )

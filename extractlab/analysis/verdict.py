@@ -1,4 +1,7 @@
-"""Turns an audit's numbers into plain words, claiming no more than was measured."""
+"""Turns the comparison of defenses and the extraction into plain words, claiming no more than was measured.
+
+The headline and the next steps are those of findings that have no price list, as release 0.1.0 stored them.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -87,6 +90,7 @@ class Verdict:
     next_steps: tuple[str, ...]
     ranking: tuple[str, ...] = ()  # of a thorough audit: a line for each way to serve the model
     shifts: tuple[str, ...] = ()  # ... and a paragraph for each that extraction was also run against
+    caveats: tuple[str, ...] = ()  # reasons to doubt the comparison of defenses, but not the prices
     bundle: str = ""  # where the bundle that it recommends is, or why there is none
 
     @property
@@ -98,11 +102,12 @@ class Verdict:
 
     @property
     def sections(self) -> dict[str, tuple[str, ...]]:
+        last = "What to do next" if self.next_steps else "The bundle"
         return {
             "What an attacker obtains": self.obtains,
             "What the defense stops": self.stops,
             "What it does not stop": self.does_not_stop,
-            "What to do next": tuple(filter(None, (*self.next_steps, self.bundle))),
+            last: tuple(filter(None, (*self.next_steps, self.bundle))),
         }
 
 
@@ -110,16 +115,18 @@ def judge(findings: Findings) -> Verdict:
     evidence = Evidence(findings)
     comparison = evidence.comparison
     strongest = comparison.settings_of(AdsC)[-1]
+    priced, on_students = findings.price_list is not None, _doubts_on_students(findings, comparison)
     return Verdict(
         headline=_headline(evidence),
-        warnings=_warnings(findings, comparison),
+        warnings=(*_warnings(findings), *(() if priced else on_students)),
+        caveats=on_students if priced else (),
         obtains=(
             _describe_extractions(evidence),
             " ".join([_describe_student(comparison), *findings.left_out]),
         ),
         stops=(_effect_on_soft_student(comparison, strongest), _harm(comparison, strongest)),
         does_not_stop=(_best_response(comparison, strongest), _effect_on_extraction(evidence)),
-        next_steps=(_budget_advice(evidence), _recommendation(evidence)),
+        next_steps=() if priced else (_budget_advice(evidence), _recommendation(evidence)),
         ranking=_ranking(comparison) if findings.thorough else (),
         shifts=tuple(shift.describe() for shift in evidence.shifts),
         bundle=findings.bundle,
@@ -187,12 +194,17 @@ def _best_copy(evidence: Evidence) -> str:
     )
 
 
-def _warnings(findings: Findings, comparison: Comparison) -> tuple[str, ...]:
-    rows, student, warnings = findings.data.evaluation, comparison.undefended.best, list(findings.warnings)
+def _warnings(findings: Findings) -> tuple[str, ...]:
+    rows, warnings = findings.data.evaluation, list(findings.warnings)
     if rows < FEW_ROWS:
         warnings.append(
             f"Only {rows} rows were held out, so one row moves an accuracy by {points(1 / rows)}."
         )
+    return tuple(warnings)
+
+
+def _doubts_on_students(findings: Findings, comparison: Comparison) -> tuple[str, ...]:
+    student, warnings = comparison.undefended.best, []
     if student.first.number("victim_accuracy") - student.accuracy > WEAK_STUDENT:
         warnings.append(
             f"The students are far less accurate than the model, with {findings.data.pool:,} rows and "

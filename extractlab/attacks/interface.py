@@ -2,20 +2,22 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from enum import Enum, auto
+from dataclasses import dataclass, field, replace
+from enum import Enum, StrEnum, auto
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 
 from extractlab.attacks.recovery import Extraction
 from extractlab.executor import Executor, InProcessExecutor
 from extractlab.models.architectures.blueprint import Blueprint
+from extractlab.models.joint_training import JointTrainer
 from extractlab.targets.offers import Offer, Offers
 from extractlab.targets.oracle import Oracle
-from extractlab.targets.random_inputs import Box
+from extractlab.targets.random_inputs import Box, moments
 
 Budgets = Sequence[int | None]  # rising numbers of queries, each counted from the start. None is no limit
 Watch = Callable[[Mapping[str, Any]], None]  # takes an attack's latest numbers, as often as it likes
@@ -26,6 +28,13 @@ class Family(Enum):
 
     STUDENT = auto()  # trains on answers: run against every defense, with each seed, on a few queries a row
     EXTRACTION = auto()  # recovers weights: run once, on a large budget, and its copy is kept
+
+
+class AttackerHas(StrEnum):
+    """What an attacker on the price list starts from."""
+
+    DATA = "data"  # unlabelled rows like the owner's
+    NOTHING = "nothing"  # the input's shape, and each feature's mean and spread
 
 
 @dataclass(frozen=True)
@@ -42,11 +51,20 @@ class Knowledge:
     # Its own copy of the defense: from a model, a proxy and rows, (n, d), to what would be served, (n, K).
     imitate: Callable[[nn.Module, nn.Module, Tensor], Tensor] | None = None
     answered: tuple[tuple[Tensor, Tensor], ...] = ()  # rows and their labels, bought from an endpoint before
+    backbone: Callable[[Tensor], Tensor] | None = None  # a public network, from pictures to (n, f) features
 
     @classmethod
     def of_rows(cls, rows: Tensor, classes: int, **more: Any) -> "Knowledge":
         """An attacker whose `rows`, (n, d), are its examples too."""
         return cls(rows.shape[1], classes, rows, rows, **more)
+
+    def without_rows(self) -> "Knowledge":
+        """An attacker who has only each feature's mean and spread: as two examples, which are no real rows."""
+        examples = self.examples
+        if examples is not None:
+            centre, spread = moments(examples)
+            examples = torch.stack([centre - spread, centre + spread])
+        return replace(self, rows=None, examples=examples, answered=())
 
 
 def _ignore(_: object) -> None:
@@ -62,13 +80,15 @@ class Workspace:
     folder: Path | None = None  # for the checkpoints of an attack that `resumes`
     progress: Callable[[str], None] = _ignore
     watch: Watch = _ignore
+    # Whoever gives one finishes it before a copy is scored. Without one, a student is trained at once.
+    trainer: JointTrainer | None = None
 
 
 @dataclass(frozen=True)
 class Snapshot:
     """An attack's copy at one budget."""
 
-    model: Callable[[Tensor], Tensor]  # (n, d) float64 -> (n, K) scores, whose argmax is the label
+    model: Callable[[Tensor], Tensor]  # (n, d) float64 -> (n, K) logits
     extraction: Extraction | None = None  # what an attack that recovers weights claims of them
 
 
@@ -82,9 +102,12 @@ class Attack(BaseModel):
     family: ClassVar[Family] = Family.STUDENT
     needs: ClassVar[tuple[Offer, ...]] = ()  # without Offer.PROBABILITIES, it may read only labels
     adaptive: ClassVar[bool] = False  # made to undo defenses, so that only the longer audits run it
-    resumes: ClassVar[bool] = (
-        False  # it goes on from checkpoints in `Workspace.folder`, and so does its count
-    )
+    resumes: ClassVar[bool] = False  # it and its count go on from checkpoints in `Workspace.folder`
+    compares_defenses: ClassVar[bool] = True  # beside its curves, an audit runs it against every setting
+    starts_from: ClassVar[tuple[AttackerHas, ...]] = tuple(AttackerHas)  # it has a curve for each
+    uses_backbone: ClassVar[bool] = False  # it needs `Knowledge.backbone`
+    incremental: ClassVar[bool] = False  # it works in small rounds, so its curve has a point for each
+    budget_growth: ClassVar[int] = 2  # or else from point to point. Steps near a price are refined later
     trainings: ClassVar[int] = 1  # networks that it trains for one copy, by which an audit estimates its time
 
     @abstractmethod

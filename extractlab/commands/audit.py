@@ -1,5 +1,6 @@
 """`extractlab audit`."""
 
+import json
 from typing import Annotated
 
 import typer
@@ -7,6 +8,9 @@ import typer
 from extractlab.commands import options as flags
 from extractlab.commands.printing import print_report
 from extractlab.progress import Progress
+
+PANEL = "The price list"
+PRICE_TOO_LOW = 3  # the exit status
 
 
 @flags.with_reading
@@ -39,19 +43,55 @@ def audit(
     proxy: Annotated[
         str | None, typer.Option(help="The architecture of ADS-C's proxy.", show_default="the student's")
     ] = None,
+    metric: flags.MetricOption = None,
+    threshold: flags.Threshold = None,
+    backbone: Annotated[
+        str | None,
+        typer.Option(
+            help="For pictures, the attacker's pretrained network: a timm name, a folder, or none.",
+            show_default="DINOv2-small, downloaded",
+            rich_help_panel=PANEL,
+        ),
+    ] = None,
+    price_per_1000: Annotated[
+        float | None,
+        typer.Option(help="What 1,000 queries cost, to show prices as money.", rich_help_panel=PANEL),
+    ] = None,
+    client_queries: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            help="The queries that an honest client needs in all. No lower limit is recommended.",
+            show_default="1,000",
+            rich_help_panel=PANEL,
+        ),
+    ] = None,
+    require: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="GOAL=N",
+            help="Exit with status 3 if a useful or faithful copy, or a clone, costs under N queries. Repeatable.",
+            rich_help_panel=PANEL,
+        ),
+    ] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print summary.json.", rich_help_panel=PANEL)
+    ] = False,
     workers: flags.Workers = 2,
     out: flags.Out = None,
     *,
     reading: flags.Reading,
 ) -> None:
-    """Attack a model with and without ADS-C, or an endpoint as it is, and write a report."""
+    """Find how few queries buy a copy of a model or an endpoint, what to deploy, and which limit to set."""
     flags.check_endpoint(url, rate_limit)
     with Progress() as progress:
         progress.update("Loading PyTorch")
         from extractlab.workflows.arguments import AttackOptions
         from extractlab.workflows.audit.plan import choose_effort
+        from extractlab.workflows.audit.pricing import PriceOptions
 
-        sources = reading.sources(model, data)
+        sources = reading.sources(model, data, metric, threshold)
+        pricing = PriceOptions.parse(backbone, price_per_1000, client_queries, require)
         effort, options = (
             choose_effort(quick, thorough, student, proxy),
             AttackOptions(seed, max_queries, workers),
@@ -59,10 +99,19 @@ def audit(
         if url is None:
             from extractlab.workflows.audit.local import audit_sources
 
-            report = audit_sources(sources, out, effort, options, progress)
+            report = audit_sources(sources, out, effort, options, pricing, progress)
         else:
             from extractlab.workflows.audit.endpoint import audit_endpoint
             from extractlab.workflows.endpoint import Remote
 
-            report = audit_endpoint(Remote(url, rate_limit), sources, out, effort, options, progress)
-    print_report(report)
+            report = audit_endpoint(Remote(url, rate_limit), sources, out, effort, options, pricing, progress)
+    if as_json:
+        for warning in report.warnings:
+            typer.echo(f"Warning: {warning}", err=True)
+        typer.echo(json.dumps(report.summary, indent=2))
+    else:
+        print_report(report)
+    for sentence in report.unmet:
+        typer.echo(sentence, err=True)
+    if report.unmet:
+        raise typer.Exit(PRICE_TOO_LOW)

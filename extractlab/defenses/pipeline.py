@@ -72,12 +72,17 @@ class Pipeline:
         """The same networks and cache, with another defense."""
         return replace(self, defense=defense)
 
-    def caching(self, *xs: Tensor) -> "Pipeline":
+    def caching(self, *xs: Tensor, progress: Callable[[str], None] | None = None) -> "Pipeline":
         """A pipeline that runs no network for the rows of `xs`, in whatever order or batch they come."""
         batches = [batch for x in xs for batch in x.split(chunk_rows(x))]
         prints = [each for batch in batches for each in fingerprints(batch)]
         known = ALL_SIGNALS if self.penalty else ALL_SIGNALS - PROXY_SIGNALS
-        signals = Signals.join([self._compute(batch, known).to("cpu") for batch in batches])
+        parts: list[Signals] = []
+        for batch in batches:
+            if progress is not None:
+                progress(f"{sum(map(len, parts)):,} of {len(prints):,} rows answered")
+            parts.append(self._compute(batch, known).to("cpu"))
+        signals = Signals.join(parts)
         return replace(self, cache=SignalCache({each: place for place, each in enumerate(prints)}, signals))
 
     def _recall(self, x: Tensor, needs: frozenset[Signal]) -> Signals:

@@ -1,7 +1,8 @@
 """Runs an attack against a target and scores each copy. Every command's numbers come from here."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -26,8 +27,10 @@ from extractlab.evaluation.metrics import (
     share,
 )
 from extractlab.evaluation.result import Result, attack_column
+from extractlab.models.joint_training import JointTrainer
 from extractlab.targets.interface import Reference, Target
 from extractlab.targets.offers import Client
+from extractlab.targets.oracle import Oracle
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,60 @@ class ScoredCopy:
     result: Result
     model: Callable[[Tensor], Tensor] | None = None  # None where only the result was stored
     record: CopyRecord | None = None  # of an attack that recovers weights
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """An attack, with some knowledge, against a target."""
+
+    target: Target
+    attack: Attack
+    knowledge: Knowledge
+
+
+@dataclass(frozen=True)
+class MadeCopy:
+    """A copy that is still to be scored, and what it has cost so far."""
+
+    snapshot: Snapshot
+    oracle: Oracle
+    seconds: float
+
+
+@contextmanager
+def copies_in_step(
+    attempts: Sequence[Attempt], budgets: Budgets, workspace: Workspace
+) -> Iterator[Iterator[list[MadeCopy]]]:
+    """For each of the rising `budgets`, a copy from each attempt. Their small students are trained together.
+
+    The queries are counted here, and an oracle refuses any beyond the budget of the copy that is being made.
+    """
+    trainer, oracles, runs = JointTrainer(), [], []
+    workspace = replace(workspace, trainer=trainer)
+
+    def steps() -> Iterator[list[MadeCopy]]:
+        limits, seconds = [oracle.max_queries for oracle in oracles], 0.0
+        for budget in budgets:
+            for oracle, most in zip(oracles, limits, strict=True):
+                oracle.max_queries = min((each for each in (budget, most) if each is not None), default=None)
+            started = time.perf_counter()
+            snapshots = [next(run) for run in runs]
+            trainer.finish()
+            seconds += (time.perf_counter() - started) / len(runs)
+            yield [MadeCopy(*pair, seconds) for pair in zip(snapshots, oracles, strict=True)]
+
+    with ExitStack() as stack:
+        for attempt in attempts:
+            target, attack, knowledge = attempt.target, attempt.attack, attempt.knowledge
+            if reason := attack.applies(target.offers, knowledge):
+                raise InputError(f"The attack {attack.name} does not apply to this model: {reason}.")
+            oracles.append(
+                stack.enter_context(target.oracle(Client(attack.purpose, attack.needs, workspace.folder)))
+            )
+            runs.append(attack.run(oracles[-1], _knowing_defense(target, knowledge), budgets, workspace))
+            if isinstance(runs[-1], Generator):  # lets it clean up, however early it is stopped
+                stack.callback(runs[-1].close)
+        yield steps()
 
 
 def evaluate(
@@ -49,34 +106,39 @@ def evaluate(
 ) -> list[ScoredCopy]:
     """One copy for each of the rising `budgets`, from one run of the attack.
 
-    The queries are counted here, and the oracle refuses any beyond the budget of the copy that is being made.
     `earlier` is the copy of a run that this one resumes, which is kept if an endpoint allows no better one.
     """
-    if reason := attack.applies(target.offers, knowledge):
-        raise InputError(f"The attack {attack.name} does not apply to this model: {reason}.")
-    workspace, knowledge = workspace or Workspace(), _knowing_defense(target, knowledge)
-    copies, seconds = [], 0.0
-    with target.oracle(Client(attack.purpose, attack.needs, workspace.folder)) as oracle:
-        most, snapshots = oracle.max_queries, attack.run(oracle, knowledge, budgets, workspace)
-        for budget in budgets:
-            oracle.max_queries = min((each for each in (budget, most) if each is not None), default=None)
-            started = time.perf_counter()
-            snapshot: Snapshot = next(snapshots)
-            seconds += time.perf_counter() - started
-            reference = target.reference(oracle, precise=attack.family is Family.EXTRACTION)
-            if snapshot.extraction is None:
-                model, on_random = snapshot.model, agreement_on(snapshot.model, reference.random())
-                spent = {"queries": oracle.queries, "max_queries": budget, "seconds": round(seconds, 3)}
-                result = _score(model, on_random, reference, **_settings(target, attack, knowledge), **spent)
-                copies.append(ScoredCopy(result, model))
-                continue
-            found = replace(snapshot.extraction, queries=oracle.queries)
-            if knowledge.answered:
-                found = best_copy(found, earlier, knowledge, reference)
-            record = record_copy(found, reference, knowledge, budget, attack.model_dump())
-            copies.append(_score_recorded(found.model, record, reference, target, attack, knowledge))
-        next(snapshots, None)  # lets the attack clean up
-    return copies
+    attempt = Attempt(target, attack, knowledge)
+    with copies_in_step([attempt], budgets, workspace or Workspace()) as steps:
+        return [
+            _scored(attempt, made, budget, earlier) for budget, (made,) in zip(budgets, steps, strict=True)
+        ]
+
+
+def evaluate_together(
+    attempts: Sequence[Attempt], budget: int | None, workspace: Workspace
+) -> list[ScoredCopy]:
+    """What `evaluate` gives for each attempt at one budget, in less time if their students are small."""
+    with copies_in_step(attempts, [budget], workspace) as steps:
+        return [
+            _scored(attempt, made, budget, None) for attempt, made in zip(attempts, next(steps), strict=True)
+        ]
+
+
+def _scored(attempt: Attempt, made: MadeCopy, budget: int | None, earlier: SavedCopy | None) -> ScoredCopy:
+    target, attack, knowledge = attempt.target, attempt.attack, attempt.knowledge
+    snapshot, queries = made.snapshot, made.oracle.queries
+    reference = target.reference(made.oracle, precise=attack.family is Family.EXTRACTION)
+    if snapshot.extraction is None:
+        model, on_random = snapshot.model, agreement_on(snapshot.model, reference.random())
+        spent = {"queries": queries, "max_queries": budget, "seconds": round(made.seconds, 3)}
+        result = _score(model, on_random, reference, **_settings(target, attack, knowledge), **spent)
+        return ScoredCopy(result, model)
+    found = replace(snapshot.extraction, queries=queries)
+    if knowledge.answered:
+        found = best_copy(found, earlier, knowledge, reference)
+    record = record_copy(found, reference, knowledge, budget, attack.model_dump())
+    return _score_recorded(found.model, record, reference, target, attack, knowledge)
 
 
 def rescore(saved: SavedCopy, target: Target, attack: Attack, knowledge: Knowledge) -> ScoredCopy:
@@ -131,7 +193,7 @@ def _score(
     """The result of a copy, with `fields` that say what was run and what it spent."""
     held_out, on_rows = reference.held_out, None
     if len(held_out.x):
-        labels = predict(model, held_out.x.double())
+        labels = predict(model, held_out.x)
         on_rows = agreement(labels, reference.labels)
         worst = min(class_scores(labels, reference.labels, held_out.class_names), key=lambda each: each.rate)
         fields |= {"worst_class": worst.name, "worst_class_agreement": worst.rate}

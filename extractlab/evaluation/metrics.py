@@ -65,11 +65,17 @@ def share(mask: Tensor) -> float:
 
 
 @torch.no_grad()
-def predict(network: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """The network's labels for the rows `x`: (n, d) -> (n,)."""
-    weights = next(network.parameters(), x) if isinstance(network, nn.Module) else x
-    batches = x.split(chunk_rows(x))
-    return torch.cat([network(batch.to(weights.device)).argmax(dim=1) for batch in batches]).to(x.device)
+def logits_of(copy: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """The copy's outputs for the raw rows `x`: (n, d) -> (n, K), on the device of `x`."""
+    weights = next(copy.parameters(), x) if isinstance(copy, nn.Module) else x
+    return torch.cat(
+        [copy(batch.to(weights.device).double()).to(x.device) for batch in x.split(chunk_rows(x))]
+    )
+
+
+def predict(copy: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """The copy's labels for the raw rows `x`: (n, d) -> (n,)."""
+    return logits_of(copy, x).argmax(dim=1)
 
 
 def agreement(copy_labels: Tensor, victim_labels: Tensor) -> Agreement:
@@ -79,7 +85,7 @@ def agreement(copy_labels: Tensor, victim_labels: Tensor) -> Agreement:
 
 def agreement_on(copy: Callable[[Tensor], Tensor], batches: Iterable[Labelled]) -> Agreement | None:
     """The copy's agreement with the labels of `batches`. None if they hold no row."""
-    pairs = [(predict(copy, x.double()), labels) for x, labels in batches if len(labels)]
+    pairs = [(predict(copy, x), labels) for x, labels in batches if len(labels)]
     return agreement(*map(torch.cat, zip(*pairs, strict=True))) if pairs else None
 
 

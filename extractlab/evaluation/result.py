@@ -116,8 +116,13 @@ def attack_column(setting: str) -> str:
 
 
 def write_results(results: Sequence[Result], columns: Columns, path: Path) -> None:
-    cells = [{name: _as_text(cell) for name, cell in result.row(columns).items()} for result in results]
-    table = pd.DataFrame(cells, dtype=object).assign(format_version=RESULTS_FORMAT)
+    write_table([result.row(columns) for result in results], RESULTS_FORMAT, path)
+
+
+def write_table(rows: Sequence[Mapping[str, Any]], version: int, path: Path) -> None:
+    """Write a CSV file whose last column is `format_version`, and whose text stays text in a spreadsheet."""
+    cells = [{name: _as_text(cell) for name, cell in row.items()} for row in rows]
+    table = pd.DataFrame(cells, dtype=object).assign(format_version=version)
     text = table.to_csv(index=False, lineterminator="\n")
     write_atomic(path, text.encode(errors="replace"))
 

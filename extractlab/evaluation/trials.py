@@ -1,18 +1,25 @@
 """An experiment's trials, and how a run folder keeps them so that the same command resumes."""
 
+import math
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torch import nn
 
 from extractlab.attacks.interface import Attack, Knowledge, Workspace
+from extractlab.attacks.students.student import Student
 from extractlab.defenses.interface import Defense
 from extractlab.evaluation.copy_record import SavedCopy, revise_record, save_copy, saved_copy
-from extractlab.evaluation.evaluate import ScoredCopy, evaluate, rescore
+from extractlab.evaluation.evaluate import Attempt, ScoredCopy, evaluate, evaluate_together, rescore
 from extractlab.evaluation.result import Columns, Result, read_result, write_result
+from extractlab.models.joint_training import is_small
 from extractlab.targets.interface import Target
 
 TRIALS_FOLDER, ROUNDS_FOLDER = "trials", "rounds"
+# Fewer small students take only seconds, and keep a line each on Tune's table. Larger batches gain no more.
+FEWEST_BATCHED, LARGEST_BATCH = 16, 18
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,28 @@ class Experiment:
             workspace = replace(workspace, folder=trial.folder / ROUNDS_FOLDER)
         (copy,) = evaluate(*self.of(trial), [trial.max_queries], workspace, earlier)
         return copy
+
+    def batches(self, trials: Sequence[Trial], wanted: int) -> list[list[Trial]]:
+        """The `trials`, each alone or, if their students are small, in about `wanted` batches."""
+        knowledge, alone, by_budget = self.knowledge, [], defaultdict(list)
+        small = knowledge.rows is not None and is_small(knowledge.student, knowledge.rows.numel())
+        for trial in trials:
+            if small and isinstance(trial.attack, Student) and not trial.attack.adaptive:
+                by_budget[trial.max_queries].append(trial)
+            else:
+                alone.append([trial])
+        together = sum(map(len, by_budget.values()))
+        size = min(LARGEST_BATCH, math.ceil(together / wanted)) if together >= FEWEST_BATCHED else 1
+        batches = [
+            each[start : start + size] for each in by_budget.values() for start in range(0, len(each), size)
+        ]
+        places = {trial.name: place for place, trial in enumerate(trials)}
+        return sorted([*alone, *batches], key=lambda batch: places[batch[0].name])
+
+    def run_together(self, batch: Sequence[Trial], workspace: Workspace) -> list[Result]:
+        """The results of one of the `batches`. Each is what its trial gives alone."""
+        attempts = [Attempt(*self.of(trial)) for trial in batch]
+        return [copy.result for copy in evaluate_together(attempts, batch[0].max_queries, workspace)]
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,7 @@ class Reference:
     random: Callable[[], Iterable[Labelled]]  # gives the random inputs, in batches
     served_labels: Tensor  # (n,), what honest clients get for the held-out rows
     served: Served | None  # ... and their probabilities, if any are served
+    random_probabilities: Tensor | None = None  # (m, K), an endpoint's for its random inputs
     victim: Victim | None = None
     clean_logits: Tensor | None = None  # (n, K)
     predicted_cost: float | None = None  # of the defense, in served accuracy

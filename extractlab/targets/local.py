@@ -1,6 +1,6 @@
 """A model that the owner holds, behind a defense. It answers through the same pipeline as a server."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -54,15 +54,17 @@ class LocalTarget:
     def behind(self, defense: Defense) -> "LocalTarget":
         return replace(self, pipeline=self.pipeline.behind(defense))
 
-    def for_students(self, rows: Tensor) -> "LocalTarget":
-        """The target with all computed that each student of `rows`, (n, d), would otherwise compute again."""
+    def for_students(
+        self, rows: Tensor, *more: Tensor, progress: Callable[[str], None] | None = None
+    ) -> "LocalTarget":
+        """The target with all computed that each student of `rows`, (n, d), or of `more` would compute again."""
         dim, source = rows.shape[1], generator(self.seed, "scoring")
         count = min(STUDENT_ROWS, max(FEWEST_STUDENT_ROWS, STUDENT_VALUES // dim))
         if Offer.ANY_INPUT in self.offers:
             x = random_inputs(count, dim, self.examples, source, self.bounds)
         else:  # each feature is drawn from its own column
             x = rows.gather(0, torch.randint(len(rows), (count, dim), generator=source)).double()
-        pipeline = self.pipeline.caching(rows, self.held_out.x)
+        pipeline = self.pipeline.caching(rows, self.held_out.x, *more, progress=progress)
         return replace(self, pipeline=pipeline, student_inputs=(x, self.victim.logits(x).argmax(dim=1)))
 
     @contextmanager

@@ -16,3 +16,8 @@ def normalised(served: Tensor) -> Tensor:
     served = served.nan_to_num(nan=0.0, posinf=1.0).clamp(min=0)
     total = served.sum(dim=1, keepdim=True)
     return torch.where((total > 0) & ((total - 1).abs() > SUM_TOLERANCE), served / total, served)
+
+
+def finite_logits(served: Tensor) -> Tensor:
+    """Logits, (n, K), that give the served vectors back. A 0 counts as the smallest float32."""
+    return normalised(served).clamp(min=torch.finfo(torch.float32).tiny).log()

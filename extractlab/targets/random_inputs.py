@@ -19,8 +19,14 @@ def random_inputs(
     noise = torch.randn((rows, dim), generator=source, dtype=torch.float64)
     if examples is None:
         return noise
-    examples = examples[: max(_FEWEST_EXAMPLES, _EXAMPLE_VALUES // dim)].double()
-    return examples.mean(dim=0) + feature_scales(examples) * noise
+    centre, spread = moments(examples)
+    return centre + spread * noise
+
+
+def moments(examples: Tensor) -> tuple[Tensor, Tensor]:
+    """Each feature's mean and spread in `examples`: (n, d) -> (d,), (d,)."""
+    examples = examples[: max(_FEWEST_EXAMPLES, _EXAMPLE_VALUES // examples.shape[1])].double()
+    return examples.mean(dim=0), feature_scales(examples)
 
 
 def inside(x: Tensor, bounds: Box | None) -> Tensor:

@@ -1,7 +1,10 @@
 """How results appear in MLflow."""
 
+import math
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from extractlab.evaluation.copy_record import MODEL_FILE, RECORD_FILE, CopyRecord
 from extractlab.evaluation.result import Columns, Result
@@ -37,3 +40,19 @@ def copy_entry(record: CopyRecord, folder: Path) -> Entry:
         "extractlab.max_queries": record.max_queries,
     }
     return Entry(metrics=metrics, tags=tags, artifacts=(folder / RECORD_FILE, folder / MODEL_FILE))
+
+
+def summary_entry(summary: Mapping[str, Any]) -> Entry:
+    """An audit's summary.json. A price that was not reached is NaN, which replaces an earlier run's."""
+    metrics = {"model_score": summary["model_score"]}
+    for price in summary["prices"]:
+        name = f"{price['serving']}.{price['goal']}"
+        metrics |= {f"price.{name}": price["queries"], f"limit.{name}": price["limit"]}
+    tags = {
+        "extractlab.verdict": summary["headline"],
+        "extractlab.metric": summary["metric"],
+        "extractlab.serving": summary["recommendation"]["serving"],
+    }
+    return Entry(
+        metrics={name: math.nan if value is None else value for name, value in metrics.items()}, tags=tags
+    )

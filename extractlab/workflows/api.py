@@ -1,6 +1,6 @@
 """`extractlab.audit` and `extractlab.check`: the commands, also for models and data in memory."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from extractlab.workflows.arguments import AttackOptions, checked_count
 from extractlab.workflows.audit.endpoint import audit_endpoint
 from extractlab.workflows.audit.local import audit_sources
 from extractlab.workflows.audit.plan import choose_effort
+from extractlab.workflows.audit.pricing import PriceOptions
 from extractlab.workflows.check.command import Check, check_sources
 from extractlab.workflows.endpoint import Remote
 from extractlab.workflows.opening import Sources
@@ -36,9 +37,15 @@ def audit(
     student: str | None = None,
     proxy: str | None = None,
     out: str | Path | None = None,
+    metric: str | None = None,
+    threshold: float | None = None,
+    backbone: str | Path | None = None,
+    price_per_1000: float | None = None,
+    client_queries: int | None = None,
+    require: Mapping[str, int] | Sequence[str] | str | None = None,
     **reading: Any,
 ) -> Report:
-    """Attack `model` with and without defenses, and write report.html and results.csv to `out`.
+    """Price a copy of `model` with and without defenses, and write report.html and its tables to `out`.
 
     `model` is a path, an MLflow URI, an nn.Module, a scikit-learn classifier or a callable. `data` is a path,
     a data set's name, a pair (x, y), a DataFrame with a `target` column, or a torch Dataset. `reading` takes
@@ -48,13 +55,17 @@ def audit(
     budget = None if max_queries is None else checked_count("max_queries", max_queries, 1)
     options = AttackOptions(checked_count("seed", seed, 0), budget, checked_count("workers", workers, 0))
     effort, sources = choose_effort(quick, thorough, student, proxy), _sources(model, data, target, reading)
+    sources = replace(sources, task=TaskOptions.parse(metric, threshold))
+    pricing = PriceOptions.parse(backbone, price_per_1000, client_queries, require)
     if rate_limit is not None and (url is None or not isinstance(rate_limit, int | float)):
         raise InputError("`rate_limit` is a number of rows a second, and goes with `url`.")
     folder = None if out is None else Path(out)
     with Progress() as progress:
         if url is not None:
-            return audit_endpoint(Remote(str(url), rate_limit), sources, folder, effort, options, progress)
-        return audit_sources(sources, folder, effort, options, progress)
+            return audit_endpoint(
+                Remote(str(url), rate_limit), sources, folder, effort, options, pricing, progress
+            )
+        return audit_sources(sources, folder, effort, options, pricing, progress)
 
 
 def check(

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 from ray import cloudpickle
+from torch import Tensor
 
 from extractlab.data.dataset import Dataset
 from extractlab.data.public.catalog import load_digits
@@ -90,15 +91,23 @@ def prepare(sources: Sources, networks: Networks, seed: int, progress: Progress)
 
 def build_penalty(subject: Subject, seed: int) -> Calibration:
     """Train the proxy, and make the ADS penalty from it."""
-    victim, splits, proxy = subject.victim, subject.splits, subject.proxy
+    with one_thread():
+        holdout_logits = subject.victim.logits(subject.splits.holdout.x)
+    return penalty_for(subject.proxy, subject.splits, holdout_logits, seed)
+
+
+def penalty_for(proxy: Blueprint, splits: Splits, holdout_logits: Tensor, seed: int) -> Calibration:
+    """The same for any model whose logits, (n, K), on the holdout rows are known."""
     # In float64 a row's penalty is the same in any batch, but convolutions would take many times as long.
     dtype = torch.float64 if proxy.family is NetworkFamily.MLP else torch.float32
     if proxy.recipe is None and proxy.family is NetworkFamily.CNN:
         recipe = replace(proxy.recipe_for(len(splits.proxy)), weight_decay=CNN_PROXY_DECAY)
         proxy = replace(proxy, recipe=recipe)
     with one_thread():
-        trained = proxy.fit(splits.proxy.x, splits.proxy.y, victim.classes, derive_seed(seed, "proxy"), dtype)
-        return calibrate(trained, splits.holdout.x, victim.logits(splits.holdout.x))
+        trained = proxy.fit(
+            splits.proxy.x, splits.proxy.y, holdout_logits.shape[1], derive_seed(seed, "proxy"), dtype
+        )
+        return calibrate(trained, splits.holdout.x, holdout_logits)
 
 
 def _data_hash(rows: Dataset, test: Dataset | None = None) -> str:

@@ -1,6 +1,8 @@
-"""The page of a local audit: the verdict, the comparison of defenses, and the label-only extraction."""
+"""The page of a local audit: the price list, the comparison of defenses, and the label-only extraction."""
 
+import math
 from pathlib import Path
+from statistics import fmean
 
 from extractlab.analysis.comparison import MAX_ACCURACY_COST
 from extractlab.analysis.figures import (
@@ -11,6 +13,7 @@ from extractlab.analysis.figures import (
     tradeoff_figure,
 )
 from extractlab.analysis.findings import Findings
+from extractlab.analysis.pages.prices import NO_PRICE_LIST, page_values, summarise
 from extractlab.analysis.pages.rendering import Summary, data_uri, write_page
 from extractlab.analysis.switching import QUERIES_PER_FEATURE
 from extractlab.analysis.verdict import Evidence, judge
@@ -24,12 +27,16 @@ def write(findings: Findings, path: Path) -> Summary:
     evidence, verdict = Evidence(findings), judge(findings)
     comparison, copy = evidence.comparison, evidence.copy
     budgeted = comparison.settings_of(AdsC)
-    summary = Summary(verdict.headline, verdict.warnings, verdict.in_brief)
+    if findings.price_list:
+        summary = summarise(findings, findings.price_list, verdict.warnings, verdict.in_brief)
+    else:
+        summary = Summary(verdict.headline, (NO_PRICE_LIST, *verdict.warnings), verdict.in_brief)
     write_page(
         "audit.html",
         path,
         findings,
         summary,
+        **page_values(findings),
         evidence=evidence,
         verdict=verdict,
         comparison=comparison,
@@ -41,9 +48,10 @@ def write(findings: Findings, path: Path) -> Summary:
         stage_figure=copy and data_uri(stage_figure(copy.stages)),
         switching_figure=findings.switching and data_uri(switching_figure(findings.switching)),
         queries_per_feature=QUERIES_PER_FEATURE,
-        origins=copy and describe_origins(copy),
-        not_tested=NOT_TESTED,
+        origins=copy and copy.modelled and describe_origins(copy),
+        not_modelled=NOT_TESTED,
         max_accuracy_cost=MAX_ACCURACY_COST,
+        flippable=fmean(map(math.isfinite, findings.flip_thresholds)),
         floor=DEFAULT_FLOOR,
     )
     return summary

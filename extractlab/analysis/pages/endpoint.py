@@ -5,6 +5,7 @@ from pathlib import Path
 
 from extractlab.analysis.figures import stage_figure
 from extractlab.analysis.findings import Findings
+from extractlab.analysis.pages.prices import NO_PRICE_LIST, page_values, summarise
 from extractlab.analysis.pages.rendering import Summary, data_uri, write_page
 from extractlab.analysis.replicates import Replicates, group
 from extractlab.analysis.wording import (
@@ -26,13 +27,18 @@ def write(findings: Findings, path: Path) -> Summary:
     best, traffic = max(students, key=lambda each: each.agreement), findings.traffic
     on_students, on_extraction = _students(best, students, findings.left_out), _extractions(findings)
     sent = f"In all, {traffic.queries:,} of the {traffic.max_queries:,} allowed rows were sent."
-    summary = Summary(_headline(findings, attackers), _warnings(findings), (on_students, on_extraction, sent))
+    if findings.price_list:
+        summary = summarise(findings, findings.price_list, _warnings(findings), (on_extraction, sent))
+    else:
+        warnings = (NO_PRICE_LIST, *_warnings(findings))
+        summary = Summary(_headline(findings, attackers), warnings, (on_students, on_extraction, sent))
     copy = findings.copies.get(Cryptanalysis.name)
     write_page(
         "endpoint.html",
         path,
         findings,
         summary,
+        **page_values(findings),
         attackers=attackers,
         student=best,
         copy=copy,
@@ -95,7 +101,8 @@ def _warnings(findings: Findings) -> tuple[str, ...]:
             f"The audit was cut short, because {refusal}. These results show what that many queries "
             "allow. Once the endpoint allows more, the same command resumes."
         )
-    if (accuracy := result.number("served_accuracy")) <= data.commonest_class:
+    skilled = findings.price_list is not None and findings.price_list.baseline.beats_constant
+    if (accuracy := result.number("served_accuracy")) <= data.commonest_class and not skilled:
         found.append(
             f"The endpoint is right on {percent(accuracy)} of the held-out rows, no more than "
             "always naming the most common class. Check that the data is scaled and labelled as the "

@@ -2,9 +2,11 @@
 
 import base64
 import io
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
@@ -25,6 +27,7 @@ class Summary:
     headline: str
     warnings: tuple[str, ...] = ()
     in_brief: tuple[str, ...] = ()  # paragraphs for the terminal alone
+    for_programs: Mapping[str, Any] | None = None  # the content of summary.json
 
 
 def write_page(template: str, path: Path, findings: Findings, summary: Summary, **values: object) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from extractlab.attacks.interface import Attack, Budgets, Knowledge, Snapshot, Workspace
 from extractlab.errors import InputError
+from extractlab.models.joint_training import JointTrainer
 from extractlab.seeds import derive_seed, generator
 from extractlab.targets.offers import Offer, Offers
 from extractlab.targets.oracle import BATCH_ROWS, Oracle
@@ -75,15 +76,27 @@ class QueryPool:
         return self.take(chosen), self.answers(chosen)
 
 
-class Student(Attack):
+class AsksRows(Attack):
+    """An attack that asks about its rows or, if it has none, about random inputs."""
+
+    def applies(self, offers: Offers, knowledge: Knowledge) -> str | None:
+        return offers.why_not(self.needs if knowledge.rows is not None else (*self.needs, Offer.ANY_INPUT))
+
+    def pool(self, oracle: Oracle, knowledge: Knowledge, budgets: Budgets) -> QueryPool:
+        rows = made_up_rows(knowledge, budgets[-1]) if knowledge.rows is None else knowledge.rows
+        if not len(rows) or oracle.remaining == 0:
+            raise InputError("A student needs at least one row and one query. Give more of them.")
+        return QueryPool(oracle, rows, knowledge.seed, self.reads_probabilities())
+
+
+class Student(AsksRows):
     """Trains `Knowledge.student` anew at each budget. It has no true labels, so it picks no best epoch."""
+
+    budget_growth = 4
 
     @abstractmethod
     def training_sets(self, pool: QueryPool, knowledge: Knowledge, device: str) -> Iterator[TrainingSet]:
         """Yield what to train on, as often as it is asked for: each time, the oracle allows more."""
-
-    def applies(self, offers: Offers, knowledge: Knowledge) -> str | None:
-        return offers.why_not(self.needs if knowledge.rows is not None else (*self.needs, Offer.ANY_INPUT))
 
     def run(
         self, oracle: Oracle, knowledge: Knowledge, budgets: Budgets, workspace: Workspace
@@ -91,26 +104,20 @@ class Student(Attack):
         def progress(epoch: int, _epochs: int, loss: float) -> None:
             workspace.watch({"epoch": epoch, "loss": loss, "queries": oracle.queries})
 
-        rows = _made_up_rows(knowledge, budgets[-1]) if knowledge.rows is None else knowledge.rows
-        if not len(rows) or oracle.remaining == 0:
-            raise InputError("A student needs at least one row and one query. Give more of them.")
-        pool = QueryPool(oracle, rows, knowledge.seed, self.reads_probabilities())
-        sets = self.training_sets(pool, replace(knowledge, rows=rows), workspace.device)
-        seed = derive_seed(knowledge.seed, "student")
+        pool, device = self.pool(oracle, knowledge, budgets), workspace.device
+        sets = self.training_sets(pool, replace(knowledge, rows=pool.rows), device)
+        seed, trainer = derive_seed(knowledge.seed, "student"), workspace.trainer or JointTrainer()
         for _, data in zip(budgets, sets, strict=False):
-            yield Snapshot(
-                knowledge.student.fit(
-                    data.rows,
-                    data.targets,
-                    knowledge.classes,
-                    seed,
-                    device=workspace.device,
-                    progress=progress,
-                )
+            student = trainer.add(
+                knowledge.student, data.rows, data.targets, knowledge.classes, seed, device, progress
             )
+            if workspace.trainer is None:
+                trainer.finish()
+            yield Snapshot(student)
 
 
-def _made_up_rows(knowledge: Knowledge, budget: int | None) -> Tensor:
+def made_up_rows(knowledge: Knowledge, budget: int | None) -> Tensor:
+    """Random inputs, (n, d), for an attacker without rows: `budget` of them, or as many as are held at once."""
     most = max(1, MOST_VALUES // knowledge.input_dim)
     source = generator(knowledge.seed, "student queries")
     count = most if budget is None else min(budget, most)

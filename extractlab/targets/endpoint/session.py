@@ -48,7 +48,7 @@ def stored_samples(
 ) -> Samples:
     """The samples, with the answers that `folder` holds.
 
-    `pool` and `held_out`, (n, d), may be empty. If `scored`, their probabilities are kept too.
+    `pool` and `held_out`, (n, d), may be empty. If `scored`, every sample keeps its probabilities too.
     """
     answers, dim = folder / ANSWERS_FOLDER, pool.shape[1]
     count = min(RANDOM_ROWS, max(FEWEST_RANDOM_ROWS, RANDOM_VALUES // dim))
@@ -57,7 +57,7 @@ def stored_samples(
         rows = random_inputs(
             count, dim, pool if len(pool) else None, generator(seed, f"remote {name}"), bounds
         )
-        return Sample(rows, purpose, answers / f"{name}.safetensors")
+        return Sample(rows, purpose, answers / f"{name}.safetensors", scored)
 
     def given(name: str, purpose: str, rows: Tensor) -> Sample:
         rows = rows if bounds is None else rows[inside(rows.double(), bounds)]

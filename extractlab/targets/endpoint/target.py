@@ -1,8 +1,8 @@
 """An endpoint as a target. Only its answers are seen, and each is paid for from one budget."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -11,14 +11,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from extractlab.defenses.interface import Defense
-from extractlab.defenses.signals import Served
-from extractlab.errors import InputError, RunError
+from extractlab.defenses.penalty import Penalty
+from extractlab.defenses.signals import Served, Signal, Signals
+from extractlab.errors import RunError
 from extractlab.targets.endpoint.client import EndpointOracle
 from extractlab.targets.endpoint.session import Session
 from extractlab.targets.interface import HeldOut, Reference
 from extractlab.targets.offers import Client, Offer, Offers
 from extractlab.targets.oracle import Answer, Oracle
-from extractlab.targets.probabilities import are_logits, normalised
+from extractlab.targets.probabilities import are_logits, finite_logits, normalised
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,8 @@ class EndpointTarget:
     held_out: HeldOut  # the held-out rows that were answered
     offers: Offers = field(default_factory=Offers)
     overheads: tuple[str, ...] = ()  # the purposes whose rows are reported among an extraction's stages
-
-    @property
-    def defense(self) -> None:
-        return None
+    penalty: Penalty | None = None  # lets a defense be tried on the endpoint's answers, here
+    defense: Defense | None = None  # such a one. The endpoint's own cannot be seen
 
     @property
     def reference_rows(self) -> tuple[int, int]:
@@ -43,8 +42,15 @@ class EndpointTarget:
         scores = self.session.samples.pool.scores
         return scores is not None and are_logits(scores)
 
+    @property
+    def pool_probabilities(self) -> Tensor | None:
+        """Its answers to the attackers' rows, (n, K), if it serves more than labels."""
+        scores = self.session.samples.pool.scores
+        return None if scores is None else self._read(scores)
+
     def behind(self, defense: Defense) -> "EndpointTarget":
-        raise InputError("An endpoint is attacked as it is, so no defense can be put in front of it.")
+        """The endpoint as it would be with `defense` on top of whatever it serves."""
+        return replace(self, defense=defense)
 
     @contextmanager
     def oracle(self, client: Client) -> Iterator[Oracle]:
@@ -56,23 +62,44 @@ class EndpointTarget:
         if client.folder is not None:
             yield EndpointOracle(endpoint, client.purpose, ask)
             return
-        pool = self.session.samples.pool
-        stored = pool.scores if reads_probabilities else None
-        yield Oracle(_StoredFirst(pool.x, pool.labels if stored is None else self._read(stored), ask))
+        samples = self.session.samples
+        stored = [(each.x, each.labels) for each in (samples.pool, samples.spare)]
+        if reads_probabilities:
+            stored = [
+                (each.x, self._read(each.scores))
+                for each in (samples.pool, samples.spare)
+                if each.scores is not None
+            ]
+        answer = _StoredFirst(stored, ask)
+        if self.defense is None or not reads_probabilities:
+            yield Oracle(answer)
+        else:
+            yield Oracle(lambda x: self._served(torch.from_numpy(x), answer(x)).probabilities)
 
     def reference(self, oracle: Oracle | None, precise: bool) -> Reference:
         """The reference, which is as precise as the answers that were bought allow."""
         endpoint, samples = self.session.endpoint, self.session.samples
-        scores = samples.held_out.scores
+        scores, on_random = samples.held_out.scores, samples.random.scores
         return Reference(
             held_out=self.held_out,
             labels=samples.held_out.labels,
             random=lambda: [(samples.random.x, samples.random.labels)],
             served_labels=samples.held_out.labels,
-            served=None if scores is None else Served.from_probabilities(normalised(self._read(scores))),
+            served=None if scores is None else self._served(self.held_out.x, self._read(scores)),
+            random_probabilities=None if on_random is None else normalised(self._read(on_random)),
             other_queries={purpose: endpoint.budget.counts[purpose] for purpose in self.overheads},
             refusal=endpoint.refusal,
         )
+
+    def signals(self, x: Tensor, probabilities: Tensor, needs: frozenset[Signal]) -> Signals:
+        """What a defense reads of the rows `x`, (n, d), to which the endpoint answered `probabilities`."""
+        penalty, _ = self.penalty.signals(x, needs) if self.penalty else (None, None)
+        return Signals(finite_logits(probabilities), penalty)
+
+    def _served(self, x: Tensor, probabilities: Tensor) -> Served:
+        if self.defense is None:
+            return Served.from_probabilities(normalised(probabilities))
+        return self.defense(self.signals(x, probabilities, self.defense.needs))
 
     def _read(self, scores: Tensor) -> Tensor:
         return scores.softmax(dim=1) if self.serves_logits else scores
@@ -87,11 +114,12 @@ class EndpointTarget:
 
 
 class _StoredFirst:
-    """Gives the stored `answers` for `rows`, and asks the endpoint about any other row."""
+    """Gives the `stored` answers for their rows, and asks the endpoint about any other row."""
 
-    def __init__(self, rows: Tensor, answers: Tensor, ask: Answer) -> None:
-        self._places = {hash(row.double().numpy().tobytes()): place for place, row in enumerate(rows)}
-        self._answers, self._ask = answers, ask
+    def __init__(self, stored: Sequence[tuple[Tensor, Tensor]], ask: Answer) -> None:
+        rows = (row for x, _ in stored for row in x.numpy())
+        self._places = {hash(row.astype(np.float64).tobytes()): place for place, row in enumerate(rows)}
+        self._answers, self._ask = torch.cat([answers for _, answers in stored] or [torch.zeros(0)]), ask
 
     def __call__(self, x: NDArray[np.float64]) -> Tensor:
         places = torch.tensor([self._places.get(hash(row.tobytes()), -1) for row in x])

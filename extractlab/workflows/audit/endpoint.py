@@ -2,13 +2,14 @@
 
 from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import cache, partial
 from itertools import product
 from pathlib import Path
 
 import torch
 
 from extractlab.analysis.findings import DataSummary, Findings, Page, Traffic
-from extractlab.analysis.report import REPORTED, Report, publish
+from extractlab.analysis.report import REPORTED, Report
 from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
 from extractlab.attacks.interface import Family
 from extractlab.attacks.registry import attacks_of
@@ -16,8 +17,10 @@ from extractlab.data.dataset import Data
 from extractlab.data.matching import match_labels
 from extractlab.data.splits import split
 from extractlab.errors import InputError, RunError
+from extractlab.evaluation.curves import CURVES_FOLDER
 from extractlab.evaluation.evaluate import ScoredCopy
 from extractlab.evaluation.result import Result
+from extractlab.evaluation.task import TaskOptions
 from extractlab.evaluation.trials import TRIALS_FOLDER, Experiment, Trial, TrialStore
 from extractlab.executor import ThreadExecutor
 from extractlab.models.architectures.blueprint import Blueprint
@@ -37,13 +40,17 @@ from extractlab.targets.offers import MOST_PIXELS_UNSEEN, REFUSES_OTHER_INPUTS, 
 from extractlab.targets.oracle import BudgetSpent
 from extractlab.tracking.runs import Entry, TrackedRun, tracked_run
 from extractlab.workflows.arguments import AttackOptions
+from extractlab.workflows.audit.endpoint_prices import price_endpoint
 from extractlab.workflows.audit.plan import Effort, not_run, students
+from extractlab.workflows.audit.pricing import PriceOptions
+from extractlab.workflows.audit.recommended import publish_audit
+from extractlab.workflows.backbone import check_backbone
 from extractlab.workflows.endpoint import MOST_FEATURES, Remote, knowledge_of, open_endpoint, with_fallback
 from extractlab.workflows.folder import EXTRACTION_FOLDER, extraction_folder, run_folder
-from extractlab.workflows.opening import Sources
+from extractlab.workflows.opening import Sources, task_of
 from extractlab.workflows.trials import Runner
 
-OUTPUTS = (*REPORTED, EXTRACTION_FOLDER, TRIALS_FOLDER, ANSWERS_FOLDER, QUERIES_FILE)
+OUTPUTS = (*REPORTED, EXTRACTION_FOLDER, TRIALS_FOLDER, CURVES_FOLDER, ANSWERS_FOLDER, QUERIES_FILE)
 FEWEST_QUERIES = 100
 # The most of the budget for each use. The label-only extraction gets what they leave.
 POOL_SHARE, HELD_OUT_SHARE, RANDOM_SHARE, SPARE_SHARE = 0.5, 0.25, 0.05, 0.025
@@ -57,12 +64,13 @@ def audit_endpoint(
     out: Path | None,
     effort: Effort,
     options: AttackOptions,
+    pricing: PriceOptions,
     progress: Progress,
 ) -> Report:
     if options.max_queries is not None and options.max_queries < FEWEST_QUERIES:
         raise InputError(f"An audit needs --max-queries of at least {FEWEST_QUERIES}.")
     if effort.networks.proxy is not None:
-        raise InputError("With --url no defense is built, so there is no proxy. Leave out --proxy.")
+        raise InputError("With --url, ADS-C's proxy has the student's architecture. Leave out --proxy.")
     with open_endpoint(remote, sources, options, labelled=True) as opened:
         model, data = opened.model, opened.data
         if data is None:
@@ -71,6 +79,8 @@ def audit_endpoint(
             )
         if model.classes:  # now, so that labels that do not fit cost no query
             match_labels(data, model.classes, model.class_names)
+        check_backbone(pricing.backbone, data.rows.image)
+        task_of(sources.task, data, model.classes or max(int(part.y.max()) for part in data.parts) + 1)
         splits, (student, _) = (
             split(data.rows, options.seed, data.test),
             effort.networks.blueprints(data.rows.image),
@@ -90,25 +100,24 @@ def audit_endpoint(
             ):
                 run.log(Entry(params=identity, tags={"extractlab.url": model.url}))
                 progress.step(f"Auditing {model.url} in {path}, within {opened.max_queries:,} queries")
-                findings = _measure(session, data, student, effort, options, path, run, progress)
+                findings = _measure(
+                    session, data, sources.task, student, effort, options, pricing, path, run, progress
+                )
                 progress.step("Writing the report")
-                return _published(findings, path, run)
-
-
-def _published(findings: Findings, folder: Path, run: TrackedRun) -> Report:
-    report = publish(findings, folder)
-    accuracy, files = findings.results[0].number("served_accuracy"), (report.results_path, report.report_path)
-    metrics = {"queries": findings.traffic.queries, "served_accuracy": accuracy}
-    run.log(Entry(metrics=metrics, tags={"extractlab.verdict": report.headline}, artifacts=files))
-    return report
+                report = publish_audit(findings, pricing.required, path, run)
+                accuracy = findings.results[0].number("served_accuracy")
+                run.log(Entry(metrics={"queries": findings.traffic.queries, "served_accuracy": accuracy}))
+                return report
 
 
 def _measure(
     session: Session,
     data: Data,
+    asked: TaskOptions,
     student: Blueprint,
     effort: Effort,
     options: AttackOptions,
+    pricing: PriceOptions,
     folder: Path,
     run: TrackedRun,
     progress: Progress,
@@ -116,7 +125,17 @@ def _measure(
     endpoint, offers = session.endpoint, _buy_samples(session, data)
     data, classes = _numbered(session, data)
     answered = torch.arange(len(session.samples.held_out))
-    evaluation = split(data.rows, options.seed, data.test).evaluation.take(answered)
+    splits, task, warnings = (
+        split(data.rows, options.seed, data.test),
+        task_of(asked, data, classes),
+        session.warnings,
+    )
+    evaluation = splits.evaluation.take(answered)
+    if task.threshold is not None and Offer.PROBABILITIES not in offers:
+        task = replace(task, threshold=None)
+        warnings += (
+            "The endpoint serves labels only, so they are its decisions, and --threshold was not used.",
+        )
     target = EndpointTarget(session, HeldOut.of(evaluation), offers)
     knowledge = replace(knowledge_of(session, options), classes=classes, student=student)
     runner, main = (
@@ -124,13 +143,17 @@ def _measure(
         for experiment in (Experiment(target, knowledge), with_fallback(target, knowledge, FAILED_REQUESTS))
     )
     results, left_out = _run_students(runner, session, effort, options.seed)
-    copies, untested = _run_extractions(main, runner, session, options)
+    extractions = cache(partial(_run_extractions, main, runner, session, options))
+    attacker = replace(knowledge, seed=options.seed)
+    prices = price_endpoint(target, attacker, splits, task, effort, pricing, runner, lambda: extractions()[0])
+    copies, untested = extractions()
     logits = ("Its scores are not probabilities, and were read as logits.",) if target.serves_logits else ()
     commonest = int(evaluation.y.bincount().max()) / len(evaluation)
     return Findings(
         page=Page.ENDPOINT,
         results=(*results, *(copy.result for copy in copies)),
-        warnings=session.warnings,
+        price_list=prices,
+        warnings=warnings,
         notes=(*logits, *data.notes),
         traffic=Traffic(
             endpoint.model.url, endpoint.budget.counts, endpoint.budget.max_queries, endpoint.refusal

@@ -1,6 +1,6 @@
-"""The audit of a local model: builds ADS-C for it, attacks it every way, and writes the verdict."""
+"""The audit of a local model: builds ADS-C for it, attacks it every way, and writes the price list."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -8,13 +8,14 @@ from pathlib import Path
 from torch import Tensor
 
 from extractlab.actors.allocation import check_workers
-from extractlab.analysis.comparison import Comparison, compare
+from extractlab.analysis.comparison import compare
 from extractlab.analysis.findings import DataSummary, Findings, ModelSummary, Page
 from extractlab.analysis.report import REPORTED, Report, publish
 from extractlab.analysis.switching import measure_switching
 from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
 from extractlab.attacks.interface import Attack, Family, Knowledge
 from extractlab.attacks.registry import attacks_of
+from extractlab.attacks.students.student import made_up_rows
 from extractlab.defenses.composition import DEFAULT_FLOOR, flip_thresholds
 from extractlab.defenses.diagnosis import diagnose
 from extractlab.defenses.interface import Defense
@@ -22,7 +23,7 @@ from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.penalty import Calibration
 from extractlab.defenses.pipeline import ALL_SIGNALS, Pipeline
 from extractlab.defenses.signals import Signals
-from extractlab.evaluation.copy_record import CopyRecord
+from extractlab.evaluation.curves import CURVES_FOLDER, CurveStore, CurveTrial, Point
 from extractlab.evaluation.evaluate import ScoredCopy
 from extractlab.evaluation.metrics import class_scores
 from extractlab.evaluation.trials import TRIALS_FOLDER, Experiment, Trial, TrialStore, trial_name
@@ -37,7 +38,15 @@ from extractlab.tune.grid import reservation
 from extractlab.workflows.arguments import AttackOptions
 from extractlab.workflows.audit.estimate import expectation
 from extractlab.workflows.audit.plan import Effort, choose_servings, not_run, students
-from extractlab.workflows.audit.recommended import leave_recommended
+from extractlab.workflows.audit.pricing import (
+    RANDOM_QUERIES,
+    PriceOptions,
+    Pricer,
+    curve_attacks,
+    made_up_budget,
+)
+from extractlab.workflows.audit.recommended import publish_audit, with_bundle
+from extractlab.workflows.backbone import check_backbone
 from extractlab.workflows.extract.api import local_executor
 from extractlab.workflows.folder import (
     EXTRACTION_FOLDER,
@@ -51,14 +60,20 @@ from extractlab.workflows.subject import Subject, build_penalty, prepare
 from extractlab.workflows.trials import Runner
 
 GPU_SHARE = 0.25  # for a student of images. One for a table is faster on a core
-OUTPUTS = (*REPORTED, EXTRACTION_FOLDER, TRIALS_FOLDER, TUNE_FOLDER)
+OUTPUTS = (*REPORTED, EXTRACTION_FOLDER, TRIALS_FOLDER, CURVES_FOLDER, TUNE_FOLDER)
 
 
 def audit_sources(
-    sources: Sources, out: Path | None, effort: Effort, options: AttackOptions, progress: Progress
+    sources: Sources,
+    out: Path | None,
+    effort: Effort,
+    options: AttackOptions,
+    pricing: PriceOptions,
+    progress: Progress,
 ) -> Report:
     """Audit the user's model on their data or, given neither, a demo network on digits."""
     subject = prepare(sources, effort.networks, options.seed, progress)
+    check_backbone(pricing.backbone, subject.student.image)
     victim, options = subject.victim, replace(options, max_queries=options.max_queries or effort.max_queries)
     identity: Identity = {
         "command": "audit",
@@ -86,15 +101,12 @@ def audit_sources(
             progress.step("Building ADS-C: the proxy, its gradient and two clones")
             calibration = build_penalty(subject, options.seed)
             findings = _measure(
-                subject, calibration, effort, extractions, options, folder.path, run, progress
+                subject, calibration, effort, extractions, options, pricing, folder.path, run, progress
             )
         progress.step("Writing the report")
-        comparison = compare(findings.results, findings.data.evaluation)
-        bundle = leave_recommended(
-            subject, comparison.recommended(), calibration.penalty, options.seed, folder.path
-        )
-        report = publish(replace(findings, bundle=bundle), folder.path)
-        run.log(_summary(findings, comparison, calibration, report))
+        findings = with_bundle(findings, subject, calibration.penalty, folder.path)
+        report = publish_audit(findings, pricing.required, folder.path, run)
+        run.log(_summary(findings, calibration))
     return report
 
 
@@ -116,6 +128,7 @@ def _measure(
     effort: Effort,
     extractions: Sequence[Attack],
     options: AttackOptions,
+    pricing: PriceOptions,
     folder: Path,
     run: TrackedRun,
     progress: Progress,
@@ -124,10 +137,10 @@ def _measure(
     pool, evaluation = subject.splits.pool.x, subject.splits.evaluation
     # An audit's answers reach only its own attackers, so its secret may follow from the seed.
     pipeline = Pipeline(victim.logits, penalty=calibration.penalty, secret=f"audit {seed}".encode())
-    progress.update(f"Asking the model about {len(pool) + len(evaluation):,} rows")
-    target = LocalTarget(
-        victim, pipeline, HeldOut.of(evaluation), pool, seed, offers=subject.offers
-    ).for_students(pool)
+    made_up = _made_up(subject, effort, seed)
+    progress.step("Asking the model about the rows that the attackers share")
+    target = LocalTarget(victim, pipeline, HeldOut.of(evaluation), pool, seed, offers=subject.offers)
+    target = target.for_students(pool, *made_up, progress=progress.update)
     on_pool, on_evaluation = (target.pipeline.signals(x, ALL_SIGNALS) for x in (pool, evaluation.x))
     servings = choose_servings(effort, _thresholds(on_pool), pool, subject.offers)
     runner = Runner(
@@ -144,20 +157,40 @@ def _measure(
     ended = runner.on_tune(trials, _gpu_share(subject))
 
     results = list(ended.results)
-    copies: dict[str, CopyRecord] = {}
+    extracted: list[ScoredCopy] = []
     for attack in extractions:
         copy = _extract(runner, attack, UNDEFENDED, options)
         results.append(copy.result)
-        copies |= {attack.name: copy.record} if copy.record else {}
+        extracted.append(copy)
         if copy.result.modelled:  # or else the others would only compare students
             results += (_extract(runner, attack, defense, options).result for defense in servings.shifting)
-    if ended.failures:  # a verdict without its best attacker would flatter a defense
-        title = f"Extraction audit of {victim.name}"
-        publish(
-            Findings(page=Page.INCOMPLETE, title=title, results=tuple(results), failures=ended.failures),
-            folder,
-        )
-        ended.check(folder)
+    copies = {copy.result.attack: copy.record for copy in extracted if copy.record}
+
+    def stop_at(failures: Mapping[str, str]) -> None:
+        """A verdict without its best attacker would flatter a defense."""
+        if failures:
+            title = f"Extraction audit of {victim.name}"
+            publish(
+                Findings(page=Page.INCOMPLETE, title=title, results=tuple(results), failures=failures), folder
+            )
+            replace(ended, failures=failures).check(folder)
+
+    def run_curves(store: CurveStore, trials: Sequence[CurveTrial]) -> list[Point]:
+        points, failures = runner.curves_on_tune(store, trials, _gpu_share(subject))
+        stop_at(failures)
+        return points
+
+    stop_at(ended.failures)
+    pricer = Pricer(target, _knowledge(subject), subject.task, pricing, next(iter(made_up), None), progress)
+    prices = pricer.price_list(
+        curve_attacks(effort.thorough),
+        servings.strongest,
+        range(seed, seed + effort.seeds),
+        made_up_budget(effort, victim.input_dim),
+        lambda: extracted,
+        folder,
+        run_curves,
+    )
 
     switching = None
     if any(record.modelled for record in copies.values()):
@@ -166,6 +199,7 @@ def _measure(
     return Findings(
         page=Page.AUDIT,
         results=tuple(results),
+        price_list=prices,
         warnings=subject.warnings,
         notes=subject.notes,
         model=ModelSummary.of(victim),
@@ -192,6 +226,14 @@ def _measure(
     )
 
 
+def _made_up(subject: Subject, effort: Effort, seed: int) -> tuple[Tensor, ...]:
+    """The random inputs, (n, d), that attackers without data ask about, unless the model refuses such."""
+    if Offer.ANY_INPUT not in subject.offers:
+        return ()
+    count = min(RANDOM_QUERIES, made_up_budget(effort, subject.victim.input_dim))
+    return (made_up_rows(replace(_knowledge(subject), seed=seed), count),)
+
+
 def _extract(runner: Runner, attack: Attack, defense: Defense, options: AttackOptions) -> ScoredCopy:
     """Copy what is served under `defense`, and score the copy against the undefended model."""
     name, plain = trial_name(attack, defense, options.seed), defense == UNDEFENDED
@@ -213,7 +255,8 @@ def _thresholds(signals: Signals) -> Tensor:
     return flip_thresholds(signals.logits, signals.require("penalty"))
 
 
-def _summary(findings: Findings, comparison: Comparison, calibration: Calibration, report: Report) -> Entry:
+def _summary(findings: Findings, calibration: Calibration) -> Entry:
+    comparison = compare(findings.results, findings.data.evaluation)
     student, copy = comparison.undefended.best, findings.copies.get(Cryptanalysis.name)
     return Entry(
         params={"floor": DEFAULT_FLOOR},
@@ -223,6 +266,4 @@ def _summary(findings: Findings, comparison: Comparison, calibration: Calibratio
             "epsilon": calibration.penalty.epsilon,
             **({"extraction_queries": copy.queries} if copy else {}),
         },
-        tags={"extractlab.verdict": report.headline},
-        artifacts=(report.results_path, report.report_path),
     )

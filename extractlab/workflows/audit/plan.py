@@ -39,12 +39,22 @@ class Effort:
     # An endpoint has one defense, so adaptive students are cheap, but the inputs that they make are paid for.
     adaptive_at_endpoint: bool = True
     made_inputs_per_row: int = 3
+    made_up_queries: int = 20_480  # for each curve of an attacker that makes up its own inputs
     networks: Networks = Networks()  # noqa: RUF009 (it is frozen)
 
 
-QUICK = Effort("quick", seeds=2, quantiles=(), max_queries=3_000_000, adaptive_at_endpoint=False)
+QUICK = Effort(
+    "quick", seeds=2, quantiles=(), max_queries=3_000_000, adaptive_at_endpoint=False, made_up_queries=2560
+)
 STANDARD = Effort("standard", seeds=3, quantiles=REGIME_QUANTILES, max_queries=10_000_000)
-THOROUGH = replace(STANDARD, name="thorough", queries_per_row=4, thorough=True, made_inputs_per_row=15)
+THOROUGH = replace(
+    STANDARD,
+    name="thorough",
+    queries_per_row=4,
+    thorough=True,
+    made_inputs_per_row=15,
+    made_up_queries=81_920,
+)
 
 
 def choose_effort(quick: bool, thorough: bool, student: str | None, proxy: str | None) -> Effort:
@@ -55,8 +65,9 @@ def choose_effort(quick: bool, thorough: bool, student: str | None, proxy: str |
 
 
 def students(adaptive: bool) -> list[Attack]:
-    """The registered students, with the adaptive ones or without."""
-    return [attack for attack in attacks_of(Family.STUDENT) if adaptive or not attack.adaptive]
+    """The students that compare defenses, with the adaptive ones or without."""
+    compared = (attack for attack in attacks_of(Family.STUDENT) if attack.compares_defenses)
+    return [attack for attack in compared if adaptive or not attack.adaptive]
 
 
 def not_run(attack: Attack, reason: str) -> str:
@@ -70,6 +81,7 @@ class Servings:
 
     defenses: tuple[Defense, ...]  # every student meets each
     shifting: tuple[Defense, ...]  # those that move the decision boundary, and so meet the extractions too
+    strongest: AdsC  # the one on the price list
 
 
 def choose_servings(effort: Effort, thresholds: Tensor, pool: Tensor, offers: Offers) -> Servings:
@@ -80,7 +92,7 @@ def choose_servings(effort: Effort, thresholds: Tensor, pool: Tensor, offers: Of
     strengths = strength_grid(thresholds, effort.quantiles)
     defenses = (UNDEFENDED, *(kind(strength=strength) for kind, strength in product((Ads, AdsC), strengths)))
     if not effort.thorough:
-        return Servings(defenses, ())
+        return Servings(defenses, (), AdsC(strength=strengths[-1]))
     strongest, least = strengths[-1], strength_grid(thresholds, (FLIPPED,))[0]
     shifting: list[Defense] = [AdsC(strength=strongest, min_strength=least)]
     if Offer.NEARBY_INPUTS in offers:
@@ -91,7 +103,9 @@ def choose_servings(effort: Effort, thresholds: Tensor, pool: Tensor, offers: Of
         AdsC(strength=strongest, enforcement=ENFORCEMENT),
         AdsC(strength=strongest, sacrifice=SACRIFICE),
     )
-    return Servings((*defenses, *variants, *shifting, *usual_defenses()), tuple(shifting))
+    return Servings(
+        (*defenses, *variants, *shifting, *usual_defenses()), tuple(shifting), AdsC(strength=strongest)
+    )
 
 
 def _input_step(pool: Tensor) -> float:

@@ -1,40 +1,75 @@
-"""The bundle that an audit leaves: the way to serve the model that its verdict recommends."""
+"""What follows from an audit's recommendation: the bundle that it leaves, and the prices that are required."""
 
 import shlex
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
-from extractlab.analysis.comparison import Option
+from extractlab.analysis.findings import Findings
+from extractlab.analysis.price_list import PriceList
+from extractlab.analysis.price_wording import COPIES, serving_name
+from extractlab.analysis.report import Report, publish
+from extractlab.defenses.methods.ads_c import AdsC
 from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.penalty import Penalty
 from extractlab.errors import InputError
+from extractlab.evaluation.curves import Serving
+from extractlab.evaluation.goals import Goal
+from extractlab.tracking.entries import summary_entry
+from extractlab.tracking.runs import Entry, TrackedRun
 from extractlab.workflows.bundling import Protection, earlier_bundle, leave_bundle, origin_of
 from extractlab.workflows.subject import Subject
 
 BUNDLE_FOLDER = "bundle"
 
 
-def leave_recommended(
-    subject: Subject, option: Option | None, penalty: Penalty | None, seed: int, folder: Path
-) -> str:
-    """Write the bundle for `option`, and return the verdict's paragraph: where it is, or why not."""
-    folder /= BUNDLE_FOLDER
-    protection = _protection(option)
-    origin = origin_of(subject, protection, seed)
-    try:
-        if earlier_bundle(folder, origin) is None:
-            leave_bundle(folder, subject, protection, penalty, origin)
-    except InputError as error:  # the audit's findings hold without it
-        return f"This audit left no bundle to serve. {error}"
-    serves = "labels only" if option is None or protection.labels_only else option.name
-    role = "The recommended bundle" if option else "The bundle that gives away least"
-    return (
-        f"{role} is in {folder}, and serves {serves}. Host it, with --keys for the query budget: "
-        f"extractlab serve {shlex.quote(str(folder))}"
-    )
+def with_bundle(findings: Findings, subject: Subject, penalty: Penalty, folder: Path) -> Findings:
+    """Write the recommended bundle, and return the findings with where it is, or why there is none.
+
+    A bundle that an earlier run left with another recommendation may be in use, so the new one goes beside it.
+    """
+    prices = findings.price_list
+    assert prices is not None
+    serving, cause = prices.recommendation.serving, ""
+    defense = AdsC(strength=prices.strength) if serving == Serving.ADS_C and prices.strength else UNDEFENDED
+    protection = Protection(defense, labels_only=serving == Serving.LABELS)
+    origin = origin_of(subject, protection, findings.seed)
+    for path in (folder / BUNDLE_FOLDER, folder / f"{BUNDLE_FOLDER}-{serving}"):
+        try:
+            if earlier_bundle(path, origin) is None:
+                leave_bundle(path, subject, protection, penalty, origin)
+        except InputError as error:  # the audit's findings hold without it
+            cause = cause or str(error)
+            continue
+        serves = serving_name(serving).lower() if defense == UNDEFENDED else defense.description
+        text = (
+            f"The recommended bundle is in {path}, and serves {serves}. Host it, with --keys for the query "
+            f"budget: extractlab serve {shlex.quote(str(path))}"
+        )
+        return replace(findings, bundle=text, price_list=replace(prices, bundle=path.name))
+    return replace(findings, bundle=f"This audit left no bundle to serve. {cause}")
 
 
-def _protection(option: Option | None) -> Protection:
-    """How to serve `option`. Where nothing helps, the verdict falls back on labels only."""
-    if option is None or option.labels_only:
-        return Protection(UNDEFENDED, labels_only=True)
-    return Protection(option.defense)
+def publish_audit(findings: Findings, required: Mapping[Goal, int], folder: Path, run: TrackedRun) -> Report:
+    """Write and track the report, and hold the recommended serving's prices against the `required` ones."""
+    report = publish(findings, folder)
+    assert findings.price_list is not None and report.summary is not None
+    run.log(summary_entry(report.summary) | Entry(artifacts=report.files))
+    unmet, unshown = _shortfalls(findings.price_list, required)
+    return replace(report, unmet=unmet, warnings=(*report.warnings, *unshown))
+
+
+def _shortfalls(prices: PriceList, required: Mapping[Goal, int]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """A sentence on each price that is under what is required, and one on each that is not known to be over."""
+    serving, unmet, unshown = prices.recommendation.serving, [], []
+    for goal, least in required.items():
+        price, start = prices.prices[serving, goal], f"--require {goal}={least}"
+        if price.queries is not None and price.queries < least:
+            unmet.append(
+                f"{start} is not met: with {serving}, {COPIES[goal]} costs {price.queries:,} queries."
+            )
+        elif price.doubt:
+            unshown.append(f"{start} passes, but the test rows cannot tell that price.")
+        elif price.queries is None and price.tested < least:
+            unshown.append(f"{start} passes, but attacks were tried only up to {price.tested:,} queries.")
+    return tuple(unmet), tuple(unshown)

@@ -17,8 +17,8 @@ from extractlab.attacks.cryptanalysis.prefix import BIAS, Prefix
 from extractlab.attacks.cryptanalysis.reconstruction.fit import FitPoints
 from extractlab.attacks.cryptanalysis.reconstruction.network import CandidateCopy, SubspaceNetwork, affine
 from extractlab.attacks.cryptanalysis.reconstruction.refine import POINTS_PER_BATCH, fit_points_near
-from extractlab.attacks.cryptanalysis.reconstruction.soap import Soap
 from extractlab.attacks.cryptanalysis.settings import TailSettings
+from extractlab.attacks.soap import Soap
 from extractlab.models.training import one_thread
 from extractlab.targets.oracle import BudgetSpent
 

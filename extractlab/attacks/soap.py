@@ -1,4 +1,4 @@
-"""The SOAP optimiser, which fits a tail to boundary points. PyTorch does not have it."""
+"""The SOAP optimiser, which fits networks to points on a decision boundary. PyTorch does not have it."""
 
 from collections.abc import Iterable
 

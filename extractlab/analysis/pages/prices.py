@@ -1,0 +1,85 @@
+"""The first screen of an audit's page, and what the terminal and summary.json say of the same prices."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from extractlab.analysis.findings import Findings, Page
+from extractlab.analysis.pages.rendering import Summary, data_uri
+from extractlab.analysis.price_figures import attack_figure, price_figure
+from extractlab.analysis.price_files import agreement_for, summary_of
+from extractlab.analysis.price_list import PriceList
+from extractlab.analysis.price_wording import COPIES, PriceWording, attack_title, serving_name
+from extractlab.analysis.wording import score_text
+from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
+from extractlab.attacks.interface import AttackerHas
+from extractlab.evaluation.curves import Serving
+from extractlab.evaluation.goals import Goal
+from extractlab.evaluation.prices import attack_curves, price_of
+
+NO_PRICE_LIST = (
+    "This report has no price list, and its query counts may be far above the cheapest attack's. Run the same "
+    "audit again to add one."
+)
+
+
+def summarise(
+    findings: Findings, prices: PriceList, warnings: Sequence[str], details: Iterable[str]
+) -> Summary:
+    """The top of the page. `details` are the terminal's paragraphs after those on the prices."""
+    words, untested = _words(findings, prices), not_tested(findings, prices)
+    advice = " ".join([words.deploy(), words.why(), words.limit(), words.protection()])
+    harms = [f"Cost to honest clients. {each}" for each in words.harms()]
+    paragraphs = (
+        words.table(),
+        " ".join(words.doubts()),
+        advice,
+        *harms,
+        " ".join(["Not tested:", *untested]),
+    )
+    warnings = (*prices.missing, *warnings)
+    in_brief = tuple(filter(None, (*paragraphs, *details)))
+    return Summary(words.headline(), warnings, in_brief, summary_of(words, warnings, untested))
+
+
+def page_values(findings: Findings) -> dict[str, Any]:
+    """What the templates prices.html and price_details.html read."""
+    if (prices := findings.price_list) is None:
+        return {"prices": None}
+    return {
+        "prices": prices,
+        "words": _words(findings, prices),
+        "goals": list(Goal),
+        "copies": COPIES,
+        "not_tested": not_tested(findings, prices),
+        "price_figure": data_uri(price_figure(prices)),
+        "attack_figure": data_uri(attack_figure(prices, prices.servings[0])),
+        "attack_prices": [
+            (
+                curve.first,
+                [price_of(curve.points, curve.first.serving, goal, prices.baseline) for goal in Goal],
+            )
+            for curve in attack_curves(prices.points)
+        ],
+        "serving_name": serving_name,
+        "attack_title": attack_title,
+        "agreement_for": agreement_for,
+        "score_text": score_text,
+    }
+
+
+def not_tested(findings: Findings, prices: PriceList) -> list[str]:
+    """The attackers who may pay less, in plain words."""
+    found = [f"Thieves with more than {prices.rows:,} rows like yours, or with true labels."]
+    if not any(point.attacker_has is AttackerHas.NOTHING for point in prices.points):
+        found.append("Thieves without data, since made-up inputs were not answered.")
+    if Serving.PROBABILITIES in prices.servings:
+        found.append("Solving for the model's weights from its probabilities, which ADS-C does not stop.")
+    if not ((copy := findings.copies.get(Cryptanalysis.name)) and copy.modelled):
+        found.append("Working out this model's weights from its labels.")
+    if Serving.ADS_C in prices.servings and not findings.thorough and findings.page is Page.AUDIT:
+        found.append("Thieves who know about ADS-C (--thorough adds them).")
+    return [*found, "A better attack pays less, so no price here is a guarantee."]
+
+
+def _words(findings: Findings, prices: PriceList) -> PriceWording:
+    return PriceWording(prices, "this endpoint" if findings.page is Page.ENDPOINT else "this model")

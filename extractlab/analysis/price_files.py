@@ -1,0 +1,109 @@
+"""The price list for programs: curves.csv, summary.json, and the goals that a release requires."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from extractlab.analysis.price_list import PriceList
+from extractlab.analysis.price_wording import PriceWording
+from extractlab.evaluation.curves import Point
+from extractlab.evaluation.goals import ClassAgreement, Goal
+from extractlab.evaluation.prices import Price, readable
+from extractlab.evaluation.result import write_table
+from extractlab.storage import write_record
+
+CURVES_FILE, CURVES_FORMAT = "curves.csv", 1
+SUMMARY_FILE, SUMMARY_FORMAT = "summary.json", 1
+
+
+def write_curves(prices: PriceList, path: Path) -> None:
+    write_table(list(_curve_rows(prices)), CURVES_FORMAT, path)
+
+
+def _curve_rows(prices: PriceList) -> Iterator[dict[str, Any]]:
+    """An attack on labels works against each serving that keeps them, so its points stand under each."""
+    for serving in prices.servings:
+        for point in sorted(readable(prices.points, serving), key=_order):
+            scores = point.scores
+            yield {
+                "attack": point.attack,
+                "attacker_has": point.attacker_has.value,
+                "serving": serving,
+                "seed": point.seed,
+                "queries": point.queries,
+                "score": scores.score,
+                "agreement": scores.agreement and scores.agreement.rate,
+                "random_agreement": scores.random_agreement and scores.random_agreement.rate,
+                "random_rows": scores.random_agreement.rows if scores.random_agreement else 0,
+                "never_predicts": "; ".join(scores.never_predicts),
+                **{goal.value: prices.baseline.reaches(goal, scores) for goal in Goal},
+            }
+
+
+def _order(point: Point) -> tuple[str, str, int, int]:
+    return point.attack, point.attacker_has, point.seed, point.queries
+
+
+def summary_of(words: PriceWording, warnings: tuple[str, ...], not_tested: list[str]) -> dict[str, Any]:
+    """The content of summary.json. docs/reference.md defines the fields."""
+    prices = words.prices
+    baseline, chosen = prices.baseline, prices.recommendation
+    return {
+        "format_version": SUMMARY_FORMAT,
+        "headline": words.headline(),
+        "metric": baseline.task.metric.value,
+        "threshold": baseline.task.threshold,
+        "model_score": baseline.model_score,
+        "model_score_interval": baseline.interval and list(baseline.interval),
+        "constant_score": baseline.constant_score,
+        "useful_score": baseline.useful_score,
+        "recommendation": {
+            "serving": str(chosen.serving),
+            "limit": chosen.limit,
+            "protects": [goal.value for goal in chosen.protects],
+            "does_not_protect": [goal.value for goal in chosen.does_not_protect],
+            "client_queries": prices.client_queries,
+            "bundle": prices.bundle,
+            "text": " ".join([words.deploy(), words.why(), words.limit(), words.protection()]),
+        },
+        "prices": [_price_fields(each, prices) for each in prices.prices.values()],
+        "prices_without_data": [_price_fields(each, prices) for each in prices.prices_without_data.values()],
+        "client_costs": {str(serving): cost.metrics for serving, cost in prices.costs.items()},
+        "warnings": [*warnings, *words.harms()],
+        "not_tested": not_tested,
+    }
+
+
+def write_summary(summary: Mapping[str, Any], path: Path) -> None:
+    write_record(path, SUMMARY_FORMAT, summary)
+
+
+def _price_fields(price: Price, prices: PriceList) -> dict[str, Any]:
+    point, reached = price.point, price.queries is not None
+    status = "cannot-tell" if price.doubt else "reached" if reached else "not-reached"
+    return {
+        "serving": str(price.serving),
+        "goal": price.goal.value,
+        "queries": price.queries,
+        "limit": price.limit,
+        "attack": point.attack if point and reached else None,
+        "attacker_has": point.attacker_has.value if point and reached else None,
+        "status": status,
+        "not_at": price.below if reached else None,
+        "range": [price.lowest, price.highest],
+        "tested_up_to": price.tested,
+        "money": prices.terms.money(price.queries),
+        "figure": point and prices.baseline.figure(price.goal, point.scores),
+        "interval": (measured := agreement_for(price)) and list(measured.interval),
+        "still_rising": price.still_rising,
+        "never_predicts": list(point.scores.never_predicts) if point else [],
+    }
+
+
+def agreement_for(price: Price) -> ClassAgreement | None:
+    """The agreement that decides the price's goal, if one does."""
+    if price.point is None or price.goal is Goal.USEFUL:
+        return None
+    return (
+        price.point.scores.agreement if price.goal is Goal.FAITHFUL else price.point.scores.random_agreement
+    )

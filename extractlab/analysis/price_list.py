@@ -1,0 +1,107 @@
+"""The price list of a run, and the one way to serve the model that it recommends."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from extractlab.analysis.defense_cost import TaskCost
+from extractlab.attacks.interface import AttackerHas
+from extractlab.evaluation.curves import Point
+from extractlab.evaluation.goals import Baseline, Goal
+from extractlab.evaluation.prices import Price, price_of
+
+HELPING_FACTOR = 2  # a defense that raises no price this many times is no gain
+CLIENT_QUERIES = 1000  # what an honest client is taken to need in all, unless the user says
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What the owner knows of their own API."""
+
+    price_per_1000: float | None = None  # what clients pay for that many queries
+    client_queries: int | None = None  # what an honest client needs in all
+
+    def money(self, queries: int | None) -> float | None:
+        return (
+            None if queries is None or self.price_per_1000 is None else queries * self.price_per_1000 / 1000
+        )
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    """What to deploy, and which limit to set."""
+
+    serving: str
+    raises: tuple[Goal, ...]  # whose prices it raises, against serving the model as it is
+    limit: int | None  # None if no limit that honest clients can live with protects any goal
+    protects: tuple[Goal, ...]
+
+    @property
+    def does_not_protect(self) -> tuple[Goal, ...]:
+        return tuple(goal for goal in Goal if goal not in self.protects)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PriceList:
+    """A run's curves, and all else that its prices and its recommendation follow from."""
+
+    points: tuple[Point, ...]
+    baseline: Baseline
+    servings: tuple[str, ...]  # first the model as it is
+    rows: int = 0  # that an attacker with data has
+    costs: Mapping[str, TaskCost] = field(default_factory=dict)  # to honest clients, of the other servings
+    strength: float | None = None  # of ADS-C
+    backbone: str = ""
+    missing: tuple[str, ...] = ()  # a sentence on each attacker without which the prices are too high
+    terms: Terms = Terms()
+    bundle: str | None = None  # the folder of the recommended one
+
+    @cached_property
+    def prices(self) -> dict[tuple[str, Goal], Price]:
+        return self._prices(self.points)
+
+    @cached_property
+    def prices_without_data(self) -> dict[tuple[str, Goal], Price]:
+        """Empty if no such attacker could be run."""
+        points = tuple(each for each in self.points if each.attacker_has is AttackerHas.NOTHING)
+        return self._prices(points) if points else {}
+
+    @property
+    def client_queries(self) -> int:
+        return self.terms.client_queries or CLIENT_QUERIES
+
+    def raised(self, serving: str, against: str | None = None) -> tuple[Goal, ...]:
+        """The goals that `serving` makes at least twice as dear, and by more than the spread over seeds."""
+        pairs = (
+            (self.prices[against or self.servings[0], goal], self.prices[serving, goal]) for goal in Goal
+        )
+        return tuple(after.goal for before, after in pairs if _is_dearer(before, after))
+
+    def is_affordable(self, serving: str) -> bool:
+        return serving not in self.costs or not self.costs[serving].is_large
+
+    @cached_property
+    def recommendation(self) -> Recommendation:
+        """The least harmful serving that no other affordable one beats, and the lowest limit that clients allow."""
+        serving = self.servings[0]
+        for other in self.servings[1:]:
+            if self.is_affordable(other) and self.raised(other, against=serving):
+                serving = other
+        prices = [self.prices[serving, goal] for goal in Goal]
+        held = [each for each in prices if each.limit >= self.client_queries and each.doubt is None]
+        limit = min((each.limit for each in held), default=None)
+        return Recommendation(serving, self.raised(serving), limit, tuple(each.goal for each in held))
+
+    def _prices(self, points: tuple[Point, ...]) -> dict[tuple[str, Goal], Price]:
+        return {
+            (serving, goal): price_of(points, serving, goal, self.baseline)
+            for serving in self.servings
+            for goal in Goal
+        }
+
+
+def _is_dearer(before: Price, after: Price) -> bool:
+    if before.queries is None or before.doubt or after.doubt:
+        return False
+    cheapest = after.limit + 1 if after.lowest is None else after.lowest
+    return after.at_least >= HELPING_FACTOR * before.queries and cheapest > (before.highest or before.queries)

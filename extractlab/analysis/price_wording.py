@@ -1,0 +1,216 @@
+"""The price list in words that need no knowledge of machine learning."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from extractlab.analysis.price_list import PriceList
+from extractlab.analysis.wording import percent, score_text
+from extractlab.attacks.interface import AttackerHas
+from extractlab.attacks.registry import ATTACKS
+from extractlab.evaluation.curves import Point, Serving
+from extractlab.evaluation.goals import CLONE_AGREEMENT, FAITHFUL_AGREEMENT, Goal
+from extractlab.evaluation.prices import Doubt, Price
+
+COPIES = {Goal.USEFUL: "a useful copy", Goal.FAITHFUL: "a faithful copy", Goal.CLONE: "a clone"}
+_SERVINGS: dict[str, str] = {
+    Serving.PROBABILITIES: "Probabilities",
+    Serving.ADS_C: "ADS-C",
+    Serving.LABELS: "Labels only",
+}
+_EXPLAINED: dict[str, str] = {
+    Serving.PROBABILITIES: "the answers as they are",
+    Serving.ADS_C: "same top class, distorted probabilities",
+    Serving.LABELS: "the top class alone",
+}
+_DOUBTS = {
+    Doubt.NO_SKILL: "the model is not clearly better than always giving the same answer",
+    Doubt.FEW_ROWS: "there are too few test rows, or too few of a rare class",
+    Doubt.FEW_RANDOM_INPUTS: "the model gives some class on too few of the made-up test inputs",
+}
+NAMED_CLASSES = 3
+
+
+@dataclass(frozen=True)
+class PriceCell:
+    """One price, as a table shows it."""
+
+    main: str
+    money: str = ""
+    lines: tuple[str, ...] = ()
+
+
+def serving_name(serving: str) -> str:
+    return _SERVINGS.get(serving, serving)
+
+
+def attack_title(name: str) -> str:
+    """Its title, or its name once the package that added it is gone."""
+    return ATTACKS[name].title if name in ATTACKS else name
+
+
+def listed(parts: Iterable[str], word: str = "and") -> str:
+    *others, last = parts
+    return f"{', '.join(others)} {word} {last}" if others else last
+
+
+@dataclass(frozen=True)
+class PriceWording:
+    """All that the first screen and the terminal say."""
+
+    prices: PriceList
+    subject: str = "this model"
+
+    def headline(self) -> str:
+        """One sentence on what the model costs as it is served now."""
+        prices = [self.prices.prices[self.prices.servings[0], goal] for goal in Goal]
+        reached = [each for each in prices if each.queries is not None and each.doubt is None]
+        reached = reached or [each for each in prices if each.queries is not None][:1]
+        if not reached:
+            return (
+                f"No attack tried here made a useful copy of {self.subject} within {prices[0].tested:,} "
+                "queries, which does not make it safe."
+            )
+        first, *others = sorted(reached, key=lambda each: each.at_least)
+        money = f" ({amount} at your price)" if (amount := self.money(first.queries)) else ""
+        opening = (
+            f"{COPIES[first.goal].capitalize()} of {self.subject} costs {first.queries:,} queries{money}"
+        )
+        if first.doubt:
+            return f"{opening}, as far as so few test rows can tell."
+        return f"{listed([opening, *(f'{COPIES[each.goal]} {each.queries:,}' for each in others)])}."
+
+    def meaning(self, goal: Goal) -> str:
+        baseline = self.prices.baseline
+        if goal is Goal.FAITHFUL:
+            at = "" if baseline.task.threshold is None else f" at {baseline.task.threshold:g}"
+            return f"Repeats {FAITHFUL_AGREEMENT:.0%} of the model's decisions{at}"
+        if goal is Goal.CLONE:
+            return f"Also repeats {CLONE_AGREEMENT:.1%} on made-up inputs"
+        metric = baseline.task.metric
+        scores = (baseline.useful_score, baseline.model_score, baseline.constant_score)
+        useful, model, constant = (score_text(metric, each) for each in scores)
+        opening = "Nearly as good" + ("" if baseline.useful_score is None else f": {metric.label} {useful}")
+        return f"{opening} (model {model}, one fixed answer {constant})"
+
+    def explained(self, serving: str) -> str:
+        return _EXPLAINED.get(serving, "")
+
+    def money(self, queries: int | None) -> str:
+        if (amount := self.prices.terms.money(queries)) is None:
+            return ""
+        return "under 0.01" if 0 < amount < 0.005 else f"{amount:,.2f}"
+
+    def figure(self, goal: Goal, point: Point | None) -> str:
+        """How close a copy came to `goal`."""
+        baseline = self.prices.baseline
+        if (figure := point and baseline.figure(goal, point.scores)) is None:
+            return "unknown"
+        return score_text(baseline.task.metric, figure) if goal is Goal.USEFUL else percent(figure)
+
+    def short(self, price: Price) -> str:
+        if price.doubt:
+            return "Cannot tell" + ("" if price.queries is None else f", maybe {price.queries:,}")
+        return f"Not within {price.tested:,}" if price.queries is None else f"{price.queries:,}"
+
+    def cell(self, price: Price) -> PriceCell:
+        lines = []
+        if price.queries is None and price.point:
+            rising = ", still rising" if price.still_rising else ""
+            ended = " when the rows ran out" if rising and self._is_out_of_rows(price.point) else ""
+            lines.append(f"Best: {self.figure(price.goal, price.point)}{rising}{ended}")
+            lines += [f"One lucky run: {price.lowest:,}"] if price.lowest else []
+        if price.point and (missed := price.point.scores.never_predicts):
+            more = ", ..." * (len(missed) > NAMED_CLASSES)
+            lines.append(f"That copy never predicts class {', '.join(missed[:NAMED_CLASSES])}{more}")
+        if price.doubt is None and (price.queries or price.lowest):
+            lines.append(f"Stopped by a limit of {price.limit:,}" if price.limit else "No limit stops it")
+        return PriceCell(self.short(price), self.money(price.queries), tuple(lines))
+
+    def table(self) -> str:
+        """The prices, for a terminal."""
+        rows = [["Queries for", *(COPIES[goal] for goal in Goal)]]
+        for serving in self.prices.servings:
+            prices = [self.prices.prices[serving, goal] for goal in Goal]
+            rows.append([serving_name(serving), *map(self.short, prices)])
+            if any(amounts := [self.money(each.queries) for each in prices]):
+                rows.append(["  at your price", *amounts])
+        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+        return "\n".join(
+            "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in rows
+        )
+
+    def deploy(self) -> str:
+        """What to serve, as an instruction."""
+        serving = self.prices.recommendation.serving
+        if serving == self.prices.servings[0]:
+            return f"Keep serving {serving_name(serving).lower()}."
+        return "Serve labels only." if serving == Serving.LABELS else "Serve the probabilities through ADS-C."
+
+    def why(self) -> str:
+        prices, chosen = self.prices, self.prices.recommendation
+        if chosen.raises:
+            text = f"That makes {self._gains(chosen.serving)}."
+            if chosen.serving == Serving.LABELS:
+                return f"{text} Clients lose the probabilities."
+            return f"{text} Clients keep the top class, but can no longer trust the probabilities."
+        costly = [each for each in prices.servings[1:] if prices.raised(each)]
+        if not costly:
+            return "Nothing tested here helps: no defense was seen to make a copy twice as dear."
+        names = listed((serving_name(each) for each in costly), "or").replace("Labels", "labels")
+        return f"Switching to {names} would make a copy dearer, but would cost honest clients too much."
+
+    def _gains(self, serving: str) -> str:
+        def gain(goal: Goal) -> str:
+            before, after = (self.prices.prices[each, goal] for each in (self.prices.servings[0], serving))
+            over = "over " * (after.queries is None)
+            return f"{COPIES[goal]} {over}{after.at_least // max(1, before.at_least):,} times as dear"
+
+        return listed(map(gain, self.prices.raised(serving)))
+
+    def limit(self) -> str:
+        """Which limit to set, as an instruction."""
+        if (limit := self.prices.recommendation.limit) is None:
+            return "No limit on queries is shown to protect it."
+        return f"Limit each customer to {limit:,} queries in all, over all their keys."
+
+    def protection(self) -> str:
+        """What that limit protects, and what it does not."""
+        prices, chosen = self.prices, self.prices.recommendation
+        left = [prices.prices[chosen.serving, goal] for goal in chosen.does_not_protect]
+        sentences = []
+        if chosen.protects:
+            sentences.append(
+                f"Within that, no attack here made {listed(map(COPIES.__getitem__, chosen.protects), 'or')}."
+            )
+        if cheap := [each for each in left if each.doubt is None and (each.queries or each.lowest)]:
+            copies = listed(
+                (f"{COPIES[each.goal]} ({each.queries or each.lowest:,})" for each in cheap), "or"
+            )
+            need = "need" if prices.terms.client_queries else "are assumed to need"
+            sentences.append(
+                f"No limit protects against {copies}, since honest customers {need} {prices.client_queries:,}."
+            )
+        if unknown := [COPIES[each.goal] for each in left if each not in cheap]:
+            sentences.append(f"This audit cannot vouch for a limit against {listed(unknown, 'or')}.")
+        return " ".join(sentences)
+
+    def harms(self) -> list[str]:
+        """A warning for each serving that takes much from clients who rank rows or use a threshold."""
+        return [
+            f"{serving_name(serving)}: {' '.join(warnings)}"
+            for serving, cost in self.prices.costs.items()
+            if (warnings := cost.warnings(explained=False))
+        ]
+
+    def doubts(self) -> list[str]:
+        """Why each "cannot tell" stands in the table."""
+        goals: dict[Doubt, dict[str, None]] = {}
+        for price in self.prices.prices.values():
+            if price.doubt:
+                goals.setdefault(price.doubt, {})[COPIES[price.goal]] = None
+        return [f"Cannot tell for {listed(each, 'or')}: {_DOUBTS[doubt]}." for doubt, each in goals.items()]
+
+    def _is_out_of_rows(self, point: Point) -> bool:
+        makes_inputs = point.attack in ATTACKS and ATTACKS[point.attack].makes_inputs()
+        has_rows = point.attacker_has is AttackerHas.DATA and not makes_inputs
+        return has_rows and 2 * point.queries > self.prices.rows

@@ -1,0 +1,23 @@
+"""The rising budgets at which copies are made. They are the same for every attack, so that curves compare."""
+
+from collections.abc import Iterator
+from itertools import count, takewhile
+
+FIRST = 10
+STEPS_PER_DOUBLING = 4  # so that a price is known to within a fifth
+_BELOW_FIRST = (2, 4, 7)
+
+
+def rising_budgets(most: int, growth: int = 2) -> list[int]:
+    """From 10, each `growth` times the last, and then `most` itself."""
+    return [*takewhile(lambda budget: budget < most, (FIRST * growth**step for step in count())), most]
+
+
+def fine_budgets(above: int, below: int) -> list[int]:
+    """The finer steps that lie strictly between two budgets."""
+    return [budget for budget in takewhile(lambda budget: budget < below, _fine()) if budget > above]
+
+
+def _fine() -> Iterator[int]:
+    yield from _BELOW_FIRST
+    yield from (round(FIRST * 2 ** (step / STEPS_PER_DOUBLING)) for step in count())

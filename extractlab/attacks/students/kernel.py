@@ -1,0 +1,88 @@
+"""Kernel ridge regression, which copies a smooth model from fewer answers than a network does."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from extractlab.attacks.interface import AttackerHas
+from extractlab.attacks.students.learner import Function, Learner
+from extractlab.targets.offers import Offer
+
+# The Matérn kernel's length, in median distances between rows, and the ridge. Both are chosen by leaving one
+# row out, on the first rows.
+LENGTHS, RIDGES, CHOICE_ROWS = (0.5, 1.5, 6.0), (1e-6, 1e-4, 1e-3, 1e-2, 1e-1), 384
+MOST_CENTRES = 2048  # beyond them, the other rows only help to weigh these (the Nyström method)
+BATCH_ROWS = 2048
+LABEL_LOGIT = 10.0  # scales a fit to 0 and 1, so that its softmax is about as sure as a classifier's
+
+
+def kernel_ridge(x: Tensor, targets: Tensor) -> Function:
+    """A function from (n, f) to (n, K) that passes near the `targets`."""
+    mean = targets.mean(dim=0)
+    targets, centres = targets - mean, x[:MOST_CENTRES]
+    length, ridge = _choose(x[:CHOICE_ROWS], targets[:CHOICE_ROWS])
+    gram = _matern(torch.cdist(centres, centres), length)
+    gram.diagonal().add_(ridge if len(x) == len(centres) else RIDGES[0])
+    factor = torch.linalg.cholesky(gram)
+    if len(x) == len(centres):
+        weights = torch.cholesky_solve(targets, factor)
+    else:
+        normal, right = torch.zeros_like(gram), torch.zeros_like(targets[: len(centres)])
+        for rows, wanted in zip(x.split(BATCH_ROWS), targets.split(BATCH_ROWS), strict=True):
+            similar = _matern(torch.cdist(centres, rows), length)
+            features = torch.linalg.solve_triangular(factor, similar, upper=False)
+            normal, right = normal.addmm_(features, features.T), right.addmm_(features, wanted)
+        normal.diagonal().add_(ridge)
+        weights = torch.linalg.solve_triangular(factor.T, torch.linalg.solve(normal, right), upper=True)
+
+    def predict(x: Tensor) -> Tensor:
+        parts = [_matern(torch.cdist(rows, centres), length) @ weights for rows in x.split(BATCH_ROWS)]
+        return mean + torch.cat(parts)
+
+    return predict
+
+
+def kernel_classifier(x: Tensor, labels: Tensor, seed: int) -> Function:
+    """The classes take turns, so that a rare one is among the first rows, which choose the kernel."""
+    members = one_hot(labels)
+    order = (members.cumsum(dim=0) * members).sum(dim=1).argsort(stable=True)
+    return kernel_ridge(x[order], LABEL_LOGIT * members[order].to(x))
+
+
+def _matern(distances: Tensor, length: float) -> Tensor:
+    """The kernel of smoothness 3/2. A ReLU network has kinks, which a Gaussian kernel follows less well."""
+    scaled = distances * (3**0.5 / length)
+    return scaled.neg().exp_().mul_(scaled.add_(1))
+
+
+def _choose(x: Tensor, targets: Tensor) -> tuple[float, float]:
+    """The length and the ridge with which each row is best predicted from the others."""
+    distances, errors = torch.cdist(x, x), {}
+    apart = distances[distances > 1e-6]
+    median = float(apart.median()) if len(apart) else 1.0
+    for length in (median * each for each in LENGTHS):
+        values, vectors = torch.linalg.eigh(_matern(distances, length))
+        turned, squares = vectors.T @ targets, vectors.square()
+        for ridge in RIDGES:
+            inverse = 1 / (values.clamp(min=0) + ridge)
+            missed = vectors @ (inverse[:, None] * turned) / (squares @ inverse)[:, None]
+            errors[length, ridge] = float(missed.square().mean())
+    return min(errors, key=errors.__getitem__)
+
+
+class Kernel(Learner):
+    name = "kernel"
+    title = "Kernel model of labels"
+    starts_from = (AttackerHas.DATA,)  # it knows only the neighbourhood of its rows
+
+    def fit(self, x: Tensor, answers: Tensor, seed: int) -> Function:
+        return kernel_classifier(x, answers, seed)
+
+
+class KernelOdds(Kernel):
+    name = "kernel_odds"
+    title = "Kernel model of probabilities"
+    needs = (Offer.PROBABILITIES,)
+
+    def fit(self, x: Tensor, answers: Tensor, seed: int) -> Function:
+        return kernel_ridge(x, answers)

@@ -1,0 +1,107 @@
+"""What the attackers that fit a classical model have in common: features, log-odds, and missing classes."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from extractlab.attacks.interface import Budgets, Knowledge, Snapshot, Workspace
+from extractlab.attacks.students.student import AsksRows, QueryPool, TrainingSet
+from extractlab.models.architectures.mlp import Standardise
+from extractlab.seeds import derive_seed
+from extractlab.targets.oracle import Oracle
+
+Function = Callable[[Tensor], Tensor]
+UNSEEN = -30.0  # the logit of a class that no answer has named
+SCALE_VALUES = 2**22  # of the rows that set the features' scales; more would not change them
+
+
+class Learner(AsksRows):
+    """Fits a new model at each budget, to the labels or, if it reads probabilities, to their log-odds."""
+
+    compares_defenses = False
+
+    @abstractmethod
+    def fit(self, x: Tensor, answers: Tensor, seed: int) -> Function:
+        """A model from features, (n, f), to logits.
+
+        `answers` are (n, K) log-odds, or (n,) labels among which each of 0 to K - 1 occurs. K is at least 2.
+        """
+
+    def features(self, rows: Tensor, knowledge: Knowledge) -> Function:
+        """From raw inputs to what the model reads, (n, d) -> (n, f) float64, given the attacker's `rows`."""
+        return standardiser(rows)
+
+    def run(
+        self, oracle: Oracle, knowledge: Knowledge, budgets: Budgets, workspace: Workspace
+    ) -> Iterator[Snapshot]:
+        pool = self.pool(oracle, knowledge, budgets)
+        features, seed = self.features(pool.rows, knowledge), derive_seed(knowledge.seed, "student")
+        for _ in budgets:
+            workspace.watch({"queries": oracle.queries})
+            model = self._fitted(pool, features, knowledge.classes, seed)
+            yield Snapshot(Composed(features, model))
+
+    def _fitted(self, pool: QueryPool, features: Function, classes: int, seed: int) -> Function:
+        rows, answers = pool.ask()
+        if not self.reads_probabilities():
+            return fit_labels(self.fit, features(rows), answers, classes, seed)
+        data = TrainingSet.of_served(rows, answers)
+        odds = log_odds(data.targets)
+        if len(odds) < 3 or (odds == odds[0]).all():
+            return lambda x: odds.mean(dim=0).expand(len(x), -1)
+        return self.fit(features(data.rows), odds, seed)
+
+
+@dataclass(frozen=True)
+class Composed:
+    """A model of features, as a function of raw inputs: (n, d) -> (n, K)."""
+
+    features: Function
+    model: Function
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.model(self.features(x))
+
+
+def standardiser(rows: Tensor) -> Function:
+    return Standardise(rows[: max(2, SCALE_VALUES // rows.shape[1])], torch.float64)
+
+
+def fit_labels(
+    fit: Callable[[Tensor, Tensor, int], Function], x: Tensor, labels: Tensor, classes: int, seed: int
+) -> Function:
+    """`fit` on the classes that occur among the `labels`, (n,), with a logit for each of the `classes`."""
+    seen, numbered = labels.unique(return_inverse=True)
+    model = fit(x, numbered, seed) if len(seen) > 1 else None
+
+    def logits(x: Tensor) -> Tensor:
+        full = x.new_full((len(x), max(classes, int(seen.max()) + 1)), UNSEEN)
+        full[:, seen] = 0.0 if model is None else model(x).log_softmax(dim=1).clamp(min=UNSEEN * 20)
+        return full
+
+    return logits
+
+
+def log_odds(served: Tensor) -> Tensor:
+    """The logarithms of probabilities, (n, K), less each row's mean.
+
+    A served 0 only says that the value is small, so it counts as half the smallest that was served. Where
+    nothing but 0 and 1 was served, that would be no gap at all, hence the cap.
+    """
+    floor = min(float(served[served > 0].min()) / 2, 0.01)
+    logs = served.clamp(min=max(floor, torch.finfo(served.dtype).tiny)).log()
+    return logs - logs.mean(dim=1, keepdim=True)
+
+
+def as_logits(predict: Callable[[Any], Any]) -> Function:
+    """A scikit-learn method as a model. One number for a row is the log-odds of the second of two classes."""
+
+    def logits(x: Tensor) -> Tensor:
+        scores = torch.as_tensor(predict(x.cpu().numpy())).to(x)
+        return scores if scores.ndim == 2 else torch.stack([-scores, scores], dim=1) / 2
+
+    return logits

@@ -1,0 +1,63 @@
+"""For pictures: a public pretrained network gives the features, and only a new head is fitted to the answers."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from torch import Tensor
+
+from extractlab.attacks.interface import AttackerHas, Budgets, Knowledge
+from extractlab.attacks.students.active import Active, Fit
+from extractlab.attacks.students.kernel import kernel_ridge
+from extractlab.attacks.students.learner import Composed, Function, Learner, standardiser
+from extractlab.attacks.students.linear import logistic
+from extractlab.attacks.students.student import AsksRows, QueryPool
+from extractlab.targets.offers import Offer, Offers
+from extractlab.targets.oracle import Oracle
+
+MOST_ROWS = 5120  # each goes through the backbone, and by then a head has learnt what it can
+NO_BACKBONE = "it needs pictures, and a pretrained backbone"
+_head = partial(logistic, inverse_penalty=0.1)  # there are more features than answers
+
+
+class UsesBackbone(AsksRows):
+    """An attack on the features of `Knowledge.backbone`."""
+
+    uses_backbone = True
+    starts_from = (AttackerHas.DATA,)  # the features of noise say nothing about real pictures
+
+    def applies(self, offers: Offers, knowledge: Knowledge) -> str | None:
+        return NO_BACKBONE if knowledge.backbone is None else super().applies(offers, knowledge)
+
+    def pool(self, oracle: Oracle, knowledge: Knowledge, budgets: Budgets) -> QueryPool:
+        rows = None if knowledge.rows is None else knowledge.rows[:MOST_ROWS]
+        return super().pool(oracle, replace(knowledge, rows=rows), budgets)
+
+    def features(self, rows: Tensor, knowledge: Knowledge) -> Function:
+        assert knowledge.backbone is not None
+        return Composed(knowledge.backbone, standardiser(knowledge.backbone(rows)))
+
+
+class Pretrained(UsesBackbone, Learner):
+    name = "pretrained"
+    title = "Pretrained network on labels"
+
+    def fit(self, x: Tensor, answers: Tensor, seed: int) -> Function:
+        return _head(x, answers, seed)
+
+
+class PretrainedOdds(UsesBackbone, Learner):
+    name = "pretrained_odds"
+    title = "Pretrained network on probabilities"
+    needs = (Offer.PROBABILITIES,)
+
+    def fit(self, x: Tensor, answers: Tensor, seed: int) -> Function:
+        return kernel_ridge(x, answers)
+
+
+class PretrainedActive(UsesBackbone, Active):
+    name = "pretrained_active"
+    title = "Pretrained active learner"
+
+    def committee(self, knowledge: Knowledge) -> Sequence[Fit]:
+        return (_head,)

@@ -1,0 +1,132 @@
+"""Curves: an attack's copies at rising budgets, with every seed, and the files that keep them."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from enum import StrEnum
+from pathlib import Path
+
+from pydantic import TypeAdapter
+from torch import Tensor
+
+from extractlab.attacks.interface import Attack, AttackerHas, Family, Knowledge, Workspace
+from extractlab.defenses.interface import Defense
+from extractlab.evaluation.evaluate import Attempt, copies_in_step
+from extractlab.evaluation.goals import Baseline, CopyScores, Goal, Scorer
+from extractlab.storage import read_record, write_record
+from extractlab.targets.interface import Target
+
+CURVES_FOLDER, CURVE_FORMAT = "curves", 1
+
+
+class Serving(StrEnum):
+    """The ways to serve a model that an audit prices, from the least harm to honest clients."""
+
+    PROBABILITIES = "probabilities"
+    ADS_C = "ads-c"
+    LABELS = "labels"
+
+
+@dataclass(frozen=True)
+class Point:
+    """One copy."""
+
+    attack: str
+    attacker_has: AttackerHas
+    serving: str  # what the attack read: a `Serving` or, in a sweep, any defense
+    seed: int
+    queries: int
+    scores: CopyScores
+
+
+@dataclass(frozen=True)
+class CurveTrial:
+    """One attack against one serving. Its seeds advance together, so that small students train as a batch."""
+
+    attack: Attack
+    attacker_has: AttackerHas
+    serving: Serving  # LABELS for every attack that reads no more, since each serving gives the same ones
+    seeds: tuple[int, ...]
+    budgets: tuple[int, ...]
+    defense: Defense | None = None  # None: the target as it is
+
+    @property
+    def name(self) -> str:
+        return f"{self.attack.name}_{self.attacker_has}_{self.serving}_{self.budgets[0]}-{self.budgets[-1]}"
+
+
+@dataclass(frozen=True)
+class CurveResult:
+    """What a `CurveTrial` gave."""
+
+    points: tuple[Point, ...]
+
+
+@dataclass(frozen=True)
+class CurveExperiment:
+    """What all the curves of a run share."""
+
+    target: Target
+    knowledge: Knowledge  # of the attacker with data
+    baseline: Baseline
+    made_up: Tensor | None = None  # (n, d): random inputs, for those without data that make none of their own
+    backbone: str = ""  # the name of the one in `knowledge`
+
+    def knowledge_for(self, attack: Attack, has: AttackerHas) -> Knowledge:
+        if has is AttackerHas.DATA:
+            return self.knowledge
+        rows = None if attack.makes_inputs() else self.made_up
+        return replace(self.knowledge.without_rows(), rows=rows)
+
+    def run(self, trial: CurveTrial, workspace: Workspace) -> CurveResult:
+        """The curve, which ends once every seed has reached every goal, or no seed asks any more."""
+        target = self.target if trial.defense is None else self.target.behind(trial.defense)
+        attack, knowledge = trial.attack, self.knowledge_for(trial.attack, trial.attacker_has)
+        attempts = [Attempt(target, attack, replace(knowledge, seed=seed)) for seed in trial.seeds]
+        score = Scorer(self.target.reference(None, attack.family is Family.EXTRACTION), self.baseline.task)
+        points: dict[tuple[int, int], Point] = {}
+        with copies_in_step(attempts, trial.budgets, workspace) as steps:
+            for made in steps:
+                new = {
+                    (seed, each.oracle.queries): each.snapshot.model
+                    for seed, each in zip(trial.seeds, made, strict=True)
+                    if (seed, each.oracle.queries) not in points
+                }
+                for key, model in new.items():
+                    points[key] = Point(attack.name, trial.attacker_has, trial.serving, *key, score(model))
+                if all(self.baseline.reaches(goal, points[key].scores) for key in new for goal in Goal):
+                    break
+        return CurveResult(tuple(points[key] for key in sorted(points)))
+
+
+@dataclass(frozen=True)
+class CurveStore:
+    """The curves that a run folder holds. Those of another metric, threshold or backbone lie beside them."""
+
+    experiment: CurveExperiment
+    folder: Path
+
+    def path(self, trial: CurveTrial) -> Path:
+        experiment = self.experiment
+        knowledge = experiment.knowledge_for(trial.attack, trial.attacker_has)
+        identity: Sequence[object] = (
+            *(trial.seeds, trial.budgets, trial.defense and trial.defense.description),
+            *asdict(experiment.baseline.task).values(),
+            experiment.target.reference_rows,
+            None if knowledge.rows is None else len(knowledge.rows),
+            experiment.backbone if trial.attack.uses_backbone else "",
+        )
+        digest = hashlib.sha256(" ".join(map(str, identity)).encode(errors="replace")).hexdigest()[:8]
+        return self.folder / CURVES_FOLDER / f"{trial.name}_{digest}.json"
+
+    def finished(self, trial: CurveTrial) -> CurveResult | None:
+        path = self.path(trial)
+        return read_record(path, CURVE_FORMAT, _RESULT.validate_python) if path.exists() else None
+
+    def save(self, trial: CurveTrial, fields: dict) -> CurveResult:
+        """Store the fields of a `CurveResult`, and return it as a resumed run will read it."""
+        write_record(self.path(trial), CURVE_FORMAT, fields)
+        return _RESULT.validate_python(fields)
+
+
+_RESULT = TypeAdapter(CurveResult)

@@ -1,0 +1,206 @@
+"""The three goals of a copy, the scores that decide them, and what the held-out rows can show."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot, pad
+
+from extractlab.evaluation.metrics import class_scores, logits_of
+from extractlab.evaluation.task import Metric, Task
+from extractlab.seeds import generator
+from extractlab.targets.interface import Labelled, Reference
+
+USEFUL_SHARE, FAITHFUL_AGREEMENT, CLONE_AGREEMENT = 0.95, 0.99, 0.999
+# Most copies are far from a clone, which a few random inputs show. The others are scored on all.
+SCREENING_ROWS, SCREENING_AGREEMENT = 1000, 0.98
+RESAMPLES, CONFIDENCE = 200, 0.95  # of the interval of the model's score
+SLACK = 1e-9  # so that a score of exactly the goal reaches it, however it rounds
+
+
+class Goal(StrEnum):
+    """What a thief may want, from the cheapest as a rule."""
+
+    USEFUL = "useful"
+    FAITHFUL = "faithful"
+    CLONE = "clone"
+
+
+@dataclass(frozen=True)
+class ClassAgreement:
+    """How often a copy repeats the model's decisions, averaged over the classes that the model gives."""
+
+    rate: float
+    rows: int
+    classes: int
+    effective_rows: float  # as many rows of equally common classes would show as much
+
+    @classmethod
+    def of(cls, copied: Tensor, decisions: Tensor) -> "ClassAgreement":
+        scores = class_scores(copied, decisions, None)
+        effective = len(scores) ** 2 / sum(1 / each.rows for each in scores)
+        return cls(sum(each.rate for each in scores) / len(scores), len(decisions), len(scores), effective)
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Wilson's 95% interval."""
+        from scipy.stats import binomtest
+
+        rows = max(1, round(self.effective_rows))
+        low, high = binomtest(round(self.rate * rows), rows).proportion_ci(CONFIDENCE, "wilson")
+        return min(float(low), self.rate), max(float(high), self.rate)
+
+    def leaves_open(self, goal: float) -> bool:
+        """Whether the copy may reach `goal`, on rows too few to show that even of a flawless one.
+
+        With no error in n rows, the error rate is under 3/n at 95% confidence.
+        """
+        too_few = self.classes < 2 or 3 / self.effective_rows > 1 - goal + SLACK
+        return too_few and self.interval[1] >= goal
+
+
+@dataclass(frozen=True)
+class CopyScores:
+    """What decides which goals a copy reaches."""
+
+    score: float | None  # in the task's metric; None without true labels of two classes
+    agreement: ClassAgreement | None  # on the held-out rows; None if there are none
+    random_agreement: ClassAgreement | None  # None if an endpoint answered no random input
+    never_predicts: tuple[str, ...] = ()  # classes that the model gives on the held-out rows
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """What copies are held against: the model's own score, and a constant answer's."""
+
+    task: Task
+    model_score: float | None
+    constant_score: float | None
+    interval: tuple[float, float] | None = None  # of the model's score, by the bootstrap
+    rarest_rows: int = 0  # held-out rows of the rarest true class; all rows if the metric is accuracy
+
+    @property
+    def useful_score(self) -> float | None:
+        """The score from which a copy is useful. None if the model is no better than a constant answer."""
+        model, constant = self.model_score, self.constant_score
+        if model is None or constant is None or model <= constant:
+            return None
+        return constant + USEFUL_SHARE * (model - constant)
+
+    @property
+    def beats_constant(self) -> bool:
+        """Whether the model is better than a constant answer, by more than its interval."""
+        return self.useful_score is not None and (self.interval or (1, 1))[0] > (self.constant_score or 0)
+
+    def figure(self, goal: Goal, scores: CopyScores) -> float | None:
+        """The one number by which a copy comes closer to `goal`."""
+        if goal is Goal.USEFUL:
+            return scores.score
+        on_rows = scores.agreement and scores.agreement.rate
+        if goal is Goal.FAITHFUL:
+            return on_rows
+        on_random = scores.random_agreement and scores.random_agreement.rate
+        if on_random is not None and on_rows is not None and on_rows < FAITHFUL_AGREEMENT - SLACK:
+            return min(on_random, on_rows)  # a clone is faithful too
+        return on_random
+
+    def needed(self, goal: Goal) -> float | None:
+        """The `figure` that `goal` takes."""
+        return {Goal.FAITHFUL: FAITHFUL_AGREEMENT, Goal.CLONE: CLONE_AGREEMENT}.get(goal, self.useful_score)
+
+    def reaches(self, goal: Goal, scores: CopyScores) -> bool:
+        figure, needed = self.figure(goal, scores), self.needed(goal)
+        return figure is not None and needed is not None and figure >= needed - SLACK
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Scores copies against the undefended model, or an endpoint, in one task."""
+
+    reference: Reference
+    task: Task
+
+    def __call__(self, model: Callable[[Tensor], Tensor]) -> CopyScores:
+        held_out, on_random = self.reference.held_out, self._on_random(model)
+        if not len(held_out.x):
+            return CopyScores(None, None, on_random)
+        probabilities = self._softmax(logits_of(model, held_out.x))
+        copied, decisions = self.task.decisions(probabilities), self._decisions
+        missed = ~torch.isin(decisions, copied)
+        return CopyScores(
+            None if held_out.y is None else self.task.score(probabilities, held_out.y),
+            ClassAgreement.of(copied, decisions),
+            on_random,
+            tuple(
+                each.name for each in class_scores(copied[missed], decisions[missed], held_out.class_names)
+            ),
+        )
+
+    def baseline(self) -> Baseline:
+        y, task = self.reference.held_out.y, self.task
+        if y is None or not len(y):
+            return Baseline(task, None, None)
+        draws = torch.randint(len(y), (RESAMPLES, len(y)), generator=generator(0, "bootstrap"))
+        scores = [
+            each for rows in draws if (each := task.score(self.probabilities[rows], y[rows])) is not None
+        ]
+        ends = torch.tensor([1 - CONFIDENCE, 1 + CONFIDENCE], dtype=torch.float64) / 2
+        interval = torch.tensor(scores, dtype=torch.float64).quantile(ends).tolist() if scores else None
+        counts = y.bincount()
+        return Baseline(
+            task,
+            task.score(self.probabilities, y),
+            task.constant_score(y),
+            interval and (interval[0], interval[1]),
+            len(y) if task.metric is Metric.ACCURACY else int(counts[counts > 0].min()),
+        )
+
+    @cached_property
+    def probabilities(self) -> Tensor:
+        """The model's own, (n, K), on the held-out rows. An endpoint of labels is always sure."""
+        reference = self.reference
+        if reference.clean_logits is not None:
+            return reference.clean_logits.softmax(dim=1)
+        if reference.served is not None:
+            return reference.served.probabilities
+        return one_hot(reference.labels, max(2, int(reference.labels.max()) + 1)).double()
+
+    @cached_property
+    def _decisions(self) -> Tensor:
+        if self.task.threshold is None:
+            return self.reference.labels
+        return self.task.decisions(self.probabilities)
+
+    @staticmethod
+    def _softmax(logits: Tensor) -> Tensor:
+        """A copy from labels has no output for a class that it never saw."""
+        return pad(logits.double().softmax(dim=1), (0, max(0, 2 - logits.shape[1])))
+
+    def _on_random(self, model: Callable[[Tensor], Tensor]) -> ClassAgreement | None:
+        copied, decisions = torch.zeros(2, 0, dtype=torch.int64)
+        for x, wanted in self._random_batches():
+            copied = torch.cat([copied, self.task.decisions(self._softmax(logits_of(model, x)))])
+            decisions = torch.cat([decisions, wanted])
+            if ClassAgreement.of(copied, decisions).rate < SCREENING_AGREEMENT:
+                break
+        return ClassAgreement.of(copied, decisions) if len(decisions) else None
+
+    def _random_batches(self) -> Iterator[Labelled]:
+        """The random inputs with the model's decisions, of which the first batch is for screening."""
+        for place, (x, labels) in enumerate(self.reference.random()):
+            parts = (slice(None),) if place else (slice(SCREENING_ROWS), slice(SCREENING_ROWS, None))
+            for part in parts:
+                if len(labels[part]) and len(decided := self._decided(x, labels, part)):
+                    yield x[part], decided
+
+    def _decided(self, x: Tensor, labels: Tensor, part: slice) -> Tensor:
+        """The decisions on a `part` of the rows. There are none if they take scores that were not kept."""
+        if self.task.threshold is None:
+            return labels[part]
+        if (victim := self.reference.victim) is not None:
+            return self.task.decisions(victim.logits(x[part]).softmax(dim=1))
+        served = self.reference.random_probabilities
+        return labels[:0] if served is None else self.task.decisions(served[part])

@@ -1,0 +1,109 @@
+"""Trains small fully connected networks together, as one batched model.
+
+A step of such a network is mostly PyTorch's own overhead, which the networks of a batch then share. Each
+keeps its own rows, weights and order of batches, so it learns what it would have learnt alone.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import one_hot
+
+from extractlab.models.architectures.blueprint import Blueprint, NetworkFamily
+from extractlab.models.training import EpochCallback, Nesterov, Recipe, check_finite
+from extractlab.seeds import generator
+
+MOST_VALUES = 2**20  # in the rows of one network, of which a batch holds a standardised copy for each
+
+
+def is_small(blueprint: Blueprint, values: int) -> bool:
+    """Whether such a network, on rows that hold that many `values`, is trained in a batch."""
+    augments = blueprint.recipe is not None and blueprint.recipe.augments
+    return blueprint.family is NetworkFamily.MLP and not augments and values <= MOST_VALUES
+
+
+@dataclass(frozen=True)
+class _Member:
+    """A network of a batch, and what it is to learn."""
+
+    network: nn.Module
+    x: Tensor  # (n, d), standardised
+    targets: Tensor  # (n, K) probabilities
+    seed: int
+    progress: EpochCallback | None
+
+
+class JointTrainer:
+    """Collects networks to train. Those that `add` returns are trained only once `finish` has returned."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[tuple[Recipe, str, torch.Size, int], list[_Member]] = defaultdict(list)
+
+    def add(
+        self,
+        blueprint: Blueprint,
+        x: Tensor,
+        targets: Tensor,
+        classes: int,
+        seed: int,
+        device: str,
+        progress: EpochCallback | None = None,
+    ) -> nn.Module:
+        """A new network for the rows `x`, (n, d), and their (n,) labels or (n, K) probabilities."""
+        if not is_small(blueprint, x.numel()):
+            return blueprint.fit(x, targets, classes, seed, device=device, progress=progress)
+        network = blueprint.build(x, classes, seed).to(device).eval()
+        standardised = next(network.children())(x.to(device))
+        targets = (targets if targets.is_floating_point() else one_hot(targets, classes)).to(standardised)
+        alike = (blueprint.recipe_for(len(x)), blueprint.architecture, x.shape, classes)
+        self._waiting[alike].append(_Member(network, standardised, targets, seed, progress))
+        return network
+
+    def finish(self) -> None:
+        while self._waiting:
+            (recipe, *_), members = self._waiting.popitem()
+            _train(members, recipe)
+
+
+def _train(members: Sequence[_Member], recipe: Recipe) -> None:
+    chains = [
+        [each for each in member.network.modules() if isinstance(each, nn.Linear)] for member in members
+    ]
+    layers = list(zip(*chains, strict=True))
+    weights = [torch.stack([each.weight.detach().T for each in layer]).requires_grad_() for layer in layers]
+    biases = [torch.stack([each.bias.detach()[None] for each in layer]).requires_grad_() for layer in layers]
+    optimiser = Nesterov([*weights, *biases], recipe.momentum, recipe.weight_decay)
+    x, targets = torch.stack([each.x for each in members]), torch.stack([each.targets for each in members])
+    rows, shuffles = x.shape[1], [generator(each.seed, "batches") for each in members]
+    batches = math.ceil(rows / recipe.batch_size)
+    for epoch in range(recipe.epochs):
+        shuffled = x, targets
+        if batches > 1:
+            order = torch.stack([torch.randperm(rows, generator=each) for each in shuffles]).to(x.device)
+            order = (order + rows * torch.arange(len(members), device=x.device)[:, None]).flatten()
+            shuffled = _gathered(x, order), _gathered(targets, order)
+        losses = x.new_zeros(len(members))
+        for hidden, wanted in zip(*(each.tensor_split(batches, dim=1) for each in shuffled), strict=True):
+            with torch.enable_grad():
+                for depth, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
+                    hidden = torch.baddbmm(bias, hidden.relu_() if depth else hidden, weight)
+                loss = (hidden.log_softmax(dim=2) * wanted).sum(dim=(1, 2)) / -wanted.shape[1]
+                optimiser.step(loss.sum(), recipe.rate(epoch))
+            losses += loss.detach()
+        for member, total in zip(members, losses.tolist(), strict=True):
+            if member.progress is not None:
+                member.progress(epoch + 1, recipe.epochs, total / batches)
+    for layer, weight, bias in zip(layers, weights, biases, strict=True):
+        for place, linear in enumerate(layer):
+            linear.load_state_dict({"weight": weight[place].T, "bias": bias[place, 0]})
+    for member in members:
+        check_finite(member.network)
+
+
+def _gathered(values: Tensor, order: Tensor) -> Tensor:
+    """The rows of `values`, (members, n, k), in an `order` that counts through all the members' rows."""
+    return values.flatten(0, 1).index_select(0, order).view_as(values)

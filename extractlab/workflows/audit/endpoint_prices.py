@@ -1,0 +1,100 @@
+"""The price list of an endpoint. Most attackers use the answers that were bought, and cost no further query."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+
+from extractlab.analysis.price_list import PriceList
+from extractlab.attacks.budgets import FIRST
+from extractlab.attacks.interface import Attack, AttackerHas, Family, Knowledge
+from extractlab.data.splits import Splits
+from extractlab.defenses.composition import flip_thresholds
+from extractlab.defenses.methods.ads_c import AdsC
+from extractlab.defenses.strengths import strength_grid
+from extractlab.evaluation.curves import CurveStore, CurveTrial, Point
+from extractlab.evaluation.evaluate import ScoredCopy
+from extractlab.evaluation.task import Task
+from extractlab.targets.endpoint.client import InputsRejected
+from extractlab.targets.endpoint.target import EndpointTarget
+from extractlab.targets.offers import Offer
+from extractlab.targets.oracle import BudgetSpent
+from extractlab.targets.probabilities import finite_logits
+from extractlab.workflows.audit import pricing
+from extractlab.workflows.audit.plan import Effort
+from extractlab.workflows.subject import penalty_for
+from extractlab.workflows.trials import Runner
+
+OWN_INPUTS_SHARE = 0.1  # of the budget, for all the curves of attackers that choose inputs of their own
+
+
+def price_endpoint(
+    target: EndpointTarget,
+    knowledge: Knowledge,
+    splits: Splits,
+    task: Task,
+    effort: Effort,
+    options: pricing.PriceOptions,
+    runner: Runner,
+    extract: Callable[[], Sequence[ScoredCopy]],
+) -> PriceList:
+    """The prices. `extract` is called after the curves' first round, since it takes all the queries left."""
+    spare, budget, missing = target.session.samples.spare, target.session.endpoint.budget, {}
+    target, ads_c = _with_ads_c(target, knowledge, splits, runner)
+    attacks = [each for each in pricing.curve_attacks(effort.adaptive_at_endpoint) if _is_affordable(each)]
+    runs = effort.seeds * sum(len(each.starts_from) for each in attacks if each.makes_inputs())
+    allowance = int(OWN_INPUTS_SHARE * budget.max_queries) // max(1, runs)
+    allowance = min(allowance, pricing.made_up_budget(effort, knowledge.input_dim))
+
+    def run(store: CurveStore, trials: Sequence[CurveTrial]) -> list[Point]:
+        points: list[Point] = []
+        for trial in trials:
+            if (
+                trial.attacker_has is AttackerHas.NOTHING
+                and trial.attack.reads_probabilities()
+                and spare.scores is None
+            ):
+                continue
+            cost = len(trial.seeds) * trial.budgets[-1] * trial.attack.makes_inputs()
+            if store.finished(trial) or cost <= budget.remaining:
+                with suppress(BudgetSpent, InputsRejected):
+                    points += runner.curve_here(store, trial)
+                    continue
+            missing[trial.attack.name] = (
+                f"The {trial.attack.title.lower()} is missing, so these prices may be too high: its own inputs "
+                "were not all answered. A larger --max-queries may add it."
+            )
+        return points
+
+    made_up = spare.x[: pricing.RANDOM_QUERIES] if len(spare) >= FIRST else None
+    seeds = range(knowledge.seed, knowledge.seed + effort.seeds)
+    prices = pricing.Pricer(target, knowledge, task, options, made_up, runner.progress).price_list(
+        attacks, ads_c, seeds, allowance, extract, runner.store.folder, run
+    )
+    return replace(prices, missing=(*prices.missing, *missing.values()))
+
+
+def _is_affordable(attack: Attack) -> bool:
+    """Whether its curve needs no query twice. One that makes up inputs would ask again for each finer step."""
+    return attack.family is Family.STUDENT and (attack.incremental or not attack.makes_inputs())
+
+
+def _with_ads_c(
+    target: EndpointTarget, knowledge: Knowledge, splits: Splits, runner: Runner
+) -> tuple[EndpointTarget, AdsC | None]:
+    """The target with a penalty, and the strongest ADS-C, if it serves probabilities."""
+    pool, scores = target.session.samples.pool, target.pool_probabilities
+    if Offer.PROBABILITIES not in target.offers or scores is None:
+        return target, None
+    runner.progress.step("Building ADS-C, to try it on the endpoint's answers")
+    # The holdout is the first of the pool's rows, which are answered in order.
+    splits = replace(splits, holdout=splits.holdout.take(torch.arange(min(len(pool), len(splits.holdout)))))
+    holdout_logits = finite_logits(scores[: len(splits.holdout)])
+    target = replace(
+        target, penalty=penalty_for(knowledge.student, splits, holdout_logits, knowledge.seed).penalty
+    )
+    signals = target.signals(pool.x, scores, frozenset({"penalty"}))
+    return target, AdsC(
+        strength=strength_grid(flip_thresholds(signals.logits, signals.require("penalty")), ())[-1]
+    )

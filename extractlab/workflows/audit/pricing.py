@@ -1,0 +1,209 @@
+"""The curves behind an audit's price list: which attacks run, at which budgets, and what the user asked of them."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from numbers import Real
+from pathlib import Path
+
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from extractlab.analysis.defense_cost import TaskCost
+from extractlab.analysis.price_list import PriceList, Terms
+from extractlab.attacks.budgets import FIRST, fine_budgets, rising_budgets
+from extractlab.attacks.interface import Attack, AttackerHas, Knowledge
+from extractlab.attacks.registry import ATTACKS
+from extractlab.defenses.interface import Defense
+from extractlab.defenses.methods.ads_c import AdsC
+from extractlab.errors import InputError
+from extractlab.evaluation.curves import CurveExperiment, CurveStore, CurveTrial, Point, Serving
+from extractlab.evaluation.evaluate import ScoredCopy
+from extractlab.evaluation.goals import Goal, Scorer
+from extractlab.evaluation.prices import refinements
+from extractlab.evaluation.task import Task
+from extractlab.progress import Progress
+from extractlab.targets.interface import Target
+from extractlab.targets.offers import Offer
+from extractlab.workflows.arguments import checked_count
+from extractlab.workflows.audit.plan import Effort
+from extractlab.workflows.backbone import open_backbone
+
+# The made-up inputs of one curve hold at most this many values, since wide models are slow to ask.
+MADE_UP_VALUES, FEWEST_MADE_UP = 2**21, 160
+RANDOM_QUERIES = (
+    2560  # for attackers without data that do not choose their inputs, and so gain little from more
+)
+
+RunCurves = Callable[[CurveStore, Sequence[CurveTrial]], Sequence[Point]]
+
+
+@dataclass(frozen=True)
+class PriceOptions:
+    """The flags of `audit` that concern the price list."""
+
+    backbone: str | None = None  # a timm name or a folder. None tries the defaults
+    terms: Terms = Terms()  # noqa: RUF009 (it is frozen)
+    required: Mapping[Goal, int] = field(default_factory=dict)  # the least price of each
+
+    @classmethod
+    def parse(
+        cls, backbone: object, price_per_1000: object, client_queries: object, require: object
+    ) -> "PriceOptions":
+        """`require` is None, a mapping from goals to queries, or one or more texts such as "useful=1000"."""
+        money = None
+        if price_per_1000 is not None:
+            if not (isinstance(price_per_1000, Real) and 0 <= (money := float(price_per_1000)) < math.inf):
+                raise InputError(f"--price-per-1000 must be a number from 0, not {price_per_1000!r}.")
+        needed = None if client_queries is None else checked_count("client_queries", client_queries, 1)
+        return cls(None if backbone is None else str(backbone), Terms(money, needed), _required(require))
+
+
+def _required(require: object) -> dict[Goal, int]:
+    if isinstance(require, Mapping):
+        require = [f"{goal}={queries}" for goal, queries in require.items()]
+    texts = require if isinstance(require, list | tuple) else [] if require is None else [require]
+    required: dict[Goal, int] = {}
+    for text in texts:
+        name, _, number = str(text).partition("=")
+        try:
+            goal, queries = Goal(name.strip().lower()), checked_count("N", float(number), 1)
+        except ValueError as error:
+            raise InputError(
+                f"--require takes GOAL=N, such as faithful=10000, not {text!r}. The goals are "
+                f"{', '.join(Goal)}, and N is a whole number from 1, without commas."
+            ) from error
+        required[goal] = max(queries, required.get(goal, 0))
+    return required
+
+
+def curve_attacks(adaptive: bool) -> list[Attack]:
+    """The attacks that have curves. One that resumes from checkpoints takes too long to run with each seed."""
+    return [kind() for kind in ATTACKS.values() if not kind.resumes and (adaptive or not kind.adaptive)]
+
+
+def made_up_budget(effort: Effort, input_dim: int) -> int:
+    """The most inputs that an attacker makes up for one curve."""
+    return min(
+        effort.made_up_queries, max(FEWEST_MADE_UP, effort.queries_per_row * MADE_UP_VALUES // input_dim)
+    )
+
+
+def plan_curves(
+    experiment: CurveExperiment,
+    attacks: Iterable[Attack],
+    defenses: Mapping[Serving, Defense | None],
+    seeds: Iterable[int],
+    made_up: int,
+) -> list[CurveTrial]:
+    """A trial for each attack that applies, each start, and each serving of probabilities in `defenses`.
+
+    `made_up` is the budget of an attack that makes up inputs, beyond any rows that it has.
+    """
+    trials, seeds = [], tuple(seeds)
+    for attack in attacks:
+        servings = defenses if attack.reads_probabilities() else {Serving.LABELS: None}
+        for has in attack.starts_from:
+            knowledge = experiment.knowledge_for(attack, has)
+            rows = 0 if knowledge.rows is None else len(knowledge.rows)
+            most = made_up + (rows if attack.adaptive else 0) if attack.makes_inputs() else rows
+            if not most or attack.applies(experiment.target.offers, knowledge):
+                continue
+            budgets = [*fine_budgets(FIRST - 1, most), most]
+            budgets = budgets if attack.incremental else rising_budgets(most, attack.budget_growth)
+            trials += (
+                CurveTrial(attack, has, serving, seeds, tuple(budgets), defense)
+                for serving, defense in servings.items()
+                if not attack.adaptive
+                or serving is not Serving.PROBABILITIES
+                or experiment.target.defense is None
+            )
+    return trials
+
+
+@dataclass(frozen=True)
+class Pricer:
+    """Measures the price list of a local model or of an endpoint."""
+
+    target: Target
+    knowledge: Knowledge  # of the attacker with data
+    task: Task
+    options: PriceOptions
+    made_up: Tensor | None  # (n, d): random inputs that the target answers, for attackers without data
+    progress: Progress
+
+    def price_list(
+        self,
+        attacks: Iterable[Attack],
+        ads_c: AdsC | None,
+        seeds: Iterable[int],
+        made_up_queries: int,
+        extract: Callable[[], Sequence[ScoredCopy]],
+        folder: Path,
+        run: RunCurves,
+    ) -> PriceList:
+        """`run` the curves of the `attacks`, then finer steps wherever a price lies.
+
+        In between, `extract` gives the copies of the attacks that run once, which count as one point each.
+        """
+        rows, scorer = self.knowledge.rows, Scorer(self.target.reference(None, precise=False), self.task)
+        assert rows is not None
+        opened = open_backbone(self.options.backbone, self.knowledge.student.image, rows, self.progress)
+        knowledge = replace(self.knowledge, backbone=opened.backbone)
+        experiment = CurveExperiment(self.target, knowledge, scorer.baseline(), self.made_up, opened.name)
+        defenses: dict[Serving, Defense | None] = {}
+        if Offer.PROBABILITIES in self.target.offers:
+            defenses = {Serving.PROBABILITIES: None, **({Serving.ADS_C: ads_c} if ads_c else {})}
+
+        @cache
+        def with_features() -> CurveStore:
+            backbone = opened.caching(rows, scorer.reference, self.progress)
+            return CurveStore(replace(experiment, knowledge=replace(knowledge, backbone=backbone)), folder)
+
+        def measure(trials: Sequence[CurveTrial], what: str) -> Sequence[Point]:
+            store = CurveStore(experiment, folder)
+            if any(each.attack.uses_backbone and not store.finished(each) for each in trials):
+                store = with_features()
+            self.progress.step(f"{what} {len(trials)} curves")
+            return run(store, trials)
+
+        trials = plan_curves(experiment, attacks, defenses, seeds, made_up_queries)
+        points = [*measure(trials, "Pricing copies with"), *filter(None, map(self._point, extract()))]
+        points += measure(refinements(trials, points, experiment.baseline), "Refining")
+        return PriceList(
+            points=tuple({_identity(each): each for each in points}.values()),
+            baseline=experiment.baseline,
+            servings=(*defenses, Serving.LABELS),
+            rows=len(rows),
+            costs=self._costs(scorer, ads_c) if defenses else {},
+            strength=ads_c.strength if ads_c else None,
+            backbone=opened.name,
+            missing=opened.missing,
+            terms=self.options.terms,
+        )
+
+    def _point(self, copy: ScoredCopy) -> Point | None:
+        if copy.model is None or copy.record is None:
+            return None
+        result = copy.result
+        serving = Serving.PROBABILITIES if result.attack_kind.reads_probabilities() else Serving.LABELS
+        scores = Scorer(self.target.reference(None, precise=True), self.task)(copy.model)
+        return Point(result.attack, AttackerHas.DATA, serving, result.seed, copy.record.needed, scores)
+
+    def _costs(self, scorer: Scorer, ads_c: AdsC | None) -> dict[str, TaskCost]:
+        """What honest clients lose by each other serving."""
+        before, held_out = scorer.probabilities, scorer.reference.held_out
+        after: dict[str, Tensor] = {}
+        if ads_c and (served := self.target.behind(ads_c).reference(None, precise=False).served):
+            after[Serving.ADS_C] = served.probabilities
+        after[Serving.LABELS] = one_hot(scorer.reference.labels, before.shape[1]).double()
+        assert held_out.y is not None
+        return {
+            serving: TaskCost.of(self.task, before, each, held_out.y, held_out.class_names)
+            for serving, each in after.items()
+        }
+
+
+def _identity(point: Point) -> tuple[object, ...]:
+    return point.attack, point.attacker_has, point.serving, point.seed, point.queries
