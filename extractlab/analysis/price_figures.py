@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 from itertools import cycle
+from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullLocator, PercentFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator, PercentFormatter
 
 from extractlab.analysis.figures import INK, MUTED, style_axes
 from extractlab.analysis.price_list import PriceList
 from extractlab.analysis.price_wording import COPIES, attack_title, serving_name
-from extractlab.analysis.wording import percent
 from extractlab.attacks.interface import AttackerHas
 from extractlab.evaluation.goals import Goal
 from extractlab.evaluation.prices import AttackCurve, attack_curves, readable
@@ -26,14 +27,18 @@ _LAST_ERROR = 3e-4  # the agreement scale is logarithmic in the errors down to t
 
 def price_figure(prices: PriceList) -> Figure:
     """For each serving, the best copy that any attack has made by each number of queries."""
-    figure, panels = _panels(prices, 2.55)
+    figure, panels = _panels(3.3)
     for axes, goal in zip(panels, Goal, strict=True):
         looks = zip(prices.servings, cycle(SERVING_COLOURS), cycle(SERVING_WIDTHS), strict=False)
         for serving, colour, width in looks:
             curves = attack_curves(readable(prices.points, serving))
             best = dict(sorted(each for curve in curves for each in curve.medians(goal, prices.baseline)))
             figures = np.maximum.accumulate(list(best.values())) if best else np.zeros(0)
-            line = {"color": colour, "linewidth": width, "label": _text(serving_name(serving))}
+            line: dict[str, Any] = {
+                "color": colour,
+                "linewidth": width,
+                "label": _text(serving_name(serving)),
+            }
             axes.plot(list(best), _height(goal, figures), drawstyle="steps-post", **line)
             price, needed = prices.prices[serving, goal], prices.baseline.needed(goal)
             if price.queries is not None and needed is not None:
@@ -45,7 +50,7 @@ def attack_figure(prices: PriceList, serving: str) -> Figure:
     """Every attack's median over seeds against one serving. Those without data are dotted."""
     curves = attack_curves(readable(prices.points, serving))
     names = list(dict.fromkeys(curve.first.attack for curve in curves))
-    figure, panels = _panels(prices, 3.4 + 0.05 * len(names))
+    figure, panels = _panels(3.4 + 0.05 * len(names))
     for axes, goal in zip(panels, Goal, strict=True):
         for curve in curves:
             _plot_attack(axes, curve, goal, prices, names)
@@ -59,15 +64,15 @@ def _plot_attack(axes: Axes, curve: AttackCurve, goal: Goal, prices: PriceList, 
         axes.plot(
             queries,
             _height(goal, np.array(figures)),
-            ("-" if has_data else ":") + "." * (len(queries) < 4),
+            "o" * (len(queries) == 1) + ("-" if has_data else ":"),
             color=colormaps["tab20"]((2 * place + place // 10) % 20),
             linewidth=1.4,
             label=_text(attack_title(curve.first.attack)),
         )
 
 
-def _panels(prices: PriceList, height: float) -> tuple[Figure, Sequence[Axes]]:
-    figure = Figure(figsize=(11.5, height), layout="constrained")
+def _panels(height: float) -> tuple[Figure, Sequence[Axes]]:
+    figure = Figure(figsize=(10.5, height), layout="constrained")
     return figure, list(figure.subplots(1, len(Goal)))
 
 
@@ -78,7 +83,7 @@ def _height(goal: Goal, figures: np.ndarray | float) -> np.ndarray:
 
 def _finished(figure: Figure, panels: Sequence[Axes], prices: PriceList, columns: int) -> Figure:
     baseline, metric = prices.baseline, prices.baseline.task.metric
-    measures = (metric.label, "Same decisions on real rows", "Same on made-up inputs")
+    measures = (metric.label, "same decisions on real rows", "same on made-up inputs")
     for axes, goal, measure in zip(panels, Goal, measures, strict=True):
         if (needed := baseline.needed(goal)) is not None:
             axes.axhline(float(_height(goal, needed)), color=INK, linestyle="--", linewidth=1, label="Goal")
@@ -92,15 +97,19 @@ def _finished(figure: Figure, panels: Sequence[Axes], prices: PriceList, columns
                 axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         else:
             axes.set_yscale("symlog", linthresh=_LAST_ERROR, linscale=0.3)
-            axes.set_yticks([1 - each for each in _AGREEMENT_TICKS[1:]], map(percent, _AGREEMENT_TICKS[1:]))
+            axes.set_yticks(
+                [1 - each for each in _AGREEMENT_TICKS[1:]],
+                [f"{100 * each:g}%" for each in _AGREEMENT_TICKS[1:]],
+            )
             axes.set_ylim(1.1, -_LAST_ERROR / 2)
+        axes.xaxis.set_major_locator(LogLocator(numticks=5))
         axes.xaxis.set_minor_locator(NullLocator())
         style_axes(axes)
-    handles: dict[str, object] = {}
+    handles: dict[str, Artist] = {}
     for axes in panels:
         for handle, label in zip(*axes.get_legend_handles_labels(), strict=True):
             handles.setdefault(label, handle)
-    figure.legend(handles.values(), handles, frameon=False, loc="outside lower center", ncols=columns)  # type: ignore[arg-type]
+    figure.legend(handles.values(), handles, frameon=False, loc="outside lower center", ncols=columns)
     return figure
 
 

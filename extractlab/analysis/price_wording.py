@@ -103,7 +103,7 @@ class PriceWording:
     def figure(self, goal: Goal, point: Point | None) -> str:
         """How close a copy came to `goal`."""
         baseline = self.prices.baseline
-        if (figure := point and baseline.figure(goal, point.scores)) is None:
+        if point is None or (figure := baseline.figure(goal, point.scores)) is None:
             return "unknown"
         return score_text(baseline.task.metric, figure) if goal is Goal.USEFUL else percent(figure)
 
@@ -117,7 +117,8 @@ class PriceWording:
         if price.queries is None and price.point:
             rising = ", still rising" if price.still_rising else ""
             ended = " when the rows ran out" if rising and self._is_out_of_rows(price.point) else ""
-            lines.append(f"Best: {self.figure(price.goal, price.point)}{rising}{ended}")
+            best = f"{self.figure(price.goal, price.point)} at {price.point.queries:,}"
+            lines.append(f"Best: {best}{rising}{ended}")
             lines += [f"One lucky run: {price.lowest:,}"] if price.lowest else []
         if price.point and (missed := price.point.scores.never_predicts):
             more = ", ..." * (len(missed) > NAMED_CLASSES)
@@ -144,7 +145,7 @@ class PriceWording:
         serving = self.prices.recommendation.serving
         if serving == self.prices.servings[0]:
             return f"Keep serving {serving_name(serving).lower()}."
-        return "Serve labels only." if serving == Serving.LABELS else "Serve the probabilities through ADS-C."
+        return "Serve labels only." if serving == Serving.LABELS else "Serve through ADS-C."
 
     def why(self) -> str:
         prices, chosen = self.prices, self.prices.recommendation

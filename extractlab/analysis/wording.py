@@ -103,6 +103,8 @@ def _queries(copy: CopyRecord) -> str:
 
 def describe_origins(copy: CopyRecord) -> list[str]:
     """A line for each hidden layer of the copy: what geometry recovered, and what training filled in."""
+    if not copy.modelled:  # the model has no neurons that could have been recovered
+        return []
     lines = []
     for depth, (layer, rank) in enumerate(zip(copy.layers, copy.span_ranks, strict=False), 1):
         line = f"Layer {depth} of the copy: {layer.geometric} neurons from geometry"

@@ -15,6 +15,7 @@ from extractlab.defenses.pipeline import imitate
 from extractlab.errors import InputError
 from extractlab.evaluation.copy_record import CopyRecord, SavedCopy, record_copy, rescored, with_overheads
 from extractlab.evaluation.fallback import best_copy
+from extractlab.evaluation.goals import Scorer
 from extractlab.evaluation.metrics import (
     CONFIDENT,
     Agreement,
@@ -27,6 +28,7 @@ from extractlab.evaluation.metrics import (
     share,
 )
 from extractlab.evaluation.result import Result, attack_column
+from extractlab.evaluation.task import Task
 from extractlab.models.joint_training import JointTrainer
 from extractlab.targets.interface import Reference, Target
 from extractlab.targets.offers import Client
@@ -49,6 +51,7 @@ class Attempt:
     target: Target
     attack: Attack
     knowledge: Knowledge
+    task: Task | None = None  # if given, each result also has the scores that a price list needs
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,9 @@ def copies_in_step(
 
     The queries are counted here, and an oracle refuses any beyond the budget of the copy that is being made.
     """
-    trainer, oracles, runs = JointTrainer(), [], []
+    trainer = JointTrainer()
+    oracles: list[Oracle] = []
+    runs: list[Iterator[Snapshot]] = []
     workspace = replace(workspace, trainer=trainer)
 
     def steps() -> Iterator[list[MadeCopy]]:
@@ -103,12 +108,13 @@ def evaluate(
     budgets: Budgets,
     workspace: Workspace | None = None,
     earlier: SavedCopy | None = None,
+    task: Task | None = None,
 ) -> list[ScoredCopy]:
     """One copy for each of the rising `budgets`, from one run of the attack.
 
     `earlier` is the copy of a run that this one resumes, which is kept if an endpoint allows no better one.
     """
-    attempt = Attempt(target, attack, knowledge)
+    attempt = Attempt(target, attack, knowledge, task)
     with copies_in_step([attempt], budgets, workspace or Workspace()) as steps:
         return [
             _scored(attempt, made, budget, earlier) for budget, (made,) in zip(budgets, steps, strict=True)
@@ -129,16 +135,18 @@ def _scored(attempt: Attempt, made: MadeCopy, budget: int | None, earlier: Saved
     target, attack, knowledge = attempt.target, attempt.attack, attempt.knowledge
     snapshot, queries = made.snapshot, made.oracle.queries
     reference = target.reference(made.oracle, precise=attack.family is Family.EXTRACTION)
+    scores = attempt.task and Scorer(reference, attempt.task)(snapshot.model)
     if snapshot.extraction is None:
         model, on_random = snapshot.model, agreement_on(snapshot.model, reference.random())
         spent = {"queries": queries, "max_queries": budget, "seconds": round(made.seconds, 3)}
         result = _score(model, on_random, reference, **_settings(target, attack, knowledge), **spent)
-        return ScoredCopy(result, model)
+        return ScoredCopy(replace(result, scores=scores), model)
     found = replace(snapshot.extraction, queries=queries)
     if knowledge.answered:
         found = best_copy(found, earlier, knowledge, reference)
     record = record_copy(found, reference, knowledge, budget, attack.model_dump())
-    return _score_recorded(found.model, record, reference, target, attack, knowledge)
+    copy = _score_recorded(found.model, record, reference, target, attack, knowledge)
+    return replace(copy, result=replace(copy.result, scores=scores))
 
 
 def rescore(saved: SavedCopy, target: Target, attack: Attack, knowledge: Knowledge) -> ScoredCopy:

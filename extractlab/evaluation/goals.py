@@ -99,10 +99,10 @@ class Baseline:
         """The one number by which a copy comes closer to `goal`."""
         if goal is Goal.USEFUL:
             return scores.score
-        on_rows = scores.agreement and scores.agreement.rate
+        on_rows = scores.agreement.rate if scores.agreement else None
         if goal is Goal.FAITHFUL:
             return on_rows
-        on_random = scores.random_agreement and scores.random_agreement.rate
+        on_random = scores.random_agreement.rate if scores.random_agreement else None
         if on_random is not None and on_rows is not None and on_rows < FAITHFUL_AGREEMENT - SLACK:
             return min(on_random, on_rows)  # a clone is faithful too
         return on_random
@@ -154,7 +154,7 @@ class Scorer:
             task,
             task.score(self.probabilities, y),
             task.constant_score(y),
-            interval and (interval[0], interval[1]),
+            (interval[0], interval[1]) if interval else None,
             len(y) if task.metric is Metric.ACCURACY else int(counts[counts > 0].min()),
         )
 

@@ -78,7 +78,7 @@ class Price:
     goal: Goal
     queries: int | None  # the cheapest attack's median over seeds; None if not reached
     limit: int  # the largest budget at which no seed of any attack reached it
-    tested: int  # the largest budget of all
+    tested: int  # the largest budget of any curve
     point: Point | None  # the copy that sets the price, or else the closest one
     below: int = 0  # the last budget at which that attack's median seed fell short
     lowest: int | None = None  # the cheapest seed of that attack or, if not reached, of any
@@ -111,14 +111,16 @@ def attack_curves(points: Iterable[Point]) -> list[AttackCurve]:
 
 def price_of(points: Iterable[Point], serving: str, goal: Goal, baseline: Baseline) -> Price:
     curves = attack_curves(readable(points, serving))
-    budgets = {0, *(point.queries for curve in curves for point in curve.points)}
+    # One run of a costly attack vouches for no limit at its size, which no other attack was allowed.
+    rising = [curve for curve in curves if curve.first.queries < curve.points[-1].queries] or curves
+    budgets = {0, *(point.queries for curve in rising for point in curve.points)}
     reached = [each for curve in curves for each in curve.crossings(goal, baseline) if each.point]
     # An attack that was run at no smaller budget is taken to fail where all the others were seen to.
     limits = (each.below or max(size for size in budgets if size < max(1, each.queries)) for each in reached)
     price = Price(serving, goal, None, min(limits, default=max(budgets)), max(budgets), None)
     cheapest = min(curves, key=lambda curve: _rank(curve, goal, baseline), default=None)
     if cheapest and (middle := cheapest.crossing(goal, baseline)).point:
-        ends = [each.point and each.point.queries for each in cheapest.crossings(goal, baseline)]
+        ends = [each.point.queries if each.point else None for each in cheapest.crossings(goal, baseline)]
         price = replace(price, queries=middle.point.queries, point=middle.point, below=middle.below)
         price = replace(price, lowest=ends[0], highest=ends[-1])
     else:
@@ -171,7 +173,8 @@ def refinements(
     without_data = [each for each in points if each.attacker_has is AttackerHas.NOTHING]
     finer = []
     for trial in trials:
-        curve, budgets = curves.get((trial.attack.name, trial.attacker_has, trial.serving)), set()
+        curve = curves.get((trial.attack.name, trial.attacker_has, trial.serving))
+        budgets: set[int] = set()
         if curve is None or trial.attack.incremental:
             continue
         rivals = points if trial.attacker_has is AttackerHas.DATA else without_data

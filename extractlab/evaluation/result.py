@@ -2,20 +2,23 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from pydantic import TypeAdapter
 
 from extractlab.attacks.interface import Attack
 from extractlab.attacks.registry import ATTACKS
 from extractlab.defenses.interface import STORED_SETTINGS, Defense
 from extractlab.defenses.registry import DEFENSES, make_defense
+from extractlab.evaluation.goals import CopyScores
 from extractlab.storage import read_record, write_atomic, write_record
 
 RESULTS_FILE = "results.csv"
 RESULTS_FORMAT = 1
+_SCORES: TypeAdapter[CopyScores | None] = TypeAdapter(CopyScores | None)
 _FORMULA = re.compile(r"(?!-\d+$)\s*[=+\-@]")
 
 # Programs read results.csv, so each kind of run keeps its columns. Settings that are in none are appended.
@@ -70,6 +73,7 @@ class Result:
     worst_class_agreement: float | None = None
     status: str = ""  # an extraction's status; empty for a student
     modelled: bool | None = None  # whether an extraction's model of the victim held
+    scores: CopyScores | None = None  # in a sweep, for curves.csv. They are no column of results.csv
 
     # The model, and what its honest clients get
     victim_accuracy: float | None = None
@@ -107,7 +111,8 @@ class Result:
     def from_row(cls, row: Mapping[str, Any]) -> "Result":
         own = {each.name for each in fields(cls)}
         settings = {name: value for name, value in row.items() if name not in own and value is not None}
-        return cls(**{name: value for name, value in row.items() if name in own}, settings=settings)
+        given = {name: value for name, value in row.items() if name in own}
+        return cls(**given | {"scores": _SCORES.validate_python(row.get("scores"))}, settings=settings)
 
 
 def attack_column(setting: str) -> str:
@@ -136,7 +141,8 @@ def _as_text(cell: object) -> object:
 
 
 def write_result(result: Result, columns: Columns, path: Path) -> None:
-    write_record(path, RESULTS_FORMAT, result.row(columns))
+    scores = {"scores": asdict(result)["scores"]} if result.scores else {}
+    write_record(path, RESULTS_FORMAT, result.row(columns) | scores)
 
 
 def read_result(path: Path, columns: Columns) -> Result:

@@ -14,6 +14,7 @@ from extractlab.defenses.interface import Defense
 from extractlab.evaluation.copy_record import SavedCopy, revise_record, save_copy, saved_copy
 from extractlab.evaluation.evaluate import Attempt, ScoredCopy, evaluate, evaluate_together, rescore
 from extractlab.evaluation.result import Columns, Result, read_result, write_result
+from extractlab.evaluation.task import Task
 from extractlab.models.joint_training import is_small
 from extractlab.targets.interface import Target
 
@@ -48,6 +49,7 @@ class Experiment:
 
     target: Target
     knowledge: Knowledge
+    task: Task | None = None  # of a sweep, whose trials are the points of its curves
 
     def of(self, trial: Trial) -> tuple[Target, Attack, Knowledge]:
         target = self.target if trial.defense is None else self.target.behind(trial.defense)
@@ -57,7 +59,7 @@ class Experiment:
         # An attack that starts again must not be charged for the queries of earlier runs.
         if trial.folder and trial.attack.resumes:
             workspace = replace(workspace, folder=trial.folder / ROUNDS_FOLDER)
-        (copy,) = evaluate(*self.of(trial), [trial.max_queries], workspace, earlier)
+        (copy,) = evaluate(*self.of(trial), [trial.max_queries], workspace, earlier, self.task)
         return copy
 
     def batches(self, trials: Sequence[Trial], wanted: int) -> list[list[Trial]]:
@@ -79,7 +81,7 @@ class Experiment:
 
     def run_together(self, batch: Sequence[Trial], workspace: Workspace) -> list[Result]:
         """The results of one of the `batches`. Each is what its trial gives alone."""
-        attempts = [Attempt(*self.of(trial)) for trial in batch]
+        attempts = [Attempt(*self.of(trial), self.task) for trial in batch]
         return [copy.result for copy in evaluate_together(attempts, batch[0].max_queries, workspace)]
 
 

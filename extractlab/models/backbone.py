@@ -49,10 +49,12 @@ class Backbone:
 
     def caching(self, *xs: Tensor, device: str, progress: Callable[[str], None]) -> "Backbone":
         """A backbone that runs no network for the rows of `xs`, which many attackers and scorers need."""
-        batches, parts = [batch for x in xs for batch in x.split(BATCH_ROWS) if len(batch)], []
+        batches = [batch for x in xs for batch in x.split(BATCH_ROWS) if len(batch)]
+        parts: list[Tensor] = []
+        total = sum(len(x) for x in xs)
         self.network.to(device)
         for batch in batches:
-            progress(f"{sum(map(len, parts)):,} of {sum(map(len, xs)):,} pictures through {self.name}")
+            progress(f"{sum(map(len, parts)):,} of {total:,} pictures through {self.name}")
             parts.append(self._features(batch))
         self.network.cpu()  # a worker without a GPU could not receive it
         hashes = (each for batch in batches for each in _hashes(batch))
@@ -86,7 +88,7 @@ def load_backbone(name: str, image: Image, rows: Tensor, announce: Callable[[str
         source = f"hf-hub:{name}" if "/" in name and ":" not in name else name
         announce(
             f"Downloading the pretrained network {name} from Hugging Face, unless it is cached. None of your "
-            "data is sent. --backbone none skips it"
+            "data is sent"
         )
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:

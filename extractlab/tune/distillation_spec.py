@@ -14,6 +14,7 @@ from extractlab.defenses.interface import Defense
 from extractlab.defenses.methods.none import NoDefense
 from extractlab.defenses.registry import DEFENSES, make_defense, setting_names
 from extractlab.models.architectures.blueprint import ARCHITECTURES, PRETRAINED, Blueprint
+from extractlab.models.backbone import DEFAULT_BACKBONES
 from extractlab.models.image import Image
 from extractlab.models.training import Recipe
 from extractlab.tune.fields import Axis, Count, Real, Section, Seed, Whole, one_of
@@ -169,6 +170,7 @@ class DistillationSweep(Section):
     teacher: TeacherSpec
     proxy: ProxySpec
     student: NetworkSpec
+    backbone: Annotated[str, Field(min_length=1)] = DEFAULT_BACKBONES[0]  # of the pretrained attackers
     holdout: Share = 0.1  # of the training rows: they give the gradient, and do not train the proxy
     epsilon: Annotated[Positive | None, BeforeValidator(_none_if_calibrated)] = None
     setup_seed: Seed = 0  # of everything but the attackers

@@ -48,7 +48,7 @@ def write(findings: Findings, path: Path) -> Summary:
         stage_figure=copy and data_uri(stage_figure(copy.stages)),
         switching_figure=findings.switching and data_uri(switching_figure(findings.switching)),
         queries_per_feature=QUERIES_PER_FEATURE,
-        origins=copy and copy.modelled and describe_origins(copy),
+        origins=copy and describe_origins(copy),
         not_modelled=NOT_TESTED,
         max_accuracy_cost=MAX_ACCURACY_COST,
         flippable=fmean(map(math.isfinite, findings.flip_thresholds)),

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from extractlab.analysis.findings import Findings
+from extractlab.analysis.pages.prices import sweep_values
 from extractlab.analysis.pages.rendering import Summary, data_uri, write_page
 from extractlab.analysis.paper import diagnosis_charts, relaxation_charts, student_charts, tables
 from extractlab.analysis.paper.charts import Chart, TableOrChart
@@ -70,7 +71,8 @@ def write(findings: Findings, path: Path) -> Summary:
         for grid, ranked in zip(found, rankings, strict=True)
         for warning in ranked.warnings
     ]
-    write_page("distillation.html", path, findings, Summary(headline, tuple(warnings)), parts=parts)
+    top = Summary(headline, tuple(warnings))
+    write_page("distillation.html", path, findings, top, parts=parts, **sweep_values(findings))
     return Summary(headline, (*findings.warnings, *warnings))
 
 

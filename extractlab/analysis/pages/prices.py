@@ -67,6 +67,12 @@ def page_values(findings: Findings) -> dict[str, Any]:
     }
 
 
+def sweep_values(findings: Findings) -> dict[str, Any]:
+    """What sweep_prices.html reads. One budget makes no curve, and failed trials would raise the prices."""
+    rising = len({each.max_queries for each in findings.results}) > 1
+    return page_values(findings) if rising and not findings.failures else {"prices": None}
+
+
 def not_tested(findings: Findings, prices: PriceList) -> list[str]:
     """The attackers who may pay less, in plain words."""
     found = [f"Thieves with more than {prices.rows:,} rows like yours, or with true labels."]
@@ -77,7 +83,7 @@ def not_tested(findings: Findings, prices: PriceList) -> list[str]:
     if not ((copy := findings.copies.get(Cryptanalysis.name)) and copy.modelled):
         found.append("Working out this model's weights from its labels.")
     if Serving.ADS_C in prices.servings and not findings.thorough and findings.page is Page.AUDIT:
-        found.append("Thieves who know about ADS-C (--thorough adds them).")
+        found.append("Thieves who try to undo ADS-C. A thorough audit adds them.")
     return [*found, "A better attack pays less, so no price here is a guarantee."]
 
 

@@ -12,7 +12,7 @@ from extractlab.attacks.cryptanalysis.checkpoint import BEST_COPY_FILE, load_sta
 from extractlab.attacks.cryptanalysis.context import CostCounter, ExtractionContext
 from extractlab.attacks.cryptanalysis.reconstruction import attempts
 from extractlab.attacks.cryptanalysis.reconstruction.network import SubspaceNetwork
-from extractlab.attacks.cryptanalysis.reconstruction.verification import EXACT_DISTANCE, AgreementCheck
+from extractlab.attacks.cryptanalysis.reconstruction.verification import AgreementCheck
 from extractlab.attacks.cryptanalysis.state import CheckedNetwork, ExtractionState
 from extractlab.attacks.cryptanalysis.stopping import UNMODELLED, EarlyStop, EndReason
 from extractlab.attacks.recovery import INTERRUPTED, Extraction, Status
@@ -115,10 +115,9 @@ def _network(state: ExtractionState) -> SubspaceNetwork:
 
 def _reason(check: AgreementCheck, stop: EarlyStop | None) -> str:
     """The sentence that tells the user what stopped the attack, and what the check found."""
-    sides = f"{EXACT_DISTANCE:.0e} either side of".replace("e-0", "e-")
+    close = f"{check.points:,} inputs very close to its decision boundary"
     if check.exact:
-        inputs, points = f"{check.inputs:,} random inputs", f"{check.points:,} boundary points"
-        return f"No disagreement on {inputs}, nor at {sides} {points}."
+        return f"No disagreement on {check.inputs:,} random inputs, nor on {close}."
     clauses = [SENTENCES[stop.reason].format(layer=stop.layer, noise=stop.noise)] if stop else []
     if not check.inputs:
         clauses.append("no query was left to check the copy")
@@ -126,14 +125,7 @@ def _reason(check: AgreementCheck, stop: EarlyStop | None) -> str:
         clauses.append("no disagreement was found, but too few points were checked to call the copy exact")
     else:
         found = f"the copy disagrees on {check.disagreements:,} of {check.inputs:,} random inputs"
-        clauses.append(
-            found
-            + (
-                f", and at {sides} {check.misses:,} of {check.points:,} boundary points"
-                if check.points
-                else ""
-            )
-        )
+        clauses.append(found + (f", and on {check.misses:,} of {close}" if check.points else ""))
     if check.inputs and not check.useful:
         clauses.append(f"the most common label alone agrees on {check.commonest / check.inputs:.2%}")
     text = "; ".join(clauses)

@@ -21,6 +21,8 @@ TIMED_BATCHES = 4
 START_SECONDS = 45  # Ray, its workers and the report
 TRIAL_SECONDS = 1.0  # queries, scoring and tracking
 PROXY_TRAININGS = 2  # its training, then its calibration and the penalty of every row
+CURVE_TRAININGS = 20  # of the students on the curves, for each seed, in trainings on all the rows
+CURVE_SECONDS = 1.5  # of the other attackers, for each seed, times the root of the number of rows
 ATTACK_SECONDS_PER_QUERY = 4e-5  # of the extraction's own work, for layers of a few dozen neurons
 
 
@@ -61,8 +63,9 @@ def expectation(
     per_worker = 1 if trial > LONG_SECONDS else SHORT_TRIALS_PER_WORKER
     cores = min(cores, math.ceil(students / per_worker))
     setup = START_SECONDS + PROXY_TRAININGS * proxy + (len(splits.pool) + len(splits.evaluation)) * per_row
-    seconds = setup + math.ceil(students / cores) * trial
-    text = f"Expect about {_duration(seconds)} for {students} students, {cores} at a time"
+    curves = effort.seeds * (CURVE_TRAININGS * student + CURVE_SECONDS * math.sqrt(len(splits.pool)))
+    seconds = setup + math.ceil(students / cores) * trial + curves / cores
+    text = f"Expect about {_duration(seconds)} for the price list and {students} students, {cores} at a time"
     if extractions:
         most = (
             len(extractions)

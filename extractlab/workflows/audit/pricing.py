@@ -101,7 +101,8 @@ def plan_curves(
 
     `made_up` is the budget of an attack that makes up inputs, beyond any rows that it has.
     """
-    trials, seeds = [], tuple(seeds)
+    trials: list[CurveTrial] = []
+    seeds = tuple(seeds)
     for attack in attacks:
         servings = defenses if attack.reads_probabilities() else {Serving.LABELS: None}
         for has in attack.starts_from:

@@ -1,7 +1,9 @@
 """A sweep of `kind: distillation`: one teacher and one penalty, and a student for each place in the grids."""
 
 import hashlib
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from extractlab.analysis.findings import DIAGNOSIS_FILE, DIAGNOSIS_FORMAT, DataSummary, Findings, Page
@@ -10,8 +12,10 @@ from extractlab.attacks.interface import Knowledge
 from extractlab.defenses.diagnosis import diagnose
 from extractlab.defenses.penalty import calibrate
 from extractlab.defenses.pipeline import ALL_SIGNALS, Pipeline
-from extractlab.errors import RunError
-from extractlab.evaluation.trials import TRIALS_FOLDER, Experiment, TrialStore
+from extractlab.errors import InputError, RunError
+from extractlab.evaluation.task import TaskOptions
+from extractlab.evaluation.trials import TRIALS_FOLDER, Experiment, Trial, TrialStore
+from extractlab.models.backbone import DEFAULT_BACKBONES, BackboneMissing, load_backbone
 from extractlab.models.training import best_device
 from extractlab.models.victim import Victim
 from extractlab.progress import Progress
@@ -25,9 +29,10 @@ from extractlab.tracking.runs import Entry
 from extractlab.tune import smoke
 from extractlab.tune.distillation_spec import DistillationSweep, NetworkSpec
 from extractlab.tune.grid import reservation
+from extractlab.workflows.backbone import OpenBackbone
 from extractlab.workflows.folder import Identity, content_hash, file_hash
 from extractlab.workflows.sweep.data import SweepData, check_fit, load_sweep_data
-from extractlab.workflows.sweep.folder import NETWORKS_FOLDER, publish_sweep, sweep_folder
+from extractlab.workflows.sweep.folder import NETWORKS_FOLDER, priced, publish_sweep, sweep_folder
 from extractlab.workflows.sweep.networks import NetworkStore, Training
 from extractlab.workflows.sweep.plan import SweepOptions, distillation_trials
 from extractlab.workflows.trials import Runner
@@ -38,6 +43,7 @@ def sweep_distillation(spec: DistillationSweep, options: SweepOptions, progress:
     data = load_sweep_data(spec)
     trials = distillation_trials(spec, len(data.train))
     check_fit(spec, data)
+    opened = _backbone(spec, data, trials, progress)
     with sweep_folder(spec, spec.name, _identity(spec, data), trials, options) as (folder, run):
         progress.step(f"Sweeping {spec.name} in {folder}")
         device = best_device()
@@ -50,6 +56,8 @@ def sweep_distillation(spec: DistillationSweep, options: SweepOptions, progress:
             experiment = _experiment(
                 spec, data, data.teacher or _trained_teacher(spec, data, store), store, folder
             )
+            features = opened.caching(data.train.x, experiment.target.reference(None, False), progress, None)
+            experiment = replace(experiment, knowledge=replace(experiment.knowledge, backbone=features))
             with suppress(RunError):  # the trials go on without MLflow, and the report logs this again
                 run.log(Entry(artifacts=(folder / DIAGNOSIS_FILE,)))
             runner = Runner(TrialStore(experiment, folder, Page.DISTILLATION.columns), run, progress)
@@ -65,7 +73,21 @@ def sweep_distillation(spec: DistillationSweep, options: SweepOptions, progress:
             data=DataSummary(data.name, len(data.test)),
             diagnosis=read_record(folder / DIAGNOSIS_FILE, DIAGNOSIS_FORMAT, dict),
         )
-        return publish_sweep(findings, ended, folder, run, folder / DIAGNOSIS_FILE)
+        return publish_sweep(priced(findings, experiment), ended, folder, run, folder / DIAGNOSIS_FILE)
+
+
+def _backbone(
+    spec: DistillationSweep, data: SweepData, trials: Sequence[Trial], progress: Progress
+) -> OpenBackbone:
+    """The backbone, if a trial needs one. A sweep names its attacks, so it cannot go on without."""
+    if not (needy := [trial.attack.name for trial in trials if trial.attack.uses_backbone]):
+        return OpenBackbone()
+    if data.train.image is None:
+        raise InputError(f"The attack {needy[0]} needs pictures, and these rows are not. Give data.image.")
+    try:
+        return OpenBackbone(load_backbone(spec.backbone, data.train.image, data.train.x, progress.step))
+    except BackboneMissing as error:
+        raise InputError(f"The attack {needy[0]} needs its backbone, but {error}.") from error
 
 
 def _trained_teacher(spec: DistillationSweep, data: SweepData, store: NetworkStore) -> Victim:
@@ -98,14 +120,17 @@ def _experiment(
     # Made from the seed, so that a sweep can be repeated. No attacker is given it.
     secret = hashlib.sha256(f"{seed}/secret".encode()).digest()
     pipeline, rows = Pipeline(teacher.logits, penalty=calibration.penalty, secret=secret), data.train.x
-    target = LocalTarget(teacher, pipeline, HeldOut.of(data.test), rows, seed).for_students(rows)
+    target = LocalTarget(teacher, pipeline, HeldOut.of(data.test), rows, seed).for_students(
+        rows, progress=store.progress.update
+    )
     diagnosis = diagnose(target.pipeline.signals(data.test.x, ALL_SIGNALS), data.test.y)
     record = {"diagnosis": diagnosis.to_json(), "calibration": calibration.to_json()}
     write_record(folder / DIAGNOSIS_FILE, DIAGNOSIS_FORMAT, record)
     # Tensors on a GPU could not be read by a worker without one.
     for network in (teacher.network, calibration.penalty.plus, calibration.penalty.minus):
         network.cpu()
-    return Experiment(target, Knowledge.of_rows(rows, teacher.classes, student=spec.student.blueprint(image)))
+    knowledge = Knowledge.of_rows(rows, teacher.classes, student=spec.student.blueprint(image))
+    return Experiment(target, knowledge, TaskOptions().for_labels(data.train.y, teacher.classes))
 
 
 def _identity(spec: DistillationSweep, data: SweepData) -> Identity:
@@ -123,6 +148,7 @@ def _identity(spec: DistillationSweep, data: SweepData) -> Identity:
         "holdout": spec.holdout,
         "epsilon": spec.epsilon or "calibrated",
         "setup_seed": spec.setup_seed,
+        **({} if spec.backbone == DEFAULT_BACKBONES[0] else {"backbone": spec.backbone}),
     }
 
 

@@ -12,6 +12,8 @@ from extractlab.data.loading import load_dataset
 from extractlab.data.public.catalog import load_digits
 from extractlab.data.splits import apart, split_rows
 from extractlab.defenses.pipeline import Pipeline
+from extractlab.errors import InputError
+from extractlab.evaluation.task import Metric, Task, TaskOptions
 from extractlab.evaluation.trials import Experiment, TrialStore
 from extractlab.models.architectures.synthetic import balanced
 from extractlab.models.options import AS_STORED
@@ -27,7 +29,7 @@ from extractlab.workflows.arguments import check_bounds_fit
 from extractlab.workflows.folder import Identity, content_hash
 from extractlab.workflows.models import open_model
 from extractlab.workflows.opening import open_for_sweep
-from extractlab.workflows.sweep.folder import publish_sweep, sweep_folder
+from extractlab.workflows.sweep.folder import priced, publish_sweep, sweep_folder
 from extractlab.workflows.sweep.plan import SweepOptions, extraction_trials
 from extractlab.workflows.trials import Runner
 
@@ -37,11 +39,17 @@ def sweep_extraction(spec: ExtractionSweep, name: str, options: SweepOptions, pr
     victim, axes = target.victim, {"seeds": spec.grid.seeds, **spec.grid.settings}
     identity |= {f"grid.{key}": json.dumps(sorted(values)) for key, values in axes.items()}
     knowledge = Knowledge(victim.input_dim, victim.classes, examples=target.examples, bounds=target.bounds)
+    y = target.held_out.y
+    task = TaskOptions().for_labels(y, victim.classes) if y is not None and len(y) else Task(Metric.ACCURACY)
+    experiment = Experiment(target, knowledge, task)
+    for attack in spec.grid.attacks:
+        if reason := attack.applies(target.offers, knowledge):
+            raise InputError(f"The attack {attack.name} does not apply to this sweep: {reason}.")
     with sweep_folder(spec, name, identity, trials, options) as (folder, run):
         progress.step(f"Sweeping {victim.name} in {folder}: {victim.summary}")
         for note in victim.notes:
             progress.step(note)
-        store = TrialStore(Experiment(target, knowledge), folder, Page.EXTRACTION.columns)
+        store = TrialStore(experiment, folder, Page.EXTRACTION.columns)
         with ray_session():
             ended = Runner(store, run, progress).on_tune(trials)
         progress.step("Writing the report")
@@ -54,7 +62,7 @@ def sweep_extraction(spec: ExtractionSweep, name: str, options: SweepOptions, pr
             model=ModelSummary.of(victim),
             bounds=target.bounds,
         )
-        return publish_sweep(findings, ended, folder, run)
+        return publish_sweep(priced(findings, experiment), ended, folder, run)
 
 
 def load_target(spec: VictimSpec) -> tuple[LocalTarget, Identity]:

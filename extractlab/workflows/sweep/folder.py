@@ -7,8 +7,10 @@ from pathlib import Path
 
 from extractlab.analysis.findings import DIAGNOSIS_FILE, Findings, Page
 from extractlab.analysis.report import REPORTED, Report, publish
+from extractlab.analysis.sweep_prices import sweep_price_list
 from extractlab.errors import InputError
-from extractlab.evaluation.trials import TRIALS_FOLDER, Trial
+from extractlab.evaluation.goals import Scorer
+from extractlab.evaluation.trials import TRIALS_FOLDER, Experiment, Trial
 from extractlab.storage import write_record
 from extractlab.tracking.runs import Entry, TrackedRun, tracked_run
 from extractlab.tune.reading import SweepSpec
@@ -39,9 +41,19 @@ def publish_sweep(findings: Findings, ended: Ended, folder: Path, run: TrackedRu
     """Write and track a sweep's report on the trials that finished, and then raise if any failed."""
     report = publish(findings if ended.results else replace(findings, page=Page.INCOMPLETE), folder)
     if ended.results:
-        run.log(Entry(artifacts=(report.results_path, report.report_path, *files)))
+        run.log(Entry(artifacts=(*report.files, *files)))
     ended.check(folder)
     return report
+
+
+def priced(findings: Findings, experiment: Experiment) -> Findings:
+    """The findings of a sweep, with the price list of their results."""
+    knowledge = experiment.knowledge
+    assert experiment.task is not None
+    baseline = Scorer(experiment.target.reference(None, precise=False), experiment.task).baseline()
+    rows = 0 if knowledge.rows is None else len(knowledge.rows)
+    prices = sweep_price_list(findings.results, baseline, rows, knowledge.examples is not None)
+    return replace(findings, price_list=prices)
 
 
 def _check_none_dropped(out: Path, names: Collection[str]) -> None:
