@@ -11,11 +11,13 @@ from hypothesis import settings
 from safetensors.torch import save_file
 from typer.testing import CliRunner
 
+from extractlab.attacks.registry import ATTACKS
 from extractlab.cli import app
 from extractlab.models.architectures.mlp import mlp
 from extractlab.models.training import Recipe, train
 from extractlab.runtime import ray_session
 from extractlab.runtime.environment import collect_less_often
+from extractlab.workflows.audit import pricing
 
 # Tests run side by side, and on a busy machine PyTorch's threads spend their time waiting for each other.
 torch.set_num_threads(1)
@@ -47,6 +49,20 @@ def own_services(tmp_path_factory):
         patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
         patch.setenv("MLFLOW_MODEL_CATALOG_URI", "")
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def brief_price_lists():
+    """Most tests of an audit are about something else, and price it with the two quickest attackers."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pricing, "ATTACKS", {name: ATTACKS[name] for name in ("linear", "linear_odds")})
+        yield
+
+
+@pytest.fixture
+def every_attacker(monkeypatch):
+    """Undoes `brief_price_lists`."""
+    monkeypatch.setattr(pricing, "ATTACKS", ATTACKS)
 
 
 @pytest.fixture(scope="session")
@@ -102,7 +118,8 @@ def redrawn(tmp_path_factory):
             shutil.copy(folder / name, bare)
         printed = CliRunner().invoke(app, ["report", str(bare)], catch_exceptions=False).stdout
         assert undrawn(bare / "report.html") == undrawn(folder / "report.html")
-        assert (bare / "results.csv").read_text() == (folder / "results.csv").read_text()
+        for name in {"results.csv", "curves.csv", "summary.json"} & {path.name for path in folder.iterdir()}:
+            assert (bare / name).read_text() == (folder / name).read_text()
         return printed
 
     return redraw

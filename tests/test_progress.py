@@ -1,4 +1,5 @@
 import io
+import time
 
 from rich.console import Console
 
@@ -15,3 +16,14 @@ def test_a_log_gets_every_step_as_plain_text_but_only_occasional_updates(monkeyp
         shown.update("due")
     lines = [line.split(maxsplit=1)[1] for line in log.getvalue().splitlines()]
     assert lines == ["Auditing [red]model[/red].pt", "due"]
+
+
+def test_a_log_hears_of_a_step_that_says_nothing_itself(monkeypatch):
+    monkeypatch.setattr(progress, "SILENT_SECONDS", 0.01)
+    monkeypatch.setattr(progress, "TICK_SECONDS", 0.01)
+    log, deadline = io.StringIO(), time.monotonic() + 30
+    with progress.Progress(Console(file=log, force_terminal=False)) as shown:
+        shown.step("Loading")
+        while "still at: Loading" not in log.getvalue() and time.monotonic() < deadline:
+            time.sleep(0.01)
+    assert "still at: Loading" in log.getvalue()

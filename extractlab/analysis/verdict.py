@@ -25,12 +25,15 @@ from extractlab.defenses.methods.ads_c import AdsC
 from extractlab.evaluation.copy_record import CopyRecord
 from extractlab.evaluation.metrics import CONFIDENT, Agreement
 from extractlab.evaluation.result import Result
+from extractlab.evaluation.task import Metric
 
 # Below this many evaluation rows, one row is worth more than half a point of accuracy.
 FEW_ROWS = 200
 WEAK_PENALTY = 0.5  # the share of rows that some strength can flip
-WEAK_STUDENT = (
-    0.2  # a student this far below the model says more about its own resources than about the model
+WEAK_STUDENT = 0.2  # a student this far below the model says more about itself than about the model
+OTHER_METRIC = (
+    "This experiment is scored in accuracy, as in its paper. That is not your task's metric, so judge by the "
+    "prices above."
 )
 
 
@@ -91,12 +94,14 @@ class Verdict:
     ranking: tuple[str, ...] = ()  # of a thorough audit: a line for each way to serve the model
     shifts: tuple[str, ...] = ()  # ... and a paragraph for each that extraction was also run against
     caveats: tuple[str, ...] = ()  # reasons to doubt the comparison of defenses, but not the prices
+    accuracy_matters: bool = True  # the comparison of defenses is in accuracy, and the task may not be
     bundle: str = ""  # where the bundle that it recommends is, or why there is none
 
     @property
     def in_brief(self) -> tuple[str, ...]:
         """The paragraphs for a terminal. The soft student's drop never appears without the best response."""
         effect, ranking = f"{self.stops[0]} {self.does_not_stop[0]}", "\n".join(self.ranking)
+        effect = effect if self.accuracy_matters else ""
         parts = (self.obtains[0], effect, ranking, *self.shifts, " ".join(self.next_steps), self.bundle)
         return tuple(filter(None, parts))
 
@@ -116,10 +121,12 @@ def judge(findings: Findings) -> Verdict:
     comparison = evidence.comparison
     strongest = comparison.settings_of(AdsC)[-1]
     priced, on_students = findings.price_list is not None, _doubts_on_students(findings, comparison)
+    in_accuracy = findings.price_list is None or findings.price_list.baseline.task.metric is Metric.ACCURACY
     return Verdict(
         headline=_headline(evidence),
         warnings=(*_warnings(findings), *(() if priced else on_students)),
-        caveats=on_students if priced else (),
+        caveats=(*([] if in_accuracy else [OTHER_METRIC]), *on_students) if priced else (),
+        accuracy_matters=in_accuracy,
         obtains=(
             _describe_extractions(evidence),
             " ".join([_describe_student(comparison), *findings.left_out]),

@@ -78,13 +78,13 @@ class Price:
     goal: Goal
     queries: int | None  # the cheapest attack's median over seeds; None if not reached
     limit: int  # the largest budget at which no seed of any attack reached it
-    tested: int  # the largest budget of any curve
+    tested: int  # the largest budget of any curve, or of the best if that was still rising
     point: Point | None  # the copy that sets the price, or else the closest one
     below: int = 0  # the last budget at which that attack's median seed fell short
     lowest: int | None = None  # the cheapest seed of that attack or, if not reached, of any
     highest: int | None = None  # None if a seed of that attack never reached it
     doubt: Doubt | None = None
-    still_rising: bool = False  # not reached, and the closest copy is the last of its curve
+    still_rising: bool = False  # not reached, and the closest copy is near the end of its curve
 
     @property
     def at_least(self) -> int:
@@ -145,7 +145,13 @@ def _closest(price: Price, curves: Sequence[AttackCurve], baseline: Baseline) ->
     point = next(
         each for each in curve.points if (each.queries, baseline.figure(goal, each.scores)) == (-size, figure)
     )
-    return replace(price, point=point, still_rising=2 * point.queries > curve.points[-1].queries)
+    end = curve.points[-1].queries
+    if 2 * point.queries <= end:
+        return replace(price, point=point)
+    # The best attack was still gaining when it had to stop, so weaker ones vouch for no larger budget.
+    return replace(
+        price, point=point, still_rising=True, limit=min(price.limit, end), tested=min(price.tested, end)
+    )
 
 
 def _doubt(goal: Goal, point: Point | None, baseline: Baseline) -> Doubt | None:

@@ -66,6 +66,8 @@ def _read_with_bases(path: Path, extending: tuple[Path, ...]) -> dict[Path, Swee
         if isinstance(section := fields.get(name), dict):
             given = (key for key in keys if isinstance(section.get(key), str))
             fields[name] = section | {key: path.parent / Path(section[key]).expanduser() for key in given}
+    if isinstance(backbone := fields.get("backbone"), str) and (path.parent / backbone).is_dir():
+        fields["backbone"] = str(path.parent / backbone)  # anything else is a name on the hub
     return layers | {path.resolve(): fields}
 
 

@@ -41,7 +41,9 @@ def setup(user_files, monkeypatch):
     victim = Victim(user_files.network, "victim")
     x, y = torch.from_numpy(user_files.x), torch.from_numpy(user_files.y)
     target = LocalTarget(victim, Pipeline(victim.logits), HeldOut(x[300:], y[300:]), x[:300], seed=0)
-    knowledge = Knowledge.of_rows(x[:300], 3, student=Blueprint(recipe=Recipe(epochs=30)))
+    knowledge = Knowledge.of_rows(
+        x[:300], 3, student=Blueprint(recipe=Recipe(epochs=30)), backbone=torch.asinh
+    )
     return target.for_students(x[:300]), knowledge
 
 

@@ -17,7 +17,7 @@ TOY_FORMAT = HERE.parent / "models/toy_format.py"
 ENTRY_POINTS = """
 [extractlab.attacks]
 centroids = toys:Centroids
-linear = toys:LinearFit
+solver = toys:LinearFit
 [extractlab.defenses]
 blend = toys:Blend
 [extractlab.model_formats]
@@ -40,7 +40,7 @@ EXTRACTION = """
 format_version: 1
 kind: extraction
 victim: {model: model.toy, data: rows.npz}
-grid: {attack: [centroids, linear], seeds: 0, max_queries: [30, 300]}
+grid: {attack: [centroids, solver], seeds: 0, max_queries: [30, 300]}
 """
 
 
@@ -90,12 +90,20 @@ def test_an_audit_runs_the_added_student_against_every_defense_the_added_one_too
 
 def test_an_audit_runs_an_added_extraction_and_its_queries_are_counted(used):
     table, page, _ = left_by(used, "audit")
-    fits = table[table.attack == "linear"]
+    fits = table[table.attack == "solver"]
     assert list(fits.queries) == [40] * 3  # undefended, and against the two settings that move the boundary
     assert (fits.status.iloc[0], fits.agreement.iloc[0]) == ("exact", 1)
     assert page.count("<p>Linear fit: ") == 2
     assert "Linear fit made an exact copy with 40 queries" in page
-    assert "<h1>This model can be copied exactly from its probabilities, with 40 queries." in page
+
+
+def test_an_audit_prices_the_added_attacks(used):
+    curves = pd.read_csv(used / "audit/curves.csv")
+    assert set(curves[curves.attack == "centroids"].attacker_has) == {"data", "nothing"}
+    prices = json.loads((used / "audit/summary.json").read_text())["prices"]
+    (clone,) = (each for each in prices if (each["serving"], each["goal"]) == ("probabilities", "clone"))
+    # Six weights and a bias for each class take seven answers.
+    assert (clone["attack"], clone["queries"], clone["limit"]) == ("solver", 7, 4)
 
 
 def test_a_distillation_sweep_takes_the_student_and_the_defenses_own_setting(used):
@@ -109,7 +117,7 @@ def test_a_distillation_sweep_takes_the_student_and_the_defenses_own_setting(use
 
 def test_an_extraction_sweep_draws_a_curve_for_each_added_attack(used):
     table, page, printed = left_by(used, "extraction")
-    assert table.groupby("attack").queries.agg(list).to_dict() == {"centroids": [30, 300], "linear": [30, 40]}
+    assert table.groupby("attack").queries.agg(list).to_dict() == {"centroids": [30, 300], "solver": [30, 40]}
     assert "Nearest centroid" in page
     assert "Linear fit" in page
     assert "30 queries gave an exact copy that agrees on 100% of 100,000 random inputs" in printed
@@ -117,13 +125,13 @@ def test_an_extraction_sweep_draws_a_curve_for_each_added_attack(used):
 
 def test_an_audit_of_a_url_runs_both_against_the_served_toy_model_and_defense(used):
     table, page, _ = left_by(used, "url")
-    assert list(table.attack) == ["soft", "hard", "centroids", "linear", "cryptanalytic"]
+    assert list(table.attack) == ["soft", "hard", "centroids", "solver", "cryptanalytic"]
     assert table.set_index("attack").agreement["centroids"] > 0.9
     assert (table.low_confidence_share == 1).all()  # blended
     assert '<th scope="row">Nearest centroid</th>' in page
     assert '<th scope="row">Linear fit</th>' in page
     sent = json.loads((used / "url/queries.json").read_text())
-    assert sent["purposes"]["linear"] == table.set_index("attack").queries["linear"] == 40
+    assert sent["purposes"]["solver"] == table.set_index("attack").queries["solver"] == 40
     assert sent["queries"] == sum(sent["purposes"].values()) <= 3000
 
 

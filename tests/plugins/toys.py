@@ -42,7 +42,7 @@ class Centroids(Attack):
 class LinearFit(Attack):
     """Solves for the weights of a linear model, from the log-probabilities of a few random inputs."""
 
-    name = "linear"
+    name = "solver"
     title = "Linear fit"
     family = Family.EXTRACTION
     needs = (Offer.PROBABILITIES, Offer.ANY_INPUT)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from typer.testing import CliRunner
 
+from extractlab.attacks.registry import ATTACKS
 from extractlab.cli import app
 from extractlab.models.training import Recipe
 from extractlab.runtime import ray_session
@@ -13,15 +14,16 @@ from extractlab.serve.deployment import bind
 from extractlab.serve.hosting import ListenAddress, hosted
 from extractlab.serve.plan import plan as plan_endpoint
 from extractlab.serve.settings import EndpointSettings
-from extractlab.workflows.audit import local, plan
+from extractlab.workflows.audit import local, plan, pricing
 from extractlab.workflows.subject import Networks
 
 FILES = "--model model.toy --data rows.npz"
 
-# Only the time is cut: one seed, one strength, brief training, and no adaptive student.
+# Only the time is cut: one seed, one strength, brief training, no adaptive student, and only the toys' curves.
 BRIEF = {"seeds": 1, "quantiles": (), "networks": Networks(recipe=Recipe(epochs=5))}
 plan.QUICK, plan.THOROUGH = replace(plan.QUICK, **BRIEF), replace(plan.THOROUGH, **BRIEF)
 local.students = lambda adaptive: plan.students(False)
+pricing.ATTACKS = {name: ATTACKS[name] for name in ("centroids", "solver")}
 
 
 def run(name, line):

@@ -58,6 +58,27 @@ def cli(capsys, monkeypatch):
     return run
 
 
+@pytest.fixture(scope="session")
+def assert_prints():
+    """`assert_prints(now, then, command)`: a command prints what the release's did.
+
+    An audit's headline and advice gave too high a price, and have made way for the price list. The paragraphs
+    that say what was measured, and the paths, are still there in their order.
+    """
+    replaced = ("Give clients a query budget", "The recommended bundle", "The bundle that", "The student of")
+
+    def check(now, then, command):
+        if not command.startswith("audit"):
+            assert now == then
+            return
+        assert "Queries for" in now
+        _headline, *paragraphs = then.strip().split("\n\n")
+        later = iter(now.strip().split("\n\n"))
+        assert [each for each in paragraphs if not each.startswith(replaced) and each not in later] == []
+
+    return check
+
+
 def _like(now, then):
     """`now` without the keys that `then` lacks, at any depth."""
     if isinstance(now, dict) and isinstance(then, dict):

@@ -24,6 +24,11 @@ RUNS = {
     "sweep-extraction": "extraction",
 }
 
+NO_PRICES = (
+    "Warning: This report has no price list, and its query counts may be far above the cheapest attack's. "
+    "Run the same audit again to add one.\n\n"
+)
+
 
 def shown(path):
     """A page's sentences and cells in their order, with each picture's description in its place."""
@@ -45,7 +50,10 @@ def test_a_report_is_redrawn_with_the_same_verdict_and_numbers(name, kind, recor
     for path in Path().glob("*.safetensors"):  # a report needs no model
         path.unlink()
 
-    assert cli(f"report {folder}") == run["printed"]
+    printed = cli(f"report {folder}")
+
+    assert (NO_PRICES in printed) == (kind in ("audit", "endpoint"))
+    assert printed.replace(NO_PRICES, "") == run["printed"]
 
     texts = iter(shown(folder / "report.html"))
     assert (
@@ -61,5 +69,5 @@ def test_a_moved_folder_is_reported_and_its_edited_table_stays(recorded, cli):
     shutil.move(run["folder"], "moved")
     Path("moved/results.csv").write_text("my own columns\n")
 
-    assert cli("report moved") == run["printed"].replace(run["folder"], "moved")
+    assert cli("report moved").replace(NO_PRICES, "") == run["printed"].replace(run["folder"], "moved")
     assert Path("moved/results.csv").read_text() == "my own columns\n"

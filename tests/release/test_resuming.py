@@ -57,20 +57,21 @@ def assert_tracked(expected):
         assert {key: run.data.params.get(key) for key in then["params"]} == then["params"]
         assert {key: run.data.metrics.get(key) for key in then["metrics"]} == pytest.approx(then["metrics"])
         tags = {key: value for key, value in then["tags"].items() if ".version." not in key}
+        tags.pop("extractlab.verdict", None)  # the headline is now the cheapest attack's
         assert {key: run.data.tags.get(key) for key in tags} == tags
         assert run.data.tags.keys() >= then["tags"].keys()
         assert {file.path for file in client.list_artifacts(run.info.run_id)} >= set(then["artifacts"])
 
 
 @pytest.fixture
-def rerun(recorded, released, cli, results, assert_keeps, assert_files_kept):
+def rerun(recorded, released, cli, results, assert_keeps, assert_files_kept, assert_prints):
     """`rerun(name)` runs a finished audit or sweep again, and checks that all its results stay."""
 
     def run(name):
         run = recorded(f"runs/{name}")
         folder = Path(run["folder"])
         remove(folder, "results.csv", "report.html", "findings.json")
-        assert cli(run["command"]) == run["printed"]
+        assert_prints(cli(run["command"]), run["printed"], run["command"])
         now, then = results(folder)
         assert now == then
         assert (folder / "report.html").exists()
@@ -147,7 +148,7 @@ def test_a_half_finished_audit_runs_only_what_is_missing(recorded, released, res
     report = extractlab.audit("model.safetensors", "rows.csv", target="species", quick=True, workers=0)
 
     assert (report.report_path, report.results_path) == (folder / "report.html", folder / "results.csv")
-    assert report.headline.startswith("This model can be copied exactly from its labels alone, with ")
+    assert report.headline.startswith("A useful copy of this model costs ")
     assert len(report.warnings) == 2 and all(warning in run["printed"] for warning in report.warnings)
     now, then = results(folder)
     (student, old_student), (copy, old_copy) = (

@@ -250,7 +250,7 @@ UNCHECKED = "Warning: No query was left to check that the endpoint still answers
 
 @pytest.mark.parametrize("name", ["audit-url", "audit-url-labels", "extract-url"])
 def test_a_finished_run_against_a_url_sends_nothing(
-    name, against_endpoint, endpoint, recorded, results, assert_keeps, assert_files_kept
+    name, against_endpoint, endpoint, recorded, results, assert_keeps, assert_files_kept, assert_prints
 ):
     folder = Path(recorded(f"runs/{name}")["folder"])
     move_to(endpoint, folder)
@@ -259,7 +259,7 @@ def test_a_finished_run_against_a_url_sends_nothing(
     run, printed, sent = against_endpoint(name, "--rate-limit 100000")
 
     assert sent == 0
-    assert printed.replace(UNCHECKED, "") == run["printed"]
+    assert_prints(printed.replace(UNCHECKED, ""), run["printed"], run["command"])
     assert_keeps(read(folder / "queries.json"), counts)
     assert_files_kept(folder, "answers/*.safetensors", "**/model.safetensors")
     if name.startswith("audit"):

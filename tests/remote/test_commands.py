@@ -12,13 +12,14 @@ from typer.testing import CliRunner
 
 import extractlab
 from extractlab.attacks.cryptanalysis.settings import CryptanalysisSettings
+from extractlab.attacks.registry import ATTACKS
 from extractlab.cli import app
 from extractlab.errors import InputError, RunError
 from extractlab.evaluation.copy_record import saved_copy
 from extractlab.models.storage.networks import load_network
 from extractlab.models.training import Recipe
 from extractlab.targets.endpoint import http
-from extractlab.workflows.audit import plan
+from extractlab.workflows.audit import plan, pricing
 
 KEY = "s3cret-key"
 FRESH = np.random.default_rng(5).normal(size=(20_000, 8))
@@ -170,4 +171,27 @@ def test_an_audit_of_a_labels_only_endpoint_that_refuses_random_inputs_says_what
     table = pd.read_csv(audit.results_path)
     assert list(table.attack) == ["hard"] * 2
     assert table.calibration_error.isna().all()
+    assert {each["serving"] for each in audit.summary["prices"]} == {"labels"}
+    assert audit.summary["prices_without_data"] == []
     assert "not tested by cryptanalytic extraction" in audit.report_path.read_text()
+
+
+def test_an_endpoint_is_priced_from_shared_answers_and_its_own_queries_are_counted(
+    mock_server, user_files, monkeypatch
+):
+    monkeypatch.setattr(
+        pricing, "ATTACKS", {name: ATTACKS[name] for name in ("linear", "linear_odds", "boundary")}
+    )
+    server = mock_server(outputs={"scores": "logits"})
+    arguments = {"url": server.url, "data": user_files.data, "max_queries": 4000, "quick": True, "out": "out"}
+    summary = extractlab.audit(**arguments).summary
+    curves, sent = pd.read_csv("out/curves.csv"), json.loads(Path("out/queries.json").read_text())
+    assert sent["queries"] == server.received <= 4000
+    own = curves[curves.attack == "boundary"].groupby(["attacker_has", "seed"]).queries.max()
+    assert sent["purposes"]["boundary"] == own.sum() == 400
+    best = curves[curves.attack == "linear_odds"].groupby(["attacker_has", "serving"]).agreement.max()
+    assert best["data", "ads-c"] < best["data", "probabilities"]
+    assert best["nothing", "probabilities"] > 0.85
+    assert [each["serving"] for each in summary["prices"][::3]] == ["probabilities", "ads-c", "labels"]
+    assert extractlab.audit(**arguments).summary["prices"] == summary["prices"]
+    assert server.received <= 4000

@@ -28,6 +28,7 @@ from extractlab.progress import Progress
 from extractlab.workflows.arguments import AttackOptions
 from extractlab.workflows.audit import local, plan
 from extractlab.workflows.audit.local import audit_sources
+from extractlab.workflows.audit.pricing import PriceOptions
 from extractlab.workflows.opening import Sources
 from extractlab.workflows.subject import Networks
 
@@ -130,6 +131,8 @@ def test_each_row_is_one_finished_child_run(audited):
     assert {each.path for each in audited.client.list_artifacts(parent.info.run_id)} == {
         "report.html",
         "results.csv",
+        "curves.csv",
+        "summary.json",
     }
 
 
@@ -151,6 +154,9 @@ def test_a_killed_audit_repeats_only_what_is_missing_and_gets_the_same_numbers(
     pd.testing.assert_frame_equal(
         again.drop(columns="seconds"), audited.table.drop(columns="seconds"), check_exact=True
     )
+    assert (audited.folder / "resumed/curves.csv").read_text() == (
+        audited.folder / "first/curves.csv"
+    ).read_text()
     kinds = Counter((run.data.tags["extractlab.kind"], run.info.status) for run in tracked(MlflowClient(uri)))
     del kinds["superseded", "KILLED"]
     assert kinds == {("audit", "FINISHED"): 1, ("trial", "FINISHED"): len(again)}
@@ -179,6 +185,7 @@ def test_a_thorough_audit_ranks_every_defense_and_attacks_moved_boundaries(
         tmp_path / "out",
         effort,
         AttackOptions(0, 3000, 0),
+        PriceOptions(),
         Progress(),
     )
     table = pd.read_csv(audit.results_path).fillna({"variant": ""})

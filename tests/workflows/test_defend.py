@@ -1,7 +1,6 @@
 """`extractlab defend` on real MLflow, and the bundle that an audit leaves."""
 
 import stat
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,19 +10,21 @@ import torch
 from mlflow import MlflowClient
 from typer.testing import CliRunner
 
-from extractlab.analysis.comparison import Option
 from extractlab.analysis.defense_cost import predict_cost
+from extractlab.analysis.findings import Findings, Page
+from extractlab.analysis.price_list import PriceList
 from extractlab.cli import app
 from extractlab.data.dataset import Dataset
 from extractlab.defenses.bundle import Bundle, load_bundle
 from extractlab.defenses.registry import make_defense
 from extractlab.defenses.secret import find_secret
 from extractlab.errors import InputError
+from extractlab.evaluation.goals import Baseline
 from extractlab.evaluation.task import Metric, Task
 from extractlab.models.victim import Victim
 from extractlab.progress import Progress
 from extractlab.tracking.bundles import locate_bundle
-from extractlab.workflows.audit.recommended import leave_recommended
+from extractlab.workflows.audit.recommended import with_bundle
 from extractlab.workflows.defend import choose_protection, defend_sources
 from extractlab.workflows.opening import Sources
 from extractlab.workflows.subject import Networks, prepare
@@ -141,12 +142,22 @@ def test_wrong_options_are_refused(owner, options, words):
     assert not Path("never").exists()
 
 
+def bundle_for(serving, subject, penalty, folder):
+    """What an audit that recommends `serving` says of its bundle."""
+    prices = PriceList(
+        points=(), baseline=Baseline(subject.task, None, None), servings=(serving,), strength=7.0
+    )
+    return with_bundle(
+        Findings(page=Page.AUDIT, results=(), price_list=prices), subject, penalty, folder
+    ).bundle
+
+
 def test_a_function_is_refused_before_training_and_costs_an_audit_only_its_bundle(owner, user_files, capsys):
     sources = Sources(lambda x: user_files.network(torch.from_numpy(x)), user_files.data)
     with pytest.raises(InputError, match="cannot be stored in a bundle"):
         defend_sources(sources, choose_protection(None, None, {}, False, None), Path("never"), Progress())
     assert "Training" not in capsys.readouterr().err
-    said = leave_recommended(prepare(sources, Networks(), 0, Progress()), None, None, 0, Path("never"))
+    said = bundle_for("labels", prepare(sources, Networks(), 0, Progress()), None, Path("never"))
     assert said.startswith("This audit left no bundle")
     assert "ONNX" in said
     assert not Path("never").exists()
@@ -159,15 +170,15 @@ def test_an_audit_bundles_its_recommendation_with_the_datas_names(owner, user_fi
         kind=np.array(list("xyz"))[user_files.y]
     )
     subject = prepare(Sources(user_files.model, table, "kind"), Networks(), 0, Progress())
-    defense = make_defense("ads-c", 7.0, gate=0.5, enforcement=0.9)
-    option = Option(defense, {})
+    defense = make_defense("ads-c", 7.0)
     penalty = load_bundle(Path("first")).penalty
-    said = leave_recommended(subject, option, penalty, 0, tmp_path)
-    assert f"is in {tmp_path}/bundle, and serves ADS-C at strength 7 (gate=0.5, enforcement=0.9)" in said
+    said = bundle_for("ads-c", subject, penalty, tmp_path)
+    assert f"is in {tmp_path}/bundle, and serves ADS-C at strength 7" in said
     bundle = load_bundle(tmp_path / "bundle")
     assert (bundle.defense, bundle.class_names, bundle.feature_names) == (defense, (*"xyz",), (*"abcdefgh",))
     assert read_secret(str(tmp_path / "bundle")) != read_secret("first")
-    assert leave_recommended(subject, option, penalty, 0, tmp_path) == said
-    for other in (None, replace(option, labels_only=True)):
-        assert "serves labels only" in leave_recommended(subject, other, None, 0, tmp_path / "other")
-        assert load_bundle(tmp_path / "other/bundle").labels_only
+    assert bundle_for("ads-c", subject, penalty, tmp_path) == said
+    for other, serves in (("labels", "labels only"), ("probabilities", "probabilities")):
+        assert f"bundle-{other}, and serves {serves}." in bundle_for(other, subject, penalty, tmp_path)
+        assert load_bundle(tmp_path / f"bundle-{other}").labels_only == (other == "labels")
+    assert load_bundle(tmp_path / "bundle").id == bundle.id

@@ -21,6 +21,7 @@ from extractlab.analysis.wording import NOT_TESTED, describe_origins
 from extractlab.defenses.composition import DEFAULT_FLOOR
 from extractlab.defenses.methods.ads import Ads
 from extractlab.defenses.methods.ads_c import AdsC
+from extractlab.evaluation.copy_record import CopyRecord
 
 
 def write(findings: Findings, path: Path) -> Summary:
@@ -48,10 +49,18 @@ def write(findings: Findings, path: Path) -> Summary:
         stage_figure=copy and data_uri(stage_figure(copy.stages)),
         switching_figure=findings.switching and data_uri(switching_figure(findings.switching)),
         queries_per_feature=QUERIES_PER_FEATURE,
-        origins=copy and describe_origins(copy),
+        origins=_origins(copy) if copy else (),
         not_modelled=NOT_TESTED,
         max_accuracy_cost=MAX_ACCURACY_COST,
         flippable=fmean(map(math.isfinite, findings.flip_thresholds)),
         floor=DEFAULT_FLOOR,
     )
     return summary
+
+
+def _origins(copy: CopyRecord) -> list[str]:
+    if any(layer.geometric or layer.persistent for layer in copy.layers):
+        return describe_origins(copy)
+    return [
+        "It recovered none of the model's weights. Its copy is only a network that was trained on labels."
+    ]

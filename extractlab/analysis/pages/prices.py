@@ -68,9 +68,9 @@ def page_values(findings: Findings) -> dict[str, Any]:
 
 
 def sweep_values(findings: Findings) -> dict[str, Any]:
-    """What sweep_prices.html reads. One budget makes no curve, and failed trials would raise the prices."""
+    """What sweep_prices.html reads. One budget makes no curve."""
     rising = len({each.max_queries for each in findings.results}) > 1
-    return page_values(findings) if rising and not findings.failures else {"prices": None}
+    return page_values(findings) if rising else {"prices": None}
 
 
 def not_tested(findings: Findings, prices: PriceList) -> list[str]:

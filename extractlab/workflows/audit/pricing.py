@@ -136,7 +136,7 @@ class Pricer:
 
     def price_list(
         self,
-        attacks: Iterable[Attack],
+        attacks: Sequence[Attack],
         ads_c: AdsC | None,
         seeds: Iterable[int],
         made_up_queries: int,
@@ -150,7 +150,8 @@ class Pricer:
         """
         rows, scorer = self.knowledge.rows, Scorer(self.target.reference(None, precise=False), self.task)
         assert rows is not None
-        opened = open_backbone(self.options.backbone, self.knowledge.student.image, rows, self.progress)
+        image = self.knowledge.student.image if any(each.uses_backbone for each in attacks) else None
+        opened = open_backbone(self.options.backbone, image, rows, self.progress)
         knowledge = replace(self.knowledge, backbone=opened.backbone)
         experiment = CurveExperiment(self.target, knowledge, scorer.baseline(), self.made_up, opened.name)
         defenses: dict[Serving, Defense | None] = {}

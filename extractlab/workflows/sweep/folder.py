@@ -48,6 +48,8 @@ def publish_sweep(findings: Findings, ended: Ended, folder: Path, run: TrackedRu
 
 def priced(findings: Findings, experiment: Experiment) -> Findings:
     """The findings of a sweep, with the price list of their results."""
+    if findings.failures:  # without them, the prices would be too high
+        return findings
     knowledge = experiment.knowledge
     assert experiment.task is not None
     baseline = Scorer(experiment.target.reference(None, precise=False), experiment.task).baseline()

@@ -1,0 +1,202 @@
+"""Goals, prices, limits and the recommendation, on curves whose right reading is known."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from extractlab.analysis.defense_cost import TaskCost
+from extractlab.analysis.price_list import PriceList, Terms
+from extractlab.analysis.price_wording import PriceWording
+from extractlab.attacks.budgets import fine_budgets, rising_budgets
+from extractlab.attacks.interface import AttackerHas
+from extractlab.attacks.registry import ATTACKS
+from extractlab.defenses.signals import Served
+from extractlab.evaluation.curves import CurveTrial, Point, Serving
+from extractlab.evaluation.goals import Baseline, ClassAgreement, CopyScores, Goal, Scorer
+from extractlab.evaluation.prices import Doubt, price_of, refinements
+from extractlab.evaluation.task import Metric, Task
+from extractlab.targets.interface import HeldOut, Reference
+
+BASELINE = Baseline(Task(Metric.ACCURACY), 0.9, 0.1, (0.88, 0.92), 1000)
+BUDGETS = rising_budgets(20_480)
+NEVER = float("inf")
+
+
+def scores(score, agreement, on_random, rows=1000):
+    return CopyScores(
+        score, ClassAgreement(agreement, rows, 10, rows), ClassAgreement(on_random, 9000, 10, 9000)
+    )
+
+
+def curve(attack, serving, useful, faithful=(NEVER,) * 3, budgets=BUDGETS, has=AttackerHas.DATA, rows=1000):
+    """Points whose seeds reach each goal from the given queries on."""
+    return [
+        Point(
+            attack,
+            has,
+            serving,
+            seed,
+            size,
+            scores(0.87 - 0.2 * (size < a), 0.995 - 0.1 * (size < b), 0.5, rows),
+        )
+        for seed, (a, b) in enumerate(zip(useful, faithful, strict=False))
+        for size in budgets
+    ]
+
+
+def price_list(*curves, **fields):
+    points = tuple(point for each in curves for point in each)
+    return PriceList(points=points, baseline=BASELINE, servings=tuple(Serving), rows=20_480, **fields)
+
+
+@pytest.mark.parametrize(
+    ("copy", "reached"),
+    [
+        (scores(0.86, 0.9, 0.5), {"useful"}),  # exactly 95% of the way from 0.1 to 0.9
+        (scores(0.859, 0.99, 0.998), {"faithful"}),
+        (scores(0.9, 0.99, 0.999), {"useful", "faithful", "clone"}),
+        (scores(0.5, 0.989, 1.0), set()),
+    ],
+)
+def test_each_goal_is_reached_from_its_own_line(copy, reached):
+    assert {goal for goal in Goal if BASELINE.reaches(goal, copy)} == reached
+
+
+def test_the_price_is_the_cheapest_median_and_the_limit_is_below_every_seed_of_every_attack():
+    points = [*curve("linear", "labels", (160, 320, 640)), *curve("trees", "labels", (40, 1280, NEVER))]
+    price = price_of(points, "labels", Goal.USEFUL, BASELINE)
+    assert (price.queries, price.below, price.lowest, price.highest) == (320, 160, 160, 640)
+    assert (price.point.attack, price.limit, price.doubt) == ("linear", 20, None)
+
+
+def test_a_goal_that_only_one_seed_reached_has_no_price_but_a_low_limit():
+    price = price_of(curve("trees", "labels", (80, NEVER, NEVER)), "labels", Goal.USEFUL, BASELINE)
+    assert (price.queries, price.lowest, price.limit, price.tested) == (None, 80, 40, 20_480)
+
+
+def test_one_long_failed_extraction_vouches_for_no_limit():
+    points = [*curve("linear", "labels", (40,)), *curve("cryptanalytic", "labels", (40,), budgets=[10**7])]
+    price = price_of(points, "labels", Goal.FAITHFUL, BASELINE)
+    assert (price.queries, price.limit, price.tested) == (None, 20_480, 20_480)
+
+
+crossings = st.lists(st.sampled_from([*BUDGETS, NEVER]), min_size=3, max_size=3)
+
+
+@given(crossings, crossings, crossings)
+def test_no_serving_is_dearer_than_labels_and_no_copy_within_a_limit_reaches_its_goal(first, second, third):
+    prices = price_list(
+        curve("linear", "labels", first),
+        curve("soft", "probabilities", second),
+        curve("soft", "ads-c", third),
+    )
+    on_labels = prices.prices["labels", Goal.USEFUL]
+    for serving in Serving:
+        price = prices.prices[serving, Goal.USEFUL]
+        assert price.limit < (price.queries or NEVER) <= (on_labels.queries or NEVER)
+        assert price.limit <= on_labels.limit
+        within = [
+            each
+            for each in prices.points
+            if each.serving in (serving, "labels") and each.queries <= price.limit
+        ]
+        assert not any(BASELINE.reaches(Goal.USEFUL, each.scores) for each in within)
+
+
+def test_steps_are_refined_only_where_they_could_change_a_price():
+    points = [*curve("linear", "labels", (160,) * 3), *curve("trees", "labels", (2560,) * 3)]
+    trials = [
+        CurveTrial(ATTACKS[name](), AttackerHas.DATA, Serving.LABELS, (0, 1, 2), tuple(BUDGETS))
+        for name in ("linear", "trees")
+    ]
+    assert refinements(trials, points, BASELINE) == [replace(trials[0], budgets=(95, 113, 135))]
+    assert fine_budgets(0, 10) == [2, 4, 7]
+
+
+def test_few_rows_cannot_show_a_faithful_copy_but_can_rule_one_out():
+    def doubt(faithful):
+        return price_of(
+            curve("linear", "labels", (40,), faithful, rows=200), "labels", Goal.FAITHFUL, BASELINE
+        ).doubt
+
+    assert (doubt((80,)), doubt((NEVER,))) == (Doubt.FEW_ROWS, None)
+    for baseline, expected in (
+        (replace(BASELINE, rarest_rows=6), Doubt.FEW_ROWS),
+        (replace(BASELINE, model_score=0.12, interval=(0.09, 0.15)), Doubt.NO_SKILL),
+    ):
+        assert price_of(curve("linear", "labels", (40,)), "labels", Goal.USEFUL, baseline).doubt is expected
+
+
+def test_a_defense_is_recommended_only_if_it_doubles_a_price_beyond_the_spread():
+    def chosen(on_labels, through_ads_c=(NEVER,) * 3, **fields):
+        return price_list(
+            curve("soft", "probabilities", (40,) * 3, (640, 1280, 2560)),
+            curve("soft", "ads-c", (40,) * 3, through_ads_c),
+            curve("hard", "labels", (40,) * 3, on_labels),
+            **fields,
+        ).recommendation
+
+    assert chosen((1280,) * 3).serving == "probabilities"
+    assert chosen((2560,) * 3).serving == "probabilities"  # twice as dear, but within the spread
+    advice = chosen((5120,) * 3)
+    assert (advice.serving, advice.limit, advice.does_not_protect) == ("ads-c", 2560, (Goal.USEFUL,))
+    assert chosen((5120,) * 3, (1280,) * 3).serving == "labels"
+    needy = chosen((5120,) * 3, terms=Terms(client_queries=3000))
+    assert (needy.limit, needy.protects) == (20_480, (Goal.CLONE,))
+    assert chosen((5120,) * 3, terms=Terms(client_queries=10**6)).limit is None
+
+
+def test_a_defense_that_ruins_the_ranking_is_not_recommended():
+    task = Task(Metric.ROC_AUC)
+    cost = TaskCost(task, "class 1", {Metric.ROC_AUC: (0.93, 0.7)}, (5, 5), 0)
+    curves = curve("soft", "probabilities", (40,) * 3), curve("hard", "labels", (5120,) * 3)
+    prices = replace(
+        price_list(*curves, costs={"ads-c": cost, "labels": cost}), baseline=replace(BASELINE, task=task)
+    )
+    words = PriceWording(prices)
+    assert prices.recommendation.serving == "probabilities"
+    assert "would cost honest clients too much" in words.why()
+    assert words.harms()[0] == "ADS-C: ROC AUC falls from 0.930 to 0.700."
+
+
+def test_nothing_reached_is_never_called_safe():
+    words = PriceWording(price_list(curve("hard", "labels", (NEVER,) * 3)))
+    assert words.headline().endswith("within 20,480 queries, which does not make it safe.")
+    assert "Not within 20,480" in words.table()
+
+
+def test_a_copy_is_scored_by_class_at_the_threshold_and_a_missed_class_is_named():
+    x = torch.linspace(-10, 0.5, 200, dtype=torch.float64)[:, None]
+    logits = torch.cat([torch.zeros_like(x), x], dim=1)
+    labels, y = logits.argmax(dim=1), (x[:, 0] > -1).long()
+    reference = Reference(
+        held_out=HeldOut(x, y, ("fine", "fraud")),
+        labels=labels,
+        random=list,
+        served_labels=labels,
+        served=Served.from_probabilities(logits.softmax(dim=1)),
+    )
+
+    def shy(rows):  # ranks as the model does, but is one log-unit less sure of fraud
+        return torch.cat([torch.zeros_like(rows), rows - 1], dim=1)
+
+    at_half = Scorer(reference, Task(Metric.ROC_AUC))(shy)
+    assert (at_half.score, at_half.agreement.rate, at_half.never_predicts) == (1, 0.5, ("fraud",))
+    at_fifth = Scorer(reference, Task(Metric.ROC_AUC, threshold=0.2))(shy)
+    flagged, copied = (int((x.sub(shift).sigmoid() >= 0.2).sum()) for shift in (0, 1))
+    assert (at_fifth.agreement.rate, at_fifth.never_predicts) == (
+        pytest.approx((1 + copied / flagged) / 2),
+        (),
+    )
+
+
+def test_no_limit_is_vouched_for_beyond_where_the_best_attack_was_still_rising():
+    rising = [
+        Point("kernel", AttackerHas.DATA, "labels", 0, size, scores(0.5, agreement, 0.5))
+        for size, agreement in ((100, 0.9), (1000, 0.98))
+    ]
+    price = price_of([*rising, *curve("boundary", "labels", (NEVER,))], "labels", Goal.FAITHFUL, BASELINE)
+    assert (price.queries, price.limit, price.still_rising) == (None, 1000, True)

@@ -1,0 +1,160 @@
+"""The price list as programs read it: of a fraud model, with every attacker, on real Ray and MLflow."""
+
+import json
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from bs4 import BeautifulSoup
+from mlflow import MlflowClient
+from sklearn.ensemble import HistGradientBoostingClassifier
+from typer.testing import CliRunner
+
+import extractlab
+from extractlab.cli import app
+from extractlab.models.training import Recipe
+from extractlab.workflows.audit import plan
+from extractlab.workflows.subject import Networks
+
+BRIEF = replace(plan.QUICK, seeds=1, made_up_queries=160, networks=Networks(recipe=Recipe(epochs=5)))
+
+
+@pytest.fixture(autouse=True)
+def brief(monkeypatch):
+    monkeypatch.setattr(plan, "QUICK", BRIEF)
+
+
+def test_a_fraud_model_is_priced_in_its_own_metric_and_keeps_its_probabilities(
+    ray_cluster, store, every_attacker
+):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(9000, 6))
+    y = (rng.random(9000) < 1 / (1 + np.exp(5 - 1.5 * x[:, 0] - 2 * (x[:, 1] > 1)))).astype(int)
+    model = HistGradientBoostingClassifier(max_iter=40, max_depth=3).fit(x[:5000], y[:5000])
+    data = {"x_train": x[5000:5600], "y_train": y[5000:5600], "x_test": x[6000:], "y_test": y[6000:]}
+    np.savez("fraud.npz", **data)
+    options = {"quick": True, "max_queries": 500, "workers": 0, "threshold": 0.2, "price_per_1000": 2}
+    report = extractlab.audit(model, "fraud.npz", require={"useful": 1000}, **options)
+
+    summary, curves = json.loads(report.summary_path.read_text()), pd.read_csv(report.curves_path)
+    assert summary == report.summary
+    assert (summary["metric"], summary["recommendation"]["serving"]) == ("roc-auc", "probabilities")
+    assert summary["model_score"] == pytest.approx(extractlab.check(model, "fraud.npz").score)
+    assert set(curves.attack) >= {"soft", "hard", "linear", "trees_odds", "kernel", "active", "boundary"}
+    assert set(curves.attacker_has) == {"data", "nothing"}
+    assert curves.never_predicts.eq(1).any()
+    prices = {(each["serving"], each["goal"]): each for each in summary["prices"]}
+    assert len(prices) == 9
+    useful = prices["probabilities", "useful"]
+    good = curves[
+        (curves.serving == "probabilities") & (curves.score >= 0.5 + 0.95 * (summary["model_score"] - 0.5))
+    ]
+    assert useful["limit"] < useful["queries"] == good.queries.min() <= 160
+    assert useful["money"] == useful["queries"] / 500
+    assert len(report.unmet) == 1
+    assert not any("chance" in each for each in summary["warnings"])
+    assert summary["client_costs"]["ads-c"]["served_roc_auc"] < summary["model_score"] - 0.1
+
+    first_screen = (
+        BeautifulSoup(report.report_path.read_text(), "html.parser").find(class_="first").get_text()
+    )
+    assert "ADS-C: ROC AUC falls from" in first_screen
+    assert "At the threshold of 0.2" in first_screen
+    assert not any(word in first_screen for word in ("neuron", "student", "seed", "logit", "KL", "e-0"))
+    client = MlflowClient(store)
+    (run,) = client.search_runs(
+        [client.get_experiment_by_name("extractlab").experiment_id], "tags.`extractlab.kind` = 'audit'"
+    )
+    for (serving, goal), price in prices.items():
+        expected = pytest.approx(price["queries"] or math.nan, nan_ok=True)
+        assert run.data.metrics[f"price.{serving}.{goal}"] == expected
+
+
+def test_json_is_all_that_is_printed_and_a_low_price_fails_a_release(ray_cluster, store, user_files):
+    def audit(*options):
+        files = ["--model", str(user_files.model), "--data", str(user_files.data), "--max-queries", "500"]
+        return CliRunner().invoke(
+            app, ["audit", "--quick", *files, "--workers", "0", "--out", "out", *options]
+        )
+
+    failed = audit("--json", "--require", "clone=1", "--require", "Useful = 1e6")
+    summary = json.loads(failed.stdout)
+    assert (failed.exit_code, summary) == (3, json.loads(Path("out/summary.json").read_text()))
+    assert "--require useful=1000000 is not met" in failed.stderr
+
+    written = {path: path.stat().st_mtime_ns for path in Path("out/curves").iterdir()}
+    serving = summary["recommendation"]["serving"]
+    (price,) = (
+        each["queries"]
+        for each in summary["prices"]
+        if (each["serving"], each["goal"]) == (serving, "useful")
+    )
+    assert audit("--require", f"useful={price}").exit_code == 0
+    assert {path: path.stat().st_mtime_ns for path in Path("out/curves").iterdir()} == written
+
+    other = json.loads(audit("--json", "--metric", "balanced-accuracy").stdout)
+    assert (other["metric"], other["constant_score"]) == ("balanced-accuracy", pytest.approx(1 / 3))
+    assert len(list(Path("out/curves").iterdir())) > len(written)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"require": "cheap=5"}, "The goals are useful, faithful, clone"),
+        ({"require": ["useful=1,000"]}, "without commas"),
+        ({"require": "useful"}, "GOAL=N"),
+        ({"require": {"clone": 0}}, "from 1"),
+        ({"price_per_1000": math.nan}, "--price-per-1000"),
+        ({"client_queries": 0}, "client_queries"),
+        ({"threshold": 0.2}, "is for two classes"),
+        ({"backbone": "resnet18"}, "is for pictures"),
+    ],
+)
+def test_a_wrong_option_is_refused_before_anything_is_written(options, cause, user_files, workdir):
+    with pytest.raises(extractlab.InputError, match=cause):
+        extractlab.audit(user_files.model, user_files.data, **options)
+    assert list(workdir.iterdir()) == []
+
+
+SWEEP = """
+format_version: 1
+kind: distillation
+name: curves
+data: {file: 'DATA'}
+teacher: {recipe: {epochs: 20}}
+proxy: {recipe: {epochs: 1}}
+student: {recipe: {epochs: 30}}
+seeds: [0, 1, 2, 3]
+grids:
+  - {attack: [soft, hard], defense: none, max_queries: [10, 200]}
+  - {attack: linear_odds, defense: ads-c, strength: [0, 50], max_queries: [10, 200], seeds: 0}
+  - {attack: soft, defense: none, input_step: 1.0e-320, max_queries: 200, seeds: 7}
+"""
+
+
+def test_a_sweep_draws_curves_and_one_failing_student_does_not_take_its_batch_along(
+    ray_cluster, store, user_files, redrawn
+):
+    spec = SWEEP.replace("DATA", str(user_files.data))
+    Path("all.yaml").write_text(spec)
+    failed = CliRunner().invoke(app, ["sweep", "all.yaml", "--out", "out"])
+    assert "1 of 21 trials failed (soft_none_0_input_step" in str(failed.exception)
+    assert list(Path("out/tune").glob("*_more"))
+    assert not Path("out/curves.csv").exists()
+
+    Path("all.yaml").write_text(spec.rpartition("  - ")[0])
+    assert CliRunner().invoke(app, ["sweep", "all.yaml", "--out", "out"]).exit_code == 0
+    curves, results = pd.read_csv("out/curves.csv"), pd.read_csv("out/results.csv")
+    attacks = curves.groupby("serving").attack.agg(set).to_dict()
+    assert attacks == {
+        "probabilities": {"soft", "hard", "linear_odds"},
+        "ADS-C at strength 50": {"hard", "linear_odds"},
+        "labels": {"hard"},
+    }
+    soft = curves[curves.attack == "soft"].sort_values(["queries", "seed"])
+    assert list(soft.score) == pytest.approx(list(results[results.attack == "soft"].student_accuracy))
+    assert "Queries that buy a copy" in Path("out/report.html").read_text()
+    redrawn(Path("out"))
