@@ -7,7 +7,7 @@ from typing import Any
 from extractlab.analysis.price_list import PriceList
 from extractlab.analysis.price_wording import PriceWording
 from extractlab.evaluation.curves import Point
-from extractlab.evaluation.goals import ClassAgreement, Goal
+from extractlab.evaluation.goals import Baseline, ClassAgreement, Goal
 from extractlab.evaluation.prices import Price, readable
 from extractlab.evaluation.result import write_table
 from extractlab.storage import write_record
@@ -94,16 +94,20 @@ def _price_fields(price: Price, prices: PriceList) -> dict[str, Any]:
         "tested_up_to": price.tested,
         "money": prices.terms.money(price.queries),
         "figure": point and prices.baseline.figure(price.goal, point.scores),
-        "interval": (measured := agreement_for(price)) and list(measured.interval),
+        "interval": (measured := agreement_for(price, prices.baseline)) and list(measured.interval),
         "still_rising": price.still_rising,
         "never_predicts": list(point.scores.never_predicts) if point else [],
     }
 
 
-def agreement_for(price: Price) -> ClassAgreement | None:
-    """The agreement that decides the price's goal, if one does."""
+def agreement_for(price: Price, baseline: Baseline) -> ClassAgreement | None:
+    """The agreement that is the figure of the price's copy, if its goal goes by one."""
     if price.point is None or price.goal is Goal.USEFUL:
         return None
-    return (
-        price.point.scores.agreement if price.goal is Goal.FAITHFUL else price.point.scores.random_agreement
+    scores = price.point.scores
+    measured = (
+        (scores.agreement,) if price.goal is Goal.FAITHFUL else (scores.random_agreement, scores.agreement)
+    )
+    return next(
+        (each for each in measured if each and each.rate == baseline.figure(price.goal, scores)), None
     )

@@ -101,7 +101,7 @@ class PriceList:
 
 
 def _is_dearer(before: Price, after: Price) -> bool:
-    if before.queries is None or before.doubt or after.doubt:
+    if before.queries is None or before.latest is None or before.doubt or after.doubt:
         return False
-    cheapest = after.limit + 1 if after.lowest is None else after.lowest
-    return after.at_least >= HELPING_FACTOR * before.queries and cheapest > (before.highest or before.queries)
+    beyond_spread = (after.earliest or after.limit + 1) > before.latest
+    return beyond_spread and after.at_least >= HELPING_FACTOR * before.queries

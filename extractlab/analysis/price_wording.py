@@ -53,6 +53,10 @@ def listed(parts: Iterable[str], word: str = "and") -> str:
     return f"{', '.join(others)} {word} {last}" if others else last
 
 
+def _amount(price: Price) -> str:
+    return f"{'maybe ' if price.doubt else ''}{price.queries:,}"
+
+
 @dataclass(frozen=True)
 class PriceWording:
     """All that the first screen and the terminal say."""
@@ -63,21 +67,22 @@ class PriceWording:
     def headline(self) -> str:
         """One sentence on what the model costs as it is served now."""
         prices = [self.prices.prices[self.prices.servings[0], goal] for goal in Goal]
-        reached = [each for each in prices if each.queries is not None and each.doubt is None]
-        reached = reached or [each for each in prices if each.queries is not None][:1]
+        reached = sorted((each for each in prices if each.queries), key=lambda each: each.at_least)
+        lucky = min(
+            (each for each in prices if each.earliest), key=lambda each: each.earliest or 0, default=None
+        )
+        if not reached and lucky:
+            return f"One run made {COPIES[lucky.goal]} of {self.subject} with {lucky.earliest:,} queries, though most did not."
         if not reached:
             return (
                 f"No attack tried here made a useful copy of {self.subject} within {prices[0].tested:,} "
                 "queries, which does not make it safe."
             )
-        first, *others = sorted(reached, key=lambda each: each.at_least)
+        first, *others = reached
         money = f" ({amount} at your price)" if (amount := self.money(first.queries)) else ""
-        opening = (
-            f"{COPIES[first.goal].capitalize()} of {self.subject} costs {first.queries:,} queries{money}"
-        )
-        if first.doubt:
-            return f"{opening}, as far as so few test rows can tell."
-        return f"{listed([opening, *(f'{COPIES[each.goal]} {each.queries:,}' for each in others)])}."
+        opening = f"{COPIES[first.goal].capitalize()} of {self.subject} costs {_amount(first)} queries{money}"
+        sentence = listed([opening, *(f"{COPIES[each.goal]} {_amount(each)}" for each in others)])
+        return sentence + (", as far as so few test rows can tell." if first.doubt else ".")
 
     def meaning(self, goal: Goal) -> str:
         baseline = self.prices.baseline

@@ -13,6 +13,7 @@ from extractlab.attacks.interface import Attack, AttackerHas, Family, Knowledge,
 from extractlab.defenses.interface import Defense
 from extractlab.evaluation.evaluate import Attempt, copies_in_step
 from extractlab.evaluation.goals import Baseline, CopyScores, Goal, Scorer
+from extractlab.evaluation.threshold import at_threshold
 from extractlab.storage import read_record, write_record
 from extractlab.targets.interface import Target
 
@@ -45,7 +46,7 @@ class CurveTrial:
 
     attack: Attack
     attacker_has: AttackerHas
-    serving: Serving  # LABELS for every attack that reads no more, since each serving gives the same ones
+    serving: Serving  # an attack on labels meets LABELS, or PROBABILITIES for the decisions at a threshold
     seeds: tuple[int, ...]
     budgets: tuple[int, ...]
     defense: Defense | None = None  # None: the target as it is
@@ -82,6 +83,8 @@ class CurveExperiment:
         """The curve, which ends once every seed has reached every goal, or no seed asks any more."""
         target = self.target if trial.defense is None else self.target.behind(trial.defense)
         attack, knowledge = trial.attack, self.knowledge_for(trial.attack, trial.attacker_has)
+        if trial.serving is not Serving.LABELS and not attack.reads_probabilities():
+            attack = at_threshold(attack, self.baseline.task)
         attempts = [Attempt(target, attack, replace(knowledge, seed=seed)) for seed in trial.seeds]
         score = Scorer(self.target.reference(None, attack.family is Family.EXTRACTION), self.baseline.task)
         points: dict[tuple[int, int], Point] = {}

@@ -48,7 +48,10 @@ class AttackCurve:
     def crossings(self, goal: Goal, baseline: Baseline) -> list[Crossing]:
         """One for each seed, from the cheapest."""
         found: dict[int, Crossing] = {}
-        for point in self.points:
+        # A sweep may have several copies of one size, from different settings. The best one counts.
+        for point in sorted(
+            self.points, key=lambda each: (each.queries, not baseline.reaches(goal, each.scores))
+        ):
             if (before := found.get(point.seed, Crossing(0, None))).point is None:
                 reached = baseline.reaches(goal, point.scores)
                 found[point.seed] = (
@@ -83,6 +86,8 @@ class Price:
     below: int = 0  # the last budget at which that attack's median seed fell short
     lowest: int | None = None  # the cheapest seed of that attack or, if not reached, of any
     highest: int | None = None  # None if a seed of that attack never reached it
+    earliest: int | None = None  # the cheapest seed of any attack
+    latest: int | None = None  # the fewest queries with which every seed of some attack reached it
     doubt: Doubt | None = None
     still_rising: bool = False  # not reached, and the closest copy is near the end of its curve
 
@@ -118,14 +123,19 @@ def price_of(points: Iterable[Point], serving: str, goal: Goal, baseline: Baseli
     # An attack that was run at no smaller budget is taken to fail where all the others were seen to.
     limits = (each.below or max(size for size in budgets if size < max(1, each.queries)) for each in reached)
     price = Price(serving, goal, None, min(limits, default=max(budgets)), max(budgets), None)
+    slowest = (curve.crossings(goal, baseline)[-1].point for curve in curves)
+    price = replace(
+        price,
+        earliest=min((each.point.queries for each in reached if each.point), default=None),
+        latest=min((point.queries for point in slowest if point), default=None),
+    )
     cheapest = min(curves, key=lambda curve: _rank(curve, goal, baseline), default=None)
     if cheapest and (middle := cheapest.crossing(goal, baseline)).point:
         ends = [each.point.queries if each.point else None for each in cheapest.crossings(goal, baseline)]
         price = replace(price, queries=middle.point.queries, point=middle.point, below=middle.below)
         price = replace(price, lowest=ends[0], highest=ends[-1])
     else:
-        lowest = min((each.point.queries for each in reached if each.point), default=None)
-        price = replace(_closest(price, curves, baseline), lowest=lowest)
+        price = replace(_closest(price, curves, baseline), lowest=price.earliest)
     return replace(price, doubt=_doubt(goal, price.point, baseline))
 
 

@@ -11,14 +11,19 @@ from extractlab.analysis.defense_cost import TaskCost
 from extractlab.analysis.price_list import PriceList, Terms
 from extractlab.analysis.price_wording import PriceWording
 from extractlab.attacks.budgets import fine_budgets, rising_budgets
-from extractlab.attacks.interface import AttackerHas
+from extractlab.attacks.interface import AttackerHas, Knowledge, Workspace
 from extractlab.attacks.registry import ATTACKS
+from extractlab.defenses.pipeline import Pipeline
 from extractlab.defenses.signals import Served
-from extractlab.evaluation.curves import CurveTrial, Point, Serving
+from extractlab.evaluation.curves import CurveExperiment, CurveTrial, Point, Serving
 from extractlab.evaluation.goals import Baseline, ClassAgreement, CopyScores, Goal, Scorer
 from extractlab.evaluation.prices import Doubt, price_of, refinements
 from extractlab.evaluation.task import Metric, Task
+from extractlab.models.architectures.mlp import mlp
+from extractlab.models.victim import Victim
+from extractlab.seeds import generator
 from extractlab.targets.interface import HeldOut, Reference
+from extractlab.targets.local import LocalTarget
 
 BASELINE = Baseline(Task(Metric.ACCURACY), 0.9, 0.1, (0.88, 0.92), 1000)
 BUDGETS = rising_budgets(20_480)
@@ -200,3 +205,54 @@ def test_no_limit_is_vouched_for_beyond_where_the_best_attack_was_still_rising()
     ]
     price = price_of([*rising, *curve("boundary", "labels", (NEVER,))], "labels", Goal.FAITHFUL, BASELINE)
     assert (price.queries, price.limit, price.still_rising) == (None, 1000, True)
+
+
+def test_a_seed_that_never_arrives_or_a_lucky_one_of_any_attack_leaves_a_defense_within_the_spread():
+    on_labels = curve("hard", "labels", (5120,) * 3)
+    assert price_list(curve("soft", "probabilities", (80,) * 3), on_labels).raised("labels") == (Goal.USEFUL,)
+    assert price_list(curve("soft", "probabilities", (80, 80, NEVER)), on_labels).raised("labels") == ()
+    lucky = curve("active", "labels", (40, NEVER, NEVER))
+    assert price_list(curve("soft", "probabilities", (80,) * 3), on_labels, lucky).raised("labels") == ()
+
+
+def test_the_headline_has_the_cheapest_copy_even_if_it_is_doubtful_or_lucky():
+    few = replace(
+        price_list(curve("linear", "labels", (20,) * 3, (640,) * 3)),
+        baseline=replace(BASELINE, rarest_rows=15),
+    )
+    assert (
+        PriceWording(few)
+        .headline()
+        .startswith("A useful copy of this model costs maybe 20 queries and a faithful copy 640,")
+    )
+    lucky = price_list(curve("linear", "labels", (640, NEVER, NEVER)))
+    assert (
+        PriceWording(lucky).headline().startswith("One run made a useful copy of this model with 640 queries")
+    )
+
+
+def test_two_settings_at_one_budget_leave_the_limit_below_the_price():
+    points = [*curve("hard", "labels", (NEVER,)), *curve("hard", "labels", (160,))]
+    price = price_of(points, "labels", Goal.USEFUL, BASELINE)
+    assert (price.queries, price.limit) == (160, 80)
+
+
+def test_an_active_learner_aims_at_the_threshold_where_it_reads_probabilities():
+    network, x = (
+        mlp((5, 2), dtype=torch.float64),
+        torch.randn(3000, 5, generator=generator(0, "rows")).double() * 3,
+    )
+    victim = Victim(network, "linear")
+    target = LocalTarget(victim, Pipeline(victim.logits), HeldOut(x[1000:]), x[:1000], 0).for_students(
+        x[:1000]
+    )
+    baseline = Baseline(Task(Metric.ACCURACY, threshold=0.2), None, None)
+    experiment = CurveExperiment(target, Knowledge.of_rows(x[:1000], 2), baseline)
+    on_labels, on_probabilities = (
+        experiment.run(
+            CurveTrial(ATTACKS["active"](), AttackerHas.DATA, serving, (0,), (40, 120)), Workspace()
+        ).points
+        for serving in (Serving.LABELS, Serving.PROBABILITIES)
+    )
+    assert [point.queries for point in on_probabilities] == [40, 120]
+    assert 2 * (1 - on_probabilities[-1].scores.agreement.rate) < 1 - on_labels[-1].scores.agreement.rate

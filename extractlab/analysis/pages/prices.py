@@ -82,8 +82,8 @@ def not_tested(findings: Findings, prices: PriceList) -> list[str]:
         found.append("Solving for the model's weights from its probabilities, which ADS-C does not stop.")
     if not ((copy := findings.copies.get(Cryptanalysis.name)) and copy.modelled):
         found.append("Working out this model's weights from its labels.")
-    if Serving.ADS_C in prices.servings and not findings.thorough and findings.page is Page.AUDIT:
-        found.append("Thieves who try to undo ADS-C. A thorough audit adds them.")
+    if Serving.ADS_C in prices.servings and not findings.thorough:
+        found.append("Thieves who learn to undo ADS-C. A thorough audit of the model's file adds them.")
     return [*found, "A better attack pays less, so no price here is a guarantee."]
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from extractlab.attacks.budgets import FIRST, fine_budgets
 from extractlab.attacks.interface import AttackerHas, Budgets, Knowledge, Snapshot, Workspace
 from extractlab.attacks.students.kernel import kernel_classifier
-from extractlab.attacks.students.learner import Composed, Function, fit_labels, standardiser
+from extractlab.attacks.students.learner import Composed, Function, fit_labels, plain_features
 from extractlab.attacks.students.linear import logistic
 from extractlab.attacks.students.student import AsksRows
 from extractlab.attacks.students.trees import boosted_classifier
@@ -32,7 +32,7 @@ class Active(AsksRows):
     incremental = True
 
     def features(self, rows: Tensor, knowledge: Knowledge) -> Function:
-        return standardiser(rows)
+        return plain_features(rows, knowledge)
 
     def committee(self, knowledge: Knowledge) -> Sequence[Fit]:
         """Trees suit a table, but with many classes they would take minutes over all the rounds."""

@@ -11,11 +11,14 @@ from torch import Tensor
 from extractlab.attacks.interface import Budgets, Knowledge, Snapshot, Workspace
 from extractlab.attacks.students.student import AsksRows, QueryPool, TrainingSet
 from extractlab.models.architectures.mlp import Standardise
-from extractlab.seeds import derive_seed
+from extractlab.models.inference import chunk_rows
+from extractlab.seeds import derive_seed, seeded
 from extractlab.targets.oracle import Oracle
 
 Function = Callable[[Tensor], Tensor]
 UNSEEN = -30.0  # the logit of a class that no answer has named
+# Large pictures would fill gigabytes in float64, and no one pixel says much.
+MOST_PIXELS, COMPONENTS, COMPONENT_ROWS, COMPONENT_VALUES = 1024, 256, 2000, 2**24
 SCALE_VALUES = 2**22  # of the rows that set the features' scales; more would not change them
 
 
@@ -33,7 +36,7 @@ class Learner(AsksRows):
 
     def features(self, rows: Tensor, knowledge: Knowledge) -> Function:
         """From raw inputs to what the model reads, (n, d) -> (n, f) float64, given the attacker's `rows`."""
-        return standardiser(rows)
+        return plain_features(rows, knowledge)
 
     def run(
         self, oracle: Oracle, knowledge: Knowledge, budgets: Budgets, workspace: Workspace
@@ -69,6 +72,19 @@ class Composed:
 
 def standardiser(rows: Tensor) -> Function:
     return Standardise(rows[: max(2, SCALE_VALUES // rows.shape[1])], torch.float64)
+
+
+def plain_features(
+    rows: Tensor, knowledge: Knowledge, most: int = MOST_PIXELS, components: int = COMPONENTS
+) -> Function:
+    """Standardised features, or the principal `components` of a picture that has over `most` values."""
+    scaled = standardiser(rows)
+    if knowledge.student.image is None or rows.shape[1] <= most:
+        return scaled
+    sample = scaled(rows[: min(COMPONENT_ROWS, max(2, COMPONENT_VALUES // rows.shape[1]))])
+    with seeded(knowledge.seed, "components"):
+        _, _, directions = torch.pca_lowrank(sample, min(components, len(sample)))
+    return lambda x: torch.cat([scaled(batch) @ directions for batch in x.split(chunk_rows(x))])
 
 
 def fit_labels(

@@ -1,6 +1,5 @@
 """Boosted trees, the usual choice for a table, on labels or on log-odds."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,9 +7,8 @@ import torch
 from torch import Tensor
 
 from extractlab.attacks.interface import Knowledge
-from extractlab.attacks.students.learner import Composed, Function, Learner, as_logits, standardiser
+from extractlab.attacks.students.learner import Composed, Function, Learner, as_logits, plain_features
 from extractlab.attacks.students.linear import ridge
-from extractlab.seeds import seeded
 from extractlab.targets.offers import Offer
 
 # Each class has trees of its own, so with many classes there are fewer rounds, at a higher rate.
@@ -23,8 +21,7 @@ LINEAR_SHARE = (
     0.5  # trees on log-odds start from this much of a linear fit, which saves a third of the queries
 )
 SMALLEST_LEAF, ROWS_PER_LEAF_SIZE = 10, 40
-# No one pixel says much, and trees take time for each. So they read a picture's principal components.
-COMPONENTS, COMPONENT_ROWS = 48, 2000
+COMPONENTS = 48  # of a picture. Trees take time for each feature
 
 
 def boosted_classifier(x: Tensor, labels: Tensor, seed: int) -> Function:
@@ -72,13 +69,7 @@ class Trees(Learner):
     budget_growth = 4
 
     def features(self, rows: Tensor, knowledge: Knowledge) -> Function:
-        scaled = standardiser(rows)
-        if knowledge.student.image is None or rows.shape[1] <= COMPONENTS:
-            return scaled
-        sample = scaled(rows[:COMPONENT_ROWS])
-        with seeded(knowledge.seed, "components"):
-            _, _, directions = torch.pca_lowrank(sample, min(COMPONENTS, len(sample)))
-        return Composed(scaled, partial(torch.mm, mat2=directions))
+        return plain_features(rows, knowledge, COMPONENTS, COMPONENTS)
 
     def fit(self, x: Tensor, answers: Tensor, seed: int) -> Function:
         return boosted_classifier(x, answers, seed)

@@ -44,6 +44,7 @@ def price_endpoint(
     target, ads_c = _with_ads_c(target, knowledge, splits, runner)
     attacks = [each for each in pricing.curve_attacks(effort.adaptive_at_endpoint) if _is_affordable(each)]
     runs = effort.seeds * sum(len(each.starts_from) for each in attacks if each.makes_inputs())
+    runs *= 1 if task.threshold is None else 2
     allowance = int(OWN_INPUTS_SHARE * budget.max_queries) // max(1, runs)
     allowance = min(allowance, pricing.made_up_budget(effort, knowledge.input_dim))
 

@@ -105,6 +105,8 @@ def plan_curves(
     seeds = tuple(seeds)
     for attack in attacks:
         servings = defenses if attack.reads_probabilities() else {Serving.LABELS: None}
+        if attack.incremental and experiment.baseline.task.threshold is not None and defenses:
+            servings = {Serving.PROBABILITIES: None, **servings}  # it can aim its questions at the threshold
         for has in attack.starts_from:
             knowledge = experiment.knowledge_for(attack, has)
             rows = 0 if knowledge.rows is None else len(knowledge.rows)

@@ -68,6 +68,10 @@ def _shortfalls(prices: PriceList, required: Mapping[Goal, int]) -> tuple[tuple[
             unmet.append(
                 f"{start} is not met: with {serving}, {COPIES[goal]} costs {price.queries:,} queries."
             )
+        elif price.earliest is not None and price.earliest < least:
+            unshown.append(
+                f"{start} passes by the median, but one run needed only {price.earliest:,} queries."
+            )
         elif price.doubt:
             unshown.append(f"{start} passes, but the test rows cannot tell that price.")
         elif price.queries is None and price.tested < least:

@@ -1,0 +1,38 @@
+"""Lets an attacker on labels learn the decisions at the clients' threshold, which probabilities give away."""
+
+import math
+from collections.abc import Iterator
+from typing import ClassVar
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from extractlab.attacks.interface import Attack, Budgets, Knowledge, Snapshot, Workspace
+from extractlab.evaluation.task import Task
+from extractlab.targets.offers import Offer
+from extractlab.targets.oracle import Oracle
+
+
+def at_threshold(attack: Attack, task: Task) -> Attack:
+    """`attack`, reading probabilities and taking the `task`'s decisions for the labels."""
+    assert task.threshold is not None
+    shift = torch.zeros(2, dtype=torch.float64)
+    shift[task.positive] = math.log(task.threshold / (1 - task.threshold))
+
+    class AtThreshold(type(attack)):  # type: ignore[misc]
+        needs: ClassVar[tuple[Offer, ...]] = (*attack.needs, Offer.PROBABILITIES)
+
+        def run(
+            self, oracle: Oracle, knowledge: Knowledge, budgets: Budgets, workspace: Workspace
+        ) -> Iterator[Snapshot]:
+            def decide(rows: NDArray) -> Tensor:
+                return task.decisions(oracle.probabilities(torch.from_numpy(rows)))
+
+            decided = Oracle(decide, oracle.remaining)
+            for snapshot in attack.run(decided, knowledge, budgets, workspace):
+                # The copy's own boundary is where it is to cross the threshold.
+                yield Snapshot(lambda x, model=snapshot.model: (logits := model(x)) + shift.to(logits))  # type: ignore[misc]
+                decided.max_queries = oracle.max_queries
+
+    return AtThreshold()
