@@ -1,3 +1,4 @@
+from extractlab.workflows.trials import Runner
 import os
 import re
 import shutil
@@ -26,6 +27,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 collect_less_often()
 
+CURVES_ON_TUNE = Runner.curves_on_tune
 SLOWEST_FIRST = ("workflows", "release", "serve", "plugins", "cluster", "tests", "remote", "cryptanalysis")
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
@@ -53,8 +55,16 @@ def own_services(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def brief_price_lists():
-    """Most tests of an audit are about something else, and price it with the two quickest attackers."""
+    """Most tests of an audit are about something else, and price it with the two quickest attackers.
+
+    Those take less time than a new worker needs to start, so they run in the driver.
+    """
+
+    def in_driver(runner, store, trials, gpu_share):
+        return [point for trial in trials for point in runner.curve_here(store, trial)], {}
+
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Runner, "curves_on_tune", in_driver)
         patch.setattr(pricing, "ATTACKS", {name: ATTACKS[name] for name in ("linear", "linear_odds")})
         yield
 
@@ -63,6 +73,7 @@ def brief_price_lists():
 def every_attacker(monkeypatch):
     """Undoes `brief_price_lists`."""
     monkeypatch.setattr(pricing, "ATTACKS", ATTACKS)
+    monkeypatch.setattr(Runner, "curves_on_tune", CURVES_ON_TUNE)
 
 
 @pytest.fixture(scope="session")

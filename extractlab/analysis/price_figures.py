@@ -83,12 +83,13 @@ def _height(goal: Goal, figures: np.ndarray | float) -> np.ndarray:
 
 def _finished(figure: Figure, panels: Sequence[Axes], prices: PriceList, columns: int) -> Figure:
     baseline, metric = prices.baseline, prices.baseline.task.metric
+    queries = [max(1, point.queries) for point in prices.points]
     measures = (metric.label, "same decisions on real rows", "same on made-up inputs")
     for axes, goal, measure in zip(panels, Goal, measures, strict=True):
         if (needed := baseline.needed(goal)) is not None:
             axes.axhline(float(_height(goal, needed)), color=INK, linestyle="--", linewidth=1, label="Goal")
         axes.set_title(f"{COPIES[goal].capitalize()}: {measure}", loc="left", fontsize=10, color=INK)
-        axes.set(xscale="log", xlabel="Queries")
+        axes.set(xlim=(min(queries) / 1.5, max(queries) * 1.5), xscale="log", xlabel="Queries")
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: _count(value)))
         if goal is Goal.USEFUL:
             if baseline.model_score is not None:

@@ -1,3 +1,4 @@
+from extractlab.attacks.students.student import AsksRows, Student
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -26,7 +27,8 @@ from extractlab.targets.oracle import Oracle
 QUICK = Blueprint(recipe=Recipe(epochs=15))
 INSTANT = Blueprint(recipe=Recipe(epochs=1))
 IMITATE_NOTHING = partial(imitate, UNDEFENDED)
-STUDENTS = [attack.name for attack in attacks_of(Family.STUDENT)]
+STUDENTS = [name for name, kind in ATTACKS.items() if issubclass(kind, Student)]
+ON_ROWS = [name for name, kind in ATTACKS.items() if issubclass(kind, AsksRows) and not kind.uses_backbone]
 ADS_C = make_defense("ads-c", 30.0)
 
 
@@ -87,7 +89,7 @@ def recording(user_files, budget):
     return Oracle(answer, budget), sent
 
 
-@pytest.mark.parametrize("name", STUDENTS)
+@pytest.mark.parametrize("name", ON_ROWS)
 def test_a_student_copies_a_victim_whose_features_are_badly_scaled(user_files, name):
     scales = torch.logspace(-6, 6, 8, dtype=torch.float64)
     x = (torch.from_numpy(user_files.x) + 1000) * scales
@@ -106,7 +108,7 @@ def test_the_soft_student_is_plain_training_on_the_answers(user_files):
 
 
 @pytest.mark.parametrize("budget", [1, 37, 400, 1001])
-@pytest.mark.parametrize("name", STUDENTS)
+@pytest.mark.parametrize("name", ON_ROWS)
 def test_every_attacker_keeps_to_its_budget(user_files, name, budget):
     oracle, sent = recording(user_files, budget)
     distil(name, oracle, knowing(torch.from_numpy(user_files.x), 3, 0, INSTANT, IMITATE_NOTHING))

@@ -49,13 +49,16 @@ class LinearFit(Attack):
 
     def run(self, oracle, knowledge, budgets, workspace):
         source = torch.Generator().manual_seed(knowledge.seed)
-        x = random_inputs(min(budgets[0], 40), knowledge.input_dim, knowledge.examples, source)
-        logs = oracle.probabilities(x).clamp(min=1e-300).log()
-        weights = torch.linalg.lstsq(nn.functional.pad(x, (0, 1), value=1), logs).solution
-        model = nn.Sequential(nn.Linear(x.shape[1], logs.shape[1], dtype=torch.float64))
-        model.load_state_dict({"0.weight": weights[:-1].T, "0.bias": weights[-1]})
-        stages = (StageCost("solving", len(x), 0.0),)
-        for _ in budgets:  # the scorer withdraws the claim if it finds a wrong label
+        rows = random_inputs(40, knowledge.input_dim, knowledge.examples, source)
+        logs = torch.zeros(0, knowledge.classes, dtype=torch.float64)
+        for budget in budgets:
+            if len(x := rows[:budget]) > len(logs):
+                logs = torch.cat([logs, oracle.probabilities(x[len(logs) :]).clamp(min=1e-300).log()])
+            weights = torch.linalg.lstsq(nn.functional.pad(x, (0, 1), value=1), logs).solution
+            model = nn.Sequential(nn.Linear(x.shape[1], logs.shape[1], dtype=torch.float64))
+            model.load_state_dict({"0.weight": weights[:-1].T, "0.bias": weights[-1]})
+            stages = (StageCost("solving", len(x), 0.0),)
+            # The scorer withdraws the claim if it finds a wrong label.
             yield Snapshot(model, Extraction(model, len(x), "exact", "", None, stages, widths=(), slope=0.0))
 
 

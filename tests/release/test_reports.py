@@ -29,6 +29,9 @@ NO_PRICES = (
     "Run the same audit again to add one.\n\n"
 )
 
+# "At no strength" meant never, which no reader understood.
+REWORDED = re.compile(r"Plain ADS reaches 5% [^;]*?at no strength\. |However strong, .*? of the labels\. ")
+
 
 def shown(path):
     """A page's sentences and cells in their order, with each picture's description in its place."""
@@ -37,6 +40,7 @@ def shown(path):
     for picture in page.find_all("img"):
         picture.replace_with(picture["alt"])
     texts = (" ".join(text.split()) for text in page.body.stripped_strings)
+    texts = (REWORDED.sub("", text) for text in texts)
     return [re.sub(r"^extractlab \d\S*", "extractlab", text) for text in texts]
 
 

@@ -176,7 +176,7 @@ def test_an_audit_bundles_its_recommendation_with_the_datas_names(owner, user_fi
     assert f"is in {tmp_path}/bundle, and serves ADS-C at strength 7" in said
     bundle = load_bundle(tmp_path / "bundle")
     assert (bundle.defense, bundle.class_names, bundle.feature_names) == (defense, (*"xyz",), (*"abcdefgh",))
-    assert read_secret(str(tmp_path / "bundle")) != read_secret("first")
+    assert bundle.id != load_bundle(Path("first")).id
     assert bundle_for("ads-c", subject, penalty, tmp_path) == said
     for other, serves in (("labels", "labels only"), ("probabilities", "probabilities")):
         assert f"bundle-{other}, and serves {serves}." in bundle_for(other, subject, penalty, tmp_path)

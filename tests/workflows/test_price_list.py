@@ -1,5 +1,6 @@
 """The price list as programs read it: of a fraud model, with every attacker, on real Ray and MLflow."""
 
+from extractlab.analysis.comparison import MAX_ACCURACY_COST
 import json
 import math
 from dataclasses import replace
@@ -56,7 +57,7 @@ def test_a_fraud_model_is_priced_in_its_own_metric_and_keeps_its_probabilities(
     assert useful["money"] == useful["queries"] / 500
     assert len(report.unmet) == 1
     assert not any("chance" in each for each in summary["warnings"])
-    assert summary["client_costs"]["ads-c"]["served_roc_auc"] < summary["model_score"] - 0.1
+    assert summary["client_costs"]["ads-c"]["served_roc_auc"] < summary["model_score"] - MAX_ACCURACY_COST
 
     first_screen = (
         BeautifulSoup(report.report_path.read_text(), "html.parser").find(class_="first").get_text()

@@ -71,7 +71,7 @@ def test_a_smoke_test_of_a_paper_experiment_on_files_in_cifars_format(ray_cluste
     assert expected.items() <= parent.data.params.items()
     assert len(runs) == 1 + len(table)
     artifacts = {each.path for each in client.list_artifacts(parent.info.run_id)}
-    assert artifacts == {"results.csv", "report.html", "diagnosis.json", "sweep.json"}
+    assert artifacts == {"results.csv", "curves.csv", "report.html", "diagnosis.json", "sweep.json"}
 
 
 def test_a_sweep_resumes_grows_and_shares_its_networks(ray_cluster, store, sweep, monkeypatch):
