@@ -138,7 +138,7 @@ def compare(arguments: dict, prices: dict, rival_rows: int) -> bool:
         )
         cheaper = theirs.queries is not None and theirs.queries < (ours["queries"] or float("inf"))
         print(
-            f"  {serving:<14}{goal:<9}{own:<32}{ours['status']:<13}scikit-learn: {rival}{'  CHEAPER' * cheaper}"
+            f"  {serving:<14}{goal:<9}{own:<32}{ours['status']:<13}scikit-learn: {rival}", "CHEAPER" * cheaper
         )
         passed &= not cheaper
     return passed

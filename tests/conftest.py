@@ -1,4 +1,3 @@
-from extractlab.workflows.trials import Runner
 import os
 import re
 import shutil
@@ -19,6 +18,7 @@ from extractlab.models.training import Recipe, train
 from extractlab.runtime import ray_session
 from extractlab.runtime.environment import collect_less_often
 from extractlab.workflows.audit import pricing
+from extractlab.workflows.trials import Runner
 
 # Tests run side by side, and on a busy machine PyTorch's threads spend their time waiting for each other.
 torch.set_num_threads(1)

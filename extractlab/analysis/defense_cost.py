@@ -34,7 +34,7 @@ class TaskCost:
 
     @classmethod
     def of(cls, task: Task, before: Tensor, after: Tensor, y: Tensor, names: Names) -> "TaskCost":
-        """From the probabilities, (n, K), that clients get without the defense and with it, and the true labels."""
+        """From the served probabilities, (n, K), without the defense and with it, and the true labels."""
         metrics = dict.fromkeys((task.metric, Metric.ROC_AUC) if before.shape[1] == 2 else (task.metric,))
         if task.threshold is None:  # the accuracy of the labels is in `Cost` already
             metrics.pop(Metric.ACCURACY, None)

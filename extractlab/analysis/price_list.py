@@ -82,7 +82,7 @@ class PriceList:
 
     @cached_property
     def recommendation(self) -> Recommendation:
-        """The least harmful serving that no other affordable one beats, and the lowest limit that clients allow."""
+        """The least harmful serving that no affordable one beats, and the lowest limit that clients allow."""
         serving = self.servings[0]
         for other in self.servings[1:]:
             if self.is_affordable(other) and self.raised(other, against=serving):

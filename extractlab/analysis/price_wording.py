@@ -72,7 +72,10 @@ class PriceWording:
             (each for each in prices if each.earliest), key=lambda each: each.earliest or 0, default=None
         )
         if not reached and lucky:
-            return f"One run made {COPIES[lucky.goal]} of {self.subject} with {lucky.earliest:,} queries, though most did not."
+            return (
+                f"One run made {COPIES[lucky.goal]} of {self.subject} with {lucky.earliest:,} queries, "
+                "though most did not."
+            )
         if not reached:
             return (
                 f"No attack tried here made a useful copy of {self.subject} within {prices[0].tested:,} "
@@ -194,7 +197,8 @@ class PriceWording:
             )
             need = "need" if prices.terms.client_queries else "are assumed to need"
             sentences.append(
-                f"No limit protects against {copies}, since honest customers {need} {prices.client_queries:,}."
+                f"No limit protects against {copies}, since honest customers {need} "
+                f"{prices.client_queries:,}."
             )
         if unknown := [COPIES[each.goal] for each in left if each not in cheap]:
             sentences.append(f"This audit cannot vouch for a limit against {listed(unknown, 'or')}.")

@@ -56,7 +56,7 @@ def input_names(bounds: Box | None) -> tuple[str, str]:
 
 
 def describe_copy(copy: CopyRecord) -> str:
-    """What a label-only extraction obtained, and why it is not exact if it is not."""
+    """What an extraction obtained, and why it is not exact if it is not."""
     held_out, random = input_names(copy.bounds)
     scores = agreement_phrase(copy.random_inputs, random)
     if copy.held_out:
@@ -73,11 +73,9 @@ def describe_copy(copy: CopyRecord) -> str:
         "failed": "failed after",
     }[copy.status]
     reason = "" if copy.status == "exact" else f" Why it is not exact: {copy.reason.rstrip('.')}."
+    attack = "Label-only extraction" if copy.reads == "labels" else "Extraction from probabilities"
     subject = "What it had by then" if copy.status == "failed" else "The copy"
-    return (
-        f"Label-only extraction {outcome} {_queries(copy)}. "
-        f"{subject} agrees with the model on {scores}.{reason}"
-    )
+    return f"{attack} {outcome} {_queries(copy)}. {subject} agrees with the model on {scores}.{reason}"
 
 
 def describe_other_extractions(results: Iterable[Result], untested: Mapping[str, str]) -> list[str]:
@@ -105,6 +103,10 @@ def describe_origins(copy: CopyRecord) -> list[str]:
     """A line for each hidden layer of the copy: what geometry recovered, and what training filled in."""
     if not copy.modelled:  # the model has no neurons that could have been recovered
         return []
+    if copy.reads == "probabilities" and copy.widths:
+        widths = ", ".join(map(str, copy.widths))
+        slope = f" with a slope of {copy.slope:.3g}" if copy.slope else ""
+        return [f"The copy's dense hidden layers have {widths} units of {copy.activation}{slope}."]
     lines = []
     for depth, (layer, rank) in enumerate(zip(copy.layers, copy.span_ranks, strict=False), 1):
         line = f"Layer {depth} of the copy: {layer.geometric} neurons from geometry"

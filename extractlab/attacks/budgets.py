@@ -5,6 +5,7 @@ from itertools import count, takewhile
 
 FIRST = 10
 STEPS_PER_DOUBLING = 4  # so that a price is known to within a fifth
+WITHOUT_BUDGET = 40_960  # where an attack that could ask for ever stops, if it is given no budget
 _BELOW_FIRST = (2, 4, 7)
 
 
@@ -16,6 +17,10 @@ def rising_budgets(most: int, growth: int = 2) -> list[int]:
 def fine_budgets(above: int, below: int) -> list[int]:
     """The finer steps that lie strictly between two budgets."""
     return [budget for budget in takewhile(lambda budget: budget < below, _fine()) if budget > above]
+
+
+def is_fine_budget(budget: int | None) -> bool:
+    return budget is not None and budget >= FIRST and bool(fine_budgets(budget - 1, budget + 1))
 
 
 def _fine() -> Iterator[int]:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from extractlab.attacks.recovery import Extraction
 from extractlab.executor import Executor, InProcessExecutor
 from extractlab.models.architectures.blueprint import Blueprint
+from extractlab.models.architectures.stages import Shape
 from extractlab.models.joint_training import JointTrainer
 from extractlab.targets.offers import Offer, Offers
 from extractlab.targets.oracle import Oracle
@@ -52,6 +53,7 @@ class Knowledge:
     imitate: Callable[[nn.Module, nn.Module, Tensor], Tensor] | None = None
     answered: tuple[tuple[Tensor, Tensor], ...] = ()  # rows and their labels, bought from an endpoint before
     backbone: Callable[[Tensor], Tensor] | None = None  # a public network, from pictures to (n, f) features
+    granted: Shape | None = None  # the victim's architecture, if its owner grants that
 
     @classmethod
     def of_rows(cls, rows: Tensor, classes: int, **more: Any) -> "Knowledge":
@@ -59,7 +61,7 @@ class Knowledge:
         return cls(rows.shape[1], classes, rows, rows, **more)
 
     def without_rows(self) -> "Knowledge":
-        """An attacker who has only each feature's mean and spread: as two examples, which are no real rows."""
+        """An attacker with only each feature's mean and spread: as two examples, which are no real rows."""
         examples = self.examples
         if examples is not None:
             centre, spread = moments(examples)
@@ -90,6 +92,7 @@ class Snapshot:
 
     model: Callable[[Tensor], Tensor]  # (n, d) float64 -> (n, K) logits
     extraction: Extraction | None = None  # what an attack that recovers weights claims of them
+    stalled: bool = False  # by the attack's own signals, more queries would buy little
 
 
 class Attack(BaseModel):
@@ -107,6 +110,7 @@ class Attack(BaseModel):
     starts_from: ClassVar[tuple[AttackerHas, ...]] = tuple(AttackerHas)  # it has a curve for each
     uses_backbone: ClassVar[bool] = False  # it needs `Knowledge.backbone`
     incremental: ClassVar[bool] = False  # it works in small rounds, so its curve has a point for each
+    fits_weights: ClassVar[bool] = False  # its curve is long enough to reach a clone, and so has one seed
     budget_growth: ClassVar[int] = 2  # or else from point to point. Steps near a price are refined later
     trainings: ClassVar[int] = 1  # networks that it trains for one copy, by which an audit estimates its time
 

@@ -6,6 +6,7 @@ from typing import Literal
 from torch import nn
 
 Status = Literal["exact", "approximate", "failed"]
+Reads = Literal["labels", "probabilities"]
 INTERRUPTED = "interrupted"  # the stage of queries whose answers a fault or a restart threw away
 
 
@@ -42,6 +43,7 @@ class Extraction:
     layers: tuple[LayerOrigin, ...] = ()
     # False if the boundary was curved or noisy: geometry did not apply, and the copy is only a student.
     modelled: bool = True
+    reads: Reads = "labels"
 
 
 def beats_constant(disagreements: int, inputs: int, commonest: int) -> bool:

@@ -1,6 +1,7 @@
 """The SOAP optimiser, which fits networks to points on a decision boundary. PyTorch does not have it."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -15,29 +16,49 @@ class Soap:
     MOMENTUM, MEMORY = 0.95, 0.99
     STEPS_PER_BASIS = 40
 
-    def __init__(self, matrices: Iterable[Tensor]) -> None:
+    def __init__(self, matrices: Iterable[Tensor], largest_side: float = math.inf) -> None:
+        """A matrix is not turned on a side that is longer than `largest_side`."""
         self._matrices, self._steps = list(matrices), 0
         self._means = [torch.zeros_like(each) for each in self._matrices]
         self._squares = [torch.zeros_like(each) for each in self._matrices]
-        self._grams = [[each.new_zeros(n, n) for n in each.shape] for each in self._matrices]
-        self._bases: list[list[Tensor]] = [[] for _ in self._matrices]
+        self._grams = [
+            {side: each.new_zeros(n, n) for side, n in enumerate(each.shape) if n <= largest_side}
+            for each in self._matrices
+        ]
+        self._bases: list[dict[int, Tensor]] = [{} for _ in self._matrices]
 
     def step(self, loss: Tensor, rate: float) -> None:
-        for index, gradient in enumerate(torch.autograd.grad(loss, self._matrices)):
-            for gram, side in zip(self._grams[index], (gradient, gradient.T), strict=True):
-                gram.addmm_(side, side.T, beta=self.MEMORY, alpha=1 - self.MEMORY)
+        self.apply(torch.autograd.grad(loss, self._matrices), rate)
+
+    def apply(self, gradients: Sequence[Tensor], rate: float) -> None:
+        for index, gradient in enumerate(gradients):
+            grams = self._grams[index]
+            for side, gram in grams.items():
+                rows = gradient.T if side else gradient
+                gram.addmm_(rows, rows.T, beta=self.MEMORY, alpha=1 - self.MEMORY)
             if self._steps < 3 or self._steps % self.STEPS_PER_BASIS == 0:
-                self._bases[index] = [_eigenvectors(gram) for gram in self._grams[index]]
+                self._bases[index] = {side: _eigenvectors(gram) for side, gram in grams.items()}
                 # The averages of a unit that is always off would decay into denormal numbers, which are slow.
-                for average in (*self._grams[index], self._means[index], self._squares[index]):
+                for average in (*grams.values(), self._means[index], self._squares[index]):
                     average[average.abs() < 1e-25] = 0
-            left, right = self._bases[index]
+            left, right = self._bases[index].get(0), self._bases[index].get(1)
             mean = self._means[index].lerp_(gradient, 1 - self.MOMENTUM)
-            spread = self._squares[index].lerp_((left.T @ gradient @ right).square(), 1 - self.MEMORY).sqrt()
+            spread = (
+                self._squares[index].lerp_(_turned(gradient, left, right).square(), 1 - self.MEMORY).sqrt()
+            )
             # Where there is no gradient, its rounding must not count as one.
-            turned = (left.T @ mean @ right) / (spread + 1e-6 * spread.max() + 1e-20)
-            self._matrices[index].detach().addmm_(left @ turned.clamp(-1, 1), right.T, alpha=-rate)
+            move = (_turned(mean, left, right) / (spread + 1e-6 * spread.max() + 1e-20)).clamp_(-1, 1)
+            move = move if left is None else left @ move
+            if right is None:
+                self._matrices[index].detach().sub_(move, alpha=rate)
+            else:
+                self._matrices[index].detach().addmm_(move, right.T, alpha=-rate)
         self._steps += 1
+
+
+def _turned(matrix: Tensor, left: Tensor | None, right: Tensor | None) -> Tensor:
+    matrix = matrix if left is None else left.T @ matrix
+    return matrix if right is None else matrix @ right
 
 
 def _eigenvectors(gram: Tensor) -> Tensor:

@@ -17,6 +17,16 @@ def extract(
     data: Annotated[
         str | None, typer.Option(help="Rows, which set the scale of the search and score the copy.")
     ] = None,
+    reads: Annotated[
+        str, typer.Option(metavar="labels|probabilities", help="What the attacker reads of each answer.")
+    ] = "labels",
+    grant_architecture: Annotated[
+        bool,
+        typer.Option(
+            "--grant-architecture",
+            help="With probabilities: tell the attacker the layers of a convolutional --model.",
+        ),
+    ] = False,
     seed: flags.SeedOption = 0,
     max_queries: Annotated[
         int | None, typer.Option(min=1, help="The query budget. --url needs one.", show_default="none")
@@ -36,15 +46,20 @@ def extract(
     *,
     reading: flags.Reading,
 ) -> None:
-    """Copy a model from its labels alone."""
+    """Copy a model from its labels alone, or from its probabilities."""
     flags.check_endpoint(url, rate_limit)
     if model is None and url is None:
         raise InputError("Give the model to copy as --model, or its endpoint as --url.")
+    if grant_architecture and model is None:
+        raise InputError("--grant-architecture reads the layers of --model, which an endpoint does not show.")
     with Progress() as progress:
         progress.update("Loading PyTorch")
-        from extractlab.workflows.arguments import AttackOptions
+        from extractlab.workflows.arguments import AttackOptions, checked_reads
 
-        options = AttackOptions(seed, max_queries, workers, bounds, cross_layer=not no_cross_layer)
+        read = checked_reads(reads, not no_cross_layer, grant_architecture)
+        options = AttackOptions(
+            seed, max_queries, workers, bounds, not no_cross_layer, read, grant_architecture
+        )
         sources = reading.sources(model, data)
         if url is None:
             from extractlab.workflows.extract.command import extract_sources

@@ -43,6 +43,13 @@ def ads_c_log_probabilities(logits: Tensor, penalty: Tensor, strength: float, fl
     return scores.T.contiguous().log_softmax(dim=0).T.contiguous()
 
 
+def ads_clipped_log_probabilities(logits: Tensor, penalty: Tensor, strength: float, floor: float) -> Tensor:
+    """Equation 4, with every rival at least `floor` behind the clean top class: (n, K), (n, K) -> (n, K)."""
+    gap, rate = _gaps_and_rates(logits, penalty)
+    served_gap = (gap - strength * rate).clamp(min=floor).scatter(1, logits.argmax(dim=1, keepdim=True), 0.0)
+    return (-served_gap).log_softmax(dim=1)
+
+
 def budgets(logits: Tensor, penalty: Tensor, strength: float, floor: float) -> Tensor:
     """Equation 9: the strength that ADS-C gives each row. (n, K), (n, K) -> (n,)."""
     return _budgets(*_gaps_and_rates(logits, penalty), strength, floor)

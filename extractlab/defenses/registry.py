@@ -5,6 +5,7 @@ from pydantic import ValidationError
 from extractlab.defenses.interface import STORED_SETTINGS, Defense
 from extractlab.defenses.methods.ads import Ads
 from extractlab.defenses.methods.ads_c import AdsC
+from extractlab.defenses.methods.ads_clipped import AdsClipped
 from extractlab.defenses.methods.mad import Mad
 from extractlab.defenses.methods.modelguard import ModelGuardW
 from extractlab.defenses.methods.noise import Noise
@@ -21,6 +22,7 @@ DEFENSES: Registry[type[Defense]] = Registry(
     NoDefense,
     Ads,
     AdsC,
+    AdsClipped,
     Rounding,
     TopK,
     Noise,

@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import scipy  # its parts load on first use, so a worker that only trains students does not wait for them
 import torch
 from torch import Tensor, nn
 
-from extractlab.models.architectures.mlp import feature_scales
+from extractlab.models.architectures.mlp import feature_scales, is_plain, slope_of
+from extractlab.models.architectures.mlp_weights import ACTIVATIONS
 
 # Two neurons are one if their pre-activations, each in units of its own spread, differ by less than this in
 # root mean square. That is a correlation above 0.9987, and switching surfaces that lie together too.
@@ -37,11 +39,20 @@ class _Layer:
     bias: Tensor  # (w,)
     inputs: Tensor  # (n, m)
     values: Tensor  # (n, w) pre-activations
-    leaky: bool
+    activation: nn.Module
+
+    @property
+    def bends(self) -> bool:
+        """Whether its units are linear on either side of zero."""
+        return isinstance(self.activation, nn.ReLU | nn.LeakyReLU)
+
+    def always(self, on: bool) -> Tensor:
+        """The units that are on, or off, for every input: (w,) bool. A smooth unit is never either."""
+        return ((self.values > 0) == on).all(0) & self.bends
 
     def linear_units(self, matched: Tensor) -> Tensor:
         """The unmatched units that never switch and still pass a signal on: (w,) bool."""
-        linear = (self.values > 0).all(0) | ((self.values <= 0).all(0) & self.leaky)
+        linear = self.always(True) | (self.always(False) & bool(slope_of(self.activation)))
         return linear.index_fill(0, matched, False)
 
 
@@ -54,6 +65,16 @@ class _Pairs:
     scale: Tensor
 
 
+def is_chain(network: object) -> TypeGuard[nn.Sequential]:
+    """Whether it is Linear layers with one activation between them, as `align` needs."""
+    layers = list(network) if isinstance(network, nn.Sequential) else []
+    kinds = {type(layer) for layer in layers[1::2]}
+    linear = len(layers) % 2 == 1 and all(isinstance(layer, nn.Linear) for layer in layers[::2])
+    return linear and (
+        is_plain(nn.Sequential(*layers)) or (len(kinds) == 1 and kinds <= set(ACTIVATIONS.values()))
+    )
+
+
 @torch.no_grad()
 def align(copy: nn.Sequential, victim: nn.Sequential, inputs: Tensor) -> tuple[LayerAlignment, ...]:
     """One entry for each hidden layer of `victim`. `inputs`, (n, d), are typical rows, with n far above d."""
@@ -62,7 +83,7 @@ def align(copy: nn.Sequential, victim: nn.Sequential, inputs: Tensor) -> tuple[L
     below = _Pairs(features, features, torch.ones_like(inputs[0]))
     copied, layers = _hidden_layers(copy, inputs), []
     for depth, true in enumerate(_hidden_layers(victim, inputs)):
-        absent = _Layer(true.weight[:0], true.bias[:0], true.inputs, true.values[:, :0], False)
+        absent = _Layer(true.weight[:0], true.bias[:0], true.inputs, true.values[:, :0], nn.ReLU())
         layer, below = _compare(copied[depth] if depth < len(copied) else absent, true, below)
         layers.append(layer)
     return tuple(layers)
@@ -73,7 +94,7 @@ def _hidden_layers(network: nn.Sequential, x: Tensor) -> list[_Layer]:
 
     In raw units, the weights of a feature with a large scale are so small that no error in them would show.
     """
-    slope = next((module.negative_slope for module in network if isinstance(module, nn.LeakyReLU)), 0.0)
+    activation = next((module for module in network if not isinstance(module, nn.Linear)), nn.ReLU())
     layers: list[_Layer] = []
     for linear in [module for module in network if isinstance(module, nn.Linear)][:-1]:
         weight = linear.weight.to(x)
@@ -81,8 +102,8 @@ def _hidden_layers(network: nn.Sequential, x: Tensor) -> list[_Layer]:
         if not layers:
             centre, scale = x.mean(0), feature_scales(x)
             weight, bias, x = weight * scale, bias + weight @ centre, (x - centre) / scale
-        layers.append(_Layer(weight, bias, x, x @ weight.T + bias, slope != 0))
-        x = nn.functional.leaky_relu(layers[-1].values, slope)
+        layers.append(_Layer(weight, bias, x, x @ weight.T + bias, activation))
+        x = activation(layers[-1].values.clone())  # it may work in place
     return layers
 
 
@@ -99,19 +120,24 @@ def _compare(copy: _Layer, true: _Layer, below: _Pairs) -> tuple[LayerAlignment,
     wrong = flipped[neurons, units]
     signed_length = torch.where(wrong, -copy_length[units], copy_length[units])
     errors = copy_rows[units] / signed_length[:, None] - true_rows[neurons] / true_length[neurons, None]
-    carriers = copy.linear_units(units)
+    carriers, odd = (
+        copy.linear_units(units),
+        isinstance(true.activation, nn.Tanh),
+    )  # whose signs do not matter
     layer = LayerAlignment(
         neurons=len(true.bias),
         found=len(neurons),
-        wrong_signs=int(wrong.sum()),
+        wrong_signs=0 if odd else int(wrong.sum()),
         row_error=float(errors.abs().max()) if len(neurons) else None,
-        dead=int((true.values <= 0).all(0).sum()),
-        persistent=int((true.values > 0).all(0).sum()),
+        dead=int(true.always(False).sum()),
+        persistent=int(true.always(True).sum()),
         copy_neurons=len(copy.bias),
         copy_persistent=int(carriers.sum()),
         span_angle=_span_angle(_signals(copy, carriers), _signals(true, true.linear_units(neurons))),
     )
-    return layer, _Pairs(neurons, units, copy_length[units] / true_length[neurons])
+    return layer, _Pairs(
+        neurons, units, (signed_length if odd else copy_length[units]) / true_length[neurons]
+    )
 
 
 def _rows(layer: _Layer, matched: Tensor, scale: Tensor | float) -> Tensor:

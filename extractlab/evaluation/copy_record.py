@@ -10,9 +10,10 @@ from pydantic import TypeAdapter
 from torch import nn
 
 from extractlab.attacks.interface import Knowledge
-from extractlab.attacks.recovery import INTERRUPTED, Extraction, LayerOrigin, StageCost, Status
-from extractlab.evaluation.alignment import LayerAlignment, align
+from extractlab.attacks.recovery import INTERRUPTED, Extraction, LayerOrigin, Reads, StageCost, Status
+from extractlab.evaluation.alignment import LayerAlignment, align, is_chain
 from extractlab.evaluation.metrics import Agreement, agreement_on
+from extractlab.models.architectures.mlp_weights import ACTIVATIONS
 from extractlab.models.storage.networks import load_network, save_network
 from extractlab.seeds import generator
 from extractlab.storage import read_record, write_record
@@ -49,6 +50,8 @@ class CopyRecord:
     cross_layer: bool = True
     modelled: bool = True  # if not, geometry did not apply, and the copy is only a student
     cut_short: bool = False  # an endpoint stopped answering, so the same budget may still buy a better copy
+    reads: Reads = "labels"
+    activation: str | None = None  # the name of its PyTorch module; None if it has no hidden layer
 
     @property
     def lost(self) -> int:
@@ -96,10 +99,12 @@ def record_copy(
     """The record of an extraction, with its copy's scores against `reference`."""
     victim, model = reference.victim, extraction.model
     alignment: tuple[LayerAlignment, ...] = ()
-    if victim is not None and victim.mlp is not None:
+    # Only a fit to probabilities looks for other activations than ReLU's.
+    true = victim and (victim.mlp or (victim.network if extraction.reads == "probabilities" else None))
+    if victim and is_chain(true) and is_chain(model):
         source = generator(knowledge.seed, "alignment")
         sample = random_inputs(ALIGNMENT_ROWS, victim.input_dim, knowledge.examples, source, knowledge.bounds)
-        alignment = align(model, victim.mlp, sample)
+        alignment = align(model, true, sample)
     return CopyRecord(
         **_scores(model, extraction.status, extraction.reason, reference),
         queries=extraction.queries,
@@ -116,6 +121,8 @@ def record_copy(
         cross_layer=settings.get("cross_layer", True),
         modelled=extraction.modelled,
         cut_short=reference.refusal is not None and extraction.status != "exact",
+        reads=extraction.reads,
+        activation=next((type(each).__name__ for each in model if type(each) in ACTIVATIONS.values()), None),
     )
 
 

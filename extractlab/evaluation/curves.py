@@ -80,7 +80,7 @@ class CurveExperiment:
         return replace(self.knowledge.without_rows(), rows=rows)
 
     def run(self, trial: CurveTrial, workspace: Workspace) -> CurveResult:
-        """The curve, which ends once every seed has reached every goal, or no seed asks any more."""
+        """The curve, which ends once every seed has reached every goal, or no seed asks or gains any more."""
         target = self.target if trial.defense is None else self.target.behind(trial.defense)
         attack, knowledge = trial.attack, self.knowledge_for(trial.attack, trial.attacker_has)
         if trial.serving is not Serving.LABELS and not attack.reads_probabilities():
@@ -97,7 +97,9 @@ class CurveExperiment:
                 }
                 for key, model in new.items():
                     points[key] = Point(attack.name, trial.attacker_has, trial.serving, *key, score(model))
-                if all(self.baseline.reaches(goal, points[key].scores) for key in new for goal in Goal):
+                if all(
+                    self.baseline.reaches(goal, points[key].scores) for key in new for goal in Goal
+                ) or all(each.snapshot.stalled for each in made):
                     break
         return CurveResult(tuple(points[key] for key in sorted(points)))
 

@@ -1,4 +1,4 @@
-"""From curves to prices: the fewest queries with which any attack reached a goal, and the limit below them."""
+"""From curves to prices: the fewest queries with which any attack reached a goal, and a limit below it."""
 
 import math
 from collections import defaultdict

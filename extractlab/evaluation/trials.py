@@ -8,6 +8,7 @@ from pathlib import Path
 
 from torch import nn
 
+from extractlab.attacks.budgets import is_fine_budget
 from extractlab.attacks.interface import Attack, Knowledge, Workspace
 from extractlab.attacks.students.student import Student
 from extractlab.defenses.interface import Defense
@@ -63,24 +64,33 @@ class Experiment:
         return copy
 
     def batches(self, trials: Sequence[Trial], wanted: int) -> list[list[Trial]]:
-        """The `trials`, each alone or, if their students are small, in about `wanted` batches."""
-        knowledge, alone, by_budget = self.knowledge, [], defaultdict(list)
+        """The `trials`, each alone or, if their students are small, in about `wanted` batches.
+
+        An attack that works in rounds passes each smaller budget that ends one, so those are one batch.
+        """
+        knowledge, alone, by_budget, by_run = self.knowledge, [], defaultdict(list), defaultdict(list)
         small = knowledge.rows is not None and is_small(knowledge.student, knowledge.rows.numel())
         for trial in trials:
             if small and isinstance(trial.attack, Student) and not trial.attack.adaptive:
                 by_budget[trial.max_queries].append(trial)
+            elif trial.attack.incremental and is_fine_budget(trial.max_queries):
+                by_run[trial.attack, trial.defense, trial.seed].append(trial)
             else:
                 alone.append([trial])
+        runs = [sorted(each, key=lambda trial: trial.max_queries or 0) for each in by_run.values()]
         together = sum(map(len, by_budget.values()))
         size = min(LARGEST_BATCH, math.ceil(together / wanted)) if together >= FEWEST_BATCHED else 1
         batches = [
             each[start : start + size] for each in by_budget.values() for start in range(0, len(each), size)
         ]
         places = {trial.name: place for place, trial in enumerate(trials)}
-        return sorted([*alone, *batches], key=lambda batch: places[batch[0].name])
+        return sorted([*alone, *runs, *batches], key=lambda batch: places[batch[0].name])
 
     def run_together(self, batch: Sequence[Trial], workspace: Workspace) -> list[Result]:
         """The results of one of the `batches`. Each is what its trial gives alone."""
+        if batch[0].attack.incremental:
+            budgets = [trial.max_queries for trial in batch]
+            return [copy.result for copy in evaluate(*self.of(batch[0]), budgets, workspace, task=self.task)]
         attempts = [Attempt(*self.of(trial), self.task) for trial in batch]
         return [copy.result for copy in evaluate_together(attempts, batch[0].max_queries, workspace)]
 

@@ -15,8 +15,8 @@ from extractlab.models.image import Image
 
 # Tried in this order. On CIFAR-10, a head on the first is ten points more accurate than on the second.
 DEFAULT_BACKBONES = ("vit_small_patch14_dinov2.lvd142m", "resnet18.a1_in1k")
-# Small pictures are enlarged to the first size, or to that many patches for a transformer, which takes a third
-# of the time of the second size. Pictures that are larger than the first get the second.
+# Small pictures are enlarged to the first size, or to that many patches for a transformer, which takes a
+# third of the time of the second size. Pictures that are larger than the first get the second.
 SMALL_SIDE, SMALL_PATCHES, LARGE_SIDE = 128, 8, 224
 BATCH_ROWS = 32
 

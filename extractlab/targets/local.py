@@ -57,7 +57,7 @@ class LocalTarget:
     def for_students(
         self, rows: Tensor, *more: Tensor, progress: Callable[[str], None] | None = None
     ) -> "LocalTarget":
-        """The target with all computed that each student of `rows`, (n, d), or of `more` would compute again."""
+        """The target with all computed that each student of `rows`, (n, d), or of `more` would need."""
         dim, source = rows.shape[1], generator(self.seed, "scoring")
         count = min(STUDENT_ROWS, max(FEWEST_STUDENT_ROWS, STUDENT_VALUES // dim))
         if Offer.ANY_INPUT in self.offers:

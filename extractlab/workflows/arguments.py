@@ -2,14 +2,19 @@
 
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from extractlab.attacks.recovery import Reads
 from extractlab.errors import InputError
+from extractlab.models.image import Image
 from extractlab.models.victim import Victim
+from extractlab.targets.oracle import Answer
+from extractlab.targets.probabilities import are_logits
 from extractlab.targets.random_inputs import Box
 
 
@@ -22,6 +27,19 @@ class AttackOptions:
     workers: int
     bounds: Box | None = None
     cross_layer: bool = True
+    reads: Reads = "labels"
+    grant_architecture: bool = False
+
+
+def checked_reads(reads: Any, cross_layer: bool, granted: bool) -> Reads:
+    """What the attack reads, which the other two options must suit."""
+    if reads not in get_args(Reads):
+        raise InputError(f"`reads` must be labels or probabilities, not {reads!r}.")
+    if reads == "probabilities" and not cross_layer:
+        raise InputError("Cross-layer extraction is part of the attack on labels. Leave that option out.")
+    if reads == "labels" and granted:
+        raise InputError("Only the attack that reads probabilities can be granted the architecture.")
+    return reads  # type: ignore[no-any-return]
 
 
 def checked_count(name: str, value: Any, least: int) -> int:
@@ -43,6 +61,28 @@ def checked_inputs(inputs: Any, dim: int) -> Tensor:
     if len(bad := (~rows.isfinite()).nonzero()):
         raise InputError(f"`inputs` holds NaN or infinity at row {int(bad[0, 0])}, column {int(bad[0, 1])}.")
     return rows
+
+
+def checked_image(image: Any, dim: int) -> Image:
+    if not isinstance(image, tuple | list) or len(image) != 3:
+        raise InputError(f"`image` must be (channels, height, width), not {image!r}.")
+    channels, height, width = (checked_count("image", each, 1) for each in image)
+    if (picture := Image(channels, height, width)).size != dim:
+        raise InputError(f"A {picture} image has {picture.size:,} values, but `input_dim` is {dim:,}.")
+    return picture
+
+
+def checked_probabilities(answer: Answer, rows: NDArray[np.float64]) -> Tensor:
+    """What a user's function answers to `rows`, if that is a probability for each row and class."""
+    served = _numbers("the answer", answer(rows))
+    if served.ndim != 2 or len(served) != len(rows) or served.shape[1] < 2:
+        raise InputError(
+            f"The function answered {len(rows)} rows with shape {tuple(served.shape)}. It must return (n, K) "
+            "probabilities, with a column for each of two or more classes."
+        )
+    if served.isnan().any() or are_logits(served):
+        raise InputError("The function's answers hold NaN or lie outside [0, 1]. Apply a softmax to logits.")
+    return served
 
 
 def checked_box(bounds: Any, dim: int) -> tuple[Tensor, Tensor]:

@@ -30,7 +30,7 @@ class OpenBackbone:
     def caching(
         self, rows: Tensor, reference: Reference, progress: Progress, random_rows: int | None = SCREENING_ROWS
     ) -> Backbone | None:
-        """The backbone, with the features of the attackers' `rows` and of the inputs that score their copies."""
+        """The backbone, with the features of the attackers' `rows` and of the inputs that score copies."""
         if self.backbone is None:
             return None
         progress.step(f"Computing the features of the pictures with {self.name}")

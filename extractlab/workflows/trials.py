@@ -136,7 +136,8 @@ class Runner:
         """Run `trial` in this process, unless it is finished. Only then is `executor` entered."""
         if copy := self.store.finished(trial):
             return copy
-        device = best_device() if trial.attack.family is Family.STUDENT else "cpu"
+        trains = trial.attack.family is Family.STUDENT or trial.attack.fits_weights
+        device = best_device() if trains else "cpu"
         with executor or nullcontext(InProcessExecutor()) as entered:
             return self.store.run(trial, Workspace(entered, device, progress=self.progress.update))
 

@@ -1,4 +1,3 @@
-from extractlab.attacks.students.student import AsksRows, Student
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -6,10 +5,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from extractlab.attacks.interface import Family, Knowledge, Workspace
-from extractlab.attacks.registry import ATTACKS, attacks_of
+from extractlab.attacks.interface import Knowledge, Workspace
+from extractlab.attacks.registry import ATTACKS
 from extractlab.attacks.students import denoiser
-from extractlab.attacks.students.student import QueryPool
+from extractlab.attacks.students.student import AsksRows, QueryPool, Student
 from extractlab.data.public.catalog import load_named
 from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.penalty import calibrate

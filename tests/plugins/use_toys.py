@@ -19,7 +19,7 @@ from extractlab.workflows.subject import Networks
 
 FILES = "--model model.toy --data rows.npz"
 
-# Only the time is cut: one seed, one strength, brief training, no adaptive student, and only the toys' curves.
+# Only the time is cut: one seed, one strength, brief training, no adaptive student, only the toys' curves.
 BRIEF = {"seeds": 1, "quantiles": (), "networks": Networks(recipe=Recipe(epochs=5))}
 plan.QUICK, plan.THOROUGH = replace(plan.QUICK, **BRIEF), replace(plan.THOROUGH, **BRIEF)
 local.students = lambda adaptive: plan.students(False)

@@ -1,6 +1,5 @@
 """The price list as programs read it: of a fraud model, with every attacker, on real Ray and MLflow."""
 
-from extractlab.analysis.comparison import MAX_ACCURACY_COST
 import json
 import math
 from dataclasses import replace
@@ -15,6 +14,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from typer.testing import CliRunner
 
 import extractlab
+from extractlab.analysis.comparison import MAX_ACCURACY_COST
 from extractlab.cli import app
 from extractlab.models.training import Recipe
 from extractlab.workflows.audit import plan

@@ -11,14 +11,15 @@ from extractlab.analysis.price_list import PriceList
 from extractlab.analysis.price_wording import COPIES, PriceWording, attack_title, serving_name
 from extractlab.analysis.wording import score_text
 from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
+from extractlab.attacks.fitting.attack import Fitting, LabelFitting
 from extractlab.attacks.interface import AttackerHas
 from extractlab.evaluation.curves import Serving
 from extractlab.evaluation.goals import Goal
 from extractlab.evaluation.prices import attack_curves, price_of
 
 NO_PRICE_LIST = (
-    "This report has no price list, and its query counts may be far above the cheapest attack's. Run the same "
-    "audit again to add one."
+    "This report has no price list, and its query counts may be far above the cheapest attack's. Run the "
+    "same audit again to add one."
 )
 
 
@@ -78,9 +79,10 @@ def not_tested(findings: Findings, prices: PriceList) -> list[str]:
     found = [f"Thieves with more than {prices.rows:,} rows like yours, or with true labels."]
     if not any(point.attacker_has is AttackerHas.NOTHING for point in prices.points):
         found.append("Thieves without data, since made-up inputs were not answered.")
-    if Serving.PROBABILITIES in prices.servings:
+    fitted = {point.attack for point in prices.points} & {Fitting.name, LabelFitting.name}
+    if Serving.PROBABILITIES in prices.servings and Fitting.name not in fitted:
         found.append("Solving for the model's weights from its probabilities, which ADS-C does not stop.")
-    if not ((copy := findings.copies.get(Cryptanalysis.name)) and copy.modelled):
+    if not (fitted or ((copy := findings.copies.get(Cryptanalysis.name)) and copy.modelled)):
         found.append("Working out this model's weights from its labels.")
     if Serving.ADS_C in prices.servings and not findings.thorough:
         found.append("Thieves who learn to undo ADS-C. A thorough audit of the model's file adds them.")

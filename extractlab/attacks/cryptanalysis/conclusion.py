@@ -8,8 +8,9 @@ make one as good.
 from dataclasses import replace
 from pathlib import Path
 
+from extractlab.attacks.costs import CostCounter
 from extractlab.attacks.cryptanalysis.checkpoint import BEST_COPY_FILE, load_state, save_state
-from extractlab.attacks.cryptanalysis.context import CostCounter, ExtractionContext
+from extractlab.attacks.cryptanalysis.context import ExtractionContext
 from extractlab.attacks.cryptanalysis.reconstruction import attempts
 from extractlab.attacks.cryptanalysis.reconstruction.network import SubspaceNetwork
 from extractlab.attacks.cryptanalysis.reconstruction.verification import AgreementCheck

@@ -6,6 +6,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from extractlab.attacks.costs import CostCounter
 from extractlab.attacks.cryptanalysis import rounds, stopping
 from extractlab.attacks.cryptanalysis.arrays import identity
 from extractlab.attacks.cryptanalysis.boundary.bisection import OracleView, random_points
@@ -14,7 +15,7 @@ from extractlab.attacks.cryptanalysis.boundary.subspace import find_subspace
 from extractlab.attacks.cryptanalysis.boundary.walk import SearchSpace
 from extractlab.attacks.cryptanalysis.checkpoint import STATE_FILE, load_state, save_state
 from extractlab.attacks.cryptanalysis.conclusion import conclude
-from extractlab.attacks.cryptanalysis.context import CostCounter, ExtractionContext, RandomStream
+from extractlab.attacks.cryptanalysis.context import ExtractionContext, RandomStream
 from extractlab.attacks.cryptanalysis.frame import Frame
 from extractlab.attacks.cryptanalysis.layers.geometry import Geometry
 from extractlab.attacks.cryptanalysis.reconstruction import attempts
@@ -52,7 +53,7 @@ def run_extraction(
     geometry = Geometry()
     if stop is None:
         state, geometry, stop = _run_rounds(context, save(state), save)
-    return conclude(context, _run_fallbacks(context, state, geometry), stop, folder)
+    return conclude(context, _run_fallbacks(context, state, geometry, stop), stop, folder)
 
 
 def _explore(context: ExtractionContext) -> tuple[ExtractionState, EarlyStop | None]:
@@ -107,7 +108,9 @@ def _run_rounds(
         state = save(collected)
 
 
-def _run_fallbacks(context: ExtractionContext, state: ExtractionState, geometry: Geometry) -> ExtractionState:
+def _run_fallbacks(
+    context: ExtractionContext, state: ExtractionState, geometry: Geometry, stop: EarlyStop | None
+) -> ExtractionState:
     """Make the best copy of what the rounds found: by fitting it, growing it, or training a tail on it."""
     rules = context.settings.stopping
     if not stopping.is_good_enough(state, rules) and geometry.hidden_layers:
@@ -117,7 +120,12 @@ def _run_fallbacks(context: ExtractionContext, state: ExtractionState, geometry:
     if stopping.is_worth_growing(context, state):
         state = attempts.by_growth(context, state)
     if stopping.needs_tail(state, geometry, rules):
-        trained = attempts.from_labels(context, state, geometry)
+        afresh = stopping.needs_weight_fitting(stop, geometry, rules)
+        trained = (
+            attempts.by_weight_fitting(context, state)
+            if afresh
+            else attempts.from_labels(context, state, geometry)
+        )
         if stopping.prefers_trained(state.agreement, trained.agreement, rules):
             state = trained
     return state

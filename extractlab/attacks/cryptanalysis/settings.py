@@ -25,8 +25,8 @@ class ReserveSettings:
 class StoppingSettings:
     """When to skip geometry, fit a copy, end the rounds, and fall back on growth or training."""
 
-    # A budget under `fewest_normals` full normals cannot reach even the first layer.
-    fewest_normals: int = 120
+    # A budget under `fewest_normals` full normals cannot finish even a small network.
+    fewest_normals: int = 240
     normal_queries: int = 28  # per dimension: about one bisection to 25 bits
     small_rank: int = 32  # assumed for that estimate, since the subspace is not known yet
 

@@ -4,7 +4,7 @@
 2. A round's geometry is fitted and checked once it reproduces most of the boundary.
 3. The rounds end when a copy passes its check, the queries run out, or `after_round` gives a reason.
 4. While the best copy is not good enough, three fallbacks follow: fitting whatever geometry has found,
-   growing that copy, and training a tail on labels.
+   growing that copy, and training a tail on labels or, with no layer to put it on, a whole network.
 
 The numbers, with their reasons, are in `StoppingSettings`. Nothing here sends a query.
 """
@@ -52,7 +52,7 @@ class EarlyStop:
 
 
 def is_budget_too_small(context: ExtractionContext) -> bool:
-    """Whether the budget cannot pay for the subspace or for the first layer's normals."""
+    """Whether the budget cannot pay for the subspace or for a small network's normals."""
     rules, dim = context.settings.stopping, context.view.frame.dim
     dimensions = max(rules.fewest_normals * min(dim, rules.small_rank), dim * rules.small_rank)
     return not context.can_spare(context.copy_reserve, rules.normal_queries * dimensions)
@@ -180,6 +180,12 @@ def needs_tail(state: ExtractionState, geometry: Geometry, rules: StoppingSettin
     """Whether training on labels may beat the best copy. It does far better on top of complete layers."""
     has_layers = bool(geometry.complete_layers(rules.solid_coverage))
     return state.agreement < (rules.tail_below if has_layers else rules.poor_below)
+
+
+def needs_weight_fitting(stop: EarlyStop | None, geometry: Geometry, rules: StoppingSettings) -> bool:
+    """Whether the budget ended geometry before it had a layer on which to train a tail."""
+    short = stop is not None and stop.reason in (EndReason.SMALL_BUDGET, EndReason.OUT_OF_QUERIES)
+    return short and not geometry.complete_layers(rules.solid_coverage)
 
 
 def prefers_trained(fitted: float, trained: float, rules: StoppingSettings) -> bool:

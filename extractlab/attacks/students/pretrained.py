@@ -1,4 +1,4 @@
-"""For pictures: a public pretrained network gives the features, and only a new head is fitted to the answers."""
+"""For pictures: a public pretrained network gives the features, and only a new head is fitted."""
 
 from collections.abc import Sequence
 from dataclasses import replace

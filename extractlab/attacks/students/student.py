@@ -117,7 +117,7 @@ class Student(AsksRows):
 
 
 def made_up_rows(knowledge: Knowledge, budget: int | None) -> Tensor:
-    """Random inputs, (n, d), for an attacker without rows: `budget` of them, or as many as are held at once."""
+    """Random inputs, (n, d), for an attacker without rows: `budget` of them, or as many as fit at once."""
     most = max(1, MOST_VALUES // knowledge.input_dim)
     source = generator(knowledge.seed, "student queries")
     count = most if budget is None else min(budget, most)

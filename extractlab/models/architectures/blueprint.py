@@ -17,7 +17,7 @@ from extractlab.models.training import EpochCallback, Recipe, train
 from extractlab.seeds import seeded
 
 PRETRAINED = "resnet50-pretrained"
-_MLPS = {"mlp": STUDENT_HIDDEN, "mlp-wide": (256, 256)}
+_MLPS = {"mlp": STUDENT_HIDDEN, "mlp-wide": (256, 256), "mlp-narrow": (32, 32)}
 _CNNS = {"cnn": (16, 64), "cnn-wide": (32, 128)}  # the first stage's channels, and the hidden units
 _ADAPTED = ("resnet18", "resnet50", PRETRAINED)
 ARCHITECTURES = (*_MLPS, *_CNNS, "resnet20", "resnet56", "resnet110", *_ADAPTED)

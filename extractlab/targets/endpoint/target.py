@@ -39,7 +39,8 @@ class EndpointTarget:
 
     @property
     def serves_logits(self) -> bool:
-        scores = self.session.samples.pool.scores
+        samples = self.session.samples
+        scores = samples.pool.scores if len(samples.pool) else samples.random.scores
         return scores is not None and are_logits(scores)
 
     @property

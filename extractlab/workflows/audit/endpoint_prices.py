@@ -1,4 +1,4 @@
-"""The price list of an endpoint. Most attackers use the answers that were bought, and cost no further query."""
+"""The price list of an endpoint. Most attackers use the answers that were bought, at no further query."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -26,7 +26,8 @@ from extractlab.workflows.audit.plan import Effort
 from extractlab.workflows.subject import penalty_for
 from extractlab.workflows.trials import Runner
 
-OWN_INPUTS_SHARE = 0.1  # of the budget, for all the curves of attackers that choose inputs of their own
+# Of the budget, for all the curves of students that choose inputs of their own, and of weight fitting.
+STUDENT_SHARE, FITTING_SHARE = 0.1, 0.2
 
 
 def price_endpoint(
@@ -43,10 +44,7 @@ def price_endpoint(
     spare, budget, missing = target.session.samples.spare, target.session.endpoint.budget, {}
     target, ads_c = _with_ads_c(target, knowledge, splits, runner)
     attacks = [each for each in pricing.curve_attacks(effort.adaptive_at_endpoint) if _is_affordable(each)]
-    runs = effort.seeds * sum(len(each.starts_from) for each in attacks if each.makes_inputs())
-    runs *= 1 if task.threshold is None else 2
-    allowance = int(OWN_INPUTS_SHARE * budget.max_queries) // max(1, runs)
-    allowance = min(allowance, pricing.made_up_budget(effort, knowledge.input_dim))
+    own = _own_inputs(attacks, effort, task, knowledge.input_dim, budget.max_queries)
 
     def run(store: CurveStore, trials: Sequence[CurveTrial]) -> list[Point]:
         points: list[Point] = []
@@ -63,21 +61,40 @@ def price_endpoint(
                     points += runner.curve_here(store, trial)
                     continue
             missing[trial.attack.name] = (
-                f"The {trial.attack.title.lower()} is missing, so these prices may be too high: its own inputs "
-                "were not all answered. A larger --max-queries may add it."
+                f"The {trial.attack.title.lower()} is missing, so these prices may be too high: its own "
+                "inputs were not all answered. A larger --max-queries may add it."
             )
         return points
 
     made_up = spare.x[: pricing.RANDOM_QUERIES] if len(spare) >= FIRST else None
     seeds = range(knowledge.seed, knowledge.seed + effort.seeds)
     prices = pricing.Pricer(target, knowledge, task, options, made_up, runner.progress).price_list(
-        attacks, ads_c, seeds, allowance, extract, runner.store.folder, run
+        attacks, ads_c, seeds, own, extract, runner.store.folder, run
     )
     return replace(prices, missing=(*prices.missing, *missing.values()))
 
 
+def _own_inputs(
+    attacks: Sequence[Attack], effort: Effort, task: Task, input_dim: int, max_queries: int
+) -> pricing.OwnInputs:
+    """As for a local model, or less, so that each kind of attack keeps to its share of `max_queries`."""
+    students = fits = 0
+    for attack in (each for each in attacks if each.makes_inputs()):
+        curves = len(attack.starts_from) * (
+            2 if attack.reads_probabilities() or task.threshold is not None else 1
+        )
+        students, fits = (
+            (students, fits + curves) if attack.fits_weights else (students + effort.seeds * curves, fits)
+        )
+    local = pricing.OwnInputs.of(effort, input_dim)
+    return pricing.OwnInputs(
+        min(local.student, int(STUDENT_SHARE * max_queries) // max(1, students)),
+        min(local.fitting, int(FITTING_SHARE * max_queries) // max(1, fits)),
+    )
+
+
 def _is_affordable(attack: Attack) -> bool:
-    """Whether its curve needs no query twice. One that makes up inputs would ask again for each finer step."""
+    """Whether its curve needs no query twice. One that makes up inputs would pay for each finer step."""
     return attack.family is Family.STUDENT and (attack.incremental or not attack.makes_inputs())
 
 

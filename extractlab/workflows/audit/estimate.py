@@ -13,6 +13,7 @@ from extractlab.attacks.interface import Attack
 from extractlab.data.dataset import Dataset
 from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.training import best_device, one_thread
+from extractlab.targets.offers import Offer
 from extractlab.tune.grid import LONG_SECONDS, SHORT_TRIALS_PER_WORKER
 from extractlab.workflows.audit.plan import Effort, choose_servings
 from extractlab.workflows.subject import Subject
@@ -23,6 +24,7 @@ TRIAL_SECONDS = 1.0  # queries, scoring and tracking
 PROXY_TRAININGS = 2  # its training, then its calibration and the penalty of every row
 CURVE_TRAININGS = 20  # of the students on the curves, for each seed, in trainings on all the rows
 CURVE_SECONDS = 1.5  # of the other attackers, for each seed, times the root of the number of rows
+FITTING_SECONDS = 20  # of weight fitting against all servings, for each doubling of its budget from 1,000
 ATTACK_SECONDS_PER_QUERY = 4e-5  # of the extraction's own work, for layers of a few dozen neurons
 
 
@@ -64,6 +66,7 @@ def expectation(
     cores = min(cores, math.ceil(students / per_worker))
     setup = START_SECONDS + PROXY_TRAININGS * proxy + (len(splits.pool) + len(splits.evaluation)) * per_row
     curves = effort.seeds * (CURVE_TRAININGS * student + CURVE_SECONDS * math.sqrt(len(splits.pool)))
+    curves += FITTING_SECONDS * math.log2(effort.fitting_queries / 1000) * (Offer.ANY_INPUT in subject.offers)
     seconds = setup + math.ceil(students / cores) * trial + curves / cores
     text = f"Expect about {_duration(seconds)} for the price list and {students} students, {cores} at a time"
     if extractions:

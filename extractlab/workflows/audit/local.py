@@ -40,10 +40,10 @@ from extractlab.workflows.audit.estimate import expectation
 from extractlab.workflows.audit.plan import Effort, choose_servings, not_run, students
 from extractlab.workflows.audit.pricing import (
     RANDOM_QUERIES,
+    OwnInputs,
     PriceOptions,
     Pricer,
     curve_attacks,
-    made_up_budget,
 )
 from extractlab.workflows.audit.recommended import publish_audit, with_bundle
 from extractlab.workflows.backbone import check_backbone
@@ -186,7 +186,7 @@ def _measure(
         curve_attacks(effort.thorough),
         servings.strongest,
         range(seed, seed + effort.seeds),
-        made_up_budget(effort, victim.input_dim),
+        OwnInputs.of(effort, victim.input_dim),
         lambda: extracted,
         folder,
         run_curves,
@@ -230,7 +230,7 @@ def _made_up(subject: Subject, effort: Effort, seed: int) -> tuple[Tensor, ...]:
     """The random inputs, (n, d), that attackers without data ask about, unless the model refuses such."""
     if Offer.ANY_INPUT not in subject.offers:
         return ()
-    count = min(RANDOM_QUERIES, made_up_budget(effort, subject.victim.input_dim))
+    count = min(RANDOM_QUERIES, OwnInputs.of(effort, subject.victim.input_dim).student)
     return (made_up_rows(replace(_knowledge(subject), seed=seed), count),)
 
 

@@ -40,11 +40,18 @@ class Effort:
     adaptive_at_endpoint: bool = True
     made_inputs_per_row: int = 3
     made_up_queries: int = 20_480  # for each curve of an attacker that makes up its own inputs
+    fitting_queries: int = 327_680  # or that fits weights
     networks: Networks = Networks()  # noqa: RUF009 (it is frozen)
 
 
 QUICK = Effort(
-    "quick", seeds=2, quantiles=(), max_queries=3_000_000, adaptive_at_endpoint=False, made_up_queries=2560
+    "quick",
+    seeds=2,
+    quantiles=(),
+    max_queries=3_000_000,
+    adaptive_at_endpoint=False,
+    made_up_queries=2560,
+    fitting_queries=2560,
 )
 STANDARD = Effort("standard", seeds=3, quantiles=REGIME_QUANTILES, max_queries=10_000_000)
 THOROUGH = replace(
@@ -54,6 +61,7 @@ THOROUGH = replace(
     thorough=True,
     made_inputs_per_row=15,
     made_up_queries=81_920,
+    fitting_queries=1_310_720,
 )
 
 

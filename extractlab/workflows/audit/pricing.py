@@ -1,4 +1,4 @@
-"""The curves behind an audit's price list: which attacks run, at which budgets, and what the user asked of them."""
+"""The curves behind an audit's price list: which attacks run, at which budgets, and the user's options."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -32,9 +32,8 @@ from extractlab.workflows.backbone import open_backbone
 
 # The made-up inputs of one curve hold at most this many values, since wide models are slow to ask.
 MADE_UP_VALUES, FEWEST_MADE_UP = 2**21, 160
-RANDOM_QUERIES = (
-    2560  # for attackers without data that do not choose their inputs, and so gain little from more
-)
+FITTED_FEATURES = 100  # up to this many, weight fitting gets its whole budget
+RANDOM_QUERIES = 2560  # for attackers that neither have data nor choose inputs, and so gain little from more
 
 RunCurves = Callable[[CurveStore, Sequence[CurveTrial]], Sequence[Point]]
 
@@ -52,10 +51,9 @@ class PriceOptions:
         cls, backbone: object, price_per_1000: object, client_queries: object, require: object
     ) -> "PriceOptions":
         """`require` is None, a mapping from goals to queries, or one or more texts such as "useful=1000"."""
-        money = None
-        if price_per_1000 is not None:
-            if not (isinstance(price_per_1000, Real) and 0 <= (money := float(price_per_1000)) < math.inf):
-                raise InputError(f"--price-per-1000 must be a number from 0, not {price_per_1000!r}.")
+        money = float(price_per_1000) if isinstance(price_per_1000, Real) else None
+        if price_per_1000 is not None and not (money is not None and 0 <= money < math.inf):
+            raise InputError(f"--price-per-1000 must be a number from 0, not {price_per_1000!r}.")
         needed = None if client_queries is None else checked_count("client_queries", client_queries, 1)
         return cls(None if backbone is None else str(backbone), Terms(money, needed), _required(require))
 
@@ -79,15 +77,28 @@ def _required(require: object) -> dict[Goal, int]:
 
 
 def curve_attacks(adaptive: bool) -> list[Attack]:
-    """The attacks that have curves. One that resumes from checkpoints takes too long to run with each seed."""
+    """The attacks that have curves. One that resumes from checkpoints takes too long for each seed."""
     return [kind() for kind in ATTACKS.values() if not kind.resumes and (adaptive or not kind.adaptive)]
 
 
-def made_up_budget(effort: Effort, input_dim: int) -> int:
+@dataclass(frozen=True)
+class OwnInputs:
     """The most inputs that an attacker makes up for one curve."""
-    return min(
-        effort.made_up_queries, max(FEWEST_MADE_UP, effort.queries_per_row * MADE_UP_VALUES // input_dim)
-    )
+
+    student: int
+    fitting: int
+
+    @classmethod
+    def of(cls, effort: Effort, input_dim: int) -> "OwnInputs":
+        student = min(
+            effort.made_up_queries, max(FEWEST_MADE_UP, effort.queries_per_row * MADE_UP_VALUES // input_dim)
+        )
+        # A wide model has more weights than these queries could fix, and each step on it takes longer.
+        fitting = round(effort.fitting_queries * min(1, FITTED_FEATURES / input_dim) ** 2)
+        return cls(student, max(student, fitting))
+
+    def of_attack(self, attack: Attack) -> int:
+        return self.fitting if attack.fits_weights else self.student
 
 
 def plan_curves(
@@ -95,12 +106,9 @@ def plan_curves(
     attacks: Iterable[Attack],
     defenses: Mapping[Serving, Defense | None],
     seeds: Iterable[int],
-    made_up: int,
+    own: OwnInputs,
 ) -> list[CurveTrial]:
-    """A trial for each attack that applies, each start, and each serving of probabilities in `defenses`.
-
-    `made_up` is the budget of an attack that makes up inputs, beyond any rows that it has.
-    """
+    """A trial for each attack that applies, each start, and each serving of probabilities in `defenses`."""
     trials: list[CurveTrial] = []
     seeds = tuple(seeds)
     for attack in attacks:
@@ -110,19 +118,21 @@ def plan_curves(
         for has in attack.starts_from:
             knowledge = experiment.knowledge_for(attack, has)
             rows = 0 if knowledge.rows is None else len(knowledge.rows)
-            most = made_up + (rows if attack.adaptive else 0) if attack.makes_inputs() else rows
+            most = own.of_attack(attack) + (rows if attack.adaptive else 0) if attack.makes_inputs() else rows
             if not most or attack.applies(experiment.target.offers, knowledge):
                 continue
             budgets = [*fine_budgets(FIRST - 1, most), most]
             budgets = budgets if attack.incremental else rising_budgets(most, attack.budget_growth)
             trials += (
-                CurveTrial(attack, has, serving, seeds, tuple(budgets), defense)
+                CurveTrial(
+                    attack, has, serving, seeds[:1] if attack.fits_weights else seeds, tuple(budgets), defense
+                )
                 for serving, defense in servings.items()
                 if not attack.adaptive
                 or serving is not Serving.PROBABILITIES
                 or experiment.target.defense is None
             )
-    return trials
+    return sorted(trials, key=lambda trial: not trial.attack.fits_weights)  # the longest start first
 
 
 @dataclass(frozen=True)
@@ -141,7 +151,7 @@ class Pricer:
         attacks: Sequence[Attack],
         ads_c: AdsC | None,
         seeds: Iterable[int],
-        made_up_queries: int,
+        own: OwnInputs,
         extract: Callable[[], Sequence[ScoredCopy]],
         folder: Path,
         run: RunCurves,
@@ -172,7 +182,7 @@ class Pricer:
             self.progress.step(f"{what} {len(trials)} curves")
             return run(store, trials)
 
-        trials = plan_curves(experiment, attacks, defenses, seeds, made_up_queries)
+        trials = plan_curves(experiment, attacks, defenses, seeds, own)
         points = [*measure(trials, "Pricing copies with"), *filter(None, map(self._point, extract()))]
         points += measure(refinements(trials, points, experiment.baseline), "Refining")
         return PriceList(

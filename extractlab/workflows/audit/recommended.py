@@ -1,4 +1,4 @@
-"""What follows from an audit's recommendation: the bundle that it leaves, and the prices that are required."""
+"""What follows from an audit's recommendation: the bundle that it leaves, and the required prices."""
 
 import shlex
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ BUNDLE_FOLDER = "bundle"
 def with_bundle(findings: Findings, subject: Subject, penalty: Penalty, folder: Path) -> Findings:
     """Write the recommended bundle, and return the findings with where it is, or why there is none.
 
-    A bundle that an earlier run left with another recommendation may be in use, so the new one goes beside it.
+    A bundle that an earlier run left with another recommendation may be in use, so a new one goes beside.
     """
     prices = findings.price_list
     assert prices is not None
@@ -60,7 +60,7 @@ def publish_audit(findings: Findings, required: Mapping[Goal, int], folder: Path
 
 
 def _shortfalls(prices: PriceList, required: Mapping[Goal, int]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """A sentence on each price that is under what is required, and one on each that is not known to be over."""
+    """A sentence on each price that is under what is required, and one on each not known to be over."""
     serving, unmet, unshown = prices.recommendation.serving, [], []
     for goal, least in required.items():
         price, start = prices.prices[serving, goal], f"--require {goal}={least}"

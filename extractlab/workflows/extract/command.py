@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
+from extractlab.attacks.fitting.attack import FittingExtraction
 from extractlab.attacks.interface import Knowledge
+from extractlab.data.dataset import Data
 from extractlab.data.splits import split_inputs
 from extractlab.defenses.pipeline import Pipeline
 from extractlab.errors import InputError, RunError
@@ -16,6 +18,10 @@ from extractlab.evaluation.copy_record import MODEL_FILE, RECORD_FILE, SavedCopy
 from extractlab.evaluation.result import EXTRACTION_COLUMNS
 from extractlab.evaluation.trials import ROUNDS_FOLDER, Experiment, Trial, TrialStore
 from extractlab.executor import Executor, ThreadExecutor
+from extractlab.models.architectures.blueprint import Blueprint
+from extractlab.models.architectures.stages import shape_of
+from extractlab.models.image import Pixels
+from extractlab.models.victim import Victim
 from extractlab.progress import Progress
 from extractlab.targets.endpoint.samples import buy_in_step
 from extractlab.targets.endpoint.session import (
@@ -44,6 +50,9 @@ ENDPOINT_OUTPUTS = (*OUTPUTS, ANSWERS_FOLDER, QUERIES_FILE)
 # The most of an endpoint's budget that each sample takes. They come before the attack, so that a copy can
 # still be trained and scored if the key's budget ends without warning.
 SCORING_SHARE, TRAINING_SHARE = 0.05, 0.025
+FITTING_SCORING_ROWS = 2000  # more could cost more than the whole attack on probabilities
+OVERHEADS = (SCORING, RESUMING, FAILED_REQUESTS)
+ANSWERS = {"labels": "labels alone", "probabilities": "its probabilities"}
 
 
 def extract_sources(
@@ -58,10 +67,14 @@ def extract_sources(
     offers = probe_offers(victim, None if options.bounds else examples, data.rows.image if data else None)
     if reason := offers.why_not([Offer.ANY_INPUT]):
         raise InputError(f"{victim.name} cannot be extracted: {reason}. Give --bounds, or audit it instead.")
-    if options.max_queries is None and (reason := offers.why_not([Offer.FULLY_CONNECTED])):
+    if (
+        options.reads == "labels"
+        and options.max_queries is None
+        and (reason := offers.why_not([Offer.FULLY_CONNECTED]))
+    ):
         raise InputError(
             f"Extraction models only fully connected networks, and {victim.name} is none: {reason}. "
-            "Audit it instead, or give --max-queries to try all the same."
+            "Audit it instead, give --reads probabilities, or give --max-queries to try all the same."
         )
     identity: Identity = {
         "command": "extract",
@@ -73,6 +86,8 @@ def extract_sources(
     scored = HeldOut(held_out[inside(held_out, options.bounds)])
     target = LocalTarget(victim, Pipeline(victim.logits), scored, examples, options.seed, options.bounds)
     knowledge = Knowledge(victim.input_dim, victim.classes, examples=examples, bounds=options.bounds)
+    if options.reads == "probabilities":
+        knowledge = _knowing_pictures(knowledge, victim, data, options.grant_architecture)
     with (
         run_folder(out, identity, options.max_queries, OUTPUTS) as folder,
         tracked_run("extract", f"extract {victim.name}", folder.id) as run,
@@ -81,7 +96,7 @@ def extract_sources(
         progress.step(f"Loaded {victim.name}: {victim.summary}")
         for note in (*victim.notes, *(data.notes if data else ())):
             progress.step(note)
-        progress.step("Copying it from labels alone")
+        progress.step(f"Copying it from {ANSWERS[options.reads]}")
         executor = local_executor(options.workers, progress.update)
         return _extract(Experiment(target, knowledge), executor, options, folder.path, run, progress)
 
@@ -91,7 +106,7 @@ def extract_endpoint(
 ) -> SavedCopy:
     with open_endpoint(remote, sources, options, labelled=False) as opened:
         model, data = opened.model, opened.data
-        if model.input_dim > MOST_FEATURES:
+        if options.reads == "labels" and model.input_dim > MOST_FEATURES:
             raise InputError(
                 f"{model.name} takes {model.input_dim:,} features, and extraction handles up to "
                 f"{MOST_FEATURES:,}. Audit it instead."
@@ -103,10 +118,11 @@ def extract_endpoint(
         pool = held_out = _no_rows(model.input_dim)
         if data is not None:
             held_out, pool = split_inputs(data.rows, options.seed, data.test)
+        fitting = options.reads == "probabilities"
         identity = opened.identity("extract", options.seed) | _identity_of(options)
         path = out or opened.default_folder(identity)
         with run_folder(path, identity, opened.max_queries, ENDPOINT_OUTPUTS) as folder:
-            samples = stored_samples(path, pool, held_out, options.seed, options.bounds)
+            samples = stored_samples(path, pool, held_out, options.seed, options.bounds, scored=fitting)
             with (
                 opened.session(path, path, samples, progress) as session,
                 tracked_run("extract", f"extract {model.name}", folder.id) as run,
@@ -114,20 +130,30 @@ def extract_endpoint(
                 run.log(Entry(params=identity, tags={"extractlab.url": model.url}))
                 for note in data.notes if data else ():
                     progress.step(note)
-                progress.step(f"Copying {model.url} from labels alone, within {opened.max_queries:,} queries")
-                _buy_samples(session)
+                progress.step(
+                    f"Copying {model.url} from {ANSWERS[options.reads]}, "
+                    f"within {opened.max_queries:,} queries"
+                )
+                _buy_samples(session, fitting)
                 target = EndpointTarget(session, HeldOut(samples.held_out.x))
                 knowledge = replace(knowledge_of(session, options), examples=pool if len(pool) else None)
                 executor = nullcontext(ThreadExecutor(options.workers, opened.connection.interrupt))
-                experiment = with_fallback(target, knowledge, SCORING, RESUMING, FAILED_REQUESTS)
+                experiment = with_fallback(target, knowledge, *OVERHEADS)
+                if fitting:  # it always has a student, and buys no rows for another
+                    student = Blueprint(image=data.rows.image if data else None)
+                    experiment = Experiment(
+                        replace(target, overheads=OVERHEADS), replace(knowledge, student=student)
+                    )
                 return _extract(experiment, executor, options, path, run, progress)
 
 
-def _buy_samples(session: Session) -> None:
+def _buy_samples(session: Session, fitting: bool) -> None:
     endpoint, samples = session.endpoint, session.samples
     scoring, training = (
         max(1, int(share * endpoint.budget.max_queries)) for share in (SCORING_SHARE, TRAINING_SHARE)
     )
+    if fitting:
+        scoring, training = min(scoring, FITTING_SCORING_ROWS), 0
     wanted = (samples.random, scoring), (samples.pool, training), (samples.held_out, scoring)
     buy_in_step(endpoint, (*wanted, (samples.spare, training)))
     if not len(samples.random):
@@ -135,6 +161,16 @@ def _buy_samples(session: Session) -> None:
             f"Nothing was answered, so there is no copy: {endpoint.refusal or 'the query budget ran out'}. "
             "Raise the budget, and the same command resumes."
         )
+    if fitting and samples.random.scores is None:
+        raise InputError(f"{endpoint.model.name} serves only labels. Leave out --reads probabilities.")
+
+
+def _knowing_pictures(knowledge: Knowledge, victim: Victim, data: Data | None, grant: bool) -> Knowledge:
+    """The knowledge with how a row is read as a picture, if it is one, and with the layers if granted."""
+    pixels = next((each for each in victim.network.modules() if isinstance(each, Pixels)), None)
+    image = pixels.image if pixels else data.rows.image if data else None
+    granted = shape_of(victim.network, victim.logits, victim.input_dim) if grant else None
+    return replace(knowledge, student=Blueprint(image=image or (granted and granted.image)), granted=granted)
 
 
 def _extract(
@@ -145,7 +181,9 @@ def _extract(
     run: TrackedRun,
     progress: Progress,
 ) -> SavedCopy:
-    attack = Cryptanalysis(cross_layer=options.cross_layer)
+    attack = (
+        Cryptanalysis(cross_layer=options.cross_layer) if options.reads == "labels" else FittingExtraction()
+    )
     trial = Trial(attack.name, attack, options.seed, options.max_queries, folder=folder)
     Runner(TrialStore(experiment, folder, EXTRACTION_COLUMNS), run, progress).here(trial, executor)
     copy = saved_copy(folder)
@@ -155,7 +193,13 @@ def _extract(
 
 
 def _identity_of(options: AttackOptions) -> Identity:
-    return {"bounds": options.bounds and list(options.bounds), "cross_layer": options.cross_layer}
+    identity: Identity = {
+        "bounds": options.bounds and list(options.bounds),
+        "cross_layer": options.cross_layer,
+    }
+    if options.reads == "labels":  # as in the folders of release 0.1.0
+        return identity
+    return identity | {"reads": options.reads, "granted": options.grant_architecture}
 
 
 def _no_rows(dim: int) -> Tensor:

@@ -1,5 +1,6 @@
 """Making and checking whole copies: fitted to geometry, grown from such a fit, or trained on labels."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -15,6 +16,9 @@ from extractlab.attacks.cryptanalysis.reconstruction.tail import train_tail
 from extractlab.attacks.cryptanalysis.reconstruction.verification import CheckOutcome, verify
 from extractlab.attacks.cryptanalysis.signs.orientation import Orientation
 from extractlab.attacks.cryptanalysis.state import CheckedNetwork, ExtractionState
+from extractlab.attacks.fitting.from_labels import LabelFit
+from extractlab.attacks.fitting.settings import LabelSettings
+from extractlab.attacks.fitting.space import InputSpace
 from extractlab.attacks.recovery import LayerOrigin
 from extractlab.targets.oracle import BudgetSpent
 
@@ -113,6 +117,32 @@ def from_labels(context: ExtractionContext, state: ExtractionState, geometry: Ge
         for depth, (rows, persistent) in enumerate(zip(network.layers, network.persistent, strict=False))
     ]
     return _check_and_rank(context, state, network, tuple(origins), 0)[0]
+
+
+def by_weight_fitting(context: ExtractionContext, state: ExtractionState) -> ExtractionState:
+    """Fit a whole network to labels with all the queries that are left, and check it."""
+    frame, basis, reserve = (
+        context.view.frame,
+        state.space.basis,
+        context.check_reserve + context.trial_queries,
+    )
+    cpu = frame.to("cpu")
+    examples = None if cpu.examples is None else cpu.centre + cpu.scale * cpu.examples
+    space = InputSpace.around(
+        frame.dim, examples, None if cpu.low is None or cpu.high is None else (cpu.low, cpu.high)
+    )
+    fit = LabelFit(
+        context.view.oracle.labels, 0, space, context.settings.seed, LabelSettings(), str(basis.device)
+    )
+    with context.stage("reconstruction", reserve), suppress(BudgetSpent):
+        for count in fit.rounds(context.spare(reserve, context.settings.tail.most_labels)):
+            context.progress(f"Fitting a network to labels: {context.view.oracle.queries:,} queries")
+            fit.learn(count)
+    if not fit.asked:
+        return state
+    network = SubspaceNetwork.imported(fit.copy(), frame, basis)
+    origins = tuple(LayerOrigin(0, 0, width) for width in fit.network.widths)
+    return _check_and_rank(context, state, network, origins, 0)[0]
 
 
 def check(

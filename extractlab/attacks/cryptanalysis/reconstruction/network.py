@@ -50,6 +50,17 @@ class SubspaceNetwork:
         head[label, -1] = 1
         return cls((head,), (), 0.0)
 
+    @classmethod
+    def imported(cls, model: nn.Sequential, frame: Frame, basis: Tensor) -> "SubspaceNetwork":
+        """A ReLU network of the victim's inputs, without what it reads outside the subspace."""
+        (weight, bias), *rest = (
+            (each.weight.to(basis), each.bias.to(basis)) for each in model if isinstance(each, nn.Linear)
+        )
+        layers = [(weight * frame.scale @ basis, bias + weight @ frame.centre), *rest]
+        return cls(
+            tuple(torch.column_stack([weight, bias / BIAS]) for weight, bias in layers), (0,) * len(rest), 0.0
+        )
+
     def to(self, device: torch.device | str) -> "SubspaceNetwork":
         return replace(self, layers=tuple(layer.to(device) for layer in self.layers))
 

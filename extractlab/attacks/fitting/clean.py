@@ -1,0 +1,78 @@
+"""Gets clean probabilities out of ADS-C, knowing only what it serves.
+
+ADS-C adds no penalty where a rival that the penalty favours is already closer than its floor. The favour
+changes sign when two classes swap, so that holds on one side of every boundary, and bisection gets there.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+SAME_GAP = 1e-5  # in log-units: above what a float32 answer loses, and far below any floor
+LARGEST_FLOOR = (
+    0.5  # a larger gap that repeats comes from coarse answers, such as rounding or a forest's votes
+)
+FLOOR_SHARE, FEWEST_AT_FLOOR = 0.2, 4  # ADS-C at a strength worth having takes most rows to its floor
+MOST_STEPS = 16  # of a bisection between two inputs, which the floor of 0.05 ends in about nine
+ERROR_MARGINS = 2.5  # a guided bisection looks this many of the student's errors to either side
+
+
+def gaps(served: Tensor) -> Tensor:
+    """How far each rival is behind the top class, in log-units and from the closest: (n, K) -> (n, K - 1)."""
+    logs = served.log().sort(dim=1, descending=True).values
+    return logs[:, :1] - logs[:, 1:]
+
+
+def find_floor(served: Tensor) -> float | None:
+    """The gap that keeps repeating in answers to random inputs, (n, K), if one does."""
+    closest = gaps(served)[:, 0].sort().values
+    closest = closest[(closest > SAME_GAP) & (closest <= LARGEST_FLOOR)].contiguous()
+    repeats = torch.searchsorted(closest, closest + SAME_GAP) - torch.arange(
+        len(closest), device=closest.device
+    )
+    if not len(closest) or repeats.max() < max(FEWEST_AT_FLOOR, FLOOR_SHARE * len(served)):
+        return None
+    floor = float(closest[repeats.argmax() + repeats.max() // 2])
+    others = served[((gaps(served) - floor).abs() > SAME_GAP).all(dim=1)].amin(dim=1)
+    others = others[others > 0]
+    return floor if 2 * len(others.unique()) >= len(others) else None  # in coarse answers, all values repeat
+
+
+def are_clean(served: Tensor, floor: float) -> Tensor:
+    """Which answers, (n, K), got no penalty: the top two are within the floor, and no rival is at it."""
+    behind = gaps(served)
+    return (behind[:, 0] < floor) & ((behind - floor).abs() > SAME_GAP).all(dim=1)
+
+
+def bisect_to_clean(
+    ask: Callable[[Tensor], Tensor],
+    near: Tensor,
+    far: Tensor,
+    labels: Tensor,
+    floor: float,
+    steps: int,
+    budget: int,
+) -> tuple[Tensor, Tensor]:
+    """The inputs with clean answers that lie between `near` and `far`, (n, d), and those answers.
+
+    `labels`, (n,), are those of `near`. Each pair takes at most `steps` queries, and all at most `budget`.
+    """
+    found = []
+    for _ in range(steps):
+        near, far, labels = near[:budget], far[:budget], labels[:budget]
+        if not len(near):
+            break
+        served, budget = ask(middle := (near + far) / 2), budget - len(near)
+        clean, same = are_clean(served, floor), (served.argmax(dim=1) == labels)[:, None]
+        found.append((middle[clean], served[clean]))
+        near, far, labels = (
+            each[~clean] for each in (middle.where(same, near), far.where(same, middle), labels)
+        )
+    return torch.cat([x for x, _ in found]), torch.cat([served for _, served in found])
+
+
+def guided_steps(reach: float, floor: float) -> int:
+    """The queries after which a segment of that reach, in log-units, is taken to have missed the boundary."""
+    return math.ceil(math.log2(2 * reach / floor)) + 2

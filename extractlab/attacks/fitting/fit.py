@@ -1,0 +1,98 @@
+"""What the fits to probabilities and to labels share: rounds that grow, and a student that follows them.
+
+The wide student and its group lasso follow Martinelli et al., "Expand-and-Cluster".
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from extractlab.attacks.budgets import FIRST, fine_budgets
+from extractlab.attacks.fitting.settings import StudentSettings
+from extractlab.attacks.fitting.space import InputSpace
+from extractlab.attacks.fitting.student.network import Network
+from extractlab.attacks.fitting.student.pruning import pruned, widened
+from extractlab.seeds import generator
+
+Ask = Callable[[Tensor], Tensor]  # from float64 rows in the victim's units to its answers
+
+
+class Fit(ABC):
+    """A student, and the answers that it has learnt from."""
+
+    def __init__(self, space: InputSpace, seed: int, settings: StudentSettings, device: str) -> None:
+        self.space, self.seed, self.device, self._student = space, seed, device, settings
+        self.source = generator(seed, "fitting")
+        self.network: Network | None = None  # its logits have a spread of about 1
+        self.scale = 1.0  # which turns them into log-units
+        self.asked = 0
+        self.errors: dict[int, float] = {}  # by queries: on a round's answers, before it learnt from them
+        self.x = torch.zeros(0, space.dim, device=device)
+        self.answers = torch.zeros(0, device=device)  # (n, K) probabilities or (n,) labels
+
+    @abstractmethod
+    def learn(self, count: int) -> None:
+        """Spend `count` more queries, and fit all the answers."""
+
+    @property
+    def error(self) -> float:
+        return next(reversed(self.errors.values()), 1.0)
+
+    @property
+    def solved(self) -> bool:
+        """Whether the student is the victim, for all that new answers show."""
+        return False
+
+    @property
+    def stalled(self) -> bool:
+        """Whether more queries promise little: the victim is of another kind, or its answers are noisy."""
+        if self.asked < self._student.fewest_for_stall:
+            return False
+        return not self.gained(self._student.least_gain, growth=4)
+
+    def gained(self, share: float, growth: float) -> bool:
+        """Whether the error fell to that `share` while the queries grew so many times."""
+        then = [error for asked, error in self.errors.items() if asked * growth <= self.asked]
+        return self.error < share * (then[-1] if then else 1.0)
+
+    def rounds(self, budget: int) -> Iterator[int]:
+        """The queries of each round until `budget` have been asked in all. Each is to be learnt in turn."""
+        most = max(FIRST, self._student.most_values // self.space.dim // 4)
+        for total in (*fine_budgets(max(self.asked, FIRST - 1), budget), budget):
+            while total > self.asked:
+                yield min(most, total - self.asked)
+
+    def copy(self) -> nn.Sequential:
+        """The student for raw rows. Before any answer, it gives the first class."""
+        network = self.network or Network.constant(self.space.dim)
+        return network.scaled(self.scale).exported(self.space)
+
+    def keep(self, x: Tensor, answers: Tensor) -> None:
+        most = self._student.most_values // self.space.dim
+        self.answers = torch.cat([self.answers, answers])[-most:] if len(self.x) else answers
+        self.x = torch.cat([self.x, x])[-most:]
+
+    def reshaped(self, network: Network, tolerance: float, numbers: int) -> Network:
+        """The student without its spare units, and with new ones for what it has not explained yet.
+
+        It may grow only while the answers hold more `numbers` than it has weights.
+        """
+        settings = self._student
+        if len(self.x) < 4 * max(network.widths, default=0):  # on so few rows, any unit can be replaced
+            return network
+        kept = pruned(network, self.x[-settings.pruning_rows :], tolerance)
+        widths = [
+            min(
+                max(settings.width, round(settings.overshoot * width)),
+                max(before, settings.most_width if network.parameters < numbers else 0),
+            )
+            for width, before in zip(kept.widths, network.widths, strict=True)
+        ]
+        return widened(kept, widths, self.source)
+
+
+def logit_spread(logits: Tensor) -> float:
+    """The root mean square of the logits, (n, K), less each row's mean. It is 1 for those that are level."""
+    return float((logits - logits.mean(dim=1, keepdim=True)).square().mean().sqrt()) or 1.0

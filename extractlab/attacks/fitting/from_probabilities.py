@@ -1,0 +1,195 @@
+"""Fits a student to probabilities, in rounds of asking, pruning, widening and descent.
+
+A probability vector is K - 1 real numbers, so a network of P weights is fixed by little more than P / (K - 1)
+answers.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from extractlab.attacks.fitting.fit import Ask, Fit, logit_spread
+from extractlab.attacks.fitting.questions import Guide, Questioner
+from extractlab.attacks.fitting.replicas import Search
+from extractlab.attacks.fitting.settings import ProbabilitySettings
+from extractlab.attacks.fitting.space import InputSpace
+from extractlab.attacks.fitting.student.answers import SMALLEST, Answers
+from extractlab.attacks.fitting.student.descent import Descent, descend
+from extractlab.attacks.fitting.student.finishing import slimmed, solved
+from extractlab.attacks.fitting.student.network import Activation, Network
+from extractlab.attacks.interface import Workspace
+from extractlab.models.architectures.stages import Shape
+from extractlab.seeds import derive_seed
+
+MEASURED_ROWS = 4000
+
+
+@dataclass
+class History:
+    """What the rounds so far have shown, beside their errors."""
+
+    worst: float = math.inf  # the largest residual on the last round's answers, before it learnt from them
+    margin_error: float = math.inf  # of the top two logits on those, in log-units
+    trained_worst: float = math.inf  # the largest residual on all the answers, after a finish
+    confirmed: int = 0  # new answers in a row that it has predicted exactly
+    searched: int = 0  # the number of answers when replicas were last tried
+    finished: int = 0  # and when Newton's method was
+
+
+class ProbabilityFit(Fit):
+    """It starts as two dense layers of ReLU, or with the victim's shape if that is `granted`."""
+
+    def __init__(
+        self,
+        ask: Ask,
+        space: InputSpace,
+        seed: int,
+        settings: ProbabilitySettings,
+        workspace: Workspace,
+        granted: Shape | None = None,
+    ) -> None:
+        super().__init__(space, seed, settings, workspace.device)
+        self._settings, self._executor, self._granted = (
+            settings.for_features(space.dim),
+            workspace.executor,
+            granted,
+        )
+        self.questioner = Questioner(ask, space, settings, self.source, workspace.device)
+        self.history, self._missed = History(), self.x
+
+    @property
+    def fits_exactly(self) -> bool:
+        """Whether it gives all its answers back. Only new ones can show that it is the victim."""
+        return self.history.trained_worst < self._settings.solved_below
+
+    @property
+    def solved(self) -> bool:
+        return self.history.confirmed >= self._settings.confirming_answers
+
+    def learn(self, count: int) -> None:
+        floor = self.questioner.floor
+        self.source.manual_seed(derive_seed(self.seed, f"round {self.asked}"))  # a resumed fit asks anew
+        x, served = self.questioner.answers(count, self._guide(), self._reach())
+        self.asked = self.questioner.asked
+        if self.questioner.floor != floor:  # the answers so far were spoilt
+            self.network, self.x, self.errors, self.history = None, self.x[:0], {}, History()
+        if not len(x):
+            return
+        if self.network:
+            self._measure(self.network, Answers.of(x, served, self.scale))
+        self.keep(x, served)
+        if self.fits_exactly and self.history.worst < self._settings.solved_below:
+            self.history.confirmed += len(x)
+            return
+        # The targets keep a spread of 1, which the rates assume, and the student keeps its logits.
+        before, self.scale = self.scale, logit_spread(Answers.of(self.x, self.answers, 1.0).logs)
+        network = self.network.scaled(before / self.scale) if self.network else self._first_network()
+        answers = Answers.of(self.x, self.answers, self.scale)
+        search = self._search(answers, len(x))
+        self.network = self._finished(self._descended(network, answers, search), answers, search)
+
+    def _first_network(self) -> Network:
+        shape = Shape((), (self._settings.width,) * 2)
+        if granted := self._granted:
+            stages = (
+                replace(each, channels=round(self._settings.overshoot * each.channels))
+                for each in granted.stages
+            )
+            shape = Shape(tuple(stages), tuple(min(each, self._settings.width) for each in granted.widths))
+        return Network.random(self.space, shape, self.answers.shape[1], Activation.RELU, self.source).to(
+            self.device
+        )
+
+    def _reach(self) -> float:
+        if self.fits_exactly:
+            return self._settings.confirming_reach
+        return self._settings.reaches.get(self.network.activation, 1.0) if self.network else 1.0
+
+    def _guide(self) -> Guide | None:
+        if self.network is None:
+            return None
+        coarse = float((self.answers[-MEASURED_ROWS:] > SMALLEST).double().mean()) < 0.5
+        network, seen = self.network.scaled(self.scale), self.x[-MEASURED_ROWS:]
+        return Guide(network, self.history.margin_error, seen, self._missed, coarse)
+
+    def _measure(self, network: Network, answers: Answers) -> None:
+        settings, residuals = self._settings, answers.residuals(network(answers.x))
+        lengths = residuals.norm(dim=1) / network.classes**0.5
+        self.errors[self.asked], self.history.worst = float(lengths.mean()), _worst(residuals)
+        self._missed = answers.x[
+            lengths > max(settings.solved_below, settings.missed_above * float(lengths.median()))
+        ]
+        first, second = residuals.gather(1, answers.logs.topk(2).indices).T
+        # A guided search finds only the boundaries that lie within its reach, so this errs on the low side.
+        self.history.margin_error = self.scale * float((first - second).square().mean().sqrt())
+
+    def _search(self, answers: Answers, new: int) -> Search:
+        """The replicas that this round may try. Its `new` answers come last."""
+        seed, trial = (
+            derive_seed(self.seed, f"search {self.asked}"),
+            self._descent(self._settings.trial_steps),
+        )
+        return Search(answers[:-new], answers[-new:], self.space, trial, self._settings, seed, self._executor)
+
+    def _descent(self, steps: float) -> Descent:
+        settings, error = self._settings, max(self.error, self._settings.least_error)
+        return Descent(
+            max(settings.fewest_steps, round(steps)),
+            settings.batch,
+            min(settings.rate, settings.rate_per_error * error),
+            min(settings.lasso, settings.lasso_per_error * error),
+            settings.sharpest * max(1.0, settings.sharper_below / error),
+        )
+
+    def _descended(self, network: Network, answers: Answers, search: Search) -> Network:
+        settings, old, new = self._settings, len(search.old), len(search.new)
+        tolerance = settings.pruning_per_error * max(self.error, settings.least_error)
+        network = self.reshaped(network, tolerance, len(answers) * (network.classes - 1))
+        if self._is_time_to_search(old):
+            network = self._best_replica(network, search)
+        steps = (
+            settings.steps_per_doubling
+            * math.log2(1 + new / max(new, old))
+            * min(1, len(answers) / settings.few_answers)
+        )
+        steps *= max(1, len(answers) / settings.many_answers) ** settings.steps_growth
+        moved, latest = descend(network, answers, self._descent(steps), self.source), answers[-MEASURED_ROWS:]
+        # A student that was all but exact is only shaken by descent.
+        return min(moved, network, key=lambda each: float(latest.error(each(latest.x))))
+
+    def _is_time_to_search(self, answers: int) -> bool:
+        """Whether the error is falling too slowly for the right architecture, and the answers have grown."""
+        settings, before = self._settings, self.history.searched
+        growth = settings.search_growths[before >= settings.frequent_searches]
+        due = answers >= max(settings.first_search, growth * before)
+        return due and self.error > settings.least_error and not self.gained(settings.fast_gain, growth=1.4)
+
+    def _best_replica(self, network: Network, search: Search) -> Network:
+        """Replicas that start afresh take long, and can win only against a poor or a stuck student."""
+        settings, first = self._settings, not self.history.searched
+        self.history.searched, best = (
+            len(search.old),
+            search.best_activation(network, self.error > settings.poor_error),
+        )
+        stuck = self.error > settings.finish_below and not self.gained(settings.fast_gain, growth=2)
+        if stuck and not first and not self._granted:
+            best = search.best_shape(best)
+        return best.network.to(self.device)
+
+    def _finished(self, network: Network, answers: Answers, search: Search) -> Network:
+        """The student with only the victim's units and solved in float64, if it is close enough for that."""
+        settings, history = self._settings, self.history
+        due = self.fits_exactly or len(answers) >= settings.finish_growth * history.finished
+        history.trained_worst, history.confirmed = math.inf, 0
+        if network.convolutions or self.error > settings.finish_below or not due:
+            return network
+        if not history.finished and len(network.widths) > 1 and (shallower := search.shallower(network)):
+            return shallower.to(self.device)
+        network = solved(slimmed(network, answers, settings, self.source), answers, settings)
+        history.finished, history.trained_worst = len(answers), _worst(answers.residuals(network(answers.x)))
+        return network
+
+
+def _worst(residuals: Tensor) -> float:
+    return float(residuals.abs().max())

@@ -1,0 +1,109 @@
+"""The tunable numbers of weight fitting. Errors are in units of the spread of the victim's logits."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+
+@dataclass(frozen=True)
+class StudentSettings:
+    """What every fit has."""
+
+    # With twice the victim's units, descent rarely ends in a local minimum.
+    width: int = 64
+    overshoot: float = 1.5  # times the units that pruning kept
+    most_width: int = 384
+    pruning_rows: int = 3000
+    most_values: int = 2**28  # of the points that are kept for training: 1 GiB
+
+    # A fit has stalled if its error has not fallen to this share while its queries grew fourfold.
+    least_gain: float = 0.7
+    fewest_for_stall: int = 20_000  # queries. Before that, a fit may still be finding the first neurons
+
+
+@dataclass(frozen=True)
+class ProbabilitySettings(StudentSettings):
+    """The fields are grouped by the step that reads them."""
+
+    # `few_answers` and `first_search` are for up to this many features, and grow in proportion to more.
+    usual_features: int = 100
+
+    # Questions
+    unsure_share: float = 0.5  # of a round. The rest is random, and measures the error
+    missed_above: float = 30.0  # times the median residual: a point around which it asks again
+    candidates: int = 4  # for each such question
+    # Far out, a smooth activation is all but a ReLU or a step, which hides its weights, so ask nearer.
+    reaches: Mapping[str, float] = field(default_factory=lambda: {"tanh": 0.3, "gelu": 0.5, "silu": 0.5})
+
+    # Descent. A round starts from the last one's weights, so its steps go by how much the answers have grown.
+    steps_per_doubling: int = 1400
+    few_answers: int = 1000  # with fewer, the steps shrink in proportion, since the fit is poor anyway
+    fewest_steps: int = 40
+    many_answers: int = 10_000  # with more, the steps grow by this power, since the victim must be large
+    steps_growth: float = 0.5
+    least_error: float = 1e-4  # that the rates follow, since float32 gets no closer
+    batch: int = 256
+    rate: float = 1e-2
+    rate_per_error: float = 1.0  # a good fit is shaken less
+    lasso: float = 3e-4
+    lasso_per_error: float = 0.004  # more than this erases the victim's weakest neurons
+    pruning_per_error: float = 0.03  # a unit goes if the others replace it this closely
+
+    # A smooth unit that bends too sharply early on stays like a ReLU. The limit eases below that error.
+    sharpest: float = 7.0
+    sharper_below: float = 0.02
+
+    # The search for an architecture
+    first_search: int = 1200  # answers
+    # It is tried again once the answers have grown by the first factor, or from that many on, by the second.
+    search_growths: tuple[float, float] = (1.6, 3.5)
+    frequent_searches: int = 5000
+    fast_gain: float = 0.5  # an error that falls to this share over two rounds needs no other one
+    most_depth: int = 5
+    shape_steps: int = 2000  # of a replica with a layer more, or with convolutions
+    fresh_width: int = 128  # the most that such a one starts with
+    trial_steps: int = 300  # of a replica that starts from the student's weights
+    fresh_steps: int = 700  # of any other
+    fresh_lasso: float = 1e-4
+    # The shares of the student's error below which a replica takes over.
+    better_activation: float = 0.95
+    better_shape: float = 0.9
+    poor_error: float = 0.02  # below it, tanh and the other activations cannot be mistaken for each other
+    shallower_below: float = 0.005  # the error at which a replica with a layer less takes over
+
+    # Finishing, by Newton's method
+    finish_below: float = 1e-3
+    finish_growth: float = 1.3  # of the answers, before it is tried again
+    most_polished: int = 8000  # weights. Their normal equations take 1 GiB
+    polished_rows: int = 8000  # of the answers, or four numbers a weight if that is more
+
+    # A copy is exact once it has predicted so many new answers, with no residual above `solved_below`. They
+    # lie further out than any before, where a neuron that is missing would show.
+    solved_below: float = 1e-9
+    confirming_answers: int = 1000
+    confirming_reach: float = 2.0
+
+    def for_features(self, features: int) -> "ProbabilitySettings":
+        size = max(1.0, features / self.usual_features)
+        return replace(
+            self, few_answers=round(size * self.few_answers), first_search=round(size * self.first_search)
+        )
+
+
+@dataclass(frozen=True)
+class LabelSettings(StudentSettings):
+    """A fit to labels. Its error is the inverse of the sharpness with which it predicts new ones."""
+
+    unguided_share: float = 0.03  # of a round, to find classes and regions that the student lacks
+    bisections: int = 8  # of the student's own boundary, before one step along its normal
+    scatter: float = 0.2  # of the questions around that boundary, in errors. It lets the error be measured
+
+    steps_per_doubling: int = 400  # at `usual_labels`, and growing with this power of their number
+    usual_labels: int = 5000
+    steps_growth: float = 0.7
+    most_steps_per_doubling: int = 3200
+    fewest_steps: int = 20
+    batch: int = 1024  # a label's gradient is noisy, and larger batches gain more than further steps do
+    rate: float = 1e-2
+    rate_per_error: float = 0.3
+    lasso: float = 0.1  # times the root of the error, over the root of the number of labels
+    pruning_per_error: float = 0.05

@@ -1,0 +1,91 @@
+"""What a student is fitted to: the logarithms of served probabilities, or labels."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+# An entry's weight falls once its rounding is this large in log-units, which is about a good fit's error.
+TOLERATED_ROUNDING = 0.01
+SMALLEST = 1e-300  # below it, float64 itself loses digits
+LEAST_LOGIT = -30.0  # below the top one. Lower ones would give denormal gradients, which are slow
+
+
+@dataclass(frozen=True)
+class Answers:
+    """n points, and what the victim's logits on them must be, up to a shift of each row."""
+
+    x: Tensor  # (n, d), float32
+    logs: Tensor  # (n, K) in units of the output scale; for a served 0, the most that it can be
+    weights: Tensor | None = None  # (n, K), 0 for a served 0. None if every entry is precise
+
+    @classmethod
+    def of(cls, x: Tensor, served: Tensor, output_scale: float) -> "Answers":
+        """Where zeros were served, the smallest other value tells how coarsely all were rounded."""
+        if (known := served > SMALLEST).all():
+            logs = served.log()
+            return cls(x, (logs - logs.mean(dim=1, keepdim=True)) / output_scale)
+        smallest, counts = torch.where(known, served, 1.0).amin(dim=1, keepdim=True), known.sum(dim=1)
+        step = smallest.min()
+        rounding = step / 12**0.5 / served.clamp(min=step)
+        if (
+            counts.min() == counts.max()
+        ):  # a top-k, whose values are not rounded, and whose zeros may be large
+            rounding, bound = 0 * rounding, smallest.clamp(max=0.5)
+        else:
+            bound = smallest if (counts == counts.max()).double().mean() > 0.9 else step / 2
+        weights = known / (1 + (rounding / TOLERATED_ROUNDING).square()).sqrt()
+        return cls(x, torch.where(known, served, bound).log() / output_scale, weights)
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __getitem__(self, rows: Tensor | slice) -> "Answers":
+        return Answers(self.x[rows], self.logs[rows], None if self.weights is None else self.weights[rows])
+
+    def to(self, where: torch.device | torch.dtype | str) -> "Answers":
+        x = self.x if isinstance(where, torch.dtype) else self.x.to(where)
+        return Answers(x, self.logs.to(where), None if self.weights is None else self.weights.to(where))
+
+    def residuals(self, logits: Tensor) -> Tensor:
+        """How far `logits`, (n, K), are off after the best shift. Below a bound they are not off at all."""
+        apart = logits - self.logs
+        if self.weights is None:
+            return apart - apart.mean(dim=1, keepdim=True)
+        squares = self.weights.square()
+        apart = apart - (squares * apart).sum(dim=1, keepdim=True) / squares.sum(dim=1, keepdim=True)
+        return torch.where(
+            self.weights > 0, self.weights * apart, apart.relu() * self.weights.amax(dim=1, keepdim=True)
+        )
+
+    def error(self, logits: Tensor) -> Tensor:
+        """The mean over rows of their root mean square residual.
+
+        Unlike a square, its gradient does not fade as the fit improves,
+        and a few wrong answers cannot sway it.
+        """
+        return self.residuals(logits).norm(dim=1).mean() / logits.shape[1] ** 0.5
+
+
+@dataclass(frozen=True)
+class Labels:
+    """n points and their labels, which are taken to follow the softmax of the logits times `sharpness`."""
+
+    x: Tensor  # (n, d), float32
+    y: Tensor  # (n,)
+    sharpness: float
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __getitem__(self, rows: Tensor | slice) -> "Labels":
+        return Labels(self.x[rows], self.y[rows], self.sharpness)
+
+    def to(self, _precision: torch.dtype) -> "Labels":
+        return self
+
+    def error(self, logits: Tensor) -> Tensor:
+        """The cross-entropy, in the logits' own units, so that its gradient keeps its size."""
+        # Transposed, because along short rows a softmax is several times slower.
+        behind = (logits - logits.gather(1, self.y[:, None])).T.contiguous() * self.sharpness
+        return behind.clamp(min=LEAST_LOGIT).logsumexp(dim=0).mean() / self.sharpness

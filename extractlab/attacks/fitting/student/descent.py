@@ -1,0 +1,85 @@
+"""Gradient descent on the answers, with a penalty that makes spare units vanish."""
+
+import math
+from contextlib import nullcontext
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from extractlab.attacks.fitting.student.answers import Answers, Labels
+from extractlab.attacks.fitting.student.network import FIRST_LENGTH, Network
+from extractlab.attacks.soap import Soap
+from extractlab.models.training import cosine, one_thread
+
+WARM_UP = 0.03  # of the steps
+BALANCING_PASSES, LARGEST_LOG_GAIN = 6, 7.0
+STEPS_PER_CLAMP = 10
+THREADS_ABOVE = 50_000  # weights. With fewer, threads only wait for each other
+LARGEST_SIDE = 400  # of a matrix that SOAP turns. A longer one would take most of a step's time
+
+
+@dataclass(frozen=True)
+class Descent:
+    """One run of SOAP."""
+
+    steps: int
+    batch: int
+    rate: float
+    lasso: float  # the weight of the group lasso on each dense unit's weights in and out
+    sharpest: float = math.inf  # the largest spread of a smooth unit's pre-activation
+
+
+def descend(
+    network: Network, answers: Answers | Labels, descent: Descent, source: torch.Generator
+) -> Network:
+    """The network after the `descent`, in float32."""
+    with one_thread() if network.parameters < THREADS_ABOVE else nullcontext(), torch.enable_grad():
+        return _descend(network.to(torch.float32), answers, descent, source)
+
+
+def _descend(
+    network: Network, answers: Answers | Labels, descent: Descent, source: torch.Generator
+) -> Network:
+    # The lasso would make smooth units bend less sharply. So each gets a gain that is learnt free of it.
+    log_gains = balancing(network) if network.activation.smooth else []
+    network = network.with_gains([(-each).exp() for each in log_gains])
+    network = network.with_matrices([each.clone().requires_grad_() for each in network.matrices])
+    learnt = [*network.matrices, *(each.requires_grad_() for each in log_gains)]
+    answers, optimiser = answers.to(torch.float32), Soap(learnt, LARGEST_SIDE)
+    weights, steps = [layer.detach()[:-1] for layer in network.layers], descent.steps
+    for step in range(steps):
+        rows = answers
+        if len(answers) > descent.batch:
+            rows = answers[torch.randint(len(answers), (descent.batch,), generator=source)]
+        _, values = network.trace(rows.x, [each.exp() for each in log_gains])
+        gradients = torch.autograd.grad(rows.error(values[-1]), learnt)
+        # By hand, since autograd would take a fifth of the step for it.
+        for (before, into), (after, out) in pairwise(zip(weights, gradients, strict=False)):
+            into[:-1].addcdiv_(before, _lengths(before, 0), value=descent.lasso)
+            out[:-1].addcdiv_(after, _lengths(after, 1), value=descent.lasso)
+        optimiser.apply(
+            gradients, descent.rate * cosine(step, steps) * min(1.0, (step + 1) / (WARM_UP * steps))
+        )
+        for gain, z in zip(log_gains if step % STEPS_PER_CLAMP == 0 else (), values, strict=False):
+            gain.detach().clamp_(max=(descent.sharpest / z.detach().std(dim=0, correction=0)).log())
+    return network.with_gains([each.exp() for each in log_gains]).to(torch.float32)
+
+
+def balancing(network: Network) -> list[Tensor]:
+    """The logarithms of the gains without which each unit's weights in and out are equally long."""
+    logs = [network.layers[0].new_zeros(1, width) for width in network.widths]
+    for _ in range(BALANCING_PASSES):
+        for depth in range(len(logs)):
+            layers = network.with_gains([(-each).exp() for each in logs]).layers
+            into, out = _lengths(layers[depth][:-1], 0), _lengths(layers[depth + 1][:-1], 1).T
+            logs[depth] = (
+                logs[depth] + torch.where(out > 1e-6, (into / out).sqrt(), into / FIRST_LENGTH).log()
+            )
+            logs[depth] = logs[depth].clamp(-LARGEST_LOG_GAIN, LARGEST_LOG_GAIN)
+    return logs
+
+
+def _lengths(weight: Tensor, dim: int) -> Tensor:
+    return weight.square().sum(dim=dim, keepdim=True).add_(1e-20).sqrt_()

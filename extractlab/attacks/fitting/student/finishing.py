@@ -1,0 +1,72 @@
+"""Takes a student that fits closely down to the victim's own units, and solves for their weights."""
+
+from dataclasses import replace
+
+import torch
+
+from extractlab.attacks.fitting.settings import ProbabilitySettings
+from extractlab.attacks.fitting.student.answers import Answers
+from extractlab.attacks.fitting.student.descent import Descent, descend
+from extractlab.attacks.fitting.student.network import Activation, Network
+from extractlab.attacks.fitting.student.newton import polished
+from extractlab.attacks.fitting.student.pruning import pruned
+from extractlab.attacks.fitting.student.signs import unflipped
+
+TOLERANCES = (1e-2, 2e-3, 3e-4)  # of pruning, from the boldest
+MENDING_STEPS, MENDING_RATE = 400, 0.3  # after it, at this many times the tolerance
+HARMLESS = 1.5  # a pruning removed only spare units if mending brings the error back to this many times
+FLOAT32_ERROR = 3e-5  # as close as those steps get
+LAST_TOLERANCES = (2e-6, 1e-4)  # once all is solved. Pruning's own least squares are no finer than the first
+FLOAT64_ERROR = 1e-12
+NO_LEAK = 1e-5  # a learnt slope this small is a ReLU's
+
+
+def slimmed(
+    network: Network, answers: Answers, settings: ProbabilitySettings, source: torch.Generator
+) -> Network:
+    """The network with as few units as fit about as well.
+
+    Two units often share one of the victim's neurons. Neither replaces the other until descent has moved it.
+    """
+    allowed = max(FLOAT32_ERROR, HARMLESS * float(answers.error(network(answers.x))))
+    for tolerance in TOLERANCES:
+        slim = _without_spare(network, answers, tolerance, settings)
+        if slim.parameters >= network.parameters:
+            break
+        mending = Descent(MENDING_STEPS, settings.batch, MENDING_RATE * tolerance, 0.0)
+        slim = descend(slim, answers, mending, source)
+        slim = descend(slim, answers, replace(mending, rate=min(mending.rate, allowed)), source)
+        if answers.error(slim(answers.x)) <= allowed:
+            return slim
+    return _without_spare(network, answers, allowed / 3, settings)
+
+
+def solved(network: Network, answers: Answers, settings: ProbabilitySettings) -> Network:
+    """The network after Newton's method, unless it has too many weights for that or for these answers."""
+    if answers.weights is not None:  # only whole and precise answers are equations
+        whole = answers.weights.amin(dim=1) > 0.999
+        answers = Answers(answers.x[whole], answers.logs[whole])
+    rows = network.parameters / (network.classes - 1)
+    if network.parameters > settings.most_polished or len(answers) < 1.5 * rows:
+        return network
+    answers = answers[-max(settings.polished_rows, round(4 * rows)) :]
+    network = polished(network, answers)
+    for tolerance in LAST_TOLERANCES:
+        if (error := float(answers.error(network(answers.x)))) > LAST_TOLERANCES[0]:
+            break
+        slim = _without_spare(network, answers, tolerance, settings)
+        if slim.leak is not None and abs(slim.slope) < NO_LEAK:
+            slim = replace(slim, activation=Activation.RELU, leak=None)
+        if slim.parameters < network.parameters:
+            slim = polished(slim, answers)
+            network = (
+                slim if answers.error(slim(answers.x)) < max(FLOAT64_ERROR, HARMLESS * error) else network
+            )
+    return network
+
+
+def _without_spare(
+    network: Network, answers: Answers, tolerance: float, settings: ProbabilitySettings
+) -> Network:
+    x = answers.x[-settings.polished_rows :]
+    return pruned(unflipped(pruned(network, x, tolerance), x, tolerance), x, tolerance)
