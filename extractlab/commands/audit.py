@@ -70,7 +70,7 @@ def audit(
         list[str] | None,
         typer.Option(
             metavar="GOAL=N",
-            help="Exit with status 3 if that goal (useful, faithful, clone) costs under N queries. Repeatable.",
+            help="Exit with status 3 if a goal (useful, faithful, clone) costs under N queries. Repeatable.",
             rich_help_panel=PANEL,
         ),
     ] = None,

@@ -135,7 +135,7 @@ def _scored(attempt: Attempt, made: MadeCopy, budget: int | None, earlier: Saved
     target, attack, knowledge = attempt.target, attempt.attack, attempt.knowledge
     snapshot, queries = made.snapshot, made.oracle.queries
     reference = target.reference(made.oracle, precise=attack.family is Family.EXTRACTION)
-    scores = attempt.task and Scorer(reference, attempt.task)(snapshot.model)
+    scores = Scorer(reference, attempt.task)(snapshot.model) if attempt.task else None
     if snapshot.extraction is None:
         model, on_random = snapshot.model, agreement_on(snapshot.model, reference.random())
         spent = {"queries": queries, "max_queries": budget, "seconds": round(made.seconds, 3)}

@@ -112,7 +112,8 @@ class Result:
         own = {each.name for each in fields(cls)}
         settings = {name: value for name, value in row.items() if name not in own and value is not None}
         given = {name: value for name, value in row.items() if name in own}
-        return cls(**given | {"scores": _SCORES.validate_python(row.get("scores"))}, settings=settings)
+        given["scores"] = _SCORES.validate_python(row.get("scores"))
+        return cls(**given, settings=settings)
 
 
 def attack_column(setting: str) -> str:

@@ -39,7 +39,7 @@ def checked_reads(reads: Any, cross_layer: bool, granted: bool) -> Reads:
         raise InputError("Cross-layer extraction is part of the attack on labels. Leave that option out.")
     if reads == "labels" and granted:
         raise InputError("Only the attack that reads probabilities can be granted the architecture.")
-    return reads  # type: ignore[no-any-return]
+    return reads
 
 
 def checked_count(name: str, value: Any, least: int) -> int:

@@ -36,7 +36,7 @@ _NOTES = TypeAdapter(_Notes)
 
 def save_fit(path: Path, fit: ProbabilityFit, costs: Sequence[StageCost]) -> None:
     network = fit.network
-    student = network and (network.shape, network.activation)
+    student = (network.shape, network.activation) if network else None
     notes = _Notes(fit.asked, fit.scale, fit.errors, fit.questioner.floor, fit.history, student, tuple(costs))
     tensors = {"x": fit.x, "answers": fit.answers}
     tensors |= {f"matrix.{index}": each for index, each in enumerate(network.matrices if network else ())}

@@ -26,7 +26,7 @@ MEASURED_ROWS = 4000
 
 
 class LabelFit(Fit):
-    """Its student has two hidden layers of ReLU. Its `scale` is the sharpness, which calibrates its logits."""
+    """Its student has two hidden layers of ReLU. Its `scale` is the sharpness."""
 
     def __init__(
         self, ask: Ask, classes: int, space: InputSpace, seed: int, settings: LabelSettings, device: str

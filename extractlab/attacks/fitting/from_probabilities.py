@@ -134,11 +134,13 @@ class ProbabilityFit(Fit):
 
     def _descent(self, steps: float) -> Descent:
         settings, error = self._settings, max(self.error, self._settings.least_error)
+        many = max(1.0, len(self.x) / settings.many_answers)
+        batch = round(settings.batch * min(settings.most_batch_growth, many**settings.steps_growth))
         return Descent(
             max(settings.fewest_steps, round(steps)),
-            settings.batch,
+            settings.picture_batch if self.network and self.network.convolutions else batch,
             min(settings.rate, settings.rate_per_error * error),
-            min(settings.lasso, settings.lasso_per_error * error),
+            min(settings.lasso / many**settings.lasso_fall, settings.lasso_per_error * error),
             settings.sharpest * max(1.0, settings.sharper_below / error),
         )
 

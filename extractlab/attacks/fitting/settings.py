@@ -38,10 +38,15 @@ class ProbabilitySettings(StudentSettings):
     steps_per_doubling: int = 1400
     few_answers: int = 1000  # with fewer, the steps shrink in proportion, since the fit is poor anyway
     fewest_steps: int = 40
-    many_answers: int = 10_000  # with more, the steps grow by this power, since the victim must be large
+    # A victim that needs more answers than this is large. Steps and batches then grow by the first power of
+    # their number, and the lasso, which would keep its weaker neurons out, falls by the second.
+    many_answers: int = 5000
     steps_growth: float = 0.5
+    lasso_fall: float = 1.0
+    most_batch_growth: float = 4.0
     least_error: float = 1e-4  # that the rates follow, since float32 gets no closer
     batch: int = 256
+    picture_batch: int = 128  # with convolutions, whose time goes by rows and not by steps
     rate: float = 1e-2
     rate_per_error: float = 1.0  # a good fit is shaken less
     lasso: float = 3e-4

@@ -63,7 +63,8 @@ def extract(
     GPUs if Ray has any, and `device` is where this process computes.
     `cross_layer=False` leaves out the handling of neurons that never switch, for comparison.
     With probabilities, `image` is (channels, height, width) if a row is a picture, channel by channel, so
-    that convolutions are tried too. `architecture` is a module for flat rows whose layers the attacker is told.
+    that convolutions are tried too. The attacker is told the layers of `architecture`, a module for
+    flat rows.
     """
     granted = architecture is not None
     if checked_reads(reads, cross_layer, granted) == "probabilities":
@@ -155,7 +156,9 @@ def _fitted(answer: Answer, given: _Arguments, image: object, architecture: nn.M
                 f"`architecture` must take flat rows of {given.input_dim} values, as it would "
                 f"after an nn.Unflatten: {error}"
             ) from error
-    picture = checked_image(image, given.input_dim) if image is not None else granted and granted.image
+    picture = (
+        checked_image(image, given.input_dim) if image is not None else granted.image if granted else None
+    )
     space = InputSpace.around(given.input_dim, given.examples, given.box, picture)
     with local_executor(given.workers, lambda _: None) as executor:
         oracle, workspace = (

@@ -170,7 +170,9 @@ def _knowing_pictures(knowledge: Knowledge, victim: Victim, data: Data | None, g
     pixels = next((each for each in victim.network.modules() if isinstance(each, Pixels)), None)
     image = pixels.image if pixels else data.rows.image if data else None
     granted = shape_of(victim.network, victim.logits, victim.input_dim) if grant else None
-    return replace(knowledge, student=Blueprint(image=image or (granted and granted.image)), granted=granted)
+    return replace(
+        knowledge, student=Blueprint(image=image or (granted.image if granted else None)), granted=granted
+    )
 
 
 def _extract(

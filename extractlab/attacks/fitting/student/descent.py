@@ -27,7 +27,7 @@ class Descent:
     steps: int
     batch: int
     rate: float
-    lasso: float  # the weight of the group lasso on each dense unit's weights in and out
+    lasso: float  # the weight of the group lasso on each unit's weights in and out
     sharpest: float = math.inf  # the largest spread of a smooth unit's pre-activation
 
 
@@ -48,23 +48,29 @@ def _descend(
     network = network.with_matrices([each.clone().requires_grad_() for each in network.matrices])
     learnt = [*network.matrices, *(each.requires_grad_() for each in log_gains)]
     answers, optimiser = answers.to(torch.float32), Soap(learnt, LARGEST_SIDE)
-    weights, steps = [layer.detach()[:-1] for layer in network.layers], descent.steps
+    steps = descent.steps
     for step in range(steps):
         rows = answers
         if len(answers) > descent.batch:
             rows = answers[torch.randint(len(answers), (descent.batch,), generator=source)]
         _, values = network.trace(rows.x, [each.exp() for each in log_gains])
         gradients = torch.autograd.grad(rows.error(values[-1]), learnt)
-        # By hand, since autograd would take a fifth of the step for it.
-        for (before, into), (after, out) in pairwise(zip(weights, gradients, strict=False)):
-            into[:-1].addcdiv_(before, _lengths(before, 0), value=descent.lasso)
-            out[:-1].addcdiv_(after, _lengths(after, 1), value=descent.lasso)
+        _add_lasso(network, network.with_matrices(gradients[: len(network.matrices)]), descent.lasso)
         optimiser.apply(
             gradients, descent.rate * cosine(step, steps) * min(1.0, (step + 1) / (WARM_UP * steps))
         )
         for gain, z in zip(log_gains if step % STEPS_PER_CLAMP == 0 else (), values, strict=False):
             gain.detach().clamp_(max=(descent.sharpest / z.detach().std(dim=0, correction=0)).log())
     return network.with_gains([each.exp() for each in log_gains]).to(torch.float32)
+
+
+@torch.no_grad()
+def _add_lasso(network: Network, gradients: Network, lasso: float) -> None:
+    """Add the lasso's gradient, by hand since autograd would take a fifth of a step for it."""
+    for (before, into), (after, out) in pairwise(zip(network.chain, gradients.chain, strict=True)):
+        into[:-1].addcdiv_(before[:-1], _lengths(before[:-1], 0), value=lasso)
+        by_unit = after[:-1].reshape(before.shape[1], -1)  # a channel has a row for each place
+        out[:-1].add_((by_unit / _lengths(by_unit, 1)).view_as(after[:-1]), alpha=lasso)
 
 
 def balancing(network: Network) -> list[Tensor]:

@@ -87,6 +87,11 @@ class Network:
         return (*self.layers, *leak, *(self.convolutions.matrices if self.convolutions else ()))
 
     @property
+    def chain(self) -> tuple[Tensor, ...]:
+        """The matrices of all the layers, from the input on."""
+        return (*(self.convolutions.kernels if self.convolutions else ()), *self.layers)
+
+    @property
     def parameters(self) -> int:
         return sum(each.numel() for each in self.matrices)
 

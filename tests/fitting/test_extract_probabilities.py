@@ -1,0 +1,183 @@
+"""`extractlab.extract(..., reads="probabilities")` on victims that are small enough for seconds."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import extractlab
+from extractlab.attacks.fitting.extraction import run_fitting
+from extractlab.attacks.fitting.space import InputSpace
+from extractlab.attacks.interface import Workspace
+from extractlab.evaluation.alignment import align
+from extractlab.models.architectures.synthetic import balanced
+from extractlab.models.storage.networks import load_network, save_network
+from extractlab.seeds import generator, seeded
+from extractlab.targets.meter import metering
+from extractlab.targets.oracle import Oracle
+
+
+def gaussian(count, dim, seed=1):
+    return torch.randn(count, dim, generator=generator(seed, "fresh"), dtype=torch.float64)
+
+
+def victim(widths, activation=nn.ReLU):
+    layers = balanced(widths, 0).double().requires_grad_(False)
+    return nn.Sequential(*(each if isinstance(each, nn.Linear) else activation() for each in layers))
+
+
+class Api:
+    def __init__(self, network, spoil=lambda logits, x: logits.softmax(dim=1)):
+        self.network, self.spoil, self.sent = network, spoil, []
+
+    def __call__(self, rows):
+        self.sent.append(rows)
+        x = torch.from_numpy(rows)
+        return self.spoil(self.network(x), x).numpy()
+
+
+def extracted(api, dim, **options):
+    result = extractlab.extract(api, dim, reads="probabilities", **options)
+    assert result.queries == sum(map(len, api.sent)) == sum(stage.queries for stage in result.stages)
+    assert result.queries <= options.get("max_queries", result.queries)
+    return result
+
+
+def agreement(result, network, x):
+    return float((result.model(x).argmax(dim=1) == network(x).argmax(dim=1)).double().mean())
+
+
+@pytest.mark.parametrize(
+    ("widths", "activation"),
+    [((8, 6, 5), nn.ReLU), ((10, 8, 6, 5), nn.ReLU), ((8, 6, 5), nn.Tanh), ((8, 6, 5), nn.GELU)],
+    ids=["shallow", "deep", "tanh", "gelu"],
+)
+def test_it_finds_the_depth_the_widths_the_activation_and_the_weights(widths, activation, tmp_path):
+    network, fresh = victim(widths, activation), gaussian(20_000, widths[0])
+    result = extracted(Api(network), widths[0], max_queries=12_000)
+    assert (result.status, result.widths, type(result.model[1])) == ("exact", widths[1:-1], activation)
+    assert torch.allclose(
+        result.model(fresh).log_softmax(dim=1), network(fresh).log_softmax(dim=1), atol=1e-8
+    )
+    for layer in align(result.model, network, fresh):
+        assert (layer.found, layer.wrong_signs) == (layer.neurons, 0)
+        assert layer.row_error < 1e-8
+    save_network(result.model, tmp_path / "copy")
+    assert torch.equal(load_network(tmp_path / "copy")(fresh), result.model(fresh))
+
+
+def test_float32_answers_with_two_classes_and_odd_scales_give_a_close_copy_that_is_not_called_exact():
+    network, scales = victim((6, 5, 2)), torch.logspace(-3, 3, 6, dtype=torch.float64)
+
+    def raw(x):
+        return network(x / scales - 50)
+
+    api, rows = Api(raw, lambda logits, _: logits.float().softmax(dim=1)), (gaussian(5000, 6) + 50) * scales
+    result = extracted(api, 6, inputs=rows[:200])
+    assert result.status == "approximate"
+    assert "float32" in result.reason
+    assert agreement(result, raw, rows[200:]) > 0.999
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda logits, _: (3 * logits).softmax(dim=1).round(decimals=2),
+        lambda logits, _: logits.scatter(1, logits.topk(3, largest=False).indices, -torch.inf).softmax(dim=1),
+    ],
+    ids=["rounded", "top-2"],
+)
+def test_served_zeros_are_only_bounds(spoil):
+    network = victim((8, 6, 5))
+    result = extracted(Api(network, spoil), 8, max_queries=1300)
+    assert agreement(result, network, gaussian(10_000, 8)) > 0.99
+
+
+def test_no_query_leaves_the_bounds():
+    network, low, high = victim((8, 6, 5)), np.linspace(-2, 0.1, 8), np.full(8, 0.1)
+    result = extracted(api := Api(network), 8, bounds=(low, high), max_queries=900)
+    assert all(((low <= rows) & (rows <= high)).all() for rows in api.sent)
+    inside = torch.from_numpy(np.random.default_rng(0).uniform(low, high, (5000, 8)))
+    assert agreement(result, network, inside) > 0.99
+
+
+def test_it_notices_ads_c_and_copies_from_the_clean_answers():
+    network, penalty = victim((8, 6, 5)), balanced((8, 16, 5), 7).double().requires_grad_(False)
+    api = Api(network, lambda logits, x: extractlab.ads_c(logits, penalty(x), 100.0, floor=0.08))
+    result = extracted(api, 8, max_queries=5000)
+    assert "ADS-C with a floor of 0.08" in result.reason
+    assert agreement(result, network, gaussian(20_000, 8)) > 0.999
+
+
+def test_a_granted_architecture_gives_a_convolutional_copy_that_can_be_stored(tmp_path):
+    with seeded(0, "victim"):
+        layers = nn.Conv2d(2, 3, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(27, 6)
+        network = nn.Sequential(nn.Unflatten(1, (2, 6, 6)), *layers).double().requires_grad_(False)
+    fresh = gaussian(2000, 72)
+    network[-1].bias -= network(fresh).mean(dim=0)
+    result = extracted(Api(network), 72, architecture=network, max_queries=500)
+    assert any(isinstance(layer, nn.Conv2d) for layer in result.model)
+    assert agreement(result, network, fresh) > 0.95  # 450 answers are far too few for a dense student
+    save_network(result.model, tmp_path / "copy")
+    assert torch.equal(load_network(tmp_path / "copy")(fresh), result.model(fresh))
+
+
+@pytest.mark.parametrize("budget", [0, 1, 11, 70])
+def test_a_tiny_budget_is_kept_and_never_exact(budget):
+    result = extracted(Api(victim((8, 6, 5))), 8, max_queries=budget)
+    assert result.status != "exact"
+    assert result.model(gaussian(3, 8)).isfinite().all()
+
+
+def test_a_constant_model_is_a_failure_and_no_error():
+    result = extracted(Api(lambda x: torch.tensor([0.0, 3.0]).double().expand(len(x), 2)), 4, max_queries=200)
+    assert result.status == "failed"
+
+
+def test_an_interrupted_fit_goes_on_from_its_last_round_and_counts_the_lost_one(tmp_path):
+    network, space = victim((8, 6, 5)), InputSpace.around(8, None, None)
+
+    def run(api):
+        with metering(tmp_path) as meter:
+            return run_fitting(Oracle(api, 700, meter=meter), space, 0, Workspace(folder=tmp_path))
+
+    def dies(logits, _):
+        if sum(map(len, first.sent)) > 320:
+            raise KeyboardInterrupt
+        return logits.softmax(dim=1)
+
+    with pytest.raises(KeyboardInterrupt):
+        run(first := Api(network, dies))
+    result = run(second := Api(network))
+    assert result.queries == sum(map(len, first.sent + second.sent)) == 700
+    assert {stage.name: stage.queries for stage in result.stages}["interrupted"] == len(first.sent[-1])
+    assert agreement(result, network, gaussian(5000, 8)) > 0.99
+
+
+@pytest.mark.parametrize(
+    ("answer", "options", "message"),
+    [
+        (lambda x: x[:, :3], {}, "softmax"),
+        (lambda x: np.zeros(len(x)), {}, r"\(n, K\)"),
+        (lambda x: np.full((len(x), 1), 0.5), {}, "two or more classes"),
+        (lambda x: np.full((len(x), 2), np.nan), {}, "NaN"),
+        (len, {"reads": "scores"}, "labels or probabilities"),
+        (len, {"cross_layer": False}, "attack on labels"),
+        (len, {"image": (1, 3, 3)}, "9 values"),
+        (len, {"architecture": nn.Linear(4, 2)}, "chain of Conv2d"),
+        (len, {"architecture": nn.Conv2d(1, 2, 2)}, "flat rows"),
+        (len, {"architecture": nn.Linear(4, 2), "reads": "labels"}, "reads probabilities"),
+    ],
+)
+def test_a_wrong_argument_or_answer_is_named(answer, options, message):
+    with pytest.raises(extractlab.InputError, match=message):
+        extractlab.extract(answer, 4, **{"reads": "probabilities"} | options)
+
+
+def test_a_budget_too_small_for_geometry_goes_to_fitting_on_labels():
+    network = victim((10, 8, 8, 3))
+    result = extractlab.extract(lambda x: network(torch.from_numpy(x)).argmax(dim=1), 10, max_queries=20_000)
+    assert (result.status, result.queries <= 20_000) == ("approximate", True)
+    assert (
+        agreement(result, network, gaussian(20_000, 10)) > 0.97
+    )  # a plain student of 60,000 labels has 0.95
