@@ -20,7 +20,7 @@ from victims import build
 
 ROOT, RELEASE = Path(__file__).parents[1], "22c5606"
 CASES = ("balanced", "digits")
-MOST_QUERIES = 1.05  # as a ratio to the earlier commit's
+MOST_QUERIES, MOST_AUDIT_TIME = 1.05, 2.5  # as ratios to the earlier commit's
 # It uses only the public function, so that it runs on any commit.
 EXTRACT = """
 import json, sys, time, numpy, torch, extractlab
@@ -46,7 +46,7 @@ def python(code: Path, folder: Path, *arguments: object) -> str:
 
 
 def audits(sides: dict[str, Path], seeds: list[int], scratch: Path) -> bool:
-    """Print the audits' times, and return whether their accuracies are within the spread over seeds."""
+    """Print the audits' times, and return whether those and the accuracies are within bounds."""
     seconds, within = dict.fromkeys(sides, 0.0), True
     for turn, seed in enumerate(seeds):
         accuracies = {}
@@ -63,7 +63,7 @@ def audits(sides: dict[str, Path], seeds: list[int], scratch: Path) -> bool:
         within &= bool((difference <= before.max() - before.min()).all())
         print(f"  The mean accuracies differ by at most {100 * difference.max():.2f} points.")
     print(f"The audits take {seconds['now'] / seconds['before']:.2f} times as long.\n")
-    return within
+    return within and seconds["now"] <= MOST_AUDIT_TIME * seconds["before"]
 
 
 def extractions(sides: dict[str, Path], case: str, seeds: list[int], scratch: Path) -> bool:

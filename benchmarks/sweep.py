@@ -6,6 +6,7 @@ when the report is written and tracked. It needs idle cores.
 
 import argparse
 import json
+import math
 import os
 import statistics
 import sys
@@ -15,6 +16,7 @@ from pathlib import Path
 
 import ray
 
+from extractlab.evaluation.trials import LARGEST_BATCH
 from extractlab.models.training import one_thread
 from extractlab.progress import Progress
 from extractlab.runtime import ray_session
@@ -22,8 +24,10 @@ from extractlab.tune.reading import read_spec
 from extractlab.workflows.sweep.command import sweep_file
 from extractlab.workflows.sweep.data import load_sweep_data
 from extractlab.workflows.sweep.plan import SweepOptions
+from extractlab.workflows.trials import BATCHES_PER_CORE
 
-TARGET = 1.25
+TARGET, SMALL_TARGET = 1.25, 1.0
+EPOCHS, SMALL_EPOCHS = 60, 91  # a cnn should take several seconds, and an mlp has its default 1,000 steps
 BARE_REPEATS = 3  # before the sweep, and again after it
 SPEC = """
 format_version: 1
@@ -32,8 +36,8 @@ name: benchmark
 data: {{name: digits}}
 teacher: {{architecture: mlp-wide}}
 proxy: {{architecture: cnn, recipe: {{epochs: 5}}}}
-student: {{architecture: cnn, recipe: {{epochs: {epochs}}}}}
-seeds: [0, 1, 2]
+student: {{architecture: {student}, recipe: {{epochs: {epochs}}}}}
+seeds: {seeds}
 grids:
   - {{defense: [ads, ads-c], strength: [0.35, 1, 3, 10]}}
 """
@@ -54,15 +58,18 @@ def bare_seconds(path: Path) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--epochs", type=int, default=60, help="of each student: it should take several seconds"
-    )
-    epochs = parser.parse_args().epochs
+    parser.add_argument("--epochs", type=int, help="of each student")
+    parser.add_argument("--small", action="store_true", help="96 mlp students, in place of 24 cnn ones")
+    options = parser.parse_args()
+    student, seeds, target = ("mlp", 12, SMALL_TARGET) if options.small else ("cnn", 3, TARGET)
+    epochs = options.epochs or (SMALL_EPOCHS if options.small else EPOCHS)
     with tempfile.TemporaryDirectory() as name, ray_session(), Progress() as progress:
         folder = Path(name)
         os.chdir(folder)
         os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{folder}/mlflow.db"
-        (path := folder / "sweep.yaml").write_text(SPEC.format(epochs=epochs))
+        (path := folder / "sweep.yaml").write_text(
+            SPEC.format(student=student, epochs=epochs, seeds=list(range(seeds)))
+        )
         cores, bare = int(ray.cluster_resources()["CPU"]), bare_seconds(path)
         sweep_file(path, SweepOptions(out=folder / "out"), progress)
         ended = time.time()
@@ -70,7 +77,9 @@ def main() -> None:
         files = list((folder / "out/trials").glob("*.json"))
         ends = [file.stat().st_mtime for file in files]
         attacks = [json.loads(file.read_bytes())["seconds"] for file in files]
-    started = min(end - seconds for end, seconds in zip(ends, attacks, strict=True))
+    # A batch ends at once, and each of its students has a share of its time.
+    size = min(LARGEST_BATCH, math.ceil(len(files) / (BATCHES_PER_CORE * cores))) if options.small else 1
+    started = min(end - size * seconds for end, seconds in zip(ends, attacks, strict=True))
     ideal = len(files) * statistics.median(bare) / cores
     ratio = (ended - started) / ideal
     print(f"{len(files)} trials on {cores} cores; one bare training takes {statistics.median(bare):.2f} s")
@@ -78,8 +87,8 @@ def main() -> None:
     print(f"Queries and training within the trials:   {sum(attacks) / cores:6.1f} s")
     print(f"Scoring, Tune, MLflow and idle workers:   {max(ends) - started - sum(attacks) / cores:6.1f} s")
     print(f"Report:                                   {ended - max(ends):6.1f} s")
-    print(f"Sweep / bare: {ratio:.2f} (target: at most {TARGET})")
-    sys.exit(ratio > TARGET)
+    print(f"Sweep / bare: {ratio:.2f} (target: at most {target})")
+    sys.exit(ratio > target)
 
 
 if __name__ == "__main__":

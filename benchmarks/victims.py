@@ -1,4 +1,4 @@
-"""The victims that the label-only attack is measured on. A case and a seed fix the weights."""
+"""The victims that extraction is measured on. A case and a seed fix the weights."""
 
 import hashlib
 from collections.abc import Mapping
@@ -31,6 +31,7 @@ class Case:
     data: str | None = None  # without data, the victim is balanced and not trained
     epochs: int = 0
     slope: float = 0.0
+    activation: type[nn.Module] | None = None  # in place of ReLU
     persistent: Mapping[int, int] | None = None  # planted in a balanced victim, by layer
     dtype: torch.dtype = torch.float64
     standardise: bool = False  # train on standardised rows, then fold that into the first layer
@@ -44,6 +45,8 @@ CASES = {
     "leaky": Case((32, 32, 32, 32, 10), slope=0.1),
     "digits": Case((64, 32, 32, 10), "digits", 100),
     "digits-float32": Case((64, 32, 32, 10), "digits", 100, dtype=torch.float32),
+    "digits-tanh": Case((64, 32, 32, 10), "digits", 100, activation=nn.Tanh),
+    "digits-gelu": Case((64, 32, 32, 10), "digits", 100, activation=nn.GELU),
     "cancer": Case((30, 16, 16, 2), "cancer", 100, standardise=True, inputs=True),
     "fashion": Case((784, 32, 16, 10), "fashion", 10),
     "persistent-1": Case((32, 32, 32, 32, 10), persistent={1: 2}),
@@ -94,6 +97,7 @@ def build(name: str, seed: int, fashion: Path = FASHION_FOLDER, published: Path 
         HELD_OUT_SHARE,
         BATCH_ROWS,
         LEARNING_RATE,
+        case.activation,
     )
     path = CACHE / f"{case.data}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:8]}-{seed}.safetensors"
     if not path.exists():
@@ -110,6 +114,10 @@ def _trained(case: Case, x: Tensor, y: Tensor, seed: int) -> nn.Sequential:
     if case.standardise:
         centre, scale = x.mean(0), feature_scales(x)
     network = mlp(case.widths, seed=seed, slope=case.slope, dtype=torch.float64)
+    if case.activation:
+        network = nn.Sequential(
+            *(each if isinstance(each, nn.Linear) else case.activation() for each in network)
+        )
     optimiser, shuffle = torch.optim.Adam(network.parameters(), LEARNING_RATE), generator(seed, "batches")
     for _ in range(case.epochs):
         for rows in torch.randperm(len(x), generator=shuffle).split(BATCH_ROWS):

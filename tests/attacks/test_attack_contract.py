@@ -104,6 +104,15 @@ def test_a_student_on_a_curve_is_the_student_of_that_budget_alone(name, setup):
     assert replace(on_curve.result, seconds=0) == replace(alone.result, seconds=0)
 
 
+def test_the_budgets_of_an_attack_in_rounds_share_one_run_and_equal_their_own(setup):
+    experiment, attack = Experiment(*setup), ATTACKS["boundary"]()
+    trials = [Trial(f"boundary{budget}", attack, 0, budget) for budget in (80, 50, 20)]
+    batches = experiment.batches(trials, 2)
+    assert [[trial.max_queries for trial in batch] for batch in batches] == [[50], [20, 80]]
+    for trial, result in zip(batches[1], experiment.run_together(batches[1], Workspace()), strict=True):
+        assert replace(result, seconds=0) == replace(experiment.run(trial, Workspace()).result, seconds=0)
+
+
 def test_no_attack_can_spend_a_later_budget_on_an_earlier_copy(setup):
     class Greedy(Attack):
         name = title = "greedy"

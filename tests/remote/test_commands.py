@@ -195,3 +195,17 @@ def test_an_endpoint_is_priced_from_shared_answers_and_its_own_queries_are_count
     assert [each["serving"] for each in summary["prices"][::3]] == ["probabilities", "ads-c", "labels"]
     assert extractlab.audit(**arguments).summary["prices"] == summary["prices"]
     assert server.received <= 4000
+
+
+def test_probabilities_are_fitted_through_a_spent_key_and_labels_alone_are_refused(mock_server):
+    server = mock_server(key=KEY, budget=500)
+    result = extract(server, 1200, "--reads", "probabilities")
+    assert (result["cut_short"], result["queries"]) == (True, server.answered)
+    server.budget = np.inf
+    result = extract(server, 1200, "--reads", "probabilities")
+    assert (result["cut_short"], result["queries"]) == (False, server.answered)
+    assert true_agreement(server) > 0.99
+
+    labels_only = mock_server(key=KEY, outputs={"label": "label"})
+    with pytest.raises(InputError, match="serves only labels"):
+        run("extract", "--url", labels_only.url, "--max-queries", 100, "--reads", "probabilities")

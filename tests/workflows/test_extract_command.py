@@ -58,3 +58,24 @@ def test_bad_bounds_are_refused_before_anything_is_written(extract, tmp_path, bo
     with pytest.raises(InputError, match=cause):
         extract("--bounds", *bounds.split())
     assert not list(tmp_path.iterdir())
+
+
+def test_probabilities_give_the_true_weights_and_a_larger_budget_goes_on_from_the_last_round(
+    extract, store, user_files, tmp_path
+):
+    options = ["--reads", "probabilities", "--data", str(user_files.data)]
+    starved = extract(*options, "--max-queries", "300")
+    assert (starved["status"], starved["queries"]) == ("approximate", 300)
+
+    result = extract(*options)
+    assert (result["status"], result["reads"], result["activation"]) == ("exact", "probabilities", "ReLU")
+    assert {stage["name"] for stage in result["stages"]} == {"fitting", "verification"}
+    (layer,) = result["alignment"]
+    assert (layer["found"], layer["copy_neurons"], layer["wrong_signs"]) == (6, 6, 0)
+    x = torch.from_numpy(user_files.x)
+    copied = load_victim(tmp_path / "copy/model.safetensors").logits(x)
+    assert torch.allclose(copied.softmax(dim=1), user_files.network(x).softmax(dim=1), atol=1e-10)
+    with pytest.raises(InputError, match="differs in"):
+        extract("--data", str(user_files.data))
+    with pytest.raises(InputError, match="chain of Conv2d"):
+        extract(*options, "--grant-architecture")

@@ -20,7 +20,7 @@ from extractlab.models.training import Recipe
 from extractlab.workflows.audit import plan
 from extractlab.workflows.subject import Networks
 
-BRIEF = replace(plan.QUICK, seeds=1, made_up_queries=160, networks=Networks(recipe=Recipe(epochs=5)))
+BRIEF = replace(plan.QUICK, seeds=1, made_up_queries=160, fitting_queries=160, networks=Networks(recipe=Recipe(epochs=5)))
 
 
 @pytest.fixture(autouse=True)
@@ -45,6 +45,7 @@ def test_a_fraud_model_is_priced_in_its_own_metric_and_keeps_its_probabilities(
     assert (summary["metric"], summary["recommendation"]["serving"]) == ("roc-auc", "probabilities")
     assert summary["model_score"] == pytest.approx(extractlab.check(model, "fraud.npz").score)
     assert set(curves.attack) >= {"soft", "hard", "linear", "trees_odds", "kernel", "active", "boundary"}
+    assert set(curves.serving[curves.attack == "fitting"]) == {"probabilities", "ads-c"}
     assert set(curves.attacker_has) == {"data", "nothing"}
     assert curves.never_predicts.eq(1).any()
     prices = {(each["serving"], each["goal"]): each for each in summary["prices"]}
