@@ -1,7 +1,9 @@
 """Lets an attacker on labels learn the decisions at the clients' threshold, which probabilities give away."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -32,7 +34,12 @@ def at_threshold(attack: Attack, task: Task) -> Attack:
             decided = Oracle(decide, oracle.remaining)
             for snapshot in attack.run(decided, knowledge, budgets, workspace):
                 # The copy's own boundary is where it is to cross the threshold.
-                yield Snapshot(lambda x, model=snapshot.model: (logits := model(x)) + shift.to(logits))  # type: ignore[misc]
+                yield replace(snapshot, model=partial(_shifted, snapshot.model, shift))
                 decided.max_queries = oracle.max_queries
 
     return AtThreshold()
+
+
+def _shifted(model: Callable[[Tensor], Tensor], shift: Tensor, x: Tensor) -> Tensor:
+    logits = model(x)
+    return logits + shift.to(logits)

@@ -11,6 +11,7 @@ from extractlab.defenses.manifest import MANIFEST_FILE, Origin, check_vacant
 from extractlab.defenses.penalty import Penalty
 from extractlab.defenses.secret import create_secret
 from extractlab.errors import InputError
+from extractlab.models.victim import Victim
 from extractlab.workflows.subject import Subject
 
 
@@ -43,7 +44,7 @@ def origin_of(subject: Subject, protection: Protection, seed: int) -> Origin:
     }
 
 
-def earlier_bundle(folder: Path, origin: Origin) -> Bundle | None:
+def earlier_bundle(folder: Path, origin: Origin, victim: Victim) -> Bundle | None:
     """The bundle that the same command left in `folder`, or None if that is free. All else is refused."""
     if not (folder / MANIFEST_FILE).exists():
         check_vacant(folder)
@@ -52,6 +53,11 @@ def earlier_bundle(folder: Path, origin: Origin) -> Bundle | None:
         bundle = load_bundle(folder)
     except InputError as error:
         raise InputError(f"{error} It was left as it is: remove {folder}, or use another --out.") from error
+    if victim.is_demo and bundle.victim.name == victim.name:
+        origin = {
+            **origin,
+            "model": bundle.origin.get("model"),
+        }  # another processor trains it a little otherwise
     if differences := [key for key, value in origin.items() if bundle.origin.get(key) != value]:
         raise InputError(
             f"{folder} holds a different bundle (it differs in: {', '.join(differences)}). Use another --out."

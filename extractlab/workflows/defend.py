@@ -96,7 +96,7 @@ def defend_sources(
     subject = prepare(sources, Networks(proxy=proxy), seed, progress)
     victim, splits, origin = subject.victim, subject.splits, origin_of(subject, protection, seed)
     folder = out or default_folder({"command": "defend", **origin})
-    if (bundle := earlier_bundle(folder, origin)) is None:
+    if (bundle := earlier_bundle(folder, origin, victim)) is None:
         store_victim(victim, splits.evaluation.x)  # one that cannot be stored is refused before any training
     else:
         progress.step(f"{folder} already holds this bundle")

@@ -103,7 +103,7 @@ def test_the_soft_student_is_plain_training_on_the_answers(user_files):
     student = distil("soft", recording(user_files, 400)[0], knowing(x, 3, 5, QUICK))
     plain = Blueprint().build(x, 3, seed)
     train(plain, x, user_files.network(x).softmax(dim=1), QUICK.recipe, seed)
-    assert torch.equal(student(x), plain(x))
+    assert torch.allclose(student(x), plain(x), atol=1e-4)  # a batch of networks may round otherwise
 
 
 @pytest.mark.parametrize("budget", [1, 37, 400, 1001])

@@ -27,7 +27,7 @@ from extractlab.tune.grid import run_grid
 FOLDER = Path(sys.argv[1])
 CLUSTER_FILE = FOLDER / "cluster.yaml"
 VICTIM = Victim(balanced((12, 8, 8, 4), 0), "victim")
-AMPLE, TIGHT = 2_000_000, 90_000
+AMPLE, TIGHT = 2_000_000, 140_000
 DYING_AFTER = 10_000  # rows of one process
 
 

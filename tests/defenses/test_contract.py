@@ -17,6 +17,7 @@ DEFENSES = (
     make_defense(gate=0.5),
     make_defense("ads", 3),
     make_defense("ads-c", 3),
+    make_defense("ads-clipped", 3),
     make_defense("ads-c", 1e6, floor=0),
     make_defense("ads-c", 3, temperature=2, gate=0.5),
     make_defense("ads-c", 3, enforcement=0.5, min_strength=0.05, sacrifice=1),

@@ -11,7 +11,7 @@ from extractlab.attacks.fitting import clean
 from extractlab.attacks.fitting.replicas import Search
 from extractlab.attacks.fitting.settings import ProbabilitySettings
 from extractlab.attacks.fitting.space import InputSpace
-from extractlab.attacks.fitting.student.answers import Answers
+from extractlab.attacks.fitting.student.answers import Logits
 from extractlab.attacks.fitting.student.descent import Descent
 from extractlab.attacks.fitting.student.network import Activation, Network
 from extractlab.attacks.fitting.student.newton import polished
@@ -62,8 +62,8 @@ def test_a_unit_with_the_wrong_sign_is_turned_round_and_its_helpers_go():
     lift = torch.zeros_like(first[:, :1]).index_fill(0, torch.tensor([6]), 50.0)
     incoming = torch.cat([-first[:, :1], first[:, 1:], first[:, :1] + lift], dim=1)
     flipped = network.with_layers([incoming, torch.cat([last[:-1], last[:1], last[-1:] - 50 * last[:1]])])
-    assert pruned(flipped, x, 1e-5).widths == (6,)
-    mended = unflipped(flipped, x, 1e-5)
+    assert pruned(flipped, x, 1e-3).widths == (6,)
+    mended = unflipped(flipped, x, 1e-3)
     assert mended.widths == (5,)
     assert torch.allclose(mended(x), network(x), atol=1e-4)
 
@@ -71,7 +71,7 @@ def test_a_unit_with_the_wrong_sign_is_turned_round_and_its_helpers_go():
 @pytest.mark.parametrize("activation", Activation)
 def test_newtons_method_takes_a_close_student_to_float64s_precision(activation):
     network, x = student(1, activation)
-    answers, source = Answers.of(x, network(x).softmax(dim=1), 1.0), generator(0, "noise")
+    answers, source = Logits.of(x, network(x).softmax(dim=1), 1.0), generator(0, "noise")
     near = network.with_matrices(
         [m + 1e-4 * torch.randn(m.shape, generator=source) for m in network.matrices]
     )
@@ -105,11 +105,11 @@ def test_clipped_ads_keeps_the_label_and_serves_no_clean_vector(seed, classes, s
 
 def test_replicas_on_ray_actors_choose_the_same_student_as_in_this_process(ray_cluster):
     (true, x), (start, _) = student(2, Activation.TANH), student(3, widths=(12, 12))
-    answers, brief = Answers.of(x, true(x).softmax(dim=1), 1.0), ProbabilitySettings(fresh_steps=150)
+    answers, brief = Logits.of(x, true(x).softmax(dim=1), 1.0), ProbabilitySettings()
 
     def best(executor):
         search = Search(answers[:500], answers[500:], SPACE, Descent(20, 256, 1e-2, 1e-4), brief, 0, executor)
-        return search.best_activation(start, afresh=True).network
+        return search.best_activation(start, 150).network
 
     with ray_executor(2, lambda _: None) as executor:
         there, here = best(executor), best(InProcessExecutor())

@@ -29,8 +29,11 @@ NO_PRICES = (
     "Run the same audit again to add one.\n\n"
 )
 
-# "At no strength" meant never, which no reader understood.
-REWORDED = re.compile(r"Plain ADS reaches 5% [^;]*?at no strength\. |However strong, .*? of the labels\. ")
+# "At no strength" meant never, which no reader understood. Nor did they a count of neurons for a tree.
+REWORDED = re.compile(
+    r"Plain ADS reaches 5% [^;]*?at no strength\. |However strong, .*? of the labels\. "
+    r"|^Layer \d of the copy: 0 neurons from geometry, \d+ from training\.$"
+)
 
 
 def shown(path):
@@ -41,7 +44,7 @@ def shown(path):
         picture.replace_with(picture["alt"])
     texts = (" ".join(text.split()) for text in page.body.stripped_strings)
     texts = (REWORDED.sub("", text) for text in texts)
-    return [re.sub(r"^extractlab \d\S*", "extractlab", text) for text in texts]
+    return [re.sub(r"^extractlab \d\S*", "extractlab", text) for text in texts if text]
 
 
 @pytest.mark.parametrize(("name", "kind"), RUNS.items(), ids=RUNS)

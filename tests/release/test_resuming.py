@@ -73,7 +73,7 @@ def rerun(recorded, released, cli, results, assert_keeps, assert_files_kept, ass
         remove(folder, "results.csv", "report.html", "findings.json")
         assert_prints(cli(run["command"]), run["printed"], run["command"])
         now, then = results(folder)
-        assert now == then
+        assert_keeps(now, then, 1e-8)  # an extraction is scored again, and processors round differently
         assert (folder / "report.html").exists()
         assert_files_kept(folder, "trials/*")
         assert_keeps(read(folder / "run.json"), read(released / folder / "run.json"))

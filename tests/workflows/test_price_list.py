@@ -20,7 +20,9 @@ from extractlab.models.training import Recipe
 from extractlab.workflows.audit import plan
 from extractlab.workflows.subject import Networks
 
-BRIEF = replace(plan.QUICK, seeds=1, made_up_queries=160, fitting_queries=160, networks=Networks(recipe=Recipe(epochs=5)))
+BRIEF = replace(
+    plan.QUICK, seeds=1, made_up_queries=160, fitting_queries=160, networks=Networks(recipe=Recipe(epochs=5))
+)
 
 
 @pytest.fixture(autouse=True)

@@ -111,7 +111,10 @@ def test_the_main_experiment_has_the_papers_grid(data):
 def test_every_rival_meets_every_attacker():
     pairs = {(each.defense, each.attack) for each in distillation_trials(read_spec(TUNE / "rivals.yaml"))}
     assert pairs >= {
-        (defense, attack) for defense in usual_defenses() for attack in attacks_of(Family.STUDENT)
+        (defense, attack)
+        for defense in usual_defenses()
+        for attack in attacks_of(Family.STUDENT)
+        if attack.compares_defenses
     }
 
 

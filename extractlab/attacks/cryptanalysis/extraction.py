@@ -75,7 +75,7 @@ def _explore(context: ExtractionContext) -> tuple[ExtractionState, EarlyStop | N
             if not len(points):
                 return blind, EarlyStop(EndReason.CONSTANT_ORACLE)
             found = survey(view, points, draws, settings.survey)
-            if stop := stopping.after_survey(found):
+            if stop := stopping.after_survey(context, found):
                 return blind, stop
             basis = find_subspace(
                 view, found.precision, context.draws(RandomStream.SUBSPACE), settings.subspace

@@ -25,8 +25,10 @@ class ReserveSettings:
 class StoppingSettings:
     """When to skip geometry, fit a copy, end the rounds, and fall back on growth or training."""
 
-    # A budget under `fewest_normals` full normals cannot finish even a small network.
-    fewest_normals: int = 240
+    # A budget under `fewest_normals` full normals cannot reach even the first layer. One under
+    # `fewest_to_finish` gets the survey, but could not finish even a small network.
+    fewest_normals: int = 120
+    fewest_to_finish: int = 240
     normal_queries: int = 28  # per dimension: about one bisection to 25 bits
     small_rank: int = 32  # assumed for that estimate, since the subspace is not known yet
 
@@ -370,7 +372,7 @@ class CryptanalysisSettings:
     replicas: int = 3  # of the sign search, each at its own temperature
     marks_per_parameter: float = 1.25  # fresh boundary points for the final fit: just over one per unknown
     growth_steps: int = 8  # each adds a few neurons to a copy that is not good enough
-    tail_steps: int = 6000  # of Adam, where geometry stalls
+    tail_steps: int = 6000  # of training, where geometry stalls. Weight fitting takes half for each doubling
 
     reserves: ReserveSettings = ReserveSettings()
     stopping: StoppingSettings = StoppingSettings()

@@ -52,17 +52,21 @@ class EarlyStop:
 
 
 def is_budget_too_small(context: ExtractionContext) -> bool:
-    """Whether the budget cannot pay for the subspace or for a small network's normals."""
+    """Whether the budget cannot pay for the subspace or for the first layer's normals."""
     rules, dim = context.settings.stopping, context.view.frame.dim
     dimensions = max(rules.fewest_normals * min(dim, rules.small_rank), dim * rules.small_rank)
     return not context.can_spare(context.copy_reserve, rules.normal_queries * dimensions)
 
 
-def after_survey(found: BoundarySurvey) -> EarlyStop | None:
-    """Why the boundary's geometry cannot be read, or None if it can."""
+def after_survey(context: ExtractionContext, found: BoundarySurvey) -> EarlyStop | None:
+    """Why the boundary's geometry cannot be read, or not within the budget. None if it may be."""
     if found.noisy:
         return EarlyStop(EndReason.NOISY_BOUNDARY)
-    return EarlyStop(EndReason.CURVED_BOUNDARY) if found.curved else None
+    if found.curved:
+        return EarlyStop(EndReason.CURVED_BOUNDARY)
+    rules = context.settings.stopping
+    needed = rules.normal_queries * rules.fewest_to_finish * min(context.view.frame.dim, rules.small_rank)
+    return None if context.can_spare(context.copy_reserve, needed) else EarlyStop(EndReason.SMALL_BUDGET)
 
 
 # After each round
@@ -185,7 +189,9 @@ def needs_tail(state: ExtractionState, geometry: Geometry, rules: StoppingSettin
 def needs_weight_fitting(stop: EarlyStop | None, geometry: Geometry, rules: StoppingSettings) -> bool:
     """Whether the budget ended geometry before it had a layer on which to train a tail."""
     short = stop is not None and stop.reason in (EndReason.SMALL_BUDGET, EndReason.OUT_OF_QUERIES)
-    return short and not geometry.complete_layers(rules.solid_coverage)
+    return short and not (
+        geometry.complete_layers(rules.solid_coverage) or geometry.stuck_layer(rules.solid_coverage)
+    )
 
 
 def prefers_trained(fitted: float, trained: float, rules: StoppingSettings) -> bool:

@@ -28,6 +28,7 @@ class Fit(ABC):
         self.network: Network | None = None  # its logits have a spread of about 1
         self.scale = 1.0  # which turns them into log-units
         self.asked = 0
+        self.lasso_share = min(1.0, space.dim / settings.lasso_features) ** 0.5
         self.errors: dict[int, float] = {}  # by queries: on a round's answers, before it learnt from them
         self.x = torch.zeros(0, space.dim, device=device)
         self.answers = torch.zeros(0, device=device)  # (n, K) probabilities or (n,) labels

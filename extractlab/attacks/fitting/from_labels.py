@@ -57,7 +57,7 @@ class LabelFit(Fit):
             max(settings.fewest_steps, round(steps)),
             settings.batch,
             min(settings.rate, settings.rate_per_error * error),
-            settings.lasso * (error / labels) ** 0.5,
+            self.lasso_share * settings.lasso * (error / labels) ** 0.5,
         )
         network = self.reshaped(self.network, settings.pruning_per_error * error, labels // 4)
         network = descend(network, Labels(self.x, self.answers, self.scale), descent, self.source)

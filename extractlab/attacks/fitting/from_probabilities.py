@@ -14,7 +14,7 @@ from extractlab.attacks.fitting.questions import Guide, Questioner
 from extractlab.attacks.fitting.replicas import Search
 from extractlab.attacks.fitting.settings import ProbabilitySettings
 from extractlab.attacks.fitting.space import InputSpace
-from extractlab.attacks.fitting.student.answers import SMALLEST, Answers
+from extractlab.attacks.fitting.student.answers import SMALLEST, Logits
 from extractlab.attacks.fitting.student.descent import Descent, descend
 from extractlab.attacks.fitting.student.finishing import slimmed, solved
 from extractlab.attacks.fitting.student.network import Activation, Network
@@ -77,15 +77,15 @@ class ProbabilityFit(Fit):
         if not len(x):
             return
         if self.network:
-            self._measure(self.network, Answers.of(x, served, self.scale))
+            self._measure(self.network, Logits.of(x, served, self.scale))
         self.keep(x, served)
         if self.fits_exactly and self.history.worst < self._settings.solved_below:
             self.history.confirmed += len(x)
             return
         # The targets keep a spread of 1, which the rates assume, and the student keeps its logits.
-        before, self.scale = self.scale, logit_spread(Answers.of(self.x, self.answers, 1.0).logs)
+        before, self.scale = self.scale, logit_spread(Logits.of(self.x, self.answers, 1.0).logs)
         network = self.network.scaled(before / self.scale) if self.network else self._first_network()
-        answers = Answers.of(self.x, self.answers, self.scale)
+        answers = Logits.of(self.x, self.answers, self.scale)
         search = self._search(answers, len(x))
         self.network = self._finished(self._descended(network, answers, search), answers, search)
 
@@ -113,7 +113,7 @@ class ProbabilityFit(Fit):
         network, seen = self.network.scaled(self.scale), self.x[-MEASURED_ROWS:]
         return Guide(network, self.history.margin_error, seen, self._missed, coarse)
 
-    def _measure(self, network: Network, answers: Answers) -> None:
+    def _measure(self, network: Network, answers: Logits) -> None:
         settings, residuals = self._settings, answers.residuals(network(answers.x))
         lengths = residuals.norm(dim=1) / network.classes**0.5
         self.errors[self.asked], self.history.worst = float(lengths.mean()), _worst(residuals)
@@ -124,7 +124,7 @@ class ProbabilityFit(Fit):
         # A guided search finds only the boundaries that lie within its reach, so this errs on the low side.
         self.history.margin_error = self.scale * float((first - second).square().mean().sqrt())
 
-    def _search(self, answers: Answers, new: int) -> Search:
+    def _search(self, answers: Logits, new: int) -> Search:
         """The replicas that this round may try. Its `new` answers come last."""
         seed, trial = (
             derive_seed(self.seed, f"search {self.asked}"),
@@ -140,11 +140,14 @@ class ProbabilityFit(Fit):
             max(settings.fewest_steps, round(steps)),
             settings.picture_batch if self.network and self.network.convolutions else batch,
             min(settings.rate, settings.rate_per_error * error),
-            min(settings.lasso / many**settings.lasso_fall, settings.lasso_per_error * error),
+            min(
+                self.lasso_share * settings.lasso / many**settings.lasso_fall,
+                settings.lasso_per_error * error,
+            ),
             settings.sharpest * max(1.0, settings.sharper_below / error),
         )
 
-    def _descended(self, network: Network, answers: Answers, search: Search) -> Network:
+    def _descended(self, network: Network, answers: Logits, search: Search) -> Network:
         settings, old, new = self._settings, len(search.old), len(search.new)
         tolerance = settings.pruning_per_error * max(self.error, settings.least_error)
         network = self.reshaped(network, tolerance, len(answers) * (network.classes - 1))
@@ -168,18 +171,20 @@ class ProbabilityFit(Fit):
         return due and self.error > settings.least_error and not self.gained(settings.fast_gain, growth=1.4)
 
     def _best_replica(self, network: Network, search: Search) -> Network:
-        """Replicas that start afresh take long, and can win only against a poor or a stuck student."""
+        """Replicas that start afresh take long, and after the first time can win only if the fit is poor or stuck."""
         settings, first = self._settings, not self.history.searched
+        poor = self.error > settings.poor_error
+        stuck = self.error > settings.finish_below and not self.gained(settings.fast_gain, growth=2)
+        fresh_steps = settings.fresh_steps if poor else settings.shape_steps if stuck or first else 0
         self.history.searched, best = (
             len(search.old),
-            search.best_activation(network, self.error > settings.poor_error),
+            search.best_activation(network, fresh_steps),
         )
-        stuck = self.error > settings.finish_below and not self.gained(settings.fast_gain, growth=2)
         if stuck and not first and not self._granted:
             best = search.best_shape(best)
         return best.network.to(self.device)
 
-    def _finished(self, network: Network, answers: Answers, search: Search) -> Network:
+    def _finished(self, network: Network, answers: Logits, search: Search) -> Network:
         """The student with only the victim's units and solved in float64, if it is close enough for that."""
         settings, history = self._settings, self.history
         due = self.fits_exactly or len(answers) >= settings.finish_growth * history.finished

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from extractlab.attacks.fitting.settings import ProbabilitySettings
 from extractlab.attacks.fitting.space import InputSpace
-from extractlab.attacks.fitting.student.answers import Answers
+from extractlab.attacks.fitting.student.answers import Logits
 from extractlab.attacks.fitting.student.descent import Descent, balancing, descend
 from extractlab.attacks.fitting.student.network import FIRST_SLOPE, Activation, Network
 from extractlab.executor import Executor, Role
@@ -46,26 +46,30 @@ class Trained(NamedTuple):
 class Search:
     """Replicas that learn from the `old` answers, and are judged on the `new`."""
 
-    old: Answers
-    new: Answers
+    old: Logits
+    new: Logits
     space: InputSpace
     descent: Descent  # for those that start from the student's weights
     settings: ProbabilitySettings
     seed: int
     executor: Executor
 
-    def best_activation(self, current: Network, afresh: bool) -> Trained:
-        """The best of those that the `current` student's weights suit, and of the others if `afresh`."""
+    def best_activation(self, current: Network, fresh_steps: int) -> Trained:
+        """The best that the `current` weights suit, or of the others after any `fresh_steps`."""
         alike = [
             each
             for each in Activation
             if (each is Activation.TANH) == (current.activation is Activation.TANH)
         ]
-        others = [each for each in (Activation.RELU, Activation.TANH) if afresh and each not in alike]
+        others = [each for each in (Activation.RELU, Activation.TANH) if fresh_steps and each not in alike]
         replicas = [Replica(_converted(current, each, self.old.x), self.descent, self.seed) for each in alike]
-        tried = self._tried(
-            [*replicas, *(self._fresh(current.shape, each, self.settings.fresh_steps) for each in others)]
-        )
+        replicas += (self._fresh(current.shape, each, fresh_steps) for each in others)
+        if (
+            fresh_steps and len(current.widths) > 1
+        ):  # a layer of tanh cannot pass its inputs on, as the others can
+            shallower = replace(current.shape, widths=current.widths[:-1])
+            replicas.append(self._fresh(shallower, Activation.TANH, fresh_steps))
+        tried = self._tried(replicas)
         return _winner(tried.pop(alike.index(current.activation)), tried, self.settings.better_activation)
 
     def best_shape(self, holder: Trained) -> Trained:
@@ -81,7 +85,7 @@ class Search:
 
     def shallower(self, current: Network) -> Network | None:
         """A network with a layer less, if one fits about as well. The `current` one would never lose it."""
-        shape = Shape((), (max(self.settings.width, 2 * max(current.widths)),) * (len(current.widths) - 1))
+        shape = Shape((), (max(self.settings.width, max(current.widths)),) * (len(current.widths) - 1))
         ((error, network),) = self._tried([self._fresh(shape, current.activation, self.settings.fresh_steps)])
         return network if error < self.settings.shallower_below else None
 
@@ -98,7 +102,12 @@ class Search:
         network = Network.random(self.space, shape, self.old.logs.shape[1], activation, source)
         return Replica(
             network,
-            replace(self.descent, steps=steps, rate=settings.rate, lasso=settings.fresh_lasso),
+            replace(
+                self.descent,
+                steps=steps,
+                rate=settings.rate,
+                lasso=min(settings.fresh_lasso, max(self.descent.lasso, settings.fresh_lasso / 5)),
+            ),
             self.seed,
         )
 
@@ -129,7 +138,7 @@ def _converted(network: Network, activation: Activation, x: Tensor) -> Network:
     return replace(network, activation=activation, leak=leak).to("cpu")
 
 
-def _fit(shared: tuple[Answers, Answers], replica: Replica) -> Trained:
+def _fit(shared: tuple[Logits, Logits], replica: Replica) -> Trained:
     old, new = shared
     network = descend(
         replica.network.to(old.x.device), old, replica.descent, generator(replica.seed, "batches")

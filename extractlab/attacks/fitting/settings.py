@@ -12,6 +12,8 @@ class StudentSettings:
     width: int = 64
     overshoot: float = 1.5  # times the units that pruning kept
     most_width: int = 384
+    # The lasso is for this many features or more, and falls by the root of fewer, which hold less noise.
+    lasso_features: int = 64
     pruning_rows: int = 3000
     most_values: int = 2**28  # of the points that are kept for training: 1 GiB
 
@@ -72,7 +74,7 @@ class ProbabilitySettings(StudentSettings):
     # The shares of the student's error below which a replica takes over.
     better_activation: float = 0.95
     better_shape: float = 0.9
-    poor_error: float = 0.02  # below it, tanh and the other activations cannot be mistaken for each other
+    poor_error: float = 0.02  # below it, only a replica with `shape_steps` can catch up
     shallower_below: float = 0.005  # the error at which a replica with a layer less takes over
 
     # Finishing, by Newton's method
@@ -110,5 +112,10 @@ class LabelSettings(StudentSettings):
     batch: int = 1024  # a label's gradient is noisy, and larger batches gain more than further steps do
     rate: float = 1e-2
     rate_per_error: float = 0.3
-    lasso: float = 0.1  # times the root of the error, over the root of the number of labels
+    lasso: float = 0.07  # times the root of the error, over the root of the number of labels
     pruning_per_error: float = 0.05
+
+    def within(self, steps: int) -> "LabelSettings":
+        """The settings with at most that many steps for each doubling of the labels."""
+        most = min(steps, self.most_steps_per_doubling)
+        return replace(self, most_steps_per_doubling=most, fewest_steps=min(self.fewest_steps, 1 + most // 4))

@@ -16,9 +16,11 @@ from extractlab.attacks.students.trees import boosted_classifier
 from extractlab.seeds import derive_seed
 from extractlab.targets.oracle import Oracle
 
-Fit = Callable[[Tensor, Tensor, int], Function]
+LabelFitter = Callable[[Tensor, Tensor, int], Function]
 CLUSTER_ROWS = 4000  # the first questions are about the middles of their clusters, since nothing is known yet
 CANDIDATES = 3  # a round spreads its questions over this many times as many of the most doubtful rows
+# A member that got more of the new labels wrong has less of a vote. Each round keeps this share of the count.
+VOTE_RATE, MEMORY = 1.0, 0.8
 MOST_SPREAD = 200  # a larger round is varied enough as it is
 
 
@@ -34,7 +36,7 @@ class Active(AsksRows):
     def features(self, rows: Tensor, knowledge: Knowledge) -> Function:
         return plain_features(rows, knowledge)
 
-    def committee(self, knowledge: Knowledge) -> Sequence[Fit]:
+    def committee(self, knowledge: Knowledge) -> Sequence[LabelFitter]:
         """Trees suit a table, but with many classes they would take minutes over all the rounds."""
         if knowledge.student.image is None and knowledge.classes == 2:
             return logistic, boosted_classifier
@@ -45,22 +47,33 @@ class Active(AsksRows):
     ) -> Iterator[Snapshot]:
         pool, seed = self.pool(oracle, knowledge, budgets), derive_seed(knowledge.seed, "student")
         features = self.features(pool.rows, knowledge)
-        x, fit = features(pool.rows), partial(_vote, self.committee(knowledge))
+        x, committee = features(pool.rows), self.committee(knowledge)
+        members, mistakes = list[Function](), torch.zeros(len(committee), dtype=torch.float64)
         asked, model = torch.zeros(0, dtype=torch.int64), None
         for _ in budgets:
             allowed = len(x) if oracle.remaining is None else min(len(x), len(asked) + oracle.remaining)
             for total in (*fine_budgets(max(len(asked), FIRST - 1), allowed), allowed):
                 if total > len(asked):
-                    asked = torch.cat([asked, _choose(x, asked, pool.answers(asked), model, total, seed)])
-                    model = fit_labels(fit, x[asked], pool.answers(asked), knowledge.classes, seed)
+                    new = _choose(x, asked, pool.answers(asked), model, total, seed)
+                    asked, answers = torch.cat([asked, new]), pool.answers(new)
+                    for place, member in enumerate(members):
+                        mistakes[place] = (
+                            MEMORY * mistakes[place] + (member(x[new]).argmax(dim=1) != answers).sum()
+                        )
+                    members = [
+                        fit_labels(fit, x[asked], pool.answers(asked), knowledge.classes, seed)
+                        for fit in committee
+                    ]
+                    model = partial(_vote, members, (-VOTE_RATE * mistakes / len(new) ** 0.5).softmax(dim=0))
                     workspace.watch({"queries": oracle.queries})
             assert model is not None
             yield Snapshot(Composed(features, model))
 
 
-def _vote(committee: Sequence[Fit], x: Tensor, labels: Tensor, seed: int) -> Function:
-    models = [fit(x, labels, seed) for fit in committee]
-    return lambda x: torch.stack([model(x) for model in models]).mean(dim=0)
+def _vote(members: Sequence[Function], weights: Tensor, x: Tensor) -> Tensor:
+    return torch.stack([weight * member(x) for member, weight in zip(members, weights, strict=True)]).sum(
+        dim=0
+    )
 
 
 def _choose(

@@ -7,7 +7,7 @@ from functools import partial
 from torch import Tensor
 
 from extractlab.attacks.interface import AttackerHas, Budgets, Knowledge
-from extractlab.attacks.students.active import Active, Fit
+from extractlab.attacks.students.active import Active, LabelFitter
 from extractlab.attacks.students.kernel import kernel_ridge
 from extractlab.attacks.students.learner import Composed, Function, Learner, standardiser
 from extractlab.attacks.students.linear import logistic
@@ -59,5 +59,5 @@ class PretrainedActive(UsesBackbone, Active):
     name = "pretrained_active"
     title = "Pretrained active learner"
 
-    def committee(self, knowledge: Knowledge) -> Sequence[Fit]:
+    def committee(self, knowledge: Knowledge) -> Sequence[LabelFitter]:
         return (_head,)

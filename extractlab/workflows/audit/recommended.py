@@ -36,7 +36,7 @@ def with_bundle(findings: Findings, subject: Subject, penalty: Penalty, folder: 
     origin = origin_of(subject, protection, findings.seed)
     for path in (folder / BUNDLE_FOLDER, folder / f"{BUNDLE_FOLDER}-{serving}"):
         try:
-            if earlier_bundle(path, origin) is None:
+            if earlier_bundle(path, origin, subject.victim) is None:
                 leave_bundle(path, subject, protection, penalty, origin)
         except InputError as error:  # the audit's findings hold without it
             cause = cause or str(error)

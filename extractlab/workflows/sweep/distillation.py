@@ -123,9 +123,11 @@ def _experiment(
     target = LocalTarget(teacher, pipeline, HeldOut.of(data.test), rows, seed).for_students(
         rows, progress=store.progress.update
     )
-    diagnosis = diagnose(target.pipeline.signals(data.test.x, ALL_SIGNALS), data.test.y)
-    record = {"diagnosis": diagnosis.to_json(), "calibration": calibration.to_json()}
-    write_record(folder / DIAGNOSIS_FILE, DIAGNOSIS_FORMAT, record)
+    # The one that the finished trials were run under stays: another processor would round it otherwise.
+    if not (store.has_trials and (folder / DIAGNOSIS_FILE).exists()):
+        diagnosis = diagnose(target.pipeline.signals(data.test.x, ALL_SIGNALS), data.test.y)
+        record = {"diagnosis": diagnosis.to_json(), "calibration": calibration.to_json()}
+        write_record(folder / DIAGNOSIS_FILE, DIAGNOSIS_FORMAT, record)
     # Tensors on a GPU could not be read by a worker without one.
     for network in (teacher.network, calibration.penalty.plus, calibration.penalty.minus):
         network.cpu()

@@ -131,9 +131,8 @@ def by_weight_fitting(context: ExtractionContext, state: ExtractionState) -> Ext
     space = InputSpace.around(
         frame.dim, examples, None if cpu.low is None or cpu.high is None else (cpu.low, cpu.high)
     )
-    fit = LabelFit(
-        context.view.oracle.labels, 0, space, context.settings.seed, LabelSettings(), str(basis.device)
-    )
+    settings = LabelSettings().within(context.settings.tail_steps // 2)
+    fit = LabelFit(context.view.oracle.labels, 0, space, context.settings.seed, settings, str(basis.device))
     with context.stage("reconstruction", reserve), suppress(BudgetSpent):
         for count in fit.rounds(context.spare(reserve, context.settings.tail.most_labels)):
             context.progress(f"Fitting a network to labels: {context.view.oracle.queries:,} queries")

@@ -12,7 +12,7 @@ LEAST_LOGIT = -30.0  # below the top one. Lower ones would give denormal gradien
 
 
 @dataclass(frozen=True)
-class Answers:
+class Logits:
     """n points, and what the victim's logits on them must be, up to a shift of each row."""
 
     x: Tensor  # (n, d), float32
@@ -20,7 +20,7 @@ class Answers:
     weights: Tensor | None = None  # (n, K), 0 for a served 0. None if every entry is precise
 
     @classmethod
-    def of(cls, x: Tensor, served: Tensor, output_scale: float) -> "Answers":
+    def of(cls, x: Tensor, served: Tensor, output_scale: float) -> "Logits":
         """Where zeros were served, the smallest other value tells how coarsely all were rounded."""
         if (known := served > SMALLEST).all():
             logs = served.log()
@@ -40,12 +40,12 @@ class Answers:
     def __len__(self) -> int:
         return len(self.x)
 
-    def __getitem__(self, rows: Tensor | slice) -> "Answers":
-        return Answers(self.x[rows], self.logs[rows], None if self.weights is None else self.weights[rows])
+    def __getitem__(self, rows: Tensor | slice) -> "Logits":
+        return Logits(self.x[rows], self.logs[rows], None if self.weights is None else self.weights[rows])
 
-    def to(self, where: torch.device | torch.dtype | str) -> "Answers":
+    def to(self, where: torch.device | torch.dtype | str) -> "Logits":
         x = self.x if isinstance(where, torch.dtype) else self.x.to(where)
-        return Answers(x, self.logs.to(where), None if self.weights is None else self.weights.to(where))
+        return Logits(x, self.logs.to(where), None if self.weights is None else self.weights.to(where))
 
     def residuals(self, logits: Tensor) -> Tensor:
         """How far `logits`, (n, K), are off after the best shift. Below a bound they are not off at all."""

@@ -8,7 +8,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from extractlab.attacks.fitting.student.answers import Answers, Labels
+from extractlab.attacks.fitting.student.answers import Labels, Logits
 from extractlab.attacks.fitting.student.network import FIRST_LENGTH, Network
 from extractlab.attacks.soap import Soap
 from extractlab.models.training import cosine, one_thread
@@ -31,16 +31,14 @@ class Descent:
     sharpest: float = math.inf  # the largest spread of a smooth unit's pre-activation
 
 
-def descend(
-    network: Network, answers: Answers | Labels, descent: Descent, source: torch.Generator
-) -> Network:
+def descend(network: Network, answers: Logits | Labels, descent: Descent, source: torch.Generator) -> Network:
     """The network after the `descent`, in float32."""
     with one_thread() if network.parameters < THREADS_ABOVE else nullcontext(), torch.enable_grad():
         return _descend(network.to(torch.float32), answers, descent, source)
 
 
 def _descend(
-    network: Network, answers: Answers | Labels, descent: Descent, source: torch.Generator
+    network: Network, answers: Logits | Labels, descent: Descent, source: torch.Generator
 ) -> Network:
     # The lasso would make smooth units bend less sharply. So each gets a gain that is learnt free of it.
     log_gains = balancing(network) if network.activation.smooth else []

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from extractlab.attacks.fitting.settings import ProbabilitySettings
-from extractlab.attacks.fitting.student.answers import Answers
+from extractlab.attacks.fitting.student.answers import Logits
 from extractlab.attacks.fitting.student.descent import Descent, descend
 from extractlab.attacks.fitting.student.network import Activation, Network
 from extractlab.attacks.fitting.student.newton import polished
@@ -22,7 +22,7 @@ NO_LEAK = 1e-5  # a learnt slope this small is a ReLU's
 
 
 def slimmed(
-    network: Network, answers: Answers, settings: ProbabilitySettings, source: torch.Generator
+    network: Network, answers: Logits, settings: ProbabilitySettings, source: torch.Generator
 ) -> Network:
     """The network with as few units as fit about as well.
 
@@ -41,11 +41,11 @@ def slimmed(
     return _without_spare(network, answers, allowed / 3, settings)
 
 
-def solved(network: Network, answers: Answers, settings: ProbabilitySettings) -> Network:
+def solved(network: Network, answers: Logits, settings: ProbabilitySettings) -> Network:
     """The network after Newton's method, unless it has too many weights for that or for these answers."""
     if answers.weights is not None:  # only whole and precise answers are equations
         whole = answers.weights.amin(dim=1) > 0.999
-        answers = Answers(answers.x[whole], answers.logs[whole])
+        answers = Logits(answers.x[whole], answers.logs[whole])
     rows = network.parameters / (network.classes - 1)
     if network.parameters > settings.most_polished or len(answers) < 1.5 * rows:
         return network
@@ -66,7 +66,7 @@ def solved(network: Network, answers: Answers, settings: ProbabilitySettings) ->
 
 
 def _without_spare(
-    network: Network, answers: Answers, tolerance: float, settings: ProbabilitySettings
+    network: Network, answers: Logits, tolerance: float, settings: ProbabilitySettings
 ) -> Network:
     x = answers.x[-settings.polished_rows :]
     return pruned(unflipped(pruned(network, x, tolerance), x, tolerance), x, tolerance)

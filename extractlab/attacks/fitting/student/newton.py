@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from extractlab.attacks.fitting.student.answers import Answers
+from extractlab.attacks.fitting.student.answers import Logits
 from extractlab.attacks.fitting.student.network import Network
 from extractlab.attacks.fitting.student.pruning import logit_gradients
 
@@ -15,7 +15,7 @@ LEAST_GAIN = 0.6  # a matrix that leaves more of the error than this shows that 
 ROUNDING = 3e-15  # an error that no step can lower
 
 
-def polished(network: Network, answers: Answers) -> Network:
+def polished(network: Network, answers: Logits) -> Network:
     """A dense network in float64, after as many steps as gain much. The `answers` hold no served 0."""
     network, damping = network.to(torch.float64), FIRST_DAMPING
     error = float(answers.error(network(answers.x)))
@@ -43,7 +43,7 @@ def polished(network: Network, answers: Answers) -> Network:
 
 
 @torch.enable_grad()
-def _stepped(network: Network, answers: Answers, weights: Tensor, factor: Tensor, scale: Tensor) -> Network:
+def _stepped(network: Network, answers: Logits, weights: Tensor, factor: Tensor, scale: Tensor) -> Network:
     """The network after one step, given the Cholesky `factor` of the normal matrix in units of `scale`."""
     network = network.with_matrices([each.detach().requires_grad_() for each in network.matrices])
     loss = (weights * answers.residuals(network(answers.x))).square().sum() / 2
