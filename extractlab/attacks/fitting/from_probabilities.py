@@ -171,16 +171,16 @@ class ProbabilityFit(Fit):
         return due and self.error > settings.least_error and not self.gained(settings.fast_gain, growth=1.4)
 
     def _best_replica(self, network: Network, search: Search) -> Network:
-        """Replicas that start afresh take long, and after the first time can win only if the fit is poor or stuck."""
+        """Replicas that start afresh take long, and later win only if the fit is poor or stuck."""
         settings, first = self._settings, not self.history.searched
         poor = self.error > settings.poor_error
-        stuck = self.error > settings.finish_below and not self.gained(settings.fast_gain, growth=2)
+        stuck = not self.gained(settings.fast_gain, growth=2)
         fresh_steps = settings.fresh_steps if poor else settings.shape_steps if stuck or first else 0
         self.history.searched, best = (
             len(search.old),
             search.best_activation(network, fresh_steps),
         )
-        if stuck and not first and not self._granted:
+        if stuck and self.error > settings.finish_below and not first and not self._granted:
             best = search.best_shape(best)
         return best.network.to(self.device)
 

@@ -61,14 +61,14 @@ class Search:
             for each in Activation
             if (each is Activation.TANH) == (current.activation is Activation.TANH)
         ]
-        others = [each for each in (Activation.RELU, Activation.TANH) if fresh_steps and each not in alike]
         replicas = [Replica(_converted(current, each, self.old.x), self.descent, self.seed) for each in alike]
-        replicas += (self._fresh(current.shape, each, fresh_steps) for each in others)
-        if (
-            fresh_steps and len(current.widths) > 1
-        ):  # a layer of tanh cannot pass its inputs on, as the others can
-            shallower = replace(current.shape, widths=current.widths[:-1])
-            replicas.append(self._fresh(shallower, Activation.TANH, fresh_steps))
+        shallower = replace(current.shape, widths=current.widths[:-1])
+        for each in (Activation.GELU, Activation.TANH) if fresh_steps else ():
+            if each not in alike:
+                replicas.append(self._fresh(current.shape, each, fresh_steps))
+            # A smooth layer cannot pass its inputs on, so a student that is too deep stays a little off.
+            if shallower.widths and float(self.new.error(current(self.new.x))) < self.settings.poor_error:
+                replicas.append(self._fresh(shallower, each, fresh_steps))
         tried = self._tried(replicas)
         return _winner(tried.pop(alike.index(current.activation)), tried, self.settings.better_activation)
 

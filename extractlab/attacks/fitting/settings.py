@@ -66,7 +66,7 @@ class ProbabilitySettings(StudentSettings):
     frequent_searches: int = 5000
     fast_gain: float = 0.5  # an error that falls to this share over two rounds needs no other one
     most_depth: int = 5
-    shape_steps: int = 2000  # of a replica with a layer more, or with convolutions
+    shape_steps: int = 1600  # of a replica with a layer more, or with convolutions
     fresh_width: int = 128  # the most that such a one starts with
     trial_steps: int = 300  # of a replica that starts from the student's weights
     fresh_steps: int = 700  # of any other

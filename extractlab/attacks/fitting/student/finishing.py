@@ -8,15 +8,20 @@ from extractlab.attacks.fitting.settings import ProbabilitySettings
 from extractlab.attacks.fitting.student.answers import Logits
 from extractlab.attacks.fitting.student.descent import Descent, descend
 from extractlab.attacks.fitting.student.network import Activation, Network
-from extractlab.attacks.fitting.student.newton import polished
+from extractlab.attacks.fitting.student.newton import QUICKLY_SOLVED, polished
 from extractlab.attacks.fitting.student.pruning import pruned
 from extractlab.attacks.fitting.student.signs import unflipped
 
 TOLERANCES = (1e-2, 2e-3, 3e-4)  # of pruning, from the boldest
 MENDING_STEPS, MENDING_RATE = 400, 0.3  # after it, at this many times the tolerance
+THINNING = Descent(steps=1200, batch=0, rate=1e-2, lasso=2e-4, sharpest=20.0)
 HARMLESS = 1.5  # a pruning removed only spare units if mending brings the error back to this many times
 FLOAT32_ERROR = 3e-5  # as close as those steps get
-LAST_TOLERANCES = (2e-6, 1e-4)  # once all is solved. Pruning's own least squares are no finer than the first
+LAST_TOLERANCES = (
+    2e-6,
+    1e-4,
+    3e-3,
+)  # once all is solved. Pruning's own least squares are no finer than the first
 FLOAT64_ERROR = 1e-12
 NO_LEAK = 1e-5  # a learnt slope this small is a ReLU's
 
@@ -29,13 +34,21 @@ def slimmed(
     Two units often share one of the victim's neurons. Neither replaces the other until descent has moved it.
     """
     allowed = max(FLOAT32_ERROR, HARMLESS * float(answers.error(network(answers.x))))
+    sparse = network
+    if (
+        network.activation.smooth
+    ):  # many soft units can stand for a few, and only a firm lasso tells them apart
+        sparse = descend(network, answers, replace(THINNING, batch=settings.batch), source)
     for tolerance in TOLERANCES:
-        slim = _without_spare(network, answers, tolerance, settings)
+        slim = _without_spare(sparse, answers, tolerance, settings)
         if slim.parameters >= network.parameters:
             break
         mending = Descent(MENDING_STEPS, settings.batch, MENDING_RATE * tolerance, 0.0)
         slim = descend(slim, answers, mending, source)
-        slim = descend(slim, answers, replace(mending, rate=min(mending.rate, allowed)), source)
+        if network.activation.smooth and slim.parameters < QUICKLY_SOLVED:
+            slim = solved(slim, answers, settings)
+        else:
+            slim = descend(slim, answers, replace(mending, rate=min(mending.rate, allowed)), source)
         if answers.error(slim(answers.x)) <= allowed:
             return slim
     return _without_spare(network, answers, allowed / 3, settings)
@@ -52,7 +65,9 @@ def solved(network: Network, answers: Logits, settings: ProbabilitySettings) -> 
     answers = answers[-max(settings.polished_rows, round(4 * rows)) :]
     network = polished(network, answers)
     for tolerance in LAST_TOLERANCES:
-        if (error := float(answers.error(network(answers.x)))) > LAST_TOLERANCES[0]:
+        if (error := float(answers.error(network(answers.x)))) > LAST_TOLERANCES[0] or (
+            tolerance > LAST_TOLERANCES[1] and network.parameters > QUICKLY_SOLVED
+        ):
             break
         slim = _without_spare(network, answers, tolerance, settings)
         if slim.leak is not None and abs(slim.slope) < NO_LEAK:

@@ -12,6 +12,8 @@ BATCH_VALUES = 2**23
 FIRST_DAMPING, LEAST_DAMPING, TRIES = 1e-6, 1e-13, 3
 MOST_MATRICES, MOST_STEPS = 8, 30  # a matrix takes a hundred times as long as a step, so it serves for many
 LEAST_GAIN = 0.6  # a matrix that leaves more of the error than this shows that the units are not yet right
+QUICKLY_SOLVED = 1500  # weights, for which a matrix takes less time than a hundred steps of descent
+PATIENT_MATRICES, PATIENT_GAIN = 40, 0.98
 ROUNDING = 3e-15  # an error that no step can lower
 
 
@@ -19,7 +21,10 @@ def polished(network: Network, answers: Logits) -> Network:
     """A dense network in float64, after as many steps as gain much. The `answers` hold no served 0."""
     network, damping = network.to(torch.float64), FIRST_DAMPING
     error = float(answers.error(network(answers.x)))
-    for _ in range(MOST_MATRICES):
+    patient = (
+        network.parameters < QUICKLY_SOLVED and network.activation.smooth
+    )  # its valleys are long and curved
+    for _ in range(PATIENT_MATRICES if patient else MOST_MATRICES):
         lengths, before = answers.residuals(network(answers.x)).norm(dim=1, keepdim=True), error
         weights = (lengths / (10 * lengths.median() + 1e-300)).clamp(min=1).rsqrt()  # rows far off count less
         normal = _normal_matrix(network, answers.x, weights)
@@ -36,7 +41,7 @@ def polished(network: Network, answers: Logits) -> Network:
             if error < before:
                 break
             damping *= 100
-        if error <= ROUNDING or error > LEAST_GAIN * before:
+        if error <= ROUNDING or error > (PATIENT_GAIN if patient else LEAST_GAIN) * before:
             break
         damping = max(LEAST_DAMPING, damping / 30)
     return network
