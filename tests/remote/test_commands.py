@@ -180,7 +180,7 @@ def test_an_endpoint_is_priced_from_shared_answers_and_its_own_queries_are_count
     mock_server, user_files, monkeypatch
 ):
     monkeypatch.setattr(
-        pricing, "ATTACKS", {name: ATTACKS[name] for name in ("linear", "linear_odds", "boundary")}
+        pricing, "ATTACKS", {name: ATTACKS[name] for name in ("linear", "linear_odds", "boundary", "fitting")}
     )
     server = mock_server(outputs={"scores": "logits"})
     arguments = {"url": server.url, "data": user_files.data, "max_queries": 4000, "quick": True, "out": "out"}
@@ -189,6 +189,9 @@ def test_an_endpoint_is_priced_from_shared_answers_and_its_own_queries_are_count
     assert sent["queries"] == server.received <= 4000
     own = curves[curves.attack == "boundary"].groupby(["attacker_has", "seed"]).queries.max()
     assert sent["purposes"]["boundary"] == own.sum() == 400
+    fitted = curves[curves.attack == "fitting"].groupby("serving").queries.max()
+    assert list(fitted.index) == ["ads-c", "probabilities"]
+    assert sent["purposes"]["fitting"] == fitted.sum() <= 800
     best = curves[curves.attack == "linear_odds"].groupby(["attacker_has", "serving"]).agreement.max()
     assert best["data", "ads-c"] < best["data", "probabilities"]
     assert best["nothing", "probabilities"] > 0.85

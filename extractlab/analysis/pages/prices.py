@@ -84,8 +84,10 @@ def not_tested(findings: Findings, prices: PriceList) -> list[str]:
         found.append("Solving for the model's weights from its probabilities, which ADS-C does not stop.")
     if not (fitted or ((copy := findings.copies.get(Cryptanalysis.name)) and copy.modelled)):
         found.append("Working out this model's weights from its labels.")
+    if fitted:
+        found.append("Luckier runs of the attack that solves for the weights: it ran once.")
     if Serving.ADS_C in prices.servings and not findings.thorough:
-        found.append("Thieves who learn to undo ADS-C. A thorough audit of the model's file adds them.")
+        found.append("Thieves who train to undo ADS-C. A thorough audit of the model's file adds them.")
     return [*found, "A better attack pays less, so no price here is a guarantee."]
 
 

@@ -176,6 +176,8 @@ class Pricer:
             return CurveStore(replace(experiment, knowledge=replace(knowledge, backbone=backbone)), folder)
 
         def measure(trials: Sequence[CurveTrial], what: str) -> Sequence[Point]:
+            if not trials:
+                return []
             store = CurveStore(experiment, folder)
             if any(each.attack.uses_backbone and not store.finished(each) for each in trials):
                 store = with_features()
