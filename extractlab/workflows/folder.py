@@ -124,7 +124,8 @@ def _parse(fields: dict[str, Any]) -> _RunManifest:
 
 
 def _check_resumable(out: Path, earlier: _RunManifest, identity: Identity, max_queries: int | None) -> None:
-    if differences := [key for key, value in identity.items() if earlier.identity.get(key) != value]:
+    keys = identity | earlier.identity if identity["command"] == earlier.identity.get("command") else identity
+    if differences := [key for key in keys if earlier.identity.get(key) != identity.get(key)]:
         raise InputError(
             f"{out} holds a different run (it differs in: {', '.join(differences)}). Use another --out."
         )

@@ -13,7 +13,7 @@ from extractlab.attacks.budgets import FIRST, fine_budgets
 from extractlab.attacks.fitting.settings import StudentSettings
 from extractlab.attacks.fitting.space import InputSpace
 from extractlab.attacks.fitting.student.network import Network
-from extractlab.attacks.fitting.student.pruning import pruned, widened
+from extractlab.attacks.fitting.student.pruning import pruned, widened, without_weak_channels
 from extractlab.seeds import generator
 
 Ask = Callable[[Tensor], Tensor]  # from float64 rows in the victim's units to its answers
@@ -83,6 +83,7 @@ class Fit(ABC):
         settings = self._student
         if len(self.x) < 4 * max(network.widths, default=0):  # on so few rows, any unit can be replaced
             return network
+        network = without_weak_channels(network, settings.weakest_channel)
         kept = pruned(network, self.x[-settings.pruning_rows :], tolerance)
         widths = [
             min(

@@ -93,7 +93,7 @@ class ProbabilityFit(Fit):
         shape = Shape((), (self._settings.width,) * 2)
         if granted := self._granted:
             stages = (
-                replace(each, channels=round(self._settings.overshoot * each.channels))
+                replace(each, channels=self._settings.channel_overshoot * each.channels)
                 for each in granted.stages
             )
             shape = Shape(tuple(stages), tuple(min(each, self._settings.width) for each in granted.widths))

@@ -94,7 +94,8 @@ class Search:
         width = min(width, max(shape.widths, default=width))
         shapes = [Shape(shape.stages, (width,) * (depth + 1))] if depth < self.settings.most_depth else []
         if image and min(image.height, image.width) >= SMALLEST_PICTURE:
-            shapes += (Shape(each, (width,)) for each in CONVOLUTIONS if each != shape.stages)
+            held = [stage.kernel for stage in shape.stages]
+            shapes += (Shape(each, (width,)) for each in CONVOLUTIONS if each[0].kernel not in held)
         return shapes
 
     def _fresh(self, shape: Shape, activation: Activation, steps: int) -> Replica:

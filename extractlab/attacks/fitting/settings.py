@@ -12,6 +12,9 @@ class StudentSettings:
     width: int = 64
     overshoot: float = 1.5  # times the units that pruning kept
     most_width: int = 384
+    # Times the channels of a granted convolution. With 1.5, most fits ended without one of the victim's.
+    channel_overshoot: int = 3
+    weakest_channel: float = 0.01  # of the strongest one's effect. The lasso has all but erased a weaker one
     # The lasso is for this many features or more, and falls by the root of fewer, which hold less noise.
     lasso_features: int = 64
     pruning_rows: int = 3000

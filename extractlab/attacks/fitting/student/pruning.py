@@ -1,6 +1,7 @@
 """Changes a student's width without changing its function: drops the spare units, and adds new ones."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -25,6 +26,22 @@ def pruned(network: Network, x: Tensor, tolerance: float) -> Network:
         layers[depth], layers[depth + 1] = layers[depth][:, kept[:-1]], outgoing
         network = network.with_layers(layers)
     return network
+
+
+def without_weak_channels(network: Network, share: float) -> Network:
+    """The network without the channels whose effect is under that `share` of the largest in their layer."""
+    if (convolutions := network.convolutions) is None:
+        return network
+    chain, stages = list(network.chain), list(convolutions.stages)
+    for depth, stage in enumerate(stages):
+        into, out = chain[depth], chain[depth + 1]
+        by_channel = out[:-1].reshape(stage.channels, -1, out.shape[1])
+        effects = into.norm(dim=0) * by_channel.flatten(1).norm(dim=1)
+        kept = effects >= share * effects.max()
+        chain[depth], chain[depth + 1] = into[:, kept], torch.cat([by_channel[kept].flatten(0, 1), out[-1:]])
+        stages[depth] = replace(stage, channels=int(kept.sum()))
+    convolutions = replace(convolutions, stages=tuple(stages), kernels=tuple(chain[: len(stages)]))
+    return replace(network, layers=tuple(chain[len(stages) :]), convolutions=convolutions)
 
 
 def widened(network: Network, widths: Sequence[int], source: torch.Generator) -> Network:
