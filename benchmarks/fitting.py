@@ -21,13 +21,15 @@ from torch import Tensor, nn
 
 import extractlab
 from extractlab.attacks.fitting.checkpoint import FIT_FILE, restore_fit
+from extractlab.attacks.fitting.clean import SAME_GAP
 from extractlab.attacks.fitting.extraction import run_fitting
 from extractlab.attacks.fitting.from_probabilities import ProbabilityFit
 from extractlab.attacks.fitting.settings import ProbabilitySettings
 from extractlab.attacks.fitting.space import InputSpace
 from extractlab.attacks.interface import Workspace
-from extractlab.defenses.composition import flip_thresholds
+from extractlab.defenses.composition import DEFAULT_FLOOR, flip_thresholds
 from extractlab.defenses.methods.ads_c import AdsC
+from extractlab.defenses.methods.ads_clipped import AdsClipped
 from extractlab.defenses.pipeline import ALL_SIGNALS, Pipeline
 from extractlab.defenses.strengths import strength_grid
 from extractlab.evaluation.metrics import predict
@@ -58,6 +60,7 @@ TARGETS = {
     "digits-float32": Target(8000, 0.999),
     "demo": Target(4000, 0.999),
     "demo-ads-c": Target(45_000, 0.9999),
+    "demo-ads-clipped": Target(90_000),  # five times what a clone costs through ADS-C. It should fail
     "demo-labels": Target(200_000, 0.97),
     "mnist-fc": Target(110_000, 0.999, 0.995),
     "mnist-cnn": Target(200_000, on_rows=0.99),
@@ -81,18 +84,23 @@ def setting_of(case: str, seed: int, mnist: Path) -> Setting:
         return Setting(built.victim.logits, lambda x: built.victim.logits(x).softmax(dim=1), built.held_out)
     subject = prepare(Sources(None, None), Networks(), seed, Progress())
     pipeline, pool = Pipeline(subject.victim.logits), subject.splits.pool.x
-    if case == "demo-ads-c":
+    if case.startswith("demo-ads"):
         pipeline = replace(pipeline, penalty=build_penalty(subject, seed).penalty, secret=b"benchmark")
         signals = pipeline.signals(pool, ALL_SIGNALS)
         strongest = strength_grid(flip_thresholds(signals.logits, signals.require("penalty")), ())[-1]
-        pipeline = pipeline.behind(AdsC(strength=strongest))
+        pipeline = pipeline.behind((AdsC if case == "demo-ads-c" else AdsClipped)(strength=strongest))
+
+    def answer(x: Tensor) -> Tensor:
+        served = pipeline.serve(x).probabilities
+        if case != "demo-ads-clipped":
+            return served
+        # This attacker knows the defense and its floor, and learns only from the entries that are not clipped.
+        behind = served.log().amax(dim=1, keepdim=True) - served.log()
+        return served.masked_fill((behind - DEFAULT_FLOOR).abs() < SAME_GAP, 0)
+
     centre, spread = moments(pool)
-    return Setting(
-        subject.victim.logits,
-        lambda x: pipeline.serve(x).probabilities,
-        subject.splits.evaluation.x,
-        torch.stack([centre - spread, centre + spread]),
-    )
+    examples = torch.stack([centre - spread, centre + spread])
+    return Setting(subject.victim.logits, answer, subject.splits.evaluation.x, examples)
 
 
 def mnist_setting(case: str, folder: Path) -> Setting:
@@ -141,17 +149,22 @@ def run(case: str, seed: int, mnist: Path) -> bool:
     def agreement(model: nn.Module) -> float:
         return float((predict(model, x) == truth).double().mean())
 
+    def on_real_rows(model: nn.Module) -> float:
+        return float((predict(model, setting.rows) == predict(setting.network, setting.rows)).double().mean())
+
     def answer(rows: np.ndarray) -> Tensor:
         return setting.answer(torch.from_numpy(rows))
 
-    def score_round(_: str) -> None:
+    def score_round(summary: str) -> None:
         nonlocal scoring
         now, fit = (
             time.process_time(),
             ProbabilityFit(setting.answer, space, seed, ProbabilitySettings(), Workspace()),
         )
-        if dim < 100:  # larger copies are slow to score, and only their last one is
-            restore_fit(folder / FIT_FILE, fit)
+        restore_fit(folder / FIT_FILE, fit)
+        if dim > 100:  # these are slow to fit, and to score on random inputs
+            print(f"  {case}: {summary}; real rows {on_real_rows(fit.copy()):.2%}", flush=True)
+        else:
             rate = agreement(fit.copy())
             reached.update(
                 {
@@ -181,9 +194,7 @@ def run(case: str, seed: int, mnist: Path) -> bool:
                 granted,
             )
     seconds, on_random = time.process_time() - started - scoring, agreement(found.model)
-    on_rows = float(
-        (predict(found.model, setting.rows) == predict(setting.network, setting.rows)).double().mean()
-    )
+    on_rows = on_real_rows(found.model)
     passed = on_random >= target.on_random and on_rows >= target.on_rows
     passed &= not target.exact or (found.status, found.widths) == ("exact", victims.CASES[case].widths[1:-1])
     steps = "".join(

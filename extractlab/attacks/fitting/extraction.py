@@ -1,5 +1,6 @@
 """Extraction from probabilities: fit in rounds until the copy is exact or gains no more, and check it."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 
 import torch
@@ -17,6 +18,7 @@ from extractlab.targets.oracle import BudgetSpent, Oracle
 
 WITHOUT_BUDGET = 1_310_720  # queries, for a fit that keeps gaining a little
 CHECK_QUERIES, CHECK_SHARE = 2000, 0.1  # of the budget, for the agreement of a copy that is not exact
+LENT_SHARE = 0.8  # of those, for confirming a copy that may be
 FLOAT32_ERROR = 1e-6
 
 
@@ -32,12 +34,13 @@ def run_fitting(
     settings, path = ProbabilitySettings(), workspace.folder and workspace.folder / FIT_FILE
     fit = ProbabilityFit(oracle.probabilities, space, seed, settings, workspace, granted)
     costs = CostCounter(oracle, restore_fit(path, fit) if path else ())
-    budget = WITHOUT_BUDGET
+    budget, reserve = WITHOUT_BUDGET, 0
     if oracle.remaining is not None:
-        budget = fit.asked + oracle.remaining - min(CHECK_QUERIES, int(CHECK_SHARE * oracle.remaining))
+        reserve = min(CHECK_QUERIES, int(CHECK_SHARE * oracle.remaining))
+        budget = fit.asked + oracle.remaining - reserve
     stop = "the query budget ran out" if oracle.remaining is not None else f"it stops at {budget:,} queries"
     with suppress(BudgetSpent):
-        for count in fit.rounds(budget):
+        for count in _rounds(fit, budget, reserve):
             if fit.solved or (reason := _reason_to_stop(fit, unlimited=oracle.remaining is None)):
                 stop = stop if fit.solved else reason or stop
                 break
@@ -71,6 +74,12 @@ def run_fitting(
     return Extraction(
         model, oracle.queries, status, reason, agreement, costs.totals(), widths, slope, reads="probabilities"
     )
+
+
+def _rounds(fit: ProbabilityFit, budget: int, reserve: int) -> Iterator[int]:
+    yield from fit.rounds(budget)
+    if fit.fits_exactly and (lent := int(LENT_SHARE * reserve)):
+        yield lent
 
 
 def _is_checking(fit: ProbabilityFit) -> bool:

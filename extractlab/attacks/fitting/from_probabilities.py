@@ -7,8 +7,6 @@ answers.
 import math
 from dataclasses import dataclass, replace
 
-from torch import Tensor
-
 from extractlab.attacks.fitting.fit import Ask, Fit, logit_spread
 from extractlab.attacks.fitting.questions import Guide, Questioner
 from extractlab.attacks.fitting.replicas import Search
@@ -116,7 +114,7 @@ class ProbabilityFit(Fit):
     def _measure(self, network: Network, answers: Logits) -> None:
         settings, residuals = self._settings, answers.residuals(network(answers.x))
         lengths = residuals.norm(dim=1) / network.classes**0.5
-        self.errors[self.asked], self.history.worst = float(lengths.mean()), _worst(residuals)
+        self.errors[self.asked], self.history.worst = float(lengths.mean()), float(residuals.abs().max())
         self._missed = answers.x[
             lengths > max(settings.solved_below, settings.missed_above * float(lengths.median()))
         ]
@@ -194,9 +192,5 @@ class ProbabilityFit(Fit):
         if not history.finished and len(network.widths) > 1 and (shallower := search.shallower(network)):
             return shallower.to(self.device)
         network = solved(slimmed(network, answers, settings, self.source), answers, settings)
-        history.finished, history.trained_worst = len(answers), _worst(answers.residuals(network(answers.x)))
+        history.finished, history.trained_worst = len(answers), answers.worst(network(answers.x))
         return network
-
-
-def _worst(residuals: Tensor) -> float:
-    return float(residuals.abs().max())

@@ -28,9 +28,8 @@ class Logits:
         smallest, counts = torch.where(known, served, 1.0).amin(dim=1, keepdim=True), known.sum(dim=1)
         step = smallest.min()
         rounding = step / 12**0.5 / served.clamp(min=step)
-        if (
-            counts.min() == counts.max()
-        ):  # a top-k, whose values are not rounded, and whose zeros may be large
+        # A top-k's values are not rounded, and its zeros may be large.
+        if counts.min() == counts.max():
             rounding, bound = 0 * rounding, smallest.clamp(max=0.5)
         else:
             bound = smallest if (counts == counts.max()).double().mean() > 0.9 else step / 2
@@ -57,6 +56,9 @@ class Logits:
         return torch.where(
             self.weights > 0, self.weights * apart, apart.relu() * self.weights.amax(dim=1, keepdim=True)
         )
+
+    def worst(self, logits: Tensor) -> float:
+        return float(self.residuals(logits).abs().max())
 
     def error(self, logits: Tensor) -> Tensor:
         """The mean over rows of their root mean square residual.

@@ -16,6 +16,9 @@ TOLERANCES = (1e-2, 2e-3, 3e-4)  # of pruning, from the boldest
 MENDING_STEPS, MENDING_RATE = 400, 0.3  # after it, at this many times the tolerance
 THINNING = Descent(steps=1200, batch=0, rate=1e-2, lasso=2e-4, sharpest=20.0)
 HARMLESS = 1.5  # a pruning removed only spare units if mending brings the error back to this many times
+HARMLESS_AT_WORST = (
+    3.0  # and the largest residual to this many. A neuron that rarely switches shows only there
+)
 FLOAT32_ERROR = 3e-5  # as close as those steps get
 LAST_TOLERANCES = (
     2e-6,
@@ -34,10 +37,9 @@ def slimmed(
     Two units often share one of the victim's neurons. Neither replaces the other until descent has moved it.
     """
     allowed = max(FLOAT32_ERROR, HARMLESS * float(answers.error(network(answers.x))))
-    sparse = network
-    if (
-        network.activation.smooth
-    ):  # many soft units can stand for a few, and only a firm lasso tells them apart
+    sparse, worst = network, HARMLESS_AT_WORST * answers.worst(network(answers.x))
+    # Many soft units can stand for a few, and only a firm lasso tells them apart.
+    if network.activation.smooth:
         sparse = descend(network, answers, replace(THINNING, batch=settings.batch), source)
     for tolerance in TOLERANCES:
         slim = _without_spare(sparse, answers, tolerance, settings)
@@ -49,7 +51,7 @@ def slimmed(
             slim = solved(slim, answers, settings)
         else:
             slim = descend(slim, answers, replace(mending, rate=min(mending.rate, allowed)), source)
-        if answers.error(slim(answers.x)) <= allowed:
+        if answers.error(logits := slim(answers.x)) <= allowed and answers.worst(logits) <= worst:
             return slim
     return _without_spare(network, answers, allowed / 3, settings)
 
