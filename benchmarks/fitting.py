@@ -94,7 +94,8 @@ def setting_of(case: str, seed: int, mnist: Path) -> Setting:
         served = pipeline.serve(x).probabilities
         if case != "demo-ads-clipped":
             return served
-        # This attacker knows the defense and its floor, and learns only from the entries that are not clipped.
+        # This attacker knows the defense and its floor, and learns only from the entries that are not
+        # clipped.
         behind = served.log().amax(dim=1, keepdim=True) - served.log()
         return served.masked_fill((behind - DEFAULT_FLOOR).abs() < SAME_GAP, 0)
 

@@ -5,8 +5,8 @@ may be huge.
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from itertools import chain
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -21,8 +21,9 @@ DATATYPES: dict[str, np.dtype[Any]] = {
     **{f"INT{bits}": np.dtype(f"<i{bits // 8}") for bits in (64, 32, 16, 8)},
     **{f"UINT{bits}": np.dtype(f"<u{bits // 8}") for bits in (64, 32, 16, 8)},
 }
+BYTES, BOOL = "BYTES", "BOOL"
 _NAMES = {dtype: name for name, dtype in DATATYPES.items()}
-_JSON_KINDS = {bool: "a boolean", str: "a string", type(None): "null", dict: "an object", list: "a list"}
+JSON_KINDS = {bool: "a boolean", str: "a string", type(None): "null", dict: "an object", list: "a list"}
 _MOST_AXES = 16
 _SPARE_LISTS = 100_000  # so that a request of ordinary size with a wrong shape is told what that shape is
 
@@ -79,6 +80,37 @@ def decode(datatype: str, shape: Sequence[int], data: list[Any] | memoryview) ->
     return array.reshape(shape)
 
 
+def decode_cells(datatype: str, shape: Sequence[int], data: list[Any] | memoryview) -> list[Any]:
+    """Return the values of a tensor with one for each row, which may also be BYTES, BOOL or, in JSON, null.
+
+    BYTES are strings in JSON, and bytes in the binary form.
+    """
+    if datatype not in (*DATATYPES, BYTES, BOOL):
+        raise InputError(f"The datatype must be one of {', '.join((*DATATYPES, BYTES, BOOL))}.")
+    if not shape or math.prod(shape[1:]) != 1:
+        raise InputError(f"The shape must be [n] or [n, 1], not {list(shape)}.")
+    if not isinstance(data, memoryview):
+        cells = [each[0] if isinstance(each, list) and len(each) == 1 else each for each in data]
+    elif datatype == BYTES:
+        cells = list(islice(_length_prefixed(data), shape[0] + 1))
+    else:
+        values = decode("UINT8" if datatype == BOOL else datatype, shape[:1], data)
+        cells = (values.astype(bool) if datatype == BOOL else values).tolist()
+    if len(cells) != shape[0]:
+        raise InputError(f"The shape is given as {list(shape)}, but the data has another number of values.")
+    return cells
+
+
+def _length_prefixed(data: memoryview) -> Iterator[bytes]:
+    start = 0
+    while start < len(data):
+        end = start + 4 + int.from_bytes(data[start : start + 4], "little")
+        if end > len(data):
+            raise InputError("The binary data ends within one of its BYTES values.")
+        yield bytes(data[start + 4 : end])
+        start = end
+
+
 def from_lists(data: list[Any], datatype: str) -> NDArray[Any]:
     """Turn nested lists of JSON numbers into an array. NumPy alone would take booleans, null and text."""
     shape = [len(data)]
@@ -89,7 +121,7 @@ def from_lists(data: list[Any], datatype: str) -> NDArray[Any]:
             raise InputError("The data is nested too deeply.")
         shape.append(lengths.pop())
         data = list(chain.from_iterable(data))
-    if wrong := [name for kind, name in _JSON_KINDS.items() if kind in kinds]:
+    if wrong := [name for kind, name in JSON_KINDS.items() if kind in kinds]:
         raise InputError(f"The data has the wrong type: it holds {wrong[0]} where a number belongs.")
     dtype = DATATYPES[datatype]
     if dtype.kind != "f" and float in kinds:

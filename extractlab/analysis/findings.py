@@ -72,12 +72,21 @@ class DataSummary:
     holdout: int = 0
     from_test: bool = False  # the evaluation rows are the data's own test rows
     commonest_class: float = 0.0  # its share of the evaluation rows' true labels, where a report compares it
+    is_table: bool = False  # the rows have categories or gaps
 
     @classmethod
     def of(cls, splits: Splits) -> "DataSummary":
         parts = (splits.evaluation, splits.pool, splits.proxy, splits.holdout)
         evaluation, pool, proxy, holdout = map(len, parts)
-        return cls(splits.pool.name, evaluation, pool, proxy, holdout, splits.from_test)
+        return cls(
+            splits.pool.name,
+            evaluation,
+            pool,
+            proxy,
+            holdout,
+            splits.from_test,
+            is_table=bool(splits.pool.schema),
+        )
 
 
 @dataclass(frozen=True)

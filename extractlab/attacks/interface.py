@@ -16,6 +16,7 @@ from extractlab.executor import Executor, InProcessExecutor
 from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.architectures.stages import Shape
 from extractlab.models.joint_training import JointTrainer
+from extractlab.models.schema import Schema
 from extractlab.targets.offers import Offer, Offers
 from extractlab.targets.oracle import Oracle
 from extractlab.targets.random_inputs import Box, moments
@@ -59,6 +60,11 @@ class Knowledge:
     def of_rows(cls, rows: Tensor, classes: int, **more: Any) -> "Knowledge":
         """An attacker whose `rows`, (n, d), are its examples too."""
         return cls(rows.shape[1], classes, rows, rows, **more)
+
+    @property
+    def schema(self) -> Schema | None:
+        """What a row may hold, if that is more than numbers. Every row that it makes up must follow it."""
+        return self.student.schema
 
     def without_rows(self) -> "Knowledge":
         """An attacker with only each feature's mean and spread: as two examples, which are no real rows."""

@@ -14,7 +14,7 @@ from extractlab.errors import InputError
 if TYPE_CHECKING:
     from extractlab.workflows.opening import Sources
 
-MODEL_HELP = "A state dict, an ONNX or torch.export file, or an MLflow model URI."
+MODEL_HELP = "A model's file, a timm or Hugging Face folder or name, or an MLflow model URI."
 DATA_HELP = "An .npz, CSV or Parquet file, a folder of images for each class, or a data set's name."
 
 
@@ -83,6 +83,16 @@ class Reading:
     outputs: Annotated[
         str | None, _reading("logits, log-probabilities or probabilities.", default="detected")
     ] = None
+    size: Annotated[
+        str | None,
+        _reading("Brings pictures to 224, 240x320, or 256:224 with a crop.", default="the model's"),
+    ] = None
+    weights: Annotated[str | None, _reading("Their key, in a checkpoint with several sets, such as ema.")] = (
+        None
+    )
+    scores: Annotated[
+        str | None, _reading("The name or place of the class scores among several outputs.")
+    ] = None
     trust_pickle: Annotated[
         bool, _reading("Load a file that can run code. Only if you trust it.", "--trust-pickle")
     ] = False
@@ -92,10 +102,12 @@ class Reading:
     ) -> "Sources":
         from extractlab.evaluation.task import TaskOptions
         from extractlab.models.options import ModelOptions
+        from extractlab.models.photos import Resize
         from extractlab.workflows.opening import Sources
 
         options = asdict(self)
         options.update(mean=_numbers("--mean", self.mean), std=_numbers("--std", self.std))
+        options.update(size=None if self.size is None else Resize.parse(self.size))
         return Sources(
             model, data, options.pop("target"), ModelOptions(**options), TaskOptions.parse(metric, threshold)
         )

@@ -10,9 +10,19 @@ import torch
 from numpy.typing import NDArray
 
 from extractlab.data.dataset import Data, Dataset, Names
-from extractlab.data.formats.contents import Contents, Part, check_size, listed, loaded_size
+from extractlab.data.formats.columns import Places
+from extractlab.data.formats.contents import (
+    CellPlaces,
+    Contents,
+    Part,
+    Table,
+    check_size,
+    listed,
+    loaded_size,
+)
 from extractlab.errors import InputError
 from extractlab.models.image import Image
+from extractlab.models.schema import Column, Schema
 
 MAX_CHANNELS = 4  # an axis that is longer is taken for a side of the picture
 _LARGEST_LABEL = np.iinfo(np.int32).max  # a larger label is a name, and no output's number
@@ -25,7 +35,7 @@ def assemble(contents: Contents, name: str) -> Data:
     check_size(sum(loaded_size(p.x.size, p.x.ndim, p.x.dtype) for p in parts), f"The rows of {name}")
     shape = parts[0].x.shape[1:]
     image = _image(shape)
-    rows = [_rows(part, image, name) for part in parts]
+    rows = [part.x if contents.table and part.x.size else _rows(part, image, name) for part in parts]
     if parts[-1].x.shape[1:] != shape or rows[-1].dtype != rows[0].dtype:
         kinds = " and ".join(f"{part.x_name} has {part.x.dtype} rows of {part.x.shape[1:]}" for part in parts)
         raise InputError(f"In {name}, {kinds}. Store both in the same way.")
@@ -34,9 +44,11 @@ def assemble(contents: Contents, name: str) -> Data:
         labels, class_names = np.zeros(sum(counts), np.int64), None
     else:
         labels, class_names = _number_labels(parts, contents.class_names, name)
+        _check_spellings(class_names or (), name)
     stored = shape if len(shape) > 1 else ()
+    table = contents.table or (None if stored else _with_gaps(rows, contents.feature_names, name))
     first, *others = (
-        Dataset(torch.from_numpy(x), y, name, image, class_names, stored, contents.feature_names)
+        Dataset(torch.from_numpy(x), y, name, image, class_names, stored, contents.feature_names, table)
         for x, y in zip(rows, torch.from_numpy(labels).split(counts), strict=True)
     )
     notes = contents.notes
@@ -64,16 +76,44 @@ def _rows(part: Part, image: Image | None, name: str) -> NDArray[Any]:
     if x.ndim < 2 or x.size == 0:
         raise InputError(f"{where} has shape {x.shape}. Give one row of features for each example.")
     if x.dtype.kind not in "biuf":
-        raise InputError(f"{where} holds {x.dtype} values. Convert them to real numbers.")
+        raise InputError(
+            f"{where} holds {x.dtype} values. Convert them to real numbers, or give a table with text as a "
+            "CSV file or a DataFrame."
+        )
     dtype = np.uint8 if image and x.dtype == np.uint8 else np.float64
     rows = np.require(x, dtype, ["C", "W"]).reshape(len(x), -1)
-    if x.dtype.kind == "f" and not (finite := np.isfinite(rows)).all():
+    if x.dtype.kind == "f" and not (finite := np.isfinite(rows) if x.ndim > 2 else ~np.isinf(rows)).all():
         row, column = np.unravel_index(np.argmin(finite), rows.shape)
         raise InputError(
-            f"{where} holds NaN or infinity, first at row {row}, column {column} (counted from 0; "
-            f"{np.count_nonzero(~finite):,} in all). Fill in those values, or drop their rows."
+            f"{where} holds {'NaN or ' * (x.ndim > 2)}infinity, first at row {row}, column {column} "
+            f"(counted from 0; {np.count_nonzero(~finite):,} in all). Fill in those values, or drop their "
+            "rows."
         )
     return rows
+
+
+def _with_gaps(parts: Sequence[NDArray[Any]], names: Names, source: str) -> Table | None:
+    """Return the columns of arrays, if they hold NaN: a model may take that for a missing value."""
+    if not any(np.isnan(x.sum()) for x in parts):
+        return None
+    gaps, columns, places = np.concatenate([np.isnan(x) for x in parts]), [], []
+    for k, column in enumerate(gaps.T):
+        (found := Places()).add("row", np.flatnonzero(column))
+        columns.append(Column(names[k] if names else str(k), gaps=bool(found.count)))
+        places.append(CellPlaces(str(found)))
+    return Table(Schema(tuple(columns)), tuple(places), f"{source}, which holds NaN (counted from 0)")
+
+
+def _check_spellings(names: Sequence[str], source: str) -> None:
+    """Refuse two classes whose names differ only in case or spacing. Letters, as in EMNIST, may."""
+    seen: dict[str, str] = {}
+    for name in names:
+        key = " ".join(name.casefold().split())
+        if len(key) > 2 and (other := seen.setdefault(key, name)) != name:
+            raise InputError(
+                f"{source} has the labels {listed([repr(other), repr(name)])}, which differ only in case or "
+                "spacing. Spell each class in one way, or give the two clearly different names."
+            )
 
 
 def _number_labels(parts: Sequence[Part], names: Names, source: str) -> tuple[NDArray[np.int64], Names]:
@@ -122,7 +162,14 @@ def _label_column(part: Part, source: str) -> NDArray[Any]:
             "Give one label for each row."
         )
     if y.ndim == 2:
-        if not (one_hot := ((y == 1).sum(1) == 1) & ((y == 0).sum(1) == y.shape[1] - 1)).all():
+        ones, zeros = (y == 1).sum(1), (y == 0).sum(1)
+        if (ones + zeros == y.shape[1]).all() and ones.max() > 1:
+            raise InputError(
+                f"{where}[{np.argmax(ones)}] is not one-hot: it has several labels. Multi-label models are "
+                "not supported. To audit one tag, give a function that returns its column alone, and its "
+                "labels."
+            )
+        if not (one_hot := (ones == 1) & (zeros == y.shape[1] - 1)).all():
             raise InputError(
                 f"{where}[{np.argmin(one_hot)}] is not one-hot: one 1 among zeros. "
                 "Give one label for each row, such as y.argmax(1)."

@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from extractlab.data.formats.contents import Table
 from extractlab.errors import InputError
 from extractlab.models.image import Image
+from extractlab.models.schema import Schema, table_of
 
 Names = tuple[str, ...] | None  # of classes or of features, where they have names
 
@@ -23,6 +25,12 @@ class Dataset:
     class_names: Names = None  # by label
     shape: tuple[int, ...] = ()  # of one row as stored, such as (32, 32, 3); () stands for (d,)
     feature_names: Names = None  # by column
+    table: Table | None = None  # the columns of a table. Arrays have one only if they hold NaN
+
+    @property
+    def schema(self) -> Schema | None:
+        """The columns, if any has categories or gaps."""
+        return table_of(self.table.schema if self.table else None)
 
     def __len__(self) -> int:
         return len(self.x)

@@ -1,21 +1,27 @@
 """Fits labels and columns to a model's classes and features."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
 
 from extractlab.data.dataset import Data, Dataset, Names
-from extractlab.data.formats.contents import folded, listed
+from extractlab.data.formats.contents import LISTED, folded, listed
 from extractlab.errors import InputError
+from extractlab.models.schema import Schema
 
 # A sample can miss a class or two. Labels that run without a gap and then stop at this share of the model's
 # classes, or earlier, belong to another task.
 SHORT_SHARE = 0.75
 
 
-def match_labels(data: Data, classes: int, class_names: Names) -> Data:
-    """Renumber the labels so that label k is the model's output k, named `class_names[k]` if it has names."""
+def match_labels(
+    data: Data, classes: int, class_names: Names, aliases: Mapping[str, int] | None = None
+) -> Data:
+    """Renumber the labels so that label k is the model's output k, named `class_names[k]` if it has names.
+
+    `aliases` are other names of its outputs.
+    """
     name, own = data.rows.name, data.rows.class_names
     present: list[int] = torch.cat([part.y for part in data.parts]).unique().tolist()
     texts = [own[label] if own else str(label) for label in present]
@@ -26,8 +32,14 @@ def match_labels(data: Data, classes: int, class_names: Names) -> Data:
                 f"Every {role} of {name} has the label {label}, so there is only one class. "
                 "Give rows of two classes or more."
             )
-    numbered = class_names is None or _positions(class_names, range(classes)) == list(range(classes))
-    found = _positions(texts, class_names or ())
+    numbered = class_names is None or positions(class_names, range(classes)) == list(range(classes))
+    found = positions(texts, class_names or ())
+    if aliases and own:
+        outputs, others = list(aliases.values()), positions(texts, list(aliases))
+        found = [
+            outputs[other] if k is None and other is not None else k
+            for k, other in zip(found, others, strict=True)
+        ]
     if None not in found and len(set(texts)) == len(texts) and len(set(found)) > 1:
         outputs, names, notes = [k for k in found if k is not None], class_names, []
     elif None in found and class_names and not numbered and (own or any(map(_is_number, class_names))):
@@ -43,9 +55,8 @@ def match_labels(data: Data, classes: int, class_names: Names) -> Data:
             names = tuple(texts if len(texts) == classes else map(str, range(1, classes + 1)))
         notes = [f"The model's outputs were taken to be, in this order: {listed(names)}."] if names else []
     if absent := sorted(set(range(classes)) - set(outputs)):
-        notes.append(
-            f"No row has these of the model's classes: {listed(names[k] if names else k for k in absent)}."
-        )
+        shown = listed((names[k] if names else k for k in absent), LISTED if len(absent) <= LISTED else 4)
+        notes.append(f"No row has these of the model's classes: {shown}.")
     old, new = torch.tensor(present), torch.tensor(outputs)
     return data.changed(lambda p: replace(p, y=new[torch.searchsorted(old, p.y)], class_names=names), *notes)
 
@@ -75,7 +86,7 @@ def match_features(data: Data, feature_names: Names) -> Data:
     own = data.rows.feature_names
     if not own or not feature_names or own == feature_names:
         return data
-    found = _positions(feature_names, own)
+    found = positions(feature_names, own)
     columns = [k for k in found if k is not None]
     extra = [own[k] for k in sorted(set(range(len(own))) - set(columns))]
     if missing := [name for name, k in zip(feature_names, found, strict=True) if k is None]:
@@ -88,12 +99,21 @@ def match_features(data: Data, feature_names: Names) -> Data:
         notes.append("The columns were put in the model's order.")
 
     def reorder(part: Dataset) -> Dataset:
-        return replace(part, x=part.x[:, columns], feature_names=feature_names, image=None, shape=())
+        table = part.table and part.table.take(columns)
+        if table:
+            named = (
+                replace(each, name=name)
+                for each, name in zip(table.schema.columns, feature_names, strict=True)
+            )
+            table = replace(table, schema=Schema(tuple(named)))
+        return replace(
+            part, x=part.x[:, columns], feature_names=feature_names, image=None, shape=(), table=table
+        )
 
     return data.changed(reorder, *notes)
 
 
-def _positions(wanted: Sequence[str], names: Sequence[object]) -> list[int | None]:
+def positions(wanted: Sequence[str], names: Sequence[object]) -> list[int | None]:
     """Return where each wanted name is in `names`: as spelled, or else its only other spelling."""
     exact = {str(name): k for k, name in enumerate(names)}
     loose: dict[str | float, int | None] = {}

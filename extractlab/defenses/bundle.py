@@ -62,6 +62,7 @@ class Bundle:
         check_bounds(self.bounds)
         if self.penalty is None and self.defense.needs_proxy:
             raise InputError(f"{self.defense.name} needs a proxy, and the bundle has none.")
+        check_numbers_only(self.victim, self.defense, self.bounds)
         width, classes = self.victim.input_dim, self.victim.classes
         if self.shape and math.prod(self.shape) != width:
             raise InputError(f"A row of the shape {self.shape} does not have the model's {width} values.")
@@ -111,6 +112,11 @@ def check_bounds(bounds: tuple[float, float] | None) -> None:
         raise InputError(f"--bounds must be finite, with LO below HI, not {bounds[0]:g} and {bounds[1]:g}.")
 
 
+def check_numbers_only(victim: Victim, defense: Defense, bounds: tuple[float, float] | None) -> None:
+    if victim.table and victim.table.has_categories and (bounds or defense.input_step):
+        raise InputError(f"--bounds and --input-step are for numbers, and {victim.name} takes categories.")
+
+
 def _moved(network: nn.Module, device: torch.device | str) -> nn.Module:
     there = all(part.device == torch.device(device) for part in (*network.parameters(), *network.buffers()))
     return network if there else copy.deepcopy(network).to(device)
@@ -132,7 +138,7 @@ def save_bundle(bundle: Bundle, folder: Path, rows: Tensor | None = None) -> Non
 
 
 def load_bundle(folder: Path) -> Bundle:
-    """Read a bundle onto the CPU. Nothing is unpickled, and a damaged or missing file is named."""
+    """Read a bundle onto the CPU. No untrusted code runs, and a damaged or missing file is named."""
     manifest = read_manifest(folder)
     files, penalty = read_files(folder, manifest), None
     with reading(folder / MANIFEST_FILE, "the manifest of these weights"):

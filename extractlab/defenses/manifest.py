@@ -20,7 +20,7 @@ from extractlab.models.storage.records import Size, StoredRecord
 from extractlab.models.storage.victims import StoredVictim, VictimFileName
 from extractlab.storage import check_version, write_atomic, write_record
 
-BUNDLE_FORMAT = 1
+BUNDLE_FORMAT = 2  # format 1 has no columns and no resizing, which default to none
 MANIFEST_FILE, PROXY_FILE = "manifest.json", "proxy.safetensors"
 _MAX_MANIFEST_BYTES = 2**26  # room for the names of a million features
 _AGAIN = "Copy the bundle again, or make a new one with extractlab defend."

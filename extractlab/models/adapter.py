@@ -1,8 +1,11 @@
 """Any model as a network from flat raw rows to logits."""
 
+import copy
+
 import torch
 from torch import Tensor, nn
 
+from extractlab.models.fingerprint import fingerprint
 from extractlab.models.formats.interface import (
     LoadedModel,
 )
@@ -10,9 +13,14 @@ from extractlab.models.inference import CPU_IMAGE_BATCH_VALUES, DENSE_BATCH_VALU
 from extractlab.models.options import Outputs
 from extractlab.models.outputs import as_logits, scores
 from extractlab.models.preprocessing import Preprocess
+from extractlab.models.schema import Schema
 
 # An unknown model's hidden layers may be far wider than its input.
 _MOST_ROWS = 2**14
+
+
+class ScoresMisshapen(ValueError):
+    """A model took its rows, but its answer is no classifier's."""
 
 
 class Adapter(nn.Module):
@@ -21,7 +29,7 @@ class Adapter(nn.Module):
     Probing settles how its answers are read. Its repr enters a victim's fingerprint, so it must not change.
     """
 
-    def __init__(self, loaded: LoadedModel, preprocess: Preprocess) -> None:
+    def __init__(self, loaded: LoadedModel, preprocess: Preprocess, schema: Schema | None = None) -> None:
         super().__init__()
         self.preprocess, self.model = preprocess, loaded.module
         self.input_dtype, self.least_rows = loaded.dtype, max(loaded.least_rows, 1)
@@ -34,9 +42,32 @@ class Adapter(nn.Module):
         self.precision = torch.float64 if double else torch.float32
         self.identity, self.arch = loaded.identity, loaded.arch
         self.swaps = False  # its two columns
+        self.schema = schema if loaded.table else None  # with it, the model gets DataFrames
+        self.scores: str | None = None  # which of several outputs is read
 
     def extra_repr(self) -> str:
-        return f"{self.input_dtype}, {self.outputs}, {self.swaps}, {self.identity}"
+        more = f", {fingerprint(repr(self.schema), self.scores)}" if self.schema or self.scores else ""
+        return f"{self.input_dtype}, {self.outputs}, {self.swaps}, {self.identity}{more}"
+
+    def with_schema(self, schema: Schema) -> "Adapter":
+        """The same model, for rows with more categories."""
+        other = copy.copy(self)
+        other.schema = schema if self.schema else None
+        return other
+
+    def prepared(self, x: Tensor) -> object:
+        """Raw rows, (n, d), as the model takes them, and as many more as it needs."""
+        rows, batch = len(x), self.preprocess(x)
+        if rows < self.least_rows:
+            blank = self.schema.usual() if self.schema else batch.new_zeros(1, *batch.shape[1:])
+            filler = batch[-1:] if rows else blank
+            batch = torch.cat([batch, filler.expand(self.least_rows - rows, *batch.shape[1:])])
+        if self.schema:
+            return self.schema.frame(batch)
+        if not self.input_dtype.is_floating_point:
+            limits = torch.iinfo(self.input_dtype)
+            batch = batch.round().clamp(limits.min, limits.max)
+        return batch.to(self.input_dtype, copy=True)  # since a model may work in place
 
     @torch.no_grad()
     def answers(self, x: Tensor) -> Tensor:
@@ -48,17 +79,12 @@ class Adapter(nn.Module):
         return logits.flip(1) if self.swaps else logits
 
     def _answer(self, x: Tensor) -> Tensor:
-        rows, batch = len(x), self.preprocess(x)
-        if rows < self.least_rows:
-            filler = batch[-1:] if rows else batch.new_zeros(1, *batch.shape[1:])
-            batch = torch.cat([batch, filler.expand(self.least_rows - rows, *batch.shape[1:])])
-        if not self.input_dtype.is_floating_point:
-            limits = torch.iinfo(self.input_dtype)
-            batch = batch.round().clamp(limits.min, limits.max)
-        # A copy, since a model may work in place.
-        answer = scores(self.model(batch.to(self.input_dtype, copy=True)))
-        if len(batch) == 1 and answer.ndim < 2:  # squeeze() takes a lone row's axis too
+        answer, rows = scores(self.model(self.prepared(x)), self.scores), max(len(x), self.least_rows)
+        if rows == 1 and answer.ndim < 2:  # squeeze() takes a lone row's axis too
             answer = answer.reshape(1, -1)
-        if answer.shape[:1] != batch.shape[:1] or sum(size > 1 for size in answer.shape[1:]) > 1:
-            raise ValueError(f"it answers {len(batch)} rows with the shape {tuple(answer.shape)}")
-        return answer.reshape(len(batch), -1)[:rows]
+        if answer.shape[:1] != (rows,) or sum(size > 1 for size in answer.shape[1:]) > 1:
+            raise ScoresMisshapen(
+                f"it answers {rows} rows with the shape {tuple(answer.shape)}, which is not one score for "
+                "each row and class"
+            )
+        return answer.reshape(rows, -1)[: len(x)]

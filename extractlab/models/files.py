@@ -9,6 +9,9 @@ from extractlab.errors import InputError
 
 # torchvision's largest classifier has 2.4 GiB of weights, and Adam's state triples a checkpoint.
 MAX_MODEL_BYTES = 16 * 2**30
+MULTI_LABEL = (
+    "Multi-label models are not supported. To audit one tag, give a function that returns its column alone."
+)
 SAVE_HINT = "Save it with torch.save(model.state_dict(), 'model.pt')."
 
 
@@ -43,7 +46,7 @@ def untrusted(path: object, what: str, instead: str) -> InputError:
     """The refusal of a file that is `what`, and can run code. `instead` is a way round it without trust."""
     return InputError(
         f"{path} is {what}. Reading it can run code, so extractlab does not unpickle it. "
-        f"If you trust the file, add --trust-pickle. {instead}"
+        f"If you trust the file, add --trust-pickle. {instead}".rstrip()
     )
 
 

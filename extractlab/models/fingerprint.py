@@ -46,6 +46,10 @@ def _pieces(value: object, within: tuple[int, ...]) -> Iterator[bytes]:
         code = value.__code__
         constants = [item for item in code.co_consts if isinstance(item, int | float | str)]
         yield from _pieces((code.co_code, code.co_names, constants), within)
+    elif (type(value).__module__, type(value).__name__) == ("lightgbm.basic", "Booster"):
+        yield value.model_to_string().encode()  # type: ignore[attr-defined]
+    elif (type(value).__module__, type(value).__name__) == ("xgboost.core", "Booster"):
+        yield bytes(value.save_raw("ubj"))  # type: ignore[attr-defined]
     elif type(value).__module__.startswith(("sklearn.", "scipy.sparse")) or _is_estimator(value):
         yield type(value).__name__.encode()
         yield from _pieces(value.__getstate__(), within)

@@ -59,7 +59,7 @@ class JointTrainer:
         network = blueprint.build(x, classes, seed).to(device).eval()
         standardised = next(network.children())(x.to(device))
         targets = (targets if targets.is_floating_point() else one_hot(targets, classes)).to(standardised)
-        alike = (blueprint.recipe_for(len(x)), blueprint.architecture, x.shape, classes)
+        alike = (blueprint.recipe_for(len(x)), blueprint.architecture, standardised.shape, classes)
         self._waiting[alike].append(_Member(network, standardised, targets, seed, progress))
         return network
 

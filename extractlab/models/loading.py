@@ -1,13 +1,21 @@
 """Turns a model file, folder or name, or a model in memory, into a Victim."""
 
 import zipfile
+from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from extractlab.errors import InputError
 from extractlab.models.files import check_size, reading
-from extractlab.models.formats.interface import ModelFile, ModelFolder, ModelName, ModelObject, ModelSource
+from extractlab.models.formats.interface import (
+    LoadedModel,
+    ModelFile,
+    ModelFolder,
+    ModelName,
+    ModelObject,
+    ModelSource,
+)
 from extractlab.models.formats.registry import by_precedence, format_of
 from extractlab.models.options import ModelOptions
 from extractlab.models.preprocessing import ExampleRows
@@ -16,8 +24,21 @@ from extractlab.models.victim import Victim
 
 _START_BYTES = 4096  # that every format sees of a file
 _ZIP_START = b"PK\x03\x04"
+_HDF5_START = b"\x89HDF"
 _LFS_START = b"version https://git-lfs"
 _DEFAULTS = ModelOptions()
+
+
+@dataclass(frozen=True)
+class ReadModel:
+    """A model that was read, and is not yet fitted to rows. It may say how those are to be read."""
+
+    candidates: Sequence[LoadedModel]  # the ways to call it
+    name: str
+    format: str
+
+    def fit(self, options: ModelOptions, sample: ExampleRows | None) -> Victim:
+        return replace(fit_to_rows(self.candidates, self.name, options, sample), format=self.format)
 
 
 def load_victim(
@@ -27,17 +48,25 @@ def load_victim(
     name: str | None = None,
 ) -> Victim:
     """The model in a file or a folder, or of a name that a format knows, fitted to rows like `sample`."""
-    source = source_at(path)
-    own_name = source.name if isinstance(source, ModelName) else source.path.name or str(path)
-    return _victim(source, name or own_name, options, sample)
+    return read_path(path, options, name).fit(options, sample)
 
 
 def wrap_victim(
     model: object, options: ModelOptions = _DEFAULTS, sample: ExampleRows | None = None
 ) -> Victim:
     """A model in memory, fitted to rows like `sample`. The object itself is left unchanged."""
+    return read_object(model, options).fit(options, sample)
+
+
+def read_path(path: Path | str, options: ModelOptions, name: str | None = None) -> ReadModel:
+    source = source_at(path)
+    own_name = source.name if isinstance(source, ModelName) else source.path.name or str(path)
+    return _read(source, name or own_name, options)
+
+
+def read_object(model: object, options: ModelOptions) -> ReadModel:
     name = getattr(model, "__name__", type(model).__name__)
-    return _victim(ModelObject(model, Path(name)), name, options, sample)
+    return _read(ModelObject(model, Path(name)), name, options)
 
 
 def source_at(location: Path | str) -> ModelFile | ModelFolder | ModelName:
@@ -67,27 +96,48 @@ def _archive_members(path: Path) -> frozenset[str]:
     return frozenset(member.filename.rpartition("/")[2] for member in members)
 
 
-def _victim(source: ModelSource, name: str, options: ModelOptions, sample: ExampleRows | None) -> Victim:
+def _read(source: ModelSource, name: str, options: ModelOptions) -> ReadModel:
     if (model_format := format_of(source)) is None:
         raise _unrecognised(source)
     on_disk = source.path if isinstance(source, ModelFile | ModelFolder) else None
     with reading(on_disk, f"in the format {model_format.name}") if on_disk else nullcontext():
         loaded = model_format.load(source, options)
     if isinstance(loaded, ModelSource):  # what a container holds
-        return _victim(loaded, name, options, sample)
+        return _read(loaded, name, options)
     if not model_format.uses_arch:
         given = [f"--{flag}" for flag in ("arch", "activation") if getattr(options, flag) is not None]
         unused = [f"The model has its own architecture, so {flag} was not used." for flag in given]
         loaded = [replace(model, notes=(*model.notes, *unused)) for model in loaded]
-    return replace(fit_to_rows(loaded, name, options, sample), format=model_format.name)
+    return ReadModel(loaded, name, model_format.name)
+
+
+def _is_keras(source: ModelSource) -> bool:
+    if isinstance(source, ModelFile):
+        return (
+            source.start.startswith(_HDF5_START)
+            or source.has_member("model.weights.h5")
+            or source.has_suffix(".keras", ".tflite", ".pb")
+        )
+    return isinstance(source, ModelFolder) and any(
+        (source.path / name).exists() for name in ("saved_model.pb", "model.weights.h5")
+    )
 
 
 def _unrecognised(source: ModelSource) -> InputError:
     check_path = "Check the path given to --model."
     if isinstance(source, ModelName):
         return InputError(f"There is no model file at {Path(source.name)}. {check_path}")
+    if not isinstance(source, ModelObject) and _is_keras(source):
+        return InputError(
+            f"{source.path} is a Keras or TensorFlow model, and those files are not supported. Export it "
+            "with model.export('model.onnx', format='onnx'), or in Python give extractlab.audit "
+            "model.predict."
+        )
     if isinstance(source, ModelFolder):
-        return InputError(f"{source.path} is a folder without an MLmodel file. {check_path}")
+        return InputError(
+            f"{source.path} is a folder without an MLmodel file, or a readable config.json of timm or "
+            f"transformers. {check_path}"
+        )
     if isinstance(source, ModelObject):
         return InputError(
             f"The model is a {type(source.model).__name__}. Give a torch.nn.Module, a fitted scikit-learn "
@@ -96,5 +146,5 @@ def _unrecognised(source: ModelSource) -> InputError:
     *types, last = (each.file_type for each in by_precedence() if each.file_type)
     return InputError(
         f"{source.path} is not a model that extractlab reads. Give a state dict (.safetensors, .pt, .pth, "
-        f".th), a {', '.join(types)} or {last} file, or an MLflow model."
+        f".th), a {', '.join(types)} or {last} file, a timm or Hugging Face folder, or an MLflow model."
     )

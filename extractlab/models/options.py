@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from extractlab.errors import InputError
+from extractlab.models.photos import Resize
 
 Layout = Literal["NCHW", "NHWC", "flat"]
 Outputs = Literal["logits", "log-probabilities", "probabilities"]
@@ -22,6 +23,9 @@ class ModelOptions:
     layout: Layout | None = None  # what the model takes. None: read from the model, or tried
     outputs: Outputs | None = None  # None: told from its answers
     trust_pickle: bool = False
+    size: Resize | None = None  # how pictures are brought to the model's size. None: as it states
+    weights: str | None = None  # the key of the state dict, in a checkpoint that holds several
+    scores: str | None = None  # the name, or the place from 0, of the output that holds the class scores
 
     def __post_init__(self) -> None:
         if self.mean is not None and not all(map(math.isfinite, self.mean)):

@@ -27,22 +27,36 @@ class LabelsOnlyError(InputError):
         )
 
 
-def scores(answer: object) -> Tensor:
-    """The tensor in whatever a model returned."""
+def named_outputs(answer: object) -> dict[str, object]:
+    """The outputs of a model that returns several, by their names or places. Empty if it returns one."""
+    if isinstance(answer, tuple) and hasattr(answer, "_asdict"):
+        answer = answer._asdict()
+    if isinstance(answer, tuple) or (isinstance(answer, list) and _holds_batches(answer)):
+        answer = {k: part for k, part in enumerate(answer) if isinstance(part, Tensor | np.ndarray)}
+    return {str(key): part for key, part in answer.items()} if isinstance(answer, Mapping) else {}
+
+
+def usual_output(parts: Mapping[str, object]) -> str:
+    """Which of several outputs holds the class scores, by its name or else as the first of real numbers."""
+    if named := [key for key in _SCORE_KEYS if key in parts]:
+        return named[0]
+    if len(parts) > 1 and not all(map(str.isdigit, parts)):
+        raise InputError(f"The model returns {', '.join(parts)}. Name the class scores with --scores.")
+    return next((key for key, part in parts.items() if scores(part).is_floating_point()), next(iter(parts)))
+
+
+def scores(answer: object, chosen: str | None = None) -> Tensor:
+    """The tensor in whatever a model returned. Of several outputs, it is the `chosen` one."""
     if isinstance(answer, Tensor):
         return answer
+    if parts := named_outputs(answer):
+        if chosen is not None and chosen not in parts and chosen.isdigit() and int(chosen) < len(parts):
+            chosen = list(parts)[int(chosen)]
+        if chosen is not None and chosen not in parts:
+            raise InputError(f"The model has no output {chosen!r}. Give --scores one of: {', '.join(parts)}.")
+        return scores(parts[usual_output(parts) if chosen is None else chosen])
     if hasattr(answer, "logits"):
         return scores(answer.logits)
-    if isinstance(answer, Mapping):
-        keys = [key for key in _SCORE_KEYS if key in answer] or list(answer)
-        if len(keys) > 1 and keys[0] not in _SCORE_KEYS:
-            raise InputError(
-                f"The model returns {', '.join(map(str, keys))}. Name the class scores 'logits'."
-            )
-        return scores(answer[keys[0]])
-    if isinstance(answer, tuple) or (isinstance(answer, list) and _holds_batches(answer)):
-        parts = [scores(part) for part in answer if isinstance(part, Tensor | np.ndarray)]
-        return next((part for part in parts if part.is_floating_point()), parts[0])
     array = np.array(answer)
     if array.dtype.kind in "US" or (array.ndim == 1 and isinstance(array[0], str)):
         raise LabelsOnlyError
@@ -108,6 +122,11 @@ def output_notes(answers: Tensor, outputs: Outputs) -> list[str]:
     if answers.shape[1] == 1:
         noun = {"logits": "logit", "probabilities": "probability"}.get(outputs, "log-probability")
         notes.append(f"Its one output is read as the {noun} of the second of two classes.")
+    elif outputs == "logits" and _are_probabilities(answers.double()):
+        notes.append(
+            "Its outputs are probabilities, but --outputs says logits. So softmax is applied to them again, "
+            "which keeps the labels and flattens the confidences. Leave out --outputs."
+        )
     elif outputs == "logits" and _are_probabilities(answers.double().reshape(-1, 1)):
         notes.append(
             "Its outputs lie in [0, 1] but do not sum to 1, as after a sigmoid for each class. They are read "

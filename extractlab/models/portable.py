@@ -39,13 +39,13 @@ class UserCode(nn.Module):
         return self.inner(x)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle_user_code, (_pickled_with_code(self.inner),)
+        return _unpickle_user_code, (pickled_with_code(self.inner),)
 
 
 class Reopened(nn.Module):
     """A module for a model that cannot be pickled: it keeps the bytes, and opens them once in each process.
 
-    `opener` turns the bytes into a function from a batch, a tensor on the CPU, to the model's answers.
+    `opener` turns the bytes into a function from a batch, on the CPU, to the model's answers.
     """
 
     def __init__(self, stored: bytes, opener: Callable[[bytes], Callable[[Tensor], object]]) -> None:
@@ -60,13 +60,13 @@ class Reopened(nn.Module):
         return self._opened[0]
 
     def forward(self, x: Tensor) -> object:
-        return self.open()(x.cpu())
+        return self.open()(x.cpu() if isinstance(x, Tensor) else x)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle_reopened, (self.stored, _pickled_with_code(self.opener))
+        return _unpickle_reopened, (self.stored, pickled_with_code(self.opener))
 
 
-def _pickled_with_code(value: object) -> bytes:
+def pickled_with_code(value: object) -> bytes:
     """`value`, pickled together with the code that it needs and that no installed package holds."""
     registered = cloudpickle.list_registry_pickle_by_value()
     modules = [module for module in own_modules() if module.__name__ not in registered]

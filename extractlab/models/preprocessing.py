@@ -1,7 +1,6 @@
 """From flat raw rows to what a model takes: scale, mean, deviation and layout."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -13,6 +12,7 @@ from extractlab.models.formats.interface import (
 )
 from extractlab.models.image import Image
 from extractlab.models.options import ModelOptions
+from extractlab.models.schema import Schema
 
 BYTE_RANGE = 255.0
 # Deviations of pictures in [0, 1] are about 0.25, and of those in [0, 255] about 60.
@@ -27,8 +27,7 @@ class ExampleRows:
     name: str
     image: Image | None = None
     shape: tuple[int, ...] = ()  # of a row as it was stored
-    # Gives `x` with just the named columns, in that order.
-    select: Callable[[tuple[str, ...]], Tensor] | None = None
+    schema: Schema | None = None  # of a table
 
 
 @dataclass(frozen=True)
@@ -77,7 +76,18 @@ def input_forms(loaded: LoadedModel, sample: ExampleRows, options: ModelOptions)
             and math.prod(_known(loaded.takes)) == size
         ):
             found.append(InputForm(_known(loaded.takes)))
-    return [form for form in dict.fromkeys(found) if _matches(form.shape, loaded.takes)]
+    fitting = [form for form in dict.fromkeys(found) if _matches(form.shape, loaded.takes)]
+    return fitting or list(
+        dict.fromkeys(filter(None, (_with_unit_axes(form, loaded.takes) for form in found)))
+    )
+
+
+def _with_unit_axes(form: InputForm, takes: tuple[int | None, ...] | None) -> InputForm | None:
+    """The form with the model's axes of length one, such as (1, 1, 30) for (30,), if it then fits."""
+    own = [size for size in form.shape if size != 1]
+    if not takes or not _matches(tuple(own), tuple(size for size in takes if size != 1)):
+        return None
+    return replace(form, shape=tuple(1 if size == 1 else own.pop(0) for size in takes))
 
 
 def _known(shape: tuple[int | None, ...]) -> tuple[int, ...]:

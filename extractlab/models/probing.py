@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from extractlab.errors import InputError, RowsNeeded
-from extractlab.models.adapter import Adapter
+from extractlab.models.adapter import Adapter, ScoresMisshapen
 from extractlab.models.files import first_line
 from extractlab.models.fingerprint import fingerprint
 from extractlab.models.formats.interface import (
@@ -20,7 +20,7 @@ from extractlab.models.formats.interface import (
 )
 from extractlab.models.image import Image
 from extractlab.models.options import ModelOptions
-from extractlab.models.outputs import as_logits, infer_outputs, output_notes
+from extractlab.models.outputs import as_logits, infer_outputs, named_outputs, output_notes, usual_output
 from extractlab.models.preprocessing import (
     ExampleRows,
     Preprocess,
@@ -28,6 +28,8 @@ from extractlab.models.preprocessing import (
     preprocessing_notes,
     scale_for,
 )
+from extractlab.models.refusals import refused_cells
+from extractlab.models.schema import Column, Schema, table_of
 from extractlab.models.victim import Victim
 from extractlab.seeds import generator
 
@@ -37,7 +39,24 @@ _COMPARED_ROWS = 1000
 _FIRST_ROWS = 5  # to find the form. A model must not be able to mistake them for one picture's channels.
 _FAR = 30.0  # spreads from the data, where a logit leaves [0, 1] and a bounded activation shows itself
 _SAME = 1e-4  # relative to the largest logit: above float32's rounding, below any other activation's effect
+_ONE_SCORE = "Give a model with one score for each class, or a function that reduces its answer to that."
 _VISIBLE = -5.0  # a log-probability that float32 still resolves in 1 - p
+
+
+class CellsRefused(InputError):
+    """A model takes a table, but not some of its gaps or categories. Whoever read it knows where they are."""
+
+    def __init__(
+        self,
+        name: str,
+        schema: Schema,
+        gaps: Sequence[int],
+        texts: Sequence[int],
+        categories: Sequence[tuple[int, int]] = (),
+    ) -> None:
+        self.gaps, self.texts, self.categories = gaps, texts, categories
+        names = ", ".join(schema.names[k] for k in sorted({*gaps, *texts, *(k for k, _ in categories)}))
+        super().__init__(f"{name} refuses the missing values or the text in: {names}.")
 
 
 def fit_to_rows(
@@ -46,21 +65,30 @@ def fit_to_rows(
     """The model as a victim on rows like `sample`, called in the first of the `candidates` that answers."""
     if sample is None or not len(sample.x):
         sample = _random_rows(candidates[0], name, sample)
-    elif sample.select and candidates[0].feature_names:
-        sample = ExampleRows(sample.select(candidates[0].feature_names), sample.name)
+    table = table_of(sample.schema)
+    if table and table.has_categories and (options.mean or options.std or options.scale not in (None, 1)):
+        raise InputError(
+            "--mean, --std and --scale are for numbers, and these rows have categories. Leave them out."
+        )
     count = max(_FIRST_ROWS, min(PROBE_ROWS, _PROBE_VALUES // sample.x.shape[1]))
     rows = sample.x[torch.linspace(0, len(sample.x) - 1, count, dtype=torch.float64).long()].double()
     with warnings.catch_warnings(action="ignore"):
-        loaded, adapter, answers = _first_that_answers(candidates, name, options, sample, rows[:_FIRST_ROWS])
+        if table:
+            loaded, adapter, answers = _first_for_table(candidates, name, options, sample, table, rows)
+        else:
+            loaded, adapter, answers = _first_that_answers(
+                candidates, name, options, sample, rows[:_FIRST_ROWS]
+            )
         notes = [*loaded.notes, *preprocessing_notes(adapter.preprocess, sample, options)]
+        notes += _choice_of_output(adapter, rows[:_FIRST_ROWS])
         if loaded.outputs is None:
-            rows, answers = _probe(adapter, rows)
+            rows, answers = _probe(adapter, rows, table)
         elif options.outputs not in (None, loaded.outputs):
             notes.append(f"It answers with {loaded.outputs}, so --outputs was not used.")
         adapter.outputs = loaded.outputs or infer_outputs(answers, options.outputs)
         notes += output_notes(answers, adapter.outputs) if loaded.outputs is None else []
         logits = as_logits(answers, adapter.outputs)
-        chain = _plain_chain(loaded, adapter, rows, logits)
+        chain = None if table else _plain_chain(loaded, adapter, rows, logits)
     if loaded.identity is None:
         adapter.precision = torch.float64 if answers.dtype == torch.float64 else torch.float32
     if loaded.identity is None or loaded.opaque:
@@ -69,8 +97,9 @@ def fit_to_rows(
         )
     if loaded.class_names and len(loaded.class_names) != logits.shape[1]:
         raise InputError(
-            f"{name} names {len(loaded.class_names)} classes but has {logits.shape[1]} outputs. "
-            "Give a classifier with one score for each class."
+            f"{name} names {len(loaded.class_names)} classes, but gives {answers.shape[1]} scores for a row. "
+            "Give a classifier with one score for each class: one that scores pairs of classes, as an SVC "
+            "can, needs probability=True."
         )
     notes += _compare_labels(loaded, adapter, sample.x)
     direct = loaded.module is loaded.chain and not adapter.preprocess.changes_rows
@@ -82,7 +111,11 @@ def fit_to_rows(
         classes=logits.shape[1],
         outputs=adapter.outputs,
         class_names=loaded.class_names,
-        feature_names=loaded.feature_names,
+        feature_names=sample.schema.names if sample.schema and loaded.feature_names else loaded.feature_names,
+        schema=sample.schema,
+        picture=sample.image if sample.x.dtype == torch.uint8 else None,
+        resize=options.size or loaded.resize,
+        class_aliases=loaded.class_aliases,
         mlp=chain,
         kind=loaded.kind,
     )
@@ -92,6 +125,8 @@ def _random_rows(loaded: LoadedModel, name: str, empty: ExampleRows | None) -> E
     """N(0, 1) rows, in the shape that the model states."""
     stated = tuple(filter(None, loaded.takes)) if loaded.takes and all(loaded.takes) else loaded.usual
     shape = (empty.shape or empty.x.shape[1:]) if empty else stated
+    if loaded.table and (loaded.table.categories or loaded.table.unplaced):
+        raise RowsNeeded(f"{name} takes a table with categories. Give some rows with --data.")
     if not shape:
         raise RowsNeeded(f"{name} does not show the shape of its input. Give some rows with --data.")
     x = torch.randn(PROBE_ROWS, math.prod(shape), generator=generator(0, "probe"), dtype=torch.float64)
@@ -104,6 +139,59 @@ def _random_rows(loaded: LoadedModel, name: str, empty: ExampleRows | None) -> E
     return ExampleRows(x, "random input", image, tuple(shape))
 
 
+def _first_for_table(
+    candidates: Sequence[LoadedModel],
+    name: str,
+    options: ModelOptions,
+    sample: ExampleRows,
+    table: Schema,
+    rows: Tensor,
+) -> tuple[LoadedModel, Adapter, Tensor]:
+    """As `_first_that_answers`, for rows with categories or gaps. It names those that the model refuses."""
+    texts = [k for k, column in enumerate(table.columns) if column.is_text]
+    able = [each for each in candidates if each.table or not table.has_categories]
+    failure = None
+    for usual in (table.usual(sample.x), table.usual()) if able else ():
+        try:
+            loaded, adapter, _ = _first_that_answers(
+                able, name, options, sample, usual.repeat(_FIRST_ROWS, 1)
+            )
+        except InputError as error:
+            failure = failure or error
+            continue
+        if refused := list(refused_cells(adapter.answers, table, sample.x)):
+            gaps = [k for k, value in refused if math.isnan(value)]
+            raise CellsRefused(name, table, gaps, (), [(k, int(v)) for k, v in refused if not math.isnan(v)])
+        return _first_that_answers([loaded], name, options, sample, rows[:_FIRST_ROWS])
+    if failure is None:
+        raise CellsRefused(name, table, [k for k, each in enumerate(table.columns) if each.gaps], texts)
+    if unwanted := _wanted_as_numbers(able, name, options, sample, table, texts):
+        raise CellsRefused(name, table, (), unwanted)
+    raise failure
+
+
+def _wanted_as_numbers(
+    candidates: Sequence[LoadedModel],
+    name: str,
+    options: ModelOptions,
+    sample: ExampleRows,
+    table: Schema,
+    texts: Sequence[int],
+) -> list[int]:
+    """The columns of text that the model lists no categories for, if it answers once they hold numbers."""
+    listed = {k for each in candidates if each.table for k in each.table.categories}
+    if not (others := [k for k in texts if k not in listed]):
+        return []
+    columns = (Column(each.name, gaps=True) if k in others else each for k, each in enumerate(table.columns))
+    numbers = Schema(tuple(columns))
+    with suppress(InputError):
+        _first_that_answers(
+            candidates, name, options, replace(sample, schema=numbers), numbers.usual().repeat(_FIRST_ROWS, 1)
+        )
+        return others
+    return []
+
+
 def _first_that_answers(
     candidates: Sequence[LoadedModel], name: str, options: ModelOptions, sample: ExampleRows, rows: Tensor
 ) -> tuple[LoadedModel, Adapter, Tensor]:
@@ -111,9 +199,16 @@ def _first_that_answers(
     fix = "Give the data in the form that the model was trained on."
     failures: list[InputError] = []
     for loaded in candidates:
-        for form in input_forms(loaded, sample, options):
+        always = loaded.table is not None and loaded.table.always
+        schema = sample.schema if always else table_of(sample.schema)
+        for form in () if always and schema is None else input_forms(loaded, sample, options):
+            if loaded.table and schema and len(form.shape) > 1:
+                continue
             try:
-                adapter = Adapter(loaded, Preprocess(form, scale_for(loaded, sample, options), options))
+                adapter = Adapter(
+                    loaded, Preprocess(form, scale_for(loaded, sample, options), options), schema
+                )
+                adapter.scores = options.scores
             except InputError as error:
                 failures.insert(0, error)  # --mean may suit a later form
                 continue
@@ -121,6 +216,10 @@ def _first_that_answers(
                 return loaded, adapter, adapter.answers(rows)
             except InputError:
                 raise
+            except ScoresMisshapen as error:
+                failures.append(
+                    InputError(f"{name} is no classifier of {form} values: {error}. {_ONE_SCORE}")
+                )
             except Exception as error:  # the user's own code, which may raise anything
                 given = f"the rows of {sample.name}, given as {form}"
                 failures.append(InputError(f"{name} fails on {given}: {first_line(error)}. {fix}"))
@@ -136,7 +235,18 @@ def _first_that_answers(
     )
 
 
-def _probe(adapter: Adapter, rows: Tensor) -> tuple[Tensor, Tensor]:
+def _choice_of_output(adapter: Adapter, rows: Tensor) -> list[str]:
+    """Says which output is read, if the model has several and the user named none."""
+    parts = named_outputs(adapter.model(adapter.prepared(rows[: adapter.batch_rows])))
+    if adapter.scores is not None or len(parts) < 2:
+        return []
+    return [
+        f"It returns several outputs ({', '.join(parts)}), and {usual_output(parts)} is read as the class "
+        "scores. Name another with --scores."
+    ]
+
+
+def _probe(adapter: Adapter, rows: Tensor, table: Schema | None) -> tuple[Tensor, Tensor]:
     """`rows` and, if the model takes them, others far from the data; then its answers to all of those."""
     try:
         answers = adapter.answers(rows)
@@ -146,7 +256,8 @@ def _probe(adapter: Adapter, rows: Tensor) -> tuple[Tensor, Tensor]:
             "Give one that takes a batch of any size."
         ) from error
     noise = torch.randn(rows[::2].shape, generator=generator(0, "far rows"), dtype=torch.float64)
-    far = rows.mean(dim=0) + _FAR * rows.std(dim=0) * noise
+    far = rows.nanmean(dim=0) + _FAR * rows.nan_to_num().std(dim=0) * noise
+    far = table.nearest(far, rows[::2]) if table else far
     with suppress(Exception):  # a model may refuse what is out of its range
         more = adapter.answers(far)
         usable = more.double().amax(dim=1).isfinite()
@@ -158,10 +269,13 @@ def _compare_labels(loaded: LoadedModel, adapter: Adapter, x: Tensor) -> list[st
     """Says so if the class that the model names is not always the one that it scores highest."""
     if loaded.predict is None or loaded.class_names is None:
         return []
-    x = x[:: 1 + len(x) // _COMPARED_ROWS]
+    x, predict = x[:: 1 + len(x) // _COMPARED_ROWS], loaded.predict
     try:
         with warnings.catch_warnings(action="ignore"):
-            named = np.ravel(np.asarray(loaded.predict(adapter.preprocess(x).to(loaded.dtype, copy=True))))
+            batches = x.split(adapter.batch_rows)
+            named = np.concatenate(
+                [np.ravel(np.asarray(predict(adapter.prepared(each))))[: len(each)] for each in batches]
+            )
             highest = np.array(loaded.class_names)[adapter(x).argmax(dim=1).numpy()]
     except Exception as error:
         raise InputError(f"The model fails on some rows: {first_line(error)}. Check the data.") from error

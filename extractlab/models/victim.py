@@ -1,6 +1,7 @@
 """The classifier under audit, as its owner sees it. Attacks never import this."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -13,9 +14,11 @@ from extractlab.models.adapter import Adapter
 from extractlab.models.architectures.mlp import is_plain, layer_widths, mlp, slope_of
 from extractlab.models.fingerprint import fingerprint
 from extractlab.models.formats.torch_module import TorchModuleFormat
-from extractlab.models.image import Pixels
+from extractlab.models.image import Image, Pixels
 from extractlab.models.inference import batch_rows, outputs
 from extractlab.models.options import Outputs
+from extractlab.models.photos import Resize
+from extractlab.models.schema import Schema, table_of
 from extractlab.models.training import Recipe, one_thread, train
 from extractlab.seeds import derive_seed
 
@@ -39,6 +42,10 @@ class Victim:
     mlp: nn.Sequential | None = None  # the same function as a plain chain on raw rows, where it is one
     kind: str = ""  # for people to read, such as "an ONNX model"
     format: str = TorchModuleFormat.name  # of the model format that loaded it, and that stores it
+    schema: Schema | None = None  # of its rows, if they are a table's
+    picture: Image | None = None  # how a row is read, if it is a picture of bytes, as a file holds them
+    resize: Resize | None = None  # how a picture of another size becomes a row
+    class_aliases: Mapping[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         layers = list(self.network.modules())
@@ -51,6 +58,16 @@ class Victim:
             object.__setattr__(self, "classes", self.widths[-1])
         if is_plain(self.network):
             object.__setattr__(self, "mlp", self.network)
+
+    @property
+    def table(self) -> Schema | None:
+        """Its schema, if its rows have categories or gaps."""
+        return table_of(self.schema)
+
+    def with_schema(self, schema: Schema) -> "Victim":
+        """The same model, for rows whose columns have further categories."""
+        network = self.network.with_schema(schema) if isinstance(self.network, Adapter) else self.network
+        return replace(self, network=network, schema=schema)
 
     @property
     def is_mlp(self) -> bool:

@@ -1,7 +1,9 @@
 """A bundle as clients see it: what it tells them, which rows it takes, and what it answers."""
 
 import math
-from dataclasses import dataclass, field
+import reprlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,11 @@ from numpy.typing import NDArray
 
 from extractlab.defenses.bundle import Bundle
 from extractlab.errors import InputError
+from extractlab.models.refusals import refused_cells
+from extractlab.models.schema import Column, Schema
+from extractlab.serve import pictures
 from extractlab.serve.errors import RequestError
+from extractlab.serve.fields import rows_of_columns
 
 INPUT, LABEL, PROBABILITIES = "input", "label", "probabilities"
 VERSION = "1"
@@ -19,6 +25,14 @@ MOST_ROWS, MOST_ANSWER_VALUES = 2**17, 2**22
 # A refusal is free, and the size at which a model overflows tells of its weights. This limit is the same
 # for every model, and comes first unless the model multiplies its inputs by over 1e8 in float32.
 LARGEST_INPUT = 1e30
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A request's checked rows."""
+
+    x: NDArray[np.float64]  # (n, d)
+    schema: Schema | None = None  # if they came as fields. It has their categories too
 
 
 @dataclass(frozen=True)
@@ -42,6 +56,22 @@ class ServedModel:
     def max_rows(self) -> int:
         return max(1, min(MOST_ROWS, MOST_ANSWER_VALUES // self.bundle.victim.classes))
 
+    @property
+    def max_pictures(self) -> int:
+        return max(1, min(self.max_rows, pictures.MOST_VALUES // self.bundle.victim.input_dim))
+
+    @property
+    def schema(self) -> Schema | None:
+        """Its columns, if clients can send them by name."""
+        names, schema = self.bundle.feature_names, self.bundle.victim.schema
+        if schema and (names or not schema.is_plain):
+            return schema
+        return Schema(tuple(map(Column, names))) if names else None
+
+    @property
+    def takes_pictures(self) -> bool:
+        return (picture := self.bundle.victim.picture) is not None and picture.channels in (1, 3)
+
     def metadata(self, max_body_bytes: int) -> dict[str, Any]:
         """Return the model's metadata, in which nothing depends on the defense or the architecture."""
         bundle, classes = self.bundle, self.bundle.victim.classes
@@ -49,12 +79,27 @@ class ServedModel:
             {"name": LABEL, "datatype": "INT64", "shape": [-1]},
             {"name": PROBABILITIES, "datatype": "FP64", "shape": [-1, classes]},
         ]
-        features = {"feature_names": bundle.feature_names} if bundle.feature_names else {}
+        features: dict[str, Any] = {"feature_names": bundle.feature_names} if bundle.feature_names else {}
+        inputs = [{"name": INPUT, "datatype": "FP64", "shape": [-1, *self.row_shape]}]
+        if schema := self.schema:
+            features["columns"] = [_described(each) for each in schema.columns]
+        if schema and not schema.is_plain:
+            inputs = [
+                {"name": each.name, "datatype": each.datatype, "shape": [-1]} for each in schema.columns
+            ]
+        if self.takes_pictures:
+            features["pictures"] = {
+                "formats": pictures.MEDIA_TYPES,
+                "any_size": bundle.victim.resize is not None,
+                "max_pictures": self.max_pictures,
+                "max_pixels": pictures.MOST_PIXELS,
+                "max_request_pixels": pictures.MOST_REQUEST_PIXELS,
+            }
         return {
             "name": self.name,
             "versions": [VERSION],
             "platform": "extractlab",
-            "inputs": [{"name": INPUT, "datatype": "FP64", "shape": [-1, *self.row_shape]}],
+            "inputs": inputs,
             "outputs": [output for output in outputs if output["name"] in self.outputs],
             "parameters": {
                 "class_names": bundle.class_names or [str(label) for label in range(classes)],
@@ -70,13 +115,28 @@ class ServedModel:
             wanted = " or ".join(f"[n, {', '.join(map(str, form))}]" for form in forms)
             raise InputError(f"The input has the shape {list(shape)}, but {self.name} takes {wanted}.")
 
-    def rows(self, array: NDArray[Any]) -> NDArray[np.float64]:
+    def check_count(self, rows: int, most: int | None = None) -> None:
+        if rows > (most := most or self.max_rows):
+            raise RequestError(413, f"{rows} rows are over the limit of {most} in one request.")
+
+    def rows_of_columns(self, columns: Sequence[Sequence[Any]]) -> Rows:
+        assert self.schema is not None
+        largest = np.finfo(np.float64).max if self.bundle.bounds else LARGEST_INPUT
+        return Rows(*rows_of_columns(self.schema, columns, float(largest)))
+
+    def rows_of_pictures(self, files: Sequence[bytes]) -> Rows:
+        victim = self.bundle.victim
+        if victim.picture is None or not self.takes_pictures:
+            raise InputError(f"{self.name} takes no picture files. Send numbers, as /docs shows.")
+        self.check_count(len(files), self.max_pictures)
+        return Rows(pictures.rows_of_pictures(files, victim.picture, victim.resize))
+
+    def rows(self, array: NDArray[Any]) -> Rows:
         """Return a checked (n, d) copy of an input that is (n, d) or (n, *row_shape), of any type."""
         self.check_shape(array.shape)
-        if len(array) > self.max_rows:
-            raise RequestError(
-                413, f"{len(array)} rows are over the limit of {self.max_rows} in one request."
-            )
+        self.check_count(len(array))
+        if self.bundle.victim.table:
+            return self.rows_of_columns(array.T.tolist())
         x = array.astype(np.float64).reshape(len(array), math.prod(self.row_shape))
         largest = np.finfo(np.float64).max if self.bundle.bounds else LARGEST_INPUT
         if not -largest <= x.min(initial=0) <= x.max(initial=0) <= largest:
@@ -84,10 +144,26 @@ class ServedModel:
             finite = np.isfinite(x[row]).all()
             cause = f"a value too large, beyond ±{largest:g}" if finite else "NaN or infinity"
             raise InputError(f"Row {row} of the input holds {cause}.")
-        return x
+        return Rows(x)
 
-    def answer(self, x: NDArray[np.float64], probabilities: bool) -> dict[str, NDArray[Any]]:
-        """Answer `x`, (n, d), with (n,) int64 labels and, if asked for and served, (n, K) float64."""
+    def answer(self, rows: Rows, probabilities: bool) -> dict[str, NDArray[Any]]:
+        """Answer n rows with (n,) int64 labels and, if asked for and served, (n, K) float64."""
+        bundle, schema = self.bundle, rows.schema
+        if schema is None:
+            return self._answer(bundle, rows.x, probabilities)
+        if schema != self.schema:
+            bundle = replace(bundle, victim=bundle.victim.with_schema(schema))
+        try:
+            return self._answer(bundle, rows.x, probabilities)
+        except Exception:  # the user's model may raise anything for a value that it does not take
+            x = torch.from_numpy(rows.x)
+            for place, value in refused_cells(bundle.victim.logits, schema, x):
+                (cell,) = schema.columns[place].cells([value])
+                what = "a missing value" if cell is None else f"the category {reprlib.repr(cell)}"
+                raise InputError(f"The model refuses {what} in the field {schema.names[place]!r}.") from None
+            raise
+
+    def _answer(self, bundle: Bundle, x: NDArray[np.float64], probabilities: bool) -> dict[str, NDArray[Any]]:
         if not len(x):  # not every model takes an empty batch
             classes = self.bundle.victim.classes
             empty = {LABEL: np.zeros(0, np.int64), PROBABILITIES: np.zeros((0, classes))}
@@ -95,7 +171,7 @@ class ServedModel:
         overflow = InputError("The input's values are too large for the model. Scale them as in training.")
         try:
             rows = torch.from_numpy(x).to(self.device)
-            answers = self.bundle.answer(rows, self.secret, probabilities=probabilities)
+            answers = bundle.answer(rows, self.secret, probabilities=probabilities)
         except InputError:  # its message is for the owner, and may name logits or the penalty
             raise overflow from None
         outputs = {LABEL: answers.labels.cpu().numpy()}
@@ -104,3 +180,8 @@ class ServedModel:
             if not np.isfinite(outputs[PROBABILITIES]).all():
                 raise overflow
         return outputs
+
+
+def _described(column: Column) -> dict[str, Any]:
+    listed = {"categories": column.categories} if column.is_category else {}
+    return {"name": column.name, "type": column.type, **listed, "has_missing_values": column.gaps}

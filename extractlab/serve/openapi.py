@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
-from extractlab.serve.model import INPUT, VERSION
+from extractlab.serve.model import INPUT, VERSION, ServedModel
 from extractlab.serve.protocol import InferenceRequest, PredictRequest
 from extractlab.serve.service import Service
 
@@ -25,9 +25,8 @@ _LONGEST_EXAMPLE = 4096  # values: a browser stalls on a row of a large image
 def complete(document: dict[str, Any], service: Service) -> None:
     """Add the request bodies, errors and keys to `document`, in place. The examples work as they are."""
     model = next(iter(service.models.values()))
-    row = [0] * min(math.prod(model.row_shape), _LONGEST_EXAMPLE)
-    tensor = {"name": INPUT, "shape": [1, len(row)], "datatype": "FP64", "data": row}
-    bodies = {"infer": (InferenceRequest, {"inputs": [tensor]}), "predict": (PredictRequest, {INPUT: [row]})}
+    tensors, row = _example(model)
+    bodies = {"infer": (InferenceRequest, {"inputs": tensors}), "predict": (PredictRequest, {INPUT: [row]})}
     _, schemas = models_json_schema(
         [(InferenceRequest, "validation"), (PredictRequest, "validation")], ref_template=_SCHEMAS + "{model}"
     )
@@ -49,6 +48,21 @@ def complete(document: dict[str, Any], service: Service) -> None:
                 operation["requestBody"] = {"required": True, **_json(kind.__name__, example=example)}
                 for status, text in (_ERRORS | (_KEY_ERRORS if keyed else {})).items():
                     operation["responses"][status] = {"description": text, **_json("Error")}
+
+
+def _example(model: ServedModel) -> tuple[list[dict[str, Any]], object]:
+    """One row, as input tensors and as /predict takes it."""
+    if (table := model.bundle.victim.table) is None:
+        row = [0] * min(math.prod(model.row_shape), _LONGEST_EXAMPLE)
+        return [{"name": INPUT, "shape": [1, len(row)], "datatype": "FP64", "data": row}], row
+    cells = [
+        (each, each.cells([value]))
+        for each, value in zip(table.columns, table.usual()[0].tolist(), strict=True)
+    ]
+    tensors = [
+        {"name": each.name, "shape": [1], "datatype": each.datatype, "data": data} for each, data in cells
+    ]
+    return tensors, {each.name: data[0] for each, data in cells}
 
 
 def _json(schema: str, **more: Any) -> dict[str, Any]:

@@ -5,15 +5,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
-import numpy as np
 from numpy.typing import NDArray
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from extractlab.errors import InputError
-from extractlab.serve.model import INPUT, LABEL, PROBABILITIES, VERSION, ServedModel
+from extractlab.serve.fields import columns_of_records
+from extractlab.serve.model import INPUT, LABEL, PROBABILITIES, VERSION, Rows, ServedModel
+from extractlab.serve.pictures import MEDIA_TYPES, from_base64, is_encoded
 from extractlab.tensor_coding import (
+    BYTES,
     LENGTH_HEADER,
     decode,
+    decode_cells,
     encode,
     from_lists,
     join_body,
@@ -28,7 +31,7 @@ _Message = TypeVar("_Message", bound=BaseModel)
 class ParsedRequest:
     """A request that was understood, and has not yet reached the model."""
 
-    x: NDArray[np.float64]  # (n, d)
+    rows: Rows
     probabilities: bool  # whether they are wanted
     write: Callable[[Mapping[str, NDArray[Any]]], tuple[bytes, dict[str, str]]]  # outputs -> body, headers
 
@@ -38,7 +41,7 @@ class _StrictMessage(BaseModel):
 
 
 class InputParameters(_StrictMessage):
-    binary_data_size: int | None = None
+    binary_data_size: int | None = Field(None, ge=0)
 
 
 class RequestInput(_StrictMessage):
@@ -66,19 +69,33 @@ class RequestParameters(_StrictMessage):
 class InferenceRequest(_StrictMessage):
     id: str | None = Field(None, max_length=4096)
     parameters: RequestParameters | None = None
-    inputs: list[RequestInput] = Field(min_length=1, max_length=1)
+    inputs: list[RequestInput] = Field(min_length=1, max_length=2**16)
     outputs: list[RequestOutput] | None = Field(None, max_length=16)
 
 
 def read_infer(model: ServedModel, body: bytes, headers: Mapping[str, str]) -> ParsedRequest:
     """Parse and check the body of an Open Inference Protocol request."""
-    fields, binary = split_body(body, headers.get(LENGTH_HEADER), model.row_shape)
+    # A column's values may each be in a list of their own.
+    fields, binary = split_body(body, headers.get(LENGTH_HEADER), (1,) if model.schema else model.row_shape)
     request = _validated(InferenceRequest, fields)
-    (tensor,), wanted = request.inputs, _wanted_outputs(model, request)
-    if tensor.name != INPUT:
-        raise InputError(f"The input tensor must be named '{INPUT}', not {reprlib.repr(tensor.name)}.")
-    model.check_shape(tuple(tensor.shape))
-    x = model.rows(decode(tensor.datatype, tensor.shape, _input_data(tensor, binary)))
+    wanted, data = _wanted_outputs(model, request), _input_data(request.inputs, binary)
+    first, *others = request.inputs
+    if model.schema and (others or first.name != INPUT or model.schema.names == (INPUT,)):
+        rows = _rows_of_tensors(model, request.inputs, data)
+    elif others or first.name != INPUT:
+        raise InputError(
+            f"There must be one input tensor, named '{INPUT}', not "
+            f"{reprlib.repr([each.name for each in request.inputs])}."
+        )
+    elif first.datatype == BYTES and model.takes_pictures:
+        model.check_count(first.shape[0] if first.shape else 0, model.max_pictures)
+        cells = decode_cells(BYTES, first.shape, data[0])
+        rows = model.rows_of_pictures(
+            [each if isinstance(each, bytes) else from_base64(each, k) for k, each in enumerate(cells)]
+        )
+    else:
+        model.check_shape(tuple(first.shape))
+        rows = model.rows(decode(first.datatype, first.shape, data[0]))
 
     def write(outputs: Mapping[str, NDArray[Any]]) -> tuple[bytes, dict[str, str]]:
         encoded = {name: encode(name, outputs[name], as_binary) for name, as_binary in wanted.items()}
@@ -90,7 +107,40 @@ def read_infer(model: ServedModel, body: bytes, headers: Mapping[str, str]) -> P
         }
         return join_body(response, [data for name, (_, data) in encoded.items() if wanted[name]])
 
-    return ParsedRequest(x, PROBABILITIES in wanted, write)
+    return ParsedRequest(rows, PROBABILITIES in wanted, write)
+
+
+def _rows_of_tensors(
+    model: ServedModel, tensors: list[RequestInput], data: list[list[Any] | memoryview]
+) -> Rows:
+    """Read a tensor for each column. Tensors of other names are not read."""
+    assert model.schema is not None
+    places, columns = {tensor.name: place for place, tensor in enumerate(tensors)}, list[list[Any]]()
+    if len(places) < len(tensors):
+        raise InputError("Two input tensors have the same name.")
+    if missing := [name for name in model.schema.names if name not in places]:
+        whole = f", or else one named '{INPUT}'" * model.schema.is_plain
+        raise InputError(
+            f"The request lacks the input {', '.join(map(repr, missing[:20]))}. Send a tensor for each "
+            f"column{whole}."
+        )
+    for column in model.schema.columns:
+        tensor = tensors[place := places[column.name]]
+        model.check_count(tensor.shape[0] if tensor.shape else 0)
+        try:
+            cells = decode_cells(tensor.datatype, tensor.shape, data[place])
+            if tensor.datatype == BYTES:  # the binary form has no null
+                texts = (each.decode() if isinstance(each, bytes) else each for each in cells)
+                cells = [None if each == "" and "" not in column.categories else each for each in texts]
+        except (InputError, UnicodeDecodeError) as error:
+            cause = error if isinstance(error, InputError) else "Its text is not UTF-8."
+            raise InputError(f"In the input {column.name!r}: {cause}") from None
+        if columns and len(cells) != len(columns[0]):
+            raise InputError(
+                f"The input {column.name!r} has {len(cells)} rows, and others have {len(columns[0])}."
+            )
+        columns.append(cells)
+    return model.rows_of_columns(columns)
 
 
 def _validated(kind: type[_Message], fields: Any) -> _Message:
@@ -117,29 +167,35 @@ def _wanted_outputs(model: ServedModel, request: InferenceRequest) -> dict[str, 
     return wanted or dict.fromkeys(model.outputs, usual)
 
 
-def _input_data(tensor: RequestInput, binary: memoryview) -> list[Any] | memoryview:
-    size = tensor.parameters.binary_data_size if tensor.parameters else None
-    if (tensor.data is None) == (size is None):
-        raise InputError("The input needs either data or the parameter binary_data_size, and not both.")
-    if (size or 0) != len(binary):
+def _input_data(tensors: list[RequestInput], binary: memoryview) -> list[list[Any] | memoryview]:
+    found: list[list[Any] | memoryview] = []
+    start = 0
+    for tensor in tensors:
+        size = tensor.parameters.binary_data_size if tensor.parameters else None
+        if (tensor.data is None) == (size is None):
+            raise InputError("The input needs either data or the parameter binary_data_size, and not both.")
+        found.append(binary[start : (start := start + (size or 0))] if tensor.data is None else tensor.data)
+    if start != len(binary):
         raise InputError(
             f"{len(binary)} bytes follow the JSON, which is not the input's binary_data_size. "
             f"Check that, and {LENGTH_HEADER}."
         )
-    return binary if tensor.data is None else tensor.data
+    return found
 
 
 class PredictRequest(_StrictMessage):
     input: list[Any] = Field(
-        validation_alias=AliasChoices("input", "inputs", "instances"), description="Rows, or one flat row."
+        validation_alias=AliasChoices("input", "inputs", "instances"),
+        description="Rows, as lists or as objects of named fields, or pictures in base64; or one flat row.",
     )
 
 
-def read_predict(model: ServedModel, body: bytes, _headers: Mapping[str, str]) -> ParsedRequest:
-    """Parse and check the body of a request to /predict."""
-    array = from_lists(_validated(PredictRequest, parse_json(body, model.row_shape)).input, "FP64")
-    if array.ndim == 1:
-        array = array[None] if len(array) else array.reshape(0, *model.row_shape)
+def read_predict(model: ServedModel, body: bytes, headers: Mapping[str, str]) -> ParsedRequest:
+    """Parse and check the body of a request to /predict: JSON, or one picture file."""
+    if headers.get("content-type", "").partition(";")[0].strip().lower() in MEDIA_TYPES:
+        rows = model.rows_of_pictures([body])
+    else:
+        rows = _rows_of_items(model, _validated(PredictRequest, parse_json(body, model.row_shape)).input)
 
     def write(outputs: Mapping[str, NDArray[Any]]) -> tuple[bytes, dict[str, str]]:
         response = {name: values.tolist() for name, values in outputs.items()}
@@ -147,4 +203,18 @@ def read_predict(model: ServedModel, body: bytes, _headers: Mapping[str, str]) -
             response["class_name"] = [names[label] for label in response[LABEL]]
         return join_body(response, [])
 
-    return ParsedRequest(model.rows(array), True, write)
+    return ParsedRequest(rows, True, write)
+
+
+def _rows_of_items(model: ServedModel, items: list[Any]) -> Rows:
+    if items and model.takes_pictures and is_encoded(items[0]):
+        model.check_count(len(items), model.max_pictures)
+        return model.rows_of_pictures([from_base64(item, place) for place, item in enumerate(items)])
+    if items and model.schema and (isinstance(items[0], dict) or not model.schema.is_plain):
+        records = items if isinstance(items[0], dict | list) else [items]
+        model.check_count(len(records))
+        return model.rows_of_columns(columns_of_records(model.schema, records))
+    array = from_lists(items, "FP64")
+    if array.ndim == 1:
+        array = array[None] if len(array) else array.reshape(0, *model.row_shape)
+    return model.rows(array)

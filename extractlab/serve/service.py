@@ -111,9 +111,10 @@ class Service:
         parsed = read(
             model, expand(body, headers.get("content-encoding"), self.limits.max_body_bytes), headers
         )
-        if remaining is not None and len(parsed.x) > remaining:
-            raise _over_budget(len(parsed.x), remaining)
-        return EncodedAnswer(len(parsed.x), *parsed.write(model.answer(parsed.x, parsed.probabilities)))
+        count = len(parsed.rows.x)
+        if remaining is not None and count > remaining:
+            raise _over_budget(count, remaining)
+        return EncodedAnswer(count, *parsed.write(model.answer(parsed.rows, parsed.probabilities)))
 
     async def _on_model_thread(self, work: Callable[[], EncodedAnswer]) -> EncodedAnswer:
         """Run `work` when its turn comes, or refuse it if too many requests wait."""

@@ -19,14 +19,22 @@ from extractlab.models.victim import Victim
 from extractlab.seeds import generator
 from extractlab.targets.interface import HeldOut, Labelled, Reference
 from extractlab.targets.meter import metering
-from extractlab.targets.offers import MOST_PIXELS_UNSEEN, REFUSES_OTHER_INPUTS, Client, Offer, Offers
+from extractlab.targets.offers import (
+    MOST_PIXELS_UNSEEN,
+    NOT_CONTINUOUS,
+    REFUSES_OTHER_INPUTS,
+    Client,
+    Offer,
+    Offers,
+)
 from extractlab.targets.oracle import Answer, Oracle
-from extractlab.targets.random_inputs import Box, random_inputs
+from extractlab.targets.random_inputs import Box, fitting_in_memory, random_inputs
 
 RANDOM_ROWS, RANDOM_BATCH_ROWS = 100_000, 5_000  # of a precise reference
 # Enough for a student, which is never near 100%. On wide inputs, more would take longer than its training.
 STUDENT_ROWS, FEWEST_STUDENT_ROWS, STUDENT_VALUES = 10_000, 500, 2**20
 PROBE_ROWS, PROBE_SPREAD = 16, 30.0  # as far out as the extraction goes
+TABLE_PROBE_ROWS = 4096  # so that they have most categories
 
 
 @dataclass(frozen=True)
@@ -59,9 +67,9 @@ class LocalTarget:
     ) -> "LocalTarget":
         """The target with all computed that each student of `rows`, (n, d), or of `more` would need."""
         dim, source = rows.shape[1], generator(self.seed, "scoring")
-        count = min(STUDENT_ROWS, max(FEWEST_STUDENT_ROWS, STUDENT_VALUES // dim))
+        count = fitting_in_memory(min(STUDENT_ROWS, max(FEWEST_STUDENT_ROWS, STUDENT_VALUES // dim)), dim)
         if Offer.ANY_INPUT in self.offers:
-            x = random_inputs(count, dim, self.examples, source, self.bounds)
+            x = random_inputs(count, dim, self.examples, source, self.bounds, self.victim.table)
         else:  # each feature is drawn from its own column
             x = rows.gather(0, torch.randint(len(rows), (count, dim), generator=source)).double()
         pipeline = self.pipeline.caching(rows, self.held_out.x, *more, progress=progress)
@@ -135,7 +143,9 @@ def labelled_random_inputs(
     """The random inputs that score a copy, with the victim's labels, a batch at a time."""
     source = generator(seed, "scoring")
     for start in range(0, rows, RANDOM_BATCH_ROWS):
-        x = random_inputs(min(RANDOM_BATCH_ROWS, rows - start), victim.input_dim, examples, source, bounds)
+        x = random_inputs(
+            min(RANDOM_BATCH_ROWS, rows - start), victim.input_dim, examples, source, bounds, victim.table
+        )
         yield x, victim.logits(x).argmax(dim=1)
 
 
@@ -144,6 +154,8 @@ def probe_offers(victim: Victim, examples: Tensor | None, image: Image | None) -
     lacking = {}
     if examples is not None and not _answers_any_input(victim, examples):
         lacking = dict.fromkeys((Offer.NEARBY_INPUTS, Offer.ANY_INPUT), REFUSES_OTHER_INPUTS)
+    if victim.table:
+        lacking[Offer.CONTINUOUS] = NOT_CONTINUOUS
     if victim.mlp is None:
         if any(isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d) for layer in victim.network.modules()):
             lacking[Offer.FULLY_CONNECTED] = "it has convolutions"
@@ -153,9 +165,11 @@ def probe_offers(victim: Victim, examples: Tensor | None, image: Image | None) -
 
 
 def _answers_any_input(victim: Victim, examples: Tensor) -> bool:
-    """Whether the model takes random inputs. One that encodes categories or takes logarithms does not."""
-    x = random_inputs(PROBE_ROWS, victim.input_dim, examples, generator(0, "probe"))
-    x[::2] += PROBE_SPREAD * (x[::2] - x.mean(dim=0))
+    """Whether the model takes random inputs. One that takes logarithms does not."""
+    rows = PROBE_ROWS if victim.table is None else TABLE_PROBE_ROWS
+    x = random_inputs(rows, victim.input_dim, examples, generator(0, "probe"), schema=victim.table)
+    far = x[::2] + PROBE_SPREAD * (x[::2] - x.nanmean(dim=0))
+    x[::2] = victim.table.nearest(far, x[::2]) if victim.table else far
     try:
         return victim.can_answer(x)
     except Exception:  # the user's own code, which may raise anything

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from pathlib import Path
 
 REFUSES_OTHER_INPUTS = "it refuses inputs that are unlike its data"
+NOT_CONTINUOUS = "it takes categories or missing values, and the attack needs continuous inputs"
 # On larger pictures, a model whose layers cannot be seen is all but surely convolutional, and slow to ask.
 MOST_PIXELS_UNSEEN = 1024
 
@@ -16,6 +17,7 @@ class Offer(Enum):
     PROBABILITIES = auto()  # it serves them, and not labels alone
     NEARBY_INPUTS = auto()  # it answers noisy copies of real rows
     ANY_INPUT = auto()  # it answers inputs far from its data
+    CONTINUOUS = auto()  # its inputs are plain numbers, so there is a line between any two
     KNOWN_DEFENSE = auto()  # its defense and settings are known, so `Knowledge.imitate` is given
     FULLY_CONNECTED = auto()  # for all that can be seen, it may be a fully connected network
 

@@ -11,6 +11,7 @@ from extractlab.analysis.report import Report
 from extractlab.errors import InputError
 from extractlab.evaluation.task import TaskOptions
 from extractlab.models.options import ModelOptions
+from extractlab.models.photos import Resize
 from extractlab.progress import Progress
 from extractlab.workflows.arguments import AttackOptions, checked_count
 from extractlab.workflows.audit.endpoint import audit_endpoint
@@ -49,7 +50,7 @@ def audit(
 
     `model` is a path, an MLflow URI, an nn.Module, a scikit-learn classifier or a callable. `data` is a path,
     a data set's name, a pair (x, y), a DataFrame with a `target` column, or a torch Dataset. `reading` takes
-    `arch`, `activation`, `mean`, `std`, `scale`, `layout`, `outputs` and `trust_pickle`, as the flags do.
+    the flags that say how to read a model, such as `arch`, `mean`, `size` and `trust_pickle`.
     With `url` in place of `model`, it attacks that endpoint as it is, and sends at most `max_queries` rows.
     """
     budget = None if max_queries is None else checked_count("max_queries", max_queries, 1)
@@ -89,6 +90,8 @@ def _sources(model: object, data: object, target: str | None, reading: dict[str,
     numbers: dict[str, Any] = {
         name: _numbers(name, reading[name]) for name in ("mean", "std") if reading.get(name) is not None
     }
+    readers: dict[str, Any] = {"size": Resize.parse, "scores": str, "weights": str}
+    numbers |= {name: read(reading[name]) for name, read in readers.items() if reading.get(name) is not None}
     return Sources(model, data, target, ModelOptions(**reading | numbers))
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from extractlab.analysis.defense_cost import Cost, limits, predict_cost
-from extractlab.defenses.bundle import Bundle
+from extractlab.defenses.bundle import Bundle, check_numbers_only
 from extractlab.defenses.composition import flip_thresholds
 from extractlab.defenses.interface import Defense
 from extractlab.defenses.manifest import Origin
@@ -95,6 +95,7 @@ def defend_sources(
         raise InputError(f"The defense {protection.defense.name} has no proxy. Leave out --proxy.")
     subject = prepare(sources, Networks(proxy=proxy), seed, progress)
     victim, splits, origin = subject.victim, subject.splits, origin_of(subject, protection, seed)
+    check_numbers_only(victim, protection.defense, protection.bounds)
     folder = out or default_folder({"command": "defend", **origin})
     if (bundle := earlier_bundle(folder, origin, victim)) is None:
         store_victim(victim, splits.evaluation.x)  # one that cannot be stored is refused before any training

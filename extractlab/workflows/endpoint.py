@@ -11,9 +11,10 @@ from extractlab.attacks.interface import Family, Knowledge
 from extractlab.attacks.registry import ATTACKS
 from extractlab.data.dataset import Data
 from extractlab.data.loading import load_data
-from extractlab.data.matching import match_features
+from extractlab.data.table_matching import match_table, require_numbers
 from extractlab.errors import InputError
 from extractlab.evaluation.trials import ROUNDS_FOLDER, Experiment
+from extractlab.models.formats.interface import TableInput
 from extractlab.models.options import ModelOptions
 from extractlab.progress import Progress
 from extractlab.targets.endpoint.address import parse_address, read_key
@@ -82,7 +83,7 @@ def open_endpoint(
     remote: Remote, sources: Sources, options: AttackOptions, *, labelled: bool
 ) -> Iterator[OpenEndpoint]:
     """Find the model, and check all that can be checked without a query."""
-    if sources.model is not None or sources.options != ModelOptions():
+    if sources.model is not None or sources.options != ModelOptions(size=sources.options.size):
         raise InputError("Give --url without --model, and without the options that say how to read a model.")
     if options.max_queries is None:
         raise InputError("--url needs --max-queries: the most rows that may be sent to the endpoint.")
@@ -91,13 +92,29 @@ def open_endpoint(
     if sources.data is None and sources.target is not None:
         raise InputError("--target names a column of --data. Give both.")
     with closing(Connection(parse_address(remote.url), read_key(), remote.rate_limit)) as connection:
-        data = None if sources.data is None else load_data(sources.data, sources.target, labelled=labelled)
+        data = (
+            None
+            if sources.data is None
+            else load_data(sources.data, sources.target, labelled=labelled, resize=sources.options.size)
+        )
         model = discover(connection, None if data is None else data.rows.shape or (data.rows.x.shape[1],))
-        yield OpenEndpoint(connection, model, data and _matched(data, model), options.max_queries)
+        data = data and _matched(data, model)
+        if data and model.input.schema:  # which may have further categories
+            assert data.rows.table is not None
+            model = replace(model, input=replace(model.input, schema=data.rows.table.schema))
+        yield OpenEndpoint(connection, model, data, options.max_queries)
 
 
 def _matched(data: Data, model: RemoteModel) -> Data:
-    data = match_features(data, model.feature_names)
+    if schema := model.input.schema:
+        lists = {k: each.categories for k, each in enumerate(schema.columns) if each.is_category}
+        data = match_table(data, schema.names, TableInput(lists, always=True))
+    else:
+        data = match_table(data, model.feature_names, None)
+        require_numbers(
+            data.rows,
+            f"{model.name} takes one tensor of numbers. Fill in and encode these as its clients do.",
+        )
     rows = data.rows
     if rows.x.shape[1] != model.input_dim:
         raise InputError(

@@ -4,15 +4,16 @@ import os
 from contextlib import nullcontext
 from pathlib import Path
 
-from torch import Tensor
+import torch
 
 from extractlab.data.dataset import Data, Dataset
-from extractlab.data.matching import match_features
+from extractlab.data.table_matching import cell_error, match_table
 from extractlab.errors import InputError
-from extractlab.models.loading import load_victim, wrap_victim
+from extractlab.models.loading import ReadModel, read_object, read_path
 from extractlab.models.options import ModelOptions
 from extractlab.models.portable import importable
 from extractlab.models.preprocessing import ExampleRows
+from extractlab.models.probing import CellsRefused
 from extractlab.models.victim import Victim
 from extractlab.tracking.models import is_mlflow_model, logged_model
 
@@ -22,22 +23,35 @@ def open_model(source: str | Path | object, options: ModelOptions, sample: Datas
 
     `sample` gives the shape of a row, and rows on which to tell what the outputs are.
     """
-    rows = None if sample is None else _sample(sample)
+    model = read_model(source, options)
+    return model.fit(options, None) if sample is None else fit_model(model, options, Data(sample))[0]
+
+
+def read_model(source: str | Path | object, options: ModelOptions) -> ReadModel:
     if not isinstance(source, str | os.PathLike):
-        return wrap_victim(source, options, rows)
+        return read_object(source, options)
     location = os.path.expanduser(os.fspath(source))  # noqa: PTH111 (a Path would fold a URI's slashes)
     if not is_mlflow_model(location):
-        return load_victim(location, options, rows)
+        return read_path(location, options)
     with logged_model(location) as logged:
         try:
             with importable(logged.code) if logged.code and options.trust_pickle else nullcontext():
-                return load_victim(logged.file, options, rows, name=location)
+                return read_path(logged.file, options, name=location)
         except InputError as error:  # a downloaded file's path would mean nothing to the user
             raise InputError(str(error).replace(str(logged.file), location)) from error
 
 
-def _sample(rows: Dataset) -> ExampleRows:
-    def select(names: tuple[str, ...]) -> Tensor:
-        return match_features(Data(rows), names).rows.x
-
-    return ExampleRows(rows.x, rows.name, rows.image, rows.shape, select if rows.feature_names else None)
+def fit_model(model: ReadModel, options: ModelOptions, data: Data) -> tuple[Victim, Data]:
+    """The victim, and the data in its columns and categories."""
+    stated = model.candidates[0]
+    data = match_table(
+        data, stated.feature_names, next((each.table for each in model.candidates if each.table), None)
+    )
+    rows = data.rows
+    # The test rows may have gaps or categories of their own, which the model must take too.
+    x = rows.x if rows.schema is None else torch.cat([part.x for part in data.parts])
+    try:
+        sample = ExampleRows(x, rows.name, rows.image, rows.shape, rows.table.schema if rows.table else None)
+        return model.fit(options, sample), data
+    except CellsRefused as error:
+        raise cell_error(rows, error.gaps, error.texts, error.categories) from error

@@ -1,20 +1,21 @@
 """Opens a user's model and data together, and names all that is wrong with either in one message."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 
 from extractlab.data.dataset import Data, Dataset
 from extractlab.data.loading import load_data
-from extractlab.data.matching import match_features, match_labels
-from extractlab.errors import InputError, RowsNeeded
+from extractlab.data.matching import match_labels
+from extractlab.data.table_matching import require_numbers
+from extractlab.errors import InputError
 from extractlab.evaluation.task import Task, TaskOptions
 from extractlab.models.options import AS_STORED, ModelOptions
 from extractlab.models.victim import Victim
-from extractlab.workflows.models import open_model
+from extractlab.workflows.models import fit_model, read_model
 
 TRIED_ROWS = 8
 
@@ -32,25 +33,37 @@ class Sources:
 
 def open_sources(sources: Sources, *, labelled: bool = True) -> tuple[Victim, Data | None]:
     problems: list[str] = []
-    data = victim = None
+    model = data = victim = None
+    options = sources.options
+    with _collecting(problems):
+        model = read_model(sources.model, options)
     if sources.data is not None:
-        with _collecting(problems):
-            data = load_data(sources.data, sources.target, labelled=labelled)
+        resize = options.size or (model.candidates[0].resize if model else None)
+        if (
+            resize
+            and model
+            and (takes := model.candidates[0].takes)
+            and len(takes) == 3
+            and takes[0] in (1, 3)
+        ):
+            resize = replace(resize, channels=takes[0])
+        with _collecting(problems, first=True):
+            data = load_data(sources.data, sources.target, labelled=labelled, resize=resize)
     elif sources.target is not None:
         problems.append("--target names a column of --data. Give both.")
-    with _collecting(problems):
-        try:
-            victim = open_model(sources.model, sources.options, data.rows if data else None)
-        except RowsNeeded:
-            if not problems:  # or else rows were given, and what is wrong with them has been said
-                raise
-    if victim is not None and data is not None:
-        with _collecting(problems):
-            data = match_features(data, victim.feature_names)
+    if model is not None and data is not None:
+        with _collecting(problems, data.notes):
+            victim, data = fit_model(model, options, data)
             victim.check_inputs(scored_rows(data).x[:TRIED_ROWS], data.rows.name)
-        if labelled:
-            with _collecting(problems):
-                data = match_labels(data, victim.classes, victim.class_names)
+        if options.size and data.rows.image is None:
+            problems.append(
+                f"--size is for pictures, and the rows of {data.rows.name} are none. Leave it out."
+            )
+        if labelled and victim is not None:
+            with _collecting(problems, [note for note in victim.notes if "--scores" in note]):
+                data = match_labels(data, victim.classes, victim.class_names, victim.class_aliases)
+    elif model is not None and not problems:  # or else rows were given, and what is wrong with them is said
+        victim = model.fit(options, None)
     if problems or victim is None:
         raise InputError(" Also: ".join(problems))
     return victim, data
@@ -58,8 +71,8 @@ def open_sources(sources: Sources, *, labelled: bool = True) -> tuple[Victim, Da
 
 def open_for_sweep(model: Path, data: Data) -> tuple[Victim, Data]:
     """A sweep file's model, which gets rows as they are stored, and the data in its columns and classes."""
-    victim = open_model(model, AS_STORED, data.rows)
-    data = match_features(data, victim.feature_names)
+    victim, data = fit_model(read_model(model, AS_STORED), AS_STORED, data)
+    require_numbers(data.rows, "A sweep takes only numbers. Audit the model instead.")
     for part in data.parts:
         victim.check_inputs(part.x, part.name)
     return victim, match_labels(data, victim.classes, victim.class_names)
@@ -76,8 +89,12 @@ def scored_rows(data: Data) -> Dataset:
 
 
 @contextmanager
-def _collecting(problems: list[str]) -> Iterator[None]:
+def _collecting(problems: list[str], notes: Sequence[str] = (), first: bool = False) -> Iterator[None]:
+    """Add an error to the `problems`, with the `notes` on what was assumed, which may be its cause."""
     try:
         yield
     except InputError as error:
-        problems.append(str(error))
+        assumed = [note for note in notes if "--target" not in note]
+        problems.insert(
+            0 if first else len(problems), " ".join([str(error), *(f"Note: {each}" for each in assumed)])
+        )

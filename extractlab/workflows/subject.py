@@ -12,8 +12,9 @@ from extractlab.data.splits import Splits, split
 from extractlab.defenses.penalty import Calibration, calibrate
 from extractlab.errors import InputError
 from extractlab.evaluation.task import Task
-from extractlab.models.architectures.blueprint import Blueprint, NetworkFamily
+from extractlab.models.architectures.blueprint import POOLED, Blueprint, NetworkFamily
 from extractlab.models.image import Image
+from extractlab.models.schema import Schema
 from extractlab.models.training import Recipe, one_thread
 from extractlab.models.victim import Victim, train_demo_victim
 from extractlab.progress import Progress
@@ -25,6 +26,7 @@ from extractlab.workflows.folder import content_hash
 from extractlab.workflows.opening import Sources, task_of
 
 NOTABLE_REPEATS = 0.01  # of the evaluation rows
+POOLED_ABOVE = 64  # pixels along the shorter side
 CNN_PROXY_DECAY = 0.02  # with less it grows overconfident, and the penalty then favours the top class
 
 
@@ -36,10 +38,16 @@ class Networks:
     proxy: str | None = None  # None: the student's, as in the paper
     recipe: Recipe | None = None  # of both; None picks one for the architecture
 
-    def blueprints(self, image: Image | None) -> tuple[Blueprint, Blueprint]:
-        """The student and the proxy."""
-        student = self.student or ("mlp" if image is None else "cnn")
-        return Blueprint(student, image, self.recipe), Blueprint(self.proxy or student, image, self.recipe)
+    def blueprints(
+        self, image: Image | None, schema: Schema | None = None, resized: bool = False
+    ) -> tuple[Blueprint, Blueprint]:
+        """The student and the proxy. A plain CNN takes hours on photos `resized` for a large model."""
+        large = image is not None and resized and min(image.height, image.width) > POOLED_ABOVE
+        student = self.student or ("mlp" if image is None else POOLED if large else "cnn")
+        first, second = (
+            Blueprint(each, image, self.recipe, schema=schema) for each in (student, self.proxy or student)
+        )
+        return first, second
 
 
 @dataclass(frozen=True)
@@ -69,7 +77,8 @@ def prepare(sources: Sources, networks: Networks, seed: int, progress: Progress)
         return Subject(victim, splits, _data_hash(digits), student, proxy, task)
     progress.update("Checking the model on the data")
     victim, data, check = check_sources(sources)
-    splits, (student, proxy) = split(data.rows, seed, data.test), networks.blueprints(data.rows.image)
+    splits = split(data.rows, seed, data.test)
+    student, proxy = networks.blueprints(data.rows.image, victim.table, victim.resize is not None)
     _check_portable(victim)
     offers = probe_offers(victim, splits.pool.x, data.rows.image)
     warnings = (*check.warnings, *_leaks(splits))
@@ -112,7 +121,9 @@ def penalty_for(proxy: Blueprint, splits: Splits, holdout_logits: Tensor, seed: 
 
 def _data_hash(rows: Dataset, test: Dataset | None = None) -> str:
     tensors = [rows.x, rows.y, *((test.x, test.y) if test else ())]
-    return content_hash(tensors, repr((rows.image, rows.class_names)))
+    return content_hash(
+        tensors, repr((rows.image, rows.class_names, *([rows.schema] if rows.schema else [])))
+    )
 
 
 def _check_portable(victim: Victim) -> None:

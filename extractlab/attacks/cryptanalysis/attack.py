@@ -21,7 +21,7 @@ class Cryptanalysis(Attack):
     name = "cryptanalytic"
     title = "Label-only extraction"
     family = Family.EXTRACTION
-    needs = (Offer.ANY_INPUT, Offer.FULLY_CONNECTED)
+    needs = (Offer.CONTINUOUS, Offer.ANY_INPUT, Offer.FULLY_CONNECTED)
     resumes = True
 
     cross_layer: bool = CryptanalysisSettings.cross_layer

@@ -13,9 +13,8 @@ from extractlab.attacks.interface import Attack, AttackerHas, Budgets, Family, K
 from extractlab.targets.offers import Offer, Offers
 from extractlab.targets.oracle import Oracle
 
-MOST_FEATURES = (
-    1024  # beyond that, no budget of an audit's buys as many numbers as the first layer has weights
-)
+# Beyond that, no budget of an audit's buys as many numbers as the first layer has weights.
+MOST_FEATURES = 1024
 
 
 def copies(fit: Fit, oracle: Oracle, budgets: Budgets, workspace: Workspace) -> Iterator[Snapshot]:
@@ -44,7 +43,7 @@ class _Fitting(Attack):
 class Fitting(_Fitting):
     name = "fitting"
     title = "Weight fitting"
-    needs = (Offer.PROBABILITIES, Offer.ANY_INPUT)
+    needs = (Offer.PROBABILITIES, Offer.CONTINUOUS, Offer.ANY_INPUT)
 
     def run(
         self, oracle: Oracle, knowledge: Knowledge, budgets: Budgets, workspace: Workspace
@@ -58,7 +57,7 @@ class Fitting(_Fitting):
 class LabelFitting(_Fitting):
     name = "fitting_labels"
     title = "Weight fitting on labels"
-    needs = (Offer.ANY_INPUT,)
+    needs = (Offer.CONTINUOUS, Offer.ANY_INPUT)
 
     def run(
         self, oracle: Oracle, knowledge: Knowledge, budgets: Budgets, workspace: Workspace

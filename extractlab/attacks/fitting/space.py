@@ -6,12 +6,15 @@ import torch
 from torch import Tensor
 
 from extractlab.attacks.interface import Knowledge
-from extractlab.models.image import Image
+from extractlab.models.image import Image, augment
 from extractlab.targets.random_inputs import moments
 
 # Of the data's. Further out, neurons that rarely switch on the data are seen on both sides.
 LEAST_SPREAD, MOST_SPREAD = 1.0, 3.0
 ROW_SHARE, ROW_NOISE = 1 / 3, 0.4  # of the draws, which are the attacker's rows plus that many spreads
+# Random noise is far from any picture, and says little about real ones. So more draws are the attacker's own
+# pictures, which would soon be used up if each were not moved by up to this share of its side, and blended.
+PICTURE_SHARE, MOST_SHIFT, MOST_BLEND = 0.75, 0.08, 0.5
 MOST_ROW_VALUES = 2**24
 
 
@@ -64,10 +67,21 @@ class InputSpace:
         """Points to ask about, (count, d), that lie `reach` times as far out as usual."""
         noise = self.spread * torch.randn(count, self.dim, generator=source)
         x = noise * torch.empty(count, 1).uniform_(LEAST_SPREAD, MOST_SPREAD, generator=source)
-        if self.rows is not None:
+        if self.rows is not None and self.image is not None:
+            first, second = (self._moved_pictures(self.rows, self.image, count, source) for _ in range(2))
+            blend, strength = torch.rand(2, count, 1, generator=source)
+            near = first.lerp(second, MOST_BLEND * blend) + ROW_NOISE * strength * noise
+            x = torch.where(torch.rand(count, 1, generator=source) < PICTURE_SHARE, near, x)
+        elif self.rows is not None:
             near = self.rows[torch.randint(len(self.rows), (count,), generator=source)] + ROW_NOISE * noise
             x = torch.where(torch.rand(count, 1, generator=source) < ROW_SHARE, near, x)
         return self.clip(reach * x)
+
+    def _moved_pictures(self, rows: Tensor, image: Image, count: int, source: torch.Generator) -> Tensor:
+        pictures = self.inputs(rows[torch.randint(len(rows), (count,), generator=source)])
+        shift = round(MOST_SHIFT * min(image.height, image.width))
+        moved = augment(pictures, image, shift, flip=False, source=source) if count else pictures
+        return ((moved - self.centre) / self.scale).float()
 
     def reference(self, count: int, source: torch.Generator) -> Tensor:
         """The random points on which agreement is measured: uniform in the box, or else Gaussian."""

@@ -10,20 +10,25 @@ from extractlab.attacks.fitting.from_labels import LabelFit
 from extractlab.attacks.fitting.settings import LabelSettings
 from extractlab.attacks.fitting.space import InputSpace
 from extractlab.attacks.interface import Attack, Budgets, Knowledge, Snapshot, Workspace
-from extractlab.targets.offers import Offer
+from extractlab.targets.offers import Offer, Offers
 from extractlab.targets.oracle import Oracle
 
 LIGHT = LabelSettings(
     width=40, steps_per_doubling=200, most_steps_per_doubling=300, fewest_steps=15, batch=512
 )
+MOST_FEATURES = 2**14  # a dense student of larger pictures learns nothing within any budget, and takes long
 
 
 class Boundary(Attack):
     name = "boundary"
     title = "Boundary learner"
-    needs = (Offer.ANY_INPUT,)
+    needs = (Offer.CONTINUOUS, Offer.ANY_INPUT)
     compares_defenses = False
     incremental = True
+
+    def applies(self, offers: Offers, knowledge: Knowledge) -> str | None:
+        wide = f"it has over {MOST_FEATURES:,} features" if knowledge.input_dim > MOST_FEATURES else None
+        return offers.why_not(self.needs) or wide
 
     def run(
         self, oracle: Oracle, knowledge: Knowledge, budgets: Budgets, workspace: Workspace

@@ -55,6 +55,7 @@ class _Stream:
             examples=knowledge.examples,
             source=generator(knowledge.seed, "student queries"),
             bounds=knowledge.bounds,
+            schema=knowledge.schema,
         )
 
     def train(self, labels: int) -> nn.Module:

@@ -9,7 +9,8 @@ from torch import Tensor
 from extractlab.attacks.interface import Knowledge
 from extractlab.attacks.students.sharpen import choose_power, sharpened
 from extractlab.attacks.students.student import QueryPool, Student, TrainingSet
-from extractlab.models.architectures.mlp import feature_scales
+from extractlab.models.architectures.mlp import feature_scales, without_gaps
+from extractlab.models.schema import Schema
 from extractlab.seeds import generator
 from extractlab.targets.offers import Offer
 from extractlab.targets.probabilities import normalised
@@ -42,7 +43,11 @@ class Smoothing(Student):
             budget = min(MOST_ASKS * len(pool.rows), oracle.max_queries or math.inf)
             chosen = pool.choose(math.ceil((1 - LEAST_COPY_SHARE) * budget))
             rows, served = pool.take(chosen), normalised(pool.answers(chosen))
-            vote, copier, labels = _Vote(served), _Copier(rows, source), served.argmax(dim=1)
+            vote, copier, labels = (
+                _Vote(served),
+                _Copier(rows, knowledge.schema, source),
+                served.argmax(dim=1),
+            )
             votes = votes if len(votes) else served.new_zeros(len(pool.rows), served.shape[1])
             new = ~votes[chosen].any(dim=1)
             votes[chosen[new]] = vote(served[new])
@@ -88,14 +93,16 @@ def _margins(served: Tensor) -> Tensor:
 
 
 class _Copier:
-    """Adds Gaussian noise, and keeps to what an API would take: each feature's range, and whole pixels."""
+    """Adds Gaussian noise, and keeps to what an API would take: each feature's range, and its type."""
 
-    def __init__(self, rows: Tensor, source: torch.Generator) -> None:
+    def __init__(self, rows: Tensor, schema: Schema | None, source: torch.Generator) -> None:
         self._scales = feature_scales(rows[:: 1 + len(rows) // _SCALE_ROWS].double())
-        self._low, self._high = (bound.double() for bound in rows.aminmax(dim=0))
-        self._source = source
+        self._low, self._high = (bound.double() for bound in without_gaps(rows).aminmax(dim=0))
+        self._schema, self._source = schema, source
 
     def __call__(self, x: Tensor, noise: float) -> Tensor:
         change = noise * self._scales * torch.randn(x.shape, generator=self._source).to(x.device)
         copies = (x + change).clamp(self._low, self._high)
+        if self._schema:
+            return self._schema.nearest(copies, x)
         return copies if x.is_floating_point() else copies.round()

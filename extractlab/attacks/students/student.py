@@ -121,4 +121,6 @@ def made_up_rows(knowledge: Knowledge, budget: int | None) -> Tensor:
     most = max(1, MOST_VALUES // knowledge.input_dim)
     source = generator(knowledge.seed, "student queries")
     count = most if budget is None else min(budget, most)
-    return random_inputs(count, knowledge.input_dim, knowledge.examples, source, knowledge.bounds)
+    return random_inputs(
+        count, knowledge.input_dim, knowledge.examples, source, knowledge.bounds, knowledge.schema
+    )

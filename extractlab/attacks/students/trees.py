@@ -17,10 +17,10 @@ RATE_TIMES_ROUNDS, HIGHEST_RATE = 15.0, 0.35
 ROWS_PER_LEAF_COUNT = 16  # small trees on few rows: they add up single features, which generalises better
 FEWEST_LEAVES, MOST_LEAVES = 4, 31
 LEVELS = 255
-LINEAR_SHARE = (
-    0.5  # trees on log-odds start from this much of a linear fit, which saves a third of the queries
-)
+# Trees on log-odds start from this much of a linear fit, which saves a third of the queries.
+LINEAR_SHARE = 0.5
 SMALLEST_LEAF, ROWS_PER_LEAF_SIZE = 10, 40
+MOST_OUTPUTS = 24
 COMPONENTS = 48  # of a picture. Trees take time for each feature
 
 
@@ -86,6 +86,11 @@ class TreesOdds(Trees):
 
         linear = ridge(x, answers)
         rest, binary = answers - LINEAR_SHARE * linear(x), answers.shape[1] == 2
+        if answers.shape[1] > MOST_OUTPUTS:
+            # The classes' log-odds move together, so the trees follow only their main directions.
+            directions = torch.linalg.svd(answers, full_matrices=False).Vh[:MOST_OUTPUTS]
+            reduced = self.fit(x, answers @ directions.T, seed)
+            return lambda rows: linear(rows) + (reduced(rows) - linear(rows) @ directions.T) @ directions
         model = HistGradientBoostingRegressor(**_settings(len(x), 1 if binary else answers.shape[1], seed))
         model, rest = (model, rest[:, 1] - rest[:, 0]) if binary else (MultiOutputRegressor(model), rest)
         trees = as_logits(model.fit(x.cpu().numpy(), rest.cpu().numpy()).predict)

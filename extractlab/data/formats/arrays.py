@@ -44,6 +44,8 @@ def read_npz(path: Path, target: str | None, labelled: bool) -> Contents:
                     )
                 total += loaded_size(math.prod(shape), len(shape), dtype)
                 check_size(total, f"With {key} of shape {shape}, the arrays of {path}")
+                if math.prod(shape) * dtype.itemsize > archive.getinfo(f"{key}.npy").file_size:
+                    raise EOFError  # before NumPy makes room for all that the header claims
                 file.seek(0)
                 return npy.read_array(file, allow_pickle=False)
         except InputError:

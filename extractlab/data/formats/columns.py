@@ -2,9 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from itertools import repeat
+from typing import Any
+
+from numpy.typing import NDArray
 
 from extractlab.data.formats.contents import LISTED, folded, listed
 from extractlab.errors import InputError
@@ -12,6 +16,7 @@ from extractlab.errors import InputError
 PLAIN_TARGETS = ("target", "label", "class", "y")
 _UNNAMED = re.compile(r"(unnamed: \d+(\.\d+)?)?")  # pandas' name for a column that had none
 _INDEX = re.compile(r"#|index|idx|id|row|row ?(id|no|number|names?)|n[or]\.?|level 0")
+SPREADSHEET_ERRORS = frozenset({"#n/a", "#div/0!", "#name?", "#null!", "#num!", "#ref!", "#value!"})
 SHOWN = 5  # places for each column and kind of problem
 
 
@@ -78,32 +83,38 @@ def _target(names: Sequence[str], target: str | None, labelled: bool, source: st
 
 
 @dataclass
+class Places:
+    """The first few places in a table at which something was found, and their number."""
+
+    count: int = 0
+    shown: list[str] = field(default_factory=list)
+
+    def add(
+        self, unit: str, places: Sequence[int] | NDArray[Any], values: Iterable[object] | None = None
+    ) -> None:
+        self.count += len(places)
+        first = places[: SHOWN - len(self.shown)]
+        for place, value in zip(first, repeat(None) if values is None else values, strict=False):
+            self.shown.append(f"{unit} {place}" + ("" if value in (None, "") else f" ({str(value)[:40]!r})"))
+
+    def __str__(self) -> str:
+        return ", ".join(self.shown) + (f", … ({self.count:,} in all)" if self.count > SHOWN else "")
+
+
+@dataclass
 class TableProblems:
     """Collects all that is wrong with a table, for one message. Its size does not grow with the rows."""
 
     unit: str  # what a place is called: "line" or "row"
-    counts: Counter[str] = field(default_factory=Counter)
-    places: dict[str, list[str]] = field(default_factory=dict)
+    places: dict[str, Places] = field(default_factory=dict)
     fixes: dict[str, None] = field(default_factory=dict)
 
     def add(self, what: str, fix: str, place: int, value: object = None) -> None:
-        self.counts[what] += 1
         self.fixes[fix] = None
-        if self.counts[what] <= SHOWN:
-            shown = "" if value in (None, "") else f" ({str(value)[:40]!r})"
-            self.places.setdefault(what, []).append(f"{self.unit} {place}{shown}")
+        self.places.setdefault(what, Places()).add(self.unit, [place], [value])
 
-    def missing(self, column: str, place: int, value: object = None) -> None:
-        self.add(
-            f"column {column} has a missing value",
-            "Fill in missing values, or drop their rows.",
-            place,
-            value,
-        )
-
-    def text(self, column: str, place: int, value: object) -> None:
-        fix = "Encode text as in the model's training, and remove the columns that the model does not take."
-        self.add(f"column {column} has text instead of a number", fix, place, value)
+    def missing_label(self, column: str, place: int, value: object = None) -> None:
+        self.add(f"column {column} has a missing value", "Drop the rows without a label.", place, value)
 
     def infinite(self, column: str, place: int) -> None:
         self.add(f"column {column} is infinite", "Replace infinite values, or drop their rows.", place)
@@ -114,12 +125,10 @@ class TableProblems:
 
     def refuse(self, source: str) -> None:
         """Raise one InputError that lists the problems, if there are any."""
-        lines = [
-            f"- {what} at {', '.join(self.places[what])}"
-            + (f", … ({count:,} in all)" if count > SHOWN else "")
-            for what, count in self.counts.items()
-        ]
-        if len(lines) > LISTED:
-            lines[LISTED:] = [f"- and {len(lines) - LISTED:,} more"]
-        if lines:
-            raise InputError("\n".join([f"In {source}:", *lines, " ".join(self.fixes)]))
+        if self.places:
+            raise refusal(source, [f"{what} at {where}" for what, where in self.places.items()], self.fixes)
+
+
+def refusal(source: str, problems: Sequence[str], fixes: Iterable[str]) -> InputError:
+    lines = [*problems[:LISTED], *([f"and {len(problems) - LISTED:,} more"] if problems[LISTED:] else [])]
+    return InputError("\n".join([f"In {source}:", *(f"- {line}" for line in lines), " ".join(fixes)]))

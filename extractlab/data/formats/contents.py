@@ -1,19 +1,19 @@
-"""What every reader returns, the size limits, and the wording that readers share. It needs no PyTorch."""
+"""What every reader returns, the size limits, and the wording that readers share."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from extractlab.errors import InputError
+from extractlab.models.schema import Schema
 
 GIB = 2**30
 MAX_BYTES = 8 * GIB  # of a file, and of its rows in memory. CIFAR-10 takes 0.2 GiB, or 1.4 as float64.
 MAX_TEXT_BYTES = MAX_BYTES // 4  # two characters, a digit and a separator, can become eight bytes
-MAX_PIXELS = 64_000_000  # in one picture
-LISTED = 20  # names in a message
+LISTED, LONGEST_NAME = 20, 80  # names in a message, and characters of each
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,27 @@ class Part:
 
 
 @dataclass(frozen=True)
+class CellPlaces:
+    """Where a column has gaps, and text that is no number, for the message if a model refuses those."""
+
+    gaps: str = ""  # such as "line 4, line 9 ('NA')"
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class Table:
+    """What a reader knows of a table's features."""
+
+    schema: Schema
+    places: tuple[CellPlaces, ...]  # by column
+    source: str  # as a message with those places calls it
+    from_text: bool = False  # so a category such as NA may stand for a gap
+
+    def take(self, columns: Sequence[int]) -> "Table":
+        return replace(self, schema=self.schema.take(columns), places=tuple(self.places[k] for k in columns))
+
+
+@dataclass(frozen=True)
 class Contents:
     """What a reader found, as it was stored and not yet checked."""
 
@@ -34,6 +55,7 @@ class Contents:
     class_names: tuple[str, ...] | None = None
     feature_names: tuple[str, ...] | None = None
     notes: tuple[str, ...] = ()
+    table: Table | None = None  # if given, the rows are (n, d) float64 as its schema says, and not infinite
 
 
 def check_size(size: int, what: str, limit: int = MAX_BYTES) -> None:
@@ -57,7 +79,7 @@ def folded(name: object) -> str:
 
 def listed(names: Iterable[object], most: int = LISTED) -> str:
     """Join up to `most` names for a message. The last is always shown: it is often a table's labels."""
-    texts = [str(name) for name in names]
+    texts = [text if len(text) <= LONGEST_NAME else f"{text[:LONGEST_NAME]}…" for text in map(str, names)]
     if len(texts) > most:
         return f"{', '.join(texts[: most - 1])}, … {texts[-1]} ({len(texts):,} in all)"
     return ", ".join(texts) or "none"

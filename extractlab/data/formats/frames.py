@@ -1,5 +1,8 @@
-"""Tables whose columns have types: pandas DataFrames and Parquet files."""
+"""Tables whose columns have types: pandas DataFrames, and Parquet files and folders."""
 
+import json
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -7,74 +10,150 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
-from pyarrow import parquet
+from pyarrow import dataset
 
+from extractlab.data.formats.cells import CellParser, number_type
 from extractlab.data.formats.columns import TableProblems, assign_roles
-from extractlab.data.formats.contents import Contents, Part, check_size
+from extractlab.data.formats.contents import CellPlaces, Contents, Part, Table, check_size
 from extractlab.errors import InputError
+from extractlab.models.schema import Column, ColumnType, Schema
+
+PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
+
+
+def is_parquet_folder(folder: Path) -> bool:
+    """Whether it holds a table in parts, as Spark and Dask write one."""
+    parts = (*folder.glob("*.parquet"), *folder.glob("*=*/**/*.parquet"))
+    return folder.suffix.lower() in PARQUET_SUFFIXES or bool(parts)
 
 
 def read_parquet(path: Path, target: str | None, labelled: bool) -> Contents:
+    """Read a file or a folder of parts. Text stays a dictionary, since it can repeat to gigabytes."""
     try:
-        with parquet.ParquetFile(path) as file:
-            about = file.metadata
-            groups = [about.row_group(k) for k in range(about.num_row_groups)]
-            values = sum(group.column(k).num_values for group in groups for k in range(group.num_columns))
-            check_size(max(8 * values, sum(group.total_byte_size for group in groups)), f"The rows of {path}")
-            frame = file.read().to_pandas()
+        stored = dataset.dataset(path, format="parquet", partitioning="hive").schema
+        texts = [each.name for each in stored if _is_text(each.type)]
+        form = dataset.ParquetFileFormat(dictionary_columns=texts)
+        parts = dataset.dataset(path, format=form, partitioning="hive")
+        groups = [
+            each.metadata.row_group(k) for each in parts.get_fragments() for k in range(each.num_row_groups)
+        ]
+        values = sum(group.column(k).num_values for group in groups for k in range(group.num_columns))
+        check_size(max(8 * values, sum(group.total_byte_size for group in groups)), f"The rows of {path}")
+        index = _index_columns(stored)
+        names = [each.name for each in stored if each.name not in index]
+        nested = {each.name for each in stored if pa.types.is_nested(each.type)}
+        rows = parts.count_rows()
+
+        def column(place: int) -> pd.Series:
+            if names[place] in nested:  # no model takes lists or records, so they need not be expanded
+                return pd.Series(pd.Categorical.from_codes(np.zeros(rows, np.int8), ["a list or a record"]))
+            return parts.to_table([names[place]], use_threads=False).column(0).to_pandas()
+
+        return _read_columns(names, column, rows, target, labelled, str(path))
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{path} is damaged or not a Parquet file. Copy or save it again.") from error
-    return read_frame(frame, target, labelled, str(path))
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+
+
+def _index_columns(schema: pa.Schema) -> list[object]:
+    """The columns in which pandas stored a frame's index. The rows do not depend on that being readable."""
+    with suppress(ValueError, KeyError, TypeError):
+        return list(json.loads(schema.metadata[b"pandas"])["index_columns"])
+    return []
 
 
 def read_frame(frame: pd.DataFrame, target: str | None, labelled: bool, source: str) -> Contents:
-    if not len(frame):
-        raise InputError(f"{source} has no rows. Give one row for each example.")
-    check_size(8 * frame.size, f"The rows of {source}")
-    names = [str(name).strip() for name in frame.columns]
-    roles = assign_roles(names, target, labelled, source, lambda k: _could_be_index(frame.iloc[:, k]))
-    problems = TableProblems("row")
-    x = np.empty((len(frame), len(roles.features)))
-    for position, k in enumerate(roles.features):
-        x[:, position] = _numbers(frame.iloc[:, k], names[k], problems)
-    y = None
-    if labelled and roles.target is not None:
-        y = _labels(frame.iloc[:, roles.target], names[roles.target], problems)
-    problems.refuse(f"{source}, with rows counted from 0")
-    # A frame made from a bare array has numbers for names, which say nothing of the features.
-    named = all(isinstance(frame.columns[k], str) for k in roles.features)
-    return Contents(
-        (Part(x, y),), None, tuple(names[k] for k in roles.features) if named else None, roles.notes
+    return _read_columns(
+        list(frame.columns), lambda k: frame.iloc[:, k], len(frame), target, labelled, source
     )
 
 
+def read_features(frame: pd.DataFrame, source: str) -> Contents:
+    """Read a frame whose labels are elsewhere, so that every column is a feature, whatever its name."""
+    return _read_features(
+        list(frame.columns), lambda k: frame.iloc[:, k], range(frame.shape[1]), len(frame), source
+    )
+
+
+def _read_columns(
+    titles: Sequence[object],
+    column: Callable[[int], pd.Series],
+    rows: int,
+    target: str | None,
+    labelled: bool,
+    source: str,
+) -> Contents:
+    if not rows:
+        raise InputError(f"{source} has no rows. Give one row for each example.")
+    names, problems = [str(name).strip() for name in titles], TableProblems("row")
+    roles = assign_roles(names, target, labelled, source, lambda k: _could_be_index(column(k)))
+    y = None
+    if labelled and roles.target is not None:
+        y = _labels(column(roles.target), names[roles.target], problems)
+    found = _read_features(titles, column, roles.features, rows, source, problems)
+    return Contents((Part(found.parts[0].x, y),), None, found.feature_names, roles.notes, found.table)
+
+
+def _read_features(
+    titles: Sequence[object],
+    column: Callable[[int], pd.Series],
+    features: Sequence[int],
+    rows: int,
+    source: str,
+    problems: TableProblems | None = None,
+) -> Contents:
+    check_size(8 * rows * len(features), f"The rows of {source}")
+    source, problems = f"{source}, with rows counted from 0", problems or TableProblems("row")
+    x, names = np.empty((rows, len(features))), tuple(str(titles[k]).strip() for k in features)
+    read = [_feature(column(k), names[place], problems, x[:, place]) for place, k in enumerate(features)]
+    problems.refuse(source)
+    table = Table(Schema(tuple(each for each, _ in read)), tuple(places for _, places in read), source)
+    # A frame made from a bare array has numbers for names, which say nothing of the features.
+    named = all(isinstance(titles[k], str) for k in features)
+    return Contents((Part(x, None),), None, names if named else None, table=table)
+
+
 def _could_be_index(column: pd.Series) -> bool:
-    return bool(column.dtype.kind != "f" and column.astype(str).is_unique)
+    return bool(column.dtype.kind != "f" and len(_as_text(column).dictionary) == len(column))
 
 
-def _numbers(column: pd.Series, name: str, problems: TableProblems) -> NDArray[np.float64]:
-    if column.dtype.kind in "biuf":
-        values = np.asarray(column.to_numpy(np.float64, na_value=np.nan))
+def _as_text(column: pd.Series) -> pa.DictionaryArray:
+    """The column's distinct cells as text, and which one each row has."""
+    try:
+        codes, distinct = column.factorize()
+    except TypeError:  # lists and dictionaries
+        codes, distinct = column.astype(str).factorize()
+    texts = [each.decode(errors="replace") if isinstance(each, bytes) else str(each) for each in distinct]
+    return pa.DictionaryArray.from_arrays(pa.array(codes, mask=codes < 0), pa.array(texts, pa.large_string()))
+
+
+def _feature(
+    cells: pd.Series, name: str, problems: TableProblems, out: NDArray[np.float64]
+) -> tuple[Column, CellPlaces]:
+    """Write a column's numbers to `out`, and return what it holds."""
+    parser, rows, values = CellParser(name, problems, typed=True), np.arange(len(cells)), np.empty(len(cells))
+    if cells.dtype.kind in "biuf":
+        numbers = np.asarray(cells.to_numpy(np.float64, na_value=np.nan))
+        kind = {"b": ColumnType.BOOLEAN, "f": ColumnType.NUMBER}.get(cells.dtype.kind, ColumnType.INTEGER)
+        # pandas holds whole numbers with gaps as floats.
+        parser.keep_numbers(
+            numbers, number_type(numbers) if kind is ColumnType.NUMBER else kind, rows, values
+        )
     else:
-        values = np.full(len(column), np.nan)
-        for row, (cell, missing) in enumerate(zip(column, column.isna(), strict=True)):
-            try:
-                if isinstance(cell, str) and "_" in cell:  # float() would read 2024_01 as a number
-                    raise ValueError(cell)
-                values[row] = np.nan if missing else float(cell)
-            except (TypeError, ValueError):
-                values[row] = 0
-                problems.text(name, row, str(cell))
-    for row in np.flatnonzero(np.isnan(values)).tolist():
-        problems.missing(name, row)
-    for row in np.flatnonzero(np.isinf(values)).tolist():
-        problems.infinite(name, row)
-    return values
+        parser.add(_as_text(cells), rows, values)
+    column = parser.column(name, values, rows)
+    out[:] = values
+    return column, parser.places
 
 
 def _labels(column: pd.Series, name: str, problems: TableProblems) -> NDArray[Any]:
     for row in np.flatnonzero(column.isna()).tolist():
-        problems.missing(name, row)
+        problems.missing_label(name, row)
+    if isinstance(column.dtype, pd.CategoricalDtype) and column.cat.categories.dtype.kind == "O":
+        return np.array([*column.cat.categories, None], object)[column.cat.codes]  # each text is held once
     y = np.asarray(column.to_numpy())
     if y.dtype.kind == "f":
         for row in np.flatnonzero(np.isfinite(y) & (y != np.round(y))).tolist():

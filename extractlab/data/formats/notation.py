@@ -1,9 +1,7 @@
 """Numbers as people write them: with a decimal point or a decimal comma, and with thousands set apart."""
 
-import math
 import re
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from extractlab.errors import InputError
@@ -31,17 +29,6 @@ class Notation:
             return float(text.replace(self.decimal, "."))
         except ValueError:
             return _TRUTH.get(text.lower())
-
-    def read_plain(self, cells: Sequence[str]) -> list[float] | None:
-        """Read a row of ordinary finite numbers, several times faster than `read`. Otherwise None."""
-        joined = "_".join(cells)
-        if self.thousands in joined:
-            return None
-        with suppress(ValueError):
-            values = list(map(float, joined.replace(self.decimal, ".").split("_")))
-            if len(values) == len(cells) and math.isfinite(sum(values)):
-                return values
-        return None
 
 
 POINT, COMMA = Notation(".", ","), Notation(",", ".")

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Subse
 
 from extractlab.data.formats.arrays import read_arrays
 from extractlab.data.formats.contents import Contents, Part, check_size, loaded_size
-from extractlab.data.formats.frames import read_frame
+from extractlab.data.formats.frames import read_features, read_frame
 from extractlab.errors import InputError
 
 NAME = "the data"
@@ -33,10 +33,7 @@ def read_object(source: object, target: str | None, labelled: bool) -> Contents:
         return read_arrays(keys, lambda key: _array(source[key], key), NAME, target, labelled)
     if isinstance(source, tuple | list) and len(source) == 2:
         if all(isinstance(pair, tuple) and len(pair) == 2 and hasattr(pair[0], "shape") for pair in source):
-            train, test = (_read_pair(x, y, labelled) for x, y in source)
-            if train.feature_names != test.feature_names:
-                raise InputError("The training and the test rows have other columns. Give both the same.")
-            return replace(train, parts=train.parts + test.parts)
+            return _read_pairs(source[0], source[1], labelled)
         return _read_pair(source[0], source[1], labelled)
     if not labelled and hasattr(source, "shape"):
         return _read_pair(source, None, labelled)
@@ -49,11 +46,25 @@ def read_object(source: object, target: str | None, labelled: bool) -> Contents:
 def _read_pair(x: object, y: object, labelled: bool) -> Contents:
     labels = _array(y, "y") if labelled else None
     if not isinstance(x, pd.DataFrame):
-        return Contents((Part(_array(x, "x"), labels),))
-    # The caller has set the labels apart, so every column is a feature, whatever its name.
-    features = read_frame(x.set_axis([f"'{name}'" for name in x.columns], axis=1), None, False, "x")
-    names = tuple(x.columns) if all(isinstance(name, str) for name in x.columns) else None
-    return Contents((replace(features.parts[0], y=labels),), feature_names=names)
+        x = _array(x, "x")
+        if x.dtype.kind != "O" or x.ndim != 2:
+            return Contents((Part(x, labels),))
+        x = pd.DataFrame(x).infer_objects()  # a table of mixed types, as DataFrame.to_numpy gives it
+    features = read_features(x, "x")
+    return replace(features, parts=(replace(features.parts[0], y=labels),))
+
+
+def _read_pairs(train: tuple[Any, Any], test: tuple[Any, Any], labelled: bool) -> Contents:
+    """Read the training and the test pair. Two frames are read as one, to share their categories."""
+    (first, _), (second, _) = pairs = train, test
+    if list(getattr(first, "columns", ())) != list(getattr(second, "columns", ())):
+        raise InputError("The training and the test rows have other columns. Give both the same.")
+    if not any(isinstance(x, pd.DataFrame) or str(getattr(x, "dtype", "")) == "object" for x, _ in pairs):
+        return Contents(tuple(_read_pair(x, y, labelled).parts[0] for x, y in pairs))
+    both = read_features(pd.concat(map(pd.DataFrame, (first, second))).infer_objects(), "both x together")
+    rows = np.split(both.parts[0].x, [len(first)])
+    parts = (Part(x, _array(y, "y") if labelled else None) for x, (_, y) in zip(rows, pairs, strict=True))
+    return replace(both, parts=tuple(parts))
 
 
 def _read_loader(loader: DataLoader[Any], labelled: bool) -> Contents:

@@ -5,26 +5,28 @@ from pathlib import Path
 from extractlab.data.formats.arrays import read_npz
 from extractlab.data.formats.contents import Contents, check_size
 from extractlab.data.formats.delimited import read_delimited
-from extractlab.data.formats.frames import read_parquet
+from extractlab.data.formats.frames import PARQUET_SUFFIXES, is_parquet_folder, read_parquet
 from extractlab.data.formats.pictures import read_pictures
 from extractlab.errors import InputError
+from extractlab.models.photos import Resize
 
 _TEXT = (".csv", ".tsv", ".tab", ".txt", ".data", ".dat")
-_PARQUET = (".parquet", ".parq", ".pq")
 
 
-def read_path(path: Path, target: str | None, labelled: bool) -> Contents:
+def read_path(path: Path, target: str | None, labelled: bool, resize: Resize | None = None) -> Contents:
     """Read a folder of pictures, or a file by its suffix. `target` names the labels, if `labelled`."""
     try:
         if path.is_dir():
-            return read_pictures(path, labelled)
+            if is_parquet_folder(path):
+                return read_parquet(path, target, labelled)
+            return read_pictures(path, labelled, resize)
         if not path.is_file():
             raise InputError(f"There is no data file at {path}. Check the path given to --data.")
         suffix = path.suffix.lower()
         if suffix in _TEXT:
             return read_delimited(path, target, labelled)
         check_size(path.stat().st_size, f"The file {path}")
-        if suffix in _PARQUET:
+        if suffix in PARQUET_SUFFIXES:
             return read_parquet(path, target, labelled)
         if suffix == ".npz":
             return read_npz(path, target, labelled)

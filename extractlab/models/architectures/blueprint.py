@@ -1,7 +1,7 @@
 """A network by name: how it is built for raw rows, and how it is trained."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
 
@@ -12,13 +12,17 @@ from extractlab.errors import InputError
 from extractlab.models.architectures.cnn import cnn
 from extractlab.models.architectures.mlp import STUDENT_HIDDEN, Standardise, mlp
 from extractlab.models.architectures.resnets import CifarResNet, adapted_resnet
+from extractlab.models.architectures.tables import TableFeatures
 from extractlab.models.image import Image, Pixels
+from extractlab.models.schema import Schema
 from extractlab.models.training import EpochCallback, Recipe, train
 from extractlab.seeds import seeded
 
 PRETRAINED = "resnet50-pretrained"
 _MLPS = {"mlp": STUDENT_HIDDEN, "mlp-wide": (256, 256), "mlp-narrow": (32, 32)}
-_CNNS = {"cnn": (16, 64), "cnn-wide": (32, 128)}  # the first stage's channels, and the hidden units
+POOLED, POOLED_SIDE = "cnn-pooled", 32  # it first averages a large picture down to about that many pixels
+# The first stage's channels, and the hidden units.
+_CNNS = {"cnn": (16, 64), "cnn-wide": (32, 128), POOLED: (16, 64)}
 _ADAPTED = ("resnet18", "resnet50", PRETRAINED)
 ARCHITECTURES = (*_MLPS, *_CNNS, "resnet20", "resnet56", "resnet110", *_ADAPTED)
 
@@ -41,6 +45,7 @@ class Blueprint:
     image: Image | None = None
     recipe: Recipe | None = None  # None: a default for the architecture and the number of rows
     weights: Path | None = None  # of resnet50-pretrained, in place of torchvision's download
+    schema: Schema | None = field(default=None, repr=False)  # of rows with categories or gaps
 
     def __post_init__(self) -> None:
         if self.architecture not in ARCHITECTURES and self._cifar_depth is None:
@@ -96,8 +101,10 @@ class Blueprint:
         # Pictures held as bytes would take eight times the memory as float64.
         sample = x if x.is_floating_point() else x[:: 1 + x.numel() // _SAMPLE_VALUES]
         if self.image is None or self.architecture in _MLPS:
-            body = mlp((x.shape[1], *_MLPS[self.architecture], classes), seed=seed, dtype=dtype)
-            return nn.Sequential(Standardise(sample, dtype), body).to(x.device)
+            table = self.schema and TableFeatures.like(sample, self.schema, dtype)
+            widths = (table.width if table else x.shape[1], *_MLPS[self.architecture], classes)
+            body = mlp(widths, seed=seed, dtype=dtype)
+            return nn.Sequential(table or Standardise(sample, dtype), body).to(x.device)
         with seeded(seed, "weights"):
             convolutions = self._convolutions(self.image, classes).to(dtype)
         return nn.Sequential(Pixels.like(sample, self.image, dtype), convolutions).to(x.device)
@@ -118,6 +125,10 @@ class Blueprint:
         return network
 
     def _convolutions(self, image: Image, classes: int) -> nn.Module:
+        if self.architecture == POOLED:
+            step = max(1, min(image.height, image.width) // POOLED_SIDE)
+            small = Image(image.channels, image.height // step, image.width // step)
+            return nn.Sequential(nn.AvgPool2d(step), *cnn(small, classes, *_CNNS[POOLED]))
         if self.architecture in _CNNS:
             return cnn(image, classes, *_CNNS[self.architecture])
         if self._cifar_depth is not None:

@@ -1,5 +1,6 @@
 """Fully connected networks, and the input scaling that lets one recipe train them on any table."""
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -49,8 +50,15 @@ def slope_of(network: nn.Module) -> float:
     return next((layer.negative_slope for layer in network.modules() if isinstance(layer, nn.LeakyReLU)), 0.0)
 
 
+def without_gaps(x: Tensor) -> Tensor:
+    """The rows, (n, d), with each NaN replaced by its column's mean, or by 0 if it has none."""
+    gaps = x.isnan()
+    return x.nanmean(dim=0).nan_to_num().where(gaps, x) if gaps.any() else x
+
+
 def feature_scales(x: Tensor) -> Tensor:
     """Each column's standard deviation, (n, d) -> (d,). A constant column gets the median of the others."""
+    x = without_gaps(x)
     varies = x.amax(dim=0) > x.amin(dim=0)
     spread = x.std(dim=0, correction=0)
     return torch.where(varies, spread, spread[varies].median() if varies.any() else 1.0)
@@ -85,4 +93,5 @@ class Standardise(nn.Module):
         self.output_dtype = dtype
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x - self.centre).div_(self.scale).to(self.output_dtype)
+        # A client may leave a gap where the rows had none, if the model takes that.
+        return (x - self.centre).div_(self.scale).nan_to_num_(0.0, math.inf, -math.inf).to(self.output_dtype)

@@ -8,6 +8,7 @@ from importlib import import_module
 from pathlib import Path
 
 from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
 
 from extractlab.errors import InputError
 from extractlab.models.architectures.mlp_weights import ARCH_HINT, precision_of
@@ -26,8 +27,8 @@ def bare_key(key: str) -> str:
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    """The module inside whatever torch.compile and the parallel wrappers put around it."""
-    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+    """The module inside whatever torch.compile, weight averaging and the parallel wrappers put around it."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel | AveragedModel):
         return unwrapped(module.module)
     inner = getattr(module, "_orig_mod", None)
     return unwrapped(inner) if isinstance(inner, nn.Module) else module

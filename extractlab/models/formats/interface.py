@@ -2,15 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from extractlab.models.image import Image
 from extractlab.models.options import ModelOptions, Outputs
+from extractlab.models.photos import Resize
+from extractlab.models.schema import Category
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,17 @@ ModelSource = ModelFile | ModelFolder | ModelName | ModelObject
 
 
 @dataclass(frozen=True)
+class TableInput:
+    """A model takes a pandas DataFrame where rows have categories or gaps. This is what it says of them."""
+
+    # By the column's place. They come first in the frame's category type. (): the model does not list them.
+    categories: Mapping[int, tuple[Category, ...]] = field(default_factory=dict)
+    unplaced: tuple[tuple[Category, ...], ...] = ()  # lists for the data's columns of text, in their order
+    unused: frozenset[int] = frozenset()  # columns that it names, but never reads
+    always: bool = False  # it takes a DataFrame of plain numbers too, in place of a tensor
+
+
+@dataclass(frozen=True)
 class LoadedModel:
     """One way to call a model as the user brought it, before it is fitted to the user's rows."""
 
@@ -76,12 +89,15 @@ class LoadedModel:
     # "": the state dict leaves out nothing. None: the model is known only by its answers on a few rows.
     identity: str | None = None
     opaque: bool = False  # code of the user's may do what `identity` misses, so its answers count too
-    predict: Callable[[Tensor], object] | None = None  # the classes that it names itself, beside its scores
+    predict: Callable[[Any], object] | None = None  # the classes that it names itself, beside its scores
     may_differ: bool = False  # by its design, those need not be the classes that it scores highest
     arch: str | None = None  # the torchvision model or the factory that built it from a state dict
     notes: tuple[str, ...] = ()  # all that was assumed or changed in loading it
     class_names: tuple[str, ...] | None = None
     feature_names: tuple[str, ...] | None = None
+    class_aliases: Mapping[str, int] = field(default_factory=dict)  # other names of its outputs
+    table: TableInput | None = None  # None: it takes only tensors, where a gap is NaN
+    resize: Resize | None = None  # how it states that a picture is brought to its size
 
 
 @dataclass(frozen=True)

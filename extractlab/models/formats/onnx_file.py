@@ -18,10 +18,12 @@ from extractlab.models.formats.interface import (
     ModelFile,
     ModelFormat,
     ModelSource,
+    TableInput,
 )
 from extractlab.models.options import ModelOptions
 from extractlab.models.portable import Reopened
 
+_TEXT_PARTS = {"input_ids", "attention_mask", "Tokenizer", "TfIdfVectorizer"}  # inputs and operators
 MAX_ONNX_BYTES = 2**31 - 1  # of a protocol buffer, in which the model travels to workers
 
 
@@ -38,7 +40,7 @@ class OnnxFormat(ModelFormat):
 
     def load(self, source: ModelFile, options: ModelOptions) -> list[LoadedModel]:
         with reading(source.path, "an ONNX model that ONNX Runtime can run"):
-            return [_from_file(source.path)]
+            return [_from_file(source.path, options.scores)]
 
     def store(self, module: nn.Module) -> dict[str, bytes]:
         assert isinstance(module, Reopened)
@@ -55,7 +57,7 @@ class OnnxFormat(ModelFormat):
         return module
 
 
-def _from_file(path: Path) -> LoadedModel:
+def _from_file(path: Path, scores: str | None) -> LoadedModel:
     _require_runtime(path)
     import onnx
 
@@ -69,22 +71,25 @@ def _from_file(path: Path) -> LoadedModel:
     batch, *shape = _shape(inputs[0]) or [None]
     # skl2onnx gives each column of a DataFrame an input of its own.
     columns = tuple(item.name for item in inputs) if len(inputs) > 1 else None
-    if columns and any(_shape(item)[1:] != [1] for item in inputs):
+    if _TEXT_PARTS & {*(item.name for item in inputs), *(node.op_type for node in graph.node)}:
+        raise InputError(f"{path} is a text classifier, and those are not supported.")
+    if columns and any(math.prod(size or 0 for size in _shape(item)[1:]) != 1 for item in inputs):
         raise InputError(f"{path} takes {', '.join(columns)}. Export it with one input: a batch of rows.")
     types = [_dtype(item.type.tensor_type.elem_type) for item in inputs]
-    if any(dtype.kind not in "fiu" for dtype in types):
-        raise InputError(f"{path} takes text. Export a model that takes numbers.")
+    texts = [k for k, dtype in enumerate(types) if dtype.kind == "O"]
+    if texts and not columns:
+        raise InputError(f"{path} takes text. Export it with an input for each column, or one of numbers.")
     class_names = _class_names(graph)
-    labelled = class_names and not batch and "label" in graph.output[0].name
+    labelled = class_names and "label" in graph.output[0].name
     predict = Reopened(model.SerializeToString(), _session) if labelled else None
-    notes = _keep_scores(graph, path)
+    notes = _keep_scores(graph, path, scores)
     stored = model.SerializeToString()
     module = Reopened(stored, _session)
     module.open()
     return LoadedModel(
         module,
         "an ONNX model",
-        torch.from_numpy(np.empty(0, np.result_type(*types))).dtype,
+        torch.float64 if texts else torch.from_numpy(np.empty(0, np.result_type(*types))).dtype,
         takes=(len(columns),) if columns else tuple(shape) or None,
         least_rows=batch or 0,
         most_rows=batch,
@@ -94,6 +99,7 @@ def _from_file(path: Path) -> LoadedModel:
         notes=notes,
         class_names=class_names,
         feature_names=columns,
+        table=TableInput(dict.fromkeys(texts, ())) if texts else None,
     )
 
 
@@ -132,7 +138,7 @@ def _class_names(graph: Any) -> tuple[str, ...] | None:
     return tuple(label.decode() if isinstance(label, bytes) else str(label) for label in labels) or None
 
 
-def _keep_scores(graph: Any, path: Path) -> tuple[str, ...]:
+def _keep_scores(graph: Any, path: Path, scores: str | None) -> tuple[str, ...]:
     """Leaves `graph` with one output, a tensor of scores. Returns a note if there was a choice."""
     from onnx import TensorProto
     from onnx.helper import make_tensor_value_info
@@ -147,11 +153,33 @@ def _keep_scores(graph: Any, path: Path) -> tuple[str, ...]:
     ]
     if not outputs:
         raise InputError(f"{path} answers with labels, not scores. Export it with logits or probabilities.")
+    names = [item.name for item in outputs]
+    if scores is None and len(outputs) > 1 and (whole := _split_from(graph, names)):
+        outputs = [make_tensor_value_info(whole, TensorProto.FLOAT, None)]
     named = [item for item in outputs if any(word in item.name.lower() for word in ("logit", "prob"))]
+    if scores is not None:
+        named = [item for k, item in enumerate(outputs) if scores in (item.name, str(k))]
+        if not named:
+            raise InputError(f"{path} has no output {scores!r}. Give --scores one of: {', '.join(names)}.")
     chosen = (named or outputs)[0]
     del graph.output[:]
     graph.output.append(chosen)
-    return (f"Of its outputs, {chosen.name!r} is read as the class scores.",) if len(outputs) > 1 else ()
+    if len(outputs) == 1 or scores is not None:
+        return ()
+    return (
+        f"Of its outputs ({', '.join(names)}), {chosen.name!r} is read as the class scores. Name another "
+        "with --scores.",
+    )
+
+
+def _split_from(graph: Any, outputs: list[str]) -> str | None:
+    """The tensor of which each of the `outputs` is a slice, as skl2onnx cuts one for each class."""
+    makers, sources = {name: node for node in graph.node for name in node.output}, set()
+    for name in outputs:
+        while name in makers and makers[name].op_type in ("Identity", "Reshape", "Squeeze", "Cast"):
+            name = makers[name].input[0]
+        sources.add(makers[name].input[0] if name in makers and makers[name].op_type == "Slice" else None)
+    return sources.pop() if len(sources) == 1 else None
 
 
 def _session(stored: bytes) -> Callable[[Tensor], object]:
@@ -168,11 +196,23 @@ def _session(stored: bytes) -> Callable[[Tensor], object]:
     }
     types = {item.name: _dtype(declared[item.name]) for item in session.get_inputs()}
 
-    def run(x: Tensor) -> object:
-        parts = np.split(x.numpy(), len(types), axis=1) if len(types) > 1 else [x.numpy()]
-        feed = {
-            name: np.ascontiguousarray(part, types[name]) for name, part in zip(types, parts, strict=True)
-        }
+    axes = {item.name: len(item.shape) for item in session.get_inputs()}
+
+    def run(x: Any) -> object:
+        if not isinstance(x, Tensor):  # ONNX has no missing text, and its converters take "" for that
+            columns = (x.iloc[:, k] for k in range(x.shape[1]))
+            parts = [
+                column.astype(object).fillna("").map(str) if dtype.kind == "O" else column.astype(float)
+                for column, dtype in zip(columns, types.values(), strict=True)
+            ]
+        else:
+            parts = list(x.numpy().T) if len(types) > 1 else [x.numpy()]
+        feed = {}
+        for name, part in zip(types, parts, strict=True):
+            if types[name].kind in "iub" and np.isnan(np.asarray(part, float)).any():
+                raise ValueError(f"its input {name} takes no missing value")
+            values = np.ascontiguousarray(part, types[name])
+            feed[name] = values.reshape(-1, *[1] * (axes[name] - 1)) if len(types) > 1 else values
         return session.run(None, feed)[0]
 
     return run

@@ -20,7 +20,9 @@ class PickleFormat(ModelFormat):
     def load(self, source: ModelFile, options: ModelOptions) -> ModelObject:
         path = source.path
         if not options.trust_pickle:
-            raise untrusted(path, "a pickle", f"Otherwise use skops or ONNX, or for PyTorch: {SAVE_HINT}")
+            raise untrusted(
+                path, "a pickle", f"Otherwise use skops, a booster's save_model, or for PyTorch: {SAVE_HINT}"
+            )
         import joblib
 
         with importable(Path()), reading(path, "a pickle"):

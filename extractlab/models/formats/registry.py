@@ -1,17 +1,22 @@
 """The model formats by name, and the one that reads a given source."""
 
 from extractlab.models.formats.function import FunctionFormat
+from extractlab.models.formats.hub import HubFormat
 from extractlab.models.formats.interface import ModelFormat, ModelSource
+from extractlab.models.formats.lightgbm_file import LightGBMFormat
 from extractlab.models.formats.onnx_file import OnnxFormat
 from extractlab.models.formats.pickle_file import PickleFormat
 from extractlab.models.formats.safetensors_file import SafetensorsFormat
 from extractlab.models.formats.scikit_learn import ScikitLearnFormat
 from extractlab.models.formats.skops_file import SkopsFormat
 from extractlab.models.formats.state_dict import StateDictFormat
+from extractlab.models.formats.timm_folder import TimmFormat
 from extractlab.models.formats.torch_checkpoint import TorchCheckpointFormat
 from extractlab.models.formats.torch_export import TorchExportFormat
 from extractlab.models.formats.torch_module import TorchModuleFormat
 from extractlab.models.formats.torchscript import TorchScriptFormat
+from extractlab.models.formats.transformers_folder import TransformersFormat
+from extractlab.models.formats.xgboost_file import XGBoostFormat
 from extractlab.registry import Registry
 
 # From the general to the special, since the last that recognises a source reads it: a script module is also
@@ -30,6 +35,11 @@ MODEL_FORMATS: Registry[ModelFormat] = Registry(
     TorchCheckpointFormat(),
     TorchScriptFormat(),
     TorchExportFormat(),
+    XGBoostFormat(),
+    LightGBMFormat(),
+    TimmFormat(),
+    TransformersFormat(),
+    HubFormat(),
 )
 
 

@@ -11,7 +11,7 @@ from extractlab.models.architectures.mlp import is_plain, layer_widths, rectifie
 from extractlab.models.architectures.mlp_weights import read_mlp
 from extractlab.models.files import reading
 from extractlab.models.formats.interface import LoadedModel, ModelFile, ModelObject, ModelSource
-from extractlab.models.formats.state_dict import StateDict, checked_tensors
+from extractlab.models.formats.state_dict import StateDict, checked_tensors, find_weights
 from extractlab.models.formats.torch_module import NetworkFormat, from_chain
 from extractlab.models.image import Pixels
 from extractlab.models.options import ModelOptions
@@ -32,7 +32,10 @@ class SafetensorsFormat(NetworkFormat):
             tensors, metadata = read_network_file(path)
             tensors = checked_tensors(tensors, path)
         if metadata.get("producer") != PRODUCER:
-            return ModelObject(StateDict(tensors, ordered=False), path)
+            has_layers = any(tensor.ndim > 1 for tensor in tensors.values())
+            found = find_weights(tensors, path, options.weights) if has_layers else StateDict(tensors, False)
+            assert isinstance(found, StateDict)
+            return ModelObject(replace(found, ordered=False), path)
         with reading(path, "extractlab's"):
             return [_own_network(tensors, metadata, path)]
 

@@ -1,18 +1,25 @@
 """scikit-learn classifiers and pipelines. The library is imported only once a user brings one."""
 
 import copy
+import hashlib
+import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from extractlab.errors import InputError
 from extractlab.models.architectures.mlp_weights import LinearLayer, activation_named, as_chain
+from extractlab.models.files import MULTI_LABEL
 from extractlab.models.fingerprint import fingerprint
+from extractlab.models.formats.estimator_columns import steps_of, table_input
+from extractlab.models.formats.function import as_text
 from extractlab.models.formats.interface import (
     EquivalentNetwork,
     LoadedModel,
@@ -20,20 +27,24 @@ from extractlab.models.formats.interface import (
     ModelObject,
     ModelSource,
 )
+from extractlab.models.formats.skops_file import foreign_types, from_skops
 from extractlab.models.options import ModelOptions
-from extractlab.models.portable import UserCode
+from extractlab.models.portable import UserCode, pickled_with_code
+from extractlab.models.storage.trust import check_trusted, note_trusted
+
+PICKLE = "pickle"
+_METHODS = ("predict_proba", "decision_function", "predict")
 
 
 class ScikitLearnFormat(ModelFormat):
-    """A fitted classifier or pipeline, or its predict_proba. Only an MLPClassifier can go into a bundle."""
+    """A fitted classifier or pipeline, or its predict_proba.
+
+    A bundle keeps it as a network, or else with skops, or else as a pickle that needs trust.
+    """
 
     name = "scikit-learn"
     mlflow_flavour = "sklearn"
-    conversion = (
-        "Convert it to ONNX with skl2onnx, and give that file: "
-        "open('model.onnx', 'wb')"
-        ".write(skl2onnx.to_onnx(model, numpy.float32(rows[:1])).SerializeToString())."
-    )
+    conversion = "Make it answer the same every time, or export it to ONNX and give that file."
 
     def recognises(self, source: ModelSource) -> bool:
         return isinstance(source, ModelObject) and is_estimator(_owner(source.model))
@@ -41,14 +52,37 @@ class ScikitLearnFormat(ModelFormat):
     def load(self, source: ModelObject, options: ModelOptions) -> list[LoadedModel] | ModelObject:
         if (owner := _owner(source.model)) is not source.model:
             return replace(source, model=owner)
-        return [_from_estimator(owner)]
+        loaded = _from_estimator(owner)
+        if not isinstance(scorer := getattr(loaded.module, "inner", None), _Scorer):
+            return [loaded]
+        # Encoders take text, but a booster takes only pandas' category type.
+        typed = replace(scorer, categorical=True)
+        return [loaded, replace(loaded, module=UserCode(typed), predict=replace(typed, method="predict"))]
 
     def store(self, module: nn.Module) -> Mapping[str, bytes] | EquivalentNetwork:
         if not isinstance(module, UserCode):  # an MLPClassifier with ReLU was loaded as a network already
             return EquivalentNetwork(module)
         assert isinstance(module.inner, _Scorer)
-        chain = _chain(module.inner.estimator)
-        return super().store(module) if chain is None else EquivalentNetwork(chain, "logits")
+        if (chain := _chain(module.inner.estimator)) is not None:
+            return EquivalentNetwork(chain, "logits")
+        from skops import io
+
+        fields = vars(module.inner)
+        with suppress(Exception):  # skops cannot hold everything, and says so in many ways
+            if not foreign_types(data := io.dumps(fields)):
+                from_skops(data)
+                return {"skops": data}
+        data = pickled_with_code(fields)
+        note_trusted(hashlib.sha256(data).hexdigest(), type(module.inner.estimator).__name__)
+        return {PICKLE: data}
+
+    def restore(self, files: Mapping[str, bytes]) -> UserCode:
+        if PICKLE in files:
+            check_trusted(hashlib.sha256(files[PICKLE]).hexdigest(), "a pickle, which can run code")
+            return UserCode(_Scorer(**cloudpickle.loads(files[PICKLE])))
+        if foreign := foreign_types(files["skops"]):
+            raise ValueError(f"its skops file names {foreign[0]}")
+        return UserCode(_Scorer(**from_skops(files["skops"])))
 
     def mlflow_path(self, folder: Path, flavour: Mapping[str, Any]) -> Path:
         return folder / flavour["pickled_model"]
@@ -61,19 +95,31 @@ class _Scorer:
     estimator: Any
     method: str
     columns: tuple[str, ...] | None
+    used: tuple[str, ...] = ()  # of those, if it drops some. It then takes a table with or without the others
+    categorical: bool = False  # it takes categories in pandas' own type
 
-    def table(self, x: Tensor) -> object:
+    def __post_init__(self) -> None:
+        if self.method not in _METHODS:
+            raise ValueError(f"there is no method {self.method}")
+
+    def table(self, x: Any) -> object:
         """The rows as the estimator takes them. One fitted on a DataFrame may pick columns by name."""
+        if not isinstance(x, Tensor):
+            frame = x if self.categorical else as_text(x)
+            return frame if self.columns or self.categorical else frame.to_numpy()
         if self.columns is None:
             return x.cpu().numpy()
         import pandas as pd
 
-        return pd.DataFrame(x.cpu().numpy(), columns=list(self.columns))
+        return pd.DataFrame(
+            x.cpu().numpy(), columns=list(self.used if len(self.used) == x.shape[1] else self.columns)
+        )
 
-    def __call__(self, x: Tensor) -> object:
-        answer = getattr(self.estimator, self.method)(self.table(x))
+    def __call__(self, x: Any) -> object:
+        with warnings.catch_warnings(action="ignore"):  # of unknown categories, at every batch
+            answer = getattr(self.estimator, self.method)(self.table(x))
         if isinstance(answer, list):
-            raise InputError("The estimator predicts several targets. Give a classifier with one.")
+            raise InputError(f"The estimator predicts several targets. {MULTI_LABEL}")
         return answer
 
 
@@ -93,31 +139,43 @@ def _from_estimator(estimator: Any) -> LoadedModel:
     classes = getattr(estimator, "classes_", None)
     if classes is None:
         raise InputError(f"The model is {kind} without classes. Give a classifier, and fit it first.")
-    method = next((name for name in ("predict_proba", "decision_function") if hasattr(estimator, name)), None)
+    if isinstance(classes, list) or getattr(steps_of(estimator)[-1], "multilabel_", False):
+        raise InputError(f"The model is {kind} that predicts several targets. {MULTI_LABEL}")
+    if type(first := steps_of(estimator)[0]).__module__ == "sklearn.feature_extraction.text":
+        raise InputError(
+            f"The model starts with a {type(first).__name__}, and text classifiers are not supported. To "
+            "audit the classifier behind it, give its last step, with the vectors as --data."
+        )
+    method = next((name for name in _METHODS[:2] if hasattr(estimator, name)), None)
     if method is None:
         raise InputError(
             f"The model is {kind} with neither predict_proba nor decision_function. Give one that has scores."
         )
     names = getattr(estimator, "feature_names_in_", None)
     columns = None if names is None else tuple(map(str, names))
+    if columns and columns == tuple(f"Column_{k}" for k in range(len(columns))):  # LightGBM's, for an array
+        columns = None
     features = getattr(estimator, "n_features_in_", None)
+    takes = table_input(estimator, features)
+    used = tuple(name for k, name in enumerate(columns or ()) if takes.unused and k not in takes.unused)
     estimator = copy.deepcopy(estimator)
-    last = _steps(estimator)[-1]
+    last = steps_of(estimator)[-1]
     # An SVC can score pairs of classes. With three classes, that would pass for one score for each.
     if getattr(last, "decision_function_shape", None) == "ovo":
         last.decision_function_shape = "ovr"
     votes = hasattr(last, "break_ties") and (method == "predict_proba" or len(classes) > 2)
     loaded = LoadedModel(
-        UserCode(_Scorer(estimator, method, columns)),
+        UserCode(_Scorer(estimator, method, columns, used)),
         kind,
         torch.float64,
-        takes=(features,),
+        takes=(None if used else features,),
         outputs="probabilities" if method == "predict_proba" else "logits",
         identity=fingerprint(estimator),
-        predict=_Scorer(estimator, "predict", columns),
+        predict=_Scorer(estimator, "predict", columns, used),
         may_differ=votes or "Threshold" in type(last).__name__,
         class_names=tuple(map(str, classes)),
         feature_names=columns,
+        table=takes,
     )
     if method == "decision_function":
         return replace(
@@ -126,28 +184,18 @@ def _from_estimator(estimator: Any) -> LoadedModel:
     if getattr(last, "activation", None) != "relu" or (chain := _chain(estimator)) is None:
         return loaded
     # Its own probabilities are the softmax of these logits, less what rounds to 0 or 1.
-    return replace(loaded, module=chain, chain=chain, outputs="logits", identity="", predict=None)
-
-
-def _steps(estimator: Any) -> list[Any]:
-    """What a row goes through, with searches and nested pipelines opened."""
-    if hasattr(estimator, "best_estimator_"):
-        return _steps(estimator.best_estimator_)
-    if type(estimator).__name__ == "Pipeline":
-        parts = [step for _, step in estimator.steps if step not in (None, "passthrough")]
-        return [step for part in parts for step in _steps(part)]
-    return [estimator]
+    return replace(loaded, module=chain, chain=chain, outputs="logits", identity="", predict=None, table=None)
 
 
 def _chain(estimator: Any) -> nn.Sequential | None:
     """The estimator as a float64 network that gives logits, if it is an MLPClassifier behind scalers."""
     from sklearn.neural_network import MLPClassifier
 
-    *scalers, last = _steps(estimator)
+    *scalers, last = steps_of(estimator)
     if type(last) is not MLPClassifier:
         return None
     if last.out_activation_ == "logistic" and last.n_outputs_ > 1:
-        raise InputError("The MLPClassifier predicts several labels for a row. Give one that predicts one.")
+        raise InputError(f"The MLPClassifier predicts several labels for a row. {MULTI_LABEL}")
     weights, biases = [w.T.astype(float) for w in last.coefs_], [b.astype(float) for b in last.intercepts_]
     for scaler in reversed(scalers):
         if (affine := _affine(scaler)) is None:

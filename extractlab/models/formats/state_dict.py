@@ -29,6 +29,10 @@ from extractlab.models.formats.torch_module import HALF_NOTE, NetworkFormat, fro
 from extractlab.models.options import ModelOptions
 
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model", "model_state", "net", "network", "weights")
+_LOSS = re.compile(r"(^|\.)_?(criterion|(\w+_)?loss(_\w+)?|\w*metrics?)\.")  # as Lightning stores them too
+_LONGEST_LIST = 100  # of state dicts. A longer one holds losses or the like
+_AVERAGE = re.compile(r"_?(\w+_)?(ema|swa|averaged?)(_\w+)?", re.IGNORECASE)
+_AVERAGE_COUNTS = ("n_averaged", "initted", "step", "num_updates")  # of AveragedModel and its kin
 
 
 @dataclass(frozen=True)
@@ -54,35 +58,78 @@ class StateDictFormat(NetworkFormat):
         if isinstance(weights, Mapping):
             if any(map(is_estimator, weights.values())):
                 raise InputError(f"{path} is a dictionary of estimators. Save one Pipeline of all the steps.")
-            weights = find_weights(weights, path)
+            weights = find_weights(weights, path, options.weights)
         if isinstance(weights, nn.Module):
             return ModelObject(weights, path)
         return [_with_architecture(weights, options, path)]
 
 
-def find_weights(loaded: object, path: Path) -> StateDict | nn.Module:
-    """The model's weights in what a checkpoint held, or its whole module if the file was trusted."""
+def find_weights(loaded: object, path: Path, wanted: str | None = None) -> StateDict | nn.Module:
+    """The model's weights in what a checkpoint held, or its whole module if the file was trusted.
+
+    `wanted` is their key, as --weights gives it.
+    """
     found = _candidates(loaded, "")
     if not found:
         empty = isinstance(loaded, Mapping) and not loaded
         cause = "it is empty" if empty else "it is not a plain state dict, and has none inside"
         raise InputError(f"{path} holds no weights: {cause}. {SAVE_HINT}")
     usual = [key for name in _USUAL_KEYS for key in found if key.rpartition("/")[2] == name]
-    if len(found) > 1 and (not usual or len({key.rpartition("/")[0] for key in usual}) > 1):
-        listed = ", ".join(repr(key.lstrip("/")) for key in found)
-        raise InputError(f"{path} holds several sets of weights: {listed}. Save the one to use by itself.")
+    plain = [key for key in found if not _AVERAGE.fullmatch(key.rpartition("/")[2])]
+    usual = usual or (plain if len(plain) == 1 else [])
+    listed = ", ".join(repr(key.lstrip("/")) for key in found)
+    if wanted is not None:
+        if not (usual := [key for key in found if key.lstrip("/") == wanted]):
+            raise InputError(f"{path} has no weights under {wanted!r}. Give --weights one of: {listed}.")
+    elif len(found) > 1 and (not usual or len({key.rpartition("/")[0] for key in usual}) > 1):
+        raise InputError(f"{path} holds several sets of weights: {listed}. Name one with --weights.")
     key = (usual or list(found))[0]
     if isinstance(weights := found[key], nn.Module):
         return weights
     others = [repr(other.lstrip("/")) for other in found if other not in (key, "")]
-    notes = [f"The weights under {key.lstrip('/')!r} were used, not {' or '.join(others)}."] if others else []
-    return StateDict(checked_tensors(weights, path), ordered=True, notes=tuple(notes))
+    notes = []
+    if others and wanted is None:
+        notes.append(
+            f"The weights under {key.lstrip('/')!r} were used, not {' or '.join(others)}. Name others with "
+            "--weights."
+        )
+    return state_dict_of(weights, path, True, *notes)
+
+
+def state_dict_of(tensors: Mapping[str, Tensor], path: Path, ordered: bool, *notes: str) -> StateDict:
+    """The network's own tensors, without those of a loss, and without the counters of an average."""
+    extra = [
+        key for key in tensors if key in _AVERAGE_COUNTS or (_LOSS.search(key) and tensors[key].ndim < 2)
+    ]
+    left = (f"These are no part of the network, and were left out: {', '.join(extra[:5])}.",) if extra else ()
+    own = {key: tensor for key, tensor in tensors.items() if key not in extra}
+    return StateDict(checked_tensors(own, path), ordered, (*notes, *left))
+
+
+def _beside_average(tensors: Mapping[str, Tensor], key: str) -> dict[str, Mapping[str, Tensor]]:
+    """A state dict by its key, or its two parts if it holds a network and a running average of that."""
+    parts: dict[str, dict[str, Tensor]] = {}
+    for name, tensor in tensors.items():
+        first, _, rest = name.partition(".")
+        parts.setdefault(first, {})[rest] = tensor
+    shapes = {name: sorted(t.shape for t in part.values() if t.ndim > 1) for name, part in parts.items()}
+    networks = [name for name in parts if shapes[name]]
+    twins = len(networks) == 2 and shapes[networks[0]] == shapes[networks[1]]
+    if not twins or not any(map(_AVERAGE.fullmatch, networks)):
+        return {key: tensors}
+    return {f"{key}/{name}": parts[name] for name in networks}
 
 
 def _candidates(value: object, key: str) -> dict[str, Mapping[str, Tensor] | nn.Module]:
     """Each state dict and module in `value`, by its keys. An optimiser's state has numbers for keys."""
     if isinstance(value, nn.Module):
         return {key: value}
+    if isinstance(value, list | tuple) and len(value) <= _LONGEST_LIST and key.count("/") <= 3:
+        items = {f"{key}/{k}": item for k, item in enumerate(value)}
+        inside = {
+            name: each for place, item in items.items() for name, each in _candidates(item, place).items()
+        }
+        return {key: next(iter(inside.values()))} if len(inside) == 1 else inside
     if not isinstance(value, Mapping) or key.count("/") > 3:
         return {}
     named = {name: item for name, item in value.items() if isinstance(name, str)}
@@ -94,7 +141,7 @@ def _candidates(value: object, key: str) -> dict[str, Mapping[str, Tensor] | nn.
     if any(item.ndim > 1 for item in tensors.values()) and (
         not found or any("." in name for name in tensors)
     ):
-        found[key] = tensors
+        found |= _beside_average(tensors, key)
     return found
 
 

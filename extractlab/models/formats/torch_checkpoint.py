@@ -48,7 +48,7 @@ class TorchCheckpointFormat(ModelFormat):
         with importable(Path()) if options.trust_pickle else nullcontext():
             saved = _read(source.path, options.trust_pickle)
         whole = callable(saved) or is_estimator(saved)
-        return ModelObject(saved if whole else find_weights(saved, source.path), source.path)
+        return ModelObject(saved if whole else find_weights(saved, source.path, options.weights), source.path)
 
 
 class _Ignored:

@@ -66,10 +66,12 @@ class TorchModuleFormat(NetworkFormat):
             return replace(source, model=inner)
         # Its first weight shows the type of its input, unless it has none or casts for itself.
         loaded = from_module(_copied(inner))
-        return [
-            loaded,
-            replace(loaded, dtype=torch.float32 if loaded.dtype == torch.float64 else torch.float64),
-        ]
+        other = replace(loaded, dtype=torch.float32 if loaded.dtype == torch.float64 else torch.float64)
+        if HALF_NOTE not in loaded.notes:
+            return [loaded, other]
+        # One that casts its input to half precision must keep its weights so.
+        half = replace(from_module(_copied(inner), keeps_half=True), chain=None)
+        return [loaded, other, half]
 
     def mlflow_path(self, folder: Path, flavour: Mapping[str, Any]) -> Path:
         path = folder / flavour["model_data"]
@@ -78,7 +80,7 @@ class TorchModuleFormat(NetworkFormat):
         return path / "model.pth" if (path / "model.pth").exists() else path / "model.pt2"
 
 
-def from_module(module: nn.Module, kind: str = "a PyTorch module") -> LoadedModel:
+def from_module(module: nn.Module, kind: str = "a PyTorch module", keeps_half: bool = False) -> LoadedModel:
     """`module` as a loaded model. It is taken over: frozen, moved to the CPU and put in eval mode."""
     notes = [TRAINING_NOTE] if any(getattr(part, "training", False) for part in module.modules()) else []
     with suppress(NotImplementedError):  # the module of an exported program has its mode built in
@@ -86,7 +88,7 @@ def from_module(module: nn.Module, kind: str = "a PyTorch module") -> LoadedMode
     stored = {tensor.dtype for tensor in (*module.parameters(), *module.buffers())}
     for parameter in module.cpu().parameters():  # a script module has no requires_grad_
         parameter.requires_grad_(False)
-    if stored & {torch.float16, torch.bfloat16}:
+    if stored & {torch.float16, torch.bfloat16} and not keeps_half:
         notes.append(HALF_NOTE)
         module.float()
     first = next(module.parameters(), None)

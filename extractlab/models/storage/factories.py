@@ -3,7 +3,6 @@
 import ast
 import hashlib
 import json
-import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -24,9 +23,7 @@ from extractlab.models.formats.interface import (
 from extractlab.models.formats.torch_module import from_module
 from extractlab.models.portable import own_modules
 from extractlab.models.storage.records import StoredRecord
-from extractlab.private import private_path, write_private
-
-TRUST_VARIABLE = "EXTRACTLAB_TRUST_FACTORY"
+from extractlab.models.storage.trust import check_trusted, note_trusted
 
 
 class StoredFactory(StoredRecord):
@@ -52,19 +49,13 @@ def describe_factory(arch: str, module: nn.Module) -> StoredFactory:
     factory = StoredFactory(
         factory=f"{name}:{attribute}", keys=tuple(module.state_dict()), code=_sources(name)
     )
-    if not (note := private_path("trusted", factory.digest)).exists():
-        write_private(note, factory.factory.encode())
+    note_trusted(factory.digest, factory.factory)
     return factory
 
 
 def build_factory(factory: StoredFactory, tensors: Mapping[str, Tensor]) -> nn.Module:
     """The stored factory's network with `tensors` as its weights, if this user trusts that very code."""
-    trusted = os.environ.get(TRUST_VARIABLE, "").split(",")
-    if factory.digest not in trusted and not private_path("trusted", factory.digest).exists():
-        raise InputError(
-            f"The bundle's victim is built by {factory.factory}, which is code, and you did not bundle it on "
-            f"this machine. If you trust the bundle, set {TRUST_VARIABLE}={factory.digest}"
-        )
+    check_trusted(factory.digest, f"built by {factory.factory}, which is code")
     weights = {bare_key(key): tensors[key] for key in factory.keys}
     name, _, attribute = factory.factory.partition(":")
     with TemporaryDirectory(prefix="extractlab-code-") as folder, _set_aside(factory.code):

@@ -22,6 +22,7 @@ from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.architectures.mlp import Standardise, is_plain, layer_widths, mlp, slope_of
 from extractlab.models.architectures.mlp_weights import ACTIVATIONS
 from extractlab.models.architectures.resnets import CifarResNet, adapted_resnet
+from extractlab.models.architectures.tables import TableFeatures
 from extractlab.models.formats.interface import (
     Unstorable,
 )
@@ -121,6 +122,9 @@ def describe_layers(module: Any) -> Layers:
         return Layers(name="Sequential", layers=parts)
     if kind is Standardise:
         arguments = {"features": len(module.centre), "double": module.output_dtype == torch.float64}
+    elif kind is TableFeatures:
+        double = module.output_dtype == torch.float64
+        arguments = {"numbers": len(module.numbers), "flags": len(module.flagged), "double": double}
     elif kind is Pixels:
         arguments = asdict(module.image)
     elif kind is CifarResNet:
@@ -156,9 +160,11 @@ def _empty(layers: Layers) -> nn.Module:
     name, arguments = layers.name, dict[str, Any](layers.arguments)
     if name == "Sequential":
         return nn.Sequential(OrderedDict((key, _empty(part)) for key, part in layers.layers))
+    dtype = torch.float64 if arguments.get("double") else torch.float32
     if name == "Standardise":
-        dtype = torch.float64 if arguments["double"] else torch.float32
         return Standardise(torch.zeros(1, arguments["features"]), dtype)
+    if name == "TableFeatures":
+        return TableFeatures(arguments["numbers"], arguments["flags"], dtype)
     if name == "Pixels":
         image = Image(**arguments)
         return Pixels(image, torch.zeros(image.channels), torch.ones(image.channels))

@@ -1,4 +1,4 @@
-"""A victim with its preprocessing, as a record and files that need no pickle."""
+"""A victim with its preprocessing, as a record and files."""
 
 import math
 from collections.abc import Mapping
@@ -17,13 +17,16 @@ from extractlab.models.files import first_line
 from extractlab.models.formats.interface import (
     EquivalentNetwork,
     LoadedModel,
+    TableInput,
     Unstorable,
 )
 from extractlab.models.formats.registry import MODEL_FORMATS
 from extractlab.models.formats.torch_module import TorchModuleFormat
 from extractlab.models.image import Image
 from extractlab.models.options import ModelOptions, Outputs
+from extractlab.models.photos import Resize
 from extractlab.models.preprocessing import InputForm, Preprocess
+from extractlab.models.schema import Column, Schema
 from extractlab.models.storage.factories import StoredFactory, build_factory, describe_factory
 from extractlab.models.storage.networks import Layers, build_layers, describe_layers
 from extractlab.models.storage.records import Size, StoredRecord, pack, unpack
@@ -63,6 +66,8 @@ class StoredPreprocessing(StoredRecord):
     most_rows: Size
     outputs: Outputs
     swaps: bool
+    frames: bool = False  # the model takes DataFrames
+    scores: str | None = None
 
 
 class StoredVictim(StoredRecord):
@@ -76,6 +81,9 @@ class StoredVictim(StoredRecord):
     feature_names: tuple[str, ...] | None
     preprocessing: StoredPreprocessing | None  # None: the network takes raw rows and gives logits
     architecture: StoredArchitecture
+    columns: tuple[Column, ...] | None = None  # of a table
+    picture: Image | None = None
+    resize: Resize | None = None
 
 
 def store_victim(victim: Victim, rows: Tensor | None = None) -> tuple[StoredVictim, dict[str, bytes]]:
@@ -86,8 +94,8 @@ def store_victim(victim: Victim, rows: Tensor | None = None) -> tuple[StoredVict
     except Exception as error:  # the user's own code runs here, and may raise anything
         cause = str(error) if isinstance(error, InputError) else first_line(error)
         raise InputError(
-            f"{victim.name}{f', {victim.kind},' if victim.kind else ''} cannot be stored in a bundle, which "
-            f"holds no pickle: {cause.rstrip('.')}. {MODEL_FORMATS.named(victim.format).conversion}"
+            f"{victim.name}{f', {victim.kind},' if victim.kind else ''} cannot be stored in a bundle: "
+            f"{cause.rstrip('.')}. {MODEL_FORMATS.named(victim.format).conversion}"
         ) from error
     return stored, files
 
@@ -115,6 +123,9 @@ def _stored(victim: Victim) -> tuple[StoredVictim, dict[str, bytes]]:
         feature_names=victim.feature_names,
         preprocessing=steps,
         architecture=architecture,
+        columns=victim.schema.columns if victim.schema else None,
+        picture=victim.picture,
+        resize=victim.resize,
     )
     return stored, {WEIGHTS_FILE: pack(tensors), **files}
 
@@ -147,6 +158,8 @@ def _preprocessing(adapter: Adapter, outputs: Outputs) -> StoredPreprocessing:
             "most_rows": adapter.batch_rows,
             "outputs": outputs,
             "swaps": adapter.swaps,
+            "frames": adapter.schema is not None,
+            "scores": adapter.scores,
         }
     )
 
@@ -162,8 +175,12 @@ def restore_victim(stored: StoredVictim, files: Mapping[str, bytes]) -> Victim:
         network = torchvision_network(architecture.torchvision, weights, Path(WEIGHTS_FILE))
     else:
         network = _restored_by_format(architecture, files)
+    schema = Schema(stored.columns) if stored.columns else None
+    sizes = {len(stored.columns or ()), stored.picture.size if stored.picture else 0}
+    if sizes - {0, stored.input_dim}:
+        raise ValueError(f"its columns or pictures are not those of rows of {stored.input_dim} values")
     if (steps := stored.preprocessing) is not None:
-        network = _adapter(network, steps, stored.input_dim, unpack(files[WEIGHTS_FILE], "input."))
+        network = _adapter(network, steps, stored.input_dim, schema, unpack(files[WEIGHTS_FILE], "input."))
     victim = Victim(
         network,
         stored.name,
@@ -173,6 +190,9 @@ def restore_victim(stored: StoredVictim, files: Mapping[str, bytes]) -> Victim:
         class_names=stored.class_names,
         feature_names=stored.feature_names,
         kind=stored.kind,
+        schema=schema,
+        picture=stored.picture,
+        resize=stored.resize,
         format=architecture if isinstance(architecture, str) else TorchModuleFormat.name,
     )
     blank = torch.zeros(1, stored.input_dim)  # which a graph or a user's code may refuse, and layers never
@@ -192,7 +212,11 @@ def _restored_by_format(name: str, files: Mapping[str, bytes]) -> nn.Module:
 
 
 def _adapter(
-    model: nn.Module, steps: StoredPreprocessing, width: int, statistics: Mapping[str, Tensor]
+    model: nn.Module,
+    steps: StoredPreprocessing,
+    width: int,
+    schema: Schema | None,
+    statistics: Mapping[str, Tensor],
 ) -> Adapter:
     if math.prod(steps.shape) != width or (steps.image and steps.image.size != width):
         raise ValueError(f"the preprocessing is not for rows of {width} values")
@@ -204,11 +228,12 @@ def _adapter(
         least_rows=steps.least_rows,
         most_rows=steps.most_rows,
         identity="",
+        table=TableInput() if steps.frames else None,
     )
     adapter = Adapter(
-        loaded, Preprocess(InputForm(steps.shape, steps.image, steps.layout), steps.scale, options)
+        loaded, Preprocess(InputForm(steps.shape, steps.image, steps.layout), steps.scale, options), schema
     )
-    adapter.outputs, adapter.swaps = steps.outputs, steps.swaps
+    adapter.outputs, adapter.swaps, adapter.scores = steps.outputs, steps.swaps, steps.scores
     return adapter
 
 
@@ -217,7 +242,11 @@ def _check_same_answers(given: Victim, stored: Victim, rows: Tensor | None) -> N
     count = max(_FEWEST_ROWS, min(_MOST_ROWS, _COMPARED_VALUES // given.input_dim))
     noise = torch.randn(count, given.input_dim, generator=generator(0, "stored"), dtype=torch.float64)
     near = noise if rows is None else rows[:count].double()
-    for x in (near, near.mean(dim=0) + _FAR * feature_scales(near) * noise):
+    far = near.nanmean(dim=0) + _FAR * feature_scales(near) * noise
+    if table := given.table:
+        near = table.usual().repeat(count, 1) if rows is None else near
+        far = table.nearest(far[: len(near)], near)
+    for x in (near, far):
         try:
             expected = given.logits(x)
         except Exception:  # a model may refuse what is unlike its data

@@ -6,6 +6,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from extractlab.errors import InputError, RunError
+from extractlab.models.schema import Category, Column, ColumnType, Schema, table_of
 from extractlab.targets.endpoint.address import KEY_VARIABLE
 from extractlab.targets.endpoint.http import Connection, Reply, json_object
 from extractlab.targets.endpoint.open_inference import InputSpec
@@ -67,7 +68,8 @@ def discover(connection: Connection, row_shape: tuple[int, ...] | None) -> Remot
     name = connection.clean(unquote(url.removeprefix(f"{address.server}/models/")))
     metadata = _json_or_raise(connection, reply, f"model named {name}")
     try:
-        spec, parameters = _input(metadata.get("inputs") or [], row_shape), metadata.get("parameters") or {}
+        parameters = metadata.get("parameters") or {}
+        spec = _table(parameters) or _input(metadata.get("inputs") or [], row_shape)
         binary = "binary_tensor_data" in (server.get("extensions") or ())
         outputs = {output["name"]: output["datatype"] for output in metadata.get("outputs") or ()}
         names = (parameters.get(key, metadata.get(key)) for key in ("class_names", "feature_names"))
@@ -114,6 +116,27 @@ def _only_model(connection: Connection, about: Reply, server: dict[str, Any]) ->
     return str(models[0])
 
 
+def _table(parameters: dict[str, Any]) -> InputSpec | None:
+    """Return the columns that extractlab's own server lists, if they have categories or gaps."""
+    if not isinstance(listed := parameters.get("columns"), list) or not all(
+        isinstance(each, dict) for each in listed
+    ):
+        return None
+    columns = tuple(
+        Column(
+            str(each["name"]),
+            ColumnType(each["type"]),
+            tuple(each.get("categories", ())),
+            bool(each["has_missing_values"]),
+        )
+        for each in listed
+    )
+    if not all(isinstance(value, Category) for each in columns for value in each.categories):
+        raise ValueError
+    schema = table_of(Schema(columns))
+    return InputSpec("", "FP64", (len(columns),), schema=schema) if schema else None
+
+
 def _input(inputs: list[Any], row_shape: tuple[int, ...] | None) -> InputSpec:
     """Return the one input tensor that the metadata's `inputs` describe."""
     if not isinstance(inputs, list):
@@ -147,7 +170,9 @@ def _most_rows(
     rows, size = parameters.get("max_rows"), parameters.get("max_body_bytes")
     limits = [rows] if type(rows) is int else []
     if type(size) is int:
-        row_bytes = math.prod(spec.shape) * (DATATYPES[spec.datatype].itemsize if binary else _JSON_BYTES)
+        row_bytes = math.prod(spec.shape) * (
+            DATATYPES[spec.datatype].itemsize if binary and not spec.schema else _JSON_BYTES
+        )
         limits.append((size - _HEADER_BYTES) // row_bytes)
     return max(1, min(limits)) if limits else None
 

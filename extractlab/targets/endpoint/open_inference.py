@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from extractlab import tensor_coding
+from extractlab.models.schema import Schema
 from extractlab.targets.endpoint.http import Reply, json_object
 from extractlab.targets.oracle import MAX_CLASSES
 from extractlab.tensor_coding import DATATYPES, LENGTH_HEADER
@@ -30,6 +31,7 @@ class InputSpec:
     datatype: str  # one of DATATYPES
     shape: tuple[int, ...]  # of one row
     batched: bool = True  # if not, a request holds one row and has no axis for it
+    schema: Schema | None = None  # if given, it takes a tensor for each of these columns instead
 
 
 @dataclass(frozen=True)
@@ -44,15 +46,31 @@ def encode(
     rows: NDArray[np.float64], spec: InputSpec, output: str | None, binary: bool
 ) -> tuple[bytes, dict[str, str]]:
     """Return the body and headers that ask about `rows`, (n, d), for one `output` or for all."""
-    values = _cast(rows, DATATYPES[spec.datatype])
-    shape = [len(rows), *spec.shape] if spec.batched else list(spec.shape)
-    tensor, data = tensor_coding.encode(spec.name, values.reshape(shape), binary)
-    request: dict[str, Any] = {"inputs": [tensor]}
+    if spec.schema is None:
+        values = _cast(rows, DATATYPES[spec.datatype])
+        shape = [len(rows), *spec.shape] if spec.batched else list(spec.shape)
+        tensor, data = tensor_coding.encode(spec.name, values.reshape(shape), binary)
+        tensors, parts = [tensor], [data] if binary else []
+    else:  # in JSON, which alone has null
+        columns = zip(spec.schema.columns, rows.T.tolist(), strict=True)
+        tensors, parts = (
+            [
+                {
+                    "name": each.name,
+                    "datatype": each.datatype,
+                    "shape": [len(rows)],
+                    "data": each.cells(cells),
+                }
+                for each, cells in columns
+            ],
+            [],
+        )
+    request: dict[str, Any] = {"inputs": tensors}
     if output is not None:
         request["outputs"] = [{"name": output} | ({"parameters": {"binary_data": True}} if binary else {})]
     if binary:
         request["parameters"] = {"binary_data_output": True}
-    return tensor_coding.join_body(request, [data] if binary else [])
+    return tensor_coding.join_body(request, parts)
 
 
 def _cast(rows: NDArray[np.float64], dtype: np.dtype[Any]) -> NDArray[Any]:

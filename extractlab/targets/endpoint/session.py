@@ -8,6 +8,7 @@ from pathlib import Path
 from torch import Tensor
 
 from extractlab.errors import InputError
+from extractlab.models.schema import Schema
 from extractlab.seeds import generator
 from extractlab.storage import read_record, write_record
 from extractlab.targets.endpoint.budget import Budget
@@ -16,7 +17,7 @@ from extractlab.targets.endpoint.http import Connection
 from extractlab.targets.endpoint.metadata import RemoteModel
 from extractlab.targets.endpoint.samples import Sample
 from extractlab.targets.meter import COUNT_FILE, FAILED_REQUESTS, RESUMING, SCORING, metering
-from extractlab.targets.random_inputs import Box, inside, random_inputs
+from extractlab.targets.random_inputs import Box, fitting_in_memory, inside, random_inputs
 
 ANSWERS_FOLDER, QUERIES_FILE, QUERIES_FORMAT = "answers", "queries.json", 1
 TRAINING = "training rows"  # the purpose of the answers that students share
@@ -44,18 +45,25 @@ class Session:
 
 
 def stored_samples(
-    folder: Path, pool: Tensor, held_out: Tensor, seed: int, bounds: Box | None, *, scored: bool = False
+    folder: Path,
+    pool: Tensor,
+    held_out: Tensor,
+    seed: int,
+    bounds: Box | None,
+    *,
+    scored: bool = False,
+    schema: Schema | None = None,
 ) -> Samples:
     """The samples, with the answers that `folder` holds.
 
     `pool` and `held_out`, (n, d), may be empty. If `scored`, every sample keeps its probabilities too.
     """
     answers, dim = folder / ANSWERS_FOLDER, pool.shape[1]
-    count = min(RANDOM_ROWS, max(FEWEST_RANDOM_ROWS, RANDOM_VALUES // dim))
+    count = fitting_in_memory(min(RANDOM_ROWS, max(FEWEST_RANDOM_ROWS, RANDOM_VALUES // dim)), dim)
 
     def drawn(name: str, purpose: str) -> Sample:
         rows = random_inputs(
-            count, dim, pool if len(pool) else None, generator(seed, f"remote {name}"), bounds
+            count, dim, pool if len(pool) else None, generator(seed, f"remote {name}"), bounds, schema
         )
         return Sample(rows, purpose, answers / f"{name}.safetensors", scored)
 

@@ -36,7 +36,7 @@ from extractlab.targets.endpoint.session import (
 from extractlab.targets.endpoint.target import EndpointTarget
 from extractlab.targets.interface import HeldOut
 from extractlab.targets.meter import FAILED_REQUESTS
-from extractlab.targets.offers import MOST_PIXELS_UNSEEN, REFUSES_OTHER_INPUTS, Offer, Offers
+from extractlab.targets.offers import MOST_PIXELS_UNSEEN, NOT_CONTINUOUS, REFUSES_OTHER_INPUTS, Offer, Offers
 from extractlab.targets.oracle import BudgetSpent
 from extractlab.tracking.runs import Entry, TrackedRun, tracked_run
 from extractlab.workflows.arguments import AttackOptions
@@ -83,7 +83,7 @@ def audit_endpoint(
         task_of(sources.task, data, model.classes or max(int(part.y.max()) for part in data.parts) + 1)
         splits, (student, _) = (
             split(data.rows, options.seed, data.test),
-            effort.networks.blueprints(data.rows.image),
+            effort.networks.blueprints(data.rows.image, data.rows.schema, sources.options.size is not None),
         )
         identity = opened.identity("audit", options.seed) | {
             "effort": effort.name,
@@ -92,7 +92,13 @@ def audit_endpoint(
         path = out or opened.default_folder(identity)
         with run_folder(path, identity, opened.max_queries, OUTPUTS) as folder:
             samples = stored_samples(
-                path, splits.pool.x, splits.evaluation.x, options.seed, None, scored=True
+                path,
+                splits.pool.x,
+                splits.evaluation.x,
+                options.seed,
+                None,
+                scored=True,
+                schema=student.schema,
             )
             with (
                 opened.session(path, path / EXTRACTION_FOLDER, samples, progress) as session,
@@ -171,6 +177,8 @@ def _buy_samples(session: Session, data: Data) -> Offers:
     """Pay for the answers that the trials share, and learn from them what the endpoint offers."""
     endpoint, samples = session.endpoint, session.samples
     lacking = {Offer.KNOWN_DEFENSE: "its defense cannot be seen from outside"}
+    if endpoint.model.input.schema:
+        lacking[Offer.CONTINUOUS] = NOT_CONTINUOUS
     if large := endpoint.model.input_dim > (MOST_FEATURES if data.rows.image is None else MOST_PIXELS_UNSEEN):
         lacking[Offer.FULLY_CONNECTED] = "its inputs are large, and it is not known to be fully connected"
     shares = {samples.pool: POOL_SHARE, samples.held_out: HELD_OUT_SHARE, samples.random: RANDOM_SHARE}

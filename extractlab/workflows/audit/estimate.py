@@ -66,7 +66,11 @@ def expectation(
     cores = min(cores, math.ceil(students / per_worker))
     setup = START_SECONDS + PROXY_TRAININGS * proxy + (len(splits.pool) + len(splits.evaluation)) * per_row
     curves = effort.seeds * (CURVE_TRAININGS * student + CURVE_SECONDS * math.sqrt(len(splits.pool)))
-    curves += FITTING_SECONDS * math.log2(effort.fitting_queries / 1000) * (Offer.ANY_INPUT in subject.offers)
+    curves += (
+        FITTING_SECONDS
+        * math.log2(effort.fitting_queries / 1000)
+        * (not subject.offers.why_not([Offer.CONTINUOUS, Offer.ANY_INPUT]))
+    )
     seconds = setup + math.ceil(students / cores) * trial + curves / cores
     text = f"Expect about {_duration(seconds)} for the price list and {students} students, {cores} at a time"
     if extractions:

@@ -103,7 +103,7 @@ def choose_servings(effort: Effort, thresholds: Tensor, pool: Tensor, offers: Of
         return Servings(defenses, (), AdsC(strength=strengths[-1]))
     strongest, least = strengths[-1], strength_grid(thresholds, (FLIPPED,))[0]
     shifting: list[Defense] = [AdsC(strength=strongest, min_strength=least)]
-    if Offer.NEARBY_INPUTS in offers:
+    if Offer.NEARBY_INPUTS in offers and Offer.CONTINUOUS in offers:
         shifting.append(NoDefense(input_step=_input_step(pool)))
     variants = (
         NoDefense(temperature=TEMPERATURE),

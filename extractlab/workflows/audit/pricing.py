@@ -26,6 +26,7 @@ from extractlab.evaluation.task import Task
 from extractlab.progress import Progress
 from extractlab.targets.interface import Target
 from extractlab.targets.offers import Offer
+from extractlab.targets.random_inputs import fitting_in_memory
 from extractlab.workflows.arguments import checked_count
 from extractlab.workflows.audit.plan import Effort
 from extractlab.workflows.backbone import open_backbone
@@ -93,6 +94,7 @@ class OwnInputs:
         student = min(
             effort.made_up_queries, max(FEWEST_MADE_UP, effort.queries_per_row * MADE_UP_VALUES // input_dim)
         )
+        student = fitting_in_memory(student, input_dim)
         # A wide model has more weights than these queries could fix, and each step on it takes longer.
         fitting = round(effort.fitting_queries * min(1, FITTED_FEATURES / input_dim) ** 2)
         return cls(student, max(student, fitting))
@@ -195,8 +197,16 @@ class Pricer:
             costs=self._costs(scorer, ads_c) if defenses else {},
             strength=ads_c.strength if ads_c else None,
             backbone=opened.name,
-            missing=opened.missing,
+            missing=(*opened.missing, *self._not_continuous()),
             terms=self.options.terms,
+        )
+
+    def _not_continuous(self) -> tuple[str, ...]:
+        if Offer.CONTINUOUS in self.target.offers:
+            return ()
+        return (
+            "Weight fitting and the attackers that search for the model's boundary do not apply: they need "
+            "continuous inputs, and this table has categories or missing values.",
         )
 
     def _point(self, copy: ScoredCopy) -> Point | None:

@@ -3,25 +3,28 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 
 import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from extractlab.analysis.wording import percent
-from extractlab.data.dataset import Dataset
+from extractlab.data.dataset import Data, Dataset
 from extractlab.evaluation.metrics import agreement, share
 from extractlab.models.architectures.mlp import feature_scales
+from extractlab.models.formats.picture_networks import PictureNetwork
 from extractlab.models.options import ModelOptions
 from extractlab.models.victim import Victim
 from extractlab.seeds import generator
-from extractlab.workflows.models import open_model
+from extractlab.workflows.models import fit_model, read_model
 from extractlab.workflows.opening import Sources
 
 FEWEST_ROWS, MOST_ROWS, TRIED_VALUES = 96, 2000, 2**18
 SIGMAS = 3.0  # of a paired test, by which another reading must be better: about a dozen are tried
 ENOUGH = 0.25  # a reading that leaves this share of the errors ends the search
-MOST_MATCHED_CLASSES = 2000
+MOST_MATCHED_CLASSES, MOST_OUTPUTS = 2000, 4
+SATURATED = 100.0  # log-units between the top two classes. Training leaves a few dozen at most
 ACTIVATIONS = ("relu", "leaky-relu", "tanh", "sigmoid", "gelu")
 USUAL_NORMALISATIONS = {
     3: (((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), ((0.5,) * 3, (0.5,) * 3)),
@@ -59,22 +62,56 @@ def _readings(
             "its classes in another order than the data's labels",
             _relabelled(labels, sample.y, victim.classes),
         )
-    for advice, options in _other_options(sources.options, sample):
+    if victim.table:  # such a model prepares its columns itself
+        return
+    read = cache(lambda **needed: read_model(sources.model, replace(sources.options, **needed)))
+    for advice, options in _other_options(sources.options, victim, sample):
         with suppress(Exception):  # these are guesses, which the user's model may refuse in any way
-            if (other := open_model(sources.model, options, sample)).fingerprint != victim.fingerprint:
+            model = read(activation=options.activation, scores=options.scores)
+            if (other := fit_model(model, options, Data(sample))[0]).fingerprint != victim.fingerprint:
                 yield advice, other.logits(sample.x).argmax(dim=1)
     for advice, x in _other_rows(sample):
         with suppress(Exception):
             yield advice, victim.logits(x).argmax(dim=1)
 
 
-def _other_options(given: ModelOptions, sample: Dataset) -> Iterator[tuple[str, ModelOptions]]:
+def unscaled_bytes(sources: Sources, victim: Victim, data: Dataset, logits: Tensor) -> str | None:
+    """A doubt if a network gets bytes as they are, and is then all but certain of every row.
+
+    A ReLU network keeps most labels at any scale, so its accuracy does not show this.
+    """
+    given, x = sources.options, data.x[:MOST_ROWS]
+    if (
+        given.scale
+        or given.mean
+        or given.std
+        or x.dtype == torch.uint8
+        or not list(victim.network.parameters())
+    ):
+        return None
+    first, second = logits.topk(2).values.T
+    are_bytes = bool((x == x.round()).all() and x.min() >= 0 and 1 < x.max() <= 255)
+    if not are_bytes or (first - second).median() < SATURATED:
+        return None
+    return (
+        f"Its inputs are whole numbers up to {x.max():g}, and most of its probabilities are 0 or 1. If it "
+        f"was trained on values from 0 to 1, give --scale {255 if x.max() > 127 else x.max():g}. If not, "
+        "give --scale 1."
+    )
+
+
+def _other_options(
+    given: ModelOptions, victim: Victim, sample: Dataset
+) -> Iterator[tuple[str, ModelOptions]]:
+    if any("--scores" in note for note in victim.notes):
+        for place in range(MOST_OUTPUTS):
+            yield f"--scores {place}", replace(given, scores=str(place))
     if given.mean or given.std:
         yield (
             "no --mean and --std, as for data that is normalised already",
             replace(given, mean=None, std=None),
         )
-    if sample.image is not None:
+    if sample.image is not None and not isinstance(getattr(victim.network, "model", None), PictureNetwork):
         for mean, std in USUAL_NORMALISATIONS.get(sample.image.channels, ()):
             flags = " ".join(f"--{k} {','.join(map(str, v))}" for k, v in (("mean", mean), ("std", std)))
             yield f"the normalisation {flags}", replace(given, mean=mean, std=std)

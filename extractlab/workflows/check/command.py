@@ -13,7 +13,7 @@ from extractlab.errors import InputError
 from extractlab.evaluation.metrics import agreement
 from extractlab.evaluation.task import Metric, Task, TaskOptions
 from extractlab.models.victim import Victim
-from extractlab.workflows.check.causes import likely_cause
+from extractlab.workflows.check.causes import likely_cause, unscaled_bytes
 from extractlab.workflows.opening import Sources, open_sources, scored_rows, task_of
 
 CHECK_FORMAT = 1
@@ -87,9 +87,15 @@ def check_sources(sources: Sources) -> tuple[Victim, Data, Check]:
     probabilities = logits.softmax(dim=1)
     near_chance = _near_chance(probabilities, scored.y, task_of(TaskOptions(), data, victim.classes))
     wavering = _wavering(victim, scored.x[:REPEATED_ROWS])
-    cause = None
+    cause, untried = None, tuple[str, ...]()
     if near_chance or accuracy < DOUBTFUL or seconds_per_row < CHEAP_SECONDS_PER_ROW:
         cause = likely_cause(sources, victim, scored, labels)
+    elif not victim.table:
+        untried = (
+            "Other readings, such as another normalisation, were not tried, since the model is slow and "
+            "mostly right. Compare its accuracy with the one that you know.",
+        )
+    cause = cause or unscaled_bytes(sources, victim, scored, logits)
     if near_chance:
         cause = cause or (
             "Check its activation, its normalisation, the order of the columns and of the classes, and that "
@@ -100,9 +106,14 @@ def check_sources(sources: Sources) -> tuple[Victim, Data, Check]:
     parts = f"{len(data.rows):,} rows" + (f" and {len(data.test):,} test rows" if data.test else "")
     check = Check(
         model=f"{victim.name}: {victim.summary}",
-        data=f"{data.rows.name}: {parts} of {shape} values",
+        data=f"{data.rows.name}: {parts} of {scored.schema.summary if scored.schema else f'{shape} values'}",
         outputs=victim.outputs,
-        notes=(*victim.notes, *data.notes, *_threshold_note(task, probabilities, scored.class_names)),
+        notes=(
+            *victim.notes,
+            *data.notes,
+            *untried,
+            *_threshold_note(task, probabilities, scored.class_names),
+        ),
         accuracy=accuracy,
         majority_share=chance,
         rows=len(scored),

@@ -34,7 +34,7 @@ from extractlab.targets.endpoint.target import EndpointTarget
 from extractlab.targets.interface import HeldOut
 from extractlab.targets.local import LocalTarget, probe_offers
 from extractlab.targets.meter import FAILED_REQUESTS, RESUMING, SCORING
-from extractlab.targets.offers import Offer
+from extractlab.targets.offers import NOT_CONTINUOUS, Offer
 from extractlab.targets.random_inputs import inside
 from extractlab.tracking.entries import copy_entry
 from extractlab.tracking.runs import Entry, TrackedRun, tracked_run
@@ -59,6 +59,8 @@ def extract_sources(
     sources: Sources, out: Path | None, options: AttackOptions, progress: Progress
 ) -> SavedCopy:
     victim, data = open_sources(sources, labelled=False)
+    if victim.table:
+        raise InputError(f"{victim.name} cannot be extracted: {NOT_CONTINUOUS}. Audit it instead.")
     check_bounds_fit(options.bounds, victim)
     examples, held_out = None, _no_rows(victim.input_dim)
     if data is not None:
@@ -106,6 +108,8 @@ def extract_endpoint(
 ) -> SavedCopy:
     with open_endpoint(remote, sources, options, labelled=False) as opened:
         model, data = opened.model, opened.data
+        if model.input.schema:
+            raise InputError(f"{model.name} cannot be extracted: {NOT_CONTINUOUS}. Audit it instead.")
         if options.reads == "labels" and model.input_dim > MOST_FEATURES:
             raise InputError(
                 f"{model.name} takes {model.input_dim:,} features, and extraction handles up to "

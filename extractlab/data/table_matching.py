@@ -1,0 +1,133 @@
+"""Fits a table to what a model says of its columns, and names the cells that a model refuses."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import torch
+
+from extractlab.data.dataset import Data, Dataset, Names
+from extractlab.data.formats.cells import MISSING_NUMBER, number_text
+from extractlab.data.formats.columns import refusal
+from extractlab.data.formats.contents import CellPlaces, Table, listed
+from extractlab.data.matching import match_features, positions
+from extractlab.errors import InputError
+from extractlab.models.formats.interface import TableInput
+from extractlab.models.schema import Category, Column, ColumnType, Schema
+
+_MARKS = ("?", "-", ".")  # pandas reads these as text, unless it is told otherwise
+_FILL = "Fill in missing values, or drop their rows."
+_ENCODE = "Encode text as in the model's training, and remove the columns that the model does not take."
+
+
+def match_table(data: Data, names: Names, takes: TableInput | None) -> Data:
+    """The data with the model's columns, in its order, and with categories as the model spells them."""
+    if takes and names and takes.unused and data.rows.feature_names and not _all_plain(data.rows, names):
+        used = [k for k in range(len(names)) if k not in takes.unused]
+        lists = {place: takes.categories[k] for place, k in enumerate(used) if k in takes.categories}
+        names, takes = tuple(names[k] for k in used), replace(takes, categories=lists)
+    data = match_features(data, names)
+    rows = data.rows
+    if (
+        takes is None
+        or rows.shape
+        or not (rows.schema or takes.categories or takes.unplaced or (takes.always and names))
+    ):
+        return data
+    if len(names or rows.x[0]) != rows.x.shape[1] or max(takes.categories, default=0) >= rows.x.shape[1]:
+        return data  # the model will say that it takes another number of columns
+    table = rows.table or _of_numbers(rows)
+    columns, xs, notes = list(table.schema.columns), [part.x.clone() for part in data.parts], []
+    lists = dict(takes.categories)
+    if takes.unplaced:
+        texts = [k for k, column in enumerate(columns) if column.is_category]
+        lists |= dict(zip(texts, takes.unplaced, strict=False))
+    for k, column in enumerate(columns):
+        columns[k] = column = replace(column, name=names[k]) if names else column
+        if k in lists or column.is_category:
+            known = lists.get(k, ())
+            columns[k] = _recoded(column, known, [x[:, k] for x in xs], table.from_text)
+            if known and (new := columns[k].categories[len(known) :]):
+                notes.append(
+                    f"Column {column.name} has categories that the model does not list: {listed(new, 5)}."
+                )
+    table = replace(table, schema=Schema(tuple(columns)))
+    first, *others = (replace(part, x=x, table=table) for part, x in zip(data.parts, xs, strict=True))
+    return Data(first, others[0] if others else None, (*data.notes, *notes))
+
+
+def _all_plain(rows: Dataset, names: tuple[str, ...]) -> bool:
+    """Whether the rows have all these columns, as plain numbers. A bundle's clients then send them all."""
+    found = [k for k in positions(names, rows.feature_names or ()) if k is not None]
+    return len(found) == len(names) and (rows.table is None or rows.table.schema.take(found).is_plain)
+
+
+def _of_numbers(rows: Dataset) -> Table:
+    names = rows.feature_names or tuple(map(str, range(rows.x.shape[1])))
+    return Table(Schema(tuple(map(Column, names))), (CellPlaces(),) * len(names), rows.name)
+
+
+def _recoded(
+    column: Column, known: Sequence[Category], parts: Sequence[torch.Tensor], from_text: bool
+) -> Column:
+    """The column with the `known` categories first. Its values in each of the `parts`, (n,), are changed."""
+    present = torch.cat(list(parts)).unique()
+    present = present[~present.isnan()]
+    own: list[Category] = [column.categories[int(k)] for k in present] if column.is_category else []
+    if not column.is_category:
+        as_text = any(isinstance(each, str) for each in known)
+        whole = bool((present == present.round()).all()) and not any(
+            isinstance(each, float) for each in known
+        )
+        own = [number_text(v) if as_text else int(v) if whole else v for v in present.tolist()]
+    found, categories = positions(list(map(str, own)), known), {each: k for k, each in enumerate(known)}
+    codes: list[float] = []
+    for value, place in zip(own, found, strict=True):
+        mark = str(value).lower()
+        if place is None and from_text and mark in MISSING_NUMBER and (known or mark not in _MARKS):
+            codes.append(torch.nan)
+        else:
+            codes.append(categories.setdefault(value, len(categories)) if place is None else place)
+    new = torch.tensor([*codes, torch.nan], dtype=torch.float64)
+    for values in parts:
+        places = torch.searchsorted(present, values.nan_to_num(nan=torch.inf).contiguous())
+        values.copy_(new[places])
+    gaps = any(bool(values.isnan().any()) for values in parts)
+    return Column(column.name, ColumnType.CATEGORY, tuple(categories), gaps)
+
+
+def require_numbers(rows: Dataset, fix: str) -> None:
+    """Refuse text and missing values in the rows."""
+    if rows.schema is None:
+        return
+    columns = list(enumerate(rows.schema.columns))
+    texts = [k for k, column in columns if column.is_category]
+    holes = [k for k, column in columns if column.gaps]
+    if texts or holes:
+        raise cell_error(rows, holes, texts, (), fix)
+
+
+def cell_error(
+    rows: Dataset,
+    gaps: Iterable[int],
+    texts: Iterable[int],
+    categories: Iterable[tuple[int, int]] = (),
+    fix: str | None = None,
+) -> InputError:
+    """The refusal of the gaps and the text in those columns, and of those columns' categories, by index."""
+    assert rows.table is not None
+    table, problems, fixes = rows.table, [], dict[str, None]()
+    columns = table.schema.columns
+    for k in gaps:
+        at = f" at {table.places[k].gaps}" if table.places[k].gaps else ""
+        problems.append(f"column {columns[k].name} has a missing value{at}")
+        fixes[_FILL] = None
+    for k in texts:
+        what = f"text instead of a number at {table.places[k].text}" if table.places[k].text else "categories"
+        problems.append(f"column {columns[k].name} has {what}")
+        fixes[_ENCODE] = None
+    for k, index in categories:
+        problems.append(
+            f"column {columns[k].name} has the category {listed([repr(columns[k].categories[index])])}"
+        )
+        fixes["Spell categories as in the model's training, or drop their rows."] = None
+    return refusal(table.source, problems, [fix] if fix else ["The model refuses these.", *fixes])

@@ -1,0 +1,55 @@
+"""A table's rows as features for a network: numbers standardised, and a flag for each category and gap."""
+
+import torch
+from torch import Tensor
+
+from extractlab.models.architectures.mlp import Standardise, without_gaps
+from extractlab.models.schema import ColumnType, Schema
+
+MOST_CATEGORIES = 100  # of a column, the commonest. Any other sets no flag
+_GAP = -1.0
+
+
+class TableFeatures(Standardise):
+    """(n, d) rows as a schema has them -> (n, f) features. A gap is flagged, and counts as the mean."""
+
+    numbers: Tensor  # the places of the columns that are no categories
+    flagged: Tensor  # for each flag, its column's place
+    codes: Tensor  # and its category, or `_GAP`
+
+    def __init__(self, numbers: int, flags: int, dtype: torch.dtype) -> None:
+        super().__init__(torch.zeros(1, numbers) if numbers else torch.zeros(1, 1), dtype)
+        self.centre, self.scale = self.centre[:numbers], self.scale[:numbers]
+        self.register_buffer("numbers", torch.zeros(numbers, dtype=torch.int64))
+        self.register_buffer("flagged", torch.zeros(flags, dtype=torch.int64))
+        self.register_buffer("codes", torch.zeros(flags, dtype=torch.float64))
+
+    @classmethod
+    def like(cls, x: Tensor, schema: Schema, dtype: torch.dtype) -> "TableFeatures":
+        """The features for rows like `x`, (n, d)."""
+        x, flags = x.double().cpu(), list[tuple[int, float]]()
+        for place, column in enumerate(schema.columns):
+            if column.categories:
+                codes = x[:, place][~x[:, place].isnan()].long().bincount(minlength=len(column.categories))
+                common = codes.argsort(descending=True, stable=True)[:MOST_CATEGORIES].sort().values
+                flags += ((place, code) for code in common.tolist())
+            flags += [(place, _GAP)] if column.gaps else []
+        numbers = (~schema.are(ColumnType.CATEGORY)).nonzero()[:, 0]
+        features, scaled = cls(len(numbers), len(flags), dtype), Standardise(without_gaps(x), dtype)
+        features.numbers, features.centre, features.scale = (
+            numbers,
+            scaled.centre[numbers],
+            scaled.scale[numbers],
+        )
+        features.flagged = torch.tensor([place for place, _ in flags], dtype=torch.int64)
+        features.codes = torch.tensor([code for _, code in flags], dtype=torch.float64)
+        return features
+
+    @property
+    def width(self) -> int:
+        return len(self.numbers) + len(self.flagged)
+
+    def forward(self, x: Tensor) -> Tensor:
+        numbers, cells = super().forward(x[:, self.numbers].double()), x[:, self.flagged]
+        flags = torch.where(self.codes == _GAP, cells.isnan(), cells == self.codes)
+        return torch.cat([numbers, flags.to(numbers)], dim=1)

@@ -1,0 +1,89 @@
+"""What a fitted scikit-learn estimator shows of its columns: which are categories, and which it drops."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from extractlab.models.formats.interface import TableInput
+from extractlab.models.formats.lightgbm_file import table_input_of
+from extractlab.models.formats.xgboost_file import categories_of
+from extractlab.models.schema import Category
+
+
+def steps_of(estimator: Any) -> list[Any]:
+    """What a row goes through, with searches and nested pipelines opened."""
+    if hasattr(estimator, "best_estimator_"):
+        return steps_of(estimator.best_estimator_)
+    if type(estimator).__name__ == "Pipeline":
+        parts = [step for _, step in estimator.steps if step not in (None, "passthrough")]
+        return [step for part in parts for step in steps_of(part)]
+    return [estimator]
+
+
+def table_input(estimator: Any, features: int | None) -> TableInput:
+    """Where this finds no categories, the data's are given to the estimator as they are spelt there."""
+    first, unused = steps_of(estimator)[0], frozenset[int]()
+    if hasattr(first, "transformers_") and hasattr(first, "feature_names_in_"):
+        used = Counter(k for _, places in _branches(first) for k in places)
+        unused = frozenset(range(first.n_features_in_)) - set(used)
+    return TableInput(dict(_categories(estimator, range(features or 0))), unused=unused)
+
+
+def _categories(estimator: Any, places: Sequence[int]) -> Iterator[tuple[int, tuple[Category, ...]]]:
+    """The categories that the estimator lists for its inputs, which are the table's columns at `places`."""
+    for step in steps_of(estimator):
+        if getattr(step, "n_features_in_", None) != len(places):
+            return
+        if type(step).__name__ == "SimpleImputer":  # it leaves each column in its place
+            continue
+        library, own = type(step).__module__.partition(".")[0], dict[int, tuple[Category, ...]]()
+        if hasattr(step, "categories_"):
+            own = {k: _plain(values) for k, values in enumerate(step.categories_)}
+        elif library == "xgboost":
+            own = categories_of(step.get_booster())
+        elif library == "lightgbm":
+            own = dict(table_input_of(step.booster_).categories)
+        elif hasattr(step, "transformers_"):
+            for branch, taken in _branches(step):
+                yield from _categories(branch, [places[k] for k in taken])
+        elif inner := _inner(step):
+            yield from _categories(inner, places)
+        yield from ((places[k], values) for k, values in own.items() if values)
+        return
+
+
+def _inner(step: Any) -> Any:
+    """What gets a wrapper's columns as they are: its estimator, or HistGradientBoosting's own encoder."""
+    if calibrated := getattr(step, "calibrated_classifiers_", None):
+        return calibrated[0].estimator
+    if type(step).__name__ == "FrozenEstimator":
+        return step.estimator
+    wraps = "Threshold" in type(step).__name__
+    return getattr(step, "estimator_" if wraps else "_preprocessor", None)
+
+
+def _branches(columns: Any) -> Iterator[tuple[Any, list[int]]]:
+    """Each transformer of a ColumnTransformer that is not dropped, and the places of its columns."""
+    names = {name: k for k, name in enumerate(getattr(columns, "feature_names_in_", ()))}
+    every = np.arange(columns.n_features_in_)
+    for _, transformer, chosen in columns.transformers_:
+        if isinstance(transformer, str) and transformer == "drop":
+            continue
+        if isinstance(chosen, slice):
+            start, stop = (names.get(end, end) for end in (chosen.start, chosen.stop))
+            stop = (
+                names[chosen.stop] + 1 if isinstance(chosen.stop, str) else stop
+            )  # as pandas slices by name
+            yield transformer, every[start : stop : chosen.step].tolist()
+        else:
+            keys = [names[key] if isinstance(key, str) else key for key in np.atleast_1d(chosen).tolist()]
+            yield transformer, every[keys].tolist()
+
+
+def _plain(values: Any) -> tuple[Category, ...]:
+    """An encoder's categories without the one for gaps, if JSON can hold them."""
+    items = [each.item() if isinstance(each, np.generic) else each for each in values]
+    items = [each for each in items if type(each).__name__ not in ("NoneType", "NAType") and each == each]
+    return tuple(items) if all(isinstance(each, Category) for each in items) else ()

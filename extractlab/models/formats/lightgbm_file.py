@@ -1,0 +1,143 @@
+"""LightGBM's boosters: in memory, or as the text that save_model wrote. It is in the extra `lightgbm`."""
+
+import re
+from collections.abc import Callable, Mapping
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from extractlab.errors import InputError
+from extractlab.models.fingerprint import fingerprint
+from extractlab.models.formats.interface import (
+    LoadedModel,
+    ModelFile,
+    ModelFormat,
+    ModelObject,
+    ModelSource,
+    TableInput,
+)
+from extractlab.models.options import ModelOptions
+from extractlab.models.portable import Reopened
+
+_START = re.compile(rb"(\xef\xbb\xbf)?tree\r?\nversion=v")
+_PROBABILITIES = ("binary", "multiclass", "cross_entropy")
+_ONE_AGAINST_ALL = "multiclassova"
+
+
+class LightGBMFormat(ModelFormat):
+    """A file is known by its content, whatever its name. A bundle keeps the same text."""
+
+    name = "lightgbm"
+    file_type = "LightGBM"
+    mlflow_flavour = "lightgbm"
+    conversion = "Save it with booster.save_model('model.txt'), and give that file."
+
+    def recognises(self, source: ModelSource) -> bool:
+        if isinstance(source, ModelObject):
+            kind = type(source.model)
+            return (kind.__module__, kind.__name__) == ("lightgbm.basic", "Booster")
+        return isinstance(source, ModelFile) and bool(_START.match(source.start))
+
+    def load(self, source: ModelFile | ModelObject, options: ModelOptions) -> list[LoadedModel]:
+        if isinstance(source, ModelObject):
+            return [_from_text(source.model.model_to_string(), source.origin)]
+        _require_library(source.path)
+        return [_from_text(source.path.read_text(encoding="utf-8-sig"), source.path)]
+
+    def store(self, module: nn.Module) -> dict[str, bytes]:
+        assert isinstance(module, Reopened)
+        return {"txt": module.stored}
+
+    def restore(self, files: Mapping[str, bytes]) -> Reopened:
+        _require_library("The bundle's victim")
+        module = Reopened(files["txt"], _predictor)
+        module.open()
+        return module
+
+
+def table_input_of(booster: Any) -> TableInput:
+    """What a booster records of its categorical features."""
+    lists = [tuple(each) for each in booster.pandas_categorical or ()]
+    found = re.search(r"^feature_infos=(.*)$", text := booster.model_to_string(1), re.MULTILINE)
+    ranges = found[1].split() if found else []
+    # A feature that had one value alone shows no kind, but may still be named among the parameters.
+    named = re.search(r"^\[categorical_feature: ([\d,]+)\]", text, re.MULTILINE)
+    places = {k for k, each in enumerate(ranges) if each != "none" and not each.startswith("[")}
+    places |= set(map(int, named[1].split(","))) if named else set()
+    if len(lists) == len(places):
+        return TableInput(dict(zip(sorted(places), lists, strict=True)))
+    return TableInput(dict.fromkeys(places, ()), unplaced=tuple(lists))
+
+
+def _require_library(model: object) -> None:
+    if not find_spec("lightgbm"):
+        raise InputError(f"{model} needs LightGBM. Install it with: pip install 'extractlab[lightgbm]'")
+
+
+def _booster(text: str) -> Any:
+    import lightgbm
+
+    if "\nend of trees\n" not in text or ("\nparameters:" in text and "\nend of parameters\n" not in text):
+        raise ValueError("its end is missing")
+    if (last := text.rstrip().rpartition("\n")[2]) != "end of parameters" and last[-2:] not in (
+        "]]",
+        "[]",
+        "ll",
+    ):
+        raise ValueError("its end is missing")
+    # With the trees' sizes, LightGBM reads them in threads, where an error ends the whole process.
+    return lightgbm.Booster(model_str=re.sub(r"(?m)^tree_sizes=.*\n", "", text))
+
+
+def _from_text(text: str, origin: object) -> LoadedModel:
+    booster, stated = _booster(text), re.search(r"^objective=(\w+)", text, re.MULTILINE)
+    objective, notes = stated[1] if stated else "custom", list[str]()
+    if objective not in (*_PROBABILITIES, _ONE_AGAINST_ALL, "custom"):
+        raise InputError(f"{origin} is no classifier: its objective is {objective}. Give a classifier.")
+    if objective == "custom":
+        notes.append("It was trained with an objective of your own, so its scores are read as logits.")
+    if objective == _ONE_AGAINST_ALL:
+        notes.append("It scores each class against all others, so its scores are scaled to sum to 1.")
+    names = tuple(booster.feature_name())
+    generated = names == tuple(f"Column_{k}" for k in range(len(names)))
+    return LoadedModel(
+        Reopened(text.encode(), _predictor),
+        "a LightGBM model",
+        torch.float64,
+        takes=(len(names),),
+        outputs="logits" if objective == "custom" else "probabilities",
+        identity=fingerprint(text.encode()),
+        notes=tuple(notes),
+        feature_names=None if generated else names,
+        table=table_input_of(booster),
+    )
+
+
+def _predictor(stored: bytes) -> Callable[[Any], object]:
+    booster = _booster(text := stored.decode())
+    takes, normalises = table_input_of(booster), f"\nobjective={_ONE_AGAINST_ALL}" in text
+
+    def numbers(frame: Any) -> Any:
+        """Categories as their codes. One that it does not know is a gap to LightGBM."""
+        lists, unplaced, columns = dict(takes.categories), list(takes.unplaced), []
+        for k in range(frame.shape[1]):
+            column = frame.iloc[:, k]
+            if unplaced and column.dtype.name == "category" and column.cat.categories.dtype.kind == "O":
+                lists[k] = unplaced.pop(0)
+            if known := lists.get(k):
+                codes = column.cat.codes  # its own categories come first
+                column = codes.where((codes >= 0) & (codes < len(known)))
+            columns.append(column.astype(float))
+        if unplaced:
+            raise ValueError("it was trained on categories, and its file does not show in which columns")
+        return np.stack(columns, axis=1)
+
+    def predict(x: Any) -> object:
+        rows = x.numpy() if isinstance(x, Tensor) else numbers(x)
+        scores = booster.predict(rows, num_threads=torch.get_num_threads())
+        return scores / scores.sum(axis=1, keepdims=True) if normalises else scores
+
+    return predict

@@ -1,0 +1,165 @@
+"""XGBoost's boosters: in memory, or as save_model wrote them. The library is in the extra `xgboost`."""
+
+import json
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from extractlab.errors import InputError
+from extractlab.models.files import MULTI_LABEL, first_line
+from extractlab.models.fingerprint import fingerprint
+from extractlab.models.formats.interface import (
+    LoadedModel,
+    ModelFile,
+    ModelFormat,
+    ModelObject,
+    ModelSource,
+    TableInput,
+)
+from extractlab.models.options import ModelOptions
+from extractlab.models.portable import Reopened
+from extractlab.models.schema import Category
+
+# JSON, or UBJSON, in which a key's length comes before it. An older release's binary form starts with "binf".
+_START = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"learner"|\{[iUIlL].{1,8}learner|binf', re.DOTALL)
+_PROBABILITIES = ("binary:logistic", "reg:logistic", "multi:softprob")
+_MARGINS = ("binary:logitraw", "binary:hinge", "multi:softmax")
+_SAVE = "Save it with model.save_model('model.json')."
+
+
+class XGBoostFormat(ModelFormat):
+    """A file is known by its content, whatever its name. A bundle keeps the booster as UBJSON."""
+
+    name = "xgboost"
+    file_type = "XGBoost"
+    mlflow_flavour = "xgboost"
+    conversion = f"{_SAVE} Then give that file."
+
+    def recognises(self, source: ModelSource) -> bool:
+        if isinstance(source, ModelObject):
+            return (type(source.model).__module__, type(source.model).__name__) == ("xgboost.core", "Booster")
+        return isinstance(source, ModelFile) and bool(_START.match(source.start))
+
+    def load(self, source: ModelFile | ModelObject, options: ModelOptions) -> list[LoadedModel]:
+        if isinstance(source, ModelObject):
+            return [_from_booster(source.model, source.origin)]
+        _require_library(source.path)
+        try:
+            booster = _booster(source.path.read_bytes().removeprefix(b"\xef\xbb\xbf").lstrip())
+        except ValueError as error:
+            cause = re.sub(r"^\[[\d:]+\] \S+ ", "", first_line(error))  # its time, and a line of its source
+            raise InputError(
+                f"{source.path} starts as an XGBoost model, but this XGBoost cannot read it ({cause}). "
+                f"It may be incomplete, or from a much older release. {_SAVE}"
+            ) from error
+        return [_from_booster(booster, source.path)]
+
+    def store(self, module: nn.Module) -> dict[str, bytes]:
+        assert isinstance(module, Reopened)
+        return {"ubj": module.stored}
+
+    def restore(self, files: Mapping[str, bytes]) -> Reopened:
+        _require_library("The bundle's victim")
+        module = Reopened(files["ubj"], _predictor)
+        module.open()
+        return module
+
+
+def categories_of(booster: Any) -> dict[int, tuple[Category, ...]]:
+    """The categorical features by place, with their categories if the booster has those, as from 3.1 on."""
+    places = [k for k, kind in enumerate(booster.feature_types or ()) if kind == "c"]
+    stored = booster.get_categories(export_to_arrow=True).to_arrow() if places else ()
+    lists = [() if values is None else tuple(values.to_pylist()) for _, values in stored]
+    return {k: lists[k] if k < len(lists) else () for k in places}
+
+
+def _require_library(model: object) -> None:
+    if not find_spec("xgboost"):
+        raise InputError(f"{model} needs XGBoost. Install it with: pip install 'extractlab[xgboost]'")
+
+
+def _booster(stored: bytes) -> Any:
+    import xgboost
+
+    with warnings.catch_warnings(action="ignore"):
+        return xgboost.Booster({"nthread": torch.get_num_threads()}, model_file=bytearray(stored))
+
+
+def _objective(booster: Any) -> str:
+    return str(json.loads(booster.save_config())["learner"]["objective"]["name"])
+
+
+def _from_booster(booster: Any, origin: object) -> LoadedModel:
+    objective, notes = _objective(booster), []
+    if int(json.loads(booster.save_config())["learner"]["learner_model_param"]["num_target"]) > 1:
+        raise InputError(f"{origin} predicts several targets. {MULTI_LABEL}")
+    if objective not in (*_PROBABILITIES, *_MARGINS):
+        raise InputError(f"{origin} is no classifier: its objective is {objective}. Give a classifier.")
+    rounds, best = booster.num_boosted_rounds(), booster.attr("best_iteration")
+    if best is not None and (kept := int(best) + 1) < rounds:
+        if booster.attr("scikit_learn"):
+            notes.append(
+                f"It stopped early, so its first {kept} of {rounds} rounds are used, as by XGBClassifier."
+            )
+            booster = booster[:kept]
+        else:
+            notes.append(
+                f"All its {rounds} rounds are used, as by Booster.predict, though {kept} were best. "
+                f"For those alone, save booster[:{kept}]."
+            )
+    if objective in _MARGINS:
+        notes.append(
+            f"Its objective, {objective}, gives no probabilities, so its margins are read as logits."
+        )
+    categories, names = categories_of(booster), booster.feature_names
+    if unlisted := [names[k] if names else str(k) for k, values in categories.items() if not values]:
+        notes.append(
+            f"It does not record the categories of {', '.join(unlisted)}. Numbers there are taken as its "
+            "codes, and text is numbered in sorted order, which is right only if the data has all that it "
+            "was trained on."
+        )
+    stored = bytes(booster.save_raw("ubj"))
+    return LoadedModel(
+        Reopened(stored, _predictor),
+        "an XGBoost model",
+        torch.float64,
+        takes=(booster.num_features(),),
+        outputs="logits" if objective in _MARGINS else "probabilities",
+        identity=fingerprint(stored),
+        notes=tuple(notes),
+        feature_names=tuple(names) if names else None,
+        table=TableInput(categories),
+    )
+
+
+def _predictor(stored: bytes) -> Callable[[Any], object]:
+    import xgboost
+
+    booster = _booster(stored)
+    categories, margins = categories_of(booster), _objective(booster) in _MARGINS
+
+    def codes(column: Any, place: int) -> Any:
+        if column.dtype.name != "category":
+            return column
+        if place not in categories:
+            return column.astype(float)
+        if not (known := categories[place]):
+            numbered = column.cat.codes if column.cat.categories.dtype.kind == "O" else column.astype(float)
+            return numbered.where(column.notna())
+        if (column.cat.codes >= len(known)).any():  # its own come first
+            raise ValueError(f"XGBoost refuses a category of {column.name} that it was not trained on")
+        return column.cat.codes.where(column.notna())
+
+    def predict(x: Any) -> object:
+        columns = None if isinstance(x, Tensor) else [codes(x.iloc[:, k], k) for k in range(x.shape[1])]
+        rows = x.numpy() if columns is None else np.stack(columns, axis=1, dtype=np.float64)
+        matrix = xgboost.DMatrix(rows, nthread=torch.get_num_threads())
+        return booster.predict(matrix, output_margin=margins, validate_features=False)
+
+    return predict
