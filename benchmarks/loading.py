@@ -1,5 +1,7 @@
 """Time and memory of loading each format, with ten times the rows against the rows themselves.
 
+The larger tables of 50 mixed columns are also loaded by pandas, in the same run.
+
 Each load runs in a fresh process. Time is CPU time, and memory is the rise of the peak resident size.
 """
 
@@ -22,6 +24,7 @@ from extractlab.data.loading import load_data
 
 GROWTH = 10
 TARGET = 12
+PANDAS_TARGET = 2
 FEATURES = 64
 CLASSES = 10
 WARM_UP_ROWS = 20
@@ -31,6 +34,21 @@ MB = 1e6
 def table(rows: int) -> pd.DataFrame:
     frame = pd.DataFrame(np.random.default_rng(0).normal(size=(rows, FEATURES)).round(6)).add_prefix("f")
     return frame.assign(label=[f"class {row % CLASSES}" for row in range(rows)])
+
+
+def mixed_table(rows: int) -> pd.DataFrame:
+    """50 columns: real numbers, some with gaps, whole numbers, booleans, categories, an id and the labels."""
+    rng, words = np.random.default_rng(0), np.array([f"kind {k}" for k in range(200)], object)
+    columns: dict[str, object] = {f"real{k}": rng.normal(size=rows).round(4) for k in range(15)}
+    columns |= {
+        f"gaps{k}": np.where(rng.random(rows) < 0.1, np.nan, rng.random(rows).round(3)) for k in range(5)
+    }
+    columns |= {f"count{k}": rng.integers(5000, size=rows) for k in range(12)}
+    columns |= {f"flag{k}": rng.random(rows) < 0.3 for k in range(4)}
+    columns |= {f"text{k}": words[rng.integers(5 + 16 * k, size=rows)] for k in range(12)}
+    return pd.DataFrame(
+        columns | {"ref": [f"r{k}" for k in range(rows)], "label": rng.integers(2, size=rows)}
+    )
 
 
 def images(rows: int) -> np.ndarray:
@@ -52,18 +70,28 @@ FORMATS: dict[str, tuple[int, Callable[[Path, int], object]]] = {
     "images.npz": (6_000, write_npz),
     "table.csv": (10_000, lambda path, rows: table(rows).to_csv(path, index=False)),
     "decimal-commas.csv": (10_000, lambda path, rows: table(rows).to_csv(path, sep=";", decimal=",")),
+    "mixed.csv": (100_000, lambda path, rows: mixed_table(rows).to_csv(path, index=False)),
+    "mixed.parquet": (100_000, lambda path, rows: mixed_table(rows).to_parquet(path)),
     "table.parquet": (20_000, lambda path, rows: table(rows).to_parquet(path)),
     "jpeg-folder": (1_000, write_folder),
 }
 
 
-def measure(warm_up: Path, path: Path, rows: int) -> tuple[float, float]:
+def ours(path: Path) -> int:
+    return len(load_data(path).rows)
+
+
+def with_pandas(path: Path) -> int:
+    return len(pd.read_csv(path) if path.suffix == ".csv" else pd.read_parquet(path))
+
+
+def measure(warm_up: Path, path: Path, rows: int, load: Callable[[Path], int] = ours) -> tuple[float, float]:
     """Seconds and bytes. The first load pays for imports, which would flatter the ratios."""
-    load_data(warm_up)
+    load(warm_up)
     before, start = psutil.Process().memory_info().rss, time.process_time()
-    data = load_data(path)
+    found = load(path)
     seconds = time.process_time() - start
-    assert len(data.rows) == rows
+    assert found == rows
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return seconds, peak - before
 
@@ -76,7 +104,7 @@ def main() -> int:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["extractlab.data.loading"])
     print("| Format | Rows | Seconds | Ratio | MB | Ratio |\n|---|---|---|---|---|---|")
-    worst = 0.0
+    worst, beside_pandas = 0.0, {}
     for name in arguments.only:
         rows, write = FORMATS[name]
         sizes = (rows, GROWTH * rows)
@@ -88,6 +116,8 @@ def main() -> int:
                 [pool.apply(measure, (paths[WARM_UP_ROWS], paths[size], size)) for size in sizes]
                 for _ in range(arguments.repeats)
             ]
+            large = (paths[WARM_UP_ROWS], paths[sizes[1]], sizes[1], with_pandas)
+            theirs = [pool.apply(measure, large) for _ in range(arguments.repeats * name.startswith("mixed"))]
         (t, m), (big_t, big_m) = ([median(run[k][j] for run in runs) for j in (0, 1)] for k in (0, 1))
         print(
             f"| `{name}` | {sizes[0]:,} → {sizes[1]:,} | {t:.3f} → {big_t:.2f} | {big_t / t:.1f} "
@@ -95,8 +125,15 @@ def main() -> int:
             flush=True,
         )
         worst = max(worst, big_t / t, big_m / m)
+        if theirs:
+            beside_pandas[name] = big_t / median(t for t, _ in theirs), big_m / median(m for _, m in theirs)
+    for name, (seconds, memory) in beside_pandas.items():
+        print(
+            f"\n{name}: {seconds:.2f} times pandas' time, {memory:.2f} times its memory (target: "
+            f"{PANDAS_TARGET})"
+        )
     print(f"\nThe largest ratio is {worst:.1f}. The target is at most {TARGET}.")
-    return int(worst > TARGET)
+    return int(worst > TARGET or any(max(each) > PANDAS_TARGET for each in beside_pandas.values()))
 
 
 if __name__ == "__main__":

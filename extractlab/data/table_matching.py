@@ -9,6 +9,7 @@ from extractlab.data.dataset import Data, Dataset, Names
 from extractlab.data.formats.cells import MISSING_NUMBER, number_text
 from extractlab.data.formats.columns import refusal
 from extractlab.data.formats.contents import CellPlaces, Table, listed
+from extractlab.data.formats.notation import is_number
 from extractlab.data.matching import match_features, positions
 from extractlab.errors import InputError
 from extractlab.models.formats.interface import TableInput
@@ -110,13 +111,16 @@ def cell_error(
     rows: Dataset,
     gaps: Iterable[int],
     texts: Iterable[int],
-    categories: Iterable[tuple[int, int]] = (),
+    categories: Sequence[tuple[int, int]] = (),
     fix: str | None = None,
 ) -> InputError:
     """The refusal of the gaps and the text in those columns, and of those columns' categories, by index."""
     assert rows.table is not None
     table, problems, fixes = rows.table, [], dict[str, None]()
     columns = table.schema.columns
+    # Where most of a column's categories are numbers, the others are slips.
+    slips = [k for k, _ in categories if table.places[k].text and _is_mostly_numbers(columns[k])]
+    texts, categories = [*texts, *slips], [each for each in categories if each[0] not in slips]
     for k in gaps:
         at = f" at {table.places[k].gaps}" if table.places[k].gaps else ""
         problems.append(f"column {columns[k].name} has a missing value{at}")
@@ -131,3 +135,7 @@ def cell_error(
         )
         fixes["Spell categories as in the model's training, or drop their rows."] = None
     return refusal(table.source, problems, [fix] if fix else ["The model refuses these.", *fixes])
+
+
+def _is_mostly_numbers(column: Column) -> bool:
+    return 2 * sum(is_number(str(each)) for each in column.categories) > len(column.categories)

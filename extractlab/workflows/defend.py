@@ -93,6 +93,7 @@ def defend_sources(
     registration = None if register is None else Registration.parse(register)
     if proxy is not None and not protection.defense.needs_proxy:
         raise InputError(f"The defense {protection.defense.name} has no proxy. Leave out --proxy.")
+    sources = replace(sources, as_numbers=bool(protection.bounds or protection.defense.input_step))
     subject = prepare(sources, Networks(proxy=proxy), seed, progress)
     victim, splits, origin = subject.victim, subject.splits, origin_of(subject, protection, seed)
     check_numbers_only(victim, protection.defense, protection.bounds)

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from extractlab.data.dataset import Data, Dataset
 from extractlab.data.table_matching import cell_error, match_table
 from extractlab.errors import InputError
+from extractlab.models.formats.scikit_learn import ScikitLearnFormat
 from extractlab.models.loading import ReadModel, read_object, read_path
 from extractlab.models.options import ModelOptions
 from extractlab.models.portable import importable
@@ -41,12 +43,18 @@ def read_model(source: str | Path | object, options: ModelOptions) -> ReadModel:
             raise InputError(str(error).replace(str(logged.file), location)) from error
 
 
-def fit_model(model: ReadModel, options: ModelOptions, data: Data) -> tuple[Victim, Data]:
-    """The victim, and the data in its columns and categories."""
-    stated = model.candidates[0]
-    data = match_table(
-        data, stated.feature_names, next((each.table for each in model.candidates if each.table), None)
-    )
+def fit_model(
+    model: ReadModel, options: ModelOptions, data: Data, as_numbers: bool = False
+) -> tuple[Victim, Data]:
+    """The victim, and the data in its columns and categories.
+
+    With `as_numbers`, a table of numbers stays one, even if a pipeline takes some of them for categories.
+    """
+    takes = next((each.table for each in model.candidates if each.table), None)
+    as_numbers = as_numbers or bool(options.mean or options.std or options.scale not in (None, 1))
+    if takes and as_numbers and model.format == ScikitLearnFormat.name and data.rows.schema is None:
+        takes = replace(takes, categories={})
+    data = match_table(data, model.candidates[0].feature_names, takes)
     rows = data.rows
     # The test rows may have gaps or categories of their own, which the model must take too.
     x = rows.x if rows.schema is None else torch.cat([part.x for part in data.parts])

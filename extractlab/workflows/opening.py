@@ -29,6 +29,7 @@ class Sources:
     target: str | None = None
     options: ModelOptions = field(default_factory=ModelOptions)
     task: TaskOptions = field(default_factory=TaskOptions)
+    as_numbers: bool = False  # the command computes with the rows' values, so none is taken for a category
 
 
 def open_sources(sources: Sources, *, labelled: bool = True) -> tuple[Victim, Data | None]:
@@ -53,7 +54,7 @@ def open_sources(sources: Sources, *, labelled: bool = True) -> tuple[Victim, Da
         problems.append("--target names a column of --data. Give both.")
     if model is not None and data is not None:
         with _collecting(problems, data.notes):
-            victim, data = fit_model(model, options, data)
+            victim, data = fit_model(model, options, data, sources.as_numbers)
             victim.check_inputs(scored_rows(data).x[:TRIED_ROWS], data.rows.name)
         if options.size and data.rows.image is None:
             problems.append(
@@ -71,7 +72,7 @@ def open_sources(sources: Sources, *, labelled: bool = True) -> tuple[Victim, Da
 
 def open_for_sweep(model: Path, data: Data) -> tuple[Victim, Data]:
     """A sweep file's model, which gets rows as they are stored, and the data in its columns and classes."""
-    victim, data = fit_model(read_model(model, AS_STORED), AS_STORED, data)
+    victim, data = fit_model(read_model(model, AS_STORED), AS_STORED, data, as_numbers=True)
     require_numbers(data.rows, "A sweep takes only numbers. Audit the model instead.")
     for part in data.parts:
         victim.check_inputs(part.x, part.name)

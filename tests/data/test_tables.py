@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from extractlab.data.loading import load_data
+from extractlab.data.table_matching import require_numbers
 from extractlab.errors import InputError
 
 CLEAN = "mass,pH,proline,kind\n0.1,3.25,1065,Rosé\n-2e-05,0.30000000000000004,520,red\n7,1.5,1480,Rosé\n"
@@ -82,14 +83,32 @@ def test_all_problems_are_named_by_line_and_column_in_one_message(tmp_path):
     with pytest.raises(InputError) as caught:
         load(tmp_path, text)
     for problem in (
-        "column b has a missing value at line 4, line 9 ('NA')",
-        "column a has text instead of a number at line 6 ('about 3'), line 9 ('2024_01')",
         "column b is infinite at line 6",
         "2 fields instead of 3 at line 7",
         "column b has another decimal mark at line 8",
         "column kind has a missing value at line 8",
     ):
         assert problem in str(caught.value)
+
+
+def test_gaps_and_text_are_kept_with_their_lines_for_a_model_that_refuses_them(tmp_path):
+    rows = load(tmp_path, 'Title\n\na,b,kind\n1.5,,"two\nlines"\nabout 3,2,x\n2024_01,NA,x\n').rows
+    assert [(each.categories, each.gaps) for each in rows.schema.columns] == [
+        (("1.5", "2024_01", "about 3"), False),
+        ((), True),
+    ]
+    with pytest.raises(InputError) as caught:
+        require_numbers(rows, "Mend them.")
+    assert "column b has a missing value at line 4, line 7 ('NA')" in str(caught.value)
+    assert "a has text instead of a number at line 6 ('about 3'), line 7 ('2024_01')" in str(caught.value)
+
+
+@pytest.mark.parametrize("header", ["job,city,age,kind\n", ""])
+def test_a_table_of_mostly_text_keeps_its_first_row(tmp_path, header):
+    rows = load(
+        tmp_path, header + "cook,New York,31,a\nvet,Rome,45,b\nvet,Oslo,28,a\n", "kind" if header else "4"
+    ).rows
+    assert rows.x.tolist() == [[0, 0, 31], [1, 2, 45], [1, 1, 28]]
 
 
 @pytest.mark.parametrize(
@@ -151,10 +170,10 @@ def test_parquet_and_a_frame_read_as_the_csv_does(tmp_path):
 
 def test_a_frames_problems_are_named_by_row_and_column():
     frame = pd.DataFrame({"a": [1, None], "b": ["2", "two"], "y": [None, "u"]})
-    with pytest.raises(
-        InputError, match=r"(?s)a has a missing value at row 1.*b has text.*row 1.*y has.*row 0"
-    ):
+    with pytest.raises(InputError, match="y has a missing value at row 0"):
         load_data(frame)
+    with pytest.raises(InputError, match=r"(?s)a has a missing value at row 1.*b has text.*row 1"):
+        require_numbers(load_data(frame, labelled=False).rows, "Mend them.")
 
 
 def test_class_numbers_keep_their_order_however_they_are_spelt(tmp_path):
@@ -172,4 +191,4 @@ def test_class_numbers_keep_their_order_however_they_are_spelt(tmp_path):
 )
 def test_what_only_looks_like_a_number_is_refused(data, target, cause):
     with pytest.raises(InputError, match=cause):
-        load_data(data, target)
+        require_numbers(load_data(data, target).rows, "Mend them.")

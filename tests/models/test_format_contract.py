@@ -71,6 +71,8 @@ EXAMPLES = {
     "torchscript": file("m.pt", lambda network, path: torch.jit.trace(network, X).save(path)),
     "torch-export": file("m.pt2", lambda net, path: torch.export.save(torch.export.export(net, (X,)), path)),
 }
+# These cannot hold a linear network of four features. tests/production has their examples.
+OF_TREES_OR_PICTURES = {"xgboost", "lightgbm", "timm", "transformers", "hub"}
 NEED_TRUST = {"pickle", "torchscript", "torch-export"}
 NEED_PICKLE = {"function", "torchscript", "torch-export"}  # so a bundle refuses them
 
@@ -89,7 +91,9 @@ class Example:
         return (load_victim if self.on_disk else wrap_victim)(given, options, ROWS)
 
 
-@pytest.fixture(params=dict.fromkeys([*MODEL_FORMATS, "toy"]))
+@pytest.fixture(
+    params=[name for name in dict.fromkeys([*MODEL_FORMATS, "toy"]) if name not in OF_TREES_OR_PICTURES]
+)
 def example(request, toy, tmp_path_factory):
     examples = EXAMPLES | {"toy": file("m.txt", lambda net, path: toy.write_toy(path, *net.parameters()))}
     assert request.param in examples, f"Add an example of {request.param} to EXAMPLES."
@@ -111,7 +115,7 @@ def test_it_reads_its_own_example_and_nothing_unknown(example, tmp_path):
         ModelName("?"),
         ModelObject(1, tmp_path),
     )
-    assert not any(map(MODEL_FORMATS[example.name].recognises, unknown))
+    assert not any(map(format_of, unknown))
 
 
 def test_it_answers_any_number_of_rows_also_after_travelling(example):

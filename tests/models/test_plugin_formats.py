@@ -100,7 +100,9 @@ def test_an_object_goes_to_the_added_format_first_also_out_of_a_pickle(path, reg
 
 def test_an_mlflow_flavour(path, toy, monkeypatch):
     (path.parent / "MLmodel").write_text(f"flavors: {{toy: {{data: {path.name}}}}}")
-    with pytest.raises(InputError, match=r"Log it with mlflow\.sklearn, mlflow\.pytorch or mlflow\.onnx, or"):
+    with pytest.raises(
+        InputError, match=r"Log it with mlflow\.sklearn, mlflow\.pytorch, .* or mlflow\.lightgbm, or"
+    ):
         opened(path.parent)
     monkeypatch.setattr(toy.ToyFormat, "mlflow_flavour", "toy")
     assert_is_toy(opened(path.parent))
@@ -108,9 +110,7 @@ def test_an_mlflow_flavour(path, toy, monkeypatch):
 
 def test_the_refusal_of_an_unknown_file_lists_it(toy, tmp_path):
     (tmp_path / "notes.md").write_text("No model.")
-    with pytest.raises(
-        InputError, match=r"a toy, torch\.export, TorchScript, ONNX, skops or joblib file, or"
-    ):
+    with pytest.raises(InputError, match=r"a toy, LightGBM, .*, skops or joblib file, "):
         load_victim(tmp_path / "notes.md")
 
 

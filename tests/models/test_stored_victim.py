@@ -8,7 +8,6 @@ import onnx
 import pytest
 import torch
 from onnx import TensorProto, helper, numpy_helper
-from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -173,7 +172,6 @@ def scripted():
 @pytest.mark.parametrize(
     ("model", "words"),
     [
-        (lambda: LogisticRegression().fit(TABLE.x.numpy(), KINDS), "skl2onnx"),
         (lambda: lambda x: x[:, :3], "Give the model that it calls"),
         (lambda: Doubling(4, 3), "Doubling is Python code.*state_dict.*--arch.*onnx"),
         (scripted, "TorchScript.*state_dict.*--arch.*onnx"),

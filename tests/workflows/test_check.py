@@ -103,7 +103,8 @@ def test_an_order_of_many_classes_is_not_fitted_to_noise():
     assert "another order" not in warning
 
 
-def test_a_pipeline_with_categories_gets_its_own_columns_and_no_input_that_it_refuses():
+@pytest.mark.parametrize(("as_numbers", "cause"), [(True, "refuses inputs"), (False, "takes categories")])
+def test_a_pipeline_with_categories_gets_its_own_columns_and_no_input_that_it_refuses(as_numbers, cause):
     x, y = load_wine(return_X_y=True, as_frame=True)
     x = x.assign(cellar=np.arange(len(x)) % 3)
     encode = make_column_transformer(
@@ -112,8 +113,8 @@ def test_a_pipeline_with_categories_gets_its_own_columns_and_no_input_that_it_re
     model = make_pipeline(encode, GaussianNB()).fit(x, y)
     table = x[x.columns[::-1]].assign(price=1.5, kind=y)
     assert check(model, table, target="kind").accuracy == model.score(x, y)
-    subject = prepare(Sources(model, table, "kind"), Networks(), 0, Progress())
-    assert "refuses inputs" in subject.offers.why_not([Offer.ANY_INPUT])
+    subject = prepare(Sources(model, table, "kind", as_numbers=as_numbers), Networks(), 0, Progress())
+    assert cause in subject.offers.why_not([Offer.ANY_INPUT, Offer.CONTINUOUS])
     victim, pool, held_out = subject.victim, subject.splits.pool.x, HeldOut.of(subject.splits.evaluation)
     target = LocalTarget(victim, Pipeline(victim.logits), held_out, pool, 0, offers=subject.offers)
     random, _ = target.for_students(pool).student_inputs

@@ -69,8 +69,10 @@ def _read_large(path: Path, target: str | None, labelled: bool) -> Contents:
 
 def _arrow_blocks(path: Path, table: TextTable) -> Iterator[_Block]:
     names, line = list(map(str, range(len(table.names)))), table.start
-    reading = csv.ReadOptions(False, _BLOCK_BYTES, table.start - 1, column_names=names)
-    parsing = csv.ParseOptions(table.separator, ignore_empty_lines=False)
+    reading = csv.ReadOptions(
+        use_threads=False, block_size=_BLOCK_BYTES, skip_rows=table.start - 1, column_names=names
+    )
+    parsing = csv.ParseOptions(delimiter=table.separator, ignore_empty_lines=False)
     texts = csv.ConvertOptions(
         column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True
     )

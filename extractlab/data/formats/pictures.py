@@ -12,7 +12,7 @@ from PIL import ExifTags
 
 from extractlab.data.formats.contents import Contents, Part, check_size, listed
 from extractlab.errors import InputError
-from extractlab.models.photos import Resize, opened, pixels
+from extractlab.models.photos import MAX_PIXELS, Resize, opened, pixels
 
 SUFFIXES = frozenset({".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"})
 _TRAIN, _TESTS = ("train", "training"), ("test", "testing", "val", "valid", "validation")
@@ -147,5 +147,5 @@ def _pixels(files: _LabelledFiles, shape: tuple[int, int, int], resize: Resize |
 @contextmanager
 def _opened(path: Path) -> Iterator[PIL.Image.Image]:
     # Given a path, Pillow maps an uncompressed TIFF into memory with its sides swapped if it is turned.
-    with path.open("rb") as file, opened(file, path) as picture:
+    with path.open("rb") as file, opened(file, path, most=MAX_PIXELS) as picture:
         yield picture

@@ -73,10 +73,27 @@ class XGBoostFormat(ModelFormat):
 
 def categories_of(booster: Any) -> dict[int, tuple[Category, ...]]:
     """The categorical features by place, with their categories if the booster has those, as from 3.1 on."""
+    stored = _stored_categories(booster)
+    return {
+        k: () if values is None or _beyond_ascii(values) else tuple(values.to_pylist())
+        for k, values in stored.items()
+    }
+
+
+def _stored_categories(booster: Any) -> dict[int, Any]:
+    """Arrow's array of each categorical feature's categories, or None."""
     places = [k for k, kind in enumerate(booster.feature_types or ()) if kind == "c"]
     stored = booster.get_categories(export_to_arrow=True).to_arrow() if places else ()
-    lists = [() if values is None else tuple(values.to_pylist()) for _, values in stored]
-    return {k: lists[k] if k < len(lists) else () for k in places}
+    return {k: stored[k][1] if k < len(stored) else None for k in places}
+
+
+def _beyond_ascii(values: Any) -> bytes:
+    """The bytes of all these categories, if they are not ASCII.
+
+    XGBoost takes a text's characters for its bytes, so it parts such names wrongly and loses the last.
+    """
+    text = values.buffers()[2].to_pybytes() if values is not None and len(values.buffers()) > 2 else b""
+    return b"" if text.isascii() else bytes(text)
 
 
 def _require_library(model: object) -> None:
@@ -118,7 +135,9 @@ def _from_booster(booster: Any, origin: object) -> LoadedModel:
             f"Its objective, {objective}, gives no probabilities, so its margins are read as logits."
         )
     categories, names = categories_of(booster), booster.feature_names
-    if unlisted := [names[k] if names else str(k) for k, values in categories.items() if not values]:
+    if unlisted := [
+        names[k] if names else str(k) for k, each in _stored_categories(booster).items() if each is None
+    ]:
         notes.append(
             f"It does not record the categories of {', '.join(unlisted)}. Numbers there are taken as its "
             "codes, and text is numbered in sorted order, which is right only if the data has all that it "
@@ -144,15 +163,27 @@ def _predictor(stored: bytes) -> Callable[[Any], object]:
     booster = _booster(stored)
     categories, margins = categories_of(booster), _objective(booster) in _MARGINS
 
+    garbled = {
+        k: (len(each), text)
+        for k, each in _stored_categories(booster).items()
+        if (text := _beyond_ascii(each))
+    }
+
     def codes(column: Any, place: int) -> Any:
         if column.dtype.name != "category":
             return column
         if place not in categories:
             return column.astype(float)
-        if not (known := categories[place]):
+        count, text = garbled.get(place, (len(categories[place]), b""))
+        if not count:
             numbered = column.cat.codes if column.cat.categories.dtype.kind == "O" else column.astype(float)
             return numbered.where(column.notna())
-        if (column.cat.codes >= len(known)).any():  # its own come first
+        if text and not "".join(column.cat.categories[:count]).encode().startswith(text):
+            raise ValueError(
+                f"XGBoost garbles categories that are not ASCII, so {column.name} must have all {count} and "
+                "no others"
+            )
+        if (column.cat.codes >= count).any():  # its own come first
             raise ValueError(f"XGBoost refuses a category of {column.name} that it was not trained on")
         return column.cat.codes.where(column.notna())
 

@@ -68,7 +68,9 @@ def _readings(
     for advice, options in _other_options(sources.options, victim, sample):
         with suppress(Exception):  # these are guesses, which the user's model may refuse in any way
             model = read(activation=options.activation, scores=options.scores)
-            if (other := fit_model(model, options, Data(sample))[0]).fingerprint != victim.fingerprint:
+            if (
+                other := fit_model(model, options, Data(sample), sources.as_numbers)[0]
+            ).fingerprint != victim.fingerprint:
                 yield advice, other.logits(sample.x).argmax(dim=1)
     for advice, x in _other_rows(sample):
         with suppress(Exception):

@@ -58,7 +58,7 @@ ANSWERS = {"labels": "labels alone", "probabilities": "its probabilities"}
 def extract_sources(
     sources: Sources, out: Path | None, options: AttackOptions, progress: Progress
 ) -> SavedCopy:
-    victim, data = open_sources(sources, labelled=False)
+    victim, data = open_sources(replace(sources, as_numbers=True), labelled=False)
     if victim.table:
         raise InputError(f"{victim.name} cannot be extracted: {NOT_CONTINUOUS}. Audit it instead.")
     check_bounds_fit(options.bounds, victim)
