@@ -10,9 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from extractlab.data.dataset import Data, Dataset, Names
-from extractlab.data.formats.columns import Places
 from extractlab.data.formats.contents import (
-    CellPlaces,
     Contents,
     Part,
     Table,
@@ -96,12 +94,9 @@ def _with_gaps(parts: Sequence[NDArray[Any]], names: Names, source: str) -> Tabl
     """Return the columns of arrays, if they hold NaN: a model may take that for a missing value."""
     if not any(np.isnan(x.sum()) for x in parts):
         return None
-    gaps, columns, places = np.concatenate([np.isnan(x) for x in parts]), [], []
-    for k, column in enumerate(gaps.T):
-        (found := Places()).add("row", np.flatnonzero(column))
-        columns.append(Column(names[k] if names else str(k), gaps=bool(found.count)))
-        places.append(CellPlaces(str(found)))
-    return Table(Schema(tuple(columns)), tuple(places), f"{source}, which holds NaN (counted from 0)")
+    gaps = np.any([np.isnan(x).any(axis=0) for x in parts], axis=0).tolist()
+    columns = (Column(names[k] if names else str(k), gaps=each) for k, each in enumerate(gaps))
+    return Table(Schema(tuple(columns)), f"{source}, which holds NaN (counted from 0)")
 
 
 def _check_spellings(names: Sequence[str], source: str) -> None:

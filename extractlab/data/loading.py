@@ -59,9 +59,7 @@ def _public(name: str, root: Path | None, labelled: bool) -> Data:
 def load_dataset(path: Path) -> Dataset:
     """Read a sweep's file as flat float64 rows. The sweep says how to divide them, and any picture size."""
     data = assemble(read_path(path, None, labelled=True), path.name)
-    require_numbers(
-        data.rows, "A sweep takes only numbers. Audit the model instead, or fill in and encode these."
-    )
+    require_numbers(data, "A sweep takes only numbers. Audit the model instead, or fill in and encode these.")
     if data.test is not None:
         raise InputError(f"{path} has training and test rows, and a sweep divides one set. Give x and y.")
     return replace(data.rows, x=data.rows.x.double(), image=None)

@@ -99,11 +99,10 @@ def match_features(data: Data, feature_names: Names) -> Data:
         notes.append("The columns were put in the model's order.")
 
     def reorder(part: Dataset) -> Dataset:
-        table = part.table and part.table.take(columns)
-        if table:
+        if table := part.table:
             named = (
-                replace(each, name=name)
-                for each, name in zip(table.schema.columns, feature_names, strict=True)
+                replace(table.schema.columns[k], name=name)
+                for k, name in zip(columns, feature_names, strict=True)
             )
             table = replace(table, schema=Schema(tuple(named)))
         return replace(

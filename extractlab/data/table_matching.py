@@ -6,10 +6,9 @@ from dataclasses import replace
 import torch
 
 from extractlab.data.dataset import Data, Dataset, Names
-from extractlab.data.formats.cells import MISSING_NUMBER, number_text
-from extractlab.data.formats.columns import refusal
-from extractlab.data.formats.contents import CellPlaces, Table, listed
-from extractlab.data.formats.notation import is_number
+from extractlab.data.formats.cells import MISSING_NUMBER, is_text, number_text
+from extractlab.data.formats.columns import SHOWN, Places, refusal
+from extractlab.data.formats.contents import Table, listed
 from extractlab.data.matching import match_features, positions
 from extractlab.errors import InputError
 from extractlab.models.formats.interface import TableInput
@@ -46,7 +45,7 @@ def match_table(data: Data, names: Names, takes: TableInput | None) -> Data:
         columns[k] = column = replace(column, name=names[k]) if names else column
         if k in lists or column.is_category:
             known = lists.get(k, ())
-            columns[k] = _recoded(column, known, [x[:, k] for x in xs], table.from_text)
+            columns[k] = _recoded(column, known, [x[:, k] for x in xs], table.lines is not None)
             if known and (new := columns[k].categories[len(known) :]):
                 notes.append(
                     f"Column {column.name} has categories that the model does not list: {listed(new, 5)}."
@@ -64,7 +63,7 @@ def _all_plain(rows: Dataset, names: tuple[str, ...]) -> bool:
 
 def _of_numbers(rows: Dataset) -> Table:
     names = rows.feature_names or tuple(map(str, range(rows.x.shape[1])))
-    return Table(Schema(tuple(map(Column, names))), (CellPlaces(),) * len(names), rows.name)
+    return Table(Schema(tuple(map(Column, names))), rows.name)
 
 
 def _recoded(
@@ -96,46 +95,55 @@ def _recoded(
     return Column(column.name, ColumnType.CATEGORY, tuple(categories), gaps)
 
 
-def require_numbers(rows: Dataset, fix: str) -> None:
+def require_numbers(data: Data, fix: str) -> None:
     """Refuse text and missing values in the rows."""
-    if rows.schema is None:
-        return
-    columns = list(enumerate(rows.schema.columns))
-    texts = [k for k, column in columns if column.is_category]
-    holes = [k for k, column in columns if column.gaps]
-    if texts or holes:
-        raise cell_error(rows, holes, texts, (), fix)
+    if schema := data.rows.schema:
+        gaps = [k for k, column in enumerate(schema.columns) if column.gaps]
+        raise cell_error(
+            data, gaps, [k for k, column in enumerate(schema.columns) if column.is_category], (), fix
+        )
 
 
 def cell_error(
-    rows: Dataset,
+    data: Data,
     gaps: Iterable[int],
     texts: Iterable[int],
-    categories: Sequence[tuple[int, int]] = (),
+    categories: Iterable[tuple[int, int]],
     fix: str | None = None,
 ) -> InputError:
     """The refusal of the gaps and the text in those columns, and of those columns' categories, by index."""
-    assert rows.table is not None
-    table, problems, fixes = rows.table, [], dict[str, None]()
-    columns = table.schema.columns
-    # Where most of a column's categories are numbers, the others are slips.
-    slips = [k for k, _ in categories if table.places[k].text and _is_mostly_numbers(columns[k])]
-    texts, categories = [*texts, *slips], [each for each in categories if each[0] not in slips]
-    for k in gaps:
-        at = f" at {table.places[k].gaps}" if table.places[k].gaps else ""
-        problems.append(f"column {columns[k].name} has a missing value{at}")
-        fixes[_FILL] = None
-    for k in texts:
-        what = f"text instead of a number at {table.places[k].text}" if table.places[k].text else "categories"
-        problems.append(f"column {columns[k].name} has {what}")
-        fixes[_ENCODE] = None
-    for k, index in categories:
-        problems.append(
-            f"column {columns[k].name} has the category {listed([repr(columns[k].categories[index])])}"
+    table, problems, fixes = data.rows.table, [], dict[str, None]()
+    assert table is not None
+
+    def add(place: int, what: str, codes: Sequence[int] | None, mend: str) -> None:
+        """`codes` are those of the column's refused categories. None stands for its gaps."""
+        column, values = table.schema.columns[place], torch.cat([part.x[:, place] for part in data.parts])
+        rows = (
+            (values.isnan() if codes is None else torch.isin(values, torch.tensor(codes)))
+            .nonzero()[:, 0]
+            .numpy()
         )
-        fixes["Spell categories as in the model's training, or drop their rows."] = None
+        unit, places = ("row", rows) if table.lines is None else ("line", table.lines[rows])
+        (found := Places()).add(unit, places, column.cells(values[rows[:SHOWN]].tolist()))
+        problems.append(f"column {column.name} has {what} at {found}")
+        fixes[mend] = None
+
+    def words(place: int) -> list[int]:
+        return [k for k, each in enumerate(table.schema.columns[place].categories) if is_text(str(each))]
+
+    for k in gaps:
+        add(k, "a missing value", None, _FILL)
+    for k in texts:
+        add(k, "text instead of a number", words(k), _ENCODE)
+    for k, code in categories:
+        # Where most of a column's categories are numbers, the others are slips.
+        if code in (odd := words(k)) and 2 * len(odd) < len(table.schema.columns[k].categories):
+            add(k, "text instead of a number", odd, _ENCODE)
+        else:
+            add(
+                k,
+                "an unknown category",
+                [code],
+                "Spell categories as in the model's training, or drop their rows.",
+            )
     return refusal(table.source, problems, [fix] if fix else ["The model refuses these.", *fixes])
-
-
-def _is_mostly_numbers(column: Column) -> bool:
-    return 2 * sum(is_number(str(each)) for each in column.categories) > len(column.categories)

@@ -112,7 +112,7 @@ def _matched(data: Data, model: RemoteModel) -> Data:
     else:
         data = match_table(data, model.feature_names, None)
         require_numbers(
-            data.rows,
+            data,
             f"{model.name} takes one tensor of numbers. Fill in and encode these as its clients do.",
         )
     rows = data.rows

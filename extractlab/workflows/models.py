@@ -62,4 +62,4 @@ def fit_model(
         sample = ExampleRows(x, rows.name, rows.image, rows.shape, rows.table.schema if rows.table else None)
         return model.fit(options, sample), data
     except CellsRefused as error:
-        raise cell_error(rows, error.gaps, error.texts, error.categories) from error
+        raise cell_error(data, error.gaps, error.texts, error.categories) from error

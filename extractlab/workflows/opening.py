@@ -73,7 +73,7 @@ def open_sources(sources: Sources, *, labelled: bool = True) -> tuple[Victim, Da
 def open_for_sweep(model: Path, data: Data) -> tuple[Victim, Data]:
     """A sweep file's model, which gets rows as they are stored, and the data in its columns and classes."""
     victim, data = fit_model(read_model(model, AS_STORED), AS_STORED, data, as_numbers=True)
-    require_numbers(data.rows, "A sweep takes only numbers. Audit the model instead.")
+    require_numbers(data, "A sweep takes only numbers. Audit the model instead.")
     for part in data.parts:
         victim.check_inputs(part.x, part.name)
     return victim, match_labels(data, victim.classes, victim.class_names)

@@ -92,14 +92,14 @@ def test_all_problems_are_named_by_line_and_column_in_one_message(tmp_path):
 
 
 def test_gaps_and_text_are_kept_with_their_lines_for_a_model_that_refuses_them(tmp_path):
-    rows = load(tmp_path, 'Title\n\na,b,kind\n1.5,,"two\nlines"\nabout 3,2,x\n2024_01,NA,x\n').rows
-    assert [(each.categories, each.gaps) for each in rows.schema.columns] == [
+    data = load(tmp_path, 'Title\n\na,b,kind\n1.5,,"two\nlines"\nabout 3,2,x\n2024_01,NA,x\n')
+    assert [(each.categories, each.gaps) for each in data.rows.schema.columns] == [
         (("1.5", "2024_01", "about 3"), False),
         ((), True),
     ]
     with pytest.raises(InputError) as caught:
-        require_numbers(rows, "Mend them.")
-    assert "column b has a missing value at line 4, line 7 ('NA')" in str(caught.value)
+        require_numbers(data, "Mend them.")
+    assert "column b has a missing value at line 4, line 7\n" in str(caught.value)
     assert "a has text instead of a number at line 6 ('about 3'), line 7 ('2024_01')" in str(caught.value)
 
 
@@ -173,7 +173,7 @@ def test_a_frames_problems_are_named_by_row_and_column():
     with pytest.raises(InputError, match="y has a missing value at row 0"):
         load_data(frame)
     with pytest.raises(InputError, match=r"(?s)a has a missing value at row 1.*b has text.*row 1"):
-        require_numbers(load_data(frame, labelled=False).rows, "Mend them.")
+        require_numbers(load_data(frame, labelled=False), "Mend them.")
 
 
 def test_class_numbers_keep_their_order_however_they_are_spelt(tmp_path):
@@ -191,4 +191,4 @@ def test_class_numbers_keep_their_order_however_they_are_spelt(tmp_path):
 )
 def test_what_only_looks_like_a_number_is_refused(data, target, cause):
     with pytest.raises(InputError, match=cause):
-        require_numbers(load_data(data, target).rows, "Mend them.")
+        require_numbers(load_data(data, target), "Mend them.")

@@ -231,8 +231,14 @@ def test_a_large_file_reads_as_a_small_one_does(form, payments, tmp_path, monkey
     if form != "quotes after spaces":
         monkeypatch.setattr(delimited, "_csv_blocks", None)
     large = load_data(path)
-    torch.testing.assert_close(large.rows.x, small.rows.x, rtol=0, atol=0, equal_nan=True)
+    odd = 3 if "late word" in form else None  # where 50.0 is then spelt 50
+    for k, (first, second) in enumerate(
+        zip(large.rows.schema.columns, small.rows.schema.columns, strict=True)
+    ):
+        cells = [each.cells(data.rows.x[:, k].tolist()) for each, data in ((first, large), (second, small))]
+        assert (first, cells[0]) == (second, cells[1]) or (
+            k == odd and cells[0][-1] == cells[1][-1] == "unknown"
+        )
     assert (large.rows.y.tolist(), large.notes) == (small.rows.y.tolist(), small.notes)
-    if "late word" not in form:  # where 50.0 is then spelt 50
-        assert large.rows.table == small.rows.table
+    assert large.rows.table.lines.tolist() == small.rows.table.lines.tolist()
     assert small.rows.schema.columns[4].categories == ("Café", "crypto", "fuel", "travel")

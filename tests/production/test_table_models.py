@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 
 import joblib
 import lightgbm
@@ -242,7 +243,7 @@ def test_cells_that_the_model_refuses_are_named_with_their_lines(payments, tmp_p
         assert "amount has text instead of a number at line 9 ('about 3')" in refusal(model, typo)
     unseen = x.replace({"merchant": {"fuel": "petrol"}})
     for model in (encoded(LogisticRegression(), "error").fit(x, y), tmp_path / "m.json"):
-        assert "merchant has the category 'petrol'" in refusal(model, unseen)
+        assert re.search(r"merchant has an unknown category at line \d+ \('petrol'\)", refusal(model, unseen))
 
 
 def test_categories_are_spelt_as_in_training_however_the_file_has_them(tmp_path):

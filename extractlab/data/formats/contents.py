@@ -1,7 +1,7 @@
 """What every reader returns, the size limits, and the wording that readers share."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -27,24 +27,13 @@ class Part:
 
 
 @dataclass(frozen=True)
-class CellPlaces:
-    """Where a column has gaps, and text that is no number, for the message if a model refuses those."""
-
-    gaps: str = ""  # such as "line 4, line 9 ('NA')"
-    text: str = ""
-
-
-@dataclass(frozen=True)
 class Table:
     """What a reader knows of a table's features."""
 
     schema: Schema
-    places: tuple[CellPlaces, ...]  # by column
-    source: str  # as a message with those places calls it
-    from_text: bool = False  # so a category such as NA may stand for a gap
-
-    def take(self, columns: Sequence[int]) -> "Table":
-        return replace(self, schema=self.schema.take(columns), places=tuple(self.places[k] for k in columns))
+    source: str  # as a message that names its lines or rows calls it
+    # Of each row in a text file, where a category such as NA may also stand for a gap. Otherwise None.
+    lines: NDArray[np.int64] | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

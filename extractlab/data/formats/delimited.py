@@ -26,7 +26,7 @@ from extractlab.errors import InputError
 from extractlab.models.schema import Schema
 
 LARGE_BYTES = 2**20  # of a file that Arrow reads. Its layout is found in that many
-_BLOCK_BYTES, _BLOCK_CELLS = 2**22, 2**20
+_BLOCK_BYTES, _BLOCK_CELLS = 2**21, 2**20
 
 _Block = tuple[Sequence[pa.Array], NDArray[np.int64]]  # some rows' cells by column, and their lines
 
@@ -142,7 +142,7 @@ def _read(
     for cells, at in blocks:
         if rows + len(at) > most:
             raise _Irregular
-        block = np.empty((len(parsers), len(at)))
+        block = np.zeros((len(parsers), len(at)))
         for k, parser, out in zip(roles.features, parsers, block, strict=True):
             parser.add(cells[k], at, out)
         x[rows : rows + len(at)], lines[rows : rows + len(at)] = block.T, at
@@ -154,10 +154,9 @@ def _read(
     problems.refuse(source)
     names = tuple(table.names[k] for k in roles.features)
     columns = (
-        parser.column(name, x[:, k], lines)
-        for k, (name, parser) in enumerate(zip(names, parsers, strict=True))
+        parser.column(name, x[:, k]) for k, (name, parser) in enumerate(zip(names, parsers, strict=True))
     )
-    found = Table(Schema(tuple(columns)), tuple(parser.places for parser in parsers), source, from_text=True)
+    found = Table(Schema(tuple(columns)), source, lines)
     notes = ["Commas were read as decimal marks."] if notation is COMMA else []
     notes += islice(filter(None, (parser.grouped for parser in parsers)), 1)
     # Numbers for names, as pandas gives to nameless columns, say nothing of the features.

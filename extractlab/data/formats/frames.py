@@ -12,13 +12,16 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import dataset
 
-from extractlab.data.formats.cells import CellParser, number_type
+from extractlab.data.formats.cells import CellParser
 from extractlab.data.formats.columns import TableProblems, assign_roles
-from extractlab.data.formats.contents import CellPlaces, Contents, Part, Table, check_size
+from extractlab.data.formats.contents import Contents, Part, Table, check_size
 from extractlab.errors import InputError
 from extractlab.models.schema import Column, ColumnType, Schema
 
 PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
+_GROUP = 8  # columns that are written into the rows together, which fill one line of the cache
+
+_Cells = pd.Series | pa.ChunkedArray
 
 
 def is_parquet_folder(folder: Path) -> bool:
@@ -44,10 +47,12 @@ def read_parquet(path: Path, target: str | None, labelled: bool) -> Contents:
         nested = {each.name for each in stored if pa.types.is_nested(each.type)}
         rows = parts.count_rows()
 
-        def column(place: int) -> pd.Series:
+        def column(place: int) -> pa.ChunkedArray:
             if names[place] in nested:  # no model takes lists or records, so they need not be expanded
-                return pd.Series(pd.Categorical.from_codes(np.zeros(rows, np.int8), ["a list or a record"]))
-            return parts.to_table([names[place]], use_threads=False).column(0).to_pandas()
+                return pa.chunked_array(
+                    [pa.DictionaryArray.from_arrays(np.zeros(rows, np.int8), ["a list or a record"])]
+                )
+            return parts.to_table([names[place]], batch_size=2**24, use_threads=False).column(0)
 
         return _read_columns(names, column, rows, target, labelled, str(path))
     except (pa.ArrowException, OSError) as error:
@@ -80,7 +85,7 @@ def read_features(frame: pd.DataFrame, source: str) -> Contents:
 
 def _read_columns(
     titles: Sequence[object],
-    column: Callable[[int], pd.Series],
+    column: Callable[[int], _Cells],
     rows: int,
     target: str | None,
     labelled: bool,
@@ -89,17 +94,17 @@ def _read_columns(
     if not rows:
         raise InputError(f"{source} has no rows. Give one row for each example.")
     names, problems = [str(name).strip() for name in titles], TableProblems("row")
-    roles = assign_roles(names, target, labelled, source, lambda k: _could_be_index(column(k)))
+    roles = assign_roles(names, target, labelled, source, lambda k: _could_be_index(_series(column(k))))
     y = None
     if labelled and roles.target is not None:
-        y = _labels(column(roles.target), names[roles.target], problems)
+        y = _labels(_series(column(roles.target)), names[roles.target], problems)
     found = _read_features(titles, column, roles.features, rows, source, problems)
     return Contents((Part(found.parts[0].x, y),), None, found.feature_names, roles.notes, found.table)
 
 
 def _read_features(
     titles: Sequence[object],
-    column: Callable[[int], pd.Series],
+    column: Callable[[int], _Cells],
     features: Sequence[int],
     rows: int,
     source: str,
@@ -108,9 +113,13 @@ def _read_features(
     check_size(8 * rows * len(features), f"The rows of {source}")
     source, problems = f"{source}, with rows counted from 0", problems or TableProblems("row")
     x, names = np.empty((rows, len(features))), tuple(str(titles[k]).strip() for k in features)
-    read = [_feature(column(k), names[place], problems, x[:, place]) for place, k in enumerate(features)]
+    group, columns = np.empty((_GROUP, rows)), list[Column]()
+    for start in range(0, len(features), _GROUP):
+        places = range(start, min(start + _GROUP, len(features)))
+        columns += (_feature(column(features[k]), names[k], problems, group[k - start]) for k in places)
+        x[:, start : places.stop] = group[: len(places)].T
     problems.refuse(source)
-    table = Table(Schema(tuple(each for each, _ in read)), tuple(places for _, places in read), source)
+    table = Table(Schema(tuple(columns)), source)
     # A frame made from a bare array has numbers for names, which say nothing of the features.
     named = all(isinstance(titles[k], str) for k in features)
     return Contents((Part(x, None),), None, names if named else None, table=table)
@@ -130,23 +139,24 @@ def _as_text(column: pd.Series) -> pa.DictionaryArray:
     return pa.DictionaryArray.from_arrays(pa.array(codes, mask=codes < 0), pa.array(texts, pa.large_string()))
 
 
-def _feature(
-    cells: pd.Series, name: str, problems: TableProblems, out: NDArray[np.float64]
-) -> tuple[Column, CellPlaces]:
+def _series(cells: _Cells) -> pd.Series:
+    return cells if isinstance(cells, pd.Series) else cells.to_pandas()
+
+
+def _feature(cells: _Cells, name: str, problems: TableProblems, out: NDArray[np.float64]) -> Column:
     """Write a column's numbers to `out`, and return what it holds."""
-    parser, rows, values = CellParser(name, problems, typed=True), np.arange(len(cells)), np.empty(len(cells))
-    if cells.dtype.kind in "biuf":
-        numbers = np.asarray(cells.to_numpy(np.float64, na_value=np.nan))
-        kind = {"b": ColumnType.BOOLEAN, "f": ColumnType.NUMBER}.get(cells.dtype.kind, ColumnType.INTEGER)
-        # pandas holds whole numbers with gaps as floats.
-        parser.keep_numbers(
-            numbers, number_type(numbers) if kind is ColumnType.NUMBER else kind, rows, values
+    parser, rows = CellParser(name, problems, typed=True), np.arange(len(cells))
+    if isinstance(cells, pa.ChunkedArray) and getattr(cells.type, "value_type", None) == pa.string():
+        parser.add(cells.combine_chunks(), rows, out)
+    elif (cells := _series(cells)).dtype.kind in "biuf":
+        kind = {"b": ColumnType.BOOLEAN, "f": None}.get(cells.dtype.kind, ColumnType.INTEGER)
+        plain = isinstance(cells.dtype, np.dtype)
+        parser.add_numbers(
+            cells.to_numpy() if plain else cells.to_numpy(float, na_value=np.nan), rows, out, kind
         )
     else:
-        parser.add(_as_text(cells), rows, values)
-    column = parser.column(name, values, rows)
-    out[:] = values
-    return column, parser.places
+        parser.add(_as_text(cells), rows, out)
+    return parser.column(name, out)
 
 
 def _labels(column: pd.Series, name: str, problems: TableProblems) -> NDArray[Any]:

@@ -112,6 +112,11 @@ def _objective(booster: Any) -> str:
     return str(json.loads(booster.save_config())["learner"]["objective"]["name"])
 
 
+def _rounds_used(booster: Any) -> int:
+    best = booster.attr("best_iteration") if booster.attr("scikit_learn") else None
+    return int(booster.num_boosted_rounds() if best is None else int(best) + 1)
+
+
 def _from_booster(booster: Any, origin: object) -> LoadedModel:
     objective, notes = _objective(booster), []
     if int(json.loads(booster.save_config())["learner"]["learner_model_param"]["num_target"]) > 1:
@@ -119,17 +124,14 @@ def _from_booster(booster: Any, origin: object) -> LoadedModel:
     if objective not in (*_PROBABILITIES, *_MARGINS):
         raise InputError(f"{origin} is no classifier: its objective is {objective}. Give a classifier.")
     rounds, best = booster.num_boosted_rounds(), booster.attr("best_iteration")
-    if best is not None and (kept := int(best) + 1) < rounds:
-        if booster.attr("scikit_learn"):
-            notes.append(
-                f"It stopped early, so its first {kept} of {rounds} rounds are used, as by XGBClassifier."
-            )
-            booster = booster[:kept]
-        else:
-            notes.append(
-                f"All its {rounds} rounds are used, as by Booster.predict, though {kept} were best. "
-                f"For those alone, save booster[:{kept}]."
-            )
+    if (used := _rounds_used(booster)) < rounds:
+        notes.append(
+            f"It stopped early, so its first {used} of {rounds} rounds are used, as by XGBClassifier."
+        )
+    elif best is not None and int(best) + 1 < rounds:
+        notes.append(
+            f"All its {rounds} rounds are used, as by Booster.predict, though {int(best) + 1} were best."
+        )
     if objective in _MARGINS:
         notes.append(
             f"Its objective, {objective}, gives no probabilities, so its margins are read as logits."
@@ -163,6 +165,7 @@ def _predictor(stored: bytes) -> Callable[[Any], object]:
     booster = _booster(stored)
     categories, margins = categories_of(booster), _objective(booster) in _MARGINS
 
+    rounds = 0 if (used := _rounds_used(booster)) == booster.num_boosted_rounds() else used  # 0 is all
     garbled = {
         k: (len(each), text)
         for k, each in _stored_categories(booster).items()
@@ -191,6 +194,8 @@ def _predictor(stored: bytes) -> Callable[[Any], object]:
         columns = None if isinstance(x, Tensor) else [codes(x.iloc[:, k], k) for k in range(x.shape[1])]
         rows = x.numpy() if columns is None else np.stack(columns, axis=1, dtype=np.float64)
         matrix = xgboost.DMatrix(rows, nthread=torch.get_num_threads())
-        return booster.predict(matrix, output_margin=margins, validate_features=False)
+        return booster.predict(
+            matrix, output_margin=margins, validate_features=False, iteration_range=(0, rounds)
+        )
 
     return predict
