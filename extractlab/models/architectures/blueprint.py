@@ -14,6 +14,7 @@ from extractlab.models.architectures.mlp import STUDENT_HIDDEN, Standardise, mlp
 from extractlab.models.architectures.resnets import CifarResNet, adapted_resnet
 from extractlab.models.architectures.tables import TableFeatures
 from extractlab.models.image import Image, Pixels
+from extractlab.models.inference import chunk_rows
 from extractlab.models.schema import Schema
 from extractlab.models.training import EpochCallback, Recipe, train
 from extractlab.seeds import seeded
@@ -121,8 +122,17 @@ class Blueprint:
     ) -> nn.Module:
         """A new network, trained on (n,) labels or (n, K) probabilities. It is on `device`, or by `x`."""
         network = self.build(x, classes, seed, dtype).to(device or x.device)
-        train(network, x, targets, self.recipe_for(len(x)), seed, self.image, progress)
-        return network
+        recipe = self.recipe_for(len(x))
+        if self.architecture != POOLED or recipe.augments:
+            train(network, x, targets, recipe, seed, self.image, progress)
+            return network
+        # The pictures are made small once, which would otherwise take most of every step.
+        pixels, convolutions = network.children()
+        pool, *layers = convolutions.children()
+        small = torch.cat([pool(pixels(batch.to(device or x.device))) for batch in x.split(chunk_rows(x))])
+        body = nn.Sequential(nn.Unflatten(1, small.shape[1:]), *layers)
+        train(body, small.flatten(1), targets, recipe, seed, None, progress)
+        return network.eval()
 
     def _convolutions(self, image: Image, classes: int) -> nn.Module:
         if self.architecture == POOLED:

@@ -23,7 +23,7 @@ MIN_SKILL = 0.25
 DOUBTFUL, CHEAP_SECONDS_PER_ROW = 0.85, 2e-4
 REPEATED_ROWS = 32
 SAME_ANSWER = 1e-3  # in a probability. Rounding in float32 moves them by far less, and dropout by far more
-_SHOWN_CLASSES = 12
+_SHOWN_CLASSES, _MANY_CLASSES = 12, 100
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,8 @@ class Check:
 
     def lines(self) -> list[str]:
         names = [repr(name) for name in self.class_names or ()]
-        listed = ", ".join(names[:_SHOWN_CLASSES]) + ", …" * (len(names) > _SHOWN_CLASSES)
+        shown = _SHOWN_CLASSES if len(names) <= _MANY_CLASSES else 2
+        listed = ", ".join(names[:shown]) + ", …" * (len(names) > shown)
         rows = f"{self.rows:,} test rows" if self.on_test_rows else f"all {self.rows:,} rows"
         return [
             f"Model:    {self.model}",
