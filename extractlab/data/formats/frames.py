@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -21,7 +21,7 @@ from extractlab.models.schema import Column, ColumnType, Schema
 PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 _GROUP = 8  # columns that are written into the rows together, which fill one line of the cache
 
-_Cells = pd.Series | pa.ChunkedArray
+_Cells: TypeAlias = pd.Series | pa.ChunkedArray
 
 
 def is_parquet_folder(folder: Path) -> bool:
