@@ -45,10 +45,14 @@ worker_setup_commands:
 head_start_ray_commands:
   # The third word of SSH_CONNECTION is head_ip.
   - set -- $SSH_CONNECTION; echo "export MLFLOW_HOST=$3 MLFLOW_TRACKING_URI=http://$3:5000" > ~/.extractlab-mlflow
+  # SQLite is not safe on a network disk, so MLflow's database is on the head's own. One in the shared folder is taken over.
+  - mkdir -p ~/mlflow && { test -e ~/mlflow/mlflow.db || test ! -e "$EXTRACTLAB_JOBS/mlflow.db" || cp "$EXTRACTLAB_JOBS/mlflow.db" ~/mlflow/; }
+  # MLflow refuses requests to an address outside the private ranges unless it is told of it.
   - >-
     curl -fs "$MLFLOW_TRACKING_URI/health" || { cd "$EXTRACTLAB_JOBS" &&
     MLFLOW_SERVER_ENABLE_JOB_EXECUTION=false setsid --fork
-    mlflow server --host "$MLFLOW_HOST" --port 5000 --workers 1 --backend-store-uri sqlite:///mlflow.db
+    mlflow server --host "$MLFLOW_HOST" --port 5000 --workers 1 --backend-store-uri "sqlite:///$HOME/mlflow/mlflow.db"
+    --allowed-hosts "$MLFLOW_HOST:5000,localhost:*,127.0.0.1:*" --cors-allowed-origins "$MLFLOW_TRACKING_URI"
     < /dev/null >> mlflow.log 2>&1 &&
     curl -fs --retry 100 --retry-delay 3 --retry-connrefused "$MLFLOW_TRACKING_URI/health"; }
   - ray stop

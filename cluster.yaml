@@ -1,5 +1,5 @@
 # An autoscaling cluster on AWS: a CPU head, and up to eight GPU workers that start when there is work.
-# Put your EFS file system's name below, then run `ray up cluster.yaml` in this folder. See docs/clusters.md.
+# Put your EFS file system's name and an image below, then run `ray up cluster.yaml` in this folder. See docs/clusters.md.
 # It is checked against Ray's schema, but has never been launched.
 cluster_name: extractlab
 max_workers: 8
@@ -24,7 +24,10 @@ available_node_types:
     node_config:
       InstanceType: m6i.2xlarge
       # One image for all nodes, since Ray needs the same Python on each.
-      ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
+      # Give its id. The head starts the workers, and its role may not look an image up by name. This prints one:
+      #   aws ssm get-parameter --region us-west-2 --query Parameter.Value --output text --name \
+      #     /aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
+      ImageId: &image ami-REPLACE-ME
       BlockDeviceMappings: &disk
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, VolumeType: gp3}}
   gpu:
@@ -45,7 +48,7 @@ file_mounts:
 rsync_exclude: ["**/__pycache__"]
 
 setup_commands:
-  - sudo apt-get -o DPkg::Lock::Timeout=600 update && sudo apt-get -o DPkg::Lock::Timeout=600 install -y nfs-common python3-venv
+  - sudo apt-get -o DPkg::Lock::Timeout=600 update && sudo apt-get -o DPkg::Lock::Timeout=600 install -y nfs-common python3-venv sqlite3
   # The shared storage, which outlives the cluster. Its mount targets must admit NFS from the cluster's VPC.
   - >-
     EFS=fs-REPLACE-ME.efs.us-west-2.amazonaws.com;
@@ -71,10 +74,17 @@ worker_setup_commands:
 
 head_start_ray_commands:
   - echo "export MLFLOW_TRACKING_URI=http://127.0.0.1:5000" > ~/.extractlab-mlflow
+  # SQLite is not safe on a network disk, so MLflow's database is on the head's own. A new head starts from the
+  # copy in the shared storage, which is renewed every minute.
+  - mkdir -p ~/mlflow && { test -e ~/mlflow/mlflow.db || test ! -e "$EXTRACTLAB_JOBS/mlflow.db" || cp "$EXTRACTLAB_JOBS/mlflow.db" ~/mlflow/; }
+  - >-
+    setsid --fork flock --nonblock ~/mlflow/backup.lock sh -c 'cd ~/mlflow; while sleep 60; do rm -f copy.db;
+    sqlite3 mlflow.db ".backup copy.db" && cp copy.db "$EXTRACTLAB_JOBS/mlflow.db.new" &&
+    mv "$EXTRACTLAB_JOBS/mlflow.db.new" "$EXTRACTLAB_JOBS/mlflow.db"; done' < /dev/null >> ~/mlflow/backup.log 2>&1
   - >-
     curl -fs "$MLFLOW_TRACKING_URI/health" || { cd "$EXTRACTLAB_JOBS" &&
     MLFLOW_SERVER_ENABLE_JOB_EXECUTION=false setsid --fork
-    mlflow server --host 0.0.0.0 --port 5000 --workers 1 --backend-store-uri sqlite:///mlflow.db
+    mlflow server --host 0.0.0.0 --port 5000 --workers 1 --backend-store-uri "sqlite:///$HOME/mlflow/mlflow.db"
     < /dev/null >> mlflow.log 2>&1 &&
     curl -fs --retry 100 --retry-delay 3 --retry-connrefused "$MLFLOW_TRACKING_URI/health"; }
   - ray stop

@@ -4,7 +4,7 @@ ray submit cluster.yaml actors/audit.py -- --quick --out runs/demo
 ray job submit --working-dir . -- python actors/audit.py --quick --out runs/demo
 """
 
-from extractlab.cli import main
+from extractlab.__main__ import main
 from extractlab.runtime.job import as_job
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ ray submit cluster.yaml actors/extract.py -- --model model.pt --out runs/copy
 ray job submit --working-dir . -- python actors/extract.py --model model.pt --out runs/copy
 """
 
-from extractlab.cli import main
+from extractlab.__main__ import main
 from extractlab.runtime.job import as_job
 
 if __name__ == "__main__":

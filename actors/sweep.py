@@ -4,7 +4,7 @@ ray submit cluster.yaml actors/sweep.py -- tune/small.yaml --out runs/small
 ray job submit --working-dir . -- python actors/sweep.py tune/small.yaml --out runs/small
 """
 
-from extractlab.cli import main
+from extractlab.__main__ import main
 from extractlab.runtime.job import as_job
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from sklearn.datasets import load_breast_cancer
 from torch import Tensor, nn
@@ -38,6 +39,7 @@ class Case:
     inputs: bool = False  # the attack is given example rows
     bounds: tuple[float, float] | None = None
     file: str | None = None  # somebody else's weights, in the folder of published models
+    rows: str | None = None  # example pictures for the attack, in that folder too
 
 
 CASES = {
@@ -56,6 +58,8 @@ CASES = {
     "fashion-deeper": Case((784, *[16] * 6, 10), "fashion", 10),
     "digits-bounded": Case((64, 32, 32, 10), "digits", 100, inputs=True, bounds=(0, 1)),
     "cifar": Case((64, *[64] * 4, 10), file="cifar-mlp-64x4.pth"),
+    "mnist": Case((784, 128, 64, 10), file="mnist_fc_3layer.pth", rows="mnist-sample.npz"),
+    "fashion-wide": Case((784, 256, 128, 10), "fashion", 10),
     "tiny": Case((8, 6, 3)),
 }
 DEFAULT_CASES = ("balanced", "leaky", "digits", "digits-float32", "cancer", "fashion")
@@ -82,7 +86,9 @@ def obstacle(name: str, fashion: Path, published: Path) -> str | None:
 def build(name: str, seed: int, fashion: Path = FASHION_FOLDER, published: Path = Path()) -> Subject:
     case = CASES[name]
     if case.file:
-        return Subject(load_victim(published / case.file))
+        network = load_victim(published / case.file).network.double()
+        pictures = case.rows and torch.from_numpy(np.load(published / case.rows)["x"])
+        return Subject(Victim(network, name), pictures.flatten(1).double() / 255 if case.rows else None)
     if case.data is None:
         network = balanced(case.widths, seed, slope=case.slope, persistent=case.persistent)
         return Subject(Victim(network.to(case.dtype), name))

@@ -30,6 +30,11 @@ WORKER = Role("worker")
 class Executor(Protocol):
     """Runs one function on many tasks."""
 
+    @property
+    def has_gpus(self) -> bool:
+        """Whether tasks run on the GPUs of other processes, where large ones are far more efficient."""
+        ...
+
     def map(
         self,
         function: Callable[..., Output],
@@ -44,8 +49,8 @@ class Executor(Protocol):
 
         `shared` is sent to other processes once, and not again while the same object is passed for the same
         role. A tuple is sent item by item, so an item that stays is not sent again with one that changes. A
-        value or item that has a `to(device)` method is moved to the worker's GPU, if it has one. Results
-        should be on the CPU.
+        worker keeps it between tasks, so `function` must not change it. A worker with a GPU gets it and the task
+        there, and its results come back on the CPU.
 
         Tasks that send queries need `oracle`, and one number each in `max_queries`. The call is then
         `function(shared, task, task_oracle)`. The task's oracle has that number as its budget, and its
@@ -58,6 +63,8 @@ class Executor(Protocol):
 
 class InProcessExecutor:
     """Runs the tasks one after another in the calling thread."""
+
+    has_gpus = False
 
     def map(
         self,
@@ -82,6 +89,7 @@ class ThreadExecutor:
 
     workers: int
     interrupt: Callable[[], None]  # makes the oracle's answer function raise from then on
+    has_gpus = False
 
     def map(
         self,

@@ -31,6 +31,12 @@ def write_atomic(path: Path, data: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
+def remove_partial_files(folder: Path) -> None:
+    """Remove what `write_atomic` left under `folder` when it was killed. Nobody may be writing there."""
+    for path in folder.rglob(f".*.{'[0-9a-f]' * 32}.partial"):
+        path.unlink(missing_ok=True)
+
+
 def write_record(path: Path, version: int, fields: Mapping[str, Any]) -> None:
     """Write `fields` as strict JSON, with `format_version` first."""
     text = json.dumps({"format_version": version, **fields}, indent=2, allow_nan=False)

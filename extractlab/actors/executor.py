@@ -9,7 +9,8 @@ import ray
 
 from extractlab.actors.counter import QueryAllowance, start_counter
 from extractlab.actors.dispatch import Dispatcher
-from extractlab.actors.worker import TaskWorker, to_device
+from extractlab.actors.worker import TaskWorker
+from extractlab.devices import to_device
 from extractlab.errors import InputError
 from extractlab.executor import WORKER, Output, Role
 from extractlab.targets.oracle import Answer, Oracle
@@ -27,6 +28,10 @@ class RayExecutor:
         self._answer: tuple[Answer, ray.ObjectRef] | None = None
         self._counter: Any = None
 
+    @property
+    def has_gpus(self) -> bool:
+        return self._dispatcher.has_gpus
+
     def map(
         self,
         function: Callable[..., Output],
@@ -43,7 +48,7 @@ class RayExecutor:
         items = [self._put(role, *each) for each in enumerate(shared if is_tuple else (shared,))]
 
         def submit(task: Any, actor: Any, allowance: QueryAllowance | None) -> ray.ObjectRef:
-            return actor.run.remote(function, task, allowance, is_tuple, *items)
+            return actor.run.remote(function, to_device(task, "cpu"), allowance, is_tuple, items)
 
         if oracle is None:
             return self._dispatcher.run(role, [_ComputeJob(partial(submit, task)) for task in tasks])

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import ray
-import torch
 
 from extractlab.actors.counter import QueryAllowance
-from extractlab.targets.oracle import Answer, Oracle
+from extractlab.devices import to_device
+from extractlab.models.training import best_device
+from extractlab.targets.oracle import Answer, Oracle, relayed
 
 
 class TaskWorker:
@@ -16,7 +17,8 @@ class TaskWorker:
     def __init__(self, answer: Answer | None = None) -> None:
         self._answer = answer
         # Ray shows an actor only the GPU that it was given, but shows all of them to one that has none.
-        self._device = "cuda" if ray.get_gpu_ids() and torch.cuda.is_available() else "cpu"
+        self._device = best_device() if ray.get_gpu_ids() else "cpu"
+        self._kept: dict[ray.ObjectRef, Any] = {}  # what the last task shared, on the device
 
     def run(
         self,
@@ -24,21 +26,20 @@ class TaskWorker:
         task: Any,
         allowance: QueryAllowance | None,
         is_tuple: bool,
-        *items: Any,
+        references: list[ray.ObjectRef],
     ) -> tuple[Any, int]:
         """Return the task's result and the number of queries that it sent.
 
-        The shared value comes as separate `items`, since Ray fetches only arguments from the object store.
+        The shared value comes as `references` to its items, each of which is fetched once.
         """
-        items = tuple(to_device(item, self._device) for item in items)
+        self._kept = {each: self._kept[each] for each in references if each in self._kept}
+        self._kept |= {
+            each: to_device(ray.get(each), self._device) for each in references if each not in self._kept
+        }
+        items, task = tuple(self._kept[each] for each in references), to_device(task, self._device)
         shared = items if is_tuple else items[0]
         if allowance is None:
-            return function(shared, task), 0
+            return to_device(function(shared, task), "cpu"), 0
         assert self._answer is not None
-        oracle = Oracle(allowance.around(self._answer), allowance.limit)
-        return function(shared, task, oracle), oracle.queries
-
-
-def to_device(value: Any, device: str) -> Any:
-    """Move a value that has a `to` method, as tensors do. Any other is returned as it is."""
-    return value.to(device) if hasattr(value, "to") else value
+        oracle = Oracle(relayed(self._answer, allowance.around(self._answer)), allowance.limit)
+        return to_device(function(shared, task, oracle), "cpu"), oracle.queries

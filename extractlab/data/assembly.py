@@ -96,7 +96,7 @@ def _with_gaps(parts: Sequence[NDArray[Any]], names: Names, source: str) -> Tabl
         return None
     gaps = np.any([np.isnan(x).any(axis=0) for x in parts], axis=0).tolist()
     columns = (Column(names[k] if names else str(k), gaps=each) for k, each in enumerate(gaps))
-    return Table(Schema(tuple(columns)), f"{source}, which holds NaN (counted from 0)")
+    return Table(Schema(tuple(columns)), source, of_arrays=True)
 
 
 def _check_spellings(names: Sequence[str], source: str) -> None:

@@ -114,6 +114,12 @@ def cell_error(
     """The refusal of the gaps and the text in those columns, and of those columns' categories, by index."""
     table, problems, fixes = data.rows.table, [], dict[str, None]()
     assert table is not None
+    if table.of_arrays and (gaps := list(gaps)):
+        row, place = torch.cat([part.x[:, gaps] for part in data.parts]).isnan().nonzero()[0].tolist()
+        return InputError(
+            f"{table.source} holds NaN, first at row {row}, column {gaps[place]} (counted from 0). "
+            f"{fix or f'The model refuses it. {_FILL}'}"
+        )
 
     def add(place: int, what: str, codes: Sequence[int] | None, mend: str) -> None:
         """`codes` are those of the column's refused categories. None stands for its gaps."""

@@ -4,6 +4,7 @@ import copy
 import math
 import warnings
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from extractlab.defenses.signals import Signal
 from extractlab.errors import InputError
 from extractlab.models.architectures.mlp import Standardise, is_plain, lean_forward
 from extractlab.models.inference import as_input, chunk_rows, outputs
+from extractlab.models.placement import DeviceCopies
 
 Parameters = dict[str, Tensor]
 
@@ -30,6 +32,19 @@ class Penalty:
     plus: nn.Module
     minus: nn.Module
     epsilon: float
+    takes_gpu: bool = False  # large clones run on this process's GPU, even for rows on the CPU
+
+    def for_workers(self) -> "Penalty":
+        """The penalty with its clones moved to the CPU, where any worker can receive them and use its GPU."""
+        return Penalty(self.plus.cpu(), self.minus.cpu(), self.epsilon, takes_gpu=True)
+
+    @cached_property
+    def _copies(self) -> tuple[DeviceCopies, DeviceCopies]:
+        return DeviceCopies(), DeviceCopies()
+
+    def _outputs(self, x: Tensor) -> list[Tensor]:
+        pairs = zip(self._copies, (self.plus, self.minus), strict=True)
+        return [outputs(*copies.placed(clone, x, self.takes_gpu)).to(x.device) for copies, clone in pairs]
 
     def __call__(self, x: Tensor) -> Tensor:
         """Equation 3: (n, d) -> (n, K) float64, on the device of `x`."""
@@ -52,12 +67,12 @@ class Penalty:
                 rows = standardise(x.to(standardise.centre.device))
                 up, down = (lean_forward(chain, rows).to(x.device, torch.float64) for chain in (plus, minus))
             case _:
-                up, down = outputs(self.plus, x), outputs(self.minus, x)
+                up, down = self._outputs(x)
         return up.sub_(down).div_(2 * self.epsilon)
 
     def with_surrogate(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The penalty, and the probabilities of the proxy, which lies midway between its clones."""
-        up, down = (outputs(clone, x).log_softmax(dim=1) for clone in (self.plus, self.minus))
+        up, down = (each.log_softmax(dim=1) for each in self._outputs(x))
         return (up - down) / (2 * self.epsilon), ((up + down) / 2).softmax(dim=1)
 
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from extractlab.models.schema import Schema
 
-Answer = Callable[[Tensor], Tensor]  # from rows, (n, d), to scores
+Scoring = Callable[[Tensor], Tensor]  # from rows, (n, d), to scores
 
 
-def answers_all(answer: Answer, x: Tensor) -> bool:
+def answers_all(answer: Scoring, x: Tensor) -> bool:
     """Whether every row of `x`, (n, d), gets scores, with no error and no NaN."""
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -20,7 +20,7 @@ def answers_all(answer: Answer, x: Tensor) -> bool:
         return False
 
 
-def refused_cells(answer: Answer, schema: Schema, x: Tensor) -> Iterator[tuple[int, float]]:
+def refused_cells(answer: Scoring, schema: Schema, x: Tensor) -> Iterator[tuple[int, float]]:
     """A column's place and a value of it in `x`, (n, d), that the model refuses: NaN, or a category's index.
 
     Each column gives at most one of each. There is none if the model refuses the usual row too.

@@ -18,6 +18,7 @@ from extractlab.models.image import Image, Pixels
 from extractlab.models.inference import batch_rows, outputs
 from extractlab.models.options import Outputs
 from extractlab.models.photos import Resize
+from extractlab.models.placement import DeviceCopies
 from extractlab.models.schema import Schema, table_of
 from extractlab.models.training import Recipe, one_thread, train
 from extractlab.seeds import derive_seed
@@ -46,6 +47,7 @@ class Victim:
     picture: Image | None = None  # how a row is read, if it is a picture of bytes, as a file holds them
     resize: Resize | None = None  # how a picture of another size becomes a row
     class_aliases: Mapping[str, int] = field(default_factory=dict)
+    takes_gpu: bool = False  # a large network runs on this process's GPU, even for rows on the CPU
 
     def __post_init__(self) -> None:
         layers = list(self.network.modules())
@@ -113,6 +115,10 @@ class Victim:
     def _batch_rows(self) -> int:
         return batch_rows(self.network, self.input_dim)
 
+    @cached_property
+    def _copies(self) -> DeviceCopies:
+        return DeviceCopies()
+
     def check_inputs(self, x: Tensor, source: str) -> None:
         """Refuse rows, (n, d), that it cannot take or cannot answer."""
         if x.shape[1] != self.input_dim:
@@ -133,9 +139,14 @@ class Victim:
     @torch.no_grad()
     def logits(self, x: Tensor) -> Tensor:
         """Its logits for raw rows: (n, d) -> (n, K) float64, on the device of `x`."""
-        if isinstance(self.network, Adapter):  # it batches and casts for itself
-            return self.network(x).to(x.device)
-        return outputs(self.network, x, self._batch_rows)
+        network, rows = self._copies.placed(self.network, x, self.takes_gpu)
+        if isinstance(network, Adapter):  # it batches and casts for itself
+            return network(rows).to(x.device)
+        return outputs(network, rows, self._batch_rows if rows.is_cpu else None).to(x.device)
+
+    def labels(self, x: Tensor) -> Tensor:
+        """Its classes: (n, d) -> (n,), on the device of `x`."""
+        return self.logits(x).argmax(dim=1)
 
     def label(self, x: NDArray[np.float64]) -> NDArray[np.int64]:
         """What a labels-only API answers: (n, d) -> (n,)."""

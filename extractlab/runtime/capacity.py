@@ -50,6 +50,7 @@ class Capacity:
     has_gpus: bool  # on a node that takes work
     alone: bool = False  # one node, and no more to come
     driver: Resources = Resources(0)  # what `ray job submit` has reserved for this process
+    coming: int = 0  # how many of the last `nodes` are not up
 
     def room(self, need: Resources) -> int:
         """Return how many times `need` fits in the whole cluster."""
@@ -79,7 +80,7 @@ def read_capacity() -> Capacity:
         for node, has in zip(live, up, strict=True)
     ]
     has_gpus = any(node.cpus and node.gpus for node in (*up, *coming))
-    return Capacity((*free, *coming), has_gpus, not workers and not coming, driver)
+    return Capacity((*free, *coming), has_gpus, not workers and not coming, driver, len(coming))
 
 
 def still_to_come(cluster: Mapping[str, Any], up: list[Resources]) -> list[Resources]:

@@ -9,7 +9,6 @@ import secrets
 import signal
 import site
 import sys
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -28,6 +27,7 @@ from extractlab.runtime.environment import (
 )
 from extractlab.runtime.ray_internals import auth_token, loopback_only
 from extractlab.runtime.watchdog import watched
+from extractlab.scratch import scratch_folder
 
 _PRIVATE_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -151,9 +151,9 @@ def _keep_auth_token() -> str | None:
 @contextmanager
 def _stand_in_home() -> Iterator[str]:
     """Yield a home for Ray's daemons. Unless theirs holds this file, they probe cloud metadata addresses."""
-    with tempfile.TemporaryDirectory(prefix="extractlab-ray-") as home:
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
-        yield home
+    with scratch_folder("home") as home:
+        (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+        yield str(home)
 
 
 def _stop(processes: Iterable[psutil.Process]) -> None:

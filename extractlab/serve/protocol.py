@@ -84,7 +84,7 @@ def read_infer(model: ServedModel, body: bytes, headers: Mapping[str, str]) -> P
         rows = _rows_of_tensors(model, request.inputs, data)
     elif others or first.name != INPUT:
         raise InputError(
-            f"There must be one input tensor, named '{INPUT}', not "
+            f"'inputs' must hold one tensor, named '{INPUT}', not "
             f"{reprlib.repr([each.name for each in request.inputs])}."
         )
     elif first.datatype == BYTES and model.takes_pictures:

@@ -27,7 +27,7 @@ from extractlab.targets.offers import (
     Offer,
     Offers,
 )
-from extractlab.targets.oracle import Answer, Oracle
+from extractlab.targets.oracle import Answer, Oracle, TensorLabels
 from extractlab.targets.random_inputs import Box, fitting_in_memory, random_inputs
 
 RANDOM_ROWS, RANDOM_BATCH_ROWS = 100_000, 5_000  # of a precise reference
@@ -112,7 +112,7 @@ class LocalTarget:
         makes_inputs = Offer.ANY_INPUT in client.needs
         pipeline = replace(self.pipeline, cache=None) if makes_inputs else self.pipeline
         if pipeline.cache is None and self.defense == UNDEFENDED and Offer.PROBABILITIES not in client.needs:
-            return self.victim.label
+            return TensorLabels(self.victim.labels)
         return partial(_serve, pipeline) if makes_inputs else _Api(pipeline)
 
 

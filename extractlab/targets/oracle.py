@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,21 @@ Answer = Callable[[NDArray[np.float64]], Any]
 # Victims that are small enough to extract run fastest while a batch stays in the processor's cache.
 BATCH_ROWS = 2048
 MAX_CLASSES = 100_000  # a copy has one output for every label up to the largest
+
+
+@dataclass(frozen=True, eq=False)
+class TensorLabels:
+    """The `Answer` of a model that extractlab runs itself. Its rows and labels need not leave their device."""
+
+    labels: Callable[[Tensor], Tensor]  # (n, d) float64, which it must not change -> (n,) int64
+
+    def __call__(self, rows: Any) -> Any:
+        return self.labels(rows) if isinstance(rows, Tensor) else self.labels(torch.from_numpy(rows)).numpy()
+
+
+def relayed(answer: Answer, relay: Callable[[Any], Any]) -> Answer:
+    """A `relay` that passes its rows on to `answer`, as an answer of the same kind."""
+    return TensorLabels(relay) if isinstance(answer, TensorLabels) else relay
 
 
 class BudgetSpent(Exception):
@@ -76,7 +92,7 @@ class Oracle:
 
         The caller checks that this oracle's budget has room for them.
         """
-        return Oracle(self._send, max_queries)
+        return Oracle(relayed(self.answer, self._send), max_queries)
 
     def charge(self, rows: int) -> None:
         """Count `rows` queries that a worker in another process may send on this oracle's behalf."""
@@ -93,6 +109,10 @@ class Oracle:
 
     def labels(self, x: Tensor) -> Tensor:
         """The served class of each row: (n, ...) -> (n,) int64, on the device of `x`."""
+        if isinstance(self.answer, TensorLabels) and len(x):
+            self.check_budget(len(x))
+            batches = x.detach().double().split(BATCH_ROWS if x.is_cpu else len(x))
+            return torch.cat([self._send(batch) for batch in batches])
         answers = [_as_labels(answer) for answer in self._ask(x)]
         if not answers:
             return torch.zeros(0, dtype=torch.int64, device=x.device)
@@ -107,7 +127,7 @@ class Oracle:
             raise InputError("The oracle serves labels only, but this attack needs probabilities.")
         return torch.from_numpy(np.concatenate(answers).astype(np.float64)).to(x.device)
 
-    def _send(self, rows: NDArray[np.float64]) -> Any:
+    def _send(self, rows: Any) -> Any:
         self._meter.add(len(rows))
         return self.answer(rows)
 

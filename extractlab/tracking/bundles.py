@@ -2,15 +2,15 @@
 
 import atexit
 import re
-import shutil
-import tempfile
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from extractlab.defenses.manifest import MANIFEST_FILE, read_manifest
 from extractlab.errors import InputError
+from extractlab.scratch import scratch_folder
 from extractlab.tracking.models import download
 from extractlab.tracking.runs import TrackedRun
 from extractlab.tracking.store import store_error, tracking_uri
@@ -45,9 +45,8 @@ def locate_bundle(source: str) -> Path:
     """The folder `source`, or the bundle at that MLflow URI, downloaded for as long as this process lasts."""
     if not _URI.match(source):
         return Path(source).expanduser()
-    folder = tempfile.mkdtemp(prefix="extractlab-bundle-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    path = download(source, folder)
+    atexit.register((kept := ExitStack()).close)
+    path = download(source, str(kept.enter_context(scratch_folder("bundle"))))
     if not (path / MANIFEST_FILE).is_file():
         raise InputError(
             f"{source} is not a bundle: it has no {MANIFEST_FILE}. Give a URI that extractlab defend printed."

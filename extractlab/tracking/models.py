@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import yaml
@@ -15,6 +14,7 @@ from extractlab.errors import InputError
 from extractlab.models.files import check_size, first_line, reading
 from extractlab.models.formats.registry import MODEL_FORMATS
 from extractlab.runtime import temporary_environment
+from extractlab.scratch import scratch_folder
 from extractlab.tracking.store import database_file, quiet_mlflow, tracking_uri
 
 MANIFEST = "MLmodel"
@@ -42,7 +42,7 @@ def logged_model(source: str) -> Iterator[LoggedModel]:
         path = Path(source)
         yield _in_folder(path.parent if path.name == MANIFEST else path, source)
         return
-    with TemporaryDirectory(prefix="extractlab-model-") as folder:
+    with scratch_folder("model") as folder:
         path = download(source, folder)
         yield LoggedModel(path) if path.is_file() else _in_folder(path, source)
 

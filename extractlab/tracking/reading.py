@@ -1,6 +1,5 @@
 """Reads distillation sweeps back from MLflow. MLflow is imported late, with its telemetry switched off."""
 
-import tempfile
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -13,6 +12,7 @@ from extractlab.defenses.interface import STORED_SETTINGS
 from extractlab.defenses.registry import setting_names
 from extractlab.errors import InputError
 from extractlab.evaluation.result import DEFENSE_COLUMNS, Result
+from extractlab.scratch import scratch_folder
 from extractlab.storage import read_record
 from extractlab.tracking.runs import EXPERIMENT, KIND_TAG, PARENT_TAG, search_runs
 from extractlab.tracking.store import database_file, quiet_mlflow, store_error, tracking_uri
@@ -115,7 +115,7 @@ def _result(trial: "Run") -> Result:
 def _diagnosis(client: "MlflowClient", run_id: str, name: str) -> dict[str, Any]:
     from mlflow.exceptions import MlflowException
 
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder("download") as folder:
         try:
             path = client.download_artifacts(run_id, DIAGNOSIS_FILE, folder)
         except (MlflowException, OSError) as error:

@@ -3,7 +3,6 @@
 import logging
 import math
 import os
-import tempfile
 import time
 from collections.abc import Callable, Mapping
 from contextlib import closing
@@ -20,7 +19,9 @@ from rich.table import Table
 from extractlab.errors import InputError, RunError
 from extractlab.runtime import temporary_environment
 from extractlab.runtime.capacity import Capacity, Resources, read_capacity
+from extractlab.runtime.patience import Patience
 from extractlab.runtime.ray_internals import announce_trial
+from extractlab.scratch import scratch_folder
 from extractlab.storage import write_atomic
 from extractlab.tune.monitor import TrialMonitor
 from extractlab.tune.trainable import ERROR, LIVE, RESULT, TRACE, MetricsCallback, TrialActor, TrialMetrics
@@ -76,7 +77,7 @@ def run_grid(
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
     with (
         temporary_environment(_TUNE_ENVIRONMENT),
-        tempfile.TemporaryDirectory(prefix="extractlab-tune-", ignore_cleanup_errors=True) as scratch,
+        scratch_folder("tune") as scratch,
         closing(TrialMonitor(folder)) as monitor,
     ):
         forwarder = _ResultForwarder(folder, monitor, search, need, on_result, on_table)
@@ -90,8 +91,8 @@ def run_grid(
                 trial_dirname_creator=lambda trial: trial.trial_id,
             ),
             run_config=tune.RunConfig(
-                name=Path(scratch).name,
-                storage_path=scratch,
+                name=scratch.parent.name,
+                storage_path=str(scratch),
                 verbose=0,
                 callbacks=[forwarder],
                 stop=forwarder,
@@ -145,6 +146,7 @@ class _ResultForwarder(tune.Callback, tune.Stopper):
         self._folder, self._monitor, self._search = folder, monitor, search
         self._on_result, self._on_table = on_result, on_table
         self._need, self._shown, self._checked = need, 0.0, time.monotonic()
+        self._patience = Patience()
         self.done: set[str] = set()
         self.causes: dict[str, str] = {}
         self.error: Exception | None = None
@@ -198,7 +200,10 @@ class _ResultForwarder(tune.Callback, tune.Stopper):
                 self._search.max_concurrent = 0
         if time.monotonic() - self._checked >= CAPACITY_SECONDS:  # the last node that fits may have died
             self._checked = time.monotonic()
-            if reason := read_capacity().shortfall("A trial", self._need):
+            capacity, need = read_capacity(), self._need
+            if reason := capacity.shortfall("A trial", need) or self._patience.overdue(
+                capacity, "A trial", need
+            ):
                 self.error = self.error or RunError(f"{reason} The same command runs the remaining trials.")
 
     def _fail(self, name: str, cause: str, trace: str) -> None:

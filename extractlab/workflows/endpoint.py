@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
+from extractlab.attacks.cryptanalysis.settings import SubspaceSettings
 from extractlab.attacks.interface import Family, Knowledge
 from extractlab.attacks.registry import ATTACKS
 from extractlab.data.dataset import Data
@@ -26,7 +27,7 @@ from extractlab.workflows.arguments import AttackOptions
 from extractlab.workflows.folder import Identity, content_hash, default_folder
 from extractlab.workflows.opening import Sources
 
-MOST_FEATURES = 8192  # the label-only attack holds matrices of that size squared: half a GiB each
+MOST_FEATURES = SubspaceSettings.most_inputs  # of the label-only attack
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from pydantic import NonNegativeInt, TypeAdapter
 from torch import Tensor
 
 from extractlab.errors import InputError
-from extractlab.storage import read_record, write_record
+from extractlab.storage import read_record, remove_partial_files, write_record
 
 MANIFEST_FILE, RUN_FORMAT = "run.json", 1
 TUNE_FOLDER, EXTRACTION_FOLDER = "tune", "extraction"
@@ -68,6 +69,8 @@ def run_folder(
     out = out or default_folder(identity)
     with locked(out):
         earlier = _resumable(out, identity, max_queries, outputs)
+        if earlier:
+            remove_partial_files(out)
         claimed = _RunManifest(earlier.id if earlier else uuid.uuid4().hex, identity, max_queries)
         write_record(out / MANIFEST_FILE, RUN_FORMAT, asdict(claimed))
         grown = earlier is not None and earlier.max_queries != max_queries
@@ -120,7 +123,9 @@ def _stamps(out: Path, outputs: Sequence[str]) -> dict[Path, int]:
 
 
 def _parse(fields: dict[str, Any]) -> _RunManifest:
-    return _RunManifest(uuid.UUID(fields["id"]).hex, dict(fields["identity"]), fields["max_queries"])
+    identity = TypeAdapter(dict[str, Any]).validate_python(fields["identity"], strict=True)
+    max_queries = TypeAdapter(NonNegativeInt | None).validate_python(fields["max_queries"], strict=True)
+    return _RunManifest(uuid.UUID(fields["id"]).hex, identity, max_queries)
 
 
 def _check_resumable(out: Path, earlier: _RunManifest, identity: Identity, max_queries: int | None) -> None:

@@ -15,7 +15,7 @@ from extractlab.evaluation.task import Task
 from extractlab.models.architectures.blueprint import POOLED, Blueprint, NetworkFamily
 from extractlab.models.image import Image
 from extractlab.models.schema import Schema
-from extractlab.models.training import Recipe, one_thread
+from extractlab.models.training import Recipe, best_device, one_thread
 from extractlab.models.victim import Victim, train_demo_victim
 from extractlab.progress import Progress
 from extractlab.seeds import derive_seed
@@ -77,7 +77,7 @@ def prepare(sources: Sources, networks: Networks, seed: int, progress: Progress)
         return Subject(victim, splits, _data_hash(digits), student, proxy, task)
     progress.update("Checking the model on the data")
     victim, data, check = check_sources(sources)
-    splits = split(data.rows, seed, data.test)
+    victim, splits = replace(victim, takes_gpu=True), split(data.rows, seed, data.test)
     student, proxy = networks.blueprints(data.rows.image, victim.table, victim.resize is not None)
     _check_portable(victim)
     offers = probe_offers(victim, splits.pool.x, data.rows.image)
@@ -112,11 +112,12 @@ def penalty_for(proxy: Blueprint, splits: Splits, holdout_logits: Tensor, seed: 
     if proxy.recipe is None and proxy.family is NetworkFamily.CNN:
         recipe = replace(proxy.recipe_for(len(splits.proxy)), weight_decay=CNN_PROXY_DECAY)
         proxy = replace(proxy, recipe=recipe)
+    device = "cpu" if proxy.family is NetworkFamily.MLP else best_device()
     with one_thread():
-        trained = proxy.fit(
-            splits.proxy.x, splits.proxy.y, holdout_logits.shape[1], derive_seed(seed, "proxy"), dtype
-        )
-        return calibrate(trained, splits.holdout.x, holdout_logits)
+        classes, seed = holdout_logits.shape[1], derive_seed(seed, "proxy")
+        trained = proxy.fit(splits.proxy.x, splits.proxy.y, classes, seed, dtype, device)
+        calibration = calibrate(trained, splits.holdout.x, holdout_logits)
+    return replace(calibration, penalty=calibration.penalty.for_workers())
 
 
 def _data_hash(rows: Dataset, test: Dataset | None = None) -> str:

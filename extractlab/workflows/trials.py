@@ -19,6 +19,7 @@ from extractlab.tracking.entries import copy_entry, result_entry
 from extractlab.tracking.runs import Entry, TrackedRun
 from extractlab.workflows.folder import TUNE_FOLDER
 
+SMALL_INPUT = 128  # features
 NAMED_FAILURES = 5  # in the message; the report has all
 BATCHES_PER_CORE = 3  # of small students, so that the cores end at about the same time
 
@@ -137,7 +138,8 @@ class Runner:
         if copy := self.store.finished(trial):
             return copy
         trains = trial.attack.family is Family.STUDENT or trial.attack.fits_weights
-        device = best_device() if trains else "cpu"
+        # On a small victim, geometry is thousands of tiny steps, each of which would wait for the GPU.
+        device = best_device() if trains or self.store.experiment.knowledge.input_dim > SMALL_INPUT else "cpu"
         with executor or nullcontext(InProcessExecutor()) as entered:
             return self.store.run(trial, Workspace(entered, device, progress=self.progress.update))
 

@@ -159,7 +159,7 @@ def test_a_function_is_refused_before_training_and_costs_an_audit_only_its_bundl
     assert "Training" not in capsys.readouterr().err
     said = bundle_for("labels", prepare(sources, Networks(), 0, Progress()), None, Path("never"))
     assert said.startswith("This audit left no bundle")
-    assert "ONNX" in said
+    assert "as its own file" in said
     assert not Path("never").exists()
 
 

@@ -11,4 +11,5 @@ proxy:
 student:
   architecture: resnet20
   recipe: {epochs: 50, learning_rate: 0.1, batch_size: 512}
-epsilon: 3e-3
+# The paper's 3e-3 suits TF32's rounding, and extractlab computes in true float32.
+epsilon: calibrated

@@ -11,4 +11,5 @@ proxy:
 student:
   architecture: resnet18
   recipe: {epochs: 50, learning_rate: 0.1, batch_size: 256}
-epsilon: 1e-2
+# The paper's 1e-2 suits TF32's rounding, and extractlab computes in true float32.
+epsilon: calibrated

@@ -11,7 +11,7 @@ Unit = Literal["text", "percent", "points", "number", "small"]  # percent and po
 
 
 @dataclass(frozen=True)
-class Column:
+class PaperColumn:
     """A table's heading, and the unit of the numbers under it."""
 
     title: str
@@ -19,12 +19,12 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Table:
+class PaperTable:
     """Rows of numbers and text under their columns."""
 
     title: str
     caption: str
-    columns: tuple[Column, ...]
+    columns: tuple[PaperColumn, ...]
     rows: tuple[tuple[TableCell, ...], ...]
 
     @property
@@ -93,10 +93,10 @@ class Chart:
     title: str
     caption: str
     panels: tuple[Panel, ...]
-    table: Table | None = None  # numbers derived from the curves
+    table: PaperTable | None = None  # numbers derived from the curves
 
 
-TableOrChart = Table | Chart
+TableOrChart = PaperTable | Chart
 
 
 def _text(entry: TableCell, unit: Unit, reasons: list[str]) -> str:

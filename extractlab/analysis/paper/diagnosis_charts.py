@@ -8,7 +8,16 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-from extractlab.analysis.paper.charts import Band, Chart, ChartAxis, Column, Panel, Series, Style, Table
+from extractlab.analysis.paper.charts import (
+    Band,
+    Chart,
+    ChartAxis,
+    Panel,
+    PaperColumn,
+    PaperTable,
+    Series,
+    Style,
+)
 from extractlab.analysis.paper.grid import Grid, Unanswerable
 from extractlab.analysis.paper.tables import NOT_BEST, poisoned
 from extractlab.analysis.paper.tradeoffs import damage
@@ -21,7 +30,7 @@ STRENGTH, MARGIN = ChartAxis("Strength λ", log=True), ChartAxis("Margin (log-un
 FLIPPED = ChartAxis("Labels changed by ADS", "percent")
 
 
-def confidence(record: DiagnosisRecord) -> Table:
+def confidence(record: DiagnosisRecord) -> PaperTable:
     """Table 1, with the other numbers that section 5 gives of each teacher."""
     found, step = record["diagnosis"], record["calibration"]
     medians, regimes, spread = found["confidence"], found["regimes"], found["margins"]["percentiles"]
@@ -41,11 +50,11 @@ def confidence(record: DiagnosisRecord) -> Table:
         ("Step ε", step["epsilon"]),
         ("Its relative error", step["relative_error"]),
     )
-    return Table(
+    return PaperTable(
         "The teacher and the penalty",
         f"On {found['rows']:,} held-out rows of {found['classes']} classes, with no student trained. Margins "
         "are in log-units. A dash is a number that is infinite or undefined.",
-        (Column("Quantity"), Column("Value", "small")),
+        (PaperColumn("Quantity"), PaperColumn("Value", "small")),
         rows,
     )
 
@@ -155,14 +164,14 @@ def calibration(record: DiagnosisRecord) -> Chart:
     )
 
 
-def floor_effects(record: DiagnosisRecord) -> Table:
+def floor_effects(record: DiagnosisRecord) -> PaperTable:
     """Appendix C, as far as it needs no student."""
     keys = ("strength", "floor", "effective_strength", "served_kl", "measured_cost")
     titles = ("Strength", "Floor", "Mean effective strength", "Served KL")
-    return Table(
+    return PaperTable(
         "What the margin floor lets through",
         "ADS-C on the held-out rows, with no student trained.",
-        (*(Column(title, "small") for title in titles), Column("Accuracy cost (points)", "points")),
+        (*(PaperColumn(title, "small") for title in titles), PaperColumn("Accuracy cost (points)", "points")),
         tuple(tuple(each[key] for key in keys) for each in record["diagnosis"]["floors"]),
     )
 

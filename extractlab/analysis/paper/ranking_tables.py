@@ -1,7 +1,7 @@
 """The two tables that any distillation sweep supports: what attackers get, and what honest clients get."""
 
 from extractlab.analysis.comparison import MAX_ACCURACY_COST
-from extractlab.analysis.paper.charts import Column, Table, TableCell
+from extractlab.analysis.paper.charts import PaperColumn, PaperTable, TableCell
 from extractlab.analysis.paper.grid import Grid
 from extractlab.analysis.paper.ranking import RankedSetting, Ranking
 from extractlab.analysis.paper.tables import COST
@@ -10,7 +10,7 @@ from extractlab.analysis.wording import percent, points
 from extractlab.evaluation.metrics import CONFIDENT
 
 
-def ranking(grid: Grid, ranked: Ranking) -> Table:
+def ranking(grid: Grid, ranked: Ranking) -> PaperTable:
     def entries(line: RankedSetting) -> tuple[TableCell, ...]:
         best, cells = line.option.best, line.option.outcomes
         return (
@@ -37,18 +37,18 @@ def ranking(grid: Grid, ranked: Ranking) -> Table:
             " Settings that change no label share one set of hard students (*): the answers are the same."
         )
     columns = (
-        Column("Served with"),
-        Column("Rank"),
-        Column("Best attacker"),
-        *(Column(attack.capitalize(), "percent") for attack in grid.attacks),
-        Column("Agreement", "percent"),
+        PaperColumn("Served with"),
+        PaperColumn("Rank"),
+        PaperColumn("Best attacker"),
+        *(PaperColumn(attack.capitalize(), "percent") for attack in grid.attacks),
+        PaperColumn("Agreement", "percent"),
         COST,
-        Column("Helps?"),
+        PaperColumn("Helps?"),
     )
-    return Table("Settings by their best attacker", caption, columns, tuple(map(entries, ranked.lines)))
+    return PaperTable("Settings by their best attacker", caption, columns, tuple(map(entries, ranked.lines)))
 
 
-def harm(ranked: Ranking) -> Table:
+def harm(ranked: Ranking) -> PaperTable:
     def entries(line: RankedSetting) -> tuple[TableCell, ...]:
         row = line.option.served
         read: tuple[TableCell, ...] = row.served_kl, row.calibration_error, row.low_confidence_share
@@ -56,15 +56,15 @@ def harm(ranked: Ranking) -> Table:
             read = (Estimate(None, reason="no probabilities are served"),) * len(read)
         return line.option.name, row.served_accuracy, *read
 
-    return Table(
+    return PaperTable(
         "What honest clients get",
         "A setting that keeps every label can still mislead a client who reads the probabilities.",
         (
-            Column("Served with"),
-            Column("Accuracy", "percent"),
-            Column("Served KL (nats)", "number"),
-            Column("Calibration error", "percent"),
-            Column(f"Confidence below {CONFIDENT}", "percent"),
+            PaperColumn("Served with"),
+            PaperColumn("Accuracy", "percent"),
+            PaperColumn("Served KL (nats)", "number"),
+            PaperColumn("Calibration error", "percent"),
+            PaperColumn(f"Confidence below {CONFIDENT}", "percent"),
         ),
         tuple(map(entries, sorted(ranked.lines, key=lambda line: line.option.harm))),
     )

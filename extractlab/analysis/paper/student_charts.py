@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from extractlab.analysis.paper.charts import Chart, ChartAxis, Column, Panel, Series, Table
+from extractlab.analysis.paper.charts import Chart, ChartAxis, Panel, PaperColumn, PaperTable, Series
 from extractlab.analysis.paper.grid import Grid, Unanswerable
 from extractlab.analysis.paper.tables import SOFT_ONLY, decomposition, poisoned
 from extractlab.analysis.paper.tradeoffs import advantage_at_matched_kl, decompose, matched_damage_cost
@@ -115,11 +115,11 @@ def fidelity(grid: Grid) -> Chart:
     series += [students(f"Gate {each:g}", cells, kl) for each, cells in gated.items()]
     if anchor := grid.cell(UNDEFENDED, SOFT):
         series.append(students("No defense", [anchor], kl, style="anchor"))
-    table = Table(
+    table = PaperTable(
         "ADS-C against each softener",
         f"How much lower ADS-C at strength {deepest.defense.strength:g} holds the soft student than each "
         f"gate does at the same served KL, {kl(deepest):.2f}.",
-        (Column("Gate", "small"), Column("Advantage of ADS-C (points)", "points")),
+        (PaperColumn("Gate", "small"), PaperColumn("Advantage of ADS-C (points)", "points")),
         tuple((each, advantage_at_matched_kl(deepest, cells)) for each, cells in gated.items()),
     )
     return Chart(

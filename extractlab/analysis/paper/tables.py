@@ -1,6 +1,6 @@
 """Tables of the ADS-C paper's derived metrics. Each raises Unanswerable if the trials for it are missing."""
 
-from extractlab.analysis.paper.charts import Column, Table, TableCell
+from extractlab.analysis.paper.charts import PaperColumn, PaperTable, TableCell
 from extractlab.analysis.paper.grid import BEST, Grid, Unanswerable
 from extractlab.analysis.paper.tradeoffs import (
     advantage_at_matched_kl,
@@ -15,13 +15,13 @@ from extractlab.defenses.methods.ads_c import AdsC
 from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.registry import make_defense
 
-SETTING, COST = Column("Setting"), Column("Accuracy cost (points)", "points")
+SETTING, COST = PaperColumn("Setting"), PaperColumn("Accuracy cost (points)", "points")
 SOFT_ONLY = "This is the soft student: an attacker who reads only the label is untouched by ADS-C."
 NOT_BEST = "This is the soft student, which need not be the attacker's best."
 _NO_HARD = Estimate(None, reason="the hard attacker was not run")
 
 
-def operating_points(grid: Grid) -> Table:
+def operating_points(grid: Grid) -> PaperTable:
     """Table 2, for every strength that was run."""
     anchor, ads = grid.require(UNDEFENDED, SOFT), grid.curve(SOFT, "ads")
     cells = poisoned([*ads, *grid.curve(SOFT, "ads-c")], "ADS or ADS-C")
@@ -37,24 +37,24 @@ def operating_points(grid: Grid) -> Table:
         )
         for cell in (anchor, *cells)
     ]
-    return Table(
+    return PaperTable(
         "Operating points",
         "The trade-off rate is damage over cost, and 1 is break-even. Matched-damage cost is the accuracy "
         f"that plain ADS must spend to do the same damage. {SOFT_ONLY}",
         (
             SETTING,
             COST,
-            Column("Soft student", "percent"),
-            Column("Damage (points)", "points"),
-            Column("Trade-off rate", "number"),
-            Column("Matched-damage cost (points)", "points"),
-            Column("Best attacker", "percent"),
+            PaperColumn("Soft student", "percent"),
+            PaperColumn("Damage (points)", "points"),
+            PaperColumn("Trade-off rate", "number"),
+            PaperColumn("Matched-damage cost (points)", "points"),
+            PaperColumn("Best attacker", "percent"),
         ),
         tuple(rows),
     )
 
 
-def decomposition(grid: Grid) -> Table:
+def decomposition(grid: Grid) -> PaperTable:
     """Section 8-C."""
     anchor = grid.require(UNDEFENDED, SOFT)
     rows = []
@@ -65,16 +65,16 @@ def decomposition(grid: Grid) -> Table:
     if not rows:
         raise Unanswerable("ADS and ADS-C were not run at the same strength")
     names = ("Damage by ADS", "Argmax-safe part", "Flip collateral", "Accuracy cost of ADS")
-    return Table(
+    return PaperTable(
         "Damage decomposition",
         "The argmax-safe part of the damage is what ADS-C does at the same strength. The rest is bought with "
         f"changed labels. {SOFT_ONLY}",
-        (Column("Strength", "small"), *(Column(f"{name} (points)", "points") for name in names)),
+        (PaperColumn("Strength", "small"), *(PaperColumn(f"{name} (points)", "points") for name in names)),
         tuple(rows),
     )
 
 
-def matched_kl(grid: Grid) -> Table:
+def matched_kl(grid: Grid) -> PaperTable:
     """Section 8-D, for softeners and for the rival defenses alike."""
     curve = grid.curve(SOFT, "ads-c")
     poisoned(curve, "ADS-C")
@@ -86,16 +86,16 @@ def matched_kl(grid: Grid) -> Table:
     ]
     if not rivals:
         raise Unanswerable("neither a softener nor a rival defense was run")
-    return Table(
+    return PaperTable(
         "Against ADS-C at matched served KL",
         "A positive advantage means that the setting holds the student lower than plain ADS-C does for the "
         f"same distortion of the probabilities. {SOFT_ONLY}",
         (
             SETTING,
             COST,
-            Column("Served KL", "number"),
-            Column("Soft student", "percent"),
-            Column("Advantage over ADS-C (points)", "points"),
+            PaperColumn("Served KL", "number"),
+            PaperColumn("Soft student", "percent"),
+            PaperColumn("Advantage over ADS-C (points)", "points"),
         ),
         tuple(
             (
@@ -110,7 +110,7 @@ def matched_kl(grid: Grid) -> Table:
     )
 
 
-def exchange_rates(grid: Grid) -> Table:
+def exchange_rates(grid: Grid) -> PaperTable:
     """Section 9: each relaxation against unrelaxed ADS-C at the same strength."""
     rows: list[tuple[TableCell, ...]] = []
     for defense in grid.settings:
@@ -128,25 +128,25 @@ def exchange_rates(grid: Grid) -> Table:
             rows.append((defense.description, soft.cost, *against_soft, *against_best))
     if not rows:
         raise Unanswerable("no relaxation was run beside ADS-C at the same strength")
-    return Table(
+    return PaperTable(
         "Exchange rates of the relaxations",
         "Student accuracy removed beyond unrelaxed ADS-C, for each point of served accuracy. 1 is "
         "break-even. Only the rate against the best attacker counts as protection.",
         (
             SETTING,
             COST,
-            Column("Soft student", "percent"),
-            Column("Rate against it", "number"),
-            Column("Matched-damage cost (points)", "points"),
-            Column("Best attacker"),
-            Column("Its student", "percent"),
-            Column("Rate against the best", "number"),
+            PaperColumn("Soft student", "percent"),
+            PaperColumn("Rate against it", "number"),
+            PaperColumn("Matched-damage cost (points)", "points"),
+            PaperColumn("Best attacker"),
+            PaperColumn("Its student", "percent"),
+            PaperColumn("Rate against the best", "number"),
         ),
         tuple(rows),
     )
 
 
-def predicted_costs(grid: Grid) -> Table:
+def predicted_costs(grid: Grid) -> PaperTable:
     """Section 5-D, for the settings that may change labels."""
     rows = []
     for defense in grid.settings:
@@ -155,11 +155,14 @@ def predicted_costs(grid: Grid) -> Table:
             rows.append((defense.description, predicted, cell.cost, predicted - cell.cost))
     if not rows:
         raise Unanswerable("no setting was run that changes labels at a predictable cost")
-    return Table(
+    return PaperTable(
         "Predicted against measured cost",
         "Served accuracy lost. The prediction needs no student. It ignores changed labels that land on the "
         "true class, so it tends to run high.",
-        (SETTING, *(Column(f"{name} (points)", "points") for name in ("Predicted", "Measured", "Error"))),
+        (
+            SETTING,
+            *(PaperColumn(f"{name} (points)", "points") for name in ("Predicted", "Measured", "Error")),
+        ),
         tuple(rows),
     )
 

@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from functools import cache
 from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from extractlab.devices import to_device
+
+BATCH_NUMBERS = 2**21  # in a tensor that is worked on in batches: 16 MB
 TINY = 1e-300  # keeps a division by an exact zero finite, and changes no other
 
 
@@ -45,7 +49,7 @@ class TensorTable:
         return type(self)(**{name: column[rows] for name, column in self.columns().items()})
 
     def to(self, device: torch.device | str) -> Self:
-        return type(self)(**{name: column.to(device) for name, column in self.columns().items()})
+        return type(self)(**{name: to_device(column, device) for name, column in self.columns().items()})
 
     def put(self, rows: Tensor, other: Self) -> Self:
         """A copy of the table with `other` in place of the given rows."""
@@ -79,3 +83,21 @@ def where(mask: Tensor) -> Tensor:
 
 def identity(size: int, like: Tensor) -> Tensor:
     return torch.eye(size, dtype=like.dtype, device=like.device)
+
+
+def batches(count: int, numbers_each: int, most: int = BATCH_NUMBERS) -> list[slice]:
+    """Cut `count` items into batches of at most `most` numbers, or one item. No item gives one empty batch."""
+    size = max(1, most // max(1, numbers_each))
+    return [slice(start, min(start + size, count)) for start in range(0, max(count, 1), size)]
+
+
+def sample_directions(count: int, dim: int, like: Tensor) -> Tensor:
+    """Up to `count` fixed orthogonal rows, such that a vector's products with them have about its length."""
+    if dim <= count:
+        return identity(dim, like)
+    return _sample_directions(count, dim).to(like.device)
+
+
+@cache
+def _sample_directions(count: int, dim: int) -> Tensor:
+    return torch.linalg.qr(Draws(0).normal(dim, count)).Q.T * (dim / count) ** 0.5

@@ -1,9 +1,7 @@
 """Label-only cryptanalytic extraction as an `Attack`. `extraction.py` has the algorithm."""
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
-from pathlib import Path
 
 import torch
 
@@ -11,6 +9,7 @@ from extractlab.attacks.cryptanalysis.extraction import run_extraction
 from extractlab.attacks.cryptanalysis.frame import Frame
 from extractlab.attacks.cryptanalysis.settings import CryptanalysisSettings
 from extractlab.attacks.interface import Attack, Budgets, Family, Knowledge, Snapshot, Workspace
+from extractlab.scratch import scratch_folder
 from extractlab.targets.offers import Offer
 from extractlab.targets.oracle import Oracle
 
@@ -46,7 +45,7 @@ class Cryptanalysis(Attack):
 
         with ExitStack() as stack:
             if folder is None and len(budgets) > 1:  # each budget goes on from the last one's checkpoint
-                folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="extractlab-")))
+                folder = stack.enter_context(scratch_folder("rounds"))
             for _ in budgets:
                 if found is None or found.status != "exact":
                     with torch.no_grad():

@@ -27,6 +27,9 @@ SENTENCES = {
     ),
     EndReason.OUT_OF_QUERIES: "the query budget ran out",
     EndReason.TOO_WIDE: "the network is too wide for the dual points that fit in memory",
+    EndReason.TOO_MANY_INPUTS: "geometry takes up to {limit:,} inputs, so the copy is a student",
+    EndReason.TOO_MANY_NEURONS: "geometry takes up to {limit:,} neurons in the first layer, so the copy is a student",
+    EndReason.TOO_MANY_WEIGHTS: "a copy with over {limit:,} weights is not refined to the oracle's precision",
     EndReason.LOW_PRECISION: "the oracle resolves its boundary only to {noise:.0e} of the data's spread",
     EndReason.RARE_NEURONS: "some rarely switching neurons were not pinned down",
     EndReason.PERSISTENT_NEURONS: (
@@ -44,12 +47,12 @@ def conclude(
         return _extraction(context, state, stop, _fresh_check(context, state))
     path, check = folder / BEST_COPY_FILE, None
     earlier = load_state(path, context.view.frame)
-    if earlier and earlier.state.best and _error(earlier.state) < _error(state):
+    affordable = context.spare(0, context.settings.reserves.final_check_queries)
+    if earlier and earlier.state.best and _is_kept(earlier.state, state, affordable):
         context = replace(context, costs=CostCounter(context.view.oracle, earlier.costs))
         state, stored = earlier.state, earlier.state.best.check
         if earlier.end_reason is not None and earlier.end_reason in UNMODELLED:
             stop = EarlyStop(earlier.end_reason)
-        affordable = context.spare(0, context.settings.reserves.final_check_queries)
         if affordable <= stored.inputs + 2 * stored.points:
             check = stored  # what is left buys no larger one
     elif state.best:
@@ -58,6 +61,14 @@ def conclude(
     if state.best and check.inputs >= state.best.check.inputs:
         _keep(path, context, state, replace(state.best, check=check), stop)
     return _extraction(context, state, stop, check)
+
+
+def _is_kept(earlier: ExtractionState, state: ExtractionState, affordable: int) -> bool:
+    """Whether the `earlier` run's copy stands: it is better, or no query is left to show that this one is."""
+    assert earlier.best is not None
+    if state.best is not None and state.best.check.exact:
+        return False
+    return _error(earlier) < _error(state) or affordable < earlier.best.check.inputs // 2
 
 
 def _keep(
@@ -82,7 +93,7 @@ def _error(state: ExtractionState) -> float:
 def _fresh_check(context: ExtractionContext, state: ExtractionState) -> AgreementCheck:
     """Check the best copy on new queries, since the check that chose it would flatter it."""
     if state.best is not None and state.best.check.exact:
-        return state.best.check  # it passed a trial first, and then this one
+        return state.best.check  # chance cannot make a copy pass so large a check
     context.progress("Checking the copy with fresh queries")
     copy, queries = state.placed(_network(state)), context.settings.reserves.final_check_queries
     return attempts.check(context, copy, queries, 0, (state.counters.round, 2)).check
@@ -119,7 +130,9 @@ def _reason(check: AgreementCheck, stop: EarlyStop | None) -> str:
     close = f"{check.points:,} inputs very close to its decision boundary"
     if check.exact:
         return f"No disagreement on {check.inputs:,} random inputs, nor on {close}."
-    clauses = [SENTENCES[stop.reason].format(layer=stop.layer, noise=stop.noise)] if stop else []
+    clauses = (
+        [SENTENCES[stop.reason].format(layer=stop.layer, noise=stop.noise, limit=stop.limit)] if stop else []
+    )
     if not check.inputs:
         clauses.append("no query was left to check the copy")
     elif check.flawless:

@@ -9,6 +9,7 @@ from extractlab.attacks.costs import CostCounter
 from extractlab.attacks.cryptanalysis.arrays import Draws
 from extractlab.attacks.cryptanalysis.boundary.bisection import OracleView
 from extractlab.attacks.cryptanalysis.settings import CryptanalysisSettings
+from extractlab.attacks.cryptanalysis.workers import Workers
 from extractlab.executor import Executor
 
 
@@ -35,6 +36,10 @@ class ExtractionContext:
     settings: CryptanalysisSettings
     costs: CostCounter
     progress: Callable[[str], None]
+
+    @property
+    def workers(self) -> Workers:
+        return Workers(self.executor, self.view.frame.centre.device)
 
     def key(self, stream: RandomStream, *index: int) -> tuple[int, ...]:
         return (self.settings.seed, int(stream), *index)

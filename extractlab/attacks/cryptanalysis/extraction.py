@@ -11,7 +11,7 @@ from extractlab.attacks.cryptanalysis import rounds, stopping
 from extractlab.attacks.cryptanalysis.arrays import identity
 from extractlab.attacks.cryptanalysis.boundary.bisection import OracleView, random_points
 from extractlab.attacks.cryptanalysis.boundary.precision import OraclePrecision, survey
-from extractlab.attacks.cryptanalysis.boundary.subspace import find_subspace
+from extractlab.attacks.cryptanalysis.boundary.subspace import SubspaceSearch
 from extractlab.attacks.cryptanalysis.boundary.walk import SearchSpace
 from extractlab.attacks.cryptanalysis.checkpoint import STATE_FILE, load_state, save_state
 from extractlab.attacks.cryptanalysis.conclusion import conclude
@@ -59,10 +59,14 @@ def run_extraction(
 def _explore(context: ExtractionContext) -> tuple[ExtractionState, EarlyStop | None]:
     """Find the boundary, the oracle's precision and the subspace. Or say what makes geometry hopeless."""
     view, frame, settings = context.view, context.view.frame, context.settings
-    whole_space = SearchSpace(
-        frame, OraclePrecision(settings.survey.noise_limit), identity(frame.dim, frame.centre)
+    # Without a subspace, a student reads small inputs whole. For large ones it brings a subspace of its own.
+    small = frame.dim <= settings.tail.most_inputs
+    whole = identity(frame.dim, frame.centre) if small else frame.centre[:, None][:, :0]
+    blind = ExtractionState.initial(
+        SearchSpace(frame, OraclePrecision(settings.survey.noise_limit), whole), far=False
     )
-    blind = ExtractionState.initial(whole_space, far=False)
+    if frame.dim > settings.subspace.most_inputs:
+        return blind, EarlyStop(EndReason.TOO_MANY_INPUTS, limit=settings.subspace.most_inputs)
     if stopping.is_budget_too_small(context):
         return blind, EarlyStop(EndReason.SMALL_BUDGET)
     context.progress("Measuring the oracle's precision and the subspace that it looks at")
@@ -77,11 +81,14 @@ def _explore(context: ExtractionContext) -> tuple[ExtractionState, EarlyStop | N
             found = survey(view, points, draws, settings.survey)
             if stop := stopping.after_survey(context, found):
                 return blind, stop
-            basis = find_subspace(
-                view, found.precision, context.draws(RandomStream.SUBSPACE), settings.subspace
-            )
+            draws = context.draws(RandomStream.SUBSPACE)
+            basis = SubspaceSearch(
+                view, found.precision, draws, settings.subspace, context.workers, context.progress
+            ).basis()
     except BudgetSpent:
         return blind, EarlyStop(EndReason.OUT_OF_QUERIES)
+    if basis is None:
+        return blind, EarlyStop(EndReason.TOO_MANY_NEURONS, limit=settings.subspace.most_rank)
     return ExtractionState.initial(SearchSpace(frame, found.precision, basis), far), None
 
 
@@ -94,7 +101,7 @@ def _run_rounds(
         if not state.counters.judged:
             state = rounds.record_progress(context, state, geometry)
             context.progress(_summary(context, state, geometry))
-            if stopping.is_ready_to_fit(state, geometry, context.settings.stopping):
+            if stopping.is_ready_to_fit(state, geometry, context.settings):
                 state = attempts.from_geometry(context, state, geometry)
             if not context.view.oracle.cut_off:  # or a resumed run would not fit this round's copy in full
                 save(state)
@@ -120,7 +127,7 @@ def _run_fallbacks(
     if stopping.is_worth_growing(context, state):
         state = attempts.by_growth(context, state)
     if stopping.needs_tail(state, geometry, rules):
-        afresh = stopping.needs_weight_fitting(stop, geometry, rules)
+        afresh = stopping.needs_weight_fitting(stop, state, geometry, rules)
         trained = (
             attempts.by_weight_fitting(context, state)
             if afresh

@@ -8,9 +8,12 @@ from torch import Tensor
 
 from extractlab.attacks.cryptanalysis import stopping
 from extractlab.attacks.cryptanalysis.boundary.duals import Observations
+from extractlab.attacks.cryptanalysis.boundary.known_neurons import KnownNeurons
+from extractlab.attacks.cryptanalysis.boundary.subspace import is_rough
 from extractlab.attacks.cryptanalysis.boundary.targeting import targeted_starts
-from extractlab.attacks.cryptanalysis.boundary.walk import WalkTask, walk
+from extractlab.attacks.cryptanalysis.boundary.walk import SearchSpace, WalkTask, walk
 from extractlab.attacks.cryptanalysis.context import ExtractionContext, RandomStream
+from extractlab.attacks.cryptanalysis.cross_layer.missing_rows import with_missing_rows
 from extractlab.attacks.cryptanalysis.layers.geometry import Geometry
 from extractlab.attacks.cryptanalysis.layers.recovery import RecoveryOptions, recover_layers
 from extractlab.attacks.cryptanalysis.prefix import Prefix, with_bias
@@ -19,31 +22,28 @@ from extractlab.attacks.cryptanalysis.signs.search import EpochResult, ReplicaEp
 from extractlab.attacks.cryptanalysis.state import ExtractionState
 from extractlab.executor import Role
 
-WALKER = Role("dual-point worker")
-
 
 def collect_duals(
     context: ExtractionContext, state: ExtractionState, geometry: Geometry
 ) -> ExtractionState | None:
     """Run the next round's walks, and add what they observe. None if the budget has no room for them."""
-    known_neurons = geometry.known_neurons(context.settings.walk)
+    with context.stage("dual points"):
+        known_neurons = _known_neurons(context, state, geometry)
     tasks, costs = _tasks(context, state, geometry)
     share = context.spare(context.copy_reserve, sum(costs)) / sum(costs)
     # Short of queries, fewer walkers go the whole way, rather than all of them a step or two.
     tasks, limits = [_thinned(task, min(1, 3 * share)) for task in tasks], [int(share * x) for x in costs]
     if share < 0.02 or min(limits) < context.settings.rounds.smallest_task:
         return None
+    context.progress(f"Round {state.counters.round + 1}: walking along the boundary in {len(tasks)} tasks")
     with context.stage("dual points", context.copy_reserve):
-        walked = context.executor.map(
-            walk,
-            (state.space, known_neurons, context.settings.walk),
-            tasks,
-            role=WALKER,
-            oracle=context.view.oracle,
-            max_queries=limits,
+        shared = (
+            _search_space(state, geometry, context.settings.rounds),
+            known_neurons,
+            context.settings.walk,
         )
-    device = state.retired.device
-    observations = Observations.join([state.observations, *(found.to(device) for found in walked)])
+        walked = context.workers.ask(walk, shared, tasks, context.view.oracle, limits)
+    observations = Observations.join([state.observations, *walked])
     retired = torch.nn.functional.pad(
         _retired(state, geometry, context.settings.rounds), (0, len(observations.duals) - len(state.retired))
     )
@@ -68,9 +68,11 @@ def read_layers(context: ExtractionContext, state: ExtractionState, last: bool =
         with context.stage("signs"):
             return context.executor.map(anneal, problem, replicas, role=Role("sign replica", len(replicas)))
 
-    options = RecoveryOptions(
-        run, context.key(RandomStream.GEOMETRY, state.counters.round), state.counters.effort, last
-    )
+    def progress(text: str) -> None:
+        context.progress(f"Round {state.counters.round}: {text}")
+
+    key = context.key(RandomStream.GEOMETRY, state.counters.round)
+    options = RecoveryOptions(run, context.workers, progress, key, state.counters.effort, last)
     with context.stage("signatures"):
         return recover_layers(state.observations, state.retired, state.caches, options, context.settings)
 
@@ -98,6 +100,32 @@ def record_progress(
     return replace(state, counters=replace(counters, judged=True, far=far, stalls=stalls, record=record))
 
 
+def _known_neurons(context: ExtractionContext, state: ExtractionState, geometry: Geometry) -> KnownNeurons:
+    """What walkers are told. While the first layer lacks rows, they get the span of those."""
+    known, settings = geometry.known_neurons(context.settings.walk), context.settings
+    if known.complete or len(geometry.hidden_layers) != 1 or not state.space.precision.is_float64:
+        return known
+    first, segments = (
+        geometry.hidden_layers[0].layer,
+        state.observations.segments[-settings.layers.max_segments :],
+    )
+    whole = None if first.persistent else with_missing_rows(first, segments, settings.persistent)
+    return known if whole is None else KnownNeurons(Prefix((whole,)), known.tentative, 1)
+
+
+def _search_space(state: ExtractionState, geometry: Geometry, settings: RoundSettings) -> SearchSpace:
+    """The space with the precision that this round's normals get."""
+    space, counters = state.space, state.counters
+    easy = not (counters.stalls or counters.attempts or counters.far)
+    if (
+        easy
+        and space.basis.shape[1] <= settings.coarse_rank
+        and len(geometry.hidden_layers) <= settings.coarse_depth
+    ):
+        return replace(space, precision=replace(space.precision, wanted_error=settings.coarse_error))
+    return space
+
+
 def _tasks(
     context: ExtractionContext, state: ExtractionState, geometry: Geometry
 ) -> tuple[list[WalkTask], list[int]]:
@@ -108,7 +136,7 @@ def _tasks(
     # A layer's rows need more duals each, and are more in number, the wider it is.
     widest = max((hidden.layer.switching for hidden in geometry.hidden_layers), default=0)
     growth = settings.growth * (1 + counters.stalls / 4) * len(state.observations.segments) / settings.steps
-    walkers = max(settings.fewest_walkers, widest**2 // (settings.fewest_walkers + 4), int(growth))
+    walkers = max(settings.fewest_walkers, int(settings.walkers_per_neuron * widest), int(growth))
     room = stopping.max_duals(state, geometry, context.settings)
     walkers = min(walkers, max(2, room // (4 * settings.steps)))
     with context.stage("dual points"):
@@ -117,29 +145,38 @@ def _tasks(
         targeted = targeted_starts(
             state.observations, geometry, state.space, state.wrong, walkers, chase, draws, walking
         )
-    count = -(-walkers // settings.most_walkers)
+    count = min(settings.most_tasks, -(-walkers // _walkers_per_task(context, state)))
     scales = settings.far_scales if counters.far else settings.near_scales
+    confined = is_rough(state.space.frame, state.space.basis.shape[1], context.settings.subspace)
     tasks, costs = [], []
-    for index in range(count):
-        own, key = targeted[index::count].to("cpu"), context.key(RandomStream.WALK, counters.round, index)
+    for index, rows in enumerate(torch.arange(len(targeted))[i::count] for i in range(count)):
+        own, key = targeted[rows], context.key(RandomStream.WALK, counters.round, index)
         steps = walkers // count * (settings.steps + 1) + len(own) * (walking.targeted_steps + 1)
-        tasks.append(WalkTask(key, walkers // count, settings.steps, scales, own))
+        tasks.append(WalkTask(key, walkers // count, settings.steps, scales, own, confined))
         costs.append(steps * step_cost // 2)
     return tasks, costs
 
 
+def _walkers_per_task(context: ExtractionContext, state: ExtractionState) -> int:
+    settings, basis = context.settings.rounds, state.space.basis
+    if basis.is_cpu and not context.executor.has_gpus:
+        return max(1, min(settings.most_walkers, settings.task_numbers // basis.numel()))
+    return max(1, settings.gpu_task_numbers // basis.numel())
+
+
 def _thinned(task: WalkTask, share: float) -> WalkTask:
     targeted = task.targeted and task.targeted[: int(share * len(task.targeted))]
-    return replace(task, walkers=max(2, int(share * task.walkers)), targeted=targeted)
+    return replace(task, walkers=max(min(2, task.walkers), int(share * task.walkers)), targeted=targeted)
 
 
 def _retired(state: ExtractionState, geometry: Geometry, settings: RoundSettings) -> Tensor:
-    """Which duals need not be read again, (duals,) bool: inferred ones of rows that have enough."""
+    """Which duals need not be read again, (duals,) bool: the surplus of rows that have enough."""
     retired = state.retired.clone()
     for hidden in geometry.hidden_layers:
-        for members in hidden.cache.members:
-            surplus = members[int(settings.kept_per_weight * hidden.layer.rows.shape[1]) + 16 :]
-            retired[surplus] = state.observations.duals.inferred[surplus]
+        kept = min(settings.kept_duals, hidden.layer.rows.shape[1]) + settings.spare_duals
+        known = torch.linalg.vector_norm(hidden.rows.layer.spread, dim=(1, 2)) < settings.known_error
+        for members, is_known in zip(hidden.cache.members, known, strict=False):
+            retired[members[kept:]] = state.observations.duals.inferred[members[kept:]] | is_known
     return retired
 
 

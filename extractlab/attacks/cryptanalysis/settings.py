@@ -76,11 +76,18 @@ class SubspaceSettings:
 
     scales: tuple[float, ...] = (1.0, 3.0, 10.0, 30.0)  # a rare neuron shows its direction only far out
     batch: int = 6  # full normals per step: each costs as much as screening hundreds of points
+    batch_share: float = 0.125  # of the rank so far, while every normal adds to it. So many may be wasted
+    task_numbers: int = 2**17  # in one batch of a task's queries, which then stays in the processor's cache
+    fewest_lines: int = 32  # bisected by one task, however large the input
     screens: tuple[int, ...] = (48, 768)  # points searched for a missing direction: first few, at last many
     small_dim: int = 40  # up to this size, the saving does not pay for finding the subspace
     # In a box, neurons that are rarely on hide their directions, and the subspace would lose them.
     small_dim_in_box: int = 128
     full_share: float = 0.75  # of the input space. Once it is spanned, the rest is not worth leaving out
+    most_inputs: int = 8192  # a normal takes 28 queries for each, so its time grows with their square
+    most_rank: int = 400  # the errors of a layer's rows take its width cubed: 512 MB, and a few copies
+    # Beyond this rank no copy is refined to the oracle's precision, so the subspace need not be either.
+    most_sharpened: int = 100
     # A step out of the subspace crosses almost no bend, so it can be long and its slope precise.
     long_step: float = 0.25
     long_step_in_box: float = 0.02  # stays within the margin that starts keep from the walls
@@ -95,14 +102,29 @@ class RoundSettings:
     # A neuron whose rarer side has less than this share of inputs suggests that others are rarer still.
     lopsided: float = 0.25
     steps: int = 12  # bends per walker. A start costs a full normal, but one walk's duals are much alike
-    fewest_walkers: int = 32  # per task: fewer waste the oracle's batches
+    fewest_walkers: int = 32  # per round: fewer waste the oracle's batches
     most_walkers: int = 64  # per task: more share out badly among workers
+    task_numbers: int = (
+        2**18
+    )  # in the probes of a task's normals. A larger victim has fewer walkers to a task
+    gpu_task_numbers: int = 2**26  # a GPU takes as long for a small batch as for one of this size
+    most_tasks: int = 64  # in a round. Beyond, larger tasks are the more efficient
+    walkers_per_neuron: float = 0.5  # of the widest layer, in a round
     # New segments per round, as a share of all so far. Reading all the duals again in every round then stays
     # a bounded share of the time.
     growth: float = 0.1
+    # In a subspace up to this rank, normals are only this precise until a round gains nothing or shows more
+    # layers than the last number. Each digit costs a seventh of the queries, and each layer about a digit.
+    coarse_rank: int = 48
+    coarse_error: float = 2.0**-20.2  # coarser ones give rows too rough to find normals behind
+    coarse_depth: int = 3
     wrong_starts: int = 64  # where a copy missed the boundary. A missing neuron is near, and a few find it
     smallest_task: int = 1000  # queries; less buys no normal
-    kept_per_weight: float = 1.0  # duals of a row, beyond which inferred ones add time but no precision
+    # A row needs a dual for each weight, up to the first number, and the second number more. Further ones add
+    # time but no precision, unless they were measured and the row has an error above the third.
+    kept_duals: int = 64
+    spare_duals: int = 16
+    known_error: float = 1e-4
 
 
 @dataclass(frozen=True)
@@ -153,6 +175,12 @@ class SignatureSettings:
     worth_mending: int = 20  # duals. A smaller false cluster is nearly always a piece of a deeper neuron
     planes_per_solve: int = 48  # further members add only their positions, which is far cheaper
 
+    shared_from: int = 48  # features. A narrower layer is clustered sooner than it could be sent to workers
+    clusters_per_task: int = 2  # so that a layer of 128 has work for 64 workers
+    claiming: int = 8  # duals. A smaller cluster may be a piece of another, which may then take them
+    seeds_per_task: int = 8
+    first_seed_tasks: int = 8  # then twice as many each time, since early seeds often find the same neuron
+
 
 @dataclass(frozen=True)
 class RowSettings:
@@ -167,6 +195,7 @@ class RowSettings:
     # A partly known row can seem to switch where it is unknown, so a tentative cluster must stay flat across
     # one more of the solid rows for every so many of them.
     rows_per_switch: int = 7
+    rows_per_solid_switch: int = 24  # in a wide layer, a deeper neuron is nearly flat across a few rows
     many_duals: int = 24  # a cluster this large in few regions is a rare neuron, not a piece of a deeper one
     frequent_duals: int = 8  # from so many on, a cluster is unlikely to be a piece of a deeper neuron
     # A true row's duals lie on both sides of at least this share of the rows that random duals would.
@@ -195,6 +224,9 @@ class SignSettings:
     """Testing signs against the normals, and searching for them."""
 
     patches: int = 384  # every flip costs time in proportion to them
+    # A wide layer gets fewer, as each costs its width squared and says more.
+    patch_numbers: int = 2**21
+    fewest_patches: int = 96
     # Directions of the Jacobian that are weaker than this share of its strongest, or within this factor of
     # the normal's own error, would only magnify errors.
     weak_share: float = 1e-4
@@ -228,6 +260,8 @@ class PersistentSettings:
     stalled: float = 0.93  # an iteration that leaves this share of the misfit has converged
     blind: float = 3e-3  # a direction is not pinned down if its error could move a unit normal by this much
 
+    most_missing: float = 0.4  # of the subspace. With more rows missing, their span saves walkers nothing
+
     tested_duals: int = 96  # per cluster of the next layer, which bounds the size of its eigenproblem
     margin: float = 10.0  # standard errors within which an eigenvalue counts as zero
     isolation: float = 1e4  # between the smallest eigenvalue and the next, or two rows would fit
@@ -246,8 +280,9 @@ class LayerSettings:
 
     max_depth: int = 24  # bounds the time when false rows keep making layers
     min_segments: int = 32  # fewer cannot test a layer
+    shortest_segment: float = 0.01  # over less, the boundary may bend without leaving the walker's margin
     max_segments: int = 5000  # more add time, but no certainty
-    most_numbers: int = 10**8  # in the Jacobians of all duals: 800 MB, and a few copies are held at once
+    most_numbers: int = 10**7  # duals times the width. Reading them takes about 30 times that: 2.4 GB
     most_blur: float = 0.15  # radians. A dual whose plane is less sure would match its neighbours too
     # Points are left out where the known layers are this many times less sure than a normal, within limits.
     doubt_margin: float = 100.0
@@ -263,6 +298,8 @@ class LayerSettings:
     stable_growth: float = 0.15
     expansive: float = 1.5  # with more rows than this many times its inputs, the normals cannot show signs
     last_layer_share: float = 0.4  # with a smaller share of its duals unexplained, a layer may be the last
+    wide: int = 48  # rows, beyond which a search for signs or an output layer takes seconds
+    wide_last_layer_share: float = 0.15  # so that it is not tried on a layer below one of a quarter its width
     # On a corner of the boundary any layer passes for the last, so a copy starts only from one that is known
     # on this share.
     broad_coverage: float = 0.5
@@ -273,6 +310,7 @@ class OutputSettings:
     """Fitting the output layer, which also tests whether a hidden layer is the last."""
 
     segments: int = 1200  # each gives an equation per dimension, so more add time but little precision
+    directions: int = 40  # of a larger subspace, so many are sampled
     most_unknowns: int = 8000  # the equations are solved densely, in 512 MB
     iterations: int = 10  # of reweighting, which ends sooner once the weights settle
     fit_margin: float = 30.0  # standard errors within which a segment counts as reproduced
@@ -295,6 +333,13 @@ class FitSettings:
     free_points: int = 1200  # from the walks. They reach rare neurons, but are less precise than fresh ones
     steps: int = 14  # per pass: enough for the Cauchy scale to shrink from 1 to rounding
     passes: int = 5  # each buys points where the copy is still wrong. They end sooner when that stops helping
+    # Of a network with more than one block of weights, the least sure block is fitted first. The others keep
+    # the errors of geometry, which hide any miss under `rough_miss`.
+    sure_error: float = 1e-4  # of a weight, in a row of gradient 1
+    rough_miss: float = 1e-5
+    # Such a copy is then refined as a whole, if it is this good and no larger. Beyond, that would take hours.
+    polished_from: float = 0.999
+    most_polished: int = 13_500
     # Beyond one block of parameters, a step takes many times as long.
     large_steps: int = 4
     large_passes: int = 2
@@ -332,6 +377,7 @@ class GrowthSettings:
 class TailSettings:
     """Training new layers above the recovered ones: on labels, and then on boundary points."""
 
+    most_inputs: int = 1024  # with more, and no subspace, weight fitting makes the student
     most_labels: int = 400_000  # the steps could not make use of more
     most_numbers: int = 60_000_000  # bounds the memory for their features, at 240 MB
     # Few labels would be overfitted, so steps grow with them, up to `tail_steps`.

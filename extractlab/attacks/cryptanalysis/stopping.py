@@ -29,6 +29,9 @@ class EndReason(Enum):
     CURVED_BOUNDARY = "curved_boundary"
     OUT_OF_QUERIES = "out_of_queries"
     TOO_WIDE = "too_wide"
+    TOO_MANY_INPUTS = "too_many_inputs"
+    TOO_MANY_NEURONS = "too_many_neurons"
+    TOO_MANY_WEIGHTS = "too_many_weights"
     LOW_PRECISION = "low_precision"
     RARE_NEURONS = "rare_neurons"
     PERSISTENT_NEURONS = "persistent_neurons"
@@ -46,6 +49,7 @@ class EarlyStop:
     reason: EndReason
     layer: int = 0  # the hidden layer at which it stopped, from 1
     noise: float = 0.0  # of the oracle, relative to the data's spread
+    limit: int = 0  # the size that the victim exceeds
 
 
 # Before the first round
@@ -77,11 +81,17 @@ def is_progress(state: ExtractionState, geometry: Geometry, rules: StoppingSetti
     return geometry.score > state.counters.record + rules.least_gain
 
 
-def is_ready_to_fit(state: ExtractionState, geometry: Geometry, rules: StoppingSettings) -> bool:
-    """Whether geometry has an output layer that fits, and has gained since the last fit."""
-    counters = state.counters
-    gained = geometry.head is not None and geometry.score > counters.attempted + rules.least_gain
-    return gained and geometry.fit >= (rules.ready_fit if counters.stalls < 2 else rules.stalled_fit)
+def is_ready_to_fit(state: ExtractionState, geometry: Geometry, settings: CryptanalysisSettings) -> bool:
+    """Whether geometry has an output layer that fits, and has gained since the last fit.
+
+    A large network's fit is slow, so it waits until a round has found nothing new.
+    """
+    counters, rules, network = state.counters, settings.stopping, geometry.network()
+    if network is None or geometry.score <= counters.attempted + rules.least_gain:
+        return False
+    if network.parameters() > settings.fit.block and not counters.stalls:
+        return False
+    return geometry.fit >= (rules.ready_fit if counters.stalls < 2 else rules.stalled_fit)
 
 
 def has_flawless_copy(state: ExtractionState) -> bool:
@@ -98,6 +108,9 @@ def after_round(
     if not precision.is_float64:
         done = _is_done_with_noise(state, geometry, rules)
         return EarlyStop(EndReason.LOW_PRECISION, noise=precision.noise) if done else None
+    best, most = state.best, settings.fit.most_polished
+    if best and best.network.parameters() > most and state.agreement == 1:
+        return EarlyStop(EndReason.TOO_MANY_WEIGHTS, limit=most)
     if not _is_done(state, geometry, rules):
         return None
     if geometry.head is not None:
@@ -186,12 +199,13 @@ def needs_tail(state: ExtractionState, geometry: Geometry, rules: StoppingSettin
     return state.agreement < (rules.tail_below if has_layers else rules.poor_below)
 
 
-def needs_weight_fitting(stop: EarlyStop | None, geometry: Geometry, rules: StoppingSettings) -> bool:
-    """Whether the budget ended geometry before it had a layer on which to train a tail."""
-    short = stop is not None and stop.reason in (EndReason.SMALL_BUDGET, EndReason.OUT_OF_QUERIES)
-    return short and not (
-        geometry.complete_layers(rules.solid_coverage) or geometry.stuck_layer(rules.solid_coverage)
-    )
+def needs_weight_fitting(
+    stop: EarlyStop | None, state: ExtractionState, geometry: Geometry, rules: StoppingSettings
+) -> bool:
+    """Whether there is nothing to train a tail on: no subspace, or no layer when the budget ended geometry."""
+    reasons = (EndReason.SMALL_BUDGET, EndReason.OUT_OF_QUERIES, EndReason.TOO_MANY_NEURONS)
+    has_layer = geometry.complete_layers(rules.solid_coverage) or geometry.stuck_layer(rules.solid_coverage)
+    return not state.space.basis.numel() or (stop is not None and stop.reason in reasons and not has_layer)
 
 
 def prefers_trained(fitted: float, trained: float, rules: StoppingSettings) -> bool:

@@ -34,6 +34,7 @@ class Table:
     source: str  # as a message that names its lines or rows calls it
     # Of each row in a text file, where a category such as NA may also stand for a gap. Otherwise None.
     lines: NDArray[np.int64] | None = field(default=None, compare=False)
+    of_arrays: bool = False  # its columns have no names
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ from extractlab.models.schema import Schema
 LARGE_BYTES = 2**20  # of a file that Arrow reads. Its layout is found in that many
 _BLOCK_BYTES, _BLOCK_CELLS = 2**21, 2**20
 
-_Block = tuple[Sequence[pa.Array], NDArray[np.int64]]  # some rows' cells by column, and their lines
+_CellBlock = tuple[Sequence[pa.Array], NDArray[np.int64]]  # some rows' cells by column, and their lines
 
 
 class _Irregular(Exception):
@@ -67,7 +67,7 @@ def _read_large(path: Path, target: str | None, labelled: bool) -> Contents:
     return contents
 
 
-def _arrow_blocks(path: Path, table: TextTable) -> Iterator[_Block]:
+def _arrow_blocks(path: Path, table: TextTable) -> Iterator[_CellBlock]:
     names, line = list(map(str, range(len(table.names)))), table.start
     reading = csv.ReadOptions(
         use_threads=False, block_size=_BLOCK_BYTES, skip_rows=table.start - 1, column_names=names
@@ -85,7 +85,7 @@ def _arrow_blocks(path: Path, table: TextTable) -> Iterator[_Block]:
             yield batch.columns, lines
 
 
-def _csv_blocks(table: TextTable, problems: TableProblems) -> Iterator[_Block]:
+def _csv_blocks(table: TextTable, problems: TableProblems) -> Iterator[_CellBlock]:
     rows, width = _whole_rows(table, problems), len(table.names)
     while block := list(islice(rows, max(TOP_ROWS, _BLOCK_CELLS // width))):
         columns = islice(zip(*(record.cells for record in block), strict=False), width)
@@ -121,7 +121,7 @@ def _is_remark(cells: Iterator[str]) -> bool:
 
 def _read(
     table: TextTable,
-    blocks: Iterator[_Block],
+    blocks: Iterator[_CellBlock],
     most: int,
     problems: TableProblems,
     target: str | None,

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import decode_source, resolve_name
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from types import ModuleType
 from typing import Annotated
 
@@ -24,6 +23,7 @@ from extractlab.models.formats.torch_module import from_module
 from extractlab.models.portable import own_modules
 from extractlab.models.storage.records import StoredRecord
 from extractlab.models.storage.trust import check_trusted, note_trusted
+from extractlab.scratch import scratch_folder
 
 
 class StoredFactory(StoredRecord):
@@ -58,7 +58,7 @@ def build_factory(factory: StoredFactory, tensors: Mapping[str, Tensor]) -> nn.M
     check_trusted(factory.digest, f"built by {factory.factory}, which is code")
     weights = {bare_key(key): tensors[key] for key in factory.keys}
     name, _, attribute = factory.factory.partition(":")
-    with TemporaryDirectory(prefix="extractlab-code-") as folder, _set_aside(factory.code):
+    with scratch_folder("code") as folder, _set_aside(factory.code):
         for file, source in factory.code.items():
             (path := Path(folder, file)).parent.mkdir(parents=True, exist_ok=True)
             path.write_text(source, encoding="utf-8")

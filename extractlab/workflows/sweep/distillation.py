@@ -101,7 +101,9 @@ def _experiment(
 ) -> Experiment:
     """Build the defense, write its diagnosis, and compute what every trial would otherwise compute again."""
     image, seed = data.train.image, spec.setup_seed
-    teacher.network.to(store.device)
+    teacher = replace(
+        teacher, network=teacher.network.cpu(), takes_gpu=True
+    )  # so that any worker can receive it
     targets = (
         data.proxy.y if spec.proxy.learns_from == "labels" else teacher.logits(data.proxy.x).softmax(dim=1)
     )
@@ -119,7 +121,10 @@ def _experiment(
     calibration = calibrate(proxy, data.holdout.x, teacher.logits(data.holdout.x), spec.epsilon)
     # Made from the seed, so that a sweep can be repeated. No attacker is given it.
     secret = hashlib.sha256(f"{seed}/secret".encode()).digest()
-    pipeline, rows = Pipeline(teacher.logits, penalty=calibration.penalty, secret=secret), data.train.x
+    pipeline, rows = (
+        Pipeline(teacher.logits, penalty=calibration.penalty.for_workers(), secret=secret),
+        data.train.x,
+    )
     target = LocalTarget(teacher, pipeline, HeldOut.of(data.test), rows, seed).for_students(
         rows, progress=store.progress.update
     )
@@ -128,9 +133,6 @@ def _experiment(
         diagnosis = diagnose(target.pipeline.signals(data.test.x, ALL_SIGNALS), data.test.y)
         record = {"diagnosis": diagnosis.to_json(), "calibration": calibration.to_json()}
         write_record(folder / DIAGNOSIS_FILE, DIAGNOSIS_FORMAT, record)
-    # Tensors on a GPU could not be read by a worker without one.
-    for network in (teacher.network, calibration.penalty.plus, calibration.penalty.minus):
-        network.cpu()
     knowledge = Knowledge.of_rows(rows, teacher.classes, student=spec.student.blueprint(image))
     return Experiment(target, knowledge, TaskOptions().for_labels(data.train.y, teacher.classes))
 

@@ -18,8 +18,10 @@ MAX_STEPS = 130
 # Pairs are drawn in at most this many batches, and none starts after this many inputs, so that a nearly
 # constant oracle ends the search.
 MAX_BATCHES, MOST_DRAWN = 8, 50_000
+MOST_DRAWN_NUMBERS = 2**25  # the same for large inputs
 # Lines are bisected in groups of about this many coordinates, which stay in the processor's cache.
 CACHED_NUMBERS = 2**16
+GPU_NUMBERS = 2**26
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ def cross(
     The search steps out from `base` in doubling strides that start at `width`, then bisects down to
     `tolerance`. A boundary about `width` away so costs log2(width / tolerance) + 3 queries.
     """
-    chunk = max(256, CACHED_NUMBERS // base.shape[1])
+    chunk = max(256, (CACHED_NUMBERS if base.is_cpu else GPU_NUMBERS) // base.shape[1])
     columns = (column.split(chunk) for column in (base, direction, inside, width, tolerance, max_offset))
     return Crossings.join([_bisect(label, *part) for part in zip(*columns, strict=True)])
 
@@ -99,10 +101,11 @@ def _bisect(
         slack = (high - low) / tolerance
         closed = slack <= 1
         done = closed | (at.abs() > max_offset)
-        least, most = map(float, slack.aminmax())
+        least, most, ended = torch.stack([*slack.aminmax(), done.any()]).tolist()  # one wait for a GPU
         plain = int(math.log2(least)) - 1 if least > 1 and most < math.inf else 0
-        if done.any():
-            found.offset[rows[closed]], found.beyond[rows[closed]] = at[closed], beyond[closed]
+        if ended:
+            found.offset[rows] = torch.where(closed, at, torch.nan)
+            found.beyond[rows] = torch.where(closed, beyond, inside)
             keep = where(~done)
             if not len(keep):
                 break
@@ -159,18 +162,27 @@ def between(
 
 
 def random_points(
-    label: Labeller, frame: Frame, count: int, scales: Sequence[float], tolerance: float, draws: Draws
+    label: Labeller,
+    frame: Frame,
+    count: int,
+    scales: Sequence[float],
+    tolerance: float,
+    draws: Draws,
+    within: Tensor | None = None,
 ) -> BoundaryPoints:
     """Find up to `count` boundary points, between random inputs of one scale and different labels.
 
     Rare classes are drawn more often than they occur, since their rows of the output layer need points too.
+    With a basis `within`, (d, r), the points lie in its span.
     """
     pool = torch.zeros_like(frame.centre)[None][:0]
     labels = torch.zeros(0, dtype=torch.int64, device=pool.device)
     for batch in range(MAX_BATCHES):
         fresh = frame.sample(len(scales) * (4 * count // len(scales) + 1) * 2**batch, scales, draws)
+        fresh = fresh if within is None else fresh @ within @ within.T
         pool, labels = torch.cat([pool, fresh]), torch.cat([labels, label(fresh)])
-        if len(labels) - labels.bincount().max() >= count or len(labels) > MOST_DRAWN:
+        too_many = len(pool) > MOST_DRAWN or pool.numel() > MOST_DRAWN_NUMBERS
+        if len(labels) - labels.bincount().max() >= count or too_many:
             break
     chance = labels.bincount()[labels].double() ** -0.5
     first = (draws.uniform(len(labels)).log() / chance).argsort(descending=True)[: 2 * count]

@@ -61,6 +61,3 @@ class Observations:
         return cls(
             Duals.join([part.duals for part in parts]), Segments.join([part.segments for part in parts])
         )
-
-    def to(self, device: torch.device | str) -> "Observations":
-        return Observations(self.duals.to(device), self.segments.to(device))

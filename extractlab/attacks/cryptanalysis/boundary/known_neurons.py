@@ -1,12 +1,13 @@
 """The neurons that walkers know already, which make normals cheaper and let them head for a target."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from extractlab.attacks.cryptanalysis.arrays import TINY, dot, identity, reject, unit, where
 from extractlab.attacks.cryptanalysis.frame import magnitude
+from extractlab.attacks.cryptanalysis.jacobians import Jacobians
 from extractlab.attacks.cryptanalysis.prefix import Prefix, gains, with_bias
 from extractlab.attacks.cryptanalysis.settings import WalkSettings
 
@@ -20,14 +21,22 @@ class Preactivations:
     last."""
 
     value: Tensor  # (n, u)
-    gradient: Tensor  # (n, r, u)
-    jacobian: Tensor | None  # (n, r, m) of the outputs of the last complete layer
+    layers: tuple[Jacobians, ...]  # of those values
+    complete: Jacobians | None  # of the outputs of the last complete layer
+    points: Tensor  # (n, r)
+
+    def gradient(self, shares: Tensor) -> Tensor:
+        """The gradient, (n, r), of the sum of the values, each times its share, (n, u)."""
+        parts = zip(
+            self.layers, shares[:, None].split([x.features for x in self.layers] + [0], 2), strict=False
+        )
+        return sum((layer.gradients(own)[:, 0] for layer, own in parts), torch.zeros_like(self.points))
 
     def distance(self, neuron: Tensor) -> tuple[Tensor, Tensor]:
         """Each point's signed distance to the surface of its own `neuron`, and that surface's normal."""
-        rows = torch.arange(len(neuron), device=neuron.device)
-        gradient = self.gradient[rows, :, neuron]
-        return self.value[rows, neuron] / gradient.norm(dim=1).clamp_min(TINY), unit(gradient)
+        own = torch.zeros_like(self.value).scatter_(1, neuron[:, None], 1.0)
+        gradient = self.gradient(own)
+        return dot(self.value, own) / gradient.norm(dim=1).clamp_min(TINY), unit(gradient)
 
 
 @dataclass(frozen=True)
@@ -49,11 +58,6 @@ class KnownNeurons:
     tentative: tuple[Tensor, ...]  # per layer, rows known in too few places to build on
     complete: int = 0  # how many leading layers are believed to lack no neuron
 
-    def to(self, device: torch.device | str) -> "KnownNeurons":
-        return replace(
-            self, prefix=self.prefix.to(device), tentative=tuple(t.to(device) for t in self.tentative)
-        )
-
     def first_neuron(self, depth: int) -> int:
         """Where the layer's neurons start among `neurons`."""
         return sum(
@@ -68,41 +72,50 @@ class KnownNeurons:
         return gates
 
     def neurons(self, points: Tensor) -> Preactivations:
-        count, rank = points.shape
-        features, jacobian, kept = points, identity(rank, points).expand(count, -1, -1), None
-        values, gradients = [points[:, :0]], [jacobian[:, :, :0]]
+        features, jacobian, complete = points, Jacobians(points), None
+        values, layers = [points[:, :0]], []
         for depth, (layer, tentative) in enumerate(zip(self.prefix.layers, self.tentative, strict=True)):
-            rows = torch.cat([layer.rows, tentative])
-            value, gradient = with_bias(features) @ rows.T, jacobian @ rows[:, :-1].T
-            values += [value[:, : layer.switching], value[:, len(layer.rows) :]]
-            gradients += [gradient[:, :, : layer.switching], gradient[:, :, len(layer.rows) :]]
-            gain = gains(value[:, : len(layer.rows)], layer, self.prefix.slope)
-            features = value[:, : len(layer.rows)] * gain
-            jacobian = gradient[:, :, : len(layer.rows)] * gain[:, None]
-            kept = jacobian if depth < self.complete else kept
-        return Preactivations(torch.cat(values, 1), torch.cat(gradients, 2), kept)
+            rows = torch.cat([layer.rows[: layer.switching], tentative])
+            values.append(with_bias(features) @ rows.T)
+            layers.append(jacobian.through(rows[:, :-1]))
+            features = with_bias(features) @ layer.rows.T
+            gain = gains(features, layer, self.prefix.slope)
+            features, jacobian = features * gain, jacobian.through(layer.rows[:, :-1]).scaled(gain)
+            complete = jacobian if depth < self.complete else complete
+        return Preactivations(torch.cat(values, 1), tuple(layers), complete, points)
+
+    def active_space(self, at: Preactivations, wanted: Tensor) -> Tensor:
+        """Orthonormal rows that should span the normal at each `wanted` point, padded with zeros: (n, r, r).
+
+        Behind complete layers, only their active neurons count. Other points get the whole subspace.
+        """
+        count, rank = at.points.shape
+        space = identity(rank, at.points).repeat(count, 1, 1)
+        if at.complete is None or self.prefix.slope or not len(rows := where(wanted)):
+            return space
+        jacobian = at.complete[rows].dense()
+        on = jacobian.any(1)
+        active = on.long().argsort(descending=True, stable=True)[:, : max(1, int(on.sum(1).max()))]
+        jacobian = jacobian.gather(2, active[:, None].expand(-1, rank, -1))
+        directions, strengths, _ = torch.linalg.svd(jacobian, full_matrices=False)
+        directions = directions.mT * (strengths > RANK_TOLERANCE * strengths[:, :1])[:, :, None]
+        directions = torch.nn.functional.pad(directions, (0, 0, 0, rank - directions.shape[1]))
+        space[rows] = torch.where(on.any(1)[:, None, None], directions, space[rows])
+        return space
 
     def hints(self, before: Tensor, after: Tensor, normal: Tensor) -> BendHints:
         """What is known of the bends between the points `before`, which have this `normal`, and `after`. All
         are (n, r).
 
-        A known neuron's bend leaves one number to find. Behind complete layers, only their active neurons
-        count.
+        A known neuron's bend leaves one number to find.
         """
-        count, rank = after.shape
-        there = self.neurons(after)
+        rank, there = after.shape[1], self.neurons(after)
         switched = (self.neurons(before).value * there.value < 0).double()
-        gradient = (there.gradient @ switched[:, :, None])[:, :, 0]
+        gradient = there.gradient(switched)
         known = (switched.sum(1) == 1) & gradient.any(1) & (rank > 1)
-        space = identity(rank, after).repeat(count, 1, 1)
-        if there.jacobian is not None and not self.prefix.slope:
-            rows = where(~known & there.jacobian.flatten(1).any(1))
-            directions, strengths, _ = torch.linalg.svd(there.jacobian[rows], full_matrices=False)
-            directions = directions.mT * (strengths > RANK_TOLERANCE * strengths[:, :1])[:, :, None]
-            space[rows] = torch.nn.functional.pad(directions, (0, 0, 0, rank - directions.shape[1]))
-        if known.any():
-            pair = torch.stack([normal, unit(reject(gradient, normal))], 1)[known]
-            space[known] = torch.nn.functional.pad(pair, (0, 0, 0, rank - 2))
+        space = self.active_space(there, ~known)
+        pair = torch.stack([normal, unit(reject(gradient, normal))], 1)
+        space = torch.where(known[:, None, None], torch.nn.functional.pad(pair, (0, 0, 0, rank - 2)), space)
         return BendHints(known, space)
 
     def heading_to_target(

@@ -45,23 +45,27 @@ def measure(
     tangents = (space - 2 * mirror[:, :, None] * (mirror[:, None] @ space))[:, 1:]
     along = (guess[:, None] @ space)[:, 0]
     start = BoundaryPoints(at.point, along, at.classes)
-    slopes = rises(label, start, tangents, precision.step, width=slope, tolerance=precision.normal_error)
+    tolerance = 2 * precision.normal_error  # the middle of a bracket is off by under a third of its width
+    slopes = rises(label, start, tangents, precision.step, width=slope, tolerance=tolerance)
     normal = unit(along - (slopes[:, None] @ tangents)[:, 0])
     return check(label, BoundaryPoints(at.point, normal, at.classes), precision, basis, draws)
 
 
 def check(
-    label: Labeller, at: BoundaryPoints, precision: OraclePrecision, basis: Tensor, draws: Draws
+    label: Labeller, at: BoundaryPoints, precision: OraclePrecision, basis: Tensor | None, draws: Draws
 ) -> Planes:
-    """Estimate the error of the normals `at.across` from how the boundary rises along their tangents."""
+    """Estimate the error of the normals `at.across` from how the boundary rises along their tangents.
+
+    Those are drawn from the span of `basis`, (d, r), or from the whole space.
+    """
     error = torch.full_like(at.point[:, 0], torch.inf)
     rows = where(at.across.isfinite().all(1))
-    if basis.shape[1] == 1:
+    rank = at.point.shape[1] if basis is None else basis.shape[1]
+    if rank == 1:
         error[rows] = precision.normal_error  # a line has no tangents
     elif len(rows):
-        tangents = unit(
-            reject(draws.normal(len(rows), CHECKS, basis.shape[1]) @ basis.T, at.across[rows, None])
-        )
+        tangents = draws.normal(len(rows), CHECKS, rank)
+        tangents = unit(reject(tangents if basis is None else tangents @ basis.T, at.across[rows, None]))
         aim = 2 * precision.normal_error
         limit = precision.error_limit
         slopes = rises(
@@ -100,10 +104,3 @@ def rises(
     slopes = tangents.new_zeros(tangents.shape[:2])
     slopes[owner, column] = torch.where(found.beyond == at.classes[owner, 1], found.offset / steps, torch.nan)
     return slopes
-
-
-def measure_fully(
-    label: Labeller, at: BoundaryPoints, precision: OraclePrecision, basis: Tensor, draws: Draws
-) -> Planes:
-    """Measure normals anywhere in the span of `basis`, from directions that merely cross the boundary."""
-    return measure(label, at, basis.T.expand(len(at), -1, -1), precision, 0.5, basis, draws)

@@ -20,6 +20,7 @@ class OraclePrecision:
     """The oracle's noise, and the step sizes that follow. Lengths are relative to `magnitude(point)`."""
 
     noise: float  # the error of a boundary point
+    wanted_error: float = NORMAL_ERROR  # of a normal, if the noise allows it
 
     @property
     def step(self) -> float:
@@ -29,7 +30,7 @@ class OraclePrecision:
     @property
     def normal_error(self) -> float:
         """The error to aim for in each coordinate of a unit normal."""
-        return max(NORMAL_ERROR, self.noise / self.step)
+        return max(self.wanted_error, self.noise / self.step)
 
     @property
     def tolerance(self) -> float:

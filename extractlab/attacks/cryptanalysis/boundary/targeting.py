@@ -60,7 +60,7 @@ def _towards_gaps(
 
     Each lies at that dual of the weight's row where the feature is least off.
     """
-    known_neurons, segments = geometry.known_neurons(settings).to(basis.device), observations.segments
+    known_neurons, segments = geometry.known_neurons(settings), observations.segments
     points = segments.start[draws.integers(len(segments), settings.sampled_segments)]
     gaps: list[tuple[float, int, int, Tensor]] = []
     for depth, hidden in enumerate(geometry.hidden_layers[1:], 1):

@@ -16,7 +16,7 @@ from extractlab.attacks.cryptanalysis.boundary.bisection import (
 )
 from extractlab.attacks.cryptanalysis.boundary.duals import Duals, Observations, Segments
 from extractlab.attacks.cryptanalysis.boundary.known_neurons import KnownNeurons
-from extractlab.attacks.cryptanalysis.boundary.normals import Planes, measure, measure_fully
+from extractlab.attacks.cryptanalysis.boundary.normals import Planes, measure
 from extractlab.attacks.cryptanalysis.boundary.precision import OraclePrecision
 from extractlab.attacks.cryptanalysis.frame import Frame, magnitude
 from extractlab.attacks.cryptanalysis.settings import WalkSettings
@@ -24,6 +24,7 @@ from extractlab.models.training import one_thread
 from extractlab.targets.oracle import BudgetSpent, Oracle
 
 NO_NEURON = -1
+CHORD_SLOPE = 0.5  # per coordinate, between a normal and a direction that merely crosses the boundary
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,6 @@ class SearchSpace:
     frame: Frame
     precision: OraclePrecision
     basis: Tensor  # (d, r)
-
-    def to(self, device: torch.device | str) -> "SearchSpace":
-        return replace(self, frame=self.frame.to(device), basis=self.basis.to(device))
 
 
 @dataclass(frozen=True)
@@ -64,6 +62,7 @@ class WalkTask:
     steps: int
     scales: tuple[float, ...]
     targeted: WalkerStates | None = None  # more walkers, beside those
+    confined: bool = False  # to the subspace
 
 
 def walk(
@@ -74,7 +73,7 @@ def walk(
     walkers = _Walkers(OracleView(oracle, space.frame), space, known_neurons, task, settings)
     with one_thread(), suppress(BudgetSpent):
         walkers.run()
-    return Observations.join(walkers.found).to("cpu")
+    return Observations.join(walkers.found)
 
 
 class _Walkers:
@@ -90,7 +89,7 @@ class _Walkers:
     ) -> None:
         self.view, self.task, self.settings = view, task, settings
         self.basis, self.precision = space.basis, space.precision
-        self.known_neurons = known_neurons.to(self.basis.device)
+        self.known_neurons = known_neurons
         self.draws = Draws(*task.key, device=self.basis.device)
         self.found = [Observations.empty(self.basis.shape[1], self.basis)]
 
@@ -115,17 +114,21 @@ class _Walkers:
     def _start(self) -> tuple[WalkerStates, Tensor]:
         """The walkers, and how many steps each may take."""
         view, task, precision = self.view, self.task, self.precision
-        points = random_points(view, view.frame, task.walkers, task.scales, precision.tolerance, self.draws)
+        within = self.basis if task.confined else None
+        points = random_points(
+            view, view.frame, task.walkers, task.scales, precision.tolerance, self.draws, within
+        )
         at = Planes(**points.columns(), error=torch.full_like(points.point[:, 0], torch.inf))
         walkers = WalkerStates.straight(at, self._random_headings(len(at)))
-        if task.targeted is not None and len(task.targeted):
-            targeted = task.targeted.to(self.basis.device)
-            targeted = replace(
-                targeted, point=settle(view, targeted, precision.error_limit, precision.tolerance).point
-            )
-            walkers = WalkerStates.join([walkers, targeted])
+        if (targeted := task.targeted) is not None and len(targeted):
+            if within is not None:
+                targeted = replace(targeted, point=targeted.point @ within @ within.T)
+            settled = settle(view, targeted, precision.error_limit, precision.tolerance)
+            walkers = WalkerStates.join([walkers, replace(targeted, point=settled.point)])
         rows = where(walkers.error.isinf() & walkers.point.isfinite().all(1))
-        at = walkers.planes().put(rows, measure_fully(view, walkers[rows], precision, self.basis, self.draws))
+        there = self.known_neurons.neurons(walkers.point[rows] @ self.basis)
+        space = self.known_neurons.active_space(there, rows >= 0)
+        at = walkers.planes().put(rows, self._measured(walkers[rows], space, CHORD_SLOPE)[0])
         steps = torch.full_like(walkers.gate, self.settings.targeted_steps)
         steps[: len(points)] = task.steps
         return replace(walkers, **at.columns()), steps
@@ -219,30 +222,26 @@ class _Walkers:
         return low, high
 
     def _normals(self, before: Tensor, at: BoundaryPoints) -> tuple[Planes, Tensor]:
-        """The normals past the bends, and which were inferred from a known neuron.
-
-        Each is sought in the smallest space that the known neurons suggest, and in the whole one if that
-        fails its check.
-        """
+        """The normals past the bends, and which were inferred from a known neuron."""
         hints = self.known_neurons.hints(before @ self.basis, at.point @ self.basis, at.across @ self.basis)
-        planes = measure(
-            self.view,
-            at,
-            hints.space @ self.basis.T,
-            self.precision,
-            self.settings.bend_slope,
-            self.basis,
-            self.draws,
-        )
-        inferred = hints.known & planes.error.isfinite()
-        rows = where(planes.error.isinf() & (hints.space.any(2).sum(1) < self.basis.shape[1]))
-        if len(rows):
-            whole = self.basis.T.expand(len(rows), -1, -1)
-            again = measure(
-                self.view, at[rows], whole, self.precision, self.settings.bend_slope, self.basis, self.draws
+        planes, at_once = self._measured(at, hints.space, self.settings.bend_slope)
+        return planes, hints.known & at_once
+
+    def _measured(self, at: BoundaryPoints, space: Tensor, slope: float) -> tuple[Planes, Tensor]:
+        """Seek each normal in its `space`, (n, r, r), and in the whole subspace if that fails its check.
+
+        Returns the normals, and which were found at once.
+        """
+        sizes, basis = space.any(2).sum(1), self.basis
+        space = space[:, : int(sizes.max()) if len(at) else 1] @ basis.T
+        planes = measure(self.view, at, space, self.precision, slope, basis, self.draws)
+        at_once = planes.error.isfinite()
+        if len(rows := where(~at_once & (sizes < basis.shape[1]))):
+            whole = basis.T.expand(len(rows), -1, -1)
+            planes = planes.put(
+                rows, measure(self.view, at[rows], whole, self.precision, slope, basis, self.draws)
             )
-            planes = planes.put(rows, again)
-        return planes, inferred
+        return planes, at_once
 
     def _record(self, before: Planes, after: Planes, along: Tensor, inferred: Tensor) -> None:
         """Intersect each line of walk with the plane past its bend."""

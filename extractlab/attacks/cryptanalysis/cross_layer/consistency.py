@@ -47,7 +47,7 @@ def consistency(duals: Duals, local: LocalFeatures, settings: PersistentSettings
     It minimises vᵀLv / vᵀMv, where M sums all of the duals' Jacobians and L their parts outside the plane of
     the two normals. Each dual's position is one more row of both.
     """
-    gradient, plane = torch.nn.functional.pad(local.gradient, (0, 1)), duals.plane()
+    gradient, plane = torch.nn.functional.pad(local.jacobian.dense(), (0, 1)), duals.plane()
     position = unit(with_bias(local.value))
     everything = torch.cat([gradient.flatten(0, 1), position])
     outside = torch.cat([(gradient - plane.mT @ (plane @ gradient)).flatten(0, 1), position])

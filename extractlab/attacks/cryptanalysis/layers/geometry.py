@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
+import torch
 from torch import Tensor
 
 from extractlab.attacks.cryptanalysis.boundary.known_neurons import KnownNeurons
@@ -31,6 +32,12 @@ class HiddenLayer:
     rows: LayerRows  # as the duals alone give them: unsigned, and with the tentative ones last
     complete: bool  # the normals show that no neuron is missing
     coverage: float  # the share of all segments at which this layer and those below are known
+
+    def errors(self) -> Tensor:
+        """How far off each weight of `layer` may be: (n, m + 1). A span's are taken to be unknown."""
+        rows = self.rows.first(self.layer.switching)
+        errors = rows.layer.spread.norm(dim=2) * rows.strength[:, None]
+        return torch.nn.functional.pad(errors, (0, 0, 0, self.layer.persistent), value=1.0)
 
 
 @dataclass(frozen=True)
@@ -84,8 +91,7 @@ class Geometry:
         )
 
     def known_neurons(self, settings: WalkSettings) -> KnownNeurons:
-        """What the next round's walkers are told of these layers, on the CPU."""
+        """What the next round's walkers are told of these layers."""
         tentative = tuple(hidden.rows.layer.rows[hidden.layer.switching :] for hidden in self.hidden_layers)
-        return KnownNeurons(self.prefix, tentative, len(self.complete_layers(settings.trusted_coverage))).to(
-            "cpu"
-        )
+        prefix = Prefix(tuple(hidden.layer.without_errors() for hidden in self.hidden_layers), self.slope)
+        return KnownNeurons(prefix, tentative, len(self.complete_layers(settings.trusted_coverage)))

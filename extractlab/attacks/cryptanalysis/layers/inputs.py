@@ -7,16 +7,18 @@ from torch import Tensor
 
 from extractlab.attacks.cryptanalysis.arrays import Draws, where
 from extractlab.attacks.cryptanalysis.boundary.duals import Duals, Observations, Segments
+from extractlab.attacks.cryptanalysis.frame import magnitude
 from extractlab.attacks.cryptanalysis.prefix import SURE, EstimatedLayer, LocalFeatures, Prefix
 from extractlab.attacks.cryptanalysis.settings import CryptanalysisSettings
 from extractlab.attacks.cryptanalysis.signatures.constraints import Signatures
 from extractlab.attacks.cryptanalysis.signatures.rows import LayerRows
 from extractlab.attacks.cryptanalysis.signs.patches import Patches
+from extractlab.attacks.cryptanalysis.workers import Workers
 
 
 def dual_capacity(width: int, settings: CryptanalysisSettings) -> int:
     """How many duals of a network this wide can be read at once."""
-    return settings.layers.most_numbers // width**2
+    return settings.layers.most_numbers // width
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class LayerInputs:
         limits = settings.layers
         numbers = where(~retired & (blur < limits.most_blur))
         duals = observations.duals[numbers]
-        count = min(limits.max_segments, dual_capacity(duals.point.shape[1], settings))
+        count = limits.max_segments
         segments = observations.segments[draws.shuffled(where(observations.segments.error > 0))[:count]]
         doubt = float(
             (limits.doubt_margin * segments.error.median()).clamp(limits.least_doubt, limits.most_doubt)
@@ -58,14 +60,16 @@ class LayerInputs:
         return Signatures.of(self.numbers, self.duals, self.at_duals, self.settings.signatures)
 
     def ends(self) -> Tensor:
-        """The features at both ends of the segments: (2, s, m)."""
-        return self.prefix.features(torch.stack([self.segments.start, self.segments.end]))
+        """The features at both ends of the segments: (2, s, m). A very short one counts as a point."""
+        start, end = self.segments.start, self.segments.end
+        short = (end - start).norm(dim=1) < self.settings.layers.shortest_segment * magnitude(start)
+        return self.prefix.features(torch.stack([start, torch.where(short[:, None], start, end)]))
 
     def with_rows(self, rows: LayerRows) -> "UnsignedLayer":
         """Evaluate the layer's `rows` at the duals and segments."""
         at_duals, at_segments = self.at_duals.through(rows.layer), self.at_segments.through(rows.layer)
         # A dual that merely lies on a row's surface is taken to be a poor dual of that row.
-        error = self.duals.point_error[:, None] * at_duals.gradient.norm(dim=1)
+        error = self.duals.point_error[:, None] * at_duals.squared_length.sqrt()
         on_surface = at_duals.value.square() < SURE**2 * (at_duals.value_variance + error.square())
         on_surface &= at_duals.value_variance < self.max_doubt**2
         unexplained = ~on_surface.any(1) & ~torch.isin(self.numbers, torch.cat(rows.members))
@@ -92,7 +96,7 @@ class UnsignedLayer:
         sure = self.at_duals.doubt() < self.inputs.max_doubt
         return int((self.unexplained & sure).sum()) / max(1, int(sure.sum()))
 
-    def patches(self, draws: Draws) -> Patches:
+    def patches(self, draws: Draws, workers: Workers) -> Patches:
         """A sample of the segments that says most about signs."""
         inputs, known, settings = self.inputs, draws.shuffled(self.known), self.inputs.settings.signs
         # The more features are on, the more room a normal has to contradict a wrong guess.
@@ -101,11 +105,13 @@ class UnsignedLayer:
         # Each neuron's rarer side must be among the patches, or nothing would decide its sign.
         above = self.at_segments.value[known] > 0
         rarer = above ^ (above.double().mean(0) > 0.5)
-        wanted = (rarer & (rarer.cumsum(0) <= settings.patches // (2 * above.shape[1]) + 1)).any(1)
-        chosen = known[wanted.long().argsort(descending=True, stable=True)[: settings.patches]]
+        width = max(inputs.at_segments.value.shape[1], above.shape[1])
+        count = max(settings.fewest_patches, min(settings.patches, settings.patch_numbers // width**2))
+        wanted = (rarer & (rarer.cumsum(0) <= count // (2 * above.shape[1]) + 1)).any(1)
+        chosen = known[wanted.long().argsort(descending=True, stable=True)[:count]]
         values, segments = self.at_segments[chosen], inputs.segments[chosen]
         error = torch.hypot(segments.error, values.doubt())
-        return Patches.of(inputs.at_segments[chosen], segments.normal, error, values.value, settings)
+        return Patches.of(inputs.at_segments[chosen], segments.normal, error, values.value, settings, workers)
 
     def outputs(self, layer: EstimatedLayer, signs: Tensor, chosen: Tensor) -> LocalFeatures:
         """The outputs of `layer` at the `chosen` segments: these rows times `signs`, then its span."""
@@ -114,10 +120,11 @@ class UnsignedLayer:
     def stacked(self, signs: Tensor, numbers: Tensor) -> tuple[Duals, LocalFeatures]:
         """The duals with these `numbers`, and at them these rows' outputs beside all their inputs."""
         chosen = torch.searchsorted(self.inputs.numbers, numbers)
-        values = self.at_duals[chosen]
-        values = replace(values, value=values.value * signs, gradient=values.gradient * signs)
-        outputs = values.activated(self.rows.layer, self.inputs.prefix.slope)
-        return self.inputs.duals[chosen], outputs.beside(self.inputs.at_duals[chosen])
+        outputs = self.at_duals[chosen].signed(signs).activated(self.rows.layer, self.inputs.prefix.slope)
+        below = self.inputs.at_duals[chosen]
+        return self.inputs.duals[chosen], outputs.beside(
+            below.through(EstimatedLayer.passing_on(below.value))
+        )
 
     def next_inputs(self, layer: EstimatedLayer, signs: Tensor) -> LayerInputs:
         """The inputs of the next layer, once these rows have their `signs` and make up `layer`."""
@@ -141,7 +148,7 @@ class UnsignedLayer:
     def _outputs(
         self, layer: EstimatedLayer, signs: Tensor, values: LocalFeatures, below: LocalFeatures
     ) -> LocalFeatures:
-        values = replace(values, value=values.value * signs, gradient=values.gradient * signs)
+        values = values.signed(signs)
         if layer.persistent:
             values = values.beside(
                 below.through(

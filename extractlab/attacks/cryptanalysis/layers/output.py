@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from extractlab.attacks.cryptanalysis.arrays import TINY, Draws, dot, identity, where
+from extractlab.attacks.cryptanalysis.arrays import TINY, Draws, dot, identity, sample_directions, where
 from extractlab.attacks.cryptanalysis.cross_layer.consistency import solve_signs_and_span
 from extractlab.attacks.cryptanalysis.layers.inputs import LayerInputs, UnsignedLayer
 from extractlab.attacks.cryptanalysis.prefix import LocalFeatures, with_bias
@@ -47,12 +47,17 @@ def fit_head(
     `ridge` (m + 1,) says which features to avoid where the segments leave a choice.
     """
     size = local.value.shape[1] + 1
-    gradient = torch.nn.functional.pad(local.gradient, (0, 1))
-    across = (normal[:, None] @ gradient)[:, 0]
+    # A normal is reproduced if the gap does not change along the boundary: along all of a few directions, or
+    # along a sample of many.
+    probes = sample_directions(settings.directions, normal.shape[1], normal)
+    gradient = torch.nn.functional.pad(local.jacobian.along(probes), (0, 1))
+    across = torch.nn.functional.pad(local.jacobian.along(normal[:, None]), (0, 1))[:, 0]
     features = with_bias(local.value)
     # Divided by the point's length, an error of position is comparable to one of direction.
     position = features / features.norm(dim=1, keepdim=True) * gradient.flatten(1).norm(dim=1, keepdim=True)
-    equations = torch.cat([gradient - normal[:, :, None] * across[:, None], position[:, None] / size**0.5], 1)
+    equations = torch.cat(
+        [gradient - (normal @ probes.T)[:, :, None] * across[:, None], position[:, None] / size**0.5], 1
+    )
     tolerance = (settings.fit_margin * error).clamp(FIT_FLOOR, settings.fit_ceiling)
     pull = float(tolerance.median()) ** 2 / 10
     seen, classes = classes.unique(return_inverse=True)
@@ -78,7 +83,7 @@ def fit_head(
         )
         matrix = matrix.view(count * size, -1)
         floor = 1e-14 * matrix.diagonal().max() + 1e-3 * pull
-        matrix = matrix + floor * ridge.repeat(count) * identity(len(matrix), matrix)
+        matrix.diagonal().add_(floor * ridge.repeat(count))
         solution = torch.linalg.solve(matrix, target.flatten()).view(count, size)
         difference = solution[classes[:, 1]] - solution[classes[:, 0]]
         rise = dot(across, difference)

@@ -4,7 +4,7 @@ It starts afresh in every round. Only the clusters' memberships and the signs ca
 wrong is mended when more duals arrive.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -22,6 +22,7 @@ from extractlab.attacks.cryptanalysis.settings import CryptanalysisSettings, Lay
 from extractlab.attacks.cryptanalysis.signatures.rows import LayerRows, find_rows, find_slope
 from extractlab.attacks.cryptanalysis.signs.orientation import Orientation, SignRecovery
 from extractlab.attacks.cryptanalysis.signs.search import Anneal
+from extractlab.attacks.cryptanalysis.workers import Workers
 from extractlab.models.training import one_thread
 
 
@@ -30,6 +31,8 @@ class RecoveryOptions:
     """What one round's recovery of the layers is given beside the duals."""
 
     anneal: Anneal
+    workers: Workers
+    progress: Callable[[str], None]
     key: tuple[int, ...]
     effort: int  # grows with the rounds that made no progress
     last: bool = False  # no more duals will come, so every layer is tried as the last one
@@ -102,6 +105,7 @@ class _LayerRecovery:
         before = self.earlier[depth] if depth < len(self.earlier) else None
         if len(inputs.numbers) < 2 or len(inputs.segments) < settings.min_segments:
             return None
+        self.options.progress(f"reading layer {depth + 1} from {len(inputs.numbers):,} dual points")
         draft = self._draft(inputs, before)
         if not draft.rows.members:
             return None
@@ -119,10 +123,13 @@ class _LayerRecovery:
         self.geometry = replace(self.geometry, unexplained=inputs.numbers[unsigned.unexplained])
 
         sign_recovery = self._sign_recovery(unsigned)
+        wide = len(sign_recovery.weights) > settings.wide
+        last_share = settings.wide_last_layer_share if wide else settings.last_layer_share
+        may_be_last = unsigned.unexplained_share() < last_share or self.options.last
         found = sign_recovery.plain(
-            before.signs if before and len(before.signs) == len(sign_recovery.weights) else None
+            before.signs if before and len(before.signs) == len(sign_recovery.weights) else None,
+            needed=not wide or may_be_last or draft.stable,
         )
-        may_be_last = unsigned.unexplained_share() < settings.last_layer_share or self.options.last
         if may_be_last and self._try_as_last(draft, unsigned, found):
             return None
         whole = found.complete and found.explained >= settings.whole_share
@@ -183,6 +190,7 @@ class _LayerRecovery:
             first=first,
             noisy=inputs.is_noisy,
             grouping=replace(grouping, partners=grouping.partners * 2 ** min(effort, 2)),
+            workers=self.options.workers,
             stacked=any(layer.is_open for layer in inputs.prefix.layers),
         )
         stable = _is_stable(rows, before, self.settings)
@@ -199,7 +207,7 @@ class _LayerRecovery:
     def _sign_recovery(self, unsigned: UnsignedLayer) -> SignRecovery:
         options = self.options
         return SignRecovery(
-            unsigned.patches(self.draws),
+            unsigned.patches(self.draws, options.workers),
             unsigned.rows.layer.rows[:, :-1],
             unsigned.at_segments.value[unsigned.known].median(0).values > 0,
             self.geometry.slope,

@@ -1,17 +1,20 @@
 """Making and checking whole copies: fitted to geometry, grown from such a fit, or trained on labels."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from extractlab.attacks.cryptanalysis import stopping
 from extractlab.attacks.cryptanalysis.context import ExtractionContext, RandomStream
 from extractlab.attacks.cryptanalysis.layers.geometry import Geometry
 from extractlab.attacks.cryptanalysis.prefix import Prefix
+from extractlab.attacks.cryptanalysis.reconstruction.fit import doubtful_weights
 from extractlab.attacks.cryptanalysis.reconstruction.growth import grown
 from extractlab.attacks.cryptanalysis.reconstruction.network import CandidateCopy, SubspaceNetwork
-from extractlab.attacks.cryptanalysis.reconstruction.refine import points_from_walks, reconstruct
+from extractlab.attacks.cryptanalysis.reconstruction.refine import Refinement, points_from_walks
 from extractlab.attacks.cryptanalysis.reconstruction.tail import train_tail
 from extractlab.attacks.cryptanalysis.reconstruction.verification import CheckOutcome, verify
 from extractlab.attacks.cryptanalysis.signs.orientation import Orientation
@@ -31,7 +34,14 @@ def from_geometry(context: ExtractionContext, state: ExtractionState, geometry: 
     state = replace(
         state, counters=replace(counters, attempts=counters.attempts + 1, attempted=geometry.score)
     )
-    return _fitted(context, state, network, origins, context.settings.marks_per_parameter, 0)[0]
+    density, settings = context.settings.marks_per_parameter, context.settings.fit
+    if network.parameters() <= settings.block:
+        return _fitted(context, state, network, origins, density, 0)[0]
+    errors = [hidden.errors() for hidden in geometry.hidden_layers]
+    state, rough = _fitted(context, state, network, origins, density, 0, errors)
+    if network.parameters() > settings.most_polished or (rough.check.agreement or 0) < settings.polished_from:
+        return state
+    return _fitted(context, state, rough.network, origins, density, context.settings.growth_steps + 1)[0]
 
 
 def by_growth(context: ExtractionContext, state: ExtractionState) -> ExtractionState:
@@ -67,18 +77,33 @@ def _fitted(
     origins: tuple[LayerOrigin, ...],
     density: float,
     step: int,
+    errors: Sequence[Tensor] | None = None,
 ) -> tuple[ExtractionState, CheckedNetwork]:
-    """Fit `network` to `density` boundary points per parameter, check it, and keep it if it is the best."""
-    precision, settings = state.space.precision, context.settings.fit
-    draws = context.draws(RandomStream.RECONSTRUCTION, state.counters.round, step)
-    context.progress(f"Fitting {network.parameters():,} weights to the boundary")
+    """Fit `network` to `density` boundary points per parameter, check it, and keep it if it is the best.
+
+    With the `errors` of the hidden layers' weights, only those that matter most are fitted.
+    """
+    precision, settings, segments = state.space.precision, context.settings.fit, state.observations.segments
+    index = (RandomStream.RECONSTRUCTION, state.counters.round, step)
+    draws, chosen = context.draws(*index), None
     with context.stage("reconstruction", context.check_reserve + context.trial_queries):
-        free = points_from_walks(state.observations.segments, precision, settings.free_points, draws)
-        done = reconstruct(
-            context.view, state.placed(network), free, state.fit_points, precision, density, draws, settings
-        )
+        free = points_from_walks(segments, precision, settings.free_points, draws)
+        if errors is not None:
+            chosen = doubtful_weights(
+                network, errors, points_from_walks(segments, precision, settings.block, draws), settings
+            )
+        done = Refinement(
+            context.view.oracle,
+            precision,
+            density,
+            chosen,
+            context.key(*index),
+            settings,
+            context.workers,
+            context.progress,
+        ).run(state.placed(network), free, state.fit_points)
     return _check_and_rank(
-        context, replace(state, fit_points=done.fit_points), done.copy.network, origins, step + 1
+        context, replace(state, fit_points=done.fit_points), done.copy.network, origins, step + 1, done.spotless
     )
 
 
@@ -134,12 +159,20 @@ def by_weight_fitting(context: ExtractionContext, state: ExtractionState) -> Ext
     settings = LabelSettings().within(context.settings.tail_steps // 2)
     fit = LabelFit(context.view.oracle.labels, 0, space, context.settings.seed, settings, str(basis.device))
     with context.stage("reconstruction", reserve), suppress(BudgetSpent):
-        for count in fit.rounds(context.spare(reserve, context.settings.tail.most_labels)):
+        most = min(
+            context.settings.tail.most_labels, 8 * settings.most_values // frame.dim
+        )  # it forgets older ones
+        for count in fit.rounds(context.spare(reserve, most)):
             context.progress(f"Fitting a network to labels: {context.view.oracle.queries:,} queries")
             fit.learn(count)
     if not fit.asked:
         return state
-    network = SubspaceNetwork.imported(fit.copy(), frame, basis)
+    model = fit.copy()
+    if not basis.numel():
+        first = next(layer for layer in model if isinstance(layer, torch.nn.Linear))
+        basis = torch.linalg.qr((first.weight.to(basis) * frame.scale).T).Q
+        state = ExtractionState.initial(replace(state.space, basis=basis), far=False)
+    network = SubspaceNetwork.imported(model, frame, basis)
     origins = tuple(LayerOrigin(0, 0, width) for width in fit.network.widths)
     return _check_and_rank(context, state, network, origins, 0)[0]
 
@@ -150,8 +183,10 @@ def check(
     """Spend up to `queries` on a check: five in seven on random inputs, the rest beside boundary points."""
     queries = context.spare(reserve, queries)
     with context.stage("verification"):
-        draws = context.draws(RandomStream.CHECK, *key)
-        return verify(context.view, copy, queries - 2 * (queries // 7), queries // 7, draws)
+        key, kept = context.key(RandomStream.CHECK, *key), context.settings.rounds.wrong_starts
+        return verify(
+            context.view.oracle, copy, queries - 2 * (queries // 7), queries // 7, key, context.workers, kept
+        )
 
 
 def _check_and_rank(
@@ -160,16 +195,18 @@ def _check_and_rank(
     network: SubspaceNetwork,
     origins: tuple[LayerOrigin, ...],
     step: int,
+    spotless: bool = False,
 ) -> tuple[ExtractionState, CheckedNetwork]:
-    """Check a copy, and keep it if it is the best so far."""
-    key = (state.counters.round, 1, step)
-    verified = check(context, state.placed(network), context.trial_queries, context.check_reserve, key)
-    queries = context.settings.reserves.final_check_queries
-    if verified.check.flawless and context.can_spare(context.check_reserve, queries):
-        final = check(context, state.placed(network), queries, context.check_reserve, (*key, 1))
+    """Check a copy, and keep it if it is the best so far. One that looks `spotless` needs no small trial first."""
+    key, copy = (state.counters.round, 1, step), state.placed(network)
+    queries, reserve = context.settings.reserves.final_check_queries, context.check_reserve
+    context.progress("Checking the copy with fresh queries")
+    at_once = spotless and context.can_spare(reserve, queries)
+    verified = check(context, copy, queries if at_once else context.trial_queries, reserve, key)
+    if not at_once and verified.check.flawless and context.can_spare(reserve, queries):
+        final = check(context, copy, queries, reserve, (*key, 1))
         verified = verified if context.view.oracle.cut_off else final
     best = attempt = CheckedNetwork(network, origins, verified.check)
     if state.best is not None and state.best.check.faults() < best.check.faults():
         best = state.best
-    wrong = verified.wrong_points[: context.settings.rounds.wrong_starts]
-    return replace(state, best=best, wrong=wrong), attempt
+    return replace(state, best=best, wrong=verified.wrong_points), attempt

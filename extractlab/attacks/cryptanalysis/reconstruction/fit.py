@@ -2,20 +2,25 @@
 
 Each step is solved by conjugate gradients, which never form the Jacobian. The normal equations cost
 P² per point, so they are factorised only as a preconditioner, in blocks, and kept while they serve.
+Of a large network, only the weights that geometry left in doubt are fitted.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from extractlab.attacks.cryptanalysis.arrays import TINY, TensorTable, unit
+from extractlab.attacks.cryptanalysis.arrays import TINY, TensorTable, batches, unit, where
 from extractlab.attacks.cryptanalysis.frame import magnitude
 from extractlab.attacks.cryptanalysis.prefix import with_bias
 from extractlab.attacks.cryptanalysis.reconstruction.network import SubspaceNetwork, affine
 from extractlab.attacks.cryptanalysis.settings import FitSettings
+from extractlab.attacks.cryptanalysis.workers import Workers
+from extractlab.models.training import one_thread
 
-PANEL = 256  # rows and columns of the Jacobian per product, so that only one triangle is computed
+TILE = 512  # rows and columns of the Jacobian per product, so that only one triangle is computed
+SHARED_FROM = 5e10  # points times weights squared, from which on workers share the products: about a second
 ROUNDING = 1e-11  # the ridge, relative to the diagonal, that keeps the rescaling of neurons from mattering
 ROUNDING_MISS = 1e-13  # residuals below this are the rounding of the copy itself
 
@@ -35,11 +40,47 @@ def residuals(network: SubspaceNetwork, fit_points: FitPoints) -> Tensor:
     return distance.nan_to_num(10.0).clamp(-10, 10)
 
 
+def doubtful_weights(
+    network: SubspaceNetwork, errors: Sequence[Tensor], at: FitPoints, settings: FitSettings
+) -> tuple[Tensor, ...]:
+    """For each hidden layer, which weights to fit: one block of those whose `errors` move the boundary most."""
+    system = _Linearised(network, at, torch.ones_like(at.error), _masks(network, None), settings)
+    effects = [
+        (error[: pull.shape[1]] > settings.sure_error) * error[: pull.shape[1]] ** 2 * (pull.T**2 @ inputs**2)
+        for error, (pull, inputs) in zip(errors, system.parts, strict=False)
+    ]
+    ranked = (
+        torch.cat([*(effect.flatten() for effect in effects), at.error.new_zeros(1)])
+        .sort(descending=True)
+        .values
+    )
+    room = max(settings.block // 2, settings.block - network.layers[-1].numel() - 1)
+    return tuple(effect > ranked[min(room, len(ranked) - 1)] for effect in effects)
+
+
+def count_weights(network: SubspaceNetwork, chosen: Sequence[Tensor] | None) -> int:
+    """How many weights are fitted: the output layer's, and the `chosen` or all of the hidden layers'."""
+    return sum(int(mask.sum()) for mask in _masks(network, chosen))
+
+
+def _masks(network: SubspaceNetwork, chosen: Sequence[Tensor] | None) -> list[Tensor]:
+    layers = zip(network.layers, network.free_rows(), strict=True)
+    every = [torch.ones_like(layer[:rows], dtype=torch.bool) for layer, rows in layers]
+    return every if chosen is None else [*chosen, every[-1]]
+
+
 class Fitter:
     """Fits one network again and again as points are added, keeping its preconditioner."""
 
-    def __init__(self, settings: FitSettings) -> None:
-        self.settings = settings
+    def __init__(
+        self,
+        settings: FitSettings,
+        chosen: Sequence[Tensor] | None,
+        workers: Workers,
+        progress: Callable[[str], None],
+    ) -> None:
+        """`chosen` says which weights of each hidden layer to fit, if not all."""
+        self.settings, self._chosen, self._workers, self._progress = settings, chosen, workers, progress
         self._factors: list[Tensor] = []
 
     def fit(
@@ -57,18 +98,22 @@ class Fitter:
         )
         scale, damping = max(float(misses.quantile(0.98)), float(misses[-max(newest, 1) :].median())), 10.0
         start, first_misses = network, misses
-        if sum(map(len, self._factors)) != network.parameters() + bool(network.slope):
+        masks, weights = _masks(network, self._chosen), count_weights(network, self._chosen)
+        if sum(map(len, self._factors)) != weights + bool(network.slope):
             self._factors = []
         for _ in range(steps):
+            self._progress(
+                f"Fitting {weights:,} weights to {len(misses):,} boundary points, now {float(misses.median()):.0e} off"
+            )
             scales = (3 * fit_points.error).clamp_min(scale)
             # Scaled so that the best points weigh 1 at any Cauchy scale, which keeps old factors valid.
             system = _Linearised(
-                network, fit_points, scales.min() / torch.hypot(scales, misses), self.settings
+                network, fit_points, scales.min() / torch.hypot(scales, misses), masks, self.settings
             )
             cost, gain, converged = _cost(misses, scales), 0.0, True
             for _ in range(5):
                 ridge = damping * float(scales.min()) ** 2 + ROUNDING * system.diagonal
-                self._factors = self._factors or system.factorise(ridge)
+                self._factors = self._factors or system.factorise(ridge, self._workers)
                 step, converged = system.solve(ridge, self._factors)
                 trial = system.moved(step)
                 trial_misses = residuals(trial, fit_points).abs()
@@ -106,7 +151,12 @@ class _Linearised:
     """The weighted Jacobian of the residuals. A layer's part is, per point, its pull times its input."""
 
     def __init__(
-        self, network: SubspaceNetwork, fit_points: FitPoints, root_weight: Tensor, settings: FitSettings
+        self,
+        network: SubspaceNetwork,
+        fit_points: FitPoints,
+        root_weight: Tensor,
+        masks: list[Tensor],
+        settings: FitSettings,
     ) -> None:
         self.network, self.settings = network, settings
         trace = network.trace(fit_points.point, fit_points.classes)
@@ -132,14 +182,20 @@ class _Linearised:
         ]
         if network.slope:
             self.parts.append(((factor * by_slope)[:, None], torch.ones_like(factor)[:, None]))
-        self.sizes = [pull.shape[1] * inputs.shape[1] for pull, inputs in self.parts]
-        self.diagonal = torch.cat([(pull.T**2 @ inputs**2).flatten() for pull, inputs in self.parts])
+            masks = [*masks, masks[-1][:1, :1]]
+        self.places = [where(mask.flatten()) for mask in masks]  # of the fitted weights, in each part
+        self.sizes = [len(places) for places in self.places]
+        # The parts with a fitted weight, each with its number.
+        self.fitted = [(index, *part) for index, part in enumerate(self.parts) if self.sizes[index]]
+        self.diagonal = torch.cat(
+            [(pull.T**2 @ x**2).flatten()[self.places[i]] for i, pull, x in self.fitted]
+        )
 
     def moved(self, step: Tensor) -> SubspaceNetwork:
         changes = step.split(self.sizes)
         layers = tuple(
-            layer + torch.nn.functional.pad(change, (0, layer.numel() - len(change))).view_as(layer)
-            for layer, change in zip(self.network.layers, changes, strict=False)
+            layer.flatten().index_put((places,), layer.flatten()[places] + change).view(layer.shape)
+            for layer, places, change in zip(self.network.layers, self.places, changes, strict=False)
         )
         slope = (
             min(max(self.network.slope + float(changes[-1]), 1e-6), 1 - 1e-6) if self.network.slope else 0.0
@@ -170,37 +226,80 @@ class _Linearised:
             direction = eased + energy / previous * direction
         return step, False
 
-    def factorise(self, ridge: Tensor) -> list[Tensor]:
+    def factorise(self, ridge: Tensor, workers: Workers) -> list[Tensor]:
         """Cholesky factors of the diagonal blocks of the normal equations. Blocks end between neurons."""
-        transposed = [(pulls.T.contiguous(), inputs.T.contiguous()) for pulls, inputs in self.parts]
-        neurons = [(pull, inputs) for pulls, inputs in transposed for pull in pulls]
-        blocks: list[list[tuple[Tensor, Tensor]]] = [[]]
-        for neuron in neurons:
-            if sum(len(inputs) for _, inputs in [*blocks[-1], neuron]) > self.settings.block and blocks[-1]:
-                blocks.append([])
-            blocks[-1].append(neuron)
+        neurons, features, pulls_before, inputs_before = [], [], 0, 0
+        for index, pull, inputs in self.fitted:
+            neurons.append(pulls_before + self.places[index] // inputs.shape[1])
+            features.append(inputs_before + self.places[index] % inputs.shape[1])
+            pulls_before, inputs_before = pulls_before + pull.shape[1], inputs_before + inputs.shape[1]
+        pulls, inputs = (torch.cat([part[side].T for part in self.fitted]) for side in (1, 2))
+        neuron, feature = torch.cat(neurons), torch.cat(features)
+        sizes = [0]
+        for count in neuron.unique_consecutive(return_counts=True)[1].tolist():
+            if sizes[-1] and sizes[-1] + count > self.settings.block:
+                sizes.append(0)
+            sizes[-1] += count
         factors = []
-        for block, own in zip(blocks, ridge.split([sum(len(x) for _, x in b) for b in blocks]), strict=True):
-            gram = torch.diag(own + TINY)
-            columns = gram.new_empty(len(gram), min(4 * PANEL, len(self.residual)))
-            for start in range(0, len(self.residual), 4 * PANEL):
-                rows = slice(start, start + 4 * PANEL)
-                jacobian = columns[:, : len(self.residual[rows])]  # transposed
-                pieces = jacobian.split([len(inputs) for _, inputs in block])
-                for (pull, inputs), piece in zip(block, pieces, strict=True):
-                    torch.mul(pull[rows], inputs[:, rows], out=piece)
-                for low in range(0, len(gram), PANEL):
-                    high = low + PANEL
-                    gram[low:high, low:].addmm_(jacobian[low:high], jacobian[low:].T)
+        for own_neuron, own_feature, own_ridge in zip(
+            *(x.split(sizes) for x in (neuron, feature, ridge)), strict=True
+        ):
+            gram = _gram(_Columns(pulls, inputs, own_neuron, own_feature), workers)
+            gram.diagonal().add_(own_ridge + TINY)
             factor, failed = torch.linalg.cholesky_ex(gram.T)
             factors.append(torch.diag(gram.diagonal().sqrt()) if failed else factor)
         return factors
 
     def _times(self, vector: Tensor) -> Tensor:
-        pieces = zip(self.parts, vector.split(self.sizes), strict=True)
-        return torch.stack(
-            [((pull @ piece.view(pull.shape[1], -1)) * x).sum(1) for (pull, x), piece in pieces]
-        ).sum(0)
+        changes, total = vector.split(self.sizes), torch.zeros_like(self.residual)
+        for index, pull, inputs in self.fitted:
+            change = pull.new_zeros(pull.shape[1] * inputs.shape[1]).index_put_(
+                (self.places[index],), changes[index]
+            )
+            total += ((pull @ change.view(pull.shape[1], -1)) * inputs).sum(1)
+        return total
 
     def _transposed(self, vector: Tensor) -> Tensor:
-        return torch.cat([((pull * vector[:, None]).T @ inputs).flatten() for pull, inputs in self.parts])
+        return torch.cat(
+            [((pull * vector[:, None]).T @ x).flatten()[self.places[i]] for i, pull, x in self.fitted]
+        )
+
+
+@dataclass(frozen=True)
+class _Columns:
+    """p columns of the Jacobian at n points. Each is one neuron's pull times one of its inputs."""
+
+    pulls: Tensor  # (neurons, n)
+    inputs: Tensor  # (features, n)
+    neuron: Tensor  # (p,)
+    feature: Tensor  # (p,)
+
+    def transposed(self, columns: slice, points: slice) -> Tensor:
+        return self.pulls[self.neuron[columns], points].mul_(self.inputs[self.feature[columns], points])
+
+
+def _gram(columns: _Columns, workers: Workers) -> Tensor:
+    """The upper triangle of JᵀJ, (p, p). Workers each compute some of its tiles."""
+    size, points = len(columns.neuron), columns.pulls.shape[1]
+    bands = batches(size, 1, TILE)
+    tiles = [(rows, others) for index, rows in enumerate(bands) for others in bands[index:]]
+    heavy = points * size**2 > SHARED_FROM
+    gram = columns.pulls.new_zeros(size, size)
+    products = workers.compute(_tile_alone, columns, tiles) if heavy else [_tile(columns, x) for x in tiles]
+    for tile, product in zip(tiles, products, strict=True):
+        gram[tile] = product
+    return gram
+
+
+def _tile(columns: _Columns, tile: tuple[slice, slice]) -> Tensor:
+    rows, others = tile
+    product = columns.pulls.new_zeros(rows.stop - rows.start, others.stop - others.start)
+    for points in batches(columns.pulls.shape[1], 1, TILE):
+        left = columns.transposed(rows, points)
+        product.addmm_(left, (left if others == rows else columns.transposed(others, points)).T)
+    return product
+
+
+@one_thread()
+def _tile_alone(columns: _Columns, tile: tuple[slice, slice]) -> Tensor:
+    return _tile(columns, tile)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from extractlab.attacks.cryptanalysis.arrays import TINY, Draws, dot, unit
+from extractlab.attacks.cryptanalysis.arrays import BATCH_NUMBERS, TINY, Draws, batches, dot, unit
 from extractlab.attacks.cryptanalysis.boundary.bisection import BoundaryPoints, random_points
 from extractlab.attacks.cryptanalysis.frame import Frame, magnitude
 from extractlab.attacks.cryptanalysis.prefix import BIAS, with_bias
@@ -60,9 +60,6 @@ class SubspaceNetwork:
         return cls(
             tuple(torch.column_stack([weight, bias / BIAS]) for weight, bias in layers), (0,) * len(rest), 0.0
         )
-
-    def to(self, device: torch.device | str) -> "SubspaceNetwork":
-        return replace(self, layers=tuple(layer.to(device) for layer in self.layers))
 
     def free_rows(self) -> list[int]:
         """How many leading rows of each layer are worth fitting. Those that pass all inputs on are not."""
@@ -151,8 +148,8 @@ class CandidateCopy:
     def boundary(self, count: int, scales: Sequence[float], draws: Draws) -> BoundaryPoints:
         """Find up to `count` random points of the copy's own boundary, with normals, without a query."""
         parts: list[BoundaryPoints] = []
-        for start in range(0, max(count, 1), CHUNK):
-            wanted = min(CHUNK, max(count - start, 1))
+        for part in batches(max(count, 1), 1, min(CHUNK, BATCH_NUMBERS // self.frame.dim)):
+            wanted = part.stop - part.start
             parts.append(self._boundary(wanted, scales, draws))
             if 2 * len(parts[-1]) < wanted:  # the copy is all but constant, and more draws would not help
                 break
@@ -160,7 +157,8 @@ class CandidateCopy:
 
     def export(self) -> nn.Sequential:
         """The copy as a PyTorch model of the victim's own inputs."""
-        samples = self.frame.sample(256, (1.0, 3.0), Draws(0, device=self.basis.device))
+        count = 256 if any(self.network.persistent) else 1
+        samples = self.frame.sample(count, (1.0, 3.0), Draws(0, device=self.basis.device))
         return self.network.export(self.frame, self.basis, samples @ self.basis)
 
     def _boundary(self, count: int, scales: Sequence[float], draws: Draws) -> BoundaryPoints:

@@ -3,23 +3,28 @@
 The copy predicts each boundary point, so the victim's is found in a small bracket around it.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from extractlab.attacks.cryptanalysis.arrays import Draws, where
+from extractlab.attacks.cryptanalysis.arrays import Draws, batches
 from extractlab.attacks.cryptanalysis.boundary.bisection import BoundaryPoints, OracleView, cross
 from extractlab.attacks.cryptanalysis.boundary.duals import Segments
 from extractlab.attacks.cryptanalysis.boundary.precision import OraclePrecision
 from extractlab.attacks.cryptanalysis.frame import magnitude
-from extractlab.attacks.cryptanalysis.reconstruction.fit import FitPoints, Fitter, residuals
+from extractlab.attacks.cryptanalysis.reconstruction.fit import FitPoints, Fitter, count_weights, residuals
 from extractlab.attacks.cryptanalysis.reconstruction.network import CandidateCopy
 from extractlab.attacks.cryptanalysis.settings import FitSettings
-from extractlab.targets.oracle import BudgetSpent
+from extractlab.attacks.cryptanalysis.workers import Workers
+from extractlab.models.training import one_thread
+from extractlab.targets.oracle import BudgetSpent, Oracle
 
 POINTS_PER_BATCH = 1024  # points per batch, so that those paid for are kept when the budget ends
+POINT_QUERIES = 110  # more than the search for any point takes
+TASK_NUMBERS = 2**18  # in the points of one task
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class RefinedCopy:
 
     copy: CandidateCopy
     fit_points: FitPoints  # all that were bought: they serve any later copy too
+    spotless: bool  # at the oracle's precision, it missed none of the last points that were screened
 
 
 def points_from_walks(segments: Segments, precision: OraclePrecision, count: int, draws: Draws) -> FitPoints:
@@ -38,68 +44,122 @@ def points_from_walks(segments: Segments, precision: OraclePrecision, count: int
     return fit_points[draws.shuffled(torch.arange(len(fit_points), device=fit_points.error.device))[:count]]
 
 
-def reconstruct(
-    view: OracleView,
-    copy: CandidateCopy,
-    free: FitPoints,
-    bought: FitPoints,
-    precision: OraclePrecision,
-    density: float,
-    draws: Draws,
-    settings: FitSettings,
-) -> RefinedCopy:
-    """Fit `copy` to `density` points per parameter, then to more wherever it is still wrong."""
-    parameters = copy.network.parameters()
-    steps, passes = (
-        (settings.steps, settings.passes)
-        if parameters <= settings.block
-        else (settings.large_steps, settings.large_passes)
-    )
-    found = [bought]
-    wrong_before, fitter = 1.0, Fitter(settings)
+@dataclass(frozen=True)
+class Refinement:
+    """How one copy is fitted, and what to."""
 
-    def refit() -> CandidateCopy:
-        fit_points = FitPoints.join([free, *found])
-        if len(fit_points) < parameters // 2:
-            return copy
-        network = copy.network.with_classes(int(fit_points.classes.max()) + 1)
-        return replace(copy, network=fitter.fit(network, fit_points, steps, len(found[-1])))
+    oracle: Oracle
+    precision: OraclePrecision
+    density: float  # boundary points for each weight
+    chosen: tuple[Tensor, ...] | None  # the weights to fit in each hidden layer, if not all
+    key: tuple[int, ...]
+    settings: FitSettings
+    workers: Workers
+    progress: Callable[[str], None]
 
-    def typical_miss() -> float:
-        fit_points = FitPoints.join([free, *found])
-        return (
-            max(precision.noise, float(residuals(copy.network, fit_points).abs().median()))
-            if len(fit_points)
-            else 0.01
+    def run(self, copy: CandidateCopy, free: FitPoints, bought: FitPoints) -> RefinedCopy:
+        """Fit `copy` to the `free` points, those `bought` and new ones, then to more where it is still wrong."""
+        settings, parameters = self.settings, count_weights(copy.network, self.chosen)
+        large = parameters > settings.block
+        steps, passes = (
+            (settings.large_steps, settings.large_passes) if large else (settings.steps, settings.passes)
         )
-
-    pending = True
-    with suppress(BudgetSpent):
-        points = copy.boundary(
-            max(POINTS_PER_BATCH, int(density * parameters) - len(bought)), settings.scales, draws
+        noise = (
+            self.precision.noise
+            if self.chosen is None
+            else max(self.precision.noise, settings.rough_miss / 30)
         )
-        for _ in range(passes):
+        # Points that were bought for the rough fit of a large network would not make a fine one precise.
+        lacking = int(self.density * parameters) - (0 if large else len(bought))
+        found, wrong_before, spotless = [bought], 1.0, False
+        fitter = Fitter(settings, self.chosen, self.workers, self.progress)
+
+        def typical_miss() -> float:
+            fit_points = FitPoints.join([free, *found])
+            misses = residuals(copy.network, fit_points).abs()
+            return max(noise, float(misses.median())) if len(fit_points) else 0.01
+
+        points = self._own_boundary(copy, max(POINTS_PER_BATCH, lacking), None, 0)[0]
+        for number in range(1, passes + 1):
             miss = typical_miss()
-            tolerance = max(
-                precision.noise,
-                miss * (settings.coarse_gain if miss > settings.coarse_miss else settings.max_gain),
-            )
-            for start in range(0, len(points), POINTS_PER_BATCH):
-                pending = True
-                found.append(
-                    fit_points_near(
-                        view, copy, points[start : start + POINTS_PER_BATCH], max(miss, tolerance), tolerance
-                    )
+            gain = settings.coarse_gain if miss > settings.coarse_miss else settings.max_gain
+            tolerance = max(noise, miss * gain)
+            found.append(self._near(copy, points, max(miss, tolerance), tolerance, bought[:0]))
+            fit_points = FitPoints.join([free, *found])
+            if len(fit_points) >= parameters // 2:
+                network = copy.network.with_classes(int(fit_points.classes.max()) + 1)
+                floored = replace(fit_points, error=fit_points.error.clamp_min(noise))
+                copy = replace(
+                    copy, network=fitter.fit(network, floored, steps, min(len(found[-1]), POINTS_PER_BATCH))
                 )
-            copy, pending = refit(), False
-            points = copy.boundary(settings.screened * parameters, settings.scales, draws)
+            if number == passes:
+                break
             # Wrong means further off than the oracle's noise accounts for.
-            wrong = ~agrees(view, points, max(1e-11, 30 * precision.noise) * magnitude(points.point))
-            share = float(wrong.double().mean()) if len(points) else 0.0
+            points, screened = self._own_boundary(
+                copy, settings.screened * parameters, max(1e-11, 30 * noise), number
+            )
+            share = len(points) / max(screened, 1)
+            spotless = screened > 0 and share == 0 and self.chosen is None and self.precision.is_float64
             if share == 0 or (share > wrong_before * 0.7 and typical_miss() > miss / 2):
                 break
-            points, wrong_before = points[where(wrong)[:parameters]], share
-    return RefinedCopy(refit() if pending else copy, FitPoints.join(found))
+            points, wrong_before = points[:parameters], share
+        return RefinedCopy(copy, FitPoints.join(found), spotless)
+
+    def _own_boundary(
+        self, copy: CandidateCopy, count: int, distance: float | None, number: int
+    ) -> tuple[BoundaryPoints, int]:
+        """Draw points of the copy's boundary. With a `distance`, keep those that are further from the victim's.
+
+        Returns the points, and how many they were kept from.
+        """
+        parts = batches(count, copy.frame.dim, TASK_NUMBERS)
+        tasks = [((*self.key, number, i), part.stop - part.start) for i, part in enumerate(parts)]
+        shared, workers = (copy, self.settings.scales, distance), self.workers.only_if(len(tasks) > 2)
+        limits = [0 if distance is None else 2 * size for _, size in tasks]
+        found = workers.ask_within_budget(_draw, shared, tasks, self.oracle, limits)
+        none = copy.frame.centre[None][:0]
+        empty = BoundaryPoints(none, none, none[:, :1].long().expand(0, 2))
+        return BoundaryPoints.join([empty, *(points for points, _ in found)]), sum(size for _, size in found)
+
+    def _near(
+        self, copy: CandidateCopy, near: BoundaryPoints, width: float, tolerance: float, none: FitPoints
+    ) -> FitPoints:
+        """Buy the victim's boundary points beside these, as far as the budget goes."""
+        self.progress(f"Measuring the boundary at {len(near):,} points")
+        size = max(1, min(POINTS_PER_BATCH, TASK_NUMBERS // copy.frame.dim))
+        tasks = [near[rows] for rows in torch.arange(len(near)).split(size) if len(rows)]
+        limits = [POINT_QUERIES * len(task) for task in tasks]
+        workers = self.workers.only_if(near.point.numel() > 2 * TASK_NUMBERS)
+        found = workers.ask_within_budget(_buy, (copy, width, tolerance), tasks, self.oracle, limits)
+        return FitPoints.join([none, *(each for each in found if each is not None)])
+
+
+@one_thread()
+def _draw(
+    shared: tuple[CandidateCopy, tuple[float, ...], float | None],
+    task: tuple[tuple[int, ...], int],
+    oracle: Oracle,
+) -> tuple[BoundaryPoints, int]:
+    (copy, scales, distance), (key, count) = shared, task
+    points = copy.boundary(count, scales, Draws(*key, device=copy.basis.device))
+    if distance is None:
+        return points, len(points)
+    try:
+        return points[
+            ~agrees(OracleView(oracle, copy.frame), points, distance * magnitude(points.point))
+        ], len(points)
+    except BudgetSpent:
+        return points[:0], 0
+
+
+@one_thread()
+def _buy(
+    shared: tuple[CandidateCopy, float, float], near: BoundaryPoints, oracle: Oracle
+) -> FitPoints | None:
+    copy, width, tolerance = shared
+    with suppress(BudgetSpent):
+        return fit_points_near(OracleView(oracle, copy.frame), copy, near, width, tolerance)
+    return None
 
 
 def agrees(view: OracleView, points: BoundaryPoints, distance: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from extractlab.attacks.cryptanalysis.arrays import TensorTable, identity, unit
 from extractlab.attacks.cryptanalysis.boundary.duals import Duals
+from extractlab.attacks.cryptanalysis.jacobians import Jacobians
 from extractlab.attacks.cryptanalysis.prefix import LocalFeatures, with_bias
 from extractlab.attacks.cryptanalysis.settings import SignatureSettings
 
@@ -21,31 +22,36 @@ PRIOR = 3.0
 # Tests form Gram matrices, which square the constraints: beyond this, float64 would lose the prior.
 ERROR_FLOOR = 3e-7
 POINT_ERROR_FLOOR = 1e-12  # the same for a solve by QR, which does not square them
+GRAM_ROUNDING = 1e-15  # relative to the diagonal
 LEAST_BEND = 0.15  # limits how much tighter `sharpening` makes a test
 
 
 @dataclass(frozen=True)
 class Signatures(TensorTable):
-    """Partial signatures of n duals over m features and the constant."""
+    """Partial signatures of n duals over m features and the constant.
+
+    A dual's constraints are an (r + 1, m + 1) matrix. They are formed only when needed, a few at a time.
+    """
 
     dual: Tensor  # (n,) index among all duals
-    constraints: Tensor  # (n, r + 1, m + 1): the last row is the position
+    jacobian: Jacobians
+    normals: Tensor  # (n, 2, r): an orthonormal basis of the plane, the mean normal and the bend
+    plane_error: Tensor  # (n,) by which the constraints on the gradient are divided
+    position: Tensor  # (n, m + 1): the last constraint, that the row is zero at the dual
     sharpness: Tensor  # (n,) how much more precise the position is than ERROR_FLOOR lets it show
     plane: Tensor  # (n, 2, m + 1): maps a row to its gradient along the mean normal and along the bend
-    lifted: Tensor  # (n, 2, m + 1): the smallest rows whose gradients are those two directions
+    weight: Tensor  # (n, m): how strongly the constraints on the gradient bear on each feature
     half_angle: Tensor  # (n,) between the normals
     bend_noise: Tensor  # (n,) the share of the constraints' variance that grows with the bend's gradient
     size: Tensor  # (n,) the length of a typical row's gradient
     faint: Tensor  # (n,) a gradient shorter than this could not have made the bend
-    information: Tensor  # (n,) minus the log-probability that a random row meets the constraints
 
     @classmethod
     def of(
         cls, index: Tensor, duals: Duals, local: LocalFeatures, settings: SignatureSettings
     ) -> "Signatures":
         """The signatures of `duals`, which are those numbered `index`. `local` holds their features."""
-        plane, gradient = duals.plane(), local.gradient
-        size = gradient.flatten(1).norm(dim=1)  # the length of a typical row's gradient
+        normals, size = duals.plane(), local.squared_length.sum(1).sqrt()
         own_error = (
             settings.error_margin
             * duals.plane_error
@@ -61,35 +67,56 @@ class Signatures(TensorTable):
         )
         exact_error = exact_error.maximum(POINT_ERROR_FLOOR * length)
         point_error = exact_error.maximum(ERROR_FLOOR * length)
-
-        within = plane @ gradient
-        constraints = gradient.new_zeros(len(gradient), gradient.shape[1] + 1, gradient.shape[2] + 1)
-        off_plane = gradient.baddbmm(plane.mT, within, alpha=-1)
-        constraints[:, :-1, :-1] = off_plane.div_(plane_error[:, None, None])
-        constraints[:, -1] = features / point_error[:, None]
-
-        lifted = within
-        if not local.is_input:
-            gram = gradient.mT @ gradient
-            gram.diagonal(dim1=1, dim2=2).add_(1e-11 * size[:, None] ** 2)
-            lifted = _solved(torch.linalg.cholesky_ex(gram.mT).L, within.mT).mT
-        lifted = torch.cat([lifted, -(lifted @ local.value[:, :, None]) / features[:, -1:, None]], 2)
-        half_angle = ((duals.after - duals.before).norm(dim=1) / 2).clamp_max(1).asin()
-        bend_noise = (size * own_error / plane_error) ** 2
-        faint = torch.maximum(settings.least_gradient * size, 5 * plane_error)
-        information = information_of(constraints)
         return cls(
-            index,
-            constraints,
-            point_error / exact_error,
-            _pad(within),
-            lifted,
-            half_angle,
-            bend_noise,
-            size,
-            faint,
-            information,
+            dual=index,
+            jacobian=local.jacobian,
+            normals=normals,
+            plane_error=plane_error,
+            position=features / point_error[:, None],
+            sharpness=point_error / exact_error,
+            plane=_pad(local.jacobian.along(normals)),
+            weight=local.squared_length.sqrt() / plane_error[:, None],
+            half_angle=((duals.after - duals.before).norm(dim=1) / 2).clamp_max(1).asin(),
+            bend_noise=(size * own_error / plane_error) ** 2,
+            size=size,
+            faint=torch.maximum(settings.least_gradient * size, 5 * plane_error),
         )
+
+    @property
+    def constraint_numbers(self) -> int:
+        """The size of one dual's constraints, or of their Gram matrix if that is larger."""
+        return (max(self.jacobian.rank, self.jacobian.features) + 1) * (self.jacobian.features + 1)
+
+    def constraints(self, duals: Tensor) -> Tensor:
+        """The constraints of the `duals`, (c,), written out: (c, r + 1, m + 1). The last is the position."""
+        gradient = self.jacobian[duals].dense()
+        off_plane = gradient.baddbmm(self.normals[duals].mT, self.plane[duals, :, :-1], alpha=-1)
+        constraints = gradient.new_zeros(len(duals), gradient.shape[1] + 1, gradient.shape[2] + 1)
+        constraints[:, :-1, :-1] = off_plane.div_(self.plane_error[duals, None, None])
+        constraints[:, -1] = self.position[duals]
+        return constraints
+
+    def chi_square(self, row: Tensor, duals: Tensor) -> Tensor:
+        """How badly the `duals`, (c,), fit a `row` that is taken to be exact: (c,)."""
+        gradient, normals = self.jacobian[duals].gradients(row[None, :-1]), self.normals[duals]
+        off_plane = (gradient - gradient @ normals.mT @ normals)[:, 0].norm(dim=1) / self.plane_error[duals]
+        return off_plane.square() + (self.position[duals] @ row).square()
+
+    def joint_planes(self, duals: Tensor) -> Tensor:
+        """One square matrix, (m + 1, m + 1), that says of a row's gradient what all the `duals` do.
+
+        It includes a sliver of the prior, without which rounding could make its Gram matrix indefinite.
+        """
+        scale = 1 / self.plane_error[duals]
+        within = (self.plane[duals] * scale[:, None, None]).flatten(0, 1)
+        gram = torch.nn.functional.pad(self.jacobian[duals].summed_gram(scale), (0, 1, 0, 1))
+        gram = gram.addmm_(within.T, within, alpha=-1)
+        gram.diagonal().mul_(1 + GRAM_ROUNDING).add_(0.01 / PRIOR**2)
+        factor, failed = torch.linalg.cholesky_ex(gram, upper=True)
+        if not failed:
+            return factor
+        squares, axes = torch.linalg.eigh(gram)
+        return squares.clamp_min(0).sqrt()[:, None] * axes.T
 
     def sharpening(self, row: Tensor, duals: Tensor) -> Tensor:
         """What to multiply χ² by, now that the row is known. Rows broadcast against `duals`.
@@ -133,7 +160,7 @@ def misfit(row: Tensor, spread: Tensor, constraints: Tensor) -> tuple[Tensor, Te
     """
     residual, freedom = constraints @ row[..., None], constraints @ spread
     factor = _gram_factor(freedom)
-    shift = _solved(factor, freedom.mT @ residual)
+    shift = solved(factor, freedom.mT @ residual)
     # Summed from the residuals, since the closed form would subtract two numbers near 1e13.
     chi_square = (residual - freedom @ shift).square().sum((-1, -2)) + shift.square().sum((-1, -2))
     return chi_square.nan_to_num(torch.inf), _half_log_det(factor)
@@ -164,7 +191,7 @@ def _gram_factor(matrices: Tensor) -> Tensor:
     return torch.linalg.cholesky_ex(gram.mT).L  # the transpose is already in LAPACK's order
 
 
-def _solved(factor: Tensor, right: Tensor) -> Tensor:
+def solved(factor: Tensor, right: Tensor) -> Tensor:
     """What `torch.cholesky_solve` gives, without its copy of every factor."""
     solve = torch.linalg.solve_triangular
     return solve(factor.mT, solve(factor, right, upper=False), upper=True)

@@ -11,10 +11,17 @@ from torch import Tensor
 
 from extractlab.attacks.cryptanalysis.arrays import dot, unit, where
 from extractlab.attacks.cryptanalysis.boundary.duals import Duals
-from extractlab.attacks.cryptanalysis.prefix import SURE, EstimatedLayer, with_bias
+from extractlab.attacks.cryptanalysis.prefix import SURE, EstimatedLayer, sketched, with_bias
 from extractlab.attacks.cryptanalysis.settings import RowSettings, SignatureSettings
-from extractlab.attacks.cryptanalysis.signatures.clustering import Clustering, ClusterStatus, DualCluster
+from extractlab.attacks.cryptanalysis.signatures.clustering import (
+    ClusteringProblem,
+    ClusterStatus,
+    DualCluster,
+)
 from extractlab.attacks.cryptanalysis.signatures.constraints import Signatures
+from extractlab.attacks.cryptanalysis.signatures.sharing import cluster as cluster_duals
+from extractlab.attacks.cryptanalysis.signatures.shortlist import LiftedPlanes, Shortlist
+from extractlab.attacks.cryptanalysis.workers import Workers
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,7 @@ def find_rows(
     first: bool,
     noisy: bool,
     grouping: SignatureSettings,
+    workers: Workers,
     stacked: bool = False,
 ) -> tuple[LayerRows, int]:
     """Grow the `earlier` clusters, then try the `seeds`, under the settings `grouping`.
@@ -66,18 +74,11 @@ def find_rows(
     foreign duals and pieces of deeper neurons get in.
     """
     ends = with_bias(ends)
-    usual = signatures.half_angle.median()
-
-    def judge(cluster: DualCluster) -> ClusterStatus:
-        faintness = float(
-            (usual / signatures.half_angle[cluster.members].median()).clamp(1, settings.most_lenience)
-        )
-        return _judge(cluster, ends, first, noisy, faintness if noisy else 1.0, settings)
-
-    clustering = Clustering(signatures, judge, grouping, mend=stacked)
-    clustering.resume([_positions(members, signatures.dual) for members in earlier])
-    clustering.discover(seeds)
-    clustering.merge()
+    shortlist = Shortlist(LiftedPlanes.of(signatures, workers), signatures.half_angle)
+    judge = _Judge(ends, signatures.half_angle.median(), first, noisy, settings)
+    problem = ClusteringProblem(signatures, shortlist, judge, grouping, mend=stacked)
+    groups = [_positions(members, signatures.dual) for members in earlier]
+    clustering = cluster_duals(problem, groups, seeds, workers)
     solid = _distinct(clustering.clusters, ends[0, : 2 * settings.sampled_segments], noisy, settings)
     solid = _diverse(solid, signatures, settings) if noisy and len(solid) > 8 else solid
     others = torch.stack([cluster.row for cluster in solid]) if len(solid) > 2 else None
@@ -85,7 +86,7 @@ def find_rows(
     kept: tuple[list[DualCluster], list[DualCluster]] = ([], [])
     tentative = sorted(clustering.tentative, key=lambda cluster: -len(cluster.members))
     # A partly known row can seem to switch where it is unknown, so tentative clusters must span more regions.
-    needs = (1, 1 + len(solid) // settings.rows_per_switch)
+    needs = (max(1, len(solid) // settings.rows_per_solid_switch), 1 + len(solid) // settings.rows_per_switch)
     for group, clusters, need in zip(kept, (solid, tentative), needs, strict=True):
         for cluster in clusters:
             shared = taken[cluster.members]
@@ -110,7 +111,7 @@ def _without_pieces(
     if not frequent:
         return tentative
     rows = torch.stack([cluster.row for cluster in frequent])
-    on = (signatures.constraints[:, -1] @ rows.T > 0).double().mean(0)
+    on = (signatures.position @ rows.T > 0).double().mean(0)
 
     def is_piece(cluster: DualCluster) -> bool:
         count = len(cluster.members)
@@ -153,6 +154,24 @@ def _positions(members: Tensor, numbers: Tensor) -> Tensor:
     return found[numbers[found] == members]
 
 
+@dataclass(frozen=True)
+class _Judge:
+    """Says whether a cluster is a neuron of this layer. Workers get a copy."""
+
+    ends: Tensor  # (2, s, m + 1)
+    usual_angle: Tensor
+    first: bool
+    noisy: bool
+    settings: RowSettings
+
+    def __call__(self, cluster: DualCluster, signatures: Signatures) -> ClusterStatus:
+        lenience = 1.0
+        if self.noisy:
+            faintness = self.usual_angle / signatures.half_angle[cluster.members].median()
+            lenience = float(faintness.clamp(1, self.settings.most_lenience))
+        return _judge(cluster, self.ends, self.first, self.noisy, lenience, self.settings)
+
+
 def _judge(
     cluster: DualCluster, ends: Tensor, first: bool, noisy: bool, lenience: float, settings: RowSettings
 ) -> ClusterStatus:
@@ -166,7 +185,9 @@ def _judge(
         & (errors < settings.known_error * ends[:, changes].norm(dim=2))
     ).all(0)
     sample = ends[0, : settings.sampled_segments]
-    known = (sample @ cluster.spread).norm(dim=1) < settings.known_error * lenience * sample.norm(dim=1)
+    known = (sample @ sketched(cluster.spread)).norm(dim=1) < settings.known_error * lenience * sample.norm(
+        dim=1
+    )
     if crosses.sum() > (settings.noisy_crossings_per_dual if noisy else settings.crossings_per_dual) * len(
         cluster.members
     ):
@@ -186,7 +207,7 @@ def _distinct(
     if not clusters:
         return clusters
     values = torch.stack([features @ cluster.row for cluster in clusters])
-    errors = torch.stack([(features @ cluster.spread).norm(dim=1) for cluster in clusters])
+    errors = torch.stack([(features @ sketched(cluster.spread)).norm(dim=1) for cluster in clusters])
     known = (
         errors < settings.known_error * (settings.most_lenience if noisy else 1) * features.norm(dim=1)
     ).double()
@@ -209,9 +230,7 @@ def _diverse(clusters: list[DualCluster], signatures: Signatures, settings: RowS
         _strengths(clusters, signatures, settings),
     )
     counts = rows.new_tensor([len(cluster.members) for cluster in clusters])
-    spreads = torch.stack(
-        [(signatures.constraints[c.members, -1] @ rows.T > 0).double().var(0) for c in clusters]
-    )
+    spreads = torch.stack([(signatures.position[c.members] @ rows.T > 0).double().var(0) for c in clusters])
     diversity = spreads.fill_diagonal_(0) @ (strengths.square() * counts)
     # A faint neuron's bends often go unseen, so it is excused for having few duals.
     keep = (counts >= settings.min_diversity * counts.quantile(0.7)) | (strengths < settings.min_diversity)
@@ -224,7 +243,7 @@ def _switches(cluster: DualCluster, rows: Tensor, signatures: Signatures) -> int
 
     Within one linear region of this layer, a deeper neuron looks just like one of this layer.
     """
-    values = signatures.constraints[cluster.members, -1] @ rows.T
+    values = signatures.position[cluster.members] @ rows.T
     return int(((values > 4 * SURE).any(0) & (values < -4 * SURE).any(0)).sum())
 
 

@@ -72,25 +72,26 @@ class SignRecovery:
             return Orientation(
                 signs, span, False, int(explained.sum()) / max(len(explained), settings.min_patches)
             )
-        error = float(residuals[residuals.spare > len(span)].miss(span).median())
+        error = float(residuals.miss(span)[residuals.spare > len(span)].median())
         return Orientation(signs, span, True, float(residuals.explained(span).double().mean()), error)
 
-    def plain(self, earlier: Tensor | None) -> Orientation:
-        """Find the signs, assuming that no neuron is persistent. `earlier` ones stand if they still fit."""
+    def plain(self, earlier: Tensor | None, needed: bool = True) -> Orientation:
+        """Find the signs, assuming that no neuron is persistent. `earlier` ones stand if they still fit.
+
+        Unless they are `needed` in any case, they are not searched for in a layer that is far from complete.
+        """
+        settings = self.settings.signs
         if earlier is not None and (kept := self.judged(earlier)).explained == 1:
             return kept
-        voted = vote(self.patches, self.weights, self.settings.signs)
-        searched = self._search(voted, self.weights[:0], self.settings.signs.slack)
-        if (found := self.judged(searched)).explained == 1 or self.slope:
-            return found
-        candidates = [
-            searched,
-            voted,
-            self._search(searched, self.weights[:0], self.settings.signs.tight_slack),
-        ]
-        return max(
-            map(self.judged, candidates), key=lambda found: (found.complete, found.complete * found.explained)
-        )
+        voted = self.judged(vote(self.patches, self.weights, settings))
+        if not needed and voted.explained in (0, 1):
+            return voted
+        searched = self.judged(self._search(voted.signs, self.weights[:0], settings.slack))
+        if searched.explained == 1 or self.slope:
+            return searched
+        tight = self._search(searched.signs, self.weights[:0], settings.tight_slack)
+        candidates = [searched, voted, *([] if tight.equal(searched.signs) else [self.judged(tight)])]
+        return max(candidates, key=lambda found: (found.complete, found.complete * found.explained))
 
     def with_persistent(self) -> Orientation | None:
         """Signs and the smallest span that completes the layer, fitted in turn. None if there is none.

@@ -4,16 +4,20 @@ At any patch, the normal is a combination of the gradients of the layer's active
 of the Jacobian below, that says: the pulled-back normal lies in the span of the active rows.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from extractlab.attacks.cryptanalysis.arrays import TensorTable, dot, unit
+from extractlab.attacks.cryptanalysis.arrays import TensorTable, batches, dot, unit
+from extractlab.attacks.cryptanalysis.jacobians import Jacobians
 from extractlab.attacks.cryptanalysis.prefix import LocalFeatures
 from extractlab.attacks.cryptanalysis.settings import SignSettings
+from extractlab.attacks.cryptanalysis.workers import Workers
+from extractlab.models.training import one_thread
 
 MISS_FLOOR = 1e-5  # what the normal equations can resolve
+NARROW, TASK_NUMBERS = 48, 2**17  # past so many features, workers decompose so many numbers to a task
 
 
 @dataclass(frozen=True)
@@ -31,21 +35,40 @@ class Patches(TensorTable):
 
     @classmethod
     def of(
-        cls, local: LocalFeatures, normal: Tensor, error: Tensor, values: Tensor, settings: SignSettings
+        cls,
+        local: LocalFeatures,
+        normal: Tensor,
+        error: Tensor,
+        values: Tensor,
+        settings: SignSettings,
+        workers: Workers,
     ) -> "Patches":
-        squares, axes = torch.linalg.eigh(local.gradient.mT @ local.gradient)
-        floor = (settings.weak_margin * error).clamp(settings.weak_share, 0.1)
-        strong = squares > floor[:, None] ** 2 * squares[:, -1:]
-        inverse = torch.where(strong, 1 / squares, 0.0)
-        pulled = (normal[:, None] @ local.gradient @ axes)[:, 0] * inverse
-        rank = strong.sum(1)
-        size = int(rank.max())
-        error = error * inverse.sum(1).sqrt() / pulled.norm(dim=1)
-        return cls((axes * strong[:, None])[:, :, -size:], unit(pulled)[:, -size:], rank, error, values)
+        jacobian = local.jacobian
+        if local.is_input:
+            rank = torch.full_like(error, jacobian.rank, dtype=torch.int64)
+            return cls(jacobian.dense(), normal, rank, error * jacobian.rank**0.5, values)
+        every = torch.arange(len(local), device=error.device)
+        parts = [every[part] for part in batches(len(local), jacobian.features**2, TASK_NUMBERS)]
+        tasks = [(jacobian[x], normal[x], error[x], values[x]) for x in parts]
+        found = cls.join(workers.only_if(jacobian.features > NARROW).compute(_pulled_back, settings, tasks))
+        size = int(found.rank.max())
+        return replace(found, axes=found.axes[:, :, -size:], normal=found.normal[:, -size:])
 
     def active(self, signs: Tensor) -> Tensor:
         """Which neurons are on at each patch, if row i is multiplied by signs[i]: (n, rows)."""
         return self.values * signs > 0
+
+
+@one_thread()
+def _pulled_back(settings: SignSettings, task: tuple[Jacobians, Tensor, Tensor, Tensor]) -> Patches:
+    jacobian, normal, error, values = task
+    squares, axes = torch.linalg.eigh(jacobian.grams())
+    floor = (settings.weak_margin * error).clamp(settings.weak_share, 0.1)
+    strong = squares > floor[:, None] ** 2 * squares[:, -1:]
+    inverse = torch.where(strong, 1 / squares, 0.0)
+    pulled = (jacobian.along(normal[:, None]) @ axes)[:, 0] * inverse
+    error = error * inverse.sum(1).sqrt() / pulled.norm(dim=1)
+    return Patches(axes * strong[:, None], unit(pulled), strong.sum(1), error, values)
 
 
 @dataclass(frozen=True)
@@ -77,8 +100,7 @@ class ResidualPatches(TensorTable):
 
     def explained(self, span: Tensor) -> Tensor:
         """Whether the active rows and `span` explain the normal, for each patch with room to disagree."""
-        telling = self[self.spare > len(span)]
-        return telling.miss(span) < telling.tolerance
+        return (self.miss(span) < self.tolerance)[self.spare > len(span)]
 
 
 def off_span(rows: Tensor) -> Tensor:

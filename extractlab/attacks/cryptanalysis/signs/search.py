@@ -45,11 +45,6 @@ class SignProblem:
         vectors = torch.cat([rows, patches.normal[:, None]], 1)
         return cls(vectors, base, patches.values.sign(), patches.rank, 1 - slope**2)
 
-    def to(self, device: torch.device | str) -> "SignProblem":
-        tensors = (tensor.to(device) for tensor in (self.vectors, self.base, self.above, self.rank))
-        vectors, base, above, rank = tensors
-        return SignProblem(vectors, base, above, rank, self.gain)
-
 
 @dataclass(frozen=True)
 class ReplicaEpoch:
