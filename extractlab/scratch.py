@@ -15,12 +15,14 @@ PREFIX, LOCK_FILE = "extractlab-scratch-", "in-use.lock"
 def scratch_folder(purpose: str) -> Iterator[Path]:
     """An empty folder for the length of the block."""
     _remove_abandoned()
-    with tempfile.TemporaryDirectory(prefix=PREFIX, ignore_cleanup_errors=True) as name:
-        # The system releases the lock however this process ends. Until there is a folder beside it, no other
-        # process looks at it.
-        with FileLock(Path(name, LOCK_FILE), thread_local=False):
-            (folder := Path(name, purpose)).mkdir()
-            yield folder
+    # The system releases the lock however this process ends. Until there is a folder beside it, no other
+    # process looks at it.
+    with (
+        tempfile.TemporaryDirectory(prefix=PREFIX, ignore_cleanup_errors=True) as name,
+        FileLock(Path(name, LOCK_FILE), thread_local=False),
+    ):
+        (folder := Path(name, purpose)).mkdir()
+        yield folder
 
 
 def _remove_abandoned() -> None:

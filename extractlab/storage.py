@@ -52,6 +52,8 @@ def read_record(path: Path, version: int, parse: Callable[[dict[str, Any]], Reco
 
 
 def check_version(path: Path, found: int, newest: int) -> None:
+    if type(found) is not int:
+        raise InputError(f"{path} is damaged or not extractlab's. Remove it, or use another --out.")
     if found > newest:
         raise InputError(f"{path} has format {found}, and this extractlab reads up to {newest}. Upgrade it.")
 

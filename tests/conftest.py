@@ -28,7 +28,18 @@ os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 collect_less_often()
 
 CURVES_ON_TUNE = Runner.curves_on_tune
-SLOWEST_FIRST = ("workflows", "release", "serve", "plugins", "cluster", "tests", "remote", "cryptanalysis")
+SLOWEST_FIRST = (
+    "workflows",
+    "gpu",
+    "production",
+    "release",
+    "serve",
+    "plugins",
+    "cluster",
+    "tests",
+    "remote",
+    "cryptanalysis",
+)
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")

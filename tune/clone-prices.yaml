@@ -18,6 +18,6 @@ grids:
   - {attack: fitting, defense: noise, strength: 0.2, max_queries: *some}
   - {attack: fitting, defense: reverse-sigmoid, strength: 0.21, max_queries: *some}
   # The labels of a defense that keeps them are those of `none`.
-  - {attack: fitting_labels, defense: none, max_queries: &many [40960, 81920, 97420, 115852, 137772, 163840, 194840, 231705, 275545, 327680]}
+  - {attack: fitting_labels, defense: none, max_queries: &many [40, 80, 160, 320, 640, 1280, 2560, 5120, 10240, 20480, 40960, 81920, 97420, 115852, 137772, 163840, 194840, 231705, 275545, 327680]}
   - {attack: fitting_labels, defense: noise, strength: 0.2, max_queries: *many}
   - {attack: fitting_labels, defense: reverse-sigmoid, strength: 0.21, max_queries: *many}

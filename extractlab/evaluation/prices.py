@@ -119,14 +119,20 @@ def price_of(points: Iterable[Point], serving: str, goal: Goal, baseline: Baseli
     # One run of a costly attack vouches for no limit at its size, which no other attack was allowed.
     rising = [curve for curve in curves if curve.first.queries < curve.points[-1].queries] or curves
     budgets = {0, *(point.queries for curve in rising for point in curve.points)}
-    reached = [each for curve in curves for each in curve.crossings(goal, baseline) if each.point]
-    # An attack that was run at no smaller budget is taken to fail where all the others were seen to.
-    limits = (each.below or max(size for size in budgets if size < max(1, each.queries)) for each in reached)
+    reached = [(each, curve) for curve in curves for each in curve.crossings(goal, baseline) if each.point]
+
+    def limit(crossing: Crossing, curve: AttackCurve) -> int:
+        """Such a run is taken to fail where all the others were seen to. A curve's first point is not."""
+        if crossing.below or curve.first.queries < curve.points[-1].queries:
+            return crossing.below
+        return max(size for size in budgets if size < max(1, crossing.queries))
+
+    limits = (limit(*each) for each in reached)
     price = Price(serving, goal, None, min(limits, default=max(budgets)), max(budgets), None)
     slowest = (curve.crossings(goal, baseline)[-1].point for curve in curves)
     price = replace(
         price,
-        earliest=min((each.point.queries for each in reached if each.point), default=None),
+        earliest=min((each.point.queries for each, _ in reached if each.point), default=None),
         latest=min((point.queries for point in slowest if point), default=None),
     )
     cheapest = min(curves, key=lambda curve: _rank(curve, goal, baseline), default=None)

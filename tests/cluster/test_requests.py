@@ -2,6 +2,7 @@
 
 import shlex
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 from extractlab.actors.allocation import allocate, check_workers
 from extractlab.errors import InputError, RunError
 from extractlab.runtime.capacity import Capacity, Resources, still_to_come
+from extractlab.runtime.patience import WAIT_VARIABLE, Patience
 
 ROOT = Path(__file__).parents[2]
 PROVIDER_KEYS = {  # Ray's schema lets a misspelt one pass
@@ -86,3 +88,23 @@ def test_all_actors_fit_at_once_unless_the_request_is_refused(shapes, workers):
         min(int(cpus / need.cpus), gpus * int(1 / need.gpus) if has_gpus else 999) for cpus, gpus in shapes
     )
     assert room >= plan.workers + plan.extras
+
+
+def test_promised_workers_that_never_come_end_the_wait_with_the_reason(monkeypatch):
+    need, promised = Resources(1, 0.25), Capacity((Resources(0), Resources(4, 1)), True, coming=1)
+    assert Patience().overdue(promised, "A trial", need) is None
+    monkeypatch.setenv(WAIT_VARIABLE, "0")
+    assert "none has started in 0 minutes" in Patience().overdue(promised, "A trial", need)
+    assert Patience().overdue(replace(promised, coming=0), "A trial", need) is None
+    monkeypatch.setenv(WAIT_VARIABLE, "soon")
+    with pytest.raises(InputError, match=WAIT_VARIABLE):
+        Patience()
+
+
+@pytest.mark.parametrize("name", PROVIDER_KEYS)
+def test_the_head_needs_no_further_permission_and_keeps_sqlite_off_the_shared_disk(name):
+    file = prepared(name)
+    (server,) = (each for each in file["head_start_ray_commands"] if "mlflow server" in each)
+    assert "sqlite:///$HOME/" in server
+    assert "resolve:ssm" not in str(file)
+    assert ("--allowed-hosts" in server) == (file["provider"]["type"] == "local")

@@ -56,21 +56,25 @@ def second_layer():
         before = unit(torch.randn(60, 12, generator=source, dtype=torch.float64))
         error = torch.full((60,), 1e-12, dtype=torch.float64)
         duals = Duals(x, before, unit(before + 0.2 * unit(gradient)), error, error, error < 0)
-        inputs = LocalFeatures.at(x)
-        clusters.append((duals, inputs.through(layer).activated(layer, 0.0).beside(inputs)))
-    return clusters, rows[:, :-1], signs, first.weight[:2]
+        clusters.append(duals)
+
+    def tested(duals):
+        inputs = LocalFeatures.at(duals.point)
+        passed = inputs.through(EstimatedLayer.passing_on(duals.point))
+        return consistency(duals, inputs.through(layer).activated(layer, 0.0).beside(passed), SETTINGS)
+
+    return clusters, tested, rows[:, :-1], signs, first.weight[:2]
 
 
 def test_duals_of_one_neuron_are_consistent_and_those_of_two_are_not(second_layer):
-    (duals, local), (other_duals, other_local), *_ = second_layer[0]
-    assert consistency(duals, local, SETTINGS).holds(1e-9, SETTINGS)
-    mixed = Duals.join([duals, other_duals[:1]]), LocalFeatures.join([local, other_local[:1]])
-    assert not consistency(*mixed, SETTINGS).holds(1e-9, SETTINGS)
+    (duals, others, *_), tested, *_ = second_layer
+    assert tested(duals).holds(1e-9, SETTINGS)
+    assert not tested(Duals.join([duals, others[:1]])).holds(1e-9, SETTINGS)
 
 
 def test_the_next_layer_gives_the_span_and_mends_the_signs(second_layer):
-    clusters, weights, signs, planted = second_layer
-    tests = [consistency(*cluster, SETTINGS) for cluster in clusters]
+    clusters, tested, weights, signs, planted = second_layer
+    tests = list(map(tested, clusters))
     solved = recover_span(tests, 1e-9, weights, 0.0, SETTINGS)
     assert solved.signs.equal(signs)
     assert len(solved.span) == 2

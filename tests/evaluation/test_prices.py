@@ -82,6 +82,12 @@ def test_a_goal_that_only_one_seed_reached_has_no_price_but_a_low_limit():
     assert (price.queries, price.lowest, price.limit, price.tested) == (None, 80, 40, 20_480)
 
 
+def test_a_curve_that_starts_past_its_goal_vouches_for_no_limit():
+    late = curve("hard", "labels", (40,), budgets=[40_960, 81_920])
+    price = price_of([*late, *curve("linear", "labels", (NEVER,))], "labels", Goal.USEFUL, BASELINE)
+    assert (price.queries, price.limit) == (40_960, 0)
+
+
 def test_one_long_failed_extraction_vouches_for_no_limit():
     points = [*curve("linear", "labels", (40,)), *curve("cryptanalytic", "labels", (40,), budgets=[10**7])]
     price = price_of(points, "labels", Goal.FAITHFUL, BASELINE)

@@ -1,5 +1,6 @@
 """A distillation sweep's report.html: the ranking, then whichever tables and figures the trials support."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -66,14 +67,24 @@ def write(findings: Findings, path: Path) -> Summary:
     headline = rankings[0].headline
     if len(found) > 1 and not findings.failures:
         headline += f" That is with {found[0].budget}; smaller budgets follow."
-    warnings = [
-        f"With {grid.budget}: {warning}" if len(found) > 1 else warning
-        for grid, ranked in zip(found, rankings, strict=True)
-        for warning in ranked.warnings
-    ]
+    warnings = _warnings(found, rankings)
     top = Summary(headline, tuple(warnings))
     write_page("distillation.html", path, findings, top, parts=parts, **sweep_values(findings))
     return Summary(headline, (*findings.warnings, *warnings))
+
+
+def _warnings(found: Sequence[Grid], rankings: Sequence[Ranking]) -> list[str]:
+    """Each warning once, with the budgets that it holds for unless there is only one."""
+    budgets = defaultdict(list)
+    for grid, ranked in zip(found, rankings, strict=True):
+        for warning in ranked.warnings:
+            budgets[warning].append(grid.budget)
+    if len(found) == 1:
+        return list(budgets)
+    return [
+        f"With {own[0]}{f', and {len(own) - 1} more of the budgets' if own[1:] else ''}: {warning}"
+        for warning, own in budgets.items()
+    ]
 
 
 def _of_trials(grid: Grid, ranked: Ranking, diagnosis: Mapping[str, Any]) -> Iterator[TableOrChart]:

@@ -67,6 +67,7 @@ def save_state(
         tensors |= {
             f"members.{depth}": torch.cat([*cache.members, state.retired[:0].long()]),
             f"signs.{depth}": cache.signs,
+            **({} if cache.proven is None else {f"proven.{depth}": cache.proven}),
         }
     notes: dict[str, Any] = {
         "noise": state.space.precision.noise,
@@ -110,6 +111,7 @@ def load_state(path: Path, frame: Frame) -> ExtractionCheckpoint | None:
                     tensors[f"signs.{depth}"],
                     cache["settled"],
                     cache["stable"],
+                    tensors.get(f"proven.{depth}"),
                 )
                 for depth, cache in enumerate(notes[CACHES])
             ),

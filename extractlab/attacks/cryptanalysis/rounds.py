@@ -134,7 +134,8 @@ def _tasks(
     # The most that one step can cost: a normal sought in each of three spaces, and the searches around it.
     step_cost = 80 * state.space.basis.shape[1] + 400
     # A layer's rows need more duals each, and are more in number, the wider it is.
-    widest = max((hidden.layer.switching for hidden in geometry.hidden_layers), default=0)
+    widest = geometry.widest
+    approach = walking.targeted_steps * max(0, widest - walking.narrow) // walking.narrow
     growth = settings.growth * (1 + counters.stalls / 4) * len(state.observations.segments) / settings.steps
     walkers = max(settings.fewest_walkers, int(settings.walkers_per_neuron * widest), int(growth))
     room = stopping.max_duals(state, geometry, context.settings)
@@ -152,7 +153,7 @@ def _tasks(
     for index, rows in enumerate(torch.arange(len(targeted))[i::count] for i in range(count)):
         own, key = targeted[rows], context.key(RandomStream.WALK, counters.round, index)
         steps = walkers // count * (settings.steps + 1) + len(own) * (walking.targeted_steps + 1)
-        tasks.append(WalkTask(key, walkers // count, settings.steps, scales, own, confined))
+        tasks.append(WalkTask(key, walkers // count, settings.steps, scales, own, confined, approach))
         costs.append(steps * step_cost // 2)
     return tasks, costs
 

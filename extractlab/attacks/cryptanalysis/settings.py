@@ -141,6 +141,9 @@ class WalkSettings:
     trusted_coverage: float = 0.85
 
     targeted_steps: int = 8  # after so many, a targeted walker has reached its target or lost it
+    # Behind a layer wider than this, a gate is more bends away in proportion, and fewer walkers get there.
+    narrow: int = 48
+    tries_per_gap: int = 4
     sampled_segments: int = 1000  # enough to judge how often a feature is on
     unknown_error: float = 0.05  # a weight with this error, in a row of gradient 1, has not been seen
     nearest_starts: int = 4  # a start is drawn from so many, so that a hopeless one is not tried every round
@@ -191,6 +194,7 @@ class RowSettings:
     crossings_per_dual: float = 0.06
     noisy_crossings_per_dual: float = 1.0
     overshoot: float = 0.25  # a faint bend is noticed late, so a segment may end this far past its neuron
+    grazing: float = 1e-3  # so little past its neuron, relative to the features, a segment is still flat
     noisy_members: int = 4  # with a noisy oracle, fewer duals can match by chance
     # A partly known row can seem to switch where it is unknown, so a tentative cluster must stay flat across
     # one more of the solid rows for every so many of them.
@@ -268,6 +272,10 @@ class PersistentSettings:
     unseen: float = 1e-4  # a direction this much weaker than the strongest has not been seen
     spare_rows: int = 3  # any q rows span q dimensions, so a span needs this many more to vouch for it
 
+    sure_weight: float = 2e-3  # the error up to which a weight of the next layer is evidence of a sign
+    sign_error: float = 0.05  # of an estimate that is 0 for a right sign, and 1 for a wrong one
+    reweightings: int = 6
+
     unknown_spread: float = 0.02  # of a direction that no dual has seen, in a row of gradient 1
     confident: float = 1.5  # standard errors from zero, from which on a point shows a neuron's state
     sharpness: float = 8.0  # of the logistic loss, per standard error: nearly a hard constraint
@@ -280,7 +288,6 @@ class LayerSettings:
 
     max_depth: int = 24  # bounds the time when false rows keep making layers
     min_segments: int = 32  # fewer cannot test a layer
-    shortest_segment: float = 0.01  # over less, the boundary may bend without leaving the walker's margin
     max_segments: int = 5000  # more add time, but no certainty
     most_numbers: int = 10**7  # duals times the width. Reading them takes about 30 times that: 2.4 GB
     most_blur: float = 0.15  # radians. A dual whose plane is less sure would match its neighbours too

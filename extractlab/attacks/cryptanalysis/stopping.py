@@ -109,10 +109,13 @@ def after_round(
         done = _is_done_with_noise(state, geometry, rules)
         return EarlyStop(EndReason.LOW_PRECISION, noise=precision.noise) if done else None
     best, most = state.best, settings.fit.most_polished
-    if best and best.network.parameters() > most and state.agreement == 1:
+    large = best is not None and best.network.parameters() > most
+    if large and state.agreement == 1 and not geometry.partial_rows:
         return EarlyStop(EndReason.TOO_MANY_WEIGHTS, limit=most)
     if not _is_done(state, geometry, rules):
         return None
+    if large and state.agreement == 1:
+        return EarlyStop(EndReason.TOO_MANY_WEIGHTS, limit=most)
     if geometry.head is not None:
         return EarlyStop(EndReason.RARE_NEURONS)
     layer = len(geometry.complete_layers(rules.solid_coverage)) + 1
@@ -122,8 +125,7 @@ def after_round(
 
 def max_duals(state: ExtractionState, geometry: Geometry, settings: CryptanalysisSettings) -> int:
     """How many duals memory allows, for the widest layer found so far."""
-    widths = [state.space.basis.shape[1], *(hidden.layer.switching for hidden in geometry.hidden_layers)]
-    return dual_capacity(max(widths), settings)
+    return dual_capacity(max(state.space.basis.shape[1], geometry.widest), settings)
 
 
 def _is_done(state: ExtractionState, geometry: Geometry, rules: StoppingSettings) -> bool:

@@ -59,13 +59,12 @@ class Workers:
         oracle: Oracle,
         limits: Sequence[int],
     ) -> list[Output]:
-        """Run the leading tasks that the budget allows. The last may get less than its limit, and must then
+        """Run the leading tasks that the budget allows. One may get less than its limit, and must then
         return what it has."""
         results: list[Output] = []
         while (done := len(results)) < len(tasks) and oracle.available != 0:
             room = sum(limits) if oracle.available is None else oracle.available
             count = sum(total <= room for total in accumulate(limits[done:]))
-            if not count:
-                return results + self.ask(function, shared, tasks[done : done + 1], oracle, [room])
-            results += self.ask(function, shared, tasks[done:][:count], oracle, limits[done:][:count])
+            own = limits[done:][:count] or [room]
+            results += self.ask(function, shared, tasks[done:][: len(own)], oracle, own)
         return results

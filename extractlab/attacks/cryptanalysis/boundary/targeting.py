@@ -75,8 +75,8 @@ def _towards_gaps(
         order = -draws.uniform(len(rows)).log() * crowd.sqrt() * 2**depth / on[features].sqrt()
         for rank, row, feature in zip(order.tolist(), rows.tolist(), features.tolist(), strict=True):
             gaps.append((rank, known_neurons.first_neuron(depth) + row, int(gates[feature]), members[row]))
-    targeted = []
-    for _, target, gate, duals in sorted(gaps, key=lambda gap: gap[0])[:count]:
+    targeted, tries = [], settings.tries_per_gap if geometry.widest > settings.narrow else 1
+    for _, target, gate, duals in (sorted(gaps, key=lambda gap: gap[0]) * tries)[:count]:
         at = observations.duals.point[duals[-64:]]
         closest = (
             known_neurons.neurons(at).distance(torch.full_like(duals[-64:], gate))[0].argsort(descending=True)

@@ -63,6 +63,7 @@ class WalkTask:
     scales: tuple[float, ...]
     targeted: WalkerStates | None = None  # more walkers, beside those
     confined: bool = False  # to the subspace
+    approach: int = 0  # further steps for a walker whose gate is not open yet
 
 
 def walk(
@@ -97,7 +98,7 @@ class _Walkers:
         walkers, steps = self._start()
         crossed = torch.ones_like(walkers.gate, dtype=torch.bool)
         chain = self.draws.integers(2**62, len(walkers))
-        for step in range(self.task.steps):
+        for step in range(self.task.steps + self.task.approach):
             alive = where(walkers.error.isfinite() & walkers.point.isfinite().all(1) & (step < steps))
             if not len(alive):
                 break
@@ -108,6 +109,7 @@ class _Walkers:
                 chain[alive],
                 steps[alive],
             )
+            steps = steps + ((walkers.gate != NO_NEURON) & (step < self.task.approach))
             at, heading, crossed = self._step(walkers.planes(), walkers.heading, chain)
             walkers = replace(walkers, heading=heading, **at.columns())
 

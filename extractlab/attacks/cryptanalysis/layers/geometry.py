@@ -12,6 +12,9 @@ from extractlab.attacks.cryptanalysis.reconstruction.network import SubspaceNetw
 from extractlab.attacks.cryptanalysis.settings import WalkSettings
 from extractlab.attacks.cryptanalysis.signatures.rows import LayerRows
 
+UNSEEN = 0.05  # the error of a weight, in a row of gradient 1
+WIDE, PARTIAL_ROW = 48, 0.6
+
 
 @dataclass(frozen=True)
 class LayerCache:
@@ -21,6 +24,7 @@ class LayerCache:
     signs: Tensor
     settled: bool  # hardly a normal is unexplained, so there is no need to look for more rows
     stable: bool  # some round added no frequent neuron, so what the layer still lacks will be slow to come
+    proven: Tensor | None = None  # the signs that the next layer has shown, with 0 for any other
 
 
 @dataclass(frozen=True)
@@ -60,12 +64,21 @@ class Geometry:
         return tuple(hidden.cache for hidden in self.hidden_layers)
 
     @property
+    def widest(self) -> int:
+        return max((hidden.layer.switching for hidden in self.hidden_layers), default=0)
+
+    @property
+    def partial_rows(self) -> int:
+        """How many rows have a weight that no dual has shown."""
+        errors = (hidden.errors()[: hidden.layer.switching] for hidden in self.hidden_layers)
+        return sum(int((each > UNSEEN).any(1).sum()) for each in errors)
+
+    @property
     def score(self) -> float:
         """A measure of progress, which grows by at least 1 with every neuron, and as rows are filled in."""
-        return (
-            sum(hidden.layer.switching * (1 + hidden.coverage) for hidden in self.hidden_layers)
-            + 20 * self.fit
-        )
+        rows = sum(hidden.layer.switching * (1 + hidden.coverage) for hidden in self.hidden_layers)
+        # In a wide layer, one row's last weights hardly move the coverage.
+        return rows + 20 * self.fit - (PARTIAL_ROW * self.partial_rows if self.widest > WIDE else 0)
 
     def with_layer(self, hidden: HiddenLayer) -> "Geometry":
         return replace(self, hidden_layers=(*self.hidden_layers, hidden))

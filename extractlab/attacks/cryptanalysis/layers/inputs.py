@@ -7,7 +7,6 @@ from torch import Tensor
 
 from extractlab.attacks.cryptanalysis.arrays import Draws, where
 from extractlab.attacks.cryptanalysis.boundary.duals import Duals, Observations, Segments
-from extractlab.attacks.cryptanalysis.frame import magnitude
 from extractlab.attacks.cryptanalysis.prefix import SURE, EstimatedLayer, LocalFeatures, Prefix
 from extractlab.attacks.cryptanalysis.settings import CryptanalysisSettings
 from extractlab.attacks.cryptanalysis.signatures.constraints import Signatures
@@ -60,10 +59,8 @@ class LayerInputs:
         return Signatures.of(self.numbers, self.duals, self.at_duals, self.settings.signatures)
 
     def ends(self) -> Tensor:
-        """The features at both ends of the segments: (2, s, m). A very short one counts as a point."""
-        start, end = self.segments.start, self.segments.end
-        short = (end - start).norm(dim=1) < self.settings.layers.shortest_segment * magnitude(start)
-        return self.prefix.features(torch.stack([start, torch.where(short[:, None], start, end)]))
+        """The features at both ends of the segments: (2, s, m)."""
+        return self.prefix.features(torch.stack([self.segments.start, self.segments.end]))
 
     def with_rows(self, rows: LayerRows) -> "UnsignedLayer":
         """Evaluate the layer's `rows` at the duals and segments."""
@@ -99,8 +96,11 @@ class UnsignedLayer:
     def patches(self, draws: Draws, workers: Workers) -> Patches:
         """A sample of the segments that says most about signs."""
         inputs, known, settings = self.inputs, draws.shuffled(self.known), self.inputs.settings.signs
-        # The more features are on, the more room a normal has to contradict a wrong guess.
-        room = (inputs.at_segments.value[known] != 0).sum(1) + 3 * draws.normal(len(known))
+        # A normal has as many dimensions as the fewest features that are on in any layer below. The more it
+        # has, the more room it has to contradict a wrong guess.
+        on = [(gain[known] != 0).sum(1) for gain in inputs.at_segments.jacobian.gains]
+        room = torch.stack([torch.full_like(known, inputs.at_segments.jacobian.rank), *on]).amin(0)
+        room = room + 3 * draws.normal(len(known))
         known = known[room.argsort(descending=True)]
         # Each neuron's rarer side must be among the patches, or nothing would decide its sign.
         above = self.at_segments.value[known] > 0

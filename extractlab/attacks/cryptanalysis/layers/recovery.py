@@ -15,9 +15,11 @@ from extractlab.attacks.cryptanalysis.arrays import Draws
 from extractlab.attacks.cryptanalysis.boundary.duals import Observations
 from extractlab.attacks.cryptanalysis.cross_layer.consistency import consistency, recover_span
 from extractlab.attacks.cryptanalysis.cross_layer.gating import gated
-from extractlab.attacks.cryptanalysis.layers.geometry import Geometry, HiddenLayer, LayerCache
+from extractlab.attacks.cryptanalysis.cross_layer.next_layer_signs import needed_span, proven_signs
+from extractlab.attacks.cryptanalysis.layers.geometry import UNSEEN, Geometry, HiddenLayer, LayerCache
 from extractlab.attacks.cryptanalysis.layers.inputs import LayerInputs, UnsignedLayer
 from extractlab.attacks.cryptanalysis.layers.output import LastLayerFit, fit_last_layer, linear_head
+from extractlab.attacks.cryptanalysis.prefix import EstimatedLayer
 from extractlab.attacks.cryptanalysis.settings import CryptanalysisSettings, LayerSettings
 from extractlab.attacks.cryptanalysis.signatures.rows import LayerRows, find_rows, find_slope
 from extractlab.attacks.cryptanalysis.signs.orientation import Orientation, SignRecovery
@@ -72,12 +74,29 @@ class _LayerDraft:
     stable: bool  # what the layer still lacks will be slow to come
     settings: LayerSettings
 
-    def signed(self, found: Orientation, coverage: float) -> HiddenLayer:
+    def vague_inputs(self) -> Tensor:
+        """The inputs on which some row's weight is only guessed: (m,) bool."""
+        return (self.chosen.layer.spread[:, :-1].norm(dim=2) > UNSEEN).any(0)
+
+    def oriented(self, proven: Tensor) -> Orientation:
+        """The orientation with the `proven` signs, which passes through only what those leave open."""
+        span = needed_span(self.filled.layer.rows[:, :-1], self.vague_inputs(), proven)
+        return Orientation(torch.where(proven == 0, 1.0, proven), span, True)
+
+    def proven_before(self, before: LayerCache | None) -> Tensor | None:
+        """The signs that an earlier round proved, if it did so for all these rows. A row's first dual names it."""
+        if before is None or before.proven is None:
+            return None
+        signs = {int(members[0]): sign for members, sign in zip(before.members, before.proven.tolist(), strict=False)}
+        own = [signs.get(int(members[0]), 0.0) for members in self.chosen.members]
+        return None if own.count(0.0) > len(own) // 16 else before.proven.new_tensor(own)
+
+    def signed(self, found: Orientation, coverage: float, proven: Tensor | None = None) -> HiddenLayer:
         rows, count = self.rows, len(self.chosen.members)
         kept = count + sum(len(members) > 2 for members in rows.members[count:])
         # A span also explains a neuron that was merely missed, so the search for rows goes on beside one.
         settled = found.complete and found.explained >= self.settings.settled_share and not len(found.span)
-        cache = LayerCache(rows.members[:kept], found.signs, settled, self.stable)
+        cache = LayerCache(rows.members[:kept], found.signs, settled, self.stable, proven)
         return HiddenLayer(found.applied(self.filled.layer), cache, rows, found.complete, coverage)
 
 
@@ -122,6 +141,9 @@ class _LayerRecovery:
             return None
         self.geometry = replace(self.geometry, unexplained=inputs.numbers[unsigned.unexplained])
 
+        if (proven := draft.proven_before(before)) is not None:
+            self.below = None
+            return self._proven(self.geometry.hidden_layers, draft, unsigned, proven)
         sign_recovery = self._sign_recovery(unsigned)
         wide = len(sign_recovery.weights) > settings.wide
         last_share = settings.wide_last_layer_share if wide else settings.last_layer_share
@@ -132,7 +154,8 @@ class _LayerRecovery:
         )
         if may_be_last and self._try_as_last(draft, unsigned, found):
             return None
-        whole = found.complete and found.explained >= settings.whole_share
+        # Passing a wide layer's inputs through would cost the next one far more duals than a flaw does.
+        whole = found.complete and (wide or found.explained >= settings.whole_share)
         # Under Leaky ReLU no row is ever off, so there is no span to test. With noise, faint neurons leave
         # normals unexplained, and a span or all inputs in their place would drown the next layer.
         expansive = len(sign_recovery.weights) > settings.expansive * sign_recovery.weights.shape[1]
@@ -163,11 +186,25 @@ class _LayerRecovery:
         solved = recover_span(
             tests, float(unsigned.inputs.duals.plane_error.median()), weights, self.geometry.slope, settings
         )
+        if solved is None and len(weights) > self.settings.layers.wide and len(found.span) == weights.shape[1]:
+            large = [index for index, members in enumerate(above.rows.members) if len(members) >= frequent]
+            rows = EstimatedLayer(above.rows.layer.rows[large], above.rows.layer.spread[large])
+            if large and (signs := proven_signs(weights, draft.vague_inputs(), rows, settings)) is not None:
+                return self._proven(self.geometry.hidden_layers[:-1], draft, unsigned, found.signs * signs)
         if solved is None or len(solved.span) >= len(found.span):
             return None
         found = Orientation(found.signs * solved.signs, solved.span, True, error=solved.error)
         hidden = draft.signed(found, unsigned.coverage)
         self.geometry = replace(self.geometry, hidden_layers=(*self.geometry.hidden_layers[:-1], hidden))
+        return unsigned.next_inputs(hidden.layer, found.signs)
+
+    def _proven(
+        self, below: tuple[HiddenLayer, ...], draft: _LayerDraft, unsigned: UnsignedLayer, signs: Tensor
+    ) -> LayerInputs:
+        """Put the layer with these proven `signs` on those `below`, and return the next one's inputs."""
+        found = draft.oriented(signs)
+        hidden = draft.signed(found, unsigned.coverage, signs)
+        self.geometry = replace(self.geometry, hidden_layers=(*below, hidden))
         return unsigned.next_inputs(hidden.layer, found.signs)
 
     def _draft(self, inputs: LayerInputs, before: LayerCache | None) -> _LayerDraft:
@@ -179,6 +216,8 @@ class _LayerRecovery:
         )
         searched = before is not None and (self.options.last or (before.settled and not effort))
         seeds = age.argsort(descending=True)[: 0 if searched else count]
+        if inputs.at_duals.value.shape[1] > self.settings.layers.wide:
+            seeds = seeds[~self._accounted_for(inputs)[seeds]]
         ends, earlier = inputs.ends(), before.members if before else ()
         grouping = self.settings.signatures
         rows, solid = find_rows(
@@ -203,6 +242,12 @@ class _LayerRecovery:
             chosen, layer=gated(chosen.layer, ends, inputs.segments.chain, self.settings.persistent)
         )
         return _LayerDraft(rows, chosen.weighed(), filled.weighed(), stable, self.settings.layers)
+
+    def _accounted_for(self, inputs: LayerInputs) -> Tensor:
+        """Which duals came from a known row, or belong to a large cluster of a deeper layer: (duals,) bool."""
+        deeper = self.earlier[len(self.geometry.hidden_layers) + 1 :]
+        large = [x for cache in deeper for x in cache.members if len(x) >= self.settings.rows.many_duals]
+        return inputs.duals.inferred | torch.isin(inputs.numbers, torch.cat([inputs.numbers[:0], *large]))
 
     def _sign_recovery(self, unsigned: UnsignedLayer) -> SignRecovery:
         options = self.options
@@ -265,7 +310,10 @@ def _is_stable(rows: LayerRows, before: LayerCache | None, settings: Cryptanalys
     if before is not None and before.stable:
         return True
     frequent = _frequent(rows.members, settings)
-    needed = max(1.5 * settings.rows.frequent_duals, settings.layers.stable_duals * rows.layer.rows.shape[1])
+    weights = min(
+        rows.layer.rows.shape[1], settings.layers.wide
+    )  # a row's duals grow only with its logarithm
+    needed = max(1.5 * settings.rows.frequent_duals, settings.layers.stable_duals * weights)
     if not frequent or sorted(map(len, rows.members))[-1 - frequent // 2] < needed:
         return False
     if frequent == len(rows.members):

@@ -41,6 +41,8 @@ def from_geometry(context: ExtractionContext, state: ExtractionState, geometry: 
     state, rough = _fitted(context, state, network, origins, density, 0, errors)
     if network.parameters() > settings.most_polished or (rough.check.agreement or 0) < settings.polished_from:
         return state
+    precise = state.fit_points.error < settings.rough_miss / 1000
+    state = replace(state, fit_points=state.fit_points[precise])
     return _fitted(context, state, rough.network, origins, density, context.settings.growth_steps + 1)[0]
 
 
@@ -103,7 +105,12 @@ def _fitted(
             context.progress,
         ).run(state.placed(network), free, state.fit_points)
     return _check_and_rank(
-        context, replace(state, fit_points=done.fit_points), done.copy.network, origins, step + 1, done.spotless
+        context,
+        replace(state, fit_points=done.fit_points),
+        done.copy.network,
+        origins,
+        step + 1,
+        done.spotless,
     )
 
 

@@ -69,8 +69,7 @@ class Refinement:
             if self.chosen is None
             else max(self.precision.noise, settings.rough_miss / 30)
         )
-        # Points that were bought for the rough fit of a large network would not make a fine one precise.
-        lacking = int(self.density * parameters) - (0 if large else len(bought))
+        lacking = int(self.density * parameters) - len(bought)
         found, wrong_before, spotless = [bought], 1.0, False
         fitter = Fitter(settings, self.chosen, self.workers, self.progress)
 

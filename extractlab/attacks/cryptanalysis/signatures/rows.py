@@ -179,24 +179,23 @@ def _judge(
     values = ends @ cluster.row
     # A faint bend is noticed late, so a segment may end just past its own neuron.
     changes = where((values[0] * values[1] < 0) & (values[1].abs() > settings.overshoot * values[0].abs()))
-    errors = (ends[:, changes] @ cluster.spread).norm(dim=2)
-    crosses = (
-        (values[:, changes].abs() > 2 * SURE * errors)
-        & (errors < settings.known_error * ends[:, changes].norm(dim=2))
-    ).all(0)
-    sample = ends[0, : settings.sampled_segments]
+    errors, lengths = (ends[:, changes] @ cluster.spread).norm(dim=2), ends[:, changes].norm(dim=2)
+    sure = (values[:, changes].abs() > 2 * SURE * errors) & (errors < settings.known_error * lengths)
+    crossings = (sure.all(0) & (values[1, changes].abs() > settings.grazing * lengths[1])).sum()
+    sample, count = ends[0, : settings.sampled_segments], len(cluster.members)
     known = (sample @ sketched(cluster.spread)).norm(dim=1) < settings.known_error * lenience * sample.norm(
         dim=1
     )
-    if crosses.sum() > (settings.noisy_crossings_per_dual if noisy else settings.crossings_per_dual) * len(
-        cluster.members
+    widely_known = bool(known.double().mean() >= settings.min_coverage)
+    # A false row that is known on most segments crosses dozens of them, so one crossing is chance.
+    by_chance = widely_known and count >= settings.frequent_duals // 2
+    if crossings > by_chance + count * (
+        settings.noisy_crossings_per_dual if noisy else settings.crossings_per_dual
     ):
         return ClusterStatus.FALSE
     if not first and unit(cluster.row).abs()[:-1].max() > settings.unit_vector:
         return ClusterStatus.FALSE
-    solid = known.double().mean() >= settings.min_coverage and len(cluster.members) >= (
-        settings.noisy_members if noisy else 2
-    )
+    solid = widely_known and count >= (settings.noisy_members if noisy else 2)
     return ClusterStatus.SOLID if solid else ClusterStatus.TENTATIVE
 
 

@@ -23,6 +23,7 @@ RIDGE = 1e-11  # relative to a Jacobian's squared size. It stands in for the dir
 BLUR_MARGIN = 30.0  # planes that miss each other by more than this many errors cannot be one neuron's
 # A row's "known" weights may still be well off, so it rules a dual out only by a wide miss on many features.
 ROW_MISS, ROW_FEATURES = 0.2, 8
+EXACT_PARTNERS, MANY_FEATURES = 2, 40
 TASK_NUMBERS = 2**23  # of the Gram matrices that one task factorises
 
 
@@ -111,7 +112,10 @@ class Shortlist:
         void |= (seeds[:, None] == others) | (miss > allowed)
         scores, best = score.masked_fill(void, torch.inf).topk(min(count, len(others)), largest=False)
         certain = ((allowed < 1e-3) & (spare >= ROW_FEATURES)).gather(1, best)
-        return Candidates(others[best], scores.isfinite(), certain)
+        # Where the scores are exact but for their errors, a true partner is among the very first.
+        late = torch.arange(best.shape[1], device=best.device) >= EXACT_PARTNERS
+        outranked = late & allowed.gather(1, best).isfinite() & (spare.gather(1, best) >= MANY_FEATURES)
+        return Candidates(others[best], scores.isfinite() & ~outranked, certain)
 
     def likeness(self, row: Tensor, known: Tensor, duals: Tensor) -> Tensor:
         """Score `duals` against a row that is `known` on some features: low if likely, inf if ruled out."""
