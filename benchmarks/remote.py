@@ -38,9 +38,9 @@ from extractlab.targets.meter import FAILED_REQUESTS
 from extractlab.targets.random_inputs import inside
 from extractlab.workflows.arguments import AttackOptions
 from extractlab.workflows.defend import choose_protection, defend_sources
-from extractlab.workflows.endpoint import Remote
 from extractlab.workflows.extract.command import extract_endpoint
 from extractlab.workflows.opening import Sources
+from extractlab.workflows.remote import Remote
 
 TARGET, KEY, SEED = 0.999, "benchmark", 0
 KILL_AT = 300_000  # rows, or a third of the budget if that is less

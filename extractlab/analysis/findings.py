@@ -97,6 +97,7 @@ class Traffic:
     counts: Mapping[str, int] = field(default_factory=dict)  # rows, by purpose
     max_queries: int = 0
     refusal: str | None = None  # why the endpoint stopped answering, if it did
+    may_hide_scores: bool = False  # it gave only labels, but does not say that it has nothing else
 
     @property
     def queries(self) -> int:

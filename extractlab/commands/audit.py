@@ -16,7 +16,6 @@ PRICE_TOO_LOW = 3  # the exit status
 @flags.with_reading
 def audit(
     model: Annotated[str | None, typer.Option(help=flags.MODEL_HELP, show_default="a demo network")] = None,
-    url: flags.Url = None,
     data: Annotated[str | None, typer.Option(help=flags.DATA_HELP, show_default="digits")] = None,
     quick: Annotated[
         bool, typer.Option("--quick", help="One strength, two seeds, a smaller budget.")
@@ -33,7 +32,6 @@ def audit(
             show_default="10M; 3M with --quick",
         ),
     ] = None,
-    rate_limit: flags.RateLimit = None,
     student: Annotated[
         str | None,
         typer.Option(
@@ -80,10 +78,10 @@ def audit(
     workers: flags.Workers = 2,
     out: flags.Out = None,
     *,
+    connecting: flags.Connecting,
     reading: flags.Reading,
 ) -> None:
     """Find how few queries buy a copy of a model or an endpoint, what to deploy, and which limit to set."""
-    flags.check_endpoint(url, rate_limit)
     with Progress() as progress:
         progress.update("Loading PyTorch")
         from extractlab.workflows.arguments import AttackOptions
@@ -96,15 +94,14 @@ def audit(
             choose_effort(quick, thorough, student, proxy),
             AttackOptions(seed, max_queries, workers),
         )
-        if url is None:
+        if connecting.url is None:
             from extractlab.workflows.audit.local import audit_sources
 
             report = audit_sources(sources, out, effort, options, pricing, progress)
         else:
             from extractlab.workflows.audit.endpoint import audit_endpoint
-            from extractlab.workflows.endpoint import Remote
 
-            report = audit_endpoint(Remote(url, rate_limit), sources, out, effort, options, pricing, progress)
+            report = audit_endpoint(connecting.remote(), sources, out, effort, options, pricing, progress)
     if as_json:
         for warning in report.warnings:
             typer.echo(f"Warning: {warning}", err=True)

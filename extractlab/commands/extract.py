@@ -13,7 +13,6 @@ from extractlab.progress import Progress
 @flags.with_reading
 def extract(
     model: Annotated[str | None, typer.Option(help=flags.MODEL_HELP)] = None,
-    url: flags.Url = None,
     data: Annotated[
         str | None, typer.Option(help="Rows, which set the scale of the search and score the copy.")
     ] = None,
@@ -31,7 +30,6 @@ def extract(
     max_queries: Annotated[
         int | None, typer.Option(min=1, help="The query budget. --url needs one.", show_default="none")
     ] = None,
-    rate_limit: flags.RateLimit = None,
     bounds: Annotated[
         tuple[float, float] | None,
         typer.Option(
@@ -44,11 +42,11 @@ def extract(
     workers: flags.Workers = 0,
     out: flags.Out = None,
     *,
+    connecting: flags.Connecting,
     reading: flags.Reading,
 ) -> None:
     """Copy a model from its labels alone, or from its probabilities."""
-    flags.check_endpoint(url, rate_limit)
-    if model is None and url is None:
+    if model is None and connecting.url is None:
         raise InputError("Give the model to copy as --model, or its endpoint as --url.")
     if grant_architecture and model is None:
         raise InputError("--grant-architecture reads the layers of --model, which an endpoint does not show.")
@@ -61,13 +59,12 @@ def extract(
             seed, max_queries, workers, bounds, not no_cross_layer, read, grant_architecture
         )
         sources = reading.sources(model, data)
-        if url is None:
+        if connecting.url is None:
             from extractlab.workflows.extract.command import extract_sources
 
             copy = extract_sources(sources, out, options, progress)
         else:
-            from extractlab.workflows.endpoint import Remote
             from extractlab.workflows.extract.command import extract_endpoint
 
-            copy = extract_endpoint(Remote(url, rate_limit), sources, out, options, progress)
+            copy = extract_endpoint(connecting.remote(), sources, out, options, progress)
     print_copy(copy)

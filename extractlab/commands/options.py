@@ -13,6 +13,7 @@ from extractlab.errors import InputError
 
 if TYPE_CHECKING:
     from extractlab.workflows.opening import Sources
+    from extractlab.workflows.remote import Remote
 
 MODEL_HELP = "A model's file, a timm or Hugging Face folder or name, or an MLflow model URI."
 DATA_HELP = "An .npz, CSV or Parquet file, a folder of images for each class, or a data set's name."
@@ -22,26 +23,15 @@ def _reading(text: str, *names: str, default: str | bool = False) -> Any:
     return typer.Option(*names, help=text, show_default=default, rich_help_panel="Reading the model and data")
 
 
+def _endpoint(text: str, default: str | bool = False) -> Any:
+    return typer.Option(help=text, show_default=default, rich_help_panel="Testing an endpoint")
+
+
 SeedOption = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The same seed gives the same results.")]
 Workers = Annotated[
     int,
     typer.Option(
         min=0, help="Ray actors for the extraction, or threads with --url; 0 runs it in this process."
-    ),
-]
-Url = Annotated[
-    str | None,
-    typer.Option(
-        help="In place of --model: an Open Inference Protocol endpoint. Its key is EXTRACTLAB_API_KEY.",
-        rich_help_panel="Testing an endpoint",
-    ),
-]
-RateLimit = Annotated[
-    float | None,
-    typer.Option(
-        help="The most rows a second to send to --url.",
-        show_default="none",
-        rich_help_panel="Testing an endpoint",
     ),
 ]
 MetricOption = Annotated[
@@ -113,24 +103,56 @@ class Reading:
         )
 
 
+@dataclass(frozen=True)
+class Connecting:
+    """The options that say how to reach an endpoint."""
+
+    url: Annotated[
+        str | None, _endpoint("In place of --model: a served model. Its key is EXTRACTLAB_API_KEY.")
+    ] = None
+    protocol: Annotated[str | None, _endpoint("v2, mlflow, v1, extractlab or json.", "by the URL")] = None
+    request: Annotated[
+        str | None,
+        _endpoint("For any JSON API: its request or a file of it, such as '{\"data\": {{rows}}}'."),
+    ] = None
+    label: Annotated[
+        str | None, _endpoint("The output with the label. With --request, this and --scores are JMESPath.")
+    ] = None
+    header: Annotated[
+        list[str] | None, _endpoint("NAME=VARIABLE: a header, with the value of that environment variable.")
+    ] = None
+    rate_limit: Annotated[float | None, _endpoint("The most rows a second to send to --url.", "none")] = None
+
+    def __post_init__(self) -> None:
+        given = [name for name, value in asdict(self).items() if value not in (None, [])]
+        if self.url is None and given:
+            raise InputError(f"--{given[0].replace('_', '-')} goes with --url. Give both.")
+
+    def remote(self) -> "Remote":
+        from extractlab.workflows.remote import Remote
+
+        assert self.url is not None
+        return Remote(
+            self.url, self.rate_limit, self.protocol, self.request, self.label, tuple(self.header or ())
+        )
+
+
 def with_reading(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer each field of `Reading` as an option, in place of the command's argument `reading`."""
-    own, shared = signature(command).parameters, signature(Reading).parameters
+    """Show Typer the fields of `Reading` and `Connecting` as options, in place of the command's arguments."""
+    own = signature(command).parameters
+    groups = {name: kind for name, kind in (("connecting", Connecting), ("reading", Reading)) if name in own}
+    shared = {name: each for kind in groups.values() for name, each in signature(kind).parameters.items()}
 
     @wraps(command)
     def run(**arguments: Any) -> None:
-        reading = Reading(**{name: arguments.pop(name) for name in shared})
-        command(**arguments, reading=reading)
+        for group, kind in groups.items():
+            arguments[group] = kind(**{name: arguments.pop(name) for name in signature(kind).parameters})
+        command(**arguments)
 
-    parameters = [parameter for name, parameter in {**own, **shared}.items() if name != "reading"]
+    parameters = [parameter for name, parameter in {**own, **shared}.items() if name not in groups]
     run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
-
-
-def check_endpoint(url: str | None, rate_limit: float | None) -> None:
-    if url is None and rate_limit is not None:
-        raise InputError("--rate-limit paces the queries to --url. Give both.")
 
 
 def _numbers(flag: str, text: str | None) -> tuple[float, ...] | None:

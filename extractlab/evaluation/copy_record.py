@@ -18,7 +18,7 @@ from extractlab.models.storage.networks import load_network, save_network
 from extractlab.seeds import generator
 from extractlab.storage import read_record, write_record
 from extractlab.targets.interface import Reference
-from extractlab.targets.meter import FAILED_REQUESTS, RESUMING, SCORING
+from extractlab.targets.meter import FAILED_REQUESTS, PADDING, PROBING, RESUMING, SCORING
 from extractlab.targets.random_inputs import Box, random_inputs
 
 RECORD_FILE, RECORD_FORMAT = "result.json", 1
@@ -61,7 +61,9 @@ class CopyRecord:
     @property
     def overhead(self) -> int:
         """Queries that measured the copy or the endpoint, and that no attacker saw."""
-        return sum(stage.queries for stage in self.stages if stage.name in (SCORING, RESUMING))
+        return sum(
+            stage.queries for stage in self.stages if stage.name in (SCORING, RESUMING, PROBING, PADDING)
+        )
 
     @property
     def needed(self) -> int:

@@ -12,6 +12,7 @@ COUNT_FILE, FORMAT_VERSION = "queries.txt", 1
 # Purposes of rows that are sent to an endpoint, and are no part of an attacker's cost.
 FAILED_REQUESTS = "failed requests"  # the endpoint did not answer them
 SCORING, RESUMING = "scoring", "resuming"  # asked for the owner's sake alone
+PROBING, PADDING = "probing", "padding"  # to learn how to ask, and to fill a batch of a fixed size
 
 _LOCK = threading.Lock()  # tasks on threads share a meter. One lock for all keeps meters picklable
 

@@ -19,8 +19,10 @@ from extractlab.workflows.audit.local import audit_sources
 from extractlab.workflows.audit.plan import choose_effort
 from extractlab.workflows.audit.pricing import PriceOptions
 from extractlab.workflows.check.command import Check, check_sources
-from extractlab.workflows.endpoint import Remote
+from extractlab.workflows.check.endpoint import EndpointCheck, check_endpoint
+from extractlab.workflows.counting import counting, is_function
 from extractlab.workflows.opening import Sources
+from extractlab.workflows.remote import Remote
 
 
 def audit(
@@ -44,6 +46,11 @@ def audit(
     price_per_1000: float | None = None,
     client_queries: int | None = None,
     require: Mapping[str, int] | Sequence[str] | str | None = None,
+    protocol: str | None = None,
+    request: str | Path | None = None,
+    label: str | None = None,
+    headers: Mapping[str, str] | None = None,
+    budget: int | None = None,
     **reading: Any,
 ) -> Report:
     """Price a copy of `model` with and without defenses, and write report.html and its tables to `out`.
@@ -52,38 +59,99 @@ def audit(
     a data set's name, a pair (x, y), a DataFrame with a `target` column, or a torch Dataset. `reading` takes
     the flags that say how to read a model, such as `arch`, `mean`, `size` and `trust_pickle`.
     With `url` in place of `model`, it attacks that endpoint as it is, and sends at most `max_queries` rows.
+    `protocol`, `request` and `label` are as the flags, and `headers` maps names to environment variables.
+    With a `budget`, a function is audited like an endpoint, and gets at most that many rows in all.
     """
-    budget = None if max_queries is None else checked_count("max_queries", max_queries, 1)
-    options = AttackOptions(checked_count("seed", seed, 0), budget, checked_count("workers", workers, 0))
+    remote = _remote(model, url, budget, max_queries, rate_limit, protocol, request, label, headers)
+    if budget is not None:
+        model, max_queries = None, budget
+    most = (
+        None
+        if max_queries is None
+        else checked_count("max_queries" if budget is None else "budget", max_queries, 1)
+    )
+    options = AttackOptions(checked_count("seed", seed, 0), most, checked_count("workers", workers, 0))
     effort, sources = choose_effort(quick, thorough, student, proxy), _sources(model, data, target, reading)
     sources = replace(sources, task=TaskOptions.parse(metric, threshold))
     pricing = PriceOptions.parse(backbone, price_per_1000, client_queries, require)
-    if rate_limit is not None and (url is None or not isinstance(rate_limit, int | float)):
-        raise InputError("`rate_limit` is a number of rows a second, and goes with `url`.")
     folder = None if out is None else Path(out)
-    with Progress() as progress:
-        if url is not None:
-            return audit_endpoint(
-                Remote(str(url), rate_limit), sources, folder, effort, options, pricing, progress
-            )
-        return audit_sources(sources, folder, effort, options, pricing, progress)
+    with Progress() as progress, counting(sources) as (sources, counted):
+        if remote is not None:
+            return audit_endpoint(remote, sources, folder, effort, options, pricing, progress)
+        if counted is None:
+            return audit_sources(sources, folder, effort, options, pricing, progress)
+        progress.step("Without `budget`, the rows that the function gets have no limit, and may be millions")
+        try:
+            return audit_sources(sources, folder, effort, options, pricing, progress)
+        finally:
+            progress.step(f"The function got {counted.rows:,} rows on this machine")
 
 
 def check(
-    model: object,
-    data: object,
+    model: object = None,
+    data: object = None,
     *,
     target: str | None = None,
     metric: str | None = None,
     threshold: float | None = None,
+    url: str | None = None,
+    max_queries: int | None = None,
+    rate_limit: float | None = None,
+    protocol: str | None = None,
+    request: str | Path | None = None,
+    label: str | None = None,
+    headers: Mapping[str, str] | None = None,
+    budget: int | None = None,
     **reading: Any,
-) -> Check:
+) -> Check | EndpointCheck:
     """How `model` and `data` are read, the model's accuracy, and any doubts.
 
-    `metric` and `threshold` are as the flags. The other arguments are `audit`'s.
+    `metric` and `threshold` are as the flags. The other arguments are `audit`'s. An endpoint, or a function
+    with a `budget`, is asked about only a few rows.
     """
     task = TaskOptions.parse(metric, threshold)
-    return check_sources(replace(_sources(model, data, target, reading), task=task))[2]
+    if url is None and budget is None:  # there is no extraction that it could be meant for
+        budget, max_queries = max_queries, None
+    if remote := _remote(model, url, budget, max_queries, rate_limit, protocol, request, label, headers):
+        most = max_queries if budget is None else budget
+        sources = _sources(None if budget is not None else model, data, target, reading)
+        return check_endpoint(remote, sources, None if most is None else checked_count("budget", most, 1))
+    with counting(replace(_sources(model, data, target, reading), task=task)) as (sources, _):
+        return check_sources(sources)[2]
+
+
+def _remote(
+    model: object,
+    url: str | None,
+    budget: int | None,
+    max_queries: int | None,
+    rate_limit: float | None,
+    protocol: str | None,
+    request: str | Path | None,
+    label: str | None,
+    headers: Mapping[str, str] | None,
+) -> Remote | None:
+    """The endpoint, or the function with a budget, if either was given."""
+    if rate_limit is not None and (
+        (url is None and budget is None) or not isinstance(rate_limit, int | float)
+    ):
+        raise InputError("`rate_limit` is a number of rows a second, and goes with `url` or `budget`.")
+    if url is None and (protocol or request or headers or (label and budget is None)):
+        raise InputError("`protocol`, `request`, `label` and `headers` go with `url`.")
+    if budget is not None:
+        if url is not None or max_queries is not None or not (callable(model) and is_function(model)):
+            raise InputError(
+                "`budget` is for a function, in the place of `max_queries`. Give `url` that instead."
+            )
+        return Remote(model, rate_limit, label=label)
+    if url is None:
+        return None
+    if not isinstance(headers or {}, Mapping):
+        raise InputError(
+            "`headers` maps each header's name to the environment variable that holds its value."
+        )
+    flags = tuple(f"{name}={variable}" for name, variable in (headers or {}).items())
+    return Remote(str(url), rate_limit, protocol, None if request is None else str(request), label, flags)
 
 
 def _sources(model: object, data: object, target: str | None, reading: dict[str, Any]) -> Sources:

@@ -1,41 +1,43 @@
 """What `extract --url` and `audit --url` share: finding the endpoint's model, and what the attacker knows."""
 
-import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
+from torch import Tensor
+
 from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
 from extractlab.attacks.cryptanalysis.settings import SubspaceSettings
 from extractlab.attacks.interface import Family, Knowledge
 from extractlab.attacks.registry import ATTACKS
-from extractlab.data.dataset import Data
+from extractlab.data.dataset import Data, Dataset
 from extractlab.data.loading import load_data
+from extractlab.data.matching import match_labels
 from extractlab.data.table_matching import match_table, require_numbers
 from extractlab.errors import InputError
 from extractlab.evaluation.trials import ROUNDS_FOLDER, Experiment
 from extractlab.models.formats.interface import TableInput
 from extractlab.models.options import ModelOptions
+from extractlab.models.schema import Column, Schema
 from extractlab.progress import Progress
-from extractlab.targets.endpoint.address import parse_address, read_key
+from extractlab.targets.endpoint.client import Endpoint
+from extractlab.targets.endpoint.handshake import ROWS
 from extractlab.targets.endpoint.http import Connection
-from extractlab.targets.endpoint.metadata import RemoteModel, discover
+from extractlab.targets.endpoint.protocols.interface import RemoteModel, RowForm, RowLayout
+from extractlab.targets.endpoint.protocols.open_inference import OpenInference
+from extractlab.targets.endpoint.protocols.template import JsonTemplate
+from extractlab.targets.endpoint.reading import ReadingHints
 from extractlab.targets.endpoint.session import TRAINING, Samples, Session, open_session
 from extractlab.targets.endpoint.target import EndpointTarget
 from extractlab.workflows.arguments import AttackOptions
 from extractlab.workflows.folder import Identity, content_hash, default_folder
 from extractlab.workflows.opening import Sources
+from extractlab.workflows.remote import Remote
 
+SEARCHED_ROWS = 100_000  # of the data, for one of each class
 MOST_FEATURES = SubspaceSettings.most_inputs  # of the label-only attack
-
-
-@dataclass(frozen=True)
-class Remote:
-    """The endpoint as the user named it."""
-
-    url: str
-    rate_limit: float | None = None  # rows a second
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,18 @@ class OpenEndpoint:
     model: RemoteModel
     data: Data | None
     max_queries: int
+    hints: ReadingHints
+
+    def first_places(self) -> Tensor:
+        """The data's rows with which to find out how the model is asked: one of each class in turn."""
+        assert self.data is not None
+        y = self.data.rows.y[:SEARCHED_ROWS]
+        order = y.argsort(stable=True)
+        turn = torch.arange(len(y)) - torch.searchsorted(y[order], y[order])
+        return order[turn.argsort(stable=True)][:ROWS]
+
+    def first_rows(self) -> Tensor:
+        return self.data.rows.x[self.first_places()] if self.data else torch.zeros(0, self.model.input_dim)
 
     def identity(self, command: str, seed: int) -> Identity:
         """The run's identity, without the URL, since a server may move. A session compares its answers."""
@@ -73,10 +87,17 @@ class OpenEndpoint:
         )
         homes: dict[str, Path | None] = dict.fromkeys(attack.purpose for attack in attacks)
         homes[Cryptanalysis().purpose] = extraction / ROUNDS_FOLDER
-        with open_session(self.connection, self.model, self.max_queries, folder, samples, homes) as session:
+        first = self.first_rows() if self.data else samples.random.rows
+        with open_session(
+            self.connection, self.model, self.max_queries, folder, samples, homes, self.hints, first
+        ) as session:
             for warning in session.warnings:
                 progress.step(f"Warning: {warning}")
-            yield session
+            budget = session.endpoint.budget
+            try:
+                yield session
+            finally:
+                progress.step(f"{budget.spent:,} of the {budget.max_queries:,} allowed rows have been sent")
 
 
 @contextmanager
@@ -84,38 +105,63 @@ def open_endpoint(
     remote: Remote, sources: Sources, options: AttackOptions, *, labelled: bool
 ) -> Iterator[OpenEndpoint]:
     """Find the model, and check all that can be checked without a query."""
-    if sources.model is not None or sources.options != ModelOptions(size=sources.options.size):
-        raise InputError("Give --url without --model, and without the options that say how to read a model.")
+    reading = sources.options
+    if sources.model is not None or reading != ModelOptions(
+        size=reading.size, scores=reading.scores, outputs=reading.outputs
+    ):
+        raise InputError(
+            "Give --url without --model. Of the options that say how to read a model, an endpoint takes only "
+            "--size, --scores and --outputs."
+        )
     if options.max_queries is None:
         raise InputError("--url needs --max-queries: the most rows that may be sent to the endpoint.")
-    if remote.rate_limit is not None and not 0 < remote.rate_limit < math.inf:
-        raise InputError("--rate-limit must be a number of rows a second above 0.")
     if sources.data is None and sources.target is not None:
         raise InputError("--target names a column of --data. Give both.")
-    with closing(Connection(parse_address(remote.url), read_key(), remote.rate_limit)) as connection:
+    connection, protocol = remote.connect(reading.scores)
+    with closing(connection):
         data = (
             None
             if sources.data is None
             else load_data(sources.data, sources.target, labelled=labelled, resize=sources.options.size)
         )
-        model = discover(connection, None if data is None else data.rows.shape or (data.rows.x.shape[1],))
-        data = data and _matched(data, model)
-        if data and model.input.schema:  # which may have further categories
-            assert data.rows.table is not None
-            model = replace(model, input=replace(model.input, schema=data.rows.table.schema))
-        yield OpenEndpoint(connection, model, data, options.max_queries)
+        model = protocol.discover(connection, data and _layout(data.rows))
+        if data:
+            model, data = _matched(model, data)
+        names = (None, None) if isinstance(protocol, JsonTemplate) else (reading.scores, remote.label)
+        classes = _labels_of(data) if data and labelled else ()
+        hints = ReadingHints(*names, reading.outputs, classes, model.class_names or ())
+        yield OpenEndpoint(connection, model, data, options.max_queries, hints)
 
 
-def _matched(data: Data, model: RemoteModel) -> Data:
-    if schema := model.input.schema:
+def _layout(rows: Dataset) -> RowLayout:
+    columns = rows.table.schema if rows.table and (rows.feature_names or rows.schema) else None
+    if columns is None and rows.feature_names:
+        columns = Schema(tuple(map(Column, rows.feature_names)))
+    is_picture = rows.image is not None and rows.image.channels in (1, 3) and rows.x.dtype == torch.uint8
+    return RowLayout(rows.shape or (rows.x.shape[1],), columns, rows.image if is_picture else None)
+
+
+def _labels_of(data: Data) -> tuple[str, ...]:
+    labels = torch.cat([part.y for part in data.parts]).unique().tolist()
+    return data.rows.class_names or tuple(map(str, labels))
+
+
+def _matched(model: RemoteModel, data: Data) -> tuple[RemoteModel, Data]:
+    """The data in the model's columns, and the model with any further categories of the data's."""
+    if (schema := model.input.schema) and model.is_described:
         lists = {k: each.categories for k, each in enumerate(schema.columns) if each.is_category}
         data = match_table(data, schema.names, TableInput(lists, always=True))
     else:
         data = match_table(data, model.feature_names, None)
+    if model.input.columns:
+        spec = replace(model.input, columns=_layout(data.rows).columns, shape=(data.rows.x.shape[1],))
+        model = replace(model, input=spec)
+    else:
         require_numbers(
-            data,
-            f"{model.name} takes one tensor of numbers. Fill in and encode these as its clients do.",
+            data, f"{model.name} takes one tensor of numbers. Fill in and encode these as its clients do."
         )
+    if model.input.schema and isinstance(model.protocol, OpenInference):  # whose tensors hold only numbers
+        model = replace(model, forms=(RowForm.COLUMNS,))
     rows = data.rows
     if rows.x.shape[1] != model.input_dim:
         raise InputError(
@@ -128,7 +174,22 @@ def _matched(data: Data, model: RemoteModel) -> Data:
             f"{model.name} takes rows of shape {model.input.shape}, but those of {rows.name} have "
             f"{rows.shape}. Store them in the endpoint's order."
         )
-    return data
+    return model, data
+
+
+def numbered(endpoint: Endpoint, data: Data, served: Tensor, width: int | None) -> tuple[Data, int]:
+    """The data with the endpoint's class indices, and their number.
+
+    The labels that it has `served`, and the `width` of its scores, may have to tell.
+    """
+    names = endpoint.reader.class_names
+    if classes := len(names or ()) or width:
+        return match_labels(data, classes, names), classes
+    note = (
+        "The endpoint names no classes. Its labels were taken to be the data's, with names in sorted order."
+    )
+    seen = torch.cat([served, *(part.y for part in data.parts)])
+    return replace(data, notes=(*data.notes, note)), int(seen.max()) + 1
 
 
 def knowledge_of(session: Session, options: AttackOptions) -> Knowledge:

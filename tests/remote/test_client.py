@@ -13,12 +13,17 @@ from extractlab.targets.endpoint.address import parse_address, read_key
 from extractlab.targets.endpoint.budget import Budget
 from extractlab.targets.endpoint.client import Endpoint
 from extractlab.targets.endpoint.http import Connection, Reply
-from extractlab.targets.endpoint.metadata import discover
+from extractlab.targets.endpoint.protocols.interface import RowLayout
+from extractlab.targets.endpoint.protocols.open_inference import OpenInference
 from extractlab.targets.meter import FAILED_REQUESTS, Meter
 from extractlab.targets.oracle import BudgetSpent
 
 KEY = "s3cret-key"
 X = np.random.default_rng(0).normal(size=(1000, 8))
+
+
+def discover(connection, row_shape):
+    return OpenInference().discover(connection, row_shape and RowLayout(row_shape))
 
 
 @pytest.fixture

@@ -13,9 +13,9 @@ from ray.serve.context import _get_global_client
 from extractlab.progress import Progress
 from extractlab.targets.endpoint.http import Connection
 from extractlab.workflows.arguments import AttackOptions
-from extractlab.workflows.endpoint import Remote
 from extractlab.workflows.extract.command import extract_endpoint
 from extractlab.workflows.opening import Sources
+from extractlab.workflows.remote import Remote
 
 KEY = "a-key-of-the-client"
 

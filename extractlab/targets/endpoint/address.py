@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from urllib.parse import quote
 
@@ -14,14 +15,41 @@ KEY_VARIABLE = "EXTRACTLAB_API_KEY"
 _EXAMPLES = "such as http://127.0.0.1:8000 or http://127.0.0.1:8000/v2/models/NAME"
 # A gateway may put a path of its own before the protocol's, and that may hold "/v2" too.
 _MODEL_PATH = re.compile(r"(.*)/v2/models/([^/]+(?:/versions/[^/]+)?)(?:/infer)?")
+_SECRET_PARAMETER = re.compile("key|token|secret|sig|code|pass|auth|credential", re.IGNORECASE)
+_HEADER = re.compile(r"\s*([\w!#$%&'*+.^`|~-]+)\s*[=:]\s*([A-Za-z_]\w*)\s*", re.ASCII)
+_OWN_HEADERS = (
+    "host",
+    "content-length",
+    "content-type",
+    "content-encoding",
+    "transfer-encoding",
+    "accept-encoding",
+)
 
 
 @dataclass(frozen=True)
 class EndpointAddress:
-    """The URLs of an Open Inference Protocol server, and of one of its models."""
+    """The URL that the user gave, in its parts."""
 
-    server: str  # the URL of the server's metadata, which ends in /v2
-    model: str | None  # the URL of a model's, if the user named one
+    origin: str
+    path: str  # without a final slash
+    query: str = ""  # with its question mark
+    slash: str = ""  # that ended the path
+
+    @property
+    def server(self) -> str:
+        """The URL of an Open Inference Protocol server's metadata, which ends in /v2."""
+        found = _MODEL_PATH.fullmatch(self.path)
+        return f"{self.origin}{found[1] if found else self.path.removesuffix('/v2')}/v2"
+
+    @property
+    def model(self) -> str | None:
+        """The URL of the metadata of one of its models, if the user named one."""
+        return f"{self.server}/models/{found[2]}" if (found := _MODEL_PATH.fullmatch(self.path)) else None
+
+    def ending_in(self, route: str) -> str:
+        """The URL with `route` at the end of its path, unless it is there already."""
+        return f"{self.origin}{self.path.removesuffix(route)}{route or self.slash}{self.query}"
 
     def of_model(self, name: str) -> str:
         """Return the URL of the server's model called `name`."""
@@ -29,7 +57,7 @@ class EndpointAddress:
 
     @property
     def is_loopback(self) -> bool:
-        host = httpx.URL(self.server).host.rstrip(".")
+        host = httpx.URL(self.origin).host.rstrip(".")
         try:
             number = ipaddress.ip_address(host)
         except ValueError:
@@ -39,7 +67,7 @@ class EndpointAddress:
 
 
 def parse_address(text: str) -> EndpointAddress:
-    """Parse the value of --url: a server's root, a model's URL, or that with /infer."""
+    """Parse the value of --url."""
     try:
         url = httpx.URL(text.strip())
         valid = url.scheme in ("http", "https") and url.host and 0 < (url.port or 80) < 2**16
@@ -47,22 +75,44 @@ def parse_address(text: str) -> EndpointAddress:
         valid = False
     if not valid:
         raise InputError(f"--url must be an http or https URL, {_EXAMPLES}.")
-    if url.userinfo or url.query or url.fragment:
+    if url.userinfo or url.fragment or any(map(_SECRET_PARAMETER.search, url.params)):
         raise InputError(
-            "--url must hold no user name, password, query or fragment: other users of a machine can read a "
-            f"command line. Put the key in {KEY_VARIABLE}."
+            "--url must hold no user name, password, key or fragment: other users of a machine can read a "
+            f"command line, and the URL is stored. Put the key in {KEY_VARIABLE}, or give --header."
         )
-    origin, path = f"{url.scheme}://{url.netloc.decode()}", url.raw_path.decode().rstrip("/?")
-    if found := _MODEL_PATH.fullmatch(path):
-        return EndpointAddress(f"{origin}{found[1]}/v2", f"{origin}{found[1]}/v2/models/{found[2]}")
-    return EndpointAddress(f"{origin}{path.removesuffix('/v2')}/v2", None)
+    path, mark, query = url.raw_path.decode().partition("?")
+    origin = f"{url.scheme}://{url.netloc.decode()}"
+    return EndpointAddress(origin, path.rstrip("/"), query and mark + query, "/" * path.endswith("/"))
 
 
 def read_key() -> str | None:
     """Return the API key in the environment, or None if there is none."""
-    key = os.environ.get(KEY_VARIABLE, "").strip()
-    if not (key.isascii() and key.isprintable()):
+    return _secret(KEY_VARIABLE, KEY_VARIABLE) or None
+
+
+def read_headers(flags: Sequence[str]) -> dict[str, str]:
+    """Return the headers of --header NAME=VARIABLE. No error repeats what follows the name: it may be a secret."""
+    headers = {}
+    for flag in flags:
+        if not (found := _HEADER.fullmatch(flag)):
+            raise InputError(
+                "--header takes a header's name and the environment variable that holds its value, such as "
+                "X-Api-Key=MY_KEY. Never give the value itself."
+            )
+        if (name := found[1]).lower() in _OWN_HEADERS:
+            raise InputError(f"--header cannot set {name}, which describes the request itself.")
+        headers[name] = _secret(found[2], f"The variable of --header {name}")
+        if not headers[name]:
+            raise InputError(
+                f"The variable of --header {name} is not set. Export it, and give its name, not its value."
+            )
+    return headers
+
+
+def _secret(variable: str, subject: str) -> str:
+    value = os.environ.get(variable, "").strip()
+    if not (value.isascii() and value.isprintable()):
         raise InputError(
-            f"{KEY_VARIABLE} holds a character that HTTP cannot carry. Set it to the key alone, in ASCII."
+            f"{subject} holds a character that HTTP cannot carry. Set it to the key alone, in ASCII."
         )
-    return key or None
+    return value

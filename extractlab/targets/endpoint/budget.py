@@ -4,7 +4,7 @@ import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from extractlab.targets.meter import FAILED_REQUESTS, Meter
+from extractlab.targets.meter import FAILED_REQUESTS, PADDING, Meter
 from extractlab.targets.oracle import BudgetSpent
 
 
@@ -30,12 +30,13 @@ class Budget:
     def remaining(self) -> int:
         return max(0, self.max_queries - self.spent)
 
-    def add(self, purpose: str, rows: int) -> None:
-        """Count `rows` for `purpose`, or raise BudgetSpent if fewer are left."""
+    def add_all(self, rows: Mapping[str, int]) -> None:
+        """Count so many rows for each purpose, or raise BudgetSpent if fewer are left."""
         with self._lock:
-            if rows > self.remaining:
-                raise BudgetSpent(f"{rows:,} queries were needed and {self.remaining:,} were left")
-            self._meters[purpose].add(rows)
+            if (total := sum(rows.values())) > self.remaining:
+                raise BudgetSpent(f"{total:,} queries were needed and {self.remaining:,} were left")
+            for purpose, count in rows.items():
+                self._meters[purpose].add(count)
 
     def write_off(self, purpose: str, rows: int) -> None:
         """Move `rows` to the failed requests, so that a fault does not add to what an attack needed."""
@@ -50,15 +51,27 @@ class RequestCost:
 
     budget: Budget
     purpose: str
-    rows: int
+    asked: int
+    padding: int = 0  # further rows, that only fill the request
+    refusal_is_free: bool = True  # status 400 means that the model never saw the rows
+    retries_errors: bool = True  # status 500 is taken for an outage, and not left to the caller
+
+    @property
+    def rows(self) -> int:
+        return self.asked + self.padding
+
+    @property
+    def _parts(self) -> dict[str, int]:
+        return {self.purpose: self.asked} | ({PADDING: self.padding} if self.padding else {})
 
     def charge(self) -> None:
-        self.budget.add(self.purpose, self.rows)
+        self.budget.add_all(self._parts)
 
     def refund(self) -> None:
         """Take back the charge for an attempt that surely never reached the model."""
-        self.budget.add(self.purpose, -self.rows)
+        self.budget.add_all({purpose: -rows for purpose, rows in self._parts.items()})
 
     def write_off(self) -> None:
         """Count as failed an attempt that brought no answer, but may have reached the model."""
-        self.budget.write_off(self.purpose, self.rows)
+        for purpose, rows in self._parts.items():
+            self.budget.write_off(purpose, rows)

@@ -1,6 +1,7 @@
 """The oracle that calls an endpoint. Every row that it sends is charged to one budget first."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -8,94 +9,184 @@ from numpy.typing import NDArray
 
 from extractlab.errors import InputError, RunError
 from extractlab.targets.endpoint.budget import Budget, RequestCost
-from extractlab.targets.endpoint.http import Connection, Reply
-from extractlab.targets.endpoint.metadata import RemoteModel, check_access
-from extractlab.targets.endpoint.open_inference import MalformedAnswer, Predictions, decode, encode
+from extractlab.targets.endpoint.http import BAD_INPUT, Connection, Reply, check_access
+from extractlab.targets.endpoint.protocols.interface import (
+    MalformedAnswer,
+    NamedOutputs,
+    Question,
+    RemoteModel,
+    RowForm,
+)
+from extractlab.targets.endpoint.reading import AnswerReader, Predictions, ReadingHints
+from extractlab.targets.meter import FAILED_REQUESTS
 from extractlab.targets.oracle import Answer, BudgetSpent, Oracle
 
 # A request costs about as much as 2,000 rows of a small model. Beyond 4 MiB, servers start to refuse them.
 BATCH_ROWS, BATCH_VALUES = 4096, 2**19
 BATCHES_PER_SECOND = 4  # under a rate limit, so that no one second carries much more than its share
-_BAD_INPUT = (400, 422)
+REJECTIONS = 3  # of one row alone, each followed by another row's answer, before the row is blamed
 
 
 class InputsRejected(InputError):
-    """The endpoint will not take these inputs."""
+    """The endpoint will not take the first of the rows that have no answer yet."""
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How one model is asked. Run folders store it."""
+
+    form: RowForm
+    hidden_output: str | None = None
+    usual_outputs: tuple[str, ...] = ()
+    tried_all: bool = False  # a handshake has asked for every hidden output of the protocol
 
 
 class Endpoint:
     """One model behind a connection. Any number of threads may share it."""
 
-    def __init__(self, connection: Connection, model: RemoteModel, budget: Budget) -> None:
+    def __init__(
+        self, connection: Connection, model: RemoteModel, budget: Budget, reader: AnswerReader | None = None
+    ) -> None:
         self.connection, self.model, self.budget = connection, model, budget
+        self.reader = reader or AnswerReader(ReadingHints(model_classes=model.class_names or ()))
+        self.dialect = Dialect(model.forms[0])
         self.refusal: str | None = None  # why the server gives no more answers, once it has said so
+        self.witness: NDArray[np.float64] | None = None  # (1, d): a row that it has answered
         limits = [BATCH_ROWS, BATCH_VALUES // model.input_dim, model.most_rows or BATCH_ROWS]
         if connection.rate_limit:
             limits.append(int(min(BATCH_ROWS, connection.rate_limit / BATCHES_PER_SECOND)))
-        self._batch = self._first_batch = max(1, min(limits))
+        self.batch = model.input.fixed_rows or max(1, min(limits))
         self._largest_answered, self._classes = 0, model.classes
+
+    @property
+    def doubt_about_scores(self) -> str | None:
+        """For an endpoint that has given only labels: why it may give scores all the same, if it may."""
+        model = self.model
+        if model.is_described or (model.outputs and self.dialect.tried_all):
+            return None
+        names = " or ".join(model.protocol.hidden_outputs)
+        tried = f", and asking for {names} brought none" if names and self.dialect.tried_all else ""
+        return (
+            f"It could not be told whether probabilities are served: the endpoint does not list its outputs{tried}. "
+            "If any route or parameter gives them, copies cost less than this report says."
+        )
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """How it is asked and read, where that had to be found out."""
+        names, style, hidden = self.reader.names, self.reader.style, self.dialect.hidden_output
+        if self.model.is_described or style is None:
+            return ()
+        notes = [f"Rows are sent as {self.dialect.form}."]
+        if names:
+            notes.append(
+                f"Its answer's {', '.join(f'{own!r} is read as the {role}' for role, own in names.items())}."
+            )
+        if hidden:
+            notes.append(f"It gives only labels unasked, but {hidden} to any client that names it.")
+        if style.confidence:
+            notes.append("Its one score is read as the probability of the class that it names.")
+        elif style.single:
+            notes.append(
+                f"Its one score is read as the second of two classes', on the scale of {style.single}."
+            )
+        return tuple(map(self.connection.clean, notes))
 
     def answers(
         self, x: NDArray[np.float64], purpose: str, *, scores: bool = False, leftovers: bool = False
     ) -> Iterator[Predictions]:
         """Yield the answers to `x`, (n, d), request by request, until one raises BudgetSpent.
 
-        With `leftovers`, ever smaller requests use up a key's budget that cannot cover a larger one.
+        With `leftovers`, ever smaller requests use up a key's budget that cannot cover a larger one. A request
+        that is refused is halved, until it is answered or a single row is to blame.
         """
-        start = 0
+        start, size, failures = 0, len(x), 0
+        suspect = None  # the end of a refused request that was larger than any answered
         while start < len(x):
-            batch = self._batch
-            if self.refusal and not (leftovers and batch):
+            if self.refusal and not (leftovers and self.batch):
                 raise BudgetSpent(self.refusal)
-            if answered := self._request(x[start : start + batch], purpose, scores):
-                start += len(answered.labels)
+            rows = x[start : start + min(size, self.batch)]
+            reply = self.send(rows, purpose, scores)
+            if reply.status == 200:
+                answered, start, failures = self._read(reply, rows), start + len(rows), 0
+                if suspect is not None and start >= suspect:  # all its rows were fine, so it was too large
+                    self.batch, suspect = min(self.batch, self._largest_answered), None
+                size = size if suspect is not None else min(2 * size, len(x))
                 yield answered
+            elif self._is_about_rows(reply, len(rows)):
+                if len(rows) > self._largest_answered and not reply.may_be_rejection:
+                    suspect = start + len(rows)
+                size, failures = max(1, len(rows) // 2), failures + (len(rows) == 1)
+                if failures >= (REJECTIONS if reply.may_be_rejection else 1):
+                    raise InputsRejected(
+                        f"{self.model.name} refused the inputs ({self.connection.explain(reply)}). If it takes "
+                        "only a range of values, extract with --bounds."
+                    )
 
     def labels(self, x: NDArray[np.float64], purpose: str) -> NDArray[np.int64]:
         """Return the served label of each row: (n, d) -> (n,), for n from 1."""
         return np.concatenate([answered.labels for answered in self.answers(x, purpose)])
 
-    def _request(self, rows: NDArray[np.float64], purpose: str, scores: bool) -> Predictions | None:
-        """Ask about `rows` in one request. Return None if only fewer rows may still be answered."""
-        model = self.model
-        # A server that is asked for the label alone need not run its defense.
-        body, headers = encode(rows, model.input, None if scores else model.label_output, model.binary)
-        reply = self.connection.post(
-            f"{model.url}/infer", body, headers, RequestCost(self.budget, purpose, len(rows))
+    def send(self, rows: NDArray[np.float64], purpose: str, scores: bool, probing: bool = False) -> Reply:
+        """Ask about `rows` in one request. While `probing`, a refusal is expected, and is not retried."""
+        model, dialect = self.model, self.dialect
+        padding = (model.input.fixed_rows or len(rows)) - len(rows)
+        free, retries = model.protocol.checks_first and not probing, not probing and self.witness is None
+        cost = RequestCost(
+            self.budget, purpose, len(rows), padding, free, retries or purpose == FAILED_REQUESTS
         )
-        if reply.status != 200:
-            self._shrink_batch(reply, len(rows))
-            return None
+        filled = np.pad(rows, ((0, padding), (0, 0)), "edge") if padding else rows
+        question = Question(filled, dialect.form, scores, dialect.hidden_output, dialect.usual_outputs)
+        return model.protocol.ask(self.connection, model, question, cost)
+
+    def outputs(self, reply: Reply, rows: int) -> NamedOutputs:
+        """The outputs of a reply about so many `rows`, each (rows, k). It raises MalformedAnswer."""
+        sent = self.model.input.fixed_rows or rows
+        return {
+            name: values.reshape(sent, -1)[:rows]
+            for name, values in self.model.protocol.outputs(reply, sent).items()
+            if values.size and (values.shape[:1] == (sent,) or sent == 1)
+        }
+
+    def unreadable(self, error: MalformedAnswer, reply: Reply) -> RunError:
+        clean = self.connection.clean
+        shown = f" It began: {clean(reply.body[:2000].decode(errors='replace'))}" if reply.body else ""
+        return RunError(f"{self.model.name} cannot be tested: its answer {clean(str(error))}.{shown}")
+
+    def _read(self, reply: Reply, rows: NDArray[np.float64]) -> Predictions:
         try:
-            answered = decode(reply, len(rows))
+            answered = self.reader.read(self.outputs(reply, len(rows)), len(rows))
             width = None if answered.scores is None else answered.scores.shape[1]
             self._classes = classes = self._classes or width
             if classes and (answered.labels.max() >= classes or width not in (None, classes)):
                 raise MalformedAnswer(f"does not fit the {classes:,} classes that it had before")
         except MalformedAnswer as error:
-            raise RunError(f"{model.name} cannot be tested: its answer {error}. Check --url.") from None
+            raise self.unreadable(error, reply) from None
         self._largest_answered = max(self._largest_answered, len(rows))
+        self.witness = rows[:1].copy() if self.witness is None else self.witness
         return answered
 
-    def _shrink_batch(self, reply: Reply, rows: int) -> None:
-        """Lower the size of a request after `reply` refused `rows`, or raise if that cannot help."""
-        said, name = self.connection.explain(reply), self.model.name
-        # Some servers say 400 for a batch over their limit.
-        too_large = reply.status == 413 or (reply.status in _BAD_INPUT and rows > self._largest_answered)
-        if reply.status == 429 and reply.is_temporary:
-            self.refusal, self._batch = f"the endpoint's rate limit did not lift in time ({said})", 0
-        elif reply.status == 429:
+    def _is_about_rows(self, reply: Reply, rows: int) -> bool:
+        """Whether fewer or other rows may be answered where `reply` refused so many. It raises if none can."""
+        if reply.status == 429:
+            said = self.connection.explain(reply)
+            if reply.is_temporary:
+                self.refusal, self.batch = f"the endpoint's rate limit did not lift in time ({said})", 0
             self.refusal = self.refusal or f"the endpoint's query budget ran out ({said})"
-        elif reply.status in _BAD_INPUT and not (too_large and rows > 1):
-            self._batch = self._first_batch  # the size was not the cause
-            raise InputsRejected(
-                f"{name} refused the inputs ({said}). If it takes only a range of values, extract with "
-                "--bounds."
-            )
-        elif not (too_large and rows > 1):
-            check_access(self.connection, reply)
-            raise RunError(f"{name} did not answer ({said}). Once it does, the same command resumes.")
-        self._batch = min(self._batch, rows // 2)
+            self.batch = min(self.batch, rows // 2)
+            return False
+        if reply.status in BAD_INPUT or (reply.status == 413 and rows > 1):
+            return True
+        if reply.may_be_rejection and self.witness is not None:
+            # A row that was answered before tells a rejection from an outage, which its retries then wait out.
+            if (reply := self.send(self.witness, FAILED_REQUESTS, scores=False)).status == 200:
+                return True
+            if reply.status == 429:
+                return self._is_about_rows(reply, 1)
+        check_access(self.connection, reply)
+        raise RunError(
+            f"{self.model.name} did not answer ({self.connection.explain(reply)}). Once it does, the same command resumes."
+        )
 
 
 class EndpointOracle(Oracle):

@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
+from functools import partial
 from typing import Any
 
 import httpx
@@ -20,8 +21,8 @@ from tenacity import (
     stop_after_attempt,
 )
 
-from extractlab.errors import RunError
-from extractlab.targets.endpoint.address import EndpointAddress
+from extractlab.errors import InputError, RunError
+from extractlab.targets.endpoint.address import KEY_VARIABLE, EndpointAddress
 from extractlab.targets.endpoint.budget import RequestCost
 
 # Seconds before each retry. Together they outlast a killed replica's restart on a busy machine.
@@ -31,6 +32,7 @@ TIMEOUT = httpx.Timeout(120.0, connect=10.0)
 LONGEST_ANSWER = 600.0  # seconds, against a server that sends a byte now and then
 LARGEST_ANSWER = 2**28  # bytes
 MOST_REDIRECTS = 5
+BAD_INPUT = (400, 422)
 MESSAGE_LENGTH, SHORT_KEY = 300, 8  # characters
 # Idle connections are dropped sooner than servers drop them, or a request could be lost in between.
 _LIMITS = httpx.Limits(max_connections=None, keepalive_expiry=2.0)
@@ -45,6 +47,12 @@ class Reply:
     status: int
     headers: httpx.Headers
     body: bytes
+    sent: bytes = b""  # the body of the request
+
+    @property
+    def may_be_rejection(self) -> bool:
+        """Whether the model may have raised on a row. Servers report that just as they do their own faults."""
+        return self.status == 500 and self.retry_after is None
 
     @property
     def retry_after(self) -> float | None:
@@ -83,14 +91,29 @@ class Connection:
     `rate_limit`, in rows a second, holds over all of them, and so does the pause before a retry.
     """
 
-    def __init__(self, address: EndpointAddress, key: str | None, rate_limit: float | None = None) -> None:
-        self.address, self.rate_limit, self._key = address, rate_limit, key
+    def __init__(
+        self,
+        address: EndpointAddress,
+        key: str | None,
+        rate_limit: float | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        """The `key` and the values of the further `headers` are secrets."""
+        self.address, self.rate_limit = address, rate_limit
+        sent = httpx.Headers(
+            {"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        )
+        sent.update(headers)
+        values = [*filter(None, [key]), *(headers or {}).values()]
+        self._secrets = [*values, *(value.rpartition(" ")[2] for value in values)]  # also without "Bearer"
         self._client = httpx.Client(
-            headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {key}"} if key else {}),
+            headers=sent,
             timeout=TIMEOUT,
             limits=_LIMITS,
             # Given a transport, httpx takes no proxy from the environment.
-            transport=httpx.HTTPTransport(limits=_LIMITS) if address.is_loopback else None,
+            transport=httpx.HTTPTransport(limits=_LIMITS)
+            if not address.origin or address.is_loopback
+            else None,
         )
         self._moved: dict[str, httpx.URL] = {}
         self._lock, self._interrupted = threading.Lock(), threading.Event()
@@ -105,7 +128,7 @@ class Connection:
 
     def clean(self, text: str) -> str:
         """Make a server's words fit to be shown: one short line without the key or control characters."""
-        for key in (self._key, json.dumps(self._key)[1:-1]) if self._key else ():
+        for key in (form for secret in self._secrets for form in (secret, json.dumps(secret)[1:-1])):
             # A short key would also be found inside ordinary words.
             pattern = re.escape(key) if len(key) >= SHORT_KEY else rf"(?<!\w){re.escape(key)}(?!\w)"
             text = re.sub(pattern, "[key]", text)
@@ -113,7 +136,8 @@ class Connection:
 
     def explain(self, reply: Reply) -> str:
         """Return a reply's status and error text, for a message to the user."""
-        said = (json_object(reply.body) or {}).get("error")
+        fields = json_object(reply.body) or {}
+        said = fields.get("error") or fields.get("message") or fields.get("detail")
         text = self.clean(said if isinstance(said, str) else reply.body.decode(errors="replace"))
         return f"HTTP {reply.status}: {text.rstrip('.')}" if text else f"HTTP {reply.status}"
 
@@ -130,7 +154,7 @@ class Connection:
         # Metadata comes first, and nobody should wait half a minute to learn of a mistyped port.
         final = () if cost else _UNSENT
         retrying = Retrying(
-            retry=retry_if_result(_is_worth_retrying)
+            retry=retry_if_result(partial(_is_worth_retrying, cost is None or cost.retries_errors))
             | (retry_if_exception_type(_NO_REPLY) & retry_if_not_exception_type(final)),
             stop=stop_after_attempt(len(BACKOFF) + 1),
             wait=_pause,
@@ -142,7 +166,7 @@ class Connection:
         except _NO_REPLY as error:
             cause = self.clean(str(error)) or type(error).__name__
             raise RunError(
-                f"No answer came from {self.address.server}: {cause.rstrip('.')}. Check --url, and "
+                f"No answer came from {self.address.origin}: {cause.rstrip('.')}. Check --url, and "
                 "that the server runs. The same command resumes."
             ) from None  # the cause may quote a server that quotes the key
 
@@ -150,7 +174,7 @@ class Connection:
         self, url: str, body: bytes | None, headers: Mapping[str, str], cost: RequestCost | None
     ) -> Reply:
         """Send a request once. Its rows are charged first, and refunded if they cannot have been used."""
-        self._wait_turn(cost.rows if cost else 0)
+        self.wait_turn(cost.rows if cost else 0)
         if cost is None:
             return self._follow(url, body, headers)
         cost.charge()
@@ -160,7 +184,8 @@ class Connection:
             (cost.refund if isinstance(error, _UNSENT) else cost.write_off)()
             raise
         if reply.status != 200:
-            (cost.write_off if reply.is_temporary else cost.refund)()
+            reached = reply.is_temporary or (reply.status in BAD_INPUT and not cost.refusal_is_free)
+            (cost.write_off if reached else cost.refund)()
         return reply
 
     def _follow(self, url: str, body: bytes | None, headers: Mapping[str, str]) -> Reply:
@@ -184,15 +209,18 @@ class Connection:
             for chunk in response.iter_raw():  # raw: a compressed answer could unfold to any size
                 received += chunk
                 if len(received) > LARGEST_ANSWER or time.monotonic() > deadline:
-                    raise RunError(f"An answer from {self.address.server} did not end. Check --url.")
-            return Reply(response.status_code, response.headers, bytes(received))
+                    raise RunError(
+                        f"An answer from {self.address.origin} did not end within {LARGEST_ANSWER // 2**20} MiB and "
+                        f"{LONGEST_ANSWER:.0f} seconds. Check --url."
+                    )
+            return Reply(response.status_code, response.headers, bytes(received), body or b"")
 
     def _hold(self, seconds: float) -> None:
-        """Keep every thread from sending for `seconds`. The waiting itself is in `_wait_turn`."""
+        """Keep every thread from sending for `seconds`. The waiting itself is in `wait_turn`."""
         with self._lock:
             self._held_until = max(self._held_until, time.monotonic() + seconds)
 
-    def _wait_turn(self, rows: int) -> None:
+    def wait_turn(self, rows: int) -> None:
         """Wait until `rows` may be sent. Idle time is not saved up for a burst."""
         share = rows / self.rate_limit if self.rate_limit else 0.0
         while not self._interrupted.is_set():
@@ -205,8 +233,26 @@ class Connection:
         raise RunError("The run was interrupted.")
 
 
-def _is_worth_retrying(reply: Reply) -> bool:
-    return reply.is_temporary and (reply.retry_after or 0) <= LONGEST_WAIT
+def check_access(connection: Connection, reply: Reply) -> None:
+    """Raise if `reply` is about the key or the address, which the user can put right."""
+    if reply.status in (401, 403):
+        raise InputError(
+            f"The endpoint refused access ({connection.explain(reply)}). Set {KEY_VARIABLE} to a key that "
+            "it accepts, or give --header."
+        )
+    if 300 <= reply.status < 400:
+        raise InputError(
+            f"The endpoint redirects (HTTP {reply.status}) to another host, port or scheme, or in a circle, "
+            "and nothing was sent there. Give the URL at which the model itself answers."
+        )
+
+
+def _is_worth_retrying(errors_too: bool, reply: Reply) -> bool:
+    return (
+        reply.is_temporary
+        and (errors_too or not reply.may_be_rejection)
+        and (reply.retry_after or 0) <= LONGEST_WAIT
+    )
 
 
 def _pause(state: RetryCallState) -> float:

@@ -11,20 +11,27 @@ from safetensors.torch import save
 from torch import Tensor
 
 from extractlab.storage import check_version, reading_own, write_atomic
-from extractlab.targets.endpoint.client import BATCH_ROWS, Endpoint
+from extractlab.targets.endpoint.client import BATCH_ROWS, Endpoint, InputsRejected
 from extractlab.targets.oracle import BudgetSpent
 
 SAMPLE_FORMAT = 1
 WITNESS_ROWS = 128  # asked again on resuming
 SCORE_TOLERANCE = 1e-3  # far above what float32 changes from one batch or replica to another
 FIRST_PURCHASE = 64
+# Of rows like the data, the model may reject this many, and this share of those that it has answered.
+FEW_REJECTED, REJECTED_SHARE = 4, 0.05
 
 
 class Sample:
     """Answers to the first of `rows`, (n, d). Scores are kept for all if `scored`, else for the witnesses."""
 
-    def __init__(self, rows: Tensor, purpose: str, path: Path, scored: bool = False) -> None:
-        self.rows, self._purpose, self._path = rows, purpose, path
+    def __init__(
+        self, rows: Tensor, purpose: str, path: Path, scored: bool = False, skips: bool = False
+    ) -> None:
+        """One that `skips` leaves out the odd row that the model rejects."""
+        self.rows, self._purpose, self._path, self._skips = rows, purpose, path, skips
+        self.places = torch.arange(len(rows))  # of `rows` among those that were given
+        self.rejected = self.places[:0]
         self._scored = len(rows) if scored else WITNESS_ROWS
         self.labels, self._scores = torch.zeros(0, dtype=torch.int64), torch.zeros(0, dtype=torch.float64)
         if path.exists():
@@ -44,22 +51,39 @@ class Sample:
 
     def buy(self, endpoint: Endpoint, count: int) -> None:
         """Have answers to `count` rows, or to as many as both budgets allow."""
-        before = len(self)
+        before = len(self), len(self.rejected)
         try:
             with suppress(BudgetSpent):
-                for rows in self.rows[before : min(count, before + endpoint.budget.remaining)].split(
-                    BATCH_ROWS
-                ):
-                    wanted = len(self._scores) == len(self) < self._scored
-                    x = rows.double().numpy()
-                    for answered in endpoint.answers(x, self._purpose, scores=wanted, leftovers=True):
-                        if wanted and answered.scores is not None and len(self._scores) == len(self):
-                            self._scores = torch.cat([self._scores, torch.from_numpy(answered.scores)])
-                        self.labels = torch.cat([self.labels, torch.from_numpy(answered.labels)])
+                while len(rows := self.rows[len(self) : count][: min(BATCH_ROWS, endpoint.budget.remaining)]):
+                    self._buy(endpoint, rows)
         finally:
-            if len(self) > before:
-                tensors = {"labels": self.labels, "scores": self._scores}
+            if (len(self), len(self.rejected)) != before:
+                tensors = {"labels": self.labels, "scores": self._scores, "rejected": self.rejected.clone()}
                 write_atomic(self._path, save(tensors, {"format_version": str(SAMPLE_FORMAT)}))
+
+    def _buy(self, endpoint: Endpoint, rows: Tensor) -> None:
+        wanted = len(self._scores) == len(self) < self._scored
+        # A rejection costs the whole request twice over, so after one the requests are smaller.
+        rows = rows[: max(1, len(self) // (4 * len(self.rejected)))] if len(self.rejected) else rows
+        try:
+            for answered in endpoint.answers(
+                rows.double().numpy(), self._purpose, scores=wanted, leftovers=True
+            ):
+                if wanted and answered.scores is not None and len(self._scores) == len(self):
+                    self._scores = torch.cat([self._scores, torch.from_numpy(answered.scores)])
+                self.labels = torch.cat([self.labels, torch.from_numpy(answered.labels)])
+        except InputsRejected:
+            if not self._skips or len(self.rejected) >= FEW_REJECTED + REJECTED_SHARE * len(self):
+                raise
+            self._leave_out(self.places[len(self) :][:1])
+
+    def _leave_out(self, places: Tensor) -> None:
+        kept = ~torch.isin(self.places, places)
+        self.rows, self.places, self.rejected = (
+            self.rows[kept],
+            self.places[kept],
+            torch.cat([self.rejected, places]),
+        )
 
     def still_holds(self, endpoint: Endpoint, purpose: str) -> bool | None:
         """Whether the witnesses get the answers that they got before. None if no query was left to ask."""
@@ -79,6 +103,8 @@ class Sample:
         with reading_own(self._path), safe_open(self._path, "pt") as file:
             check_version(self._path, int(file.metadata()["format_version"]), SAMPLE_FORMAT)
             self.labels, self._scores = (file.get_tensor(name).clone() for name in ("labels", "scores"))
+            if "rejected" in list(file.keys()) and len(rejected := file.get_tensor("rejected")):
+                self._leave_out(rejected)
 
 
 def _are_close(now: np.ndarray, before: np.ndarray) -> bool:

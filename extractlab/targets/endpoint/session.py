@@ -1,10 +1,12 @@
 """An endpoint together with a run's folder, which holds every query count and the answers bought so far."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import torch
+from pydantic import TypeAdapter
 from torch import Tensor
 
 from extractlab.errors import InputError
@@ -12,14 +14,26 @@ from extractlab.models.schema import Schema
 from extractlab.seeds import generator
 from extractlab.storage import read_record, write_record
 from extractlab.targets.endpoint.budget import Budget
-from extractlab.targets.endpoint.client import Endpoint
+from extractlab.targets.endpoint.client import Dialect, Endpoint
+from extractlab.targets.endpoint.handshake import shake_hands
 from extractlab.targets.endpoint.http import Connection
-from extractlab.targets.endpoint.metadata import RemoteModel
+from extractlab.targets.endpoint.protocols.interface import RemoteModel, RowForm
+from extractlab.targets.endpoint.reading import AnswerReader, AnswerStyle, ReadingHints
 from extractlab.targets.endpoint.samples import Sample
-from extractlab.targets.meter import COUNT_FILE, FAILED_REQUESTS, RESUMING, SCORING, metering
+from extractlab.targets.meter import (
+    COUNT_FILE,
+    FAILED_REQUESTS,
+    PADDING,
+    PROBING,
+    RESUMING,
+    SCORING,
+    metering,
+)
+from extractlab.targets.oracle import BudgetSpent
 from extractlab.targets.random_inputs import Box, fitting_in_memory, inside, random_inputs
 
 ANSWERS_FOLDER, QUERIES_FILE, QUERIES_FORMAT = "answers", "queries.json", 1
+DIALECT_FILE, DIALECT_FORMAT = "dialect.json", 1
 TRAINING = "training rows"  # the purpose of the answers that students share
 # Random inputs, for scoring and again for training. They resolve 0.01%, and wide ones are fewer.
 RANDOM_ROWS, FEWEST_RANDOM_ROWS, RANDOM_VALUES = 10_000, 500, 2**22
@@ -33,6 +47,7 @@ class Samples:
     held_out: Sample
     pool: Sample  # these two train students
     spare: Sample  # more random inputs
+    shuffled: Sample  # in the place of `random` if the model rejects that: each feature from another real row
 
 
 @dataclass(frozen=True)
@@ -69,13 +84,17 @@ def stored_samples(
 
     def given(name: str, purpose: str, rows: Tensor) -> Sample:
         rows = rows if bounds is None else rows[inside(rows.double(), bounds)]
-        return Sample(rows, purpose, answers / f"{name}.safetensors", scored)
+        return Sample(rows, purpose, answers / f"{name}.safetensors", scored, skips=True)
 
+    picks = torch.randint(
+        max(1, len(pool)), (count if len(pool) else 0, dim), generator=generator(seed, "remote shuffled")
+    )
     return Samples(
         drawn("random", SCORING),
         given("held-out", SCORING, held_out),
         given("pool", TRAINING, pool),
         drawn("spare", TRAINING),
+        given("shuffled", SCORING, pool.gather(0, picks)),
     )
 
 
@@ -87,21 +106,25 @@ def open_session(
     folder: Path,
     samples: Samples,
     attacks: Mapping[str, Path | None],
+    hints: ReadingHints,
+    first_rows: Tensor,
 ) -> Iterator[Session]:
     """Go on from the counts in `folder`, if the endpoint still gives the answers that are stored there.
 
     `attacks` has the purpose of each attack that makes inputs of its own, and the folder of its count if
-    that is not among the answers.
+    that is not among the answers. `first_rows`, (n, d), serve to find out how the model is asked.
     """
     with ExitStack() as stack:
         meters = {
             each: stack.enter_context(metering(home)) for each, home in _meters(folder, attacks).items()
         }
-        endpoint = Endpoint(connection, model, Budget(max_queries, meters))
+        endpoint = Endpoint(connection, model, Budget(max_queries, meters), AnswerReader(hints))
         path = folder / QUERIES_FILE
         url = read_record(path, QUERIES_FORMAT, lambda fields: fields["url"]) if path.exists() else None
         try:
-            warnings = _check_unchanged(endpoint, max(vars(samples).values(), key=len), url, folder)
+            witness = max(vars(samples).values(), key=len)
+            _settle_dialect(endpoint, folder / ANSWERS_FOLDER / DIALECT_FILE, first_rows, len(witness) > 0)
+            warnings = _check_unchanged(endpoint, witness, url, folder)
             url = model.url
             yield Session(endpoint, samples, warnings)
         finally:
@@ -110,10 +133,34 @@ def open_session(
             write_record(path, QUERIES_FORMAT, {"url": url, **totals})
 
 
+def _settle_dialect(endpoint: Endpoint, path: Path, first_rows: Tensor, resumed: bool) -> None:
+    """Ask and read as the folder's run did, or find out how. What is learnt later is stored too."""
+    reader = endpoint.reader
+
+    def store() -> None:
+        assert reader.style is not None
+        write_record(
+            path, DIALECT_FORMAT, {"dialect": asdict(endpoint.dialect), "style": asdict(reader.style)}
+        )
+
+    reader.changed = store
+    if resumed and path.exists():
+        endpoint.dialect, reader.style = read_record(
+            path,
+            DIALECT_FORMAT,
+            lambda x: TypeAdapter(tuple[Dialect, AnswerStyle]).validate_python((x["dialect"], x["style"])),
+        )
+    elif resumed:  # by release 0.1.0, which sent one tensor and took labels for indices
+        endpoint.dialect, reader.style = Dialect(RowForm.TENSOR), AnswerStyle()
+    elif not endpoint.model.is_described:
+        with suppress(BudgetSpent):  # then no row is answered, and the caller says so
+            shake_hands(endpoint, first_rows.double().numpy())
+
+
 def _meters(folder: Path, attacks: Mapping[str, Path | None]) -> dict[str, Path]:
     """The folder of each purpose's count."""
     homes = {purpose: home for purpose, home in attacks.items() if home}
-    for purpose in (TRAINING, *attacks, SCORING, RESUMING, FAILED_REQUESTS):
+    for purpose in (TRAINING, *attacks, SCORING, RESUMING, PROBING, PADDING, FAILED_REQUESTS):
         homes.setdefault(purpose, folder / ANSWERS_FOLDER / purpose.split()[0])
     # What an attack sent still counts once that attack is no longer installed.
     others = sorted(

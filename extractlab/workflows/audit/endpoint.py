@@ -30,6 +30,7 @@ from extractlab.targets.endpoint.samples import buy_in_step
 from extractlab.targets.endpoint.session import (
     ANSWERS_FOLDER,
     QUERIES_FILE,
+    Samples,
     Session,
     stored_samples,
 )
@@ -45,9 +46,10 @@ from extractlab.workflows.audit.plan import Effort, not_run, students
 from extractlab.workflows.audit.pricing import PriceOptions
 from extractlab.workflows.audit.recommended import publish_audit
 from extractlab.workflows.backbone import check_backbone
-from extractlab.workflows.endpoint import MOST_FEATURES, Remote, knowledge_of, open_endpoint, with_fallback
+from extractlab.workflows.endpoint import MOST_FEATURES, knowledge_of, numbered, open_endpoint, with_fallback
 from extractlab.workflows.folder import EXTRACTION_FOLDER, extraction_folder, run_folder
 from extractlab.workflows.opening import Sources, task_of
+from extractlab.workflows.remote import Remote
 from extractlab.workflows.trials import Runner
 
 OUTPUTS = (*REPORTED, EXTRACTION_FOLDER, TRIALS_FOLDER, CURVES_FOLDER, ANSWERS_FOLDER, QUERIES_FILE)
@@ -128,15 +130,14 @@ def _measure(
     run: TrackedRun,
     progress: Progress,
 ) -> Findings:
-    endpoint, offers = session.endpoint, _buy_samples(session, data)
-    data, classes = _numbered(session, data)
-    answered = torch.arange(len(session.samples.held_out))
-    splits, task, warnings = (
-        split(data.rows, options.seed, data.test),
-        task_of(asked, data, classes),
-        session.warnings,
-    )
-    evaluation = splits.evaluation.take(answered)
+    session, offers = _buy_samples(session, data)
+    endpoint, samples = session.endpoint, session.samples
+    width = None if samples.pool.scores is None else samples.pool.scores.shape[1]
+    data, classes = numbered(endpoint, data, torch.cat([samples.pool.labels, samples.held_out.labels]), width)
+    splits, task = split(data.rows, options.seed, data.test), task_of(asked, data, classes)
+    doubt = endpoint.doubt_about_scores if width is None else None
+    warnings = (*session.warnings, *filter(None, [doubt]), *_rejections(samples))
+    evaluation = splits.evaluation.take(samples.held_out.places[: len(samples.held_out)])
     if task.threshold is not None and Offer.PROBABILITIES not in offers:
         task = replace(task, threshold=None)
         warnings += (
@@ -160,9 +161,13 @@ def _measure(
         results=(*results, *(copy.result for copy in copies)),
         price_list=prices,
         warnings=warnings,
-        notes=(*logits, *data.notes),
+        notes=(*endpoint.notes, *logits, *data.notes),
         traffic=Traffic(
-            endpoint.model.url, endpoint.budget.counts, endpoint.budget.max_queries, endpoint.refusal
+            endpoint.model.url,
+            endpoint.budget.counts,
+            endpoint.budget.max_queries,
+            endpoint.refusal,
+            doubt is not None,
         ),
         data=DataSummary(data.rows.name, from_test=data.test is not None, commonest_class=commonest),
         seed=options.seed,
@@ -173,8 +178,11 @@ def _measure(
     )
 
 
-def _buy_samples(session: Session, data: Data) -> Offers:
-    """Pay for the answers that the trials share, and learn from them what the endpoint offers."""
+def _buy_samples(session: Session, data: Data) -> tuple[Session, Offers]:
+    """Pay for the answers that the trials share, and learn from them what the endpoint offers.
+
+    If it rejects random inputs, the session that comes back scores copies on shuffled rows instead.
+    """
     endpoint, samples = session.endpoint, session.samples
     lacking = {Offer.KNOWN_DEFENSE: "its defense cannot be seen from outside"}
     if endpoint.model.input.schema:
@@ -184,10 +192,17 @@ def _buy_samples(session: Session, data: Data) -> Offers:
     shares = {samples.pool: POOL_SHARE, samples.held_out: HELD_OUT_SHARE, samples.random: RANDOM_SHARE}
     shares[samples.spare] = 0 if large else SPARE_SHARE
     wanted = [(sample, int(share * endpoint.budget.max_queries)) for sample, share in shares.items()]
-    try:
-        buy_in_step(endpoint, wanted)
-    except InputsRejected:
+    rejects = len(samples.shuffled) > 0
+    if not rejects:
+        try:
+            buy_in_step(endpoint, wanted)
+        except InputsRejected:
+            rejects = True
+    if rejects:
         buy_in_step(endpoint, wanted[:2])  # this raises again if it was the user's rows that were refused
+        with suppress(InputsRejected):
+            samples.shuffled.buy(endpoint, wanted[2][1])
+        session = replace(session, samples=replace(samples, random=samples.shuffled))
         lacking[Offer.ANY_INPUT] = REFUSES_OTHER_INPUTS
     if not (len(samples.pool) and len(samples.held_out)):
         raise RunError(
@@ -197,20 +212,20 @@ def _buy_samples(session: Session, data: Data) -> Offers:
     if not (len(samples.random) or large):
         lacking.setdefault(Offer.ANY_INPUT, "no query was left for it")
     if samples.pool.scores is None:
-        lacking[Offer.PROBABILITIES] = "it serves labels only"
-    return Offers(lacking)
+        lacking[Offer.PROBABILITIES] = "it gave labels only"
+    return session, Offers(lacking)
 
 
-def _numbered(session: Session, data: Data) -> tuple[Data, int]:
-    """The data with the endpoint's class indices, and their number, which its answers may have to tell."""
-    model, samples = session.endpoint.model, session.samples
-    if classes := model.classes or (0 if samples.pool.scores is None else samples.pool.scores.shape[1]):
-        return match_labels(data, classes, model.class_names), classes
-    seen = (samples.pool.labels, samples.held_out.labels, *(part.y for part in data.parts))
-    note = (
-        "The endpoint names no classes. Its labels were taken to be the data's, with names in sorted order."
-    )
-    return replace(data, notes=(*data.notes, note)), int(torch.cat(seen).max()) + 1
+def _rejections(samples: Samples) -> list[str]:
+    found = []
+    if count := len(samples.pool.rejected) + len(samples.held_out.rejected):
+        found.append(f"The endpoint rejected {count:,} of the data's rows, which were left out.")
+    if samples.random is samples.shuffled:
+        found.append(
+            "The endpoint rejects random inputs, so the attacks that make up inputs were not run. Made-up inputs "
+            "here are real rows with each column shuffled."
+        )
+    return found
 
 
 def _run_students(
@@ -224,7 +239,7 @@ def _run_students(
     offers, attacks, results, left_out = experiment.target.offers, [], [], {}
     for attack in students(effort.adaptive_at_endpoint):
         if attack.reads_probabilities() and Offer.PROBABILITIES not in offers:
-            left_out[""] = "It serves labels only, so no attacker that reads probabilities applies."
+            left_out[""] = "It gave labels only, so no attacker that reads probabilities applies."
         elif (reason := attack.applies(offers, experiment.knowledge)) is None:
             attacks.append(attack)
         elif Offer.KNOWN_DEFENSE not in attack.needs:  # the page says that no defense is seen

@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-import torch
-
 from extractlab.analysis.price_list import PriceList
 from extractlab.attacks.budgets import FIRST
 from extractlab.attacks.interface import Attack, AttackerHas, Family, Knowledge
@@ -66,7 +64,11 @@ def price_endpoint(
             )
         return points
 
-    made_up = spare.x[: pricing.RANDOM_QUERIES] if len(spare) >= FIRST else None
+    made_up = (
+        spare.x[: pricing.RANDOM_QUERIES]
+        if len(spare) >= FIRST and Offer.ANY_INPUT in target.offers
+        else None
+    )
     seeds = range(knowledge.seed, knowledge.seed + effort.seeds)
     prices = pricing.Pricer(target, knowledge, task, options, made_up, runner.progress).price_list(
         attacks, ads_c, seeds, own, extract, runner.store.folder, run
@@ -107,7 +109,8 @@ def _with_ads_c(
         return target, None
     runner.progress.step("Building ADS-C, to try it on the endpoint's answers")
     # The holdout is the first of the pool's rows, which are answered in order.
-    splits = replace(splits, holdout=splits.holdout.take(torch.arange(min(len(pool), len(splits.holdout)))))
+    places = pool.places[: len(pool)]
+    splits = replace(splits, holdout=splits.holdout.take(places[places < len(splits.holdout)]))
     holdout_logits = finite_logits(scores[: len(splits.holdout)])
     target = replace(
         target, penalty=penalty_for(knowledge.student, splits, holdout_logits, knowledge.seed).penalty

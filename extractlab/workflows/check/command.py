@@ -14,6 +14,7 @@ from extractlab.evaluation.metrics import agreement
 from extractlab.evaluation.task import Metric, Task, TaskOptions
 from extractlab.models.victim import Victim
 from extractlab.workflows.check.causes import likely_cause, unscaled_bytes
+from extractlab.workflows.counting import CountedFunction
 from extractlab.workflows.opening import Sources, open_sources, scored_rows, task_of
 
 CHECK_FORMAT = 1
@@ -47,6 +48,7 @@ class Check:
     score: float | None
     constant_score: float | None
     threshold: float | None
+    rows_sent: int | None = None  # to a function
 
     def to_json(self) -> dict[str, Any]:
         return {"format_version": CHECK_FORMAT, **asdict(self)}
@@ -65,6 +67,7 @@ class Check:
             f"Accuracy: {percent(self.accuracy)} on {rows} "
             f"(most common class: {percent(self.majority_share)})",
             *([] if self.metric is Metric.ACCURACY and self.threshold is None else [self._score_line()]),
+            *([] if self.rows_sent is None else [f"Sent:     {self.rows_sent:,} rows"]),
         ]
 
     def _score_line(self) -> str:
@@ -89,12 +92,13 @@ def check_sources(sources: Sources) -> tuple[Victim, Data, Check]:
     near_chance = _near_chance(probabilities, scored.y, task_of(TaskOptions(), data, victim.classes))
     wavering = _wavering(victim, scored.x[:REPEATED_ROWS])
     cause, untried = None, tuple[str, ...]()
-    if near_chance or accuracy < DOUBTFUL or seconds_per_row < CHEAP_SECONDS_PER_ROW:
+    counted = sources.model if isinstance(sources.model, CountedFunction) else None  # its rows may cost money
+    if near_chance or accuracy < DOUBTFUL or (seconds_per_row < CHEAP_SECONDS_PER_ROW and not counted):
         cause = likely_cause(sources, victim, scored, labels)
     elif not victim.table:
         untried = (
-            "Other readings, such as another normalisation, were not tried, since the model is slow and "
-            "mostly right. Compare its accuracy with the one that you know.",
+            "Other readings, such as another normalisation, were not tried, since the model is costly to "
+            "ask and mostly right. Compare its accuracy with the one that you know.",
         )
     cause = cause or unscaled_bytes(sources, victim, scored, logits)
     if near_chance:
@@ -128,6 +132,7 @@ def check_sources(sources: Sources) -> tuple[Victim, Data, Check]:
         score=task.score(probabilities, scored.y),
         constant_score=task.constant_score(scored.y),
         threshold=task.threshold,
+        rows_sent=counted.rows if counted else None,
     )
     return victim, data, check
 

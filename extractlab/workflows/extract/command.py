@@ -11,6 +11,7 @@ from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
 from extractlab.attacks.fitting.attack import FittingExtraction
 from extractlab.attacks.interface import Knowledge
 from extractlab.data.dataset import Data
+from extractlab.data.formats.contents import listed
 from extractlab.data.splits import split_inputs
 from extractlab.defenses.pipeline import Pipeline
 from extractlab.errors import InputError, RunError
@@ -26,6 +27,7 @@ from extractlab.progress import Progress
 from extractlab.targets.endpoint.samples import buy_in_step
 from extractlab.targets.endpoint.session import (
     ANSWERS_FOLDER,
+    DIALECT_FILE,
     QUERIES_FILE,
     Session,
     stored_samples,
@@ -33,16 +35,17 @@ from extractlab.targets.endpoint.session import (
 from extractlab.targets.endpoint.target import EndpointTarget
 from extractlab.targets.interface import HeldOut
 from extractlab.targets.local import LocalTarget, probe_offers
-from extractlab.targets.meter import FAILED_REQUESTS, RESUMING, SCORING
+from extractlab.targets.meter import FAILED_REQUESTS, PADDING, PROBING, RESUMING, SCORING
 from extractlab.targets.offers import NOT_CONTINUOUS, Offer
 from extractlab.targets.random_inputs import inside
 from extractlab.tracking.entries import copy_entry
 from extractlab.tracking.runs import Entry, TrackedRun, tracked_run
 from extractlab.workflows.arguments import AttackOptions, check_bounds_fit, checked_box
-from extractlab.workflows.endpoint import MOST_FEATURES, Remote, knowledge_of, open_endpoint, with_fallback
+from extractlab.workflows.endpoint import MOST_FEATURES, knowledge_of, open_endpoint, with_fallback
 from extractlab.workflows.extract.api import local_executor
 from extractlab.workflows.folder import Identity, content_hash, run_folder
 from extractlab.workflows.opening import Sources, open_sources
+from extractlab.workflows.remote import Remote
 from extractlab.workflows.trials import Runner
 
 OUTPUTS = (RECORD_FILE, MODEL_FILE, ROUNDS_FOLDER)
@@ -51,7 +54,7 @@ ENDPOINT_OUTPUTS = (*OUTPUTS, ANSWERS_FOLDER, QUERIES_FILE)
 # still be trained and scored if the key's budget ends without warning.
 SCORING_SHARE, TRAINING_SHARE = 0.05, 0.025
 FITTING_SCORING_ROWS = 2000  # more could cost more than the whole attack on probabilities
-OVERHEADS = (SCORING, RESUMING, FAILED_REQUESTS)
+OVERHEADS = (SCORING, RESUMING, PROBING, PADDING, FAILED_REQUESTS)
 ANSWERS = {"labels": "labels alone", "probabilities": "its probabilities"}
 
 
@@ -148,7 +151,13 @@ def extract_endpoint(
                     experiment = Experiment(
                         replace(target, overheads=OVERHEADS), replace(knowledge, student=student)
                     )
-                return _extract(experiment, executor, options, path, run, progress)
+                copy = _extract(experiment, executor, options, path, run, progress)
+                if (style := session.endpoint.reader.style) and style.classes:
+                    names = listed(map(opened.connection.clean, session.endpoint.reader.class_names or ()))
+                    progress.step(
+                        f"The copy's outputs are {names}. {ANSWERS_FOLDER}/{DIALECT_FILE} lists them"
+                    )
+                return copy
 
 
 def _buy_samples(session: Session, fitting: bool) -> None:

@@ -14,7 +14,9 @@ from extractlab.attacks.cryptanalysis.prefix import EstimatedLayer
 from extractlab.attacks.cryptanalysis.settings import PersistentSettings
 
 
-def proven_signs(weights: Tensor, vague: Tensor, above: EstimatedLayer, settings: PersistentSettings) -> Tensor | None:
+def proven_signs(
+    weights: Tensor, vague: Tensor, above: EstimatedLayer, settings: PersistentSettings
+) -> Tensor | None:
     """±1 for each of the (n, m) `weights`, or 0 if no row of the layer `above` tells.
 
     `vague`, (m,) bool, marks the inputs on which some of the weights are guessed. None if signs alone do not
@@ -35,7 +37,9 @@ def proven_signs(weights: Tensor, vague: Tensor, above: EstimatedLayer, settings
     # A few of the rows are false, so the equations that they give are weighted down.
     scale = torch.ones_like(target)
     for _ in range(settings.reweightings):
-        inverse = torch.linalg.inv((design.T * scale) @ design + settings.sure_weight**2 * identity(count, eye))
+        inverse = torch.linalg.inv(
+            (design.T * scale) @ design + settings.sure_weight**2 * identity(count, eye)
+        )
         wrong = inverse @ ((design.T * scale) @ target)
         miss = (design @ wrong - target).abs()
         scale = 1 / (1 + (miss / miss.median().clamp_min(settings.sure_weight)).square())

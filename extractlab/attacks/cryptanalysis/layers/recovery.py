@@ -87,7 +87,10 @@ class _LayerDraft:
         """The signs that an earlier round proved, if it did so for all these rows. A row's first dual names it."""
         if before is None or before.proven is None:
             return None
-        signs = {int(members[0]): sign for members, sign in zip(before.members, before.proven.tolist(), strict=False)}
+        signs = {
+            int(members[0]): sign
+            for members, sign in zip(before.members, before.proven.tolist(), strict=False)
+        }
         own = [signs.get(int(members[0]), 0.0) for members in self.chosen.members]
         return None if own.count(0.0) > len(own) // 16 else before.proven.new_tensor(own)
 
@@ -161,6 +164,9 @@ class _LayerRecovery:
         expansive = len(sign_recovery.weights) > settings.expansive * sign_recovery.weights.shape[1]
         if (inputs.prefix.slope or inputs.is_noisy) and not expansive:
             found = replace(found, complete=bool(slope) or draft.stable)
+        elif not whole and sign_recovery.weights.shape[1] > settings.open_up_to and self.options.effort < 2:
+            self.geometry = self.geometry.with_layer(draft.signed(found, unsigned.coverage))
+            return None
         elif not whole and draft.stable and self.settings.cross_layer:
             wider = None if found.complete else sign_recovery.with_persistent()
             found = wider if wider and wider.explained >= settings.whole_share else sign_recovery.opened()
@@ -186,7 +192,11 @@ class _LayerRecovery:
         solved = recover_span(
             tests, float(unsigned.inputs.duals.plane_error.median()), weights, self.geometry.slope, settings
         )
-        if solved is None and len(weights) > self.settings.layers.wide and len(found.span) == weights.shape[1]:
+        if (
+            solved is None
+            and len(weights) > self.settings.layers.wide
+            and len(found.span) == weights.shape[1]
+        ):
             large = [index for index, members in enumerate(above.rows.members) if len(members) >= frequent]
             rows = EstimatedLayer(above.rows.layer.rows[large], above.rows.layer.spread[large])
             if large and (signs := proven_signs(weights, draft.vague_inputs(), rows, settings)) is not None:

@@ -1,66 +1,45 @@
 """What a server says about the model that the user named. None of it is trusted."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 from urllib.parse import unquote
 
 from extractlab.errors import InputError, RunError
 from extractlab.models.schema import Category, Column, ColumnType, Schema, table_of
-from extractlab.targets.endpoint.address import KEY_VARIABLE
-from extractlab.targets.endpoint.http import Connection, Reply, json_object
-from extractlab.targets.endpoint.open_inference import InputSpec
+from extractlab.targets.endpoint.address import EndpointAddress
+from extractlab.targets.endpoint.http import Connection, Reply, check_access, json_object
+from extractlab.targets.endpoint.protocols.interface import (
+    InputSpec,
+    RemoteModel,
+    RowForm,
+    RowLayout,
+    WireProtocol,
+)
 from extractlab.targets.oracle import MAX_CLASSES
-from extractlab.tensor_coding import DATATYPES
+from extractlab.tensor_coding import BYTES, DATATYPES
 
 MOST_FEATURES = 2**20
 _HEADER_BYTES = 1024  # of a request, beside its rows
 _JSON_BYTES = 25  # of a float64 at its longest, with its comma
+_OTHER_APIS = (
+    "Check --url. For another kind of API, give its whole URL, such as .../invocations, or --request."
+)
 _NAME_IT = "Give the model's own URL, which ends in /v2/models/NAME."
 
 
-@dataclass(frozen=True)
-class RemoteModel:
-    """What a client needs to know of a served model, from its metadata."""
+def describe(
+    protocol: WireProtocol,
+    connection: Connection,
+    address: EndpointAddress,
+    rows: RowLayout | None,
+    binary: bool = True,
+) -> RemoteModel:
+    """Read the metadata of the server at `address`, and of its model.
 
-    url: str
-    name: str  # fit to be shown
-    input: InputSpec
-    binary: bool  # the server has the binary tensor extension
-    label_output: str | None  # an output that is known to hold the label
-    most_rows: int | None  # in one request, if the server states a limit
-    class_names: tuple[str, ...] | None
-    feature_names: tuple[str, ...] | None
-
-    @property
-    def input_dim(self) -> int:
-        return math.prod(self.input.shape)
-
-    @property
-    def classes(self) -> int | None:
-        return len(self.class_names) if self.class_names else None
-
-
-def check_access(connection: Connection, reply: Reply) -> None:
-    """Raise if `reply` is about the key or the address, which the user can put right."""
-    if reply.status in (401, 403):
-        raise InputError(
-            f"The endpoint refused access ({connection.explain(reply)}). Set {KEY_VARIABLE} to a key that "
-            "it accepts."
-        )
-    if 300 <= reply.status < 400:
-        raise InputError(
-            f"The endpoint redirects (HTTP {reply.status}) to another host, port or scheme, or in a circle, "
-            "and nothing was sent there. Give the URL at which the model itself answers."
-        )
-
-
-def discover(connection: Connection, row_shape: tuple[int, ...] | None) -> RemoteModel:
-    """Read the metadata of the server and its model.
-
-    `row_shape`, that of the user's rows, stands in for whatever the metadata leaves open.
+    The user's `rows` stand in for whatever that leaves open.
     """
-    address = connection.address
     about = connection.get(address.server)
     server = (json_object(about.body) if about.status == 200 else None) or {}
     url = address.model or address.of_model(_only_model(connection, about, server))
@@ -68,17 +47,21 @@ def discover(connection: Connection, row_shape: tuple[int, ...] | None) -> Remot
     name = connection.clean(unquote(url.removeprefix(f"{address.server}/models/")))
     metadata = _json_or_raise(connection, reply, f"model named {name}")
     try:
-        parameters = metadata.get("parameters") or {}
-        spec = _table(parameters) or _input(metadata.get("inputs") or [], row_shape)
-        binary = "binary_tensor_data" in (server.get("extensions") or ())
-        outputs = {output["name"]: output["datatype"] for output in metadata.get("outputs") or ()}
+        parameters, tensors = metadata.get("parameters") or {}, metadata.get("outputs") or ()
+        spec, forms = _table(parameters) or _input(metadata.get("inputs") or [], tensors, rows)
+        binary = binary and "binary_tensor_data" in (server.get("extensions") or ())
+        outputs = {str(output["name"]): output["datatype"] for output in tensors}
         names = (parameters.get(key, metadata.get(key)) for key in ("class_names", "feature_names"))
         classes, features = (_names(connection, each) for each in names)
+        features = tuple(spec.tensors) if spec.columns and spec.tensors else features
         return RemoteModel(
+            protocol,
             url,
             name,
             spec,
+            forms,
             binary,
+            tuple(outputs),
             "label" if outputs.get("label") in DATATYPES else None,
             _most_rows(metadata, parameters, spec, binary),
             classes if classes and 1 < len(classes) <= MAX_CLASSES else None,
@@ -99,7 +82,7 @@ def _json_or_raise(connection: Connection, reply: Reply, wanted: str) -> dict[st
         raise RunError(f"The endpoint is not ready ({connection.explain(reply)}). Try again later.")
     if reply.status != 200 or (found := json_object(reply.body)) is None:
         said = "its answer is no JSON object" if reply.status == 200 else connection.explain(reply)
-        raise InputError(f"There is no {wanted} at {connection.address.server} ({said}). Check --url.")
+        raise InputError(f"There is no {wanted} at {connection.address.server} ({said}). {_OTHER_APIS}")
     return found
 
 
@@ -116,7 +99,7 @@ def _only_model(connection: Connection, about: Reply, server: dict[str, Any]) ->
     return str(models[0])
 
 
-def _table(parameters: dict[str, Any]) -> InputSpec | None:
+def _table(parameters: dict[str, Any]) -> tuple[InputSpec, tuple[RowForm, ...]] | None:
     """Return the columns that extractlab's own server lists, if they have categories or gaps."""
     if not isinstance(listed := parameters.get("columns"), list) or not all(
         isinstance(each, dict) for each in listed
@@ -134,37 +117,64 @@ def _table(parameters: dict[str, Any]) -> InputSpec | None:
     if not all(isinstance(value, Category) for each in columns for value in each.categories):
         raise ValueError
     schema = table_of(Schema(columns))
-    return InputSpec("", "FP64", (len(columns),), schema=schema) if schema else None
+    return (InputSpec("", "FP64", (len(columns),), columns=schema), (RowForm.COLUMNS,)) if schema else None
 
 
-def _input(inputs: list[Any], row_shape: tuple[int, ...] | None) -> InputSpec:
-    """Return the one input tensor that the metadata's `inputs` describe."""
+def _input(
+    inputs: list[Any], outputs: Sequence[Any], rows: RowLayout | None
+) -> tuple[InputSpec, tuple[RowForm, ...]]:
+    """Return what the metadata's `inputs` describe, and the forms in which to try rows."""
     if not isinstance(inputs, list):
         raise TypeError
+    if not inputs:  # servers of scikit-learn models often describe none, and take one of any name
+        if rows is None:
+            raise InputError("its metadata does not give the size of a row. Give --data.")
+        return replace(InputSpec.like(rows, ""), shape=(math.prod(rows.shape),)), rows.forms(RowForm.COLUMNS)
+    for tensor in inputs:
+        name, sizes = tensor["name"], tensor["shape"]
+        if (
+            not isinstance(name, str)
+            or not sizes
+            or not all(type(size) is int and size >= -1 for size in sizes)
+        ):
+            raise ValueError
     if len(inputs) > 1:
-        raise InputError(f"it takes {len(inputs)} input tensors, and the attacks send one.")
-    # Servers of scikit-learn models often describe no input, and take one of any name.
-    tensor: Any = inputs[0] if inputs else {"name": "input", "datatype": "FP64", "shape": [-1, -1]}
-    name, sizes = tensor["name"], tensor["shape"]
-    if not isinstance(name, str) or not sizes or not all(type(size) is int and size >= -1 for size in sizes):
-        raise ValueError
+        if not (rows and rows.columns and all(math.prod(each["shape"][1:]) == 1 for each in inputs)):
+            raise InputError(f"it takes {len(inputs)} input tensors. Give --data with a column for each.")
+        tensors = {each["name"]: (str(each["datatype"]), len(each["shape"])) for each in inputs}
+        return InputSpec("", "FP64", (len(tensors),), columns=rows.columns, tensors=tensors), (
+            RowForm.COLUMNS,
+        )
+    if tensor["datatype"] == BYTES and rows and rows.picture:
+        spec = replace(InputSpec.like(rows, ""), name=name, tensors={name: (BYTES, len(sizes))})
+        return spec, (RowForm.PICTURES,)
     if tensor["datatype"] not in DATATYPES:
-        raise InputError("its input is not a tensor of numbers.")
-    batched = sizes[0] in (-1, 1) and len(sizes) > 1
+        raise InputError("its input is not a tensor of numbers, and --data has no pictures.")
+    fixed = len(sizes) > 1 and sizes[0] > 1 and _is_batch(sizes, outputs, rows)
+    batched = fixed or (sizes[0] in (-1, 1) and len(sizes) > 1)
     shape = tuple(sizes[batched:])
     if -1 in shape:
-        if row_shape is None:
+        if rows is None:
             raise InputError("its metadata does not give the size of a row. Give --data.")
-        shape = row_shape if len(row_shape) == len(shape) else (math.prod(row_shape),)
-    if not 0 < math.prod(shape) <= MOST_FEATURES:
+        shape = rows.shape if len(rows.shape) == len(shape) else (math.prod(rows.shape),)
+    if not 0 < math.prod(shape) <= MOST_FEATURES or (fixed and math.prod(sizes) > 16 * MOST_FEATURES):
         raise InputError(f"a row must have from 1 to {MOST_FEATURES:,} values.")
-    return InputSpec(name, tensor["datatype"], shape, batched)
+    return InputSpec(name, tensor["datatype"], shape, batched, sizes[0] if fixed else None), (RowForm.TENSOR,)
+
+
+def _is_batch(sizes: list[int], outputs: Sequence[Any], rows: RowLayout | None) -> bool:
+    """Whether the first of an input's fixed `sizes` counts rows, and is not a part of one."""
+    if rows is not None:
+        return math.prod(rows.shape) != math.prod(sizes)
+    return any(len(shape := each.get("shape") or ()) > 1 and shape[0] == sizes[0] for each in outputs)
 
 
 def _most_rows(
     metadata: dict[str, Any], parameters: dict[str, Any], spec: InputSpec, binary: bool
 ) -> int | None:
     """Return the most rows in one request that the server's stated limits allow, if it states any."""
+    if spec.fixed_rows:
+        return spec.fixed_rows
     if not spec.batched or any(tensor["shape"][0] == 1 for tensor in metadata.get("inputs") or ()):
         return 1
     rows, size = parameters.get("max_rows"), parameters.get("max_body_bytes")

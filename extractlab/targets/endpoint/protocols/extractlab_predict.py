@@ -1,0 +1,55 @@
+"""The `/predict` route of `extractlab serve`."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import httpx
+
+from extractlab.errors import InputError
+from extractlab.targets.endpoint.address import parse_address
+from extractlab.targets.endpoint.budget import RequestCost
+from extractlab.targets.endpoint.http import Connection, Reply
+from extractlab.targets.endpoint.protocols import plain_json
+from extractlab.targets.endpoint.protocols.interface import (
+    InputSpec,
+    NamedOutputs,
+    Question,
+    RemoteModel,
+    RowForm,
+    RowLayout,
+    WireProtocol,
+)
+from extractlab.targets.endpoint.protocols.open_inference_metadata import describe
+
+ROUTE = "/predict"
+
+
+class ExtractlabPredict(WireProtocol):
+    name = "extractlab"
+    title = "extractlab's /predict"
+    checks_first = True
+
+    @classmethod
+    def recognises(cls, path: str) -> bool:
+        return path.endswith(ROUTE)
+
+    def discover(self, connection: Connection, rows: RowLayout | None) -> RemoteModel:
+        url = connection.address.ending_in(ROUTE)
+        root = parse_address(f"{connection.address.origin}{connection.address.path.removesuffix(ROUTE)}")
+        if name := httpx.URL(url).params.get("model"):
+            root = parse_address(root.of_model(name))
+        with suppress(
+            InputError
+        ):  # a gateway may pass on this route alone, and its errors show with the rows
+            return replace(describe(self, connection, root, rows, binary=False), url=url)
+        spec = InputSpec.like(rows, url)
+        assert rows is not None
+        return RemoteModel(self, url, url, spec, rows.forms(RowForm.COLUMNS))
+
+    def ask(self, connection: Connection, model: RemoteModel, question: Question, cost: RequestCost) -> Reply:
+        write = {RowForm.COLUMNS: plain_json.records, RowForm.PICTURES: plain_json.pictures}
+        items = write.get(question.form, plain_json.values)(question.rows, model.input)
+        return plain_json.post(connection, model.url, {"input": items}, cost)
+
+    def outputs(self, reply: Reply, rows: int) -> NamedOutputs:
+        return plain_json.named_arrays(plain_json.parsed(reply), rows)

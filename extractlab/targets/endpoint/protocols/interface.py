@@ -1,0 +1,142 @@
+"""What every protocol does: describe the model, write a request, and find the named outputs in the reply."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from extractlab.errors import InputError
+from extractlab.models.image import Image
+from extractlab.models.schema import Schema, table_of
+from extractlab.targets.endpoint.budget import RequestCost
+from extractlab.targets.endpoint.http import Connection, Reply
+
+NamedOutputs = dict[str, NDArray[Any]]  # numbers or text, with the rows on the first axis
+
+
+class MalformedAnswer(Exception):
+    """A reply is not what a classifier's should be. The text goes on from "its answer"."""
+
+
+class RowForm(StrEnum):
+    """How rows are written. Run folders store the value, which also completes "Rows are sent as"."""
+
+    TENSOR = "a tensor"
+    COLUMNS = "named columns"
+    LISTED_COLUMNS = "named columns, with each value in a list"
+    PICTURES = "PNG files"
+    TORCH = "a torch tensor"
+
+
+@dataclass(frozen=True)
+class RowLayout:
+    """What the user's data says of a row."""
+
+    shape: tuple[int, ...]
+    columns: Schema | None = None  # if they have names
+    picture: Image | None = None  # if it is one of bytes
+
+    def forms(self, *for_columns: RowForm) -> tuple[RowForm, ...]:
+        """The forms to try. Names come first, since a server can then tell if the columns are not its own."""
+        named = for_columns if self.columns else ()
+        return (*named, RowForm.TENSOR, *((RowForm.PICTURES,) if self.picture else ()))
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """What a served model takes."""
+
+    name: str
+    datatype: str  # one of DATATYPES
+    shape: tuple[int, ...]  # of one row
+    batched: bool = True  # if not, a request holds one row and has no axis for it
+    fixed_rows: int | None = None  # a request must hold exactly so many
+    columns: Schema | None = None
+    picture: Image | None = None
+    # The datatype and the number of axes of each column's tensor, where the server states them.
+    tensors: Mapping[str, tuple[str, int]] = field(default_factory=dict)
+
+    @classmethod
+    def like(cls, rows: RowLayout | None, name: str) -> "InputSpec":
+        """For a server that does not say what the model called `name` takes."""
+        if rows is None:
+            raise InputError(f"{name} does not say what a row is. Give some with --data.")
+        return cls("input", "FP64", rows.shape, columns=rows.columns, picture=rows.picture)
+
+    @property
+    def schema(self) -> Schema | None:
+        """The columns, if any has categories or gaps."""
+        return table_of(self.columns)
+
+
+@dataclass(frozen=True)
+class RemoteModel:
+    """What is known of a served model before any row is sent."""
+
+    protocol: "WireProtocol"
+    url: str
+    name: str  # fit to be shown
+    input: InputSpec
+    forms: tuple[RowForm, ...] = (RowForm.TENSOR,)  # that it may take, the likeliest first
+    binary: bool = False  # the server has the binary tensor extension
+    outputs: tuple[str, ...] = ()  # as its metadata lists them
+    label_output: str | None = None  # an output that is known to hold the label
+    most_rows: int | None = None  # in one request, if that has a known limit
+    class_names: tuple[str, ...] | None = None
+    feature_names: tuple[str, ...] | None = None
+
+    @property
+    def input_dim(self) -> int:
+        return math.prod(self.input.shape)
+
+    @property
+    def classes(self) -> int | None:
+        return len(self.class_names) if self.class_names else None
+
+    @property
+    def is_described(self) -> bool:
+        """Whether its metadata leaves nothing to try out, as that of `extractlab serve` does."""
+        return bool(self.class_names and self.outputs) and len(self.forms) == 1
+
+
+@dataclass(frozen=True)
+class Question:
+    """Some rows, and how to ask about them."""
+
+    rows: NDArray[np.float64]  # (n, d)
+    form: RowForm
+    scores: bool = True  # if not, the label is enough
+    hidden_output: str | None = None  # one of the protocol's `hidden_outputs` to ask for too
+    usual_outputs: tuple[str, ...] = ()  # those that come unasked
+
+
+class WireProtocol(ABC):
+    """One way to ask a model."""
+
+    name: ClassVar[str]  # the value of --protocol
+    title: ClassVar[str]
+    # Scores that some servers give only to a client that names them, and so to any thief.
+    hidden_outputs: ClassVar[tuple[str, ...]] = ()
+    checks_first: ClassVar[bool] = False  # status 400 means that the rows never reached the model
+
+    @classmethod
+    def recognises(cls, path: str) -> bool:
+        """Whether a URL with this path is one of this protocol's."""
+        return False
+
+    @abstractmethod
+    def discover(self, connection: Connection, rows: RowLayout | None) -> RemoteModel:
+        """Describe the model, without sending a row."""
+
+    @abstractmethod
+    def ask(self, connection: Connection, model: RemoteModel, question: Question, cost: RequestCost) -> Reply:
+        """Send one request."""
+
+    @abstractmethod
+    def outputs(self, reply: Reply, rows: int) -> NamedOutputs:
+        """All outputs of a successful reply about so many `rows`. It raises MalformedAnswer."""

@@ -1,0 +1,76 @@
+"""A Python function in the place of a server, so that one that wraps a paid API is held to a budget too."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+import pandas as pd
+import torch
+
+from extractlab.models.formats.function import as_text
+from extractlab.models.outputs import named_outputs
+from extractlab.targets.endpoint.budget import RequestCost
+from extractlab.targets.endpoint.http import Connection, Reply
+from extractlab.targets.endpoint.protocols import plain_json
+from extractlab.targets.endpoint.protocols.interface import (
+    InputSpec,
+    NamedOutputs,
+    Question,
+    RemoteModel,
+    RowForm,
+    RowLayout,
+    WireProtocol,
+)
+
+
+@dataclass(frozen=True)
+class _Returned(Reply):
+    value: Any = None
+
+
+@dataclass(frozen=True)
+class PythonFunction(WireProtocol):
+    """An exception counts as a server's status 500, and is not retried."""
+
+    name = "function"
+    title = "A Python function"
+
+    function: Callable[[Any], object]
+
+    def discover(self, connection: Connection, rows: RowLayout | None) -> RemoteModel:
+        name = connection.address.path
+        spec = InputSpec.like(rows, name)
+        named = (RowForm.COLUMNS,) if spec.columns else ()
+        forms = (
+            named if spec.schema and spec.schema.has_categories else (RowForm.TENSOR, *named, RowForm.TORCH)
+        )
+        return RemoteModel(self, name, name, spec, forms)
+
+    def ask(self, connection: Connection, model: RemoteModel, question: Question, cost: RequestCost) -> Reply:
+        spec, x = model.input, torch.tensor(question.rows)
+        batch: Any = x.view(len(x), *spec.shape)
+        if question.form is RowForm.COLUMNS:
+            assert spec.columns is not None
+            batch = as_text(spec.columns.frame(x))
+        else:
+            batch = batch.float() if question.form is RowForm.TORCH else batch.numpy()
+        connection.wait_turn(cost.rows)
+        cost.charge()
+        try:
+            return _Returned(200, httpx.Headers(), b"", value=self.function(batch))
+        except Exception as error:  # the user's own code, which may raise anything
+            cost.write_off()
+            return Reply(500, httpx.Headers(), f"{type(error).__name__}: {error}".encode())
+
+    def outputs(self, reply: Reply, rows: int) -> NamedOutputs:
+        assert isinstance(reply, _Returned)
+        value = reply.value.to_dict("records") if isinstance(reply.value, pd.DataFrame) else reply.value
+        parts = named_outputs(value) or {"output": value}
+        return plain_json.named_arrays({name: _as_list(part) for name, part in parts.items()}, rows)
+
+
+def _as_list(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return list(map(_as_list, value)) if isinstance(value, list | tuple) else value

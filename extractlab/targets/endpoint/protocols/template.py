@@ -1,0 +1,135 @@
+"""Any JSON API: the user writes its request, and JMESPath expressions say where its answer is."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jmespath
+import numpy as np
+from jmespath.exceptions import JMESPathError
+from numpy.typing import NDArray
+
+from extractlab.errors import InputError
+from extractlab.targets.endpoint.budget import RequestCost
+from extractlab.targets.endpoint.http import Connection, Reply
+from extractlab.targets.endpoint.protocols import plain_json
+from extractlab.targets.endpoint.protocols.interface import (
+    InputSpec,
+    MalformedAnswer,
+    NamedOutputs,
+    Question,
+    RemoteModel,
+    RowForm,
+    RowLayout,
+    WireProtocol,
+)
+
+# Each of these stands for one row, and with an "s" for a batch. Any other name is a column's.
+WRITERS = {"row": plain_json.values, "record": plain_json.records, "picture": plain_json.pictures}
+EXAMPLE = """such as '{"data": {{rows}}}'"""
+_PLACEHOLDER = re.compile(r"\{\{\s*([^{}\"]+?)\s*\}\}")
+_STRING_OR_PLACEHOLDER = re.compile(rf'"(?:[^"\\]|\\.)*"|({_PLACEHOLDER.pattern})')
+
+
+@dataclass(frozen=True)
+class JsonTemplate(WireProtocol):
+    name = "json"
+    title = "JSON, from --request"
+
+    template: Any  # parsed JSON, in which a placeholder is a whole string
+    scores: str | None = None  # JMESPath expressions
+    label: str | None = None
+
+    @classmethod
+    def parse(cls, request: str, scores: str | None, label: str | None) -> "JsonTemplate":
+        """`request` is JSON, or a file of it. A placeholder may stand with quotes or without."""
+        try:
+            is_json = request.lstrip().startswith(("{", "["))
+            text = request if is_json else Path(request).expanduser().read_text("utf-8-sig")
+            template = json.loads(
+                _STRING_OR_PLACEHOLDER.sub(lambda m: json.dumps(m[1]) if m[1] else m[0], text)
+            )
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"--request must be JSON, {EXAMPLE}, or a UTF-8 file of it: {error}.") from None
+        except ValueError as error:
+            raise InputError(f"--request is not valid JSON: {error}.") from None
+        for flag, expression in (("--scores", scores), ("--label", label)):
+            try:
+                jmespath.compile("@" if expression is None else expression)
+            except JMESPathError as error:
+                raise InputError(f"{flag} is no JMESPath expression: {error}") from None
+        return cls(template, scores, label)
+
+    @property
+    def is_batched(self) -> bool:
+        return any(name[:-1] in WRITERS and name[-1] == "s" for name in _placeholders(self.template))
+
+    def discover(self, connection: Connection, rows: RowLayout | None) -> RemoteModel:
+        url = connection.address.ending_in("")
+        spec, names = InputSpec.like(rows, url), set(_placeholders(self.template))
+        columns = spec.columns.names if spec.columns else ()
+        kinds = ["row", *["record"] * bool(columns), *["picture"] * bool(spec.picture)]
+        allowed = [f"{kind}s" for kind in kinds] if self.is_batched else [*kinds, *columns]
+        if wrong := sorted(names - set(allowed)):
+            raise InputError(
+                f"--request has {{{{{wrong[0]}}}}}, but with this data and {'a batch' if self.is_batched else 'one row'} "
+                f"in a request it can have: {', '.join(allowed[:20])}."
+            )
+        if not names:
+            raise InputError(f"--request has no place for the rows. Give one as a whole value, {EXAMPLE}.")
+        own = tuple(name for name in columns if name in names) if names <= set(columns) else None
+        form = RowForm.PICTURES if names & {"picture", "pictures"} else RowForm.COLUMNS
+        form = RowForm.TENSOR if names & {"row", "rows"} else form
+        return RemoteModel(
+            self, url, url, spec, (form,), most_rows=None if self.is_batched else 1, feature_names=own
+        )
+
+    def ask(self, connection: Connection, model: RemoteModel, question: Question, cost: RequestCost) -> Reply:
+        return plain_json.post(
+            connection, model.url, _filled(self.template, question.rows, model.input), cost
+        )
+
+    def outputs(self, reply: Reply, rows: int) -> NamedOutputs:
+        answer = plain_json.parsed(reply)
+        if self.scores is None and self.label is None:
+            return plain_json.named_arrays(answer if self.is_batched else [answer], rows)
+        found: NamedOutputs = {}
+        for name, expression in (("scores", self.scores), ("label", self.label)):
+            if expression is not None:
+                found |= self._picked(answer, rows, name, expression)
+        return found
+
+    def _picked(self, answer: Any, rows: int, name: str, expression: str) -> NamedOutputs:
+        try:
+            value = jmespath.search(expression, answer)
+        except JMESPathError:  # a function of the expression got a value of another type
+            value = None
+        if not (arrays := plain_json.named_arrays(value if self.is_batched else [value], rows, name)):
+            each = f"for each of the {rows:,} rows" if self.is_batched else "for the row"
+            raise MalformedAnswer(f"has nothing {each} at --{name} {expression}")
+        return arrays
+
+
+def _placeholders(value: Any) -> Iterator[str]:
+    if isinstance(value, str) and (found := _PLACEHOLDER.fullmatch(value)):
+        yield found[1]
+    for part in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _placeholders(part)
+
+
+def _filled(value: Any, rows: NDArray[np.float64], spec: InputSpec) -> Any:
+    """The template with the rows in it. They go into the parsed JSON, so a cell's text stays text."""
+    if isinstance(value, dict):
+        return {key: _filled(part, rows, spec) for key, part in value.items()}
+    if isinstance(value, list):
+        return [_filled(part, rows, spec) for part in value]
+    if not (isinstance(value, str) and (found := _PLACEHOLDER.fullmatch(value))):
+        return value
+    if (name := found[1]) in WRITERS:
+        return WRITERS[name](rows, spec)[0]
+    if name[:-1] in WRITERS and name[-1] == "s":
+        return WRITERS[name[:-1]](rows, spec)
+    return plain_json.records(rows, spec)[0][name]
