@@ -164,7 +164,7 @@ def main() -> None:
     parser.add_argument("--max-queries", type=int)
     parser.add_argument("--no-cross-layer", dest="cross_layer", action="store_false")
     parser.add_argument("--fashion-mnist", type=Path, default=FASHION_FOLDER, help="the folder of idx files")
-    parser.add_argument("--published", type=Path, default=Path(), help="the folder of cifar-mlp-64x4.pth")
+    parser.add_argument("--published", type=Path, default=Path(), help="for mnist and cifar")
     parser.add_argument("--out", type=Path, default=Path("runs/extraction.jsonl"), help="runs are appended")
     arguments = parser.parse_args()
     names, folders = [], (arguments.fashion_mnist, arguments.published)

@@ -24,6 +24,7 @@ from extractlab.attacks.cryptanalysis.layers.geometry import Geometry
 from extractlab.attacks.cryptanalysis.layers.inputs import LayerInputs
 from extractlab.attacks.cryptanalysis.settings import CryptanalysisSettings, WalkSettings
 from extractlab.attacks.cryptanalysis.signatures.rows import find_rows
+from extractlab.attacks.cryptanalysis.workers import Workers
 from extractlab.models.victim import Victim
 from extractlab.runtime import ray_session
 from extractlab.targets.oracle import Oracle
@@ -116,6 +117,7 @@ def _cluster(observations: Observations, seed: int) -> int:
         first=True,
         noisy=inputs.is_noisy,
         grouping=SETTINGS.signatures,
+        workers=Workers.here(),
     )[1]
 
 
