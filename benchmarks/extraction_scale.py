@@ -97,13 +97,18 @@ def measure(name: str, arguments: argparse.Namespace) -> None:
     oracle, executor = Oracle(victim.label, arguments.max_queries), TimingExecutor()
     settings, started = CryptanalysisSettings(arguments.seed), time.process_time()
     result = run_extraction(oracle, frame, executor, settings, None, messages.append)
-    whole, peak_gib = time.process_time() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    whole, peak_gib = (
+        time.process_time() - started,
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
+    )
     source, labels = generator(arguments.seed, "benchmark"), []
     for _ in range(SCORED_BATCHES):
         unseen = random_inputs(BATCH_ROWS, victim.input_dim, subject.examples, source, bounds)
         labels.append(torch.stack([predict(result.model, unseen), predict(victim.logits, unseen)]))
     score = agreement(*torch.cat(labels, 1))
-    found = ", ".join(f"{each.found} of {each.neurons}" for each in align(result.model, victim.network, unseen))
+    found = ", ".join(
+        f"{each.found} of {each.neurons}" for each in align(result.model, victim.network, unseen)
+    )
     print(f"{name}: {result.status}, {result.queries:,} queries, {whole:.0f} s, {peak_gib:.1f} GiB")
     print(f"  agreement {score.rate:.3%} (most common label {score.majority_share:.0%}), neurons {found}")
     print("  " + ", ".join(f"{each.name} {each.queries:,} in {each.seconds:.0f} s" for each in result.stages))
@@ -112,7 +117,9 @@ def measure(name: str, arguments: argparse.Namespace) -> None:
     for count in WORKERS:
         seconds = driver + sum(makespan(batch, count) for batch in executor.batches)
         print(f"  projected speed-up with {count} workers: {whole / seconds:.2f}")
-    duals = [int(count.replace(",", "")) for count in re.findall(r"([\d,]+) dual points", "\n".join(messages))]
+    duals = [
+        int(count.replace(",", "")) for count in re.findall(r"([\d,]+) dual points", "\n".join(messages))
+    ]
     print(f"  {projection(CASES[name].widths, result, max(duals, default=0), whole, peak_gib)}", flush=True)
     if arguments.actors:
         options = {"seed": arguments.seed, "max_queries": arguments.max_queries, "bounds": bounds}
@@ -129,7 +136,9 @@ def main() -> None:
     parser.add_argument("--max-queries", type=int)
     parser.add_argument("--actors", action="store_true", help="also time two actors, from Ray's start on")
     parser.add_argument("--fashion-mnist", type=Path, default=FASHION_FOLDER)
-    parser.add_argument("--published", type=Path, default=Path(), help="the folder of mnist's and cifar's files")
+    parser.add_argument(
+        "--published", type=Path, default=Path(), help="the folder of mnist's and cifar's files"
+    )
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     for name in arguments.cases:

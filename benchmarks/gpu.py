@@ -1,4 +1,4 @@
-"""Runs each attack, defense and kind of training on a GPU and on the CPU, compares the results, and times both.
+"""Runs each attack, defense and kind of training on a GPU and on the CPU, and compares results and times.
 
 It needs neither Ray nor MLflow, nor any file. From a checkout: `PYTHONPATH=. python benchmarks/gpu.py`.
 The exit status is 1 if a check fails.

@@ -16,8 +16,8 @@ def to_device(value: Value, device: torch.device | str) -> Value:
         return held.to(device)
     if isinstance(held, tuple | list):
         items = [to_device(item, device) for item in held]
-        return held._make(items) if hasattr(held, "_make") else type(held)(items)
-    if is_dataclass(held):
+        held = held._make(items) if hasattr(held, "_make") else type(held)(items)
+    elif is_dataclass(held):
         held = copy.copy(held)
         for field in fields(held):
             object.__setattr__(held, field.name, to_device(getattr(held, field.name), device))

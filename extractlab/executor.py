@@ -49,7 +49,7 @@ class Executor(Protocol):
 
         `shared` is sent to other processes once, and not again while the same object is passed for the same
         role. A tuple is sent item by item, so an item that stays is not sent again with one that changes. A
-        worker keeps it between tasks, so `function` must not change it. A worker with a GPU gets it and the task
+        worker keeps it between tasks, so `function` must not change it. One with a GPU gets it and the task
         there, and its results come back on the CPU.
 
         Tasks that send queries need `oracle`, and one number each in `max_queries`. The call is then

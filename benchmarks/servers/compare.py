@@ -1,4 +1,4 @@
-"""Audits four models through real MLServer, KServe and `mlflow models serve`, and compares with a local audit.
+"""Audits four models through real MLServer, KServe and `mlflow models serve`, and locally.
 
 MLServer and KServe each need an environment of their own, with scikit-learn and pandas:
 `pip install mlserver mlserver-sklearn`, and `pip install kserve`. `--record` renews what the tests replay.
@@ -41,8 +41,12 @@ def endpoints(arguments: argparse.Namespace) -> Iterator[tuple[str, str, str, st
 
 def record(server: str, case: str, url: str, path: str) -> None:
     with Relay(url) as relay:
-        found = extractlab.check(url=relay.url + path, data=table(case), target=TARGET, max_queries=RECORDED_BUDGET)
-    (RECORDINGS / f"{server}_{case}.json").write_text(json.dumps({"path": path, "exchanges": relay.exchanges}) + "\n")
+        found = extractlab.check(
+            url=relay.url + path, data=table(case), target=TARGET, max_queries=RECORDED_BUDGET
+        )
+    (RECORDINGS / f"{server}_{case}.json").write_text(
+        json.dumps({"path": path, "exchanges": relay.exchanges}) + "\n"
+    )
     print(server, case, found.outputs, found.accuracy, *found.notes, flush=True)
 
 
@@ -71,7 +75,9 @@ def main() -> None:
             if arguments.record:
                 record(server, case, url, path)
                 continue
-            local[case] = local.get(case) or prices(case, model=fitted(case), max_queries=arguments.max_queries)
+            local[case] = local.get(case) or prices(
+                case, model=fitted(case), max_queries=arguments.max_queries
+            )
             with Relay(url) as relay:
                 out = Path(f"{server}-{case}")
                 remote = prices(case, url=relay.url + path, max_queries=arguments.max_queries, out=out)

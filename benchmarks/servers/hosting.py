@@ -22,10 +22,13 @@ START_SECONDS = 300
 
 @contextmanager
 def running(script: str, ready: str, *arguments: str, python: str = sys.executable) -> Iterator[str]:
-    """Run one of this folder's servers in a temporary folder, and yield its URL once `ready` answers there."""
+    """Run one of this folder's servers in a temporary folder. Yield its URL once `ready` answers there."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    url, command = f"http://127.0.0.1:{port}", [python, str(Path(__file__).with_name(script)), str(port), *arguments]
+    url, command = (
+        f"http://127.0.0.1:{port}",
+        [python, str(Path(__file__).with_name(script)), str(port), *arguments],
+    )
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
         environment = os.environ | QUIET | {"MLFLOW_TRACKING_URI": f"sqlite:///{folder}/mlflow.db"}
         process = psutil.Popen(command, cwd=folder, env=environment, stdout=log, stderr=subprocess.STDOUT)
@@ -78,8 +81,12 @@ class Relay(ThreadingHTTPServer):
         if not self.client:
             same = (each for each in self.exchanges if (each["path"], each["request"]) == (path, request))
             return next(same, {"status": 418, "answer": "This request was not recorded."})
-        reply = self.client.request("POST" if body else "GET", path, content=body, headers={"Content-Type": "application/json"})
-        self.exchanges.append({"path": path, "request": request, "status": reply.status_code, "answer": reply.text})
+        reply = self.client.request(
+            "POST" if body else "GET", path, content=body, headers={"Content-Type": "application/json"}
+        )
+        self.exchanges.append(
+            {"path": path, "request": request, "status": reply.status_code, "answer": reply.text}
+        )
         return self.exchanges[-1]
 
 

@@ -28,6 +28,8 @@ if __name__ == "__main__":
     repository = ModelRepository()
     for case in CASES:
         repository.update(Served(case))
-    server = RESTServer("kserve.model_server:app", DataPlane(repository), ModelRepositoryExtension(repository), 0)
+    server = RESTServer(
+        "kserve.model_server:app", DataPlane(repository), ModelRepositoryExtension(repository), 0
+    )
     server.create_application()
     uvicorn.run(app, host="127.0.0.1", port=int(sys.argv[1]), log_level="critical")

@@ -17,10 +17,14 @@ if __name__ == "__main__":
         import served_models
 
         cloudpickle.register_pickle_by_value(served_models)
-        mlflow.pyfunc.save_model("model", python_model=lambda model_input: answer(case, model, model_input), **options)
+        mlflow.pyfunc.save_model(
+            "model", python_model=lambda model_input: answer(case, model, model_input), **options
+        )
     else:
         function = "predict" if case == "text-labels" else "predict_proba"
-        mlflow.sklearn.save_model(model, "model", pyfunc_predict_fn=function, serialization_format="cloudpickle", **options)
+        mlflow.sklearn.save_model(
+            model, "model", pyfunc_predict_fn=function, serialization_format="cloudpickle", **options
+        )
     folder = Path(sys.executable).parent
     os.environ["PATH"] = f"{folder}{os.pathsep}{os.environ['PATH']}"
     flags = ["--model-uri", "model", "--env-manager", "local", "--host", "127.0.0.1", "--port", port]

@@ -1,4 +1,4 @@
-"""Serves the four models with MLServer's scikit-learn runtime, on loopback. It runs in MLServer's environment."""
+"""Serves the four models with MLServer's scikit-learn runtime, on loopback, in its own environment."""
 
 import json
 import os
@@ -25,9 +25,15 @@ if __name__ == "__main__":
     for case in CASES:
         Path(case).mkdir()
         joblib.dump(on_mlserver.OneSigmoid() if case == "sigmoid" else fitted(case), f"{case}/model.joblib")
-        settings = {"name": case, "implementation": "mlserver_sklearn.SKLearnModel", "parameters": {"uri": "model.joblib"}}
+        settings = {
+            "name": case,
+            "implementation": "mlserver_sklearn.SKLearnModel",
+            "parameters": {"uri": "model.joblib"},
+        }
         Path(case, "model-settings.json").write_text(json.dumps(settings))
     ports = {"http_port": int(sys.argv[1]), "grpc_port": 0, "metrics_endpoint": None}
-    Path("settings.json").write_text(json.dumps({"host": "127.0.0.1", "parallel_workers": 0, "debug": False, **ports}))
+    Path("settings.json").write_text(
+        json.dumps({"host": "127.0.0.1", "parallel_workers": 0, "debug": False, **ports})
+    )
     os.environ["PYTHONPATH"] = str(Path(__file__).parent)
     os.execv(Path(sys.executable).with_name("mlserver"), ["mlserver", "start", "."])

@@ -16,7 +16,9 @@ def table(case: str) -> pd.DataFrame:
     if case in ("ten-classes", "sigmoid"):
         x, y = (load_digits if case == "ten-classes" else load_breast_cancer)(return_X_y=True)
     else:
-        x, y = make_classification(1200, 5, n_informative=4, n_redundant=0, n_classes=3, n_clusters_per_class=1, random_state=0)
+        x, y = make_classification(
+            1200, 5, n_informative=4, n_redundant=0, n_classes=3, n_clusters_per_class=1, random_state=0
+        )
     frame = pd.DataFrame(x.round(4) + 0.0, columns=[f"x{k}" for k in range(x.shape[1])])
     if case == "category":
         frame["shop"] = np.array(["books", "café", "fuel"])[(y + (x[:, 0] > 1)) % 3]
@@ -29,11 +31,15 @@ def fitted(case: str):
     first = StandardScaler()
     if case == "category":
         first = make_column_transformer((OneHotEncoder(), ["shop"]), remainder=StandardScaler())
-    return make_pipeline(first, LogisticRegression(max_iter=2000)).fit(frame.drop(columns=TARGET), frame[TARGET])
+    return make_pipeline(first, LogisticRegression(max_iter=2000)).fit(
+        frame.drop(columns=TARGET), frame[TARGET]
+    )
 
 
 def answer(case: str, model, rows) -> np.ndarray:
     """What a server with one output gives: labels, the second class's probability, or all probabilities."""
     if case == "text-labels":
         return model.predict(rows)
-    return model.predict_proba(rows)[:, 1].astype(np.float32) if case == "sigmoid" else model.predict_proba(rows)
+    return (
+        model.predict_proba(rows)[:, 1].astype(np.float32) if case == "sigmoid" else model.predict_proba(rows)
+    )

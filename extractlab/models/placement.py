@@ -1,6 +1,7 @@
 """Running a frozen network on a GPU, while the one that is stored and sent to workers stays on the CPU."""
 
 import copy
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -38,8 +39,7 @@ class DeviceCopies:
 
 
 def _device_of(network: nn.Module) -> torch.device:
-    weight = next(network.parameters(), None)
-    weight = next(network.buffers(), None) if weight is None else weight
+    weight = next(chain(network.parameters(), network.buffers()), None)
     return torch.device("cpu") if weight is None else weight.device
 
 
@@ -49,7 +49,7 @@ def _is_large(network: nn.Module) -> bool:
 
 
 def _moved(network: nn.Module, row: Tensor) -> nn.Module:
-    """A copy on the device of `row`, or the network itself: a traced or wrapped model may insist on the CPU."""
+    """A copy on the device of `row`, or the network itself: a traced model may insist on the CPU."""
     if (weight := next(network.parameters(), None)) is None:
         return network
     try:

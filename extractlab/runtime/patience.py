@@ -33,7 +33,7 @@ class Patience:
         if time.monotonic() - self._since < 60 * self._minutes:
             return None
         return (
-            f"{who} needs {need} on one node. The cluster's file allows such a worker, but none has started in "
+            f"{who} needs {need} on one node. The cluster's file allows one, but none has started in "
             f"{self._minutes:g} minutes. `ray status` and logs/monitor.log in the head's Ray folder give the "
-            f"cause, such as a quota, a permission or a failed setup command. {WAIT_VARIABLE} sets the minutes."
+            f"cause, such as a quota, a permission or a failed setup. {WAIT_VARIABLE} sets the minutes."
         )

@@ -22,7 +22,7 @@ MAX_CLASSES = 100_000  # a copy has one output for every label up to the largest
 
 @dataclass(frozen=True, eq=False)
 class TensorLabels:
-    """The `Answer` of a model that extractlab runs itself. Its rows and labels need not leave their device."""
+    """The `Answer` of a model that extractlab runs itself. Its rows and labels stay on their device."""
 
     labels: Callable[[Tensor], Tensor]  # (n, d) float64, which it must not change -> (n,) int64
 

@@ -43,7 +43,7 @@ def logged_model(source: str) -> Iterator[LoggedModel]:
         yield _in_folder(path.parent if path.name == MANIFEST else path, source)
         return
     with scratch_folder("model") as folder:
-        path = download(source, folder)
+        path = download(source, str(folder))
         yield LoggedModel(path) if path.is_file() else _in_folder(path, source)
 
 

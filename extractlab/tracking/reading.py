@@ -117,7 +117,7 @@ def _diagnosis(client: "MlflowClient", run_id: str, name: str) -> dict[str, Any]
 
     with scratch_folder("download") as folder:
         try:
-            path = client.download_artifacts(run_id, DIAGNOSIS_FILE, folder)
+            path = client.download_artifacts(run_id, DIAGNOSIS_FILE, str(folder))
         except (MlflowException, OSError) as error:
             raise InputError(
                 f"MLflow has lost {DIAGNOSIS_FILE} of the sweep {name}. Run that sweep again on its folder "

@@ -124,7 +124,7 @@ def open_endpoint(
             if sources.data is None
             else load_data(sources.data, sources.target, labelled=labelled, resize=sources.options.size)
         )
-        model = protocol.discover(connection, data and _layout(data.rows))
+        model = protocol.discover(connection, _layout(data.rows) if data else None)
         if data:
             model, data = _matched(model, data)
         names = (None, None) if isinstance(protocol, JsonTemplate) else (reading.scores, remote.label)

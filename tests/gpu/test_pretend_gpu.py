@@ -42,7 +42,8 @@ x = torch.rand(8, 64)
 plus, minus = (Blueprint("cnn", Image(1, 8, 8)).build(x, 3, seed, torch.float32).eval() for seed in (0, 1))
 found = {}
 for takes_gpu in (False, True):
-    for name, function in (("victim", Victim(plus, "cnn", takes_gpu=takes_gpu).logits), ("proxy", Penalty(plus, minus, 0.1, takes_gpu))):
+    victim, proxy = Victim(plus, "cnn", takes_gpu=takes_gpu), Penalty(plus, minus, 0.1, takes_gpu)
+    for name, function in (("victim", victim.logits), ("proxy", proxy)):
         before, answer = Counts.rows_fetched, function(x)
         moved = Counts.rows_fetched > before
         assert answer.is_cpu and pickle.loads(pickle.dumps(function))(x).equal(answer)

@@ -86,7 +86,7 @@ def identity(size: int, like: Tensor) -> Tensor:
 
 
 def batches(count: int, numbers_each: int, most: int = BATCH_NUMBERS) -> list[slice]:
-    """Cut `count` items into batches of at most `most` numbers, or one item. No item gives one empty batch."""
+    """Cut `count` items into batches of at most `most` numbers, or one item. None make one empty batch."""
     size = max(1, most // max(1, numbers_each))
     return [slice(start, min(start + size, count)) for start in range(0, max(count, 1), size)]
 

@@ -102,7 +102,7 @@ class LocalFeatures(TensorTable):
         return LocalFeatures(values, jacobian, lengths, value_variance, gradient_variance)
 
     def _own_variances(self, spread: Tensor) -> Tensor:
-        """What the errors of u rows add to their values, and to their slopes along the probes: (n, 1 + probes, u)."""
+        """What the errors of u rows add to their values and slopes along the probes: (n, 1 + probes, u)."""
         rank, device = self.jacobian.rank, spread.device
         probes = Draws(0, device=device).normal(ERROR_PROBES, rank) / (rank * ERROR_PROBES) ** 0.5
         slopes = torch.nn.functional.pad(self.jacobian.along(probes), (0, 1))

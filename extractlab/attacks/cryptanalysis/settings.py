@@ -306,7 +306,7 @@ class LayerSettings:
     expansive: float = 1.5  # with more rows than this many times its inputs, the normals cannot show signs
     last_layer_share: float = 0.4  # with a smaller share of its duals unexplained, a layer may be the last
     wide: int = 48  # rows, beyond which a search for signs or an output layer takes seconds
-    # Over more inputs than this, a span takes minutes to fit and passing them through doubles the next layer's,
+    # Over more inputs than this, a span takes minutes to fit and passing them through doubles the next's,
     # so an incomplete layer first waits for more duals.
     open_up_to: int = 96
     wide_last_layer_share: float = 0.15  # so that it is not tried on a layer below one of a quarter its width

@@ -204,7 +204,7 @@ def needs_tail(state: ExtractionState, geometry: Geometry, rules: StoppingSettin
 def needs_weight_fitting(
     stop: EarlyStop | None, state: ExtractionState, geometry: Geometry, rules: StoppingSettings
 ) -> bool:
-    """Whether there is nothing to train a tail on: no subspace, or no layer when the budget ended geometry."""
+    """Whether there is nothing to train a tail on: no subspace, or no layer when the budget ended."""
     reasons = (EndReason.SMALL_BUDGET, EndReason.OUT_OF_QUERIES, EndReason.TOO_MANY_NEURONS)
     has_layer = geometry.complete_layers(rules.solid_coverage) or geometry.stuck_layer(rules.solid_coverage)
     return not state.space.basis.numel() or (stop is not None and stop.reason in reasons and not has_layer)

@@ -91,7 +91,7 @@ def read_key() -> str | None:
 
 
 def read_headers(flags: Sequence[str]) -> dict[str, str]:
-    """Return the headers of --header NAME=VARIABLE. No error repeats what follows the name: it may be a secret."""
+    """Return the headers of --header NAME=VARIABLE. No error repeats what follows NAME: it may be secret."""
     headers = {}
     for flag in flags:
         if not (found := _HEADER.fullmatch(flag)):

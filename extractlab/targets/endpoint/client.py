@@ -67,7 +67,8 @@ class Endpoint:
         names = " or ".join(model.protocol.hidden_outputs)
         tried = f", and asking for {names} brought none" if names and self.dialect.tried_all else ""
         return (
-            f"It could not be told whether probabilities are served: the endpoint does not list its outputs{tried}. "
+            f"It could not be told whether probabilities are served: "
+            f"the endpoint does not list its outputs{tried}. "
             "If any route or parameter gives them, copies cost less than this report says."
         )
 
@@ -79,17 +80,14 @@ class Endpoint:
             return ()
         notes = [f"Rows are sent as {self.dialect.form}."]
         if names:
-            notes.append(
-                f"Its answer's {', '.join(f'{own!r} is read as the {role}' for role, own in names.items())}."
-            )
+            readings = (f"{own!r} is read as the {role}" for role, own in names.items())
+            notes.append(f"In its answers, {' and '.join(readings)}.")
         if hidden:
             notes.append(f"It gives only labels unasked, but {hidden} to any client that names it.")
         if style.confidence:
             notes.append("Its one score is read as the probability of the class that it names.")
         elif style.single:
-            notes.append(
-                f"Its one score is read as the second of two classes', on the scale of {style.single}."
-            )
+            notes.append(f"Its one score is read as the second class's, on the scale of {style.single}.")
         return tuple(map(self.connection.clean, notes))
 
     def answers(
@@ -97,7 +95,7 @@ class Endpoint:
     ) -> Iterator[Predictions]:
         """Yield the answers to `x`, (n, d), request by request, until one raises BudgetSpent.
 
-        With `leftovers`, ever smaller requests use up a key's budget that cannot cover a larger one. A request
+        With `leftovers`, ever smaller requests use up a key's budget that cannot cover larger ones. A request
         that is refused is halved, until it is answered or a single row is to blame.
         """
         start, size, failures = 0, len(x), 0
@@ -119,8 +117,8 @@ class Endpoint:
                 size, failures = max(1, len(rows) // 2), failures + (len(rows) == 1)
                 if failures >= (REJECTIONS if reply.may_be_rejection else 1):
                     raise InputsRejected(
-                        f"{self.model.name} refused the inputs ({self.connection.explain(reply)}). If it takes "
-                        "only a range of values, extract with --bounds."
+                        f"{self.model.name} refused the inputs ({self.connection.explain(reply)}). "
+                        "If it takes only a range of values, extract with --bounds."
                     )
 
     def labels(self, x: NDArray[np.float64], purpose: str) -> NDArray[np.int64]:
@@ -167,7 +165,7 @@ class Endpoint:
         return answered
 
     def _is_about_rows(self, reply: Reply, rows: int) -> bool:
-        """Whether fewer or other rows may be answered where `reply` refused so many. It raises if none can."""
+        """Whether fewer or other rows may be answered where `reply` refused these. It raises if none can."""
         if reply.status == 429:
             said = self.connection.explain(reply)
             if reply.is_temporary:
@@ -178,14 +176,15 @@ class Endpoint:
         if reply.status in BAD_INPUT or (reply.status == 413 and rows > 1):
             return True
         if reply.may_be_rejection and self.witness is not None:
-            # A row that was answered before tells a rejection from an outage, which its retries then wait out.
+            # A row that was answered before tells a rejection from an outage, which its retries wait out.
             if (reply := self.send(self.witness, FAILED_REQUESTS, scores=False)).status == 200:
                 return True
             if reply.status == 429:
                 return self._is_about_rows(reply, 1)
         check_access(self.connection, reply)
         raise RunError(
-            f"{self.model.name} did not answer ({self.connection.explain(reply)}). Once it does, the same command resumes."
+            f"{self.model.name} did not answer ({self.connection.explain(reply)}). "
+            "Once it does, the same command resumes."
         )
 
 

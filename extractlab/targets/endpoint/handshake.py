@@ -1,4 +1,4 @@
-"""Finds out, with a few rows, how a model wants to be asked and which outputs it gives to whoever names them."""
+"""Finds out, with a few rows, how a model wants to be asked and what it gives to whoever names it."""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -69,16 +69,16 @@ def _find_form(endpoint: Endpoint, rows: NDArray[np.float64]) -> tuple[Batches, 
             if reply.status == 200 and batches is whole:
                 return whole, replies
             if reply.status == 200:
-                pairs = [(row[None], *_ask(endpoint, [row[None]])) for row in rows]
+                pairs = [(row[None], _ask(endpoint, [row[None]])[0]) for row in rows]
                 pairs = [pair for pair in pairs if pair[1].status == 200] or [(batches[0], reply)]
                 return [row for row, _ in pairs], [reply for _, reply in pairs]
             check_access(connection, reply)
             if reply.status not in _UNFIT:
                 raise RunError(f"{model.name} did not answer ({connection.explain(reply)}). Try again later.")
-            said[form] = f"As {form}: {connection.explain(reply)}."
+            said[form] = f"{f'As {form}: ' if len(model.forms) > 1 else ''}{connection.explain(reply)}."
     raise InputError(
-        f"{model.name} answered no request ({model.protocol.title}). {' '.join(said.values())} Check that the "
-        "data has the model's columns and no others. For another kind of API, give --protocol or --request."
+        f"{model.name} answered no request ({model.protocol.title}). {' '.join(said.values())} "
+        "Check that the data has the model's columns and no others, and that --protocol or --request fits."
     )
 
 

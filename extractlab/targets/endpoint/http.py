@@ -51,7 +51,7 @@ class Reply:
 
     @property
     def may_be_rejection(self) -> bool:
-        """Whether the model may have raised on a row. Servers report that just as they do their own faults."""
+        """Whether the model may have raised on a row. Servers report that as they do their own faults."""
         return self.status == 500 and self.retry_after is None
 
     @property
@@ -210,7 +210,8 @@ class Connection:
                 received += chunk
                 if len(received) > LARGEST_ANSWER or time.monotonic() > deadline:
                     raise RunError(
-                        f"An answer from {self.address.origin} did not end within {LARGEST_ANSWER // 2**20} MiB and "
+                        f"An answer from {self.address.origin} did not end within "
+                        f"{LARGEST_ANSWER // 2**20} MiB and "
                         f"{LONGEST_ANSWER:.0f} seconds. Check --url."
                     )
             return Reply(response.status_code, response.headers, bytes(received), body or b"")

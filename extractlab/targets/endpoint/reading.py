@@ -1,6 +1,6 @@
 """Reads labels and scores from a model's named outputs, whichever protocol brought them.
 
-The first answer settles what is open, such as whether one column is a label or a score. All later ones are read
+The first answer settles what is open, such as whether one column is a label or a score. Later ones are read
 in the same way, in a resumed run too.
 """
 
@@ -148,8 +148,8 @@ class AnswerReader:
                 or not ((numbers >= 0) & (numbers < classes) & (numbers == numbers.round())).all()
             ):
                 raise MalformedAnswer(
-                    f"has labels that are not class indices from 0 to {classes - 1:,}. If they are scores, give "
-                    "--outputs probabilities or --outputs logits"
+                    f"has labels that are not class indices from 0 to {classes - 1:,}. "
+                    "If they are scores, give --outputs probabilities or --outputs logits"
                 )
             return numbers.astype(np.int64)
         distinct, inverse = np.unique(label, return_inverse=True)
@@ -268,7 +268,8 @@ def _settle(parts: _Parts, hints: ReadingHints) -> AnswerStyle:
     if scores is None:
         if known and not any(place is not None for place in places):
             raise MalformedAnswer(
-                f"has the labels {listed(dict.fromkeys(_texts(label)))}, but the known ones are {listed(known)}. "
+                f"has the labels {listed(dict.fromkeys(_texts(label)))}, "
+                f"but the known ones are {listed(known)}. "
                 "Spell the data's labels as the endpoint does"
             )
         style.classes, style.closed = list(known), bool(hints.model_classes)

@@ -222,7 +222,7 @@ def _rejections(samples: Samples) -> list[str]:
         found.append(f"The endpoint rejected {count:,} of the data's rows, which were left out.")
     if samples.random is samples.shuffled:
         found.append(
-            "The endpoint rejects random inputs, so the attacks that make up inputs were not run. Made-up inputs "
+            "The endpoint rejects random inputs, so attacks that make up inputs were not run. Made-up inputs "
             "here are real rows with each column shuffled."
         )
     return found

@@ -52,7 +52,7 @@ class EndpointCheck:
             f"Classes:  {self.classes}{f' ({listed(self.class_names)})' if self.class_names else ''}",
             f"Outputs:  {self.outputs}",
             *(f"Note:     {note}" for note in self.notes),
-            f"Accuracy: {round(self.accuracy * self.rows)} of {self.rows} rows, taken from each class in turn",
+            f"Accuracy: {round(self.accuracy * self.rows)} of {self.rows} rows, from each class in turn",
             f"Sent:     {self.rows_sent:,} rows",
         ]
 
@@ -87,7 +87,7 @@ def _found(opened: OpenEndpoint, endpoint: Endpoint, greeting: Greeting) -> Endp
     warnings = [endpoint.doubt_about_scores] if scores is None else []
     if len(y) >= ROWS // 2 and accuracy <= max(1 / len(y.unique()), 0.25):
         warnings.append(
-            "It is right on few of these rows. Unless a class is rare, check the data's columns, scale and labels."
+            "It is right on few of these rows. Unless a class is rare, check the columns, scale and labels."
         )
     return EndpointCheck(
         url=endpoint.model.url,

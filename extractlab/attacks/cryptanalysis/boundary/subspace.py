@@ -112,7 +112,7 @@ class SubspaceSearch:
         return leak
 
     def _sharpened(self, planes: Planes, inside: Tensor) -> Tensor:
-        """Measure the normals' small parts outside the subspace again, with long steps, and tilt it to match."""
+        """Measure the normals' small parts outside the subspace again, with long steps, and tilt it."""
         self.progress(f"Subspace: refining its {len(inside)} directions")
         precision, blur = self.precision, float(planes.error.median())
         step = self.settings.long_step if self.view.frame.low is None else self.settings.long_step_in_box

@@ -18,7 +18,7 @@ from extractlab.attacks.cryptanalysis.signs.orientation import Orientation
 def with_missing_rows(
     layer: EstimatedLayer, segments: Segments, settings: PersistentSettings
 ) -> EstimatedLayer | None:
-    """The first `layer` with its signs, and that span as persistent units. None if the normals show neither."""
+    """The first `layer` with its signs, and that span as persistent units. None if no normal shows them."""
     weights, normals = layer.rows[:, :-1], segments.normal
     if not 0 < len(weights) < weights.shape[1]:
         return None

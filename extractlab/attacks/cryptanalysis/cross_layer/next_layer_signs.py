@@ -51,6 +51,6 @@ def proven_signs(
 
 
 def needed_span(weights: Tensor, vague: Tensor, signs: Tensor) -> Tensor:
-    """What the layer must still pass through: its `vague` inputs, and the rows whose `signs` are 0. (p, m)."""
+    """What the layer must still pass on: its `vague` inputs, and the rows whose `signs` are 0. (p, m)."""
     rows = torch.cat([identity(weights.shape[1], weights)[vague], weights[signs == 0] * ~vague])
     return torch.linalg.qr(rows.T).Q.T

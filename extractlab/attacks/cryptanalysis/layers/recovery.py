@@ -84,7 +84,7 @@ class _LayerDraft:
         return Orientation(torch.where(proven == 0, 1.0, proven), span, True)
 
     def proven_before(self, before: LayerCache | None) -> Tensor | None:
-        """The signs that an earlier round proved, if it did so for all these rows. A row's first dual names it."""
+        """The signs that an earlier round proved, if for all these rows. A row's first dual names it."""
         if before is None or before.proven is None:
             return None
         signs = {
@@ -254,7 +254,7 @@ class _LayerRecovery:
         return _LayerDraft(rows, chosen.weighed(), filled.weighed(), stable, self.settings.layers)
 
     def _accounted_for(self, inputs: LayerInputs) -> Tensor:
-        """Which duals came from a known row, or belong to a large cluster of a deeper layer: (duals,) bool."""
+        """Which duals came from a known row, or are in a large cluster of a deeper layer: (duals,) bool."""
         deeper = self.earlier[len(self.geometry.hidden_layers) + 1 :]
         large = [x for cache in deeper for x in cache.members if len(x) >= self.settings.rows.many_duals]
         return inputs.duals.inferred | torch.isin(inputs.numbers, torch.cat([inputs.numbers[:0], *large]))

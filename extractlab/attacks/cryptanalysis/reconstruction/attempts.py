@@ -204,7 +204,7 @@ def _check_and_rank(
     step: int,
     spotless: bool = False,
 ) -> tuple[ExtractionState, CheckedNetwork]:
-    """Check a copy, and keep it if it is the best so far. One that looks `spotless` needs no small trial first."""
+    """Check a copy, and keep it if it is the best yet. A `spotless` one needs no small trial first."""
     key, copy = (state.counters.round, 1, step), state.placed(network)
     queries, reserve = context.settings.reserves.final_check_queries, context.check_reserve
     context.progress("Checking the copy with fresh queries")

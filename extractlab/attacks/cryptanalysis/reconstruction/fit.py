@@ -43,7 +43,7 @@ def residuals(network: SubspaceNetwork, fit_points: FitPoints) -> Tensor:
 def doubtful_weights(
     network: SubspaceNetwork, errors: Sequence[Tensor], at: FitPoints, settings: FitSettings
 ) -> tuple[Tensor, ...]:
-    """For each hidden layer, which weights to fit: one block of those whose `errors` move the boundary most."""
+    """For each hidden layer, the weights to fit: a block of those whose `errors` move the boundary most."""
     system = _Linearised(network, at, torch.ones_like(at.error), _masks(network, None), settings)
     effects = [
         (error[: pull.shape[1]] > settings.sure_error) * error[: pull.shape[1]] ** 2 * (pull.T**2 @ inputs**2)
@@ -103,7 +103,8 @@ class Fitter:
             self._factors = []
         for _ in range(steps):
             self._progress(
-                f"Fitting {weights:,} weights to {len(misses):,} boundary points, now {float(misses.median()):.0e} off"
+                f"Fitting {weights:,} weights to {len(misses):,} boundary points, "
+                f"now {float(misses.median()):.0e} off"
             )
             scales = (3 * fit_points.error).clamp_min(scale)
             # Scaled so that the best points weigh 1 at any Cauchy scale, which keeps old factors valid.
@@ -233,7 +234,8 @@ class _Linearised:
             neurons.append(pulls_before + self.places[index] // inputs.shape[1])
             features.append(inputs_before + self.places[index] % inputs.shape[1])
             pulls_before, inputs_before = pulls_before + pull.shape[1], inputs_before + inputs.shape[1]
-        pulls, inputs = (torch.cat([part[side].T for part in self.fitted]) for side in (1, 2))
+        pulls = torch.cat([pull.T for _, pull, _ in self.fitted])
+        inputs = torch.cat([own.T for _, _, own in self.fitted])
         neuron, feature = torch.cat(neurons), torch.cat(features)
         sizes = [0]
         for count in neuron.unique_consecutive(return_counts=True)[1].tolist():

@@ -58,7 +58,7 @@ class Refinement:
     progress: Callable[[str], None]
 
     def run(self, copy: CandidateCopy, free: FitPoints, bought: FitPoints) -> RefinedCopy:
-        """Fit `copy` to the `free` points, those `bought` and new ones, then to more where it is still wrong."""
+        """Fit `copy` to the `free` points, those `bought` and new ones, then to more where it is wrong."""
         settings, parameters = self.settings, count_weights(copy.network, self.chosen)
         large = parameters > settings.block
         steps, passes = (
@@ -107,7 +107,7 @@ class Refinement:
     def _own_boundary(
         self, copy: CandidateCopy, count: int, distance: float | None, number: int
     ) -> tuple[BoundaryPoints, int]:
-        """Draw points of the copy's boundary. With a `distance`, keep those that are further from the victim's.
+        """Draw points of the copy's boundary. With a `distance`, keep those further from the victim's.
 
         Returns the points, and how many they were kept from.
         """

@@ -166,7 +166,7 @@ def _is_batch(sizes: list[int], outputs: Sequence[Any], rows: RowLayout | None) 
     """Whether the first of an input's fixed `sizes` counts rows, and is not a part of one."""
     if rows is not None:
         return math.prod(rows.shape) != math.prod(sizes)
-    return any(len(shape := each.get("shape") or ()) > 1 and shape[0] == sizes[0] for each in outputs)
+    return any(len(shape := each.get("shape") or []) > 1 and shape[0] == sizes[0] for each in outputs)
 
 
 def _most_rows(

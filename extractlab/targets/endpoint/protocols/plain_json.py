@@ -61,7 +61,7 @@ def parsed(reply: Reply, *keys: str) -> Any:
 
 
 def named_arrays(answer: Any, rows: int, name: str = "output") -> NamedOutputs:
-    """The outputs in an answer about so many `rows`: a list with an item for each, or an object of such lists."""
+    """The outputs in an answer about `rows` rows: a list with an item for each, or an object of those."""
     if isinstance(answer, Mapping):
         lists = {
             str(key): part for key, part in answer.items() if isinstance(part, list) and len(part) == rows

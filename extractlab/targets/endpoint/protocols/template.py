@@ -75,7 +75,8 @@ class JsonTemplate(WireProtocol):
         allowed = [f"{kind}s" for kind in kinds] if self.is_batched else [*kinds, *columns]
         if wrong := sorted(names - set(allowed)):
             raise InputError(
-                f"--request has {{{{{wrong[0]}}}}}, but with this data and {'a batch' if self.is_batched else 'one row'} "
+                f"--request has {{{{{wrong[0]}}}}}, but with this data and "
+                f"{'a batch' if self.is_batched else 'one row'} "
                 f"in a request it can have: {', '.join(allowed[:20])}."
             )
         if not names:
