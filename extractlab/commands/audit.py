@@ -75,7 +75,7 @@ def audit(
     as_json: Annotated[
         bool, typer.Option("--json", help="Print summary.json.", rich_help_panel=PANEL)
     ] = False,
-    workers: flags.Workers = 2,
+    workers: flags.WorkerCount = 2,
     out: flags.Out = None,
     *,
     connecting: flags.Connecting,

@@ -39,7 +39,7 @@ def extract(
     no_cross_layer: Annotated[
         bool, typer.Option("--no-cross-layer", help="Do not carry on past neurons that never switch.")
     ] = False,
-    workers: flags.Workers = 0,
+    workers: flags.WorkerCount = 0,
     out: flags.Out = None,
     *,
     connecting: flags.Connecting,

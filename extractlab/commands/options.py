@@ -28,7 +28,7 @@ def _endpoint(text: str, default: str | bool = False) -> Any:
 
 
 SeedOption = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The same seed gives the same results.")]
-Workers = Annotated[
+WorkerCount = Annotated[
     int,
     typer.Option(
         min=0, help="Ray actors for the extraction, or threads with --url; 0 runs it in this process."
