@@ -20,6 +20,6 @@ AS_IF_WIDE = CryptanalysisSettings(
     walk=WalkSettings(narrow=4),
     signatures=SignatureSettings(shared_from=4),
     layers=LayerSettings(wide=4),
-    output=OutputSettings(directions=6),
+    output=OutputSettings(directions=6, shared_unknowns=0),
     fit=FitSettings(block=100, most_polished=100),
 )

@@ -322,6 +322,7 @@ class OutputSettings:
     segments: int = 1200  # each gives an equation per dimension, so more add time but little precision
     directions: int = 40  # of a larger subspace, so many are sampled
     most_unknowns: int = 8000  # the equations are solved densely, in 512 MB
+    shared_unknowns: int = 1500  # with more, a fit takes about a second, and goes to a worker
     iterations: int = 10  # of reweighting, which ends sooner once the weights settle
     fit_margin: float = 30.0  # standard errors within which a segment counts as reproduced
     fit_ceiling: float = 0.03  # a hidden layer too few leaves normals further off than this

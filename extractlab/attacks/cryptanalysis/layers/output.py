@@ -3,6 +3,7 @@
 On top of the last hidden layer, it also settles that layer's signs and its span.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,6 +16,8 @@ from extractlab.attacks.cryptanalysis.prefix import LocalFeatures, with_bias
 from extractlab.attacks.cryptanalysis.reconstruction.network import NEVER
 from extractlab.attacks.cryptanalysis.settings import OutputSettings
 from extractlab.attacks.cryptanalysis.signs.orientation import Orientation
+from extractlab.attacks.cryptanalysis.workers import Workers
+from extractlab.models.training import one_thread
 
 FIT_FLOOR = 1e-5  # what the normal equations can resolve
 
@@ -114,6 +117,7 @@ def fit_last_layer(
     cross_layer: bool,
     draws: Draws,
     settings: OutputSettings,
+    workers: Workers,
 ) -> LastLayerFit:
     """The best output layer on top of these rows. Its `fit` says whether they are the last."""
     pairs = unsigned.inputs.segments.classes[unsigned.known]
@@ -128,18 +132,27 @@ def fit_last_layer(
         .topk(max(1, min(settings.segments, int(affordable.sum()))))
         .indices
     ]
-    head = _head(unsigned, found, chosen, classes, settings)
+
+    def heads(*orientations: Orientation) -> Iterator[Head]:
+        """Large ones are fitted side by side, and small ones only when they are asked for."""
+        problems = (_problem(unsigned, each, chosen, classes, settings) for each in orientations)
+        if features * len(common) > settings.shared_unknowns:
+            return iter(workers.compute(_fitted, settings, list(problems)))
+        return (_fitted(settings, problem) for problem in problems)
+
+    weights = unsigned.rows.layer.rows[:, :-1]
+    stacked = Orientation(found.signs, identity(weights.shape[1], weights))
+    head = next(first_two := heads(found, stacked))
     if head.share < settings.good_fit:
-        weights = unsigned.rows.layer.rows[:, :-1]
-        stacked = Orientation(found.signs, identity(weights.shape[1], weights))
-        wide = _head(unsigned, stacked, chosen, classes, settings)
+        wide = next(first_two)
         other, narrow = stacked, wide
         if wide.share >= settings.min_fit:
             solved = _signs_and_span(unsigned, stacked, wide, chosen, settings)
             # Rows of rare classes are imprecise and pad the span, so its strongest directions may be enough.
-            for rank in sorted({*range(min(len(solved.span), settings.tried_ranks)), len(solved.span)}):
-                cut = replace(solved, span=solved.span[:rank])
-                if (trial := _head(unsigned, cut, chosen, classes, settings)).share >= wide.share - 0.02:
+            ranks = sorted({*range(min(len(solved.span), settings.tried_ranks)), len(solved.span)})
+            cuts = [replace(solved, span=solved.span[:rank]) for rank in ranks]
+            for cut, trial in zip(cuts, heads(*cuts), strict=True):
+                if trial.share >= wide.share - 0.02:
                     other, narrow = cut, trial
                     break
         # Spare features always fit a little more, and cost the rare classes their determination.
@@ -182,13 +195,21 @@ def _signs_and_span(
     return Orientation(found.signs * solved.signs, solved.span, error=head.miss)
 
 
-def _head(
+_HeadProblem = tuple[LocalFeatures, Tensor, Tensor, Tensor, int, Tensor]  # the arguments of `fit_head`
+
+
+def _problem(
     unsigned: UnsignedLayer, found: Orientation, chosen: Tensor, classes: int, settings: OutputSettings
-) -> Head:
-    """Fit an output layer to the `chosen` segments, on top of the rows as `found` orients them."""
+) -> _HeadProblem:
+    """That of an output layer for the `chosen` segments, on top of the rows as `found` orients them."""
     layer, segments = found.applied(unsigned.rows.layer), unsigned.inputs.segments[chosen]
     local = unsigned.outputs(layer, found.signs, chosen)
     ridge = torch.ones(len(layer.rows) + 1, dtype=layer.rows.dtype, device=layer.rows.device)
     ridge[layer.switching : -1] = settings.pass_through_ridge
     error = torch.hypot(segments.error, local.doubt().nan_to_num(1.0, 1.0))
-    return fit_head(local, segments.normal, error, segments.classes, classes, ridge, settings)
+    return local, segments.normal, error, segments.classes, classes, ridge
+
+
+@one_thread()
+def _fitted(settings: OutputSettings, problem: _HeadProblem) -> Head:
+    return fit_head(*problem, settings)

@@ -291,8 +291,14 @@ class _LayerRecovery:
         self, draft: _LayerDraft, unsigned: UnsignedLayer, found: Orientation
     ) -> LastLayerFit:
         """Fit an output layer on top of the draft, without a span if none is really needed."""
-        classes, settings = self.classes, self.settings.output
-        last_layer = fit_last_layer(unsigned, found, classes, self.settings.cross_layer, self.draws, settings)
+        settings, workers = self.settings.output, self.options.workers
+
+        def fitted(layer: UnsignedLayer, orientation: Orientation, cross_layer: bool = False) -> LastLayerFit:
+            return fit_last_layer(
+                layer, orientation, self.classes, cross_layer, self.draws, settings, workers
+            )
+
+        last_layer = fitted(unsigned, found, self.settings.cross_layer)
         if (
             not len(last_layer.orientation.span)
             or last_layer.fit < settings.min_fit
@@ -304,15 +310,10 @@ class _LayerRecovery:
         bare = unsigned.inputs.with_rows(draft.chosen)
         if len(bare.known) < 3 * self.settings.layers.min_segments:
             return last_layer
-        plain = fit_last_layer(
-            bare, last_layer.orientation.without_span(), classes, False, self.draws, settings
-        )
+        plain = fitted(bare, last_layer.orientation.without_span())
         if plain.fit < settings.good_fit:
             return last_layer
-        return replace(
-            fit_last_layer(unsigned, plain.orientation, classes, False, self.draws, settings),
-            fit=last_layer.fit,
-        )
+        return replace(fitted(unsigned, plain.orientation), fit=last_layer.fit)
 
 
 def _is_stable(rows: LayerRows, before: LayerCache | None, settings: CryptanalysisSettings) -> bool:
