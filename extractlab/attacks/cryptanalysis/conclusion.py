@@ -28,7 +28,9 @@ SENTENCES = {
     EndReason.OUT_OF_QUERIES: "the query budget ran out",
     EndReason.TOO_WIDE: "the network is too wide for the dual points that fit in memory",
     EndReason.TOO_MANY_INPUTS: "geometry takes up to {limit:,} inputs, so the copy is a student",
-    EndReason.TOO_MANY_NEURONS: "geometry takes up to {limit:,} neurons in layer 1, so the copy is a student",
+    EndReason.TOO_MANY_NEURONS: (
+        "geometry takes up to {limit:,} neurons in the first layer, so the copy is a student"
+    ),
     EndReason.TOO_MANY_WEIGHTS: "a copy with over {limit:,} weights is not refined to the oracle's precision",
     EndReason.LOW_PRECISION: "the oracle resolves its boundary only to {noise:.0e} of the data's spread",
     EndReason.RARE_NEURONS: "some rarely switching neurons were not pinned down",
