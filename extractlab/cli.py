@@ -11,6 +11,7 @@ from extractlab.commands.audit import audit
 from extractlab.commands.check import check
 from extractlab.commands.defend import defend
 from extractlab.commands.extract import extract
+from extractlab.commands.keys import keys
 from extractlab.commands.report import report
 from extractlab.commands.serve import serve
 from extractlab.commands.sweep import sweep
@@ -30,6 +31,7 @@ app = typer.Typer(
 )
 for command in (audit, check, defend, extract, report, serve, sweep, ui):
     app.command()(command)
+app.add_typer(keys, name="keys")
 
 
 def main() -> None:

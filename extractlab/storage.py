@@ -15,12 +15,14 @@ from extractlab.errors import InputError
 Record = TypeVar("Record")
 
 
-def write_atomic(path: Path, data: bytes) -> None:
-    """Replace `path` with `data` in one step, making its folder if need be."""
+def write_atomic(path: Path, data: bytes, mode: int | None = None) -> None:
+    """Replace `path` with `data` in one step, making its folder if need be. `mode` is its permissions."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
         with partial.open("xb") as file:
+            if mode is not None:
+                partial.chmod(mode)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())

@@ -26,6 +26,7 @@ def test_every_link_leads_somewhere(page):
 def test_the_reference_lists_exactly_the_commands_and_their_flags():
     usage = (ROOT / "docs/reference.md").read_text().split("```")[1]
     commands = get_command(app).commands
-    flags = {flag for command in commands.values() for option in command.params for flag in option.opts}
+    leaves = [leaf for each in commands.values() for leaf in getattr(each, "commands", {"": each}).values()]
+    flags = {flag for command in leaves for option in command.params for flag in option.opts}
     assert set(re.findall(r"^extractlab (\w+)", usage, re.MULTILINE)) == set(commands)
     assert set(re.findall(r"--[\w-]+", usage)) == {flag for flag in flags if flag.startswith("--")}

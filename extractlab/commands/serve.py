@@ -4,7 +4,7 @@ import sys
 import time
 from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -18,12 +18,14 @@ def serve(
     ] = None,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     host: Annotated[str, typer.Option(help="0.0.0.0 opens the endpoint to the network.")] = "127.0.0.1",
-    keys: Annotated[
-        Path | None, typer.Option(help="A file with a line 'KEY BUDGET' for each API key. Budgets are rows.")
-    ] = None,
+    keys: Annotated[Path | None, typer.Option(help="The API keys: a file from extractlab keys add.")] = None,
     ledger: Annotated[
         Path | None, typer.Option(help="Where spent rows are counted.", show_default="KEYS.ledger")
     ] = None,
+    guard: Annotated[
+        Literal["off", "alert", "suspend"],
+        typer.Option(help="What to do when a key probes the decision boundary."),
+    ] = "off",
     replicas: Annotated[int, typer.Option(min=1, max=1000, help="Processes that answer.")] = 1,
     gpus: Annotated[float, typer.Option(help="Each replica's share of a GPU, such as 0.25.")] = 0,
     labels_only: Annotated[bool, typer.Option("--labels-only", help="Serve no probabilities.")] = False,
@@ -43,12 +45,19 @@ def serve(
         with Progress() as progress, redirect_stdout(sys.stderr):  # a user's model may print
             progress.update("Loading PyTorch and Ray")
             from extractlab.serve.hosting import ListenAddress
+            from extractlab.serve.settings import alerts_path
             from extractlab.workflows.serve import default_name, serving, settings_from_flags
 
             name = default_name(bundle) if name is None else name
             model = {"bundle": bundle, "labels_only": labels_only, "bounds": bounds, "input_step": input_step}
             settings = settings_from_flags(
-                name, model, keys=keys, ledger=ledger, max_body_mib=max_body_mib, max_pending=max_pending
+                name,
+                model,
+                keys=keys,
+                ledger=ledger,
+                guard=guard,
+                max_body_mib=max_body_mib,
+                max_pending=max_pending,
             )
             address = ListenAddress(host, port, route_prefix)
             url = stack.enter_context(serving(settings, address, replicas, gpus, progress))
@@ -57,6 +66,9 @@ def serve(
             if keys
             else "none, so queries are not limited"
         )
+        guarding = ""
+        if guard != "off" and settings.ledger_path:
+            guarding = f"  Guard      {guard}; alerts go to {alerts_path(settings.ledger_path)}\n"
         typer.echo(
             f"Serving {name} at {url}\n"
             f"  Inference  {url}/v2/models/{name}/infer\n"
@@ -64,7 +76,7 @@ def serve(
             f"  Docs       {url}/docs\n"
             f"  Limit      {max_body_mib:g} MiB a request\n"
             f"  Keys       {access}\n"
-            "Ctrl-C stops it."
+            f"{guarding}Ctrl-C stops it."
         )
         while True:
             time.sleep(3600)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from extractlab.defenses.guard.detectors import Guard, top_margins
 from extractlab.defenses.interface import Defense
 from extractlab.defenses.manifest import (
     MANIFEST_FILE,
@@ -41,6 +42,7 @@ class Answers:
 
     labels: Tensor  # (n,) int64
     probabilities: Tensor | None  # (n, K) float64. Their argmax is the label, ties included.
+    margins: Tensor | None = None  # (n,) float64, of the scores that decide the label. For the guard alone
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Bundle:
     feature_names: tuple[str, ...] | None = None
     origin: Origin = field(default_factory=dict)  # the settings and content hashes that it was made from
     id: str = field(default_factory=lambda: uuid.uuid4().hex)  # finds its secret and its run, wherever it is
+    guard: Guard | None = None
 
     def __post_init__(self) -> None:
         check_bounds(self.bounds)
@@ -69,6 +72,8 @@ class Bundle:
         for names, count in ((self.class_names, classes), (self.feature_names, width)):
             if names is not None and len(names) != count:
                 raise InputError(f"The bundle has {len(names)} names where the model needs {count}.")
+        if self.guard and self.guard.profile and max(self.guard.profile.columns, default=width) >= width:
+            raise InputError(f"The guard does not read a row of the model's {width} values.")
 
     @property
     def needs_secret(self) -> bool:
@@ -79,14 +84,26 @@ class Bundle:
             raise InputError("This bundle's defense needs its secret. Set EXTRACTLAB_SECRET.")
         return Pipeline(self._logits, self.defense, self.penalty, secret, self.bounds)
 
-    def answer(self, x: Tensor, secret: bytes = b"", *, probabilities: bool = True) -> Answers:
+    def answer(
+        self, x: Tensor, secret: bytes = b"", *, probabilities: bool = True, margins: bool = False
+    ) -> Answers:
         """What a client gets for the raw rows `x`, (n, d), on their device."""
         if x.ndim != 2 or x.shape[1] != self.victim.input_dim:
             raise InputError(f"Rows must have the shape (n, {self.victim.input_dim}), not {tuple(x.shape)}.")
-        if self.labels_only or not probabilities:
-            return Answers(self.pipeline(secret).labels(x), None)
-        served = self.pipeline(secret).serve(x).probabilities
-        return Answers(served.argmax(dim=1), served)
+        pipeline, labels_only = self.pipeline(secret), self.labels_only or not probabilities
+        keeps_top_class = self.defense.keeps_top_class
+        if labels_only and keeps_top_class:  # the defense need not run
+            logits = pipeline.signals(x, frozenset()).logits
+            return Answers(logits.argmax(dim=1), None, top_margins(logits) if margins else None)
+        signals = pipeline.signals(x)
+        served = pipeline.answer(signals)
+        # A defense that changes labels moves the boundary that clients can find.
+        scores = signals.logits if keeps_top_class else served.log_probabilities
+        return Answers(
+            served.probabilities.argmax(dim=1),
+            None if labels_only else served.probabilities,
+            top_margins(scores) if margins else None,
+        )
 
     def to(self, device: torch.device | str) -> "Bundle":
         """The bundle with its networks on `device`. An ONNX model stays on the CPU."""
@@ -159,4 +176,4 @@ def load_bundle(folder: Path) -> Bundle:
 
 def _settings(source: Bundle | Manifest) -> dict[str, Any]:
     names = ("id", "origin", "defense", "labels_only", "bounds", "shape", "class_names", "feature_names")
-    return {name: getattr(source, name) for name in names}
+    return {name: getattr(source, name) for name in (*names, "guard")}

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainSerializer, PlainValidator, PositiveFloat, ValidationError
 
+from extractlab.defenses.guard.detectors import Guard
 from extractlab.defenses.interface import Defense
 from extractlab.defenses.registry import make_defense
 from extractlab.errors import InputError
@@ -20,7 +21,7 @@ from extractlab.models.storage.records import Size, StoredRecord
 from extractlab.models.storage.victims import StoredVictim, VictimFileName
 from extractlab.storage import check_version, write_atomic, write_record
 
-BUNDLE_FORMAT = 2  # format 1 has no columns and no resizing, which default to none
+BUNDLE_FORMAT = 2  # format 1 has no columns, no resizing and no guard, which default to none
 MANIFEST_FILE, PROXY_FILE = "manifest.json", "proxy.safetensors"
 _MAX_MANIFEST_BYTES = 2**26  # room for the names of a million features
 _AGAIN = "Copy the bundle again, or make a new one with extractlab defend."
@@ -60,6 +61,7 @@ class Manifest(StoredRecord):
     feature_names: tuple[str, ...] | None
     victim: StoredVictim
     proxy: Proxy | None
+    guard: Guard | None = None
     # The names follow a pattern, so that no manifest can point outside its folder.
     sha256: dict[VictimFileName | Literal["proxy.safetensors"], str]
 

@@ -73,6 +73,21 @@ def loopback_only() -> Iterator[None]:
         ray_constants.ENABLE_RAY_CLUSTER = before
 
 
+def bind_replica_port(host: str) -> None:
+    """Make the Serve replica that is starting in this process open its gRPC port on `host` alone.
+
+    Serve opens it on every interface once the replica's constructor has returned, and has no setting for it.
+    """
+    from ray._common.network_utils import build_address
+    from ray._common.tls_utils import add_port_to_grpc_server
+    from ray.serve._private import replica
+
+    def add_port(server: Any, address: str) -> int:
+        return add_port_to_grpc_server(server, build_address(host, address.rpartition(":")[2]))
+
+    replica.add_port_to_grpc_server = add_port
+
+
 def set_process_title(title: str) -> None:
     """Name this worker's process in `ps` and the dashboard. Ray itself names it only after its task."""
     from ray._raylet import setproctitle  # type: ignore[attr-defined]

@@ -11,6 +11,8 @@ from extractlab.tensor_coding import whole_number
 
 # An upload that stalls would otherwise keep one of the replica's places for ever.
 STALL_SECONDS = 30
+# So would one that trickles. A whole body gets this long, or as long as the largest takes at 2 Mbit/s.
+UPLOAD_SECONDS, SLOWEST_BYTES_A_SECOND = 60, 2**18
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 
 
@@ -22,14 +24,17 @@ async def read_body(request: Request, limit: int) -> bytes:
     if (whole_number(request.headers.get("content-length", "")) or 0) > limit:
         raise _too_large(limit)
     chunks, size = [], 0
+    seconds = max(UPLOAD_SECONDS, limit / SLOWEST_BYTES_A_SECOND)
     try:
-        async with asyncio.timeout(STALL_SECONDS) as deadline:
+        async with asyncio.timeout(seconds) as whole, asyncio.timeout(STALL_SECONDS) as deadline:
             async for chunk in request.stream():
                 if (size := size + len(chunk)) > limit:
                     raise _too_large(limit)
                 chunks.append(chunk)
                 deadline.reschedule(asyncio.get_running_loop().time() + STALL_SECONDS)
     except TimeoutError:
+        if whole.expired():
+            raise RequestError(408, f"The body was not whole after {seconds:g} seconds.") from None
         raise RequestError(408, f"No more of the body came for {STALL_SECONDS} seconds.") from None
     except ClientDisconnect:
         raise InputError("The connection closed before the body was whole.") from None

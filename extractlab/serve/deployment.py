@@ -14,8 +14,11 @@ from ray.actor import ActorHandle
 from ray.exceptions import RayError
 from ray.serve.config import BackpressureConfig, DeploymentActorConfig
 
+from extractlab.defenses.guard.buckets import GuardMode
 from extractlab.models.training import best_device
+from extractlab.runtime.address import LOOPBACK
 from extractlab.runtime.capacity import HEAD
+from extractlab.runtime.ray_internals import bind_replica_port
 from extractlab.serve.errors import RETRY_AFTER_SECONDS, RequestError
 from extractlab.serve.plan import EndpointPlan, plan
 from extractlab.serve.routes import application
@@ -26,7 +29,7 @@ from extractlab.serve.usage import UsageTracker
 DEPLOYMENT = "Endpoint"  # Serve files set replicas and resources under this name
 TRACKER = "usage"
 TRACKER_TIMEOUT_SECONDS = 30
-# Serve lets this many more requests into a replica than its model queues. They are health checks, uploads,
+# Serve lets this many more requests into a replica than it uploads and queues. They are health checks,
 # and those that are about to get a 503 in JSON: beyond its own queue, Serve can only answer in plain text.
 SPARE_REQUESTS = 96
 SERVE_QUEUE = 256
@@ -51,7 +54,12 @@ def bind(planned: EndpointPlan, replicas: int | None = None, gpus: float = 0) ->
         # Ray's head would keep a record of every call, and grow with each request.
         actor_class=ray.remote(enable_task_events=False)(UsageTracker),  # type: ignore[call-overload]
         # The dashboard and `serve status` show these, and fail on anything that is not JSON.
-        init_args=([model.name for model in planned.models], planned.ledger and str(planned.ledger)),
+        init_args=(
+            [model.name for model in planned.models],
+            planned.ledger and str(planned.ledger),
+            planned.keys_file and str(planned.keys_file),
+            planned.guard.value,
+        ),
         actor_options=_ON_HEAD_NODE,
     )
     # A Serve file may ask for autoscaling, which a number of replicas would contradict.
@@ -63,7 +71,7 @@ def bind(planned: EndpointPlan, replicas: int | None = None, gpus: float = 0) ->
         # Reserving no core, replicas cannot wait for ever for one. Each computes on one thread.
         ray_actor_options={"num_cpus": 0, "num_gpus": gpus},
         deployment_actors=[tracker],
-        max_ongoing_requests=planned.limits.max_pending + SPARE_REQUESTS,
+        max_ongoing_requests=planned.limits.max_pending + planned.limits.max_uploads + SPARE_REQUESTS,
         max_queued_requests=SERVE_QUEUE,
         backpressure_config=BackpressureConfig(retry_after_s=RETRY_AFTER_SECONDS),
         graceful_shutdown_wait_loop_s=0.2,
@@ -76,9 +84,14 @@ class EndpointReplica:
 
     def __init__(self, planned: EndpointPlan) -> None:
         _keep_freed_memory()
+        if ray.util.get_node_ip_address() == LOOPBACK:  # no other machine is part of such a Ray
+            bind_replica_port(LOOPBACK)
+        for note in filter(None, (model.guard_note for model in planned.models)):
+            logger.warning("%s", note)
         device = _device()
         models = [model.load(device) for model in planned.models]
-        self._service = Service(models, self._call_tracker, planned.budgets, planned.limits)
+        guarded = planned.guard != GuardMode.OFF
+        self._service = Service(models, self._call_tracker, planned.keys, planned.limits, guarded)
         self._tracker: ActorHandle | None = None
 
     def __serve_build_asgi_app__(self) -> FastAPI:

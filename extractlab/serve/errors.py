@@ -12,6 +12,6 @@ class RequestError(Exception):
 RETRY_AFTER_SECONDS = 1
 ERROR_HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
-    # Not on 429: waiting does not refill a budget.
+    # Not on 429: a budget renews in hours or never, and clients would keep retrying.
     503: {"Retry-After": str(RETRY_AFTER_SECONDS)},
 }

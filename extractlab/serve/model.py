@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from extractlab.defenses.bundle import Bundle
+from extractlab.defenses.guard.buckets import GuardReading
 from extractlab.errors import InputError
 from extractlab.models.refusals import refused_cells
 from extractlab.models.schema import Column, Schema
@@ -20,6 +21,7 @@ from extractlab.serve.fields import rows_of_columns
 
 INPUT, LABEL, PROBABILITIES = "input", "label", "probabilities"
 VERSION = "1"
+OutputArrays = dict[str, NDArray[Any]]
 # With few features and many classes, a small body could ask for a huge answer.
 MOST_ROWS, MOST_ANSWER_VALUES = 2**17, 2**22
 # A refusal is free, and the size at which a model overflows tells of its weights. This limit is the same
@@ -146,15 +148,21 @@ class ServedModel:
             raise InputError(f"Row {row} of the input holds {cause}.")
         return Rows(x)
 
-    def answer(self, rows: Rows, probabilities: bool) -> dict[str, NDArray[Any]]:
+    def answer(self, rows: Rows, probabilities: bool) -> OutputArrays:
         """Answer n rows with (n,) int64 labels and, if asked for and served, (n, K) float64."""
+        return self.answer_and_read(rows, probabilities, guarded=False)[0]
+
+    def answer_and_read(
+        self, rows: Rows, probabilities: bool, guarded: bool
+    ) -> tuple[OutputArrays, GuardReading | None]:
+        """Return the answer and, if `guarded` and there are rows, what the guard sees in them."""
         bundle, schema = self.bundle, rows.schema
         if schema is None:
-            return self._answer(bundle, rows.x, probabilities)
+            return self._answer(bundle, rows.x, probabilities, guarded)
         if schema != self.schema:
             bundle = replace(bundle, victim=bundle.victim.with_schema(schema))
         try:
-            return self._answer(bundle, rows.x, probabilities)
+            return self._answer(bundle, rows.x, probabilities, guarded)
         except Exception:  # the user's model may raise anything for a value that it does not take
             x = torch.from_numpy(rows.x)
             for place, value in refused_cells(bundle.victim.logits, schema, x):
@@ -163,15 +171,17 @@ class ServedModel:
                 raise InputError(f"The model refuses {what} in the field {schema.names[place]!r}.") from None
             raise
 
-    def _answer(self, bundle: Bundle, x: NDArray[np.float64], probabilities: bool) -> dict[str, NDArray[Any]]:
+    def _answer(
+        self, bundle: Bundle, x: NDArray[np.float64], probabilities: bool, guarded: bool
+    ) -> tuple[OutputArrays, GuardReading | None]:
         if not len(x):  # not every model takes an empty batch
             classes = self.bundle.victim.classes
             empty = {LABEL: np.zeros(0, np.int64), PROBABILITIES: np.zeros((0, classes))}
-            return {name: empty[name] for name in self.outputs}
+            return {name: empty[name] for name in self.outputs}, None
         overflow = InputError("The input's values are too large for the model. Scale them as in training.")
         try:
             rows = torch.from_numpy(x).to(self.device)
-            answers = bundle.answer(rows, self.secret, probabilities=probabilities)
+            answers = bundle.answer(rows, self.secret, probabilities=probabilities, margins=guarded)
         except InputError:  # its message is for the owner, and may name logits or the penalty
             raise overflow from None
         outputs = {LABEL: answers.labels.cpu().numpy()}
@@ -179,7 +189,10 @@ class ServedModel:
             outputs[PROBABILITIES] = answers.probabilities.cpu().numpy()
             if not np.isfinite(outputs[PROBABILITIES]).all():
                 raise overflow
-        return outputs
+        if answers.margins is None:
+            return outputs, None
+        assert bundle.guard is not None
+        return outputs, bundle.guard.read(bundle.pipeline(self.secret).admit(rows), answers.margins)
 
 
 def _described(column: Column) -> dict[str, Any]:

@@ -18,7 +18,11 @@ _ERRORS = {
     "413": "Too many bytes or rows. The model's metadata has the limits.",
     "503": "Overloaded. Retry after the seconds in Retry-After.",
 }
-_KEY_ERRORS = {"401": "The key is missing or unknown.", "429": "The key's budget cannot cover the rows."}
+_KEY_ERRORS = {
+    "401": "The key is missing or unknown.",
+    "403": "The key is suspended.",
+    "429": "The key's budget cannot cover the rows.",
+}
 _LONGEST_EXAMPLE = 4096  # values: a browser stalls on a row of a large image
 
 
@@ -31,7 +35,7 @@ def complete(document: dict[str, Any], service: Service) -> None:
         [(InferenceRequest, "validation"), (PredictRequest, "validation")], ref_template=_SCHEMAS + "{model}"
     )
     document["components"] = {"schemas": schemas["$defs"] | {"Error": _ERROR}}
-    keyed = service.budgets is not None
+    keyed = service.keys is not None
     if keyed:
         document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         document["security"] = [{"key": []}]

@@ -4,9 +4,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from extractlab.defenses.bundle import Bundle, load_bundle
+from extractlab.defenses.guard.buckets import GuardMode
 from extractlab.defenses.secret import find_secret
 from extractlab.errors import InputError
-from extractlab.serve.keys import KeyBudgets, read_keys
+from extractlab.serve.keys import KeyTable, read_keys
 from extractlab.serve.model import ServedModel
 from extractlab.serve.settings import EndpointSettings, Limits, ModelSettings
 from extractlab.tracking.bundles import locate_bundle
@@ -21,6 +22,7 @@ class PlannedModel:
     folder: Path
     bundle_id: str
     secret: bytes = field(repr=False)
+    guard_note: str | None = None  # what the guard cannot do for it
 
     def load(self, device: str) -> ServedModel:
         # What another node downloaded is not here.
@@ -38,29 +40,57 @@ class EndpointPlan:
     """All that a replica needs. It is an argument of the constructor, which Serve neither shows nor logs."""
 
     models: tuple[PlannedModel, ...]
-    budgets: KeyBudgets | None = field(repr=False)
+    keys: KeyTable | None = field(repr=False)  # as they are at start-up
+    keys_file: Path | None
     ledger: Path | None
     limits: Limits
+    guard: GuardMode
 
 
 def plan(settings: EndpointSettings) -> EndpointPlan:
     """Read and check the keys file and each bundle that `settings` name."""
-    budgets = None if settings.keys is None else read_keys(settings.keys.expanduser())
-    models = tuple(_plan_model(name, model) for name, model in settings.models.items())
-    return EndpointPlan(models, budgets, settings.ledger_path, settings)
+    keys_file = settings.keys and settings.keys.expanduser().absolute()
+    keys = None if settings.keys is None else read_keys(settings.keys.expanduser())
+    models = tuple(_plan_model(name, model, settings.guard) for name, model in settings.models.items())
+    return EndpointPlan(models, keys, keys_file, settings.ledger_path, settings, settings.guard)
 
 
-def _plan_model(name: str, settings: ModelSettings) -> PlannedModel:
+def _plan_model(name: str, settings: ModelSettings, guard: GuardMode) -> PlannedModel:
     folder = locate_bundle(settings.bundle)
     bundle = _with_overrides(load_bundle(folder), settings)
     secret = find_secret(bundle.id) if bundle.needs_secret else b""
-    return PlannedModel(name, settings, folder.absolute(), bundle.id, secret)
+    note = None if guard == GuardMode.OFF else _check_guard(bundle, settings.bundle, guard)
+    return PlannedModel(name, settings, folder.absolute(), bundle.id, secret, note)
+
+
+def _check_guard(bundle: Bundle, source: str, mode: GuardMode) -> str | None:
+    """Refuse a guard that could not do what `mode` says. Return a note if it can do only a part."""
+    if bundle.guard is None:
+        raise InputError(
+            f"{source} has no guard: it was made before bundles had one. Run its extractlab defend command "
+            "again with a new --out, and serve that bundle."
+        )
+    if bundle.guard.unit is not None:
+        return None
+    cause = f"The guard cannot meter the boundary of {source}: {bundle.guard.obstacle}."
+    if bundle.guard.profile is None:
+        raise InputError(f"{cause} Nor has it a numeric feature to compare with the data. Use --guard off.")
+    if mode == GuardMode.SUSPEND:
+        raise InputError(
+            f"{cause} It would suspend nobody. --guard alert still reports rows unlike the data."
+        )
+    return f"{cause} It reports only rows unlike the data."
 
 
 def _with_overrides(bundle: Bundle, settings: ModelSettings) -> Bundle:
     """Return the bundle with the endpoint's settings in place of its own."""
+    guard = bundle.guard
+    if guard and guard.unit and settings.input_step not in (None, bundle.defense.input_step):
+        obstacle = "--input-step rounds its inputs, so its scores jump at the boundary"
+        guard = guard.model_copy(update={"unit": None, "obstacle": obstacle})
     return replace(
         bundle,
+        guard=guard,
         labels_only=bundle.labels_only or settings.labels_only,
         bounds=settings.bounds or bundle.bounds,
         defense=bundle.defense.with_settings(input_step=settings.input_step or bundle.defense.input_step),

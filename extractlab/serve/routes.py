@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from extractlab.errors import InputError
 from extractlab.serve import openapi
 from extractlab.serve.errors import ERROR_HEADERS, RequestError
-from extractlab.serve.keys import UNLIMITED
+from extractlab.serve.keys import UNLIMITED, Period
 from extractlab.serve.model import VERSION, ServedModel
 from extractlab.serve.protocol import read_infer, read_predict
 from extractlab.serve.service import RequestParser, Service
@@ -51,7 +51,7 @@ def application(service: Service) -> FastAPI:
     @app.get(_MODEL)
     async def model_metadata(request: Request) -> dict[str, Any]:
         """The model's tensors, class names and limits."""
-        service.account(request)
+        await service.account(request)
         return named(request).metadata(service.limits.max_body_bytes)
 
     @app.get(f"{_VERSIONED}/ready")
@@ -75,19 +75,20 @@ def application(service: Service) -> FastAPI:
         return {"live": True, "ready": True}
 
     @app.get("/usage")
-    async def usage(request: Request) -> dict[str, int | None]:
+    async def usage(request: Request) -> dict[str, int | str | None]:
         """The rows that the request's own key has spent, and has left. null is no limit."""
-        if (account := service.account(request)) is None:
+        if (account := await service.account(request)) is None:
             raise RequestError(404, "This endpoint has no keys. /metrics counts its rows.")
-        spent = await service.call_tracker("spent", account.key)
-        if account.budget == UNLIMITED:
-            return {"budget": None, "spent": spent, "remaining": None}
-        return {"budget": account.budget, "spent": spent, "remaining": max(0, account.budget - spent)}
+        key = account.key
+        period = {} if key.period == Period.LIFE else {"period": key.period.value}
+        if key.budget == UNLIMITED:
+            return {"budget": None, "spent": account.spent, "remaining": None, **period}
+        return {"budget": key.budget, "spent": account.spent, "remaining": account.remaining, **period}
 
     @app.get("/metrics", response_class=Response)
-    async def metrics() -> Response:
-        """Prometheus metrics, summed over all replicas."""
-        return Response(await service.call_tracker("metrics"), media_type=CONTENT_TYPE_LATEST)
+    async def metrics(request: Request) -> Response:
+        """Prometheus metrics, summed over all replicas. An operator's key adds those of each key."""
+        return Response(await service.metrics(request), media_type=CONTENT_TYPE_LATEST)
 
     document = app.openapi()
     openapi.complete(document, service)

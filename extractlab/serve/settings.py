@@ -3,7 +3,9 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from extractlab.defenses.guard.buckets import GuardMode
 
 # A name goes into URLs and metric labels as it is.
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$"
@@ -43,22 +45,48 @@ class Limits(_StrictSettings):
     def max_body_bytes(self) -> int:
         return round(self.max_body_mib * 2**20)
 
+    @property
+    def max_key_uploads(self) -> int:
+        """The bodies that a replica reads at once for one key."""
+        return max(32, self.max_pending)
+
+    @property
+    def max_uploads(self) -> int:
+        return 4 * self.max_key_uploads
+
 
 class EndpointSettings(Limits):
-    """An endpoint's models by name, its keys file and ledger, and its limits."""
+    """An endpoint's models by name, its keys file and ledger, its guard, and its limits."""
 
     models: dict[Annotated[str, Field(pattern=NAME_PATTERN)], ModelSettings] = Field(min_length=1)
     keys: Path | None = None
     ledger: Path | None = None
+    guard: GuardMode = GuardMode.OFF
+
+    @field_validator("guard", mode="before")
+    @classmethod
+    def _from_yaml(cls, value: Any) -> Any:
+        return GuardMode.OFF if value is False else value  # YAML reads `off` as false
 
     @model_validator(mode="after")
     def _ledger_has_keys(self) -> "EndpointSettings":
         if self.ledger and not self.keys:
             raise ValueError("A ledger counts what keys spend. Give a keys file too.")
+        if self.guard != GuardMode.OFF and not self.keys:
+            raise ValueError(
+                "The guard meters each key. Give a keys file too: extractlab keys add makes one."
+            )
         return self
 
     @property
     def ledger_path(self) -> Path | None:
-        if self.keys is None:
-            return None
-        return (self.ledger or Path(f"{self.keys}.ledger")).expanduser().absolute()
+        return None if self.keys is None else ledger_beside(self.keys, self.ledger)
+
+
+def ledger_beside(keys: Path, ledger: Path | None) -> Path:
+    """Return the ledger that was named, or else the keys file's own."""
+    return (ledger or Path(f"{keys}.ledger")).expanduser().absolute()
+
+
+def alerts_path(ledger: Path) -> Path:
+    return Path(f"{ledger}.alerts")

@@ -1,21 +1,26 @@
-"""What all replicas of an endpoint share: the ledger of each key's spent rows, and the metrics.
+"""What all replicas of an endpoint share: the keys, the ledger, the guard's verdicts and the metrics.
 
 It runs in an actor of its own, so it imports no PyTorch.
 """
 
-import sqlite3
-from collections.abc import Iterable
-from dataclasses import dataclass
+import json
+import logging
+import os
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, replace
+from datetime import UTC, datetime
 from pathlib import Path
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from extractlab.defenses.guard.buckets import AnsweredRows, GuardMode, GuardReading, GuardSignal
+from extractlab.serve.keys import ApiKey, KeyTable, WatchedKeys
+from extractlab.serve.ledger import ALL_KEYS, Account, UsageLedger
+from extractlab.serve.metrics import RequestMetrics, operator_metrics
+from extractlab.serve.settings import alerts_path
 
-from extractlab.errors import InputError
-from extractlab.storage import check_version
+ALERT_PAUSE_SECONDS = 600  # a signal that keeps tripping for a key alerts only this often
 
-FORMAT_VERSION = 1
-_APPLICATION_ID = int.from_bytes(b"xlab")
-_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+logger = logging.getLogger("ray.serve")
 
 
 @dataclass(frozen=True)
@@ -23,112 +28,114 @@ class Charge:
     """The outcome of charging a request's rows to a key."""
 
     paid: bool
-    spent: int  # in all, with this charge if it was paid
-
-
-class UsageLedger:
-    """The rows that each key has spent, in a SQLite file.
-
-    A charge is one transaction, so it holds even if two servers share the file.
-    """
-
-    def __init__(self, path: Path) -> None:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.touch(mode=0o600)
-            self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
-            self._prepare(path)
-        except (OSError, sqlite3.Error) as error:
-            raise InputError(
-                f"The ledger {path} cannot be used: {error}. Restore it, or name another file as the ledger, "
-                "which starts every budget afresh."
-            ) from None
-
-    def spent(self, key: str) -> int:
-        found = self._db.execute("SELECT rows FROM spent WHERE key_hash = ?", (key,)).fetchone()
-        return found[0] if found else 0
-
-    def charge(self, key: str, rows: int, budget: int) -> Charge:
-        """Charge all of `rows`, or none if `budget` cannot cover them. It is on disk on return."""
-        with self._db:
-            self._db.execute("BEGIN IMMEDIATE")
-            if (spent := self.spent(key)) + rows > budget:
-                return Charge(False, spent)
-            self._db.execute("INSERT OR REPLACE INTO spent VALUES (?, ?)", (key, spent + rows))
-        return Charge(True, spent + rows)
-
-    def close(self) -> None:
-        self._db.close()
-
-    def _prepare(self, path: Path) -> None:
-        """Create the table in a new file, and refuse a file that is foreign, newer or damaged."""
-        db = self._db
-        with db:
-            db.execute("BEGIN IMMEDIATE")
-            if not db.execute("SELECT 1 FROM sqlite_master").fetchone():
-                db.execute("CREATE TABLE spent (key_hash TEXT PRIMARY KEY, rows INTEGER NOT NULL)")
-                db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-                db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
-        if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
-            raise sqlite3.DatabaseError("it is not extractlab's")
-        check_version(path, db.execute("PRAGMA user_version").fetchone()[0], FORMAT_VERSION)
-        if db.execute("PRAGMA quick_check").fetchone()[0] != "ok":
-            raise sqlite3.DatabaseError("it is damaged")
-        # With a write-ahead log, a copy of this file alone would lack the latest charges.
-        db.execute("PRAGMA journal_mode = TRUNCATE")
-        db.execute("PRAGMA synchronous = FULL")
-
-
-@dataclass(frozen=True)
-class Account:
-    """An API key and its budget in rows."""
-
-    key: str  # its hash
-    budget: int
+    account: Account | None  # afterwards. None if the key is no longer known
 
 
 class UsageTracker:
-    """The ledger and the Prometheus metrics. Its methods must run one at a time, as an actor's do."""
+    """Decides whether an answer may be sent. Its methods must run one at a time, as an actor's do.
 
-    def __init__(self, models: Iterable[str], ledger: str | None) -> None:
-        self._ledger = None if ledger is None else UsageLedger(Path(ledger))
-        self._registry = registry = CollectorRegistry()
-        self._rows = Counter("extractlab_rows", "Rows answered", ["model"], registry=registry)
-        self._requests = Counter(
-            "extractlab_requests",
-            "Inference requests, by HTTP status",
-            ["model", "status"],
-            registry=registry,
-        )
-        self._seconds = Histogram(
-            "extractlab_request_seconds",
-            "From a request's arrival at a replica until its answer is ready",
-            ["model"],
-            buckets=_SECONDS,
-            registry=registry,
-        )
-        for model in models:
-            self._rows.labels(model)
+    A replica passes what it knows of a key, from start-up. That counts only if the keys file is not here.
+    """
 
-    def record_answer(self, model: str, rows: int, seconds: float, account: Account | None) -> Charge:
-        """Charge for an answer that is ready, and count it if it is paid for."""
-        charge = Charge(True, 0)
-        if account is not None:
-            assert self._ledger is not None
-            charge = self._ledger.charge(account.key, rows, account.budget)
-        if charge.paid:
-            self._rows.labels(model).inc(rows)
-            self._seconds.labels(model).observe(seconds)
-            self.record_status(model, 200)
-        return charge
+    def __init__(
+        self,
+        models: Iterable[str],
+        ledger: str | None,
+        keys: str | None = None,
+        guard: str = GuardMode.OFF,
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        self._open_ledger = None if ledger is None else UsageLedger(Path(ledger))
+        self._alerts_file = None if ledger is None else alerts_path(Path(ledger))
+        self._keys = None if keys is None else WatchedKeys(Path(keys))
+        self._guard, self._clock = GuardMode(guard), clock
+        self._answered = AnsweredRows()
+        self._metrics = RequestMetrics(models)
+
+    def account(self, hashed: str, known: ApiKey | None) -> Account | None:
+        """Return where a key stands, or None if it is unknown or revoked."""
+        keys = self._current_keys()
+        key = known if keys is None else keys.get(hashed)
+        return None if key is None or key.revoked else self._ledger.account(key, self._clock())
+
+    def charge(
+        self, model: str, rows: int, seconds: float, key: ApiKey, reading: GuardReading | None = None
+    ) -> Charge:
+        """Charge all the rows of an answer that is ready, or none. The outcome is on disk on return."""
+        ledger, now, client = self._ledger, self._clock(), f"{key.hash} {model}"
+        with ledger.transaction():
+            account = self.account(key.hash, key)
+            if account is None or account.suspended or rows > account.remaining:
+                return Charge(False, account)
+            suspended, alerts = False, list[GuardSignal]()
+            if reading is not None:
+                new = self._answered.without_repeats(client, reading)
+                suspended, alerts = self._judge(key.hash, model, new, now)
+            if not suspended:
+                ledger.add_rows(key.hash, rows, now)
+        for signal in alerts:
+            self._log_alert(account.key, model, signal, now)
+        if suspended:
+            return Charge(False, replace(account, suspended=True))
+        if reading is not None:
+            self._answered.remember(client, reading)
+        self.record_answer(model, rows, seconds)
+        return Charge(True, replace(account, spent=account.spent + rows))
+
+    def record_answer(self, model: str, rows: int, seconds: float) -> None:
+        self._metrics.record_answer(model, rows, seconds)
 
     def record_status(self, model: str, status: int) -> None:
-        self._requests.labels(model, status).inc()
+        self._metrics.record_status(model, status)
 
-    def spent(self, key: str) -> int:
-        assert self._ledger is not None
-        return self._ledger.spent(key)
+    def metrics(self, known: KeyTable | None = None) -> bytes:
+        """Return the metrics in Prometheus's text format. With `known`, for operators, each key's too."""
+        if known is None:
+            return self._metrics.text()
+        keys = self._current_keys()
+        is_sound = self._keys is not None and self._keys.is_sound
+        listed = (known if keys is None else keys).values()
+        return self._metrics.text() + operator_metrics(self._ledger, listed, is_sound, self._clock())
 
-    def metrics(self) -> bytes:
-        """Return the metrics in Prometheus's text format."""
-        return generate_latest(self._registry)
+    @property
+    def _ledger(self) -> UsageLedger:
+        assert self._open_ledger is not None
+        return self._open_ledger
+
+    def _current_keys(self) -> KeyTable | None:
+        return None if self._keys is None else self._keys.current()
+
+    def _judge(
+        self, key: str, model: str, reading: GuardReading, now: float
+    ) -> tuple[bool, list[GuardSignal]]:
+        """Take a request's tokens. Return whether that suspends the key, and the alerts that are due."""
+        ledger = self._ledger
+        own, shared = (ledger.buckets(owner, model).after(reading) for owner in (key, ALL_KEYS))
+        ledger.set_buckets(key, model, own)
+        tripped = [(key, signal) for signal in own.tripped]
+        # The whole key, and not only these rows: refusing those would make a band's edge a new boundary.
+        if suspended := self._guard == GuardMode.SUSPEND and GuardSignal.BOUNDARY in own.tripped:
+            ledger.suspend(key)
+        else:
+            ledger.set_buckets(ALL_KEYS, model, shared)
+            tripped += [(ALL_KEYS, GuardSignal.ALL_KEYS)] * (GuardSignal.BOUNDARY in shared.tripped)
+        due = []
+        for owner, signal in tripped:
+            last = ledger.alerts(owner).get(signal)
+            if suspended or last is None or now - last >= ALERT_PAUSE_SECONDS:
+                ledger.add_alert(owner, signal, now)
+                due.append(signal)
+        return suspended, due
+
+    def _log_alert(self, key: ApiKey, model: str, signal: GuardSignal, now: float) -> None:
+        """Write one line of JSON to Ray's log and, as a private Ray's log is short-lived, to a file."""
+        when = datetime.fromtimestamp(now, UTC).isoformat(timespec="seconds")
+        about = {"event": "guard_alert", "time": when, "signal": signal, "model": model}
+        line = json.dumps(about | asdict(self._ledger.report(key, now)))
+        logger.warning("%s", line)
+        assert self._alerts_file is not None
+        try:
+            with open(self._alerts_file, "a", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+                file.write(f"{line}\n")
+        except OSError as error:  # the alert is in the ledger, and the request's outcome stands
+            logger.error("The alert cannot be added to %s: %s", self._alerts_file, error.strerror)

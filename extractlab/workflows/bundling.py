@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from extractlab.defenses.bundle import Bundle, check_bounds, load_bundle, save_bundle
+from extractlab.defenses.guard.calibration import calibrate_guard
 from extractlab.defenses.interface import Defense
 from extractlab.defenses.manifest import MANIFEST_FILE, Origin, check_vacant
 from extractlab.defenses.penalty import Penalty
-from extractlab.defenses.secret import create_secret
+from extractlab.defenses.secret import create_secret, find_secret
 from extractlab.errors import InputError
 from extractlab.models.victim import Victim
 from extractlab.workflows.subject import Subject
@@ -89,7 +90,9 @@ def leave_bundle(
     )
     if bundle.needs_secret:  # first, so that no bundle is ever without one
         create_secret(bundle.id)
-    save_bundle(bundle, folder, rows.x)
+    secret = find_secret(bundle.id) if bundle.needs_secret else b""
+    guard = calibrate_guard(bundle, rows.x, subject.splits.pool.x, secret)
+    save_bundle(replace(bundle, guard=guard), folder, rows.x)
     return load_bundle(folder)
 
 

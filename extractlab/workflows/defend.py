@@ -51,6 +51,10 @@ class Defended:
         if bundle.needs_secret:
             place = SECRET_VARIABLE if given_secret() else secret_path(bundle.id)
             places.append(f"Secret:  in {place}, and not in the bundle. Every server needs it.")
+        if bundle.guard and bundle.guard.unit:
+            places.append("Guard:   calibrated. To use it, serve with --keys and --guard alert or suspend.")
+        elif bundle.guard:
+            places.append(f"Guard:   it cannot meter this model's boundary: {bundle.guard.obstacle}.")
         places.append(f"Host it: extractlab serve {shlex.quote(str(self.folder))}")
         heading = f"{'; '.join(serves)}, for {bundle.victim.name}"
         return [heading, "", *self.cost.table(), "", *remarks, *limits(bundle), "", *places]

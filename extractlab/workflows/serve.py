@@ -16,9 +16,9 @@ from extractlab.runtime.address import shared_address
 from extractlab.runtime.capacity import UNIT, Resources, read_capacity
 from extractlab.serve.deployment import bind
 from extractlab.serve.hosting import ListenAddress, free_port, hosted
+from extractlab.serve.ledger import UsageLedger
 from extractlab.serve.plan import plan
 from extractlab.serve.settings import NAME_PATTERN, EndpointSettings
-from extractlab.serve.usage import UsageLedger
 
 
 def default_name(source: str) -> str:
@@ -53,6 +53,8 @@ def serving(
         raise InputError("--gpus is each replica's share of one GPU, from 0 to 1.")
     progress.update("Checking the bundle")
     planned = plan(settings)
+    for note in filter(None, (model.guard_note for model in planned.models)):
+        progress.step(note)
     private = not shared_address() and not ray.is_initialized()
     if private:
         free_port(address)

@@ -1,6 +1,8 @@
 """Bundles of the `user_files` network, an endpoint without Ray, and one on real Serve."""
 
+import time
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,11 +10,12 @@ import torch
 from starlette.testclient import TestClient
 
 from extractlab.defenses.bundle import Bundle, save_bundle
+from extractlab.defenses.guard.calibration import calibrate_guard
 from extractlab.defenses.penalty import calibrate
 from extractlab.defenses.registry import make_defense
 from extractlab.models.architectures.mlp import mlp
 from extractlab.models.victim import Victim
-from extractlab.serve.keys import key_hash
+from extractlab.serve.keys import read_keys
 from extractlab.serve.model import ServedModel
 from extractlab.serve.routes import application
 from extractlab.serve.service import Service
@@ -26,6 +29,13 @@ def bundle(user_files):
     victim, x = Victim(user_files.network, "victim"), torch.from_numpy(user_files.x)
     penalty = calibrate(mlp((8, 5, 3), seed=1, dtype=torch.float64), x, victim.logits(x), 1e-4).penalty
     return Bundle(victim, make_defense("ads-c", 3.0), penalty, class_names=("ant", "bée", "<cat>"))
+
+
+@pytest.fixture(scope="session")
+def guarded(bundle, user_files):
+    """The same, with a guard."""
+    x = torch.from_numpy(user_files.x)
+    return replace(bundle, guard=calibrate_guard(bundle, x[::2], x[1::2]))
 
 
 @pytest.fixture(scope="session")
@@ -51,18 +61,20 @@ def near_ties(bundle):
 
 @pytest.fixture
 def local_endpoint(tmp_path):
-    """`local_endpoint(bundle or {name: bundle}, keys={key: budget}, **limits)`: a client, without Ray."""
+    """`local_endpoint(bundle or {name: bundle}, keys={key: budget} or a file, ...)`: a Ray-free client."""
 
-    def start(bundles, keys=None, **limits):
+    def start(bundles, keys=None, guard="off", clock=time.time, **limits):
         bundles = bundles if isinstance(bundles, dict) else {"tiny": bundles}
-        tracker = UsageTracker(bundles, keys and str(tmp_path / "ledger"))
+        if isinstance(keys, dict):
+            (tmp_path / "keys.txt").write_text("".join(f"{key} {budget}\n" for key, budget in keys.items()))
+            keys = tmp_path / "keys.txt"
+        tracker = UsageTracker(bundles, keys and f"{keys}.ledger", keys and str(keys), guard, clock)
 
         async def call_tracker(method, *arguments):
             return getattr(tracker, method)(*arguments)
 
         models = [ServedModel(name, each, b"the secret") for name, each in bundles.items()]
-        budgets = keys and {key_hash(key): budget for key, budget in keys.items()}
-        service = Service(models, call_tracker, budgets, Limits(**limits))
+        service = Service(models, call_tracker, keys and read_keys(keys), Limits(**limits), guard != "off")
         return stack.enter_context(TestClient(application(service)))
 
     with ExitStack() as stack:

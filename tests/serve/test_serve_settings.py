@@ -18,10 +18,11 @@ from extractlab.cli import main
 from extractlab.defenses.bundle import save_bundle
 from extractlab.defenses.registry import make_defense
 from extractlab.errors import InputError
-from extractlab.serve.keys import UNLIMITED, key_hash, read_keys
+from extractlab.serve.keys import UNLIMITED, ApiKey, key_hash, read_keys
+from extractlab.serve.ledger import UsageLedger
 from extractlab.serve.plan import plan
 from extractlab.serve.settings import EndpointSettings
-from extractlab.serve.usage import UsageLedger
+from extractlab.serve.usage import UsageTracker
 from extractlab.workflows.serve import default_name
 
 
@@ -35,7 +36,8 @@ from extractlab.workflows.serve import default_name
 )
 def test_keys_are_read_as_people_save_them(tmp_path, text, encoding):
     (tmp_path / "keys").write_bytes(text.encode(encoding))
-    assert read_keys(tmp_path / "keys") == {key_hash("k-1"): 1000, key_hash("k_2="): UNLIMITED}
+    budgets = {hashed: key.budget for hashed, key in read_keys(tmp_path / "keys").items()}
+    assert budgets == {key_hash("k-1"): 1000, key_hash("k_2="): UNLIMITED}
 
 
 @pytest.mark.parametrize("text", ["hush", "hush -5", "hush 1.5", "hush 1\nhush 2", "5 hush", "# hush 1", ""])
@@ -47,30 +49,32 @@ def test_a_wrong_keys_file_is_refused_without_quoting_it(tmp_path, text):
 
 
 def test_servers_that_share_a_ledger_never_overspend(tmp_path):
-    def spend(ledger):
-        with closing(ledger):
-            return sum(3 * ledger.charge("key", 3, 50).paid for _ in range(10))
+    def spend(_):
+        tracker = UsageTracker(["m"], str(tmp_path / "ledger"))
+        return sum(3 * tracker.charge("m", 3, 0.1, ApiKey("key", "name", 50)).paid for _ in range(10))
 
     with ThreadPoolExecutor(3) as pool:
-        assert sum(pool.map(spend, [UsageLedger(tmp_path / "ledger") for _ in range(3)])) == 48
+        assert sum(pool.map(spend, range(3))) == 48
     assert UsageLedger(tmp_path / "ledger").spent("key") == 48
 
 
 def test_a_copy_of_an_open_ledger_holds_every_charge(tmp_path):
-    with closing(UsageLedger(tmp_path / "ledger")) as ledger:
-        ledger.charge("key", 7, 50)
-        (tmp_path / "copy").write_bytes((tmp_path / "ledger").read_bytes())
+    tracker = UsageTracker(["m"], str(tmp_path / "ledger"))
+    tracker.charge("m", 7, 0.1, ApiKey("key", "name", 50))
+    (tmp_path / "copy").write_bytes((tmp_path / "ledger").read_bytes())
     assert UsageLedger(tmp_path / "copy").spent("key") == 7
 
 
 def test_a_damaged_foreign_or_newer_ledger_is_refused_and_not_reset(tmp_path):
     (tmp_path / "damaged").write_bytes(b"no database" * 100)
+    (tmp_path / "emptied").touch()
     UsageLedger(tmp_path / "newer").close()
     for name, statement in {"newer": "PRAGMA user_version = 2", "foreign": "CREATE TABLE t (x)"}.items():
         with closing(sqlite3.connect(tmp_path / name)) as db:
             db.execute(statement)
     for name, cause in {
         "damaged": "not a database",
+        "emptied": "it is empty",
         "newer": "format 2",
         "foreign": "not extractlab",
     }.items():
@@ -131,6 +135,8 @@ def test_the_default_name(source, name):
         ("--keys missing.txt", "missing.txt cannot be read"),
         ("--ledger spent", "keys file too"),
         ("--keys keys.txt --ledger keys.txt --port 0", "ledger"),
+        ("--guard alert", "extractlab keys add"),
+        ("--guard suspend --keys keys.txt", "defend command again with a new --out"),
         ("--route-prefix team", "--route-prefix"),
         ("--port {taken}", "Cannot listen on port"),
     ],

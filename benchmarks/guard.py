@@ -1,0 +1,176 @@
+"""The guard against extraction and against honest traffic, in one process. Exits with 1 on a miss.
+
+Each attack runs unhindered while the server's buckets watch, so one run gives both the moment at which its
+key would be suspended and what it would cost to stay under the meter.
+"""
+
+import argparse
+import math
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import extractlab
+from extractlab.defenses.bundle import Answers, Bundle
+from extractlab.defenses.guard.buckets import BANDS, BURST, TOLERANCES, AnsweredRows, Buckets, GuardSignal
+from extractlab.progress import Progress
+from extractlab.runtime.environment import temporary_environment
+from extractlab.seeds import generator
+from extractlab.targets.random_inputs import moments
+from extractlab.workflows.defend import choose_protection, defend_sources
+from extractlab.workflows.opening import Sources
+from extractlab.workflows.subject import Networks, prepare
+
+TARGET_ROWS, TARGET_PADDING = 2000, 1000
+REQUEST_ROWS = 100  # of honest clients. A smaller request has less of its own refill to draw on
+
+
+@dataclass
+class Watcher:
+    """Answers one key as a server with `--guard alert` does, and notes when each signal first trips."""
+
+    bundle: Bundle
+    rows: int = 0
+    buckets: Buckets = field(default_factory=Buckets)
+    answered: AnsweredRows = field(default_factory=AnsweredRows)
+    depths: Counter[int] = field(default_factory=Counter)
+    # The rows that were answered before the request that tripped a signal, and with it.
+    tripped: dict[GuardSignal, tuple[int, int]] = field(default_factory=dict)
+    fewest_tokens: float = BURST
+
+    def ask(self, x: Tensor, probabilities: bool = False) -> Answers:
+        answers = self.bundle.answer(x, probabilities=probabilities, margins=True)
+        reading = self.bundle.guard.read(self.bundle.pipeline().admit(x), answers.margins)
+        new = self.answered.without_repeats("key", reading)
+        self.answered.remember("key", reading)
+        self.buckets = self.buckets.after(new)
+        self.depths.update(new.near.values())
+        self.fewest_tokens = min(self.fewest_tokens, *self.buckets.boundary)
+        for signal in self.buckets.tripped:
+            self.tripped.setdefault(signal, (self.rows, self.rows + len(x)))
+        self.rows += len(x)
+        return answers
+
+    def inside(self, band: int) -> int:
+        return sum(count for depth, count in self.depths.items() if depth > band)
+
+    def padded_rows(self) -> float:
+        """The fewest rows in all with which one key could have these answered, by the guard's bound."""
+        refills = [tolerance * share for tolerance, share in zip(TOLERANCES, BANDS, strict=True)]
+        return max(self.rows, *((self.inside(band) - BURST) / each for band, each in enumerate(refills)))
+
+    def keys(self) -> int:
+        """The fewest keys over which these rows could be spread without padding, by the same bound."""
+        refills = [tolerance * share * self.rows for tolerance, share in zip(TOLERANCES, BANDS, strict=True)]
+        return max(1, *(math.ceil((self.inside(band) - each) / BURST) for band, each in enumerate(refills)))
+
+    def when(self, signal: GuardSignal) -> str:
+        return "{:,} (sent {:,})".format(*self.tripped[signal]) if signal in self.tripped else "Never"
+
+
+def attack(bundle: Bundle, pool: Tensor, held_out: Tensor, reads: str, budget: int, seed: int) -> Watcher:
+    """Run `extractlab.extract` as an attacker who knows each feature's mean and spread, and print a row."""
+    watcher, (centre, spread) = Watcher(bundle), moments(pool)
+
+    def answer(rows: np.ndarray) -> Tensor:
+        answers = watcher.ask(torch.from_numpy(rows), reads == "probabilities")
+        return answers.labels if answers.probabilities is None else answers.probabilities
+
+    examples = torch.stack([centre - spread, centre + spread]).numpy()
+    copy = extractlab.extract(
+        answer, pool.shape[1], seed=seed, max_queries=budget, inputs=examples, reads=reads
+    )
+    with torch.no_grad():
+        labels = copy.model(held_out.to(next(copy.model.parameters()).dtype)).argmax(dim=1)
+    agreement = float((labels == bundle.victim.labels(held_out)).double().mean())
+    print(
+        f"| From {reads} | {watcher.rows:,} | {agreement:.1%} | {watcher.when(GuardSignal.BOUNDARY)} "
+        f"| {watcher.when(GuardSignal.UNLIKE)} | {watcher.padded_rows() / watcher.rows:,.1f} "
+        f"| {watcher.keys():,} |",
+        flush=True,
+    )
+    return watcher
+
+
+def honest_traffic(bundle: Bundle, x: Tensor, seed: int) -> dict[str, Callable[[], Tensor]]:
+    """Each kind's next request. A little noise makes rows new, as the guard would count a repeat once."""
+    random, spread, labels = generator(seed, "traffic"), x.std(dim=0), bundle.victim.labels(x)
+
+    def drawn(rows: Tensor, noise: float) -> Tensor:
+        picked = rows[torch.randint(len(rows), (REQUEST_ROWS,), generator=random)]
+        return picked + noise * spread * torch.randn(picked.shape, generator=random, dtype=x.dtype)
+
+    margins = bundle.answer(x, probabilities=False, margins=True).margins
+    hardest = min(labels.unique(), key=lambda label: margins[labels == label].median())
+    low, high = x[labels == hardest][:1], x[labels != hardest][:1]
+    for _ in range(40):
+        middle = (low + high) / 2
+        low, high = (middle, high) if bundle.victim.labels(middle) == hardest else (low, middle)
+    return {
+        "Held-out rows": lambda: drawn(x, 0.05),
+        "Noisy: one spread of noise": lambda: drawn(x, 1),
+        "Faint: a fifth of the values": lambda: drawn(x, 0.05) / 5,
+        "The least confident class": lambda: drawn(x[labels == hardest], 0.05),
+        "Even blends of two rows": lambda: (drawn(x, 0.05) + drawn(x, 0.05)) / 2,
+        "Repeated: a tenth are one row on the boundary": lambda: torch.cat(
+            [low.expand(REQUEST_ROWS // 10, -1), drawn(x, 0)[REQUEST_ROWS // 10 :]]
+        ),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", help="by default the demo network on digits")
+    parser.add_argument("--data", help="of numbers only")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--label-queries", type=int, default=200_000, help="0 leaves this attack out")
+    parser.add_argument("--fitting-queries", type=int, default=20_000, help="through ADS-C; 0 leaves it out")
+    parser.add_argument("--honest-rows", type=int, default=1_000_000, help="of each kind")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    sources, seed, passed = Sources(options.model, options.data), options.seed, True
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        temporary_environment({"MLFLOW_TRACKING_URI": f"sqlite:///{folder}/mlflow.db"}),
+    ):
+        ads_c = choose_protection(None, None, {}, False, None)
+        bundle = defend_sources(sources, ads_c, Path(folder, "bundle"), Progress(), seed=seed).bundle
+    if bundle.guard.unit is None:
+        sys.exit(f"The guard cannot meter this model: {bundle.guard.obstacle}.")
+    splits = prepare(sources, Networks(), seed, Progress()).splits
+    pool, held_out = splits.pool.x.double(), splits.evaluation.x.double()
+    print(f"unit: {bundle.guard.unit:.3g}\n")
+    print(
+        f"| Traffic | Suspended after | Unlike the data after | Fewest tokens of {BURST:g} | Rate in band 1e-3 |"
+    )
+    print("|---|---|---|---|---|")
+    for name, request in honest_traffic(bundle, held_out, seed).items():
+        watcher = Watcher(bundle)
+        while watcher.rows < options.honest_rows:
+            watcher.ask(request())
+        rate = watcher.inside(1) / max(1, watcher.rows) / BANDS[1]
+        print(
+            f"| {name} | {watcher.when(GuardSignal.BOUNDARY)} | {watcher.when(GuardSignal.UNLIKE)} "
+            f"| {watcher.fewest_tokens:.1f} | {rate:.2f} |",
+            flush=True,
+        )
+        passed &= GuardSignal.BOUNDARY not in watcher.tripped
+    print("\n| Attack | Rows | Agreement | Suspended after | Unlike the data after | Padding factor | Keys |")
+    print("|---|---|---|---|---|---|---|")
+    for reads, budget in {"labels": options.label_queries, "probabilities": options.fitting_queries}.items():
+        if budget:
+            watcher = attack(bundle, pool, held_out, reads, budget, seed)
+            passed &= watcher.tripped.get(GuardSignal.BOUNDARY, (math.inf,))[0] <= TARGET_ROWS
+            passed &= reads != "labels" or watcher.padded_rows() >= TARGET_PADDING * watcher.rows
+    sys.exit(not passed)
+
+
+if __name__ == "__main__":
+    main()

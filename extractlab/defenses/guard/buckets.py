@@ -1,0 +1,84 @@
+"""The guard's token buckets. The server's ledger actor uses them, so this module imports no PyTorch.
+
+Band u holds the rows whose margin is under `unit` * u, which is about a share u of honest rows. A row inside
+a band takes a token, and every row adds `tolerance` * u. So in any run of requests with n rows, at most
+`BURST` + `tolerance` * u * n different rows inside band u are answered before the meter trips.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from enum import StrEnum
+
+BANDS = (1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
+# How many times the calibrated rate a client may keep up. The narrow bands can afford more: at the last,
+# an attacker still needs 20,000 rows for each token.
+TOLERANCES = (10, 20, 30, 40, 50)
+BURST = 12.0  # a client at a quarter of the tolerance empties a bucket once in about 1e12 tokens
+# The second signal trips once over half of a key's rows are unlike the data, for some tens of rows.
+UNLIKE_TOLERANCE, UNLIKE_BURST = 0.5, 32.0
+REMEMBERED_ROWS = 2**18  # about 70 MB
+
+
+class GuardMode(StrEnum):
+    OFF = "off"
+    ALERT = "alert"
+    SUSPEND = "suspend"
+
+
+class GuardSignal(StrEnum):
+    BOUNDARY = "boundary"  # the only one that can suspend a key
+    UNLIKE = "unlike_data"
+    ALL_KEYS = "all_keys"
+
+
+@dataclass(frozen=True)
+class GuardReading:
+    """What the guard saw in one request."""
+
+    rows: int
+    near: dict[bytes, int]  # the fingerprint of each row inside a band -> how many bands hold it
+    unlike: float = 0.0  # the rows that are unlike the data, estimated from a sample
+
+
+@dataclass(frozen=True)
+class Buckets:
+    """One client's tokens for one model. A negative number means that the meter has tripped."""
+
+    boundary: tuple[float, ...] = (BURST,) * len(BANDS)
+    unlike: float = UNLIKE_BURST
+
+    def after(self, reading: GuardReading) -> "Buckets":
+        """The tokens after a request. It is judged whole, so the order of its rows does not matter."""
+        boundary = []
+        for band, (tokens, share, tolerance) in enumerate(zip(self.boundary, BANDS, TOLERANCES, strict=True)):
+            inside = sum(depth > band for depth in reading.near.values())
+            boundary.append(min(BURST, max(0.0, tokens) + tolerance * share * reading.rows - inside))
+        unlike = max(0.0, self.unlike) + UNLIKE_TOLERANCE * reading.rows - reading.unlike
+        return Buckets(tuple(boundary), min(UNLIKE_BURST, unlike))
+
+    @property
+    def tripped(self) -> list[GuardSignal]:
+        tokens = {GuardSignal.BOUNDARY: min(self.boundary), GuardSignal.UNLIKE: self.unlike}
+        return [signal for signal, left in tokens.items() if left < 0]
+
+
+class AnsweredRows:
+    """The rows near the boundary that each client was last answered. Asking again teaches it nothing.
+
+    A forgotten row only takes a token again, so forgetting never loosens the bound.
+    """
+
+    def __init__(self, capacity: int = REMEMBERED_ROWS) -> None:
+        self._capacity = capacity
+        self._rows: OrderedDict[tuple[str, bytes], None] = OrderedDict()
+
+    def without_repeats(self, client: str, reading: GuardReading) -> GuardReading:
+        new = {row: depth for row, depth in reading.near.items() if (client, row) not in self._rows}
+        return GuardReading(reading.rows, new, reading.unlike)
+
+    def remember(self, client: str, reading: GuardReading) -> None:
+        for row in reading.near:
+            self._rows[client, row] = None
+            self._rows.move_to_end((client, row))
+        while len(self._rows) > self._capacity:
+            self._rows.popitem(last=False)

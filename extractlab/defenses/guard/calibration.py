@@ -1,0 +1,121 @@
+"""Calibrates the guard on the owner's rows, and finds out whether the model's boundary can be metered."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from extractlab.defenses.bundle import Bundle
+from extractlab.defenses.guard.buckets import BANDS, Buckets
+from extractlab.defenses.guard.detectors import DataProfile, Guard
+from extractlab.seeds import generator
+
+# Each kind of traffic gets this many rows, or fewer if they are large pictures.
+MOST_ROWS, FEWEST_ROWS, MOST_VALUES = 4000, 64, 2**23
+QUANTILE = 0.1  # margins are about uniform up to here, and a few hundred rows can tell it
+CLASS_ROWS = 30  # a class with fewer rows has no such quantile
+PAIRS, HALVINGS = 8, 24  # of the trial bisection, which ends at float32's precision
+PROFILE_COLUMNS, PROFILE_COMPONENTS = 256, 16
+ROWS_PER_COMPONENT = 20  # with few rows, many components would spell the rows out
+LIMIT_QUANTILE, LIMIT_SLACK = 0.99, 1.25
+
+ONE_LABEL = "no two held-out rows lead across its boundary, so there is nothing to calibrate on"
+JUMPS = "its scores jump at the boundary, as with trees, quantised models and rounded inputs"
+TIES = "its top two scores tie on too many of the held-out rows"
+
+
+def calibrate_guard(bundle: Bundle, held_out: Tensor, pool: Tensor, secret: bytes = b"") -> Guard:
+    """The guard for `bundle`, from rows that did not train it, (n, d), and other rows like them, (m, d)."""
+    count = max(FEWEST_ROWS, min(MOST_ROWS, MOST_VALUES // held_out.shape[1]))
+    table, random = bundle.victim.table, generator(0, "guard")
+    numeric = torch.tensor([not each.is_category for each in table.columns] if table else [True])
+    numeric = numeric.expand(held_out.shape[1])
+    admit = bundle.pipeline(secret).admit
+    x = held_out[:count].double().cpu()
+    profile = _profile(admit(pool[:count].double().cpu()), admit(x), numeric, random)
+    labels, margins = _ask(bundle, secret, x)
+    if (gap := _gap_at_boundary(bundle, secret, x, labels, numeric, random)) is None:
+        return Guard(unit=None, obstacle=ONE_LABEL, profile=profile)
+    samples = [margins, *(margins[labels == label] for label in labels.unique())]
+    samples = [margins, *(each for each in samples if len(each) >= CLASS_ROWS)]
+    for rows in _rougher_traffic(x, count, table is not None, random):
+        with suppress(Exception):  # the user's model may raise anything for rows that no client could send
+            samples.append(_ask(bundle, secret, rows)[1])
+    # The traffic that comes nearest to the boundary sets the unit, so that all the others have room.
+    unit = min(float(each.quantile(QUANTILE, interpolation="lower")) for each in samples) / QUANTILE
+    if not gap < unit * BANDS[2] < torch.inf:
+        return Guard(unit=None, obstacle=JUMPS, profile=profile)
+    if Buckets().after(Guard(unit=unit).read(admit(x), margins)).tripped:
+        return Guard(unit=None, obstacle=TIES, profile=profile)
+    return Guard(unit=unit, profile=profile)
+
+
+def _ask(bundle: Bundle, secret: bytes, x: Tensor) -> tuple[Tensor, Tensor]:
+    answers = bundle.answer(x, secret, probabilities=False, margins=True)
+    assert answers.margins is not None
+    return answers.labels, answers.margins
+
+
+def _rougher_traffic(x: Tensor, count: int, is_table: bool, random: torch.Generator) -> Iterator[Tensor]:
+    """Honest rows that are harder than the data: (count, d) for each kind."""
+    first, second = (x[torch.randint(len(x), (count,), generator=random)] for _ in range(2))
+    # Each cell from one of two rows, which is valid for categories and missing values too.
+    yield torch.where(torch.rand(first.shape, generator=random) < 0.5, first, second)
+    if not is_table:
+        weight = torch.rand(count, 1, generator=random, dtype=x.dtype)
+        yield torch.lerp(first, second, weight)
+        yield first * weight  # faint
+        noise = torch.randn(first.shape, generator=random, dtype=x.dtype)
+        yield x.mean(dim=0) + x.std(dim=0, correction=0) * noise
+
+
+def _gap_at_boundary(
+    bundle: Bundle, secret: bytes, x: Tensor, labels: Tensor, numeric: Tensor, random: torch.Generator
+) -> float | None:
+    """The margin that is left when an attacker has bisected to the boundary, or None without a crossing."""
+    usual = labels == labels.mode().values
+    if usual.all():
+        return None
+    low, high = (
+        rows[torch.randint(len(rows), (8 * PAIRS,), generator=random)] for rows in (x[~usual], x[usual])
+    )
+    moves = numeric & low.isfinite() & high.isfinite()
+    high = torch.where(moves, high, low)
+    start = _ask(bundle, secret, low)[0]
+    crossing = (start != _ask(bundle, secret, high)[0]).nonzero()[:PAIRS, 0]
+    if not len(crossing):
+        return None
+    low, high, start = low[crossing], high[crossing], start[crossing]
+    try:
+        for _ in range(HALVINGS):
+            middle = (low + high) / 2
+            same = (_ask(bundle, secret, middle)[0] == start)[:, None]
+            low, high = torch.where(same, middle, low), torch.where(same, high, middle)
+    except Exception:  # a model that takes only whole numbers, for one
+        return torch.inf
+    # Both sides count: a forest's votes tie exactly on one of them.
+    return float(torch.maximum(_ask(bundle, secret, low)[1], _ask(bundle, secret, high)[1]).median())
+
+
+def _profile(pool: Tensor, held_out: Tensor, numeric: Tensor, random: torch.Generator) -> DataProfile | None:
+    columns = numeric.nonzero()[:, 0]
+    if not len(columns):
+        return None
+    columns = columns[torch.randperm(len(columns), generator=random)[:PROFILE_COLUMNS]].sort().values
+    mean = pool[:, columns].nanmean(dim=0).nan_to_num()
+    spread = (pool[:, columns] - mean).square().nanmean(dim=0).sqrt().nan_to_num()
+    fields = {
+        "columns": columns.tolist(),
+        "mean": mean.tolist(),
+        "spread": spread.where(spread > 0, 1).tolist(),
+    }
+    scores = DataProfile(**fields, components=(), limit=0).scores(pool)
+    _, singular, directions = torch.linalg.svd(scores, full_matrices=False)
+    kept = min(PROFILE_COMPONENTS, len(pool) // ROWS_PER_COMPONENT, len(columns) // 2)
+    variances = singular.square() + 1e-9
+    rest = variances[kept:].sum() / (len(columns) - kept)
+    components = (directions[:kept] * (1 - rest / variances[:kept, None]).clamp(min=0).sqrt()).tolist()
+    distances = DataProfile(**fields, components=components, limit=0).distances(held_out)
+    limit = LIMIT_SLACK * max(0.0, float(distances.quantile(LIMIT_QUANTILE)))
+    return DataProfile(**fields, components=components, limit=limit)

@@ -1,0 +1,79 @@
+"""The guard as a bundle stores it, and what it reads from a request's rows."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
+from torch import Tensor
+
+from extractlab.defenses.guard.buckets import BANDS, GuardReading
+from extractlab.defenses.hashing import fingerprints
+from extractlab.models.storage.records import StoredRecord
+
+SAMPLED_ROWS = 64  # of a request: enough to tell whether half of it is unlike the data
+_LARGEST_SCORE = 6.0  # in spreads, so that one rare value does not make a row unlike the data
+
+
+class DataProfile(StoredRecord):
+    """Statistics of the owner's rows, and none of the rows: a Gaussian with k principal components."""
+
+    columns: tuple[NonNegativeInt, ...]  # the m features that it reads
+    mean: tuple[float, ...]  # (m,)
+    spread: tuple[PositiveFloat, ...]  # (m,)
+    # (k, m). Each is scaled so that taking away its squared projection leaves the Mahalanobis distance.
+    components: tuple[tuple[float, ...], ...]
+    limit: NonNegativeFloat  # a row at a greater distance is unlike the data
+
+    @model_validator(mode="after")
+    def _one_width(self) -> "DataProfile":
+        if {len(part) for part in (self.mean, self.spread, *self.components)} != {len(self.columns)}:
+            raise ValueError("its statistics differ in length")
+        return self
+
+    def scores(self, x: Tensor) -> Tensor:
+        """The standardised features, with 0 for a missing value: (n, d) -> (n, m)."""
+        columns, mean, spread, _ = self._tensors
+        return ((x.cpu()[:, columns] - mean) / spread).nan_to_num().clamp(-_LARGEST_SCORE, _LARGEST_SCORE)
+
+    def distances(self, x: Tensor) -> Tensor:
+        """Each row's squared distance from the data, up to a factor: (n, d) -> (n,)."""
+        scores = self.scores(x)
+        return scores.square().sum(dim=1) - (scores @ self._tensors[3].T).square().sum(dim=1)
+
+    @cached_property
+    def _tensors(self) -> tuple[Tensor, ...]:
+        mean, spread, components = (
+            torch.tensor(part, dtype=torch.float64) for part in (self.mean, self.spread, self.components)
+        )
+        return torch.tensor(self.columns), mean, spread, components.reshape(-1, len(self.columns))
+
+
+class Guard(StoredRecord):
+    """A model's calibration. It has a `unit`, or the reason why its boundary cannot be metered."""
+
+    unit: PositiveFloat | None  # at most about a share u of honest rows has a margin under unit * u
+    obstacle: str | None = None
+    profile: DataProfile | None = None  # None if the rows have no numeric feature
+
+    def read(self, x: Tensor, margins: Tensor) -> GuardReading:
+        """Read a request: its rows as the model got them, (n, d), and their margins, (n,)."""
+        near: dict[bytes, int] = {}
+        if self.unit is not None and len(places := (margins < self.unit * BANDS[0]).nonzero()[:, 0]):
+            depths = (margins[places, None] < self.unit * margins.new_tensor(BANDS)).sum(dim=1)
+            near = dict(zip(fingerprints(x[places]), depths.tolist(), strict=True))
+        return GuardReading(len(x), near, self._count_unlike(x))
+
+    def _count_unlike(self, x: Tensor) -> float:
+        if self.profile is None or not len(x):
+            return 0.0
+        sample = x
+        if len(x) > SAMPLED_ROWS:  # unseeded, so that a client cannot know which rows are looked at
+            sample = x[torch.from_numpy(np.random.default_rng().integers(len(x), size=SAMPLED_ROWS))]
+        return len(x) * int((self.profile.distances(sample) > self.profile.limit).sum()) / len(sample)
+
+
+def top_margins(scores: Tensor) -> Tensor:
+    """The top score less the runner-up: (n, K) -> (n,)."""
+    top, place = scores.max(dim=1, keepdim=True)
+    return top[:, 0] - scores.scatter(1, place, -torch.inf).amax(dim=1)

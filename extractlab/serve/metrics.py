@@ -1,0 +1,74 @@
+"""The endpoint's Prometheus metrics: those that anyone may read, and those for an operator."""
+
+from collections.abc import Iterable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+
+from extractlab.serve.keys import ApiKey
+from extractlab.serve.ledger import ALL_KEYS, KeyState, UsageLedger
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+
+
+class RequestMetrics:
+    """Counts by model, since the server started."""
+
+    def __init__(self, models: Iterable[str]) -> None:
+        self._registry = registry = CollectorRegistry()
+        self._rows = Counter("extractlab_rows", "Rows answered", ["model"], registry=registry)
+        self._requests = Counter(
+            "extractlab_requests",
+            "Inference requests, by HTTP status",
+            ["model", "status"],
+            registry=registry,
+        )
+        self._seconds = Histogram(
+            "extractlab_request_seconds",
+            "From a request's arrival at a replica until its answer is ready",
+            ["model"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        for model in models:
+            self._rows.labels(model)
+
+    def record_answer(self, model: str, rows: int, seconds: float) -> None:
+        self._rows.labels(model).inc(rows)
+        self._seconds.labels(model).observe(seconds)
+        self.record_status(model, 200)
+
+    def record_status(self, model: str, status: int) -> None:
+        self._requests.labels(model, status).inc()
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)
+
+
+def operator_metrics(ledger: UsageLedger, keys: Iterable[ApiKey], file_is_sound: bool, now: float) -> bytes:
+    """Return each key's metrics, and the guard's. A client who saw its tokens could read margins off them."""
+    registry = CollectorRegistry()
+
+    def gauge(name: str, meaning: str, *labels: str) -> Gauge:
+        return Gauge(f"extractlab_{name}", meaning, labels, registry=registry)
+
+    rows = Counter("extractlab_key_rows", "Rows answered in a key's life", ["name"], registry=registry)
+    remaining = gauge("key_remaining_rows", "Rows left of a key's budget", "name")
+    tokens = gauge("key_boundary_tokens", "Tokens in a key's emptiest bucket", "name")
+    states = gauge("key_state", "1 for the state that a key is in", "name", "state")
+    alerts = gauge("key_alert_timestamp_seconds", "A key's last alert from a signal", "name", "signal")
+    for key in keys:
+        report = ledger.report(key, now)
+        rows.labels(key.name).inc(report.rows)
+        remaining.labels(key.name).set(float("inf") if report.remaining is None else report.remaining)
+        tokens.labels(key.name).set(report.boundary_tokens)
+        for state in KeyState:
+            states.labels(key.name, state.value).set(state == report.state)
+        for signal, time in ledger.alerts(key.hash).items():
+            alerts.labels(key.name, signal.value).set(time)
+    last_alert = max(ledger.alerts(ALL_KEYS).values(), default=0)
+    gauge("all_keys_boundary_tokens", "Tokens of the meter over all keys").set(
+        ledger.boundary_tokens(ALL_KEYS)
+    )
+    gauge("all_keys_alert_timestamp_seconds", "The last alert of the meter over all keys").set(last_alert)
+    gauge("keys_file_ok", "0 if the keys file is missing or has a wrong line").set(file_is_sound)
+    return generate_latest(registry)
