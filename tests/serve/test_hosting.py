@@ -1,14 +1,19 @@
 """One real Serve with two replicas and keys, called by NVIDIA's client and by httpx."""
 
+import ipaddress
 import json
+import selectors
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import grpc
 import httpx
 import numpy as np
+import psutil
 import pytest
 import ray
 import torch
@@ -18,9 +23,12 @@ from ray.serve.context import _get_global_client
 from tritonclient.utils import InferenceServerException
 
 from extractlab.defenses.bundle import save_bundle
+from extractlab.defenses.guard.buckets import BURST
 from extractlab.defenses.registry import make_defense
 from extractlab.errors import InputError
 from extractlab.serve.hosting import ListenAddress, hosted
+from extractlab.serve.keys import add_key
+from extractlab.workflows.keys import resume_key
 
 PLENTY, SCARCE, EARLIER = (f"{name}-hush-7f3a91c4" for name in ("plenty", "scarce", "earlier"))
 SECRET = "secret-hush-7f3a91c4"
@@ -111,6 +119,63 @@ def test_a_large_body_is_refused_before_it_is_sent(endpoint):
         connection.sendall(f"{head}Content-Length: {2**30}\r\n\r\n{{".encode())
         assert connection.recv(12) == b"HTTP/1.1 413"
     assert predict(endpoint.url, [1] * 8, PLENTY).status_code == 200
+
+
+@pytest.mark.parametrize(("budget", "refusal"), [(0, b"429"), (10, b"503")])
+def test_stalled_uploads_block_neither_other_keys_nor_health(endpoint, budget, refusal):
+    key = add_key(endpoint.keys, f"stalling-{budget}", budget)
+    head = f"POST /predict?model=tiny HTTP/1.1\r\nHost: x\r\nX-API-Key: {key}\r\nContent-Length: 99\r\n\r\n{{"
+    address = ("127.0.0.1", httpx.URL(endpoint.url).port)
+    with ExitStack() as stack:
+        uploads = [stack.enter_context(socket.create_connection(address, timeout=20)) for _ in range(300)]
+        for upload in uploads:
+            upload.sendall(head.encode())
+        # Each replica reads up to 32 of them. The others are refused at once.
+        answered = set()
+        with selectors.DefaultSelector() as waiting:
+            for upload in uploads:
+                waiting.register(upload, selectors.EVENT_READ)
+            while len(waiting.get_map()) > (64 if budget else 0):
+                assert (ready := waiting.select(20))
+                answered |= {waiting.unregister(each.fileobj).fileobj.recv(12)[9:] for each, _ in ready}
+        assert refusal in answered and answered <= {refusal, b"503"}
+        assert httpx.get(f"{endpoint.url}/v2/health/ready", timeout=20).status_code == 200
+        assert predict(endpoint.url, [1] * 8, PLENTY).status_code == 200
+
+
+def test_a_replica_listens_on_loopback_only_and_wants_rays_token(endpoint):
+    deployments = _get_global_client().get_serve_details()["applications"]["extractlab"]["deployments"]
+    pids = [replica["pid"] for replica in deployments["Endpoint"]["replicas"]]
+    assert len(pids) == 2
+    for pid in pids:
+        refusals = []
+        for each in psutil.Process(pid).net_connections():
+            if each.status == psutil.CONN_LISTEN:
+                assert ipaddress.ip_address(each.laddr.ip.removeprefix("::ffff:")).is_loopback
+                address, options = f"127.0.0.1:{each.laddr.port}", [("grpc.enable_http_proxy", 0)]
+                with (
+                    grpc.insecure_channel(address, options) as channel,
+                    pytest.raises(grpc.RpcError) as error,
+                ):
+                    channel.unary_unary("/ray.serve.ASGIService/HandleRequest")(b"", timeout=20)
+                refusals.append(error.value.code())
+        # The worker's own port has no such service.
+        assert set(refusals) - {grpc.StatusCode.UNIMPLEMENTED} == {grpc.StatusCode.UNAUTHENTICATED}
+
+
+def test_concurrent_clients_on_two_replicas_share_one_burst(endpoint, host, guarded, near_ties, tmp_path):
+    save_bundle(guarded, tmp_path / "bundle")
+    key = add_key(keys := tmp_path / "keys.txt", "thief", 1000)
+    with (
+        host({"tiny": tmp_path / "bundle"}, replicas=2, prefix="/guarded", keys=keys, guard="suspend") as url,
+        ThreadPoolExecutor(8) as pool,
+    ):
+        statuses = list(pool.map(lambda row: predict(url, row, key).status_code, near_ties[:40].tolist()))
+        assert (statuses.count(200), statuses.count(403)) == (BURST, 40 - BURST)
+        resume_key(keys, None, "thief")
+        assert predict(url, near_ties[40].tolist(), key).status_code == 200
+    alerts = map(json.loads, Path(f"{keys}.ledger.alerts").read_text().splitlines())
+    assert [(each["name"], each["signal"]) for each in alerts] == [("thief", "boundary")]
 
 
 def test_another_server_on_the_ledger_goes_on_counting_and_leaves_this_one(endpoint, host, bundle_folder):
