@@ -31,6 +31,13 @@ from extractlab.workflows.subject import Networks, prepare
 TARGET_ROWS, TARGET_PADDING = 2000, 1000
 REQUEST_ROWS = 100  # of honest clients. A smaller request has less of its own refill to draw on
 
+# What `extractlab.extract` reads, and its budget. With too few labels for geometry, it trains a student.
+ATTACKS = {
+    "geometry": ("labels", 3_000_000),
+    "student": ("labels", 100_000),
+    "fitting": ("probabilities", 45_000),  # through ADS-C
+}
+
 
 @dataclass
 class Watcher:
@@ -75,9 +82,9 @@ class Watcher:
         return "{:,} (sent {:,})".format(*self.tripped[signal]) if signal in self.tripped else "Never"
 
 
-def attack(bundle: Bundle, pool: Tensor, held_out: Tensor, reads: str, budget: int, seed: int) -> Watcher:
+def attack(bundle: Bundle, pool: Tensor, held_out: Tensor, name: str, seed: int) -> Watcher:
     """Run `extractlab.extract` as an attacker who knows each feature's mean and spread, and print a row."""
-    watcher, (centre, spread) = Watcher(bundle), moments(pool)
+    watcher, (centre, spread), (reads, budget) = Watcher(bundle), moments(pool), ATTACKS[name]
 
     def answer(rows: np.ndarray) -> Tensor:
         answers = watcher.ask(torch.from_numpy(rows), reads == "probabilities")
@@ -91,7 +98,7 @@ def attack(bundle: Bundle, pool: Tensor, held_out: Tensor, reads: str, budget: i
         labels = copy.model(held_out.to(next(copy.model.parameters()).dtype)).argmax(dim=1)
     agreement = float((labels == bundle.victim.labels(held_out)).double().mean())
     print(
-        f"| From {reads} | {watcher.rows:,} | {agreement:.1%} | {watcher.when(GuardSignal.BOUNDARY)} "
+        f"| {name} | {watcher.rows:,} | {agreement:.1%} | {watcher.when(GuardSignal.BOUNDARY)} "
         f"| {watcher.when(GuardSignal.UNLIKE)} | {watcher.padded_rows() / watcher.rows:,.1f} "
         f"| {watcher.keys():,} |",
         flush=True,
@@ -130,8 +137,7 @@ def main() -> None:
     parser.add_argument("--model", help="by default the demo network on digits")
     parser.add_argument("--data", help="of numbers only")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--label-queries", type=int, default=200_000, help="0 leaves this attack out")
-    parser.add_argument("--fitting-queries", type=int, default=20_000, help="through ADS-C; 0 leaves it out")
+    parser.add_argument("--attacks", nargs="*", choices=ATTACKS, default=list(ATTACKS))
     parser.add_argument("--honest-rows", type=int, default=1_000_000, help="of each kind")
     options = parser.parse_args()
     torch.set_num_threads(1)
@@ -164,11 +170,12 @@ def main() -> None:
         passed &= GuardSignal.BOUNDARY not in watcher.tripped
     print("\n| Attack | Rows | Agreement | Suspended after | Unlike the data after | Padding factor | Keys |")
     print("|---|---|---|---|---|---|---|")
-    for reads, budget in {"labels": options.label_queries, "probabilities": options.fitting_queries}.items():
-        if budget:
-            watcher = attack(bundle, pool, held_out, reads, budget, seed)
+    for name in options.attacks:
+        watcher = attack(bundle, pool, held_out, name, seed)
+        if name != "student":  # it asks only roughly near the boundary, and has no target
             passed &= watcher.tripped.get(GuardSignal.BOUNDARY, (math.inf,))[0] <= TARGET_ROWS
-            passed &= reads != "labels" or watcher.padded_rows() >= TARGET_PADDING * watcher.rows
+        if name == "geometry":
+            passed &= watcher.padded_rows() >= TARGET_PADDING * watcher.rows
     sys.exit(not passed)
 
 

@@ -30,7 +30,12 @@ from extractlab.serve.hosting import ListenAddress, hosted
 from extractlab.serve.settings import EndpointSettings
 from extractlab.tensor_coding import LENGTH_HEADER, encode, join_body
 
-TARGET_RATIO, TARGET_GROWTH = 0.6, 1.05
+TARGET_RATIO, TARGET_GROWTH, TARGET_GUARDED = 0.6, 1.05, 0.9
+HEADING = (
+    "| Rows | Clients | Endpoint | Rows a second | Ratio | p50, ms | p99, ms | Requests |\n"
+    + "|---" * 8
+    + "|"
+)
 BATCH, FEATURES, ROUNDS, KEY = 4096, 64, 3, "benchmark"
 
 
@@ -68,7 +73,7 @@ class Call:
 
 
 def compare(calls: dict[str, Call], clients: int, seconds: float) -> dict[str, float]:
-    """Prints a table's rows, and returns each call's rows a second over the bare deployment's."""
+    """Prints a table's rows, and returns each call's rows a second over the first one's."""
     times, elapsed = defaultdict(list), defaultdict(float)
     with ThreadPoolExecutor(clients) as pool:
         for _ in range(ROUNDS):
@@ -78,14 +83,15 @@ def compare(calls: dict[str, Call], clients: int, seconds: float) -> dict[str, f
                     times[name] += each
                 elapsed[name] += time.perf_counter() - started
     rates = {name: len(times[name]) * call.rows / elapsed[name] for name, call in calls.items()}
+    first = next(iter(rates.values()))
     for name, call in calls.items():
         p50, p99 = 1000 * np.percentile(times[name], [50, 99])
         print(
-            f"| {call.rows:,} | {clients} | {name} | {rates[name]:,.0f} | {rates[name] / rates['Bare']:.2f} "
+            f"| {call.rows:,} | {clients} | {name} | {rates[name]:,.0f} | {rates[name] / first:.2f} "
             f"| {p50:.1f} | {p99:.1f} | {len(times[name]):,} |",
             flush=True,
         )
-    return {name: rate / rates["Bare"] for name, rate in rates.items()}
+    return {name: rate / first for name, rate in rates.items()}
 
 
 def memory_mb() -> dict[int, float]:
@@ -115,6 +121,30 @@ def memory_growth(url: str, seconds: float) -> float:
     return quarters[worst][3] / quarters[worst][1]
 
 
+def guard_cost(models: dict[str, Path], keys: Path, seconds: float) -> bool:
+    """Prints the guarded endpoint beside one with keys alone. Returns whether it keeps enough throughput."""
+    with ExitStack() as stack:
+        urls = {
+            mode: stack.enter_context(
+                hosted(
+                    build(EndpointSettings(models=models, keys=keys, ledger=f"{keys}.{mode}", guard=mode)),
+                    ListenAddress(prefix=f"/{mode}"),
+                )
+            )
+            for mode in ("off", "alert")
+        }
+        for url in urls.values():
+            Call(url, BATCH).repeat(1)
+        print(HEADING)
+        ratios = [
+            compare({mode: Call(url, rows) for mode, url in urls.items()}, clients, seconds)["alert"]
+            for rows in (BATCH, 1)
+            for clients in (1, 16)
+        ]
+    print(f"Guarded / unguarded: at least {min(ratios):.2f} (target: at least {TARGET_GUARDED})")
+    return min(ratios) >= TARGET_GUARDED
+
+
 def demo_bundle(folder: Path) -> Path:
     with temporary_environment({"MLFLOW_TRACKING_URI": f"sqlite:///{folder}/mlflow.db"}):
         command = [sys.executable, "-m", "extractlab", "defend", "--out", "digits"]
@@ -129,12 +159,15 @@ def main() -> None:
         "--load-seconds", type=float, default=120, help="of the load that memory is seen under"
     )
     parser.add_argument("--bundle", type=Path, help="of digits; by default what `extractlab defend` writes")
+    parser.add_argument("--guard", action="store_true", help="measure only what the guard costs")
     options = parser.parse_args()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         models = {"digits": options.bundle or demo_bundle(folder)}
         (keys := folder / "keys.txt").write_text(f"{KEY} {10**15}\n")
         stack.enter_context(ray_session())
+        if options.guard:
+            sys.exit(not guard_cost(models, keys, options.seconds))
         bare, plain, keyed = (
             stack.enter_context(hosted(application, ListenAddress(prefix=prefix)))
             for prefix, application in {
@@ -145,8 +178,7 @@ def main() -> None:
         )
         for url in (bare, plain, keyed):
             Call(url, BATCH).repeat(1)
-        print("| Rows | Clients | Endpoint | Rows a second | Ratio | p50, ms | p99, ms | Requests |")
-        print("|---|---|---|---|---|---|---|---|")
+        print(HEADING)
         ratios = {}
         for rows in (BATCH, 1):
             calls = {

@@ -175,7 +175,8 @@ def test_concurrent_clients_on_two_replicas_share_one_burst(endpoint, host, guar
         resume_key(keys, None, "thief")
         assert predict(url, near_ties[40].tolist(), key).status_code == 200
     alerts = map(json.loads, Path(f"{keys}.ledger.alerts").read_text().splitlines())
-    assert [(each["name"], each["signal"]) for each in alerts] == [("thief", "boundary")]
+    # Resuming a key does not refill the meter over all keys, so the last row tripped that.
+    assert [each["signal"] for each in alerts] == ["boundary", "all_keys"]
 
 
 def test_another_server_on_the_ledger_goes_on_counting_and_leaves_this_one(endpoint, host, bundle_folder):

@@ -12,7 +12,7 @@ from extractlab.defenses.guard.detectors import DataProfile, Guard
 from extractlab.seeds import generator
 
 # Each kind of traffic gets this many rows, or fewer if they are large pictures.
-MOST_ROWS, FEWEST_ROWS, MOST_VALUES = 4000, 64, 2**23
+MOST_ROWS, FEWEST_ROWS, MOST_VALUES = 4000, 64, 2**21
 QUANTILE = 0.1  # margins are about uniform up to here, and a few hundred rows can tell it
 CLASS_ROWS = 30  # a class with fewer rows has no such quantile
 PAIRS, HALVINGS = 8, 24  # of the trial bisection, which ends at float32's precision
@@ -83,11 +83,11 @@ def _gap_at_boundary(
     moves = numeric & low.isfinite() & high.isfinite()
     high = torch.where(moves, high, low)
     start = _ask(bundle, secret, low)[0]
-    crossing = (start != _ask(bundle, secret, high)[0]).nonzero()[:PAIRS, 0]
-    if not len(crossing):
-        return None
-    low, high, start = low[crossing], high[crossing], start[crossing]
     try:
+        crossing = (start != _ask(bundle, secret, high)[0]).nonzero()[:PAIRS, 0]
+        if not len(crossing):
+            return None
+        low, high, start = low[crossing], high[crossing], start[crossing]
         for _ in range(HALVINGS):
             middle = (low + high) / 2
             same = (_ask(bundle, secret, middle)[0] == start)[:, None]
