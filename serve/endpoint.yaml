@@ -22,6 +22,7 @@ applications:
         model: runs/bundle  # a folder, or a URI such as models:/digits@production
       # keys: keys.txt
       # ledger: keys.txt.ledger
+      # guard: suspend  # or alert. It needs keys
       max_body_mib: 32
       max_pending: 32
     deployments:
