@@ -10,6 +10,7 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from torch import Tensor
 import extractlab
 from extractlab.defenses.bundle import Answers, Bundle
 from extractlab.defenses.guard.buckets import BANDS, BURST, TOLERANCES, AnsweredRows, Buckets, GuardSignal
+from extractlab.evaluation.metrics import predict
 from extractlab.progress import Progress
 from extractlab.runtime.environment import temporary_environment
 from extractlab.seeds import generator
@@ -37,6 +39,10 @@ ATTACKS = {
     "student": ("labels", 100_000),
     "fitting": ("probabilities", 45_000),  # through ADS-C
 }
+
+
+class Stopped(Exception):
+    """The attack has sent the rows that --stop-after allows."""
 
 
 @dataclass
@@ -82,23 +88,28 @@ class Watcher:
         return "{:,} (sent {:,})".format(*self.tripped[signal]) if signal in self.tripped else "Never"
 
 
-def attack(bundle: Bundle, pool: Tensor, held_out: Tensor, name: str, seed: int) -> Watcher:
+def attack(
+    bundle: Bundle, pool: Tensor, held_out: Tensor, name: str, seed: int, stop_after: int | None
+) -> Watcher:
     """Run `extractlab.extract` as an attacker who knows each feature's mean and spread, and print a row."""
     watcher, (centre, spread), (reads, budget) = Watcher(bundle), moments(pool), ATTACKS[name]
 
     def answer(rows: np.ndarray) -> Tensor:
+        if stop_after and watcher.rows >= stop_after:
+            raise Stopped
         answers = watcher.ask(torch.from_numpy(rows), reads == "probabilities")
         return answers.labels if answers.probabilities is None else answers.probabilities
 
     examples = torch.stack([centre - spread, centre + spread]).numpy()
-    copy = extractlab.extract(
-        answer, pool.shape[1], seed=seed, max_queries=budget, inputs=examples, reads=reads
-    )
-    with torch.no_grad():
-        labels = copy.model(held_out.to(next(copy.model.parameters()).dtype)).argmax(dim=1)
-    agreement = float((labels == bundle.victim.labels(held_out)).double().mean())
+    most, agreement = None if stop_after and name == "geometry" else budget, "Stopped"
+    with suppress(Stopped):
+        copy = extractlab.extract(
+            answer, pool.shape[1], seed=seed, max_queries=most, inputs=examples, reads=reads
+        )
+        labels = predict(copy.model, held_out)
+        agreement = f"{float((labels == bundle.victim.labels(held_out)).double().mean()):.1%}"
     print(
-        f"| {name} | {watcher.rows:,} | {agreement:.1%} | {watcher.when(GuardSignal.BOUNDARY)} "
+        f"| {name} | {watcher.rows:,} | {agreement} | {watcher.when(GuardSignal.BOUNDARY)} "
         f"| {watcher.when(GuardSignal.UNLIKE)} | {watcher.padded_rows() / watcher.rows:,.1f} "
         f"| {watcher.keys():,} |",
         flush=True,
@@ -138,6 +149,7 @@ def main() -> None:
     parser.add_argument("--data", help="of numbers only")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--attacks", nargs="*", choices=ATTACKS, default=list(ATTACKS))
+    parser.add_argument("--stop-after", type=int, help="rows of each attack, for a model that takes long")
     parser.add_argument("--honest-rows", type=int, default=1_000_000, help="of each kind")
     options = parser.parse_args()
     torch.set_num_threads(1)
@@ -153,9 +165,7 @@ def main() -> None:
     splits = prepare(sources, Networks(), seed, Progress()).splits
     pool, held_out = splits.pool.x.double(), splits.evaluation.x.double()
     print(f"unit: {bundle.guard.unit:.3g}\n")
-    print(
-        f"| Traffic | Suspended after | Unlike the data after | Fewest tokens of {BURST:g} | Rate in band 1e-3 |"
-    )
+    print("| Traffic | Suspended after | Unlike the data after | Fewest tokens | Rate in band 1e-3 |")
     print("|---|---|---|---|---|")
     for name, request in honest_traffic(bundle, held_out, seed).items():
         watcher = Watcher(bundle)
@@ -171,7 +181,7 @@ def main() -> None:
     print("\n| Attack | Rows | Agreement | Suspended after | Unlike the data after | Padding factor | Keys |")
     print("|---|---|---|---|---|---|---|")
     for name in options.attacks:
-        watcher = attack(bundle, pool, held_out, name, seed)
+        watcher = attack(bundle, pool, held_out, name, seed, options.stop_after)
         if name != "student":  # it asks only roughly near the boundary, and has no target
             passed &= watcher.tripped.get(GuardSignal.BOUNDARY, (math.inf,))[0] <= TARGET_ROWS
         if name == "geometry":

@@ -64,7 +64,9 @@ def test_rounded_inputs_and_one_label_cannot_be_metered(plain, user_files):
     x = torch.from_numpy(user_files.x)
     rounding = replace(plain, defense=UNDEFENDED.with_settings(input_step=0.25))
     assert calibrate_guard(rounding, x, x).obstacle == JUMPS
-    assert calibrate_guard(plain, x[plain.victim.labels(x) == 0], x).obstacle == ONE_LABEL
+    one_class = x[plain.victim.labels(x) == 0]
+    assert calibrate_guard(plain, one_class, one_class).obstacle == ONE_LABEL
+    assert calibrate_guard(plain, one_class, x).unit > 0  # a rare class need not be among the held-out rows
 
 
 def test_a_table_is_metered_along_its_numbers(user_files):

@@ -158,7 +158,8 @@ def test_the_alert_rules_name_metrics_that_an_operator_gets(local_endpoint, guar
     assert 'extractlab_key_state{name="thief",state="suspended"} 1.0' in samples
     (group,) = yaml.safe_load((Path(__file__).parents[2] / "serve/alerts.yaml").read_text())["groups"]
     for rule in group["rules"]:
-        assert (selectors := re.findall(r"(extractlab_\w+)(?:{(.*?)})?", rule["expr"]))
+        selectors = re.findall(r"(extractlab_\w+)(?:{(.*?)})?", rule["expr"])
+        assert selectors
         for name, label in selectors:
             assert any(re.match(rf"{name}[{{ ]", each) and label in each for each in samples), rule["alert"]
 

@@ -136,7 +136,8 @@ def test_stalled_uploads_block_neither_other_keys_nor_health(endpoint, budget, r
             for upload in uploads:
                 waiting.register(upload, selectors.EVENT_READ)
             while len(waiting.get_map()) > (64 if budget else 0):
-                assert (ready := waiting.select(20))
+                ready = waiting.select(20)
+                assert ready
                 answered |= {waiting.unregister(each.fileobj).fileobj.recv(12)[9:] for each, _ in ready}
         assert refusal in answered and answered <= {refusal, b"503"}
         assert httpx.get(f"{endpoint.url}/v2/health/ready", timeout=20).status_code == 200

@@ -69,6 +69,13 @@ def test_the_cost_is_printed_and_logged(owner):
     assert "ADS-C does nothing against label-only attackers" in words
 
 
+def test_the_bundle_has_a_guard_and_none_of_the_rows(owner, user_files):
+    guard = load_bundle(owner.folder / "first").guard
+    assert guard.unit > 0 and "Guard:   calibrated" in owner.first.stdout
+    profile = guard.profile
+    assert not np.isin([profile.mean, profile.spread, *profile.components], user_files.x).any()
+
+
 def test_the_cost_of_each_step_is_what_a_hand_count_gives():
     network = torch.nn.Sequential(torch.nn.Linear(2, 2, dtype=torch.float64))
     network.load_state_dict({"0.weight": torch.eye(2), "0.bias": torch.zeros(2)})

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ PROFILE_COLUMNS, PROFILE_COMPONENTS = 256, 16
 ROWS_PER_COMPONENT = 20  # with few rows, many components would spell the rows out
 LIMIT_QUANTILE, LIMIT_SLACK = 0.99, 1.25
 
-ONE_LABEL = "no two held-out rows lead across its boundary, so there is nothing to calibrate on"
+ONE_LABEL = "the data shows no place where a change in its numbers changes the label"
 JUMPS = "its scores jump at the boundary, as with trees, quantised models and rounded inputs"
 TIES = "its top two scores tie on too many of the held-out rows"
 
@@ -32,10 +33,10 @@ def calibrate_guard(bundle: Bundle, held_out: Tensor, pool: Tensor, secret: byte
     numeric = torch.tensor([not each.is_category for each in table.columns] if table else [True])
     numeric = numeric.expand(held_out.shape[1])
     admit = bundle.pipeline(secret).admit
-    x = held_out[:count].double().cpu()
-    profile = _profile(admit(pool[:count].double().cpu()), admit(x), numeric, random)
+    x, pool = (rows[:count].double().cpu() for rows in (held_out, pool))
+    profile = _profile(admit(pool), admit(x), numeric, random)
     labels, margins = _ask(bundle, secret, x)
-    if (gap := _gap_at_boundary(bundle, secret, x, labels, numeric, random)) is None:
+    if (gap := _gap_at_boundary(bundle, secret, torch.cat([x, pool]), numeric, random)) is None:
         return Guard(unit=None, obstacle=ONE_LABEL, profile=profile)
     samples = [margins, *(margins[labels == label] for label in labels.unique())]
     samples = [margins, *(each for each in samples if len(each) >= CLASS_ROWS)]
@@ -71,9 +72,10 @@ def _rougher_traffic(x: Tensor, count: int, is_table: bool, random: torch.Genera
 
 
 def _gap_at_boundary(
-    bundle: Bundle, secret: bytes, x: Tensor, labels: Tensor, numeric: Tensor, random: torch.Generator
+    bundle: Bundle, secret: bytes, x: Tensor, numeric: Tensor, random: torch.Generator
 ) -> float | None:
     """The margin that is left when an attacker has bisected to the boundary, or None without a crossing."""
+    labels = _ask(bundle, secret, x)[0]
     usual = labels == labels.mode().values
     if usual.all():
         return None
@@ -105,7 +107,7 @@ def _profile(pool: Tensor, held_out: Tensor, numeric: Tensor, random: torch.Gene
     columns = columns[torch.randperm(len(columns), generator=random)[:PROFILE_COLUMNS]].sort().values
     mean = pool[:, columns].nanmean(dim=0).nan_to_num()
     spread = (pool[:, columns] - mean).square().nanmean(dim=0).sqrt().nan_to_num()
-    fields = {
+    fields: dict[str, Any] = {
         "columns": columns.tolist(),
         "mean": mean.tolist(),
         "spread": spread.where(spread > 0, 1).tolist(),
