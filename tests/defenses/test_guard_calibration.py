@@ -69,6 +69,16 @@ def test_rounded_inputs_and_one_label_cannot_be_metered(plain, user_files):
     assert calibrate_guard(plain, one_class, x).unit > 0  # a rare class need not be among the held-out rows
 
 
+def test_a_client_may_send_only_a_rare_class():
+    network = mlp((1, 2), dtype=torch.float64)
+    network.load_state_dict({"0.weight": torch.tensor([[0.0], [1.0]]), "0.bias": torch.tensor([0.0, -0.1])})
+    bundle = Bundle(Victim(network.requires_grad_(False), "fraud"), UNDEFENDED, None)
+    rare = torch.linspace(0.101, 0.2, 200, dtype=torch.float64)[:, None]
+    x = torch.cat([rare[::40], torch.linspace(-200, -100, 500, dtype=torch.float64)[:, None]])
+    guard = calibrate_guard(bundle, x, x + 0.001)
+    assert min(Buckets().after(guard.read(rare, bundle.answer(rare, margins=True).margins)).boundary) >= 0
+
+
 def test_a_table_is_metered_along_its_numbers(user_files):
     table = pd.DataFrame(user_files.x, columns=list("abcdefgh")).assign(shop=["x", "y"] * 200)
     table.loc[::7, "a"] = None

@@ -70,8 +70,10 @@ def test_the_cost_is_printed_and_logged(owner):
 
 
 def test_the_bundle_has_a_guard_and_none_of_the_rows(owner, user_files):
-    guard = load_bundle(owner.folder / "first").guard
-    assert guard.unit > 0 and "Guard:   calibrated" in owner.first.stdout
+    assert "cannot meter" in owner.first.stdout  # its relaxation changes labels at random
+    assert "Guard:   calibrated" in owner.run("--labels-only", "--out", "guarded").stdout
+    guard = load_bundle(owner.folder / "guarded").guard
+    assert guard.unit > 0
     profile = guard.profile
     assert not np.isin([profile.mean, profile.spread, *profile.components], user_files.x).any()
 

@@ -15,14 +15,14 @@ from extractlab.seeds import generator
 # Each kind of traffic gets this many rows, or fewer if they are large pictures.
 MOST_ROWS, FEWEST_ROWS, MOST_VALUES = 4000, 64, 2**21
 QUANTILE = 0.1  # margins are about uniform up to here, and a few hundred rows can tell it
-CLASS_ROWS = 30  # a class with fewer rows has no such quantile
+QUANTILE_ROWS, MEDIAN_ROWS = 30, 3  # a rare class is judged by its median, if it has even that
 PAIRS, HALVINGS = 8, 24  # of the trial bisection, which ends at float32's precision
 PROFILE_COLUMNS, PROFILE_COMPONENTS = 256, 16
 ROWS_PER_COMPONENT = 20  # with few rows, many components would spell the rows out
 LIMIT_QUANTILE, LIMIT_SLACK = 0.99, 1.25
 
 ONE_LABEL = "the data shows no place where a change in its numbers changes the label"
-JUMPS = "its scores jump at the boundary, as with trees, quantised models and rounded inputs"
+JUMPS = "its scores jump at the boundary, as with trees, quantised models, rounded inputs and random labels"
 TIES = "its top two scores tie on too many of the held-out rows"
 
 
@@ -35,21 +35,29 @@ def calibrate_guard(bundle: Bundle, held_out: Tensor, pool: Tensor, secret: byte
     admit = bundle.pipeline(secret).admit
     x, pool = (rows[:count].double().cpu() for rows in (held_out, pool))
     profile = _profile(admit(pool), admit(x), numeric, random)
-    labels, margins = _ask(bundle, secret, x)
-    if (gap := _gap_at_boundary(bundle, secret, torch.cat([x, pool]), numeric, random)) is None:
+    both = torch.cat([x, pool])
+    labels, all_margins = _ask(bundle, secret, both)
+    if (gap := _gap_at_boundary(bundle, secret, both, labels, numeric, random)) is None:
         return Guard(unit=None, obstacle=ONE_LABEL, profile=profile)
-    samples = [margins, *(margins[labels == label] for label in labels.unique())]
-    samples = [margins, *(each for each in samples if len(each) >= CLASS_ROWS)]
+    margins = all_margins[: len(x)]
+    # A client may send one class alone, and a rare class, such as fraud, lies close to the boundary.
+    classes = (all_margins[labels == label] for label in labels.unique())
+    samples = [margins, *(each for each in classes if len(each) >= MEDIAN_ROWS)]
     for rows in _rougher_traffic(x, count, table is not None, random):
         with suppress(Exception):  # the user's model may raise anything for rows that no client could send
             samples.append(_ask(bundle, secret, rows)[1])
     # The traffic that comes nearest to the boundary sets the unit, so that all the others have room.
-    unit = min(float(each.quantile(QUANTILE, interpolation="lower")) for each in samples) / QUANTILE
+    unit = min(map(_unit, samples))
     if not gap < unit * BANDS[2] < torch.inf:
         return Guard(unit=None, obstacle=JUMPS, profile=profile)
     if Buckets().after(Guard(unit=unit).read(admit(x), margins)).tripped:
         return Guard(unit=None, obstacle=TIES, profile=profile)
     return Guard(unit=unit, profile=profile)
+
+
+def _unit(margins: Tensor) -> float:
+    share = QUANTILE if len(margins) >= QUANTILE_ROWS else 0.5
+    return float(margins.quantile(share, interpolation="lower")) / share
 
 
 def _ask(bundle: Bundle, secret: bytes, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -72,10 +80,9 @@ def _rougher_traffic(x: Tensor, count: int, is_table: bool, random: torch.Genera
 
 
 def _gap_at_boundary(
-    bundle: Bundle, secret: bytes, x: Tensor, numeric: Tensor, random: torch.Generator
+    bundle: Bundle, secret: bytes, x: Tensor, labels: Tensor, numeric: Tensor, random: torch.Generator
 ) -> float | None:
     """The margin that is left when an attacker has bisected to the boundary, or None without a crossing."""
-    labels = _ask(bundle, secret, x)[0]
     usual = labels == labels.mode().values
     if usual.all():
         return None
