@@ -1,6 +1,7 @@
 """Small models of the kinds that teams really run, and the way from their files to an endpoint."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -8,6 +9,7 @@ import pytest
 from starlette.testclient import TestClient
 
 from extractlab.defenses.bundle import Bundle, load_bundle, save_bundle
+from extractlab.defenses.guard.calibration import calibrate_guard
 from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.models.options import ModelOptions
 from extractlab.serve.model import ServedModel
@@ -44,13 +46,15 @@ def served(tmp_path):
         victim, data = open_sources(Sources(model, data, target, ModelOptions(**options)))
         rows, folder = data.rows, tmp_path / f"bundle{len(list(tmp_path.glob('bundle*')))}"
         names = {"class_names": rows.class_names, "feature_names": rows.feature_names}
-        save_bundle(Bundle(victim, UNDEFENDED, None, shape=rows.shape, **names), folder, rows.x)
+        bundle = Bundle(victim, UNDEFENDED, None, shape=rows.shape, **names)
+        guard = calibrate_guard(bundle, rows.x[::2], rows.x[1::2])
+        save_bundle(replace(bundle, guard=guard), folder, rows.x)
         tracker = UsageTracker(["m"], None)
 
         async def call_tracker(method, *arguments):
             return getattr(tracker, method)(*arguments)
 
-        service = Service([ServedModel("m", load_bundle(folder))], call_tracker, None, Limits())
+        service = Service([ServedModel("m", load_bundle(folder))], call_tracker, None, Limits(), guarded=True)
         client = stack.enter_context(TestClient(application(service)))
         client.folder = folder
         return client

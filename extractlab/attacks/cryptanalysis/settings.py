@@ -306,7 +306,7 @@ class LayerSettings:
     expansive: float = 1.5  # with more rows than this many times its inputs, the normals cannot show signs
     last_layer_share: float = 0.4  # with a smaller share of its duals unexplained, a layer may be the last
     wide: int = 48  # rows, beyond which a search for signs or an output layer takes seconds
-    # Over more inputs than this, a span takes minutes to fit and passing them through doubles the next layer's,
+    # Over more inputs than this, a span takes minutes to fit and passing them through doubles the next's,
     # so an incomplete layer first waits for more duals.
     open_up_to: int = 96
     wide_last_layer_share: float = 0.15  # so that it is not tried on a layer below one of a quarter its width
@@ -322,6 +322,7 @@ class OutputSettings:
     segments: int = 1200  # each gives an equation per dimension, so more add time but little precision
     directions: int = 40  # of a larger subspace, so many are sampled
     most_unknowns: int = 8000  # the equations are solved densely, in 512 MB
+    shared_unknowns: int = 1500  # with more, a fit takes about a second, and goes to a worker
     iterations: int = 10  # of reweighting, which ends sooner once the weights settle
     fit_margin: float = 30.0  # standard errors within which a segment counts as reproduced
     fit_ceiling: float = 0.03  # a hidden layer too few leaves normals further off than this

@@ -84,7 +84,7 @@ class _LayerDraft:
         return Orientation(torch.where(proven == 0, 1.0, proven), span, True)
 
     def proven_before(self, before: LayerCache | None) -> Tensor | None:
-        """The signs that an earlier round proved, if it did so for all these rows. A row's first dual names it."""
+        """The signs that an earlier round proved, if for all these rows. A row's first dual names it."""
         if before is None or before.proven is None:
             return None
         signs = {
@@ -254,7 +254,7 @@ class _LayerRecovery:
         return _LayerDraft(rows, chosen.weighed(), filled.weighed(), stable, self.settings.layers)
 
     def _accounted_for(self, inputs: LayerInputs) -> Tensor:
-        """Which duals came from a known row, or belong to a large cluster of a deeper layer: (duals,) bool."""
+        """Which duals came from a known row, or are in a large cluster of a deeper layer: (duals,) bool."""
         deeper = self.earlier[len(self.geometry.hidden_layers) + 1 :]
         large = [x for cache in deeper for x in cache.members if len(x) >= self.settings.rows.many_duals]
         return inputs.duals.inferred | torch.isin(inputs.numbers, torch.cat([inputs.numbers[:0], *large]))
@@ -291,8 +291,14 @@ class _LayerRecovery:
         self, draft: _LayerDraft, unsigned: UnsignedLayer, found: Orientation
     ) -> LastLayerFit:
         """Fit an output layer on top of the draft, without a span if none is really needed."""
-        classes, settings = self.classes, self.settings.output
-        last_layer = fit_last_layer(unsigned, found, classes, self.settings.cross_layer, self.draws, settings)
+        settings, workers = self.settings.output, self.options.workers
+
+        def fitted(layer: UnsignedLayer, orientation: Orientation, cross_layer: bool = False) -> LastLayerFit:
+            return fit_last_layer(
+                layer, orientation, self.classes, cross_layer, self.draws, settings, workers
+            )
+
+        last_layer = fitted(unsigned, found, self.settings.cross_layer)
         if (
             not len(last_layer.orientation.span)
             or last_layer.fit < settings.min_fit
@@ -304,15 +310,10 @@ class _LayerRecovery:
         bare = unsigned.inputs.with_rows(draft.chosen)
         if len(bare.known) < 3 * self.settings.layers.min_segments:
             return last_layer
-        plain = fit_last_layer(
-            bare, last_layer.orientation.without_span(), classes, False, self.draws, settings
-        )
+        plain = fitted(bare, last_layer.orientation.without_span())
         if plain.fit < settings.good_fit:
             return last_layer
-        return replace(
-            fit_last_layer(unsigned, plain.orientation, classes, False, self.draws, settings),
-            fit=last_layer.fit,
-        )
+        return replace(fitted(unsigned, plain.orientation), fit=last_layer.fit)
 
 
 def _is_stable(rows: LayerRows, before: LayerCache | None, settings: CryptanalysisSettings) -> bool:
