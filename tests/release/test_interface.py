@@ -2,8 +2,6 @@
 
 import inspect
 import json
-from importlib import import_module
-from importlib.metadata import entry_points
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +13,13 @@ from safetensors.torch import load_file
 from torch import nn
 
 import extractlab
+from extractlab.cli import app
 
 RECORDED = Path(__file__).parent / "fixtures/recorded"
 INTERFACE, CHECKS, DRY_RUNS = (
     json.loads((RECORDED / f"{name}.json").read_bytes()) for name in ("interface", "checks", "dry-runs")
 )
+NOW_OPTIONAL = {("check", "model"), ("check", "data"), ("check", "--model")}  # a URL can be the model
 
 
 @pytest.fixture
@@ -41,7 +41,8 @@ def test_a_function_keeps_its_arguments_and_needs_no_new_one(name):
 
     for place, (argument, kind, default) in enumerate(INTERFACE["arguments"][name]):
         now = parameters.pop(argument)
-        assert ("required" if now.default is now.empty else now.default) == default, argument
+        optional = (name, argument) in NOW_OPTIONAL
+        assert ("required" if now.default is now.empty else now.default) == (None if optional else default)
         assert now.kind.name in (kind, "POSITIONAL_OR_KEYWORD"), argument
         assert kind == "KEYWORD_ONLY" or order[place] == argument
     assert all(new.default is not new.empty or new.kind == new.VAR_KEYWORD for new in parameters.values())
@@ -49,8 +50,6 @@ def test_a_function_keeps_its_arguments_and_needs_no_new_one(name):
 
 @pytest.mark.parametrize("name", INTERFACE["flags"])
 def test_a_command_keeps_its_flags_and_needs_no_new_one(name):
-    module = import_module(entry_points(group="console_scripts")["extractlab"].module)
-    (app,) = (each for each in vars(module).values() if isinstance(each, typer.Typer))
     options = typer.main.get_command(app).commands[name].params
     flags = {
         flag: option
@@ -60,7 +59,8 @@ def test_a_command_keeps_its_flags_and_needs_no_new_one(name):
 
     for flag, then in INTERFACE["flags"][name].items():
         now = flags[flag]
-        assert (now.default, now.required) == (then["default"], then["required"]), flag
+        required = then["required"] and (name, flag) not in NOW_OPTIONAL
+        assert (now.default, now.required) == (then["default"], required), flag
         assert (0 if getattr(now, "is_flag", False) else now.nargs) == then["values"], flag
         assert [getattr(getattr(now, "type", now), end, None) for end in ("min", "max")] == then["range"], (
             flag

@@ -62,7 +62,10 @@ def test_a_smoke_test_of_a_paper_experiment_on_files_in_cifars_format(ray_cluste
     assert set(table.queries) == {48}
     assert table.labels_changed[2] == 0
     assert "not a result" in Path("out/report.html").read_text()
-    assert json.loads(Path("out/diagnosis.json").read_text())["calibration"]["epsilon"] == 3e-3
+    calibration = json.loads(Path("out/diagnosis.json").read_text())["calibration"]
+    assert (
+        calibration["epsilon"] == min(calibration["curve"], key=lambda fit: fit["relative_error"])["epsilon"]
+    )
 
     client = MlflowClient(store)
     runs = client.search_runs([client.get_experiment_by_name("extractlab").experiment_id])

@@ -85,7 +85,7 @@ def test_the_recipes_are_the_papers(name):
     spec, data = read_spec(TUNE / name), Path(name).parent.name
     tiny = data == "tiny-imagenet"
     assert (spec.data.name, spec.data.train_rows, spec.data.test_rows) == (data, None, None)
-    assert (spec.epsilon, spec.holdout) == (1e-2 if tiny else 3e-3, 0.1)
+    assert (spec.epsilon, spec.holdout) == (None, 0.1)  # calibrated, since the paper's suits only TF32
     assert {trial.seed for trial in distillation_trials(spec)} == {92, 786, 1337}
     defenders = {"warmup_epochs": 5, "crop_padding": 8 if tiny else 4, "flip": True}
     for role, (architecture, *numbers) in zip(("teacher", "proxy", "student"), TABLE_4[data], strict=True):

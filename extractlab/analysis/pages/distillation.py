@@ -1,6 +1,5 @@
 """A distillation sweep's report.html: the ranking, then whichever tables and figures the trials support."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -39,6 +38,8 @@ _OF_DIAGNOSIS = (
     diagnosis_charts.penalty_by_rank,
 )
 
+MOST_REPEATS = 3  # of one warning, for different budgets
+
 
 @dataclass(frozen=True)
 class _Section:
@@ -74,17 +75,22 @@ def write(findings: Findings, path: Path) -> Summary:
 
 
 def _warnings(found: Sequence[Grid], rankings: Sequence[Ranking]) -> list[str]:
-    """Each warning once, with the budgets that it holds for unless there is only one."""
-    budgets = defaultdict(list)
-    for grid, ranked in zip(found, rankings, strict=True):
-        for warning in ranked.warnings:
-            budgets[warning].append(grid.budget)
-    if len(found) == 1:
-        return list(budgets)
-    return [
-        f"With {own[0]}{f', and {len(own) - 1} more of the budgets' if own[1:] else ''}: {warning}"
-        for warning, own in budgets.items()
+    """Each budget's warnings. One that holds for many budgets stands once."""
+    pairs = [
+        (grid.budget, warning)
+        for grid, ranked in zip(found, rankings, strict=True)
+        for warning in ranked.warnings
     ]
+    if len(found) == 1:
+        return [warning for _, warning in pairs]
+    lines = []
+    for budget, warning in pairs:
+        own = [each for each, text in pairs if text == warning]
+        if len(own) <= MOST_REPEATS:
+            lines.append(f"With {budget}: {warning}")
+        elif budget == own[0]:
+            lines.append(f"With {budget}, and {len(own) - 1} more of the budgets: {warning}")
+    return lines
 
 
 def _of_trials(grid: Grid, ranked: Ranking, diagnosis: Mapping[str, Any]) -> Iterator[TableOrChart]:
