@@ -36,7 +36,7 @@ def test_images_and_a_column_of_float_labels_load_like_a_table(tmp_path):
         ({"x": X, "y": Y[:5]}, "6 rows but y has shape"),
         ({"x": X, "y": np.eye(3)[Y] / 2}, "not one-hot"),
         ({"x": X[:0], "y": Y[:0]}, "no rows"),
-        ({"x": np.where(X == 9, np.nan, X), "y": Y}, "column 1 has a missing value at row 2"),
+        ({"x": np.where(X == 9, np.nan, X), "y": Y}, "NaN, first at row 2, column 1"),
         ({"x": np.where(X == 9, np.inf, X), "y": Y}, "infinity, first at row 2, column 1"),
         ({"x": X, "y": Y / 2}, r"y\[1\] is 0.5"),
         ({"x": X, "y": np.where(Y == 2, np.nan, Y)}, r"y\[2\] is missing"),

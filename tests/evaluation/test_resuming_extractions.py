@@ -61,7 +61,10 @@ def test_a_finished_copy_survives_a_kill_and_a_budget_that_buys_no_better_one(tm
 def test_a_larger_budget_replaces_a_student_and_names_the_queries_that_it_threw_away(tmp_path):
     student, copy = copied(tmp_path, 3000).record, copied(tmp_path, 1_000_000).record
     assert (copy.status, copy.lost) == ("exact", student.queries)
-    assert f"with {copy.queries - student.queries:,} queries (not counting 3,000 lost" in describe_copy(copy)
+    assert 2990 <= copy.lost <= 3000  # a check saves two queries for each boundary point that it cannot place
+    assert f"with {copy.queries - copy.lost:,} queries (not counting {copy.lost:,} lost" in describe_copy(
+        copy
+    )
 
 
 def test_a_copy_that_an_interruption_starved_says_so(tmp_path):

@@ -207,7 +207,7 @@ def _check_and_rank(
     """Check a copy, and keep it if it is the best yet. A `spotless` one needs no small trial first."""
     key, copy = (state.counters.round, 1, step), state.placed(network)
     queries, reserve = context.settings.reserves.final_check_queries, context.check_reserve
-    context.progress("Checking the copy with fresh queries")
+    context.progress("Trying a new copy on fresh queries")
     at_once = spotless and context.can_spare(reserve, queries)
     verified = check(context, copy, queries if at_once else context.trial_queries, reserve, key)
     if not at_once and verified.check.flawless and context.can_spare(reserve, queries):
