@@ -116,7 +116,8 @@ def _known_neurons(context: ExtractionContext, state: ExtractionState, geometry:
 def _search_space(state: ExtractionState, geometry: Geometry, settings: RoundSettings) -> SearchSpace:
     """The space with the precision that this round's normals get."""
     space, counters = state.space, state.counters
-    easy = not (counters.stalls or counters.attempts or counters.far)
+    # Under Leaky ReLU no neuron is ever off, so its signs rest on fine differences between normals.
+    easy = not (counters.stalls or counters.attempts or counters.far or geometry.slope)
     if (
         easy
         and space.basis.shape[1] <= settings.coarse_rank
