@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from extractlab.defenses.guard.detectors import Guard, top_margins
+from extractlab.defenses import composition
+from extractlab.defenses.guard.detectors import Guard
 from extractlab.defenses.interface import Defense
 from extractlab.defenses.manifest import (
     MANIFEST_FILE,
@@ -94,7 +95,7 @@ class Bundle:
         keeps_top_class = self.defense.keeps_top_class
         if labels_only and keeps_top_class:  # the defense need not run
             logits = pipeline.signals(x, frozenset()).logits
-            return Answers(logits.argmax(dim=1), None, top_margins(logits) if margins else None)
+            return Answers(logits.argmax(dim=1), None, composition.margins(logits) if margins else None)
         signals = pipeline.signals(x)
         served = pipeline.answer(signals)
         # A defense that changes labels moves the boundary that clients can find.
@@ -102,7 +103,7 @@ class Bundle:
         return Answers(
             served.probabilities.argmax(dim=1),
             None if labels_only else served.probabilities,
-            top_margins(scores) if margins else None,
+            composition.margins(scores) if margins else None,
         )
 
     def to(self, device: torch.device | str) -> "Bundle":

@@ -68,8 +68,9 @@ def contrasts(logits: Tensor, penalty: Tensor) -> Tensor:
 
 def margins(logits: Tensor) -> Tensor:
     """The top logit less the runner-up: (n, K) -> (n,)."""
-    first, second = logits.double().topk(2, dim=1).values.unbind(dim=1)
-    return first - second
+    logits = logits.double()
+    top, place = logits.max(dim=1, keepdim=True)
+    return top[:, 0] - logits.scatter(1, place, -torch.inf).amax(dim=1)
 
 
 def keep_top_class(probabilities: Tensor, top: Tensor) -> Tensor:

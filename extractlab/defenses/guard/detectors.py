@@ -71,9 +71,3 @@ class Guard(StoredRecord):
         if len(x) > SAMPLED_ROWS:  # unseeded, so that a client cannot know which rows are looked at
             sample = x[torch.from_numpy(np.random.default_rng().integers(len(x), size=SAMPLED_ROWS))]
         return len(x) * int((self.profile.distances(sample) > self.profile.limit).sum()) / len(sample)
-
-
-def top_margins(scores: Tensor) -> Tensor:
-    """The top score less the runner-up: (n, K) -> (n,)."""
-    top, place = scores.max(dim=1, keepdim=True)
-    return top[:, 0] - scores.scatter(1, place, -torch.inf).amax(dim=1)
