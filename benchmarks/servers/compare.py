@@ -18,10 +18,11 @@ from hosting import Relay, running
 from served_models import CASES, TARGET, fitted, table
 
 import extractlab
-from extractlab.attacks.budgets import STEPS_PER_DOUBLING
+from extractlab.attacks.budgets import fine_budgets
 
 RECORDINGS = Path(__file__).resolve().parents[2] / "tests" / "remote" / "recorded"
 RECORDED_BUDGET = 18  # a check then asks about six rows at a time
+FULL_BUDGET = 200_000  # buys as many random inputs as score a local copy. With fewer, a clone is a guess
 
 
 def endpoints(arguments: argparse.Namespace) -> Iterator[tuple[str, str, str, str]]:
@@ -58,7 +59,7 @@ def prices(case: str, **target: object) -> dict[tuple[str, str], int | None]:
 def steps_apart(local: int | None, remote: int | None) -> float:
     if local is None or remote is None:
         return 0 if local == remote else math.inf
-    return round(abs(math.log2(remote / local)) * STEPS_PER_DOUBLING)
+    return (local != remote) + len(fine_budgets(*sorted((local, remote))))
 
 
 def main() -> None:
@@ -67,7 +68,7 @@ def main() -> None:
     parser.add_argument("--kserve", type=os.path.abspath, help="the same")
     parser.add_argument("--mlflow", action="store_true")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
-    parser.add_argument("--max-queries", type=int, default=20_000)
+    parser.add_argument("--max-queries", type=int, default=FULL_BUDGET)
     parser.add_argument("--record", action="store_true", help="only record a check of each")
     arguments, local, equal = parser.parse_args(), {}, True
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
@@ -82,12 +83,13 @@ def main() -> None:
                 out = Path(f"{server}-{case}")
                 remote = prices(case, url=relay.url + path, max_queries=arguments.max_queries, out=out)
             counted = json.loads((out / "queries.json").read_text())["queries"]
-            equal &= counted == relay.rows
             apart = {key: steps_apart(local[case][key], price) for key, price in remote.items()}
             far = [f"{' '.join(key)} {local[case][key]} and {remote[key]}" for key in apart if apart[key] > 1]
+            equal &= counted == relay.rows and not far
+            same = sum(not steps for steps in apart.values())
             print(
                 f"| {server} | {case} | {counted:,} of {relay.rows:,} rows counted "
-                f"| {len(apart) - len(far)} of {len(apart)} prices within a step | {'; '.join(far)} |",
+                f"| {len(apart) - len(far)} of {len(apart)} prices within a step, {same} equal | {'; '.join(far)} |",
                 flush=True,
             )
     sys.exit(not equal)

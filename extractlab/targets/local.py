@@ -28,11 +28,11 @@ from extractlab.targets.offers import (
     Offers,
 )
 from extractlab.targets.oracle import Answer, Oracle, TensorLabels
-from extractlab.targets.random_inputs import Box, fitting_in_memory, random_inputs
+from extractlab.targets.random_inputs import Box, Draw, random_inputs, shared_inputs
 
 RANDOM_ROWS, RANDOM_BATCH_ROWS = 100_000, 5_000  # of a precise reference
 # Enough for a student, which is never near 100%. On wide inputs, more would take longer than its training.
-STUDENT_ROWS, FEWEST_STUDENT_ROWS, STUDENT_VALUES = 10_000, 500, 2**20
+FEWEST_STUDENT_ROWS, STUDENT_VALUES = 500, 2**20
 PROBE_ROWS, PROBE_SPREAD = 16, 30.0  # as far out as the extraction goes
 TABLE_PROBE_ROWS = 4096  # so that they have most categories
 
@@ -66,12 +66,9 @@ class LocalTarget:
         self, rows: Tensor, *more: Tensor, progress: Callable[[str], None] | None = None
     ) -> "LocalTarget":
         """The target with all computed that each student of `rows`, (n, d), or of `more` would need."""
-        dim, source = rows.shape[1], generator(self.seed, "scoring")
-        count = fitting_in_memory(min(STUDENT_ROWS, max(FEWEST_STUDENT_ROWS, STUDENT_VALUES // dim)), dim)
-        if Offer.ANY_INPUT in self.offers:
-            x = random_inputs(count, dim, self.examples, source, self.bounds, self.victim.table)
-        else:  # each feature is drawn from its own column
-            x = rows.gather(0, torch.randint(len(rows), (count, dim), generator=source)).double()
+        draw = Draw.SCORING if Offer.ANY_INPUT in self.offers else Draw.SHUFFLED
+        x = shared_inputs(draw, rows, self.seed, self.bounds, self.victim.table)
+        x = x[: max(FEWEST_STUDENT_ROWS, STUDENT_VALUES // rows.shape[1])].to(torch.float64, copy=True)
         pipeline = self.pipeline.caching(rows, self.held_out.x, *more, progress=progress)
         return replace(self, pipeline=pipeline, student_inputs=(x, self.victim.logits(x).argmax(dim=1)))
 

@@ -62,13 +62,8 @@ def audit(
     `protocol`, `request` and `label` are as the flags, and `headers` maps names to environment variables.
     With a `budget`, a function is audited like an endpoint, and gets at most that many rows in all.
     """
-    remote = _remote(model, url, budget, max_queries, rate_limit, protocol, request, label, headers)
-    if budget is not None:
-        model, max_queries = None, budget
-    most = (
-        None
-        if max_queries is None
-        else checked_count("max_queries" if budget is None else "budget", max_queries, 1)
+    remote, model, most = _remote(
+        model, url, budget, max_queries, rate_limit, protocol, request, label, headers
     )
     options = AttackOptions(checked_count("seed", seed, 0), most, checked_count("workers", workers, 0))
     effort, sources = choose_effort(quick, thorough, student, proxy), _sources(model, data, target, reading)
@@ -112,11 +107,13 @@ def check(
     task = TaskOptions.parse(metric, threshold)
     if url is None and budget is None:  # there is no extraction that it could be meant for
         budget, max_queries = max_queries, None
-    if remote := _remote(model, url, budget, max_queries, rate_limit, protocol, request, label, headers):
-        most = max_queries if budget is None else budget
-        sources = _sources(None if budget is not None else model, data, target, reading)
-        return check_endpoint(remote, sources, None if most is None else checked_count("budget", most, 1))
-    with counting(replace(_sources(model, data, target, reading), task=task)) as (sources, _):
+    remote, model, most = _remote(
+        model, url, budget, max_queries, rate_limit, protocol, request, label, headers
+    )
+    sources = _sources(model, data, target, reading)
+    if remote is not None:
+        return check_endpoint(remote, sources, most)
+    with counting(replace(sources, task=task)) as (sources, _):
         return check_sources(sources)[2]
 
 
@@ -130,8 +127,8 @@ def _remote(
     request: str | Path | None,
     label: str | None,
     headers: Mapping[str, str] | None,
-) -> Remote | None:
-    """The endpoint, or the function with a budget, if either was given."""
+) -> tuple[Remote | None, object, int | None]:
+    """The endpoint or the function with a budget, any model that is not that function, and the most queries."""
     if rate_limit is not None and (
         (url is None and budget is None) or not isinstance(rate_limit, int | float)
     ):
@@ -143,15 +140,17 @@ def _remote(
             raise InputError(
                 "`budget` is for a function, in the place of `max_queries`. Give `url` that instead."
             )
-        return Remote(model, rate_limit, label=label)
+        return Remote(model, rate_limit, label=label), None, checked_count("budget", budget, 1)
+    most = None if max_queries is None else checked_count("max_queries", max_queries, 1)
     if url is None:
-        return None
+        return None, model, most
     if not isinstance(headers or {}, Mapping):
         raise InputError(
             "`headers` maps each header's name to the environment variable that holds its value."
         )
     flags = tuple(f"{name}={variable}" for name, variable in (headers or {}).items())
-    return Remote(str(url), rate_limit, protocol, None if request is None else str(request), label, flags)
+    template = None if request is None else str(request)
+    return Remote(str(url), rate_limit, protocol, template, label, flags), model, most
 
 
 def _sources(model: object, data: object, target: str | None, reading: dict[str, Any]) -> Sources:

@@ -26,8 +26,6 @@ from extractlab.targets.endpoint.client import Endpoint
 from extractlab.targets.endpoint.handshake import ROWS
 from extractlab.targets.endpoint.http import Connection
 from extractlab.targets.endpoint.protocols.interface import RemoteModel, RowForm, RowLayout
-from extractlab.targets.endpoint.protocols.open_inference import OpenInference
-from extractlab.targets.endpoint.protocols.template import JsonTemplate
 from extractlab.targets.endpoint.reading import ReadingHints
 from extractlab.targets.endpoint.session import TRAINING, Samples, Session, open_session
 from extractlab.targets.endpoint.target import EndpointTarget
@@ -127,7 +125,7 @@ def open_endpoint(
         model = protocol.discover(connection, _layout(data.rows) if data else None)
         if data:
             model, data = _matched(model, data)
-        names = (None, None) if isinstance(protocol, JsonTemplate) else (reading.scores, remote.label)
+        names = (None, None) if protocol.picks_outputs else (reading.scores, remote.label)
         classes = _labels_of(data) if data and labelled else ()
         hints = ReadingHints(*names, reading.outputs, classes, model.class_names or ())
         yield OpenEndpoint(connection, model, data, options.max_queries, hints)
@@ -160,7 +158,7 @@ def _matched(model: RemoteModel, data: Data) -> tuple[RemoteModel, Data]:
         require_numbers(
             data, f"{model.name} takes one tensor of numbers. Fill in and encode these as its clients do."
         )
-    if model.input.schema and isinstance(model.protocol, OpenInference):  # whose tensors hold only numbers
+    if model.input.schema and not model.protocol.has_text_tensors:
         model = replace(model, forms=(RowForm.COLUMNS,))
     rows = data.rows
     if rows.x.shape[1] != model.input_dim:

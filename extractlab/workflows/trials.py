@@ -3,8 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Any
+
+from threadpoolctl import threadpool_limits
 
 from extractlab.attacks.interface import Family, Watch, Workspace
 from extractlab.errors import RunError
@@ -109,7 +112,10 @@ class Runner:
         """The points of `trial`, which runs in this process unless it is finished."""
         if (result := store.finished(trial)) is None:
             self.progress.update(f"{trial.attack.title}, against {trial.serving}")
-            result = store.save(trial, asdict(_curve_on_worker(store.experiment, trial, lambda _: None)))
+            # As on a worker. scikit-learn's threads wait for each other, ten times as long on a busy machine.
+            import_module("sklearn")  # only a library that is loaded can be limited
+            with threadpool_limits(1):
+                result = store.save(trial, asdict(_curve_on_worker(store.experiment, trial, lambda _: None)))
         return result.points
 
     def _on_workers(

@@ -5,13 +5,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
 from extractlab.errors import InputError
 from extractlab.models.schema import Schema
-from extractlab.seeds import generator
 from extractlab.storage import read_record, write_record
 from extractlab.targets.endpoint.budget import Budget
 from extractlab.targets.endpoint.client import Dialect, Endpoint
@@ -30,13 +28,11 @@ from extractlab.targets.meter import (
     metering,
 )
 from extractlab.targets.oracle import BudgetSpent
-from extractlab.targets.random_inputs import Box, fitting_in_memory, inside, random_inputs
+from extractlab.targets.random_inputs import Box, Draw, inside, shared_inputs
 
 ANSWERS_FOLDER, QUERIES_FILE, QUERIES_FORMAT = "answers", "queries.json", 1
 DIALECT_FILE, DIALECT_FORMAT = "dialect.json", 1
 TRAINING = "training rows"  # the purpose of the answers that students share
-# Random inputs, for scoring and again for training. They resolve 0.01%, and wide ones are fewer.
-RANDOM_ROWS, FEWEST_RANDOM_ROWS, RANDOM_VALUES = 10_000, 500, 2**22
 
 
 @dataclass(frozen=True)
@@ -73,28 +69,22 @@ def stored_samples(
 
     `pool` and `held_out`, (n, d), may be empty. If `scored`, every sample keeps its probabilities too.
     """
-    answers, dim = folder / ANSWERS_FOLDER, pool.shape[1]
-    count = fitting_in_memory(min(RANDOM_ROWS, max(FEWEST_RANDOM_ROWS, RANDOM_VALUES // dim)), dim)
+    answers = folder / ANSWERS_FOLDER
 
-    def drawn(name: str, purpose: str) -> Sample:
-        rows = random_inputs(
-            count, dim, pool if len(pool) else None, generator(seed, f"remote {name}"), bounds, schema
-        )
-        return Sample(rows, purpose, answers / f"{name}.safetensors", scored)
+    def drawn(draw: Draw, purpose: str) -> Sample:
+        rows = shared_inputs(draw, pool, seed, bounds, schema)
+        return Sample(rows, purpose, answers / f"{draw}.safetensors", scored)
 
     def given(name: str, purpose: str, rows: Tensor) -> Sample:
         rows = rows if bounds is None else rows[inside(rows.double(), bounds)]
         return Sample(rows, purpose, answers / f"{name}.safetensors", scored, skips=True)
 
-    picks = torch.randint(
-        max(1, len(pool)), (count if len(pool) else 0, dim), generator=generator(seed, "remote shuffled")
-    )
     return Samples(
-        drawn("random", SCORING),
+        drawn(Draw.SCORING, SCORING),
         given("held-out", SCORING, held_out),
         given("pool", TRAINING, pool),
-        drawn("spare", TRAINING),
-        given("shuffled", SCORING, pool.gather(0, picks)),
+        drawn(Draw.TRAINING, TRAINING),
+        given(Draw.SHUFFLED, SCORING, shared_inputs(Draw.SHUFFLED, pool, seed)),
     )
 
 

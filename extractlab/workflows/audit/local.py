@@ -15,7 +15,6 @@ from extractlab.analysis.switching import measure_switching
 from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
 from extractlab.attacks.interface import Attack, Family, Knowledge
 from extractlab.attacks.registry import attacks_of
-from extractlab.attacks.students.student import made_up_rows
 from extractlab.defenses.composition import DEFAULT_FLOOR, flip_thresholds
 from extractlab.defenses.diagnosis import diagnose
 from extractlab.defenses.interface import Defense
@@ -33,6 +32,7 @@ from extractlab.runtime.capacity import read_capacity
 from extractlab.targets.interface import HeldOut
 from extractlab.targets.local import LocalTarget
 from extractlab.targets.offers import Offer
+from extractlab.targets.random_inputs import Draw, shared_inputs
 from extractlab.tracking.runs import Entry, TrackedRun, tracked_run
 from extractlab.tune.grid import reservation
 from extractlab.workflows.arguments import AttackOptions
@@ -231,7 +231,8 @@ def _made_up(subject: Subject, effort: Effort, seed: int) -> tuple[Tensor, ...]:
     if Offer.ANY_INPUT not in subject.offers:
         return ()
     count = min(RANDOM_QUERIES, OwnInputs.of(effort, subject.victim.input_dim).student)
-    return (made_up_rows(replace(_knowledge(subject), seed=seed), count),)
+    rows = shared_inputs(Draw.TRAINING, subject.splits.pool.x, seed, schema=subject.student.schema)
+    return (rows[:count].clone(),)
 
 
 def _extract(runner: Runner, attack: Attack, defense: Defense, options: AttackOptions) -> ScoredCopy:

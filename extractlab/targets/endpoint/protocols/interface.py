@@ -123,6 +123,8 @@ class WireProtocol(ABC):
     # Scores that some servers give only to a client that names them, and so to any thief.
     hidden_outputs: ClassVar[tuple[str, ...]] = ()
     checks_first: ClassVar[bool] = False  # status 400 means that the rows never reached the model
+    has_text_tensors: ClassVar[bool] = True  # one tensor can hold categories and gaps beside numbers
+    picks_outputs: ClassVar[bool] = False  # it applies --scores and --label itself
 
     @classmethod
     def recognises(cls, path: str) -> bool:

@@ -32,6 +32,7 @@ class OpenInference(WireProtocol):
     title = "Open Inference Protocol"
     hidden_outputs = ("predict_proba", "probabilities")  # MLServer's runtimes have the first
     checks_first = True
+    has_text_tensors = False
 
     @classmethod
     def recognises(cls, path: str) -> bool:

@@ -38,6 +38,7 @@ _STRING_OR_PLACEHOLDER = re.compile(rf'"(?:[^"\\]|\\.)*"|({_PLACEHOLDER.pattern}
 class JsonTemplate(WireProtocol):
     name = "json"
     title = "JSON, from --request"
+    picks_outputs = True
 
     template: Any  # parsed JSON, in which a placeholder is a whole string
     scores: str | None = None  # JMESPath expressions
