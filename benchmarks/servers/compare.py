@@ -89,7 +89,8 @@ def main() -> None:
             same = sum(not steps for steps in apart.values())
             print(
                 f"| {server} | {case} | {counted:,} of {relay.rows:,} rows counted "
-                f"| {len(apart) - len(far)} of {len(apart)} prices within a step, {same} equal | {'; '.join(far)} |",
+                f"| {len(apart) - len(far)} of {len(apart)} prices within a step, {same} equal "
+                f"| {'; '.join(far)} |",
                 flush=True,
             )
     sys.exit(not equal)

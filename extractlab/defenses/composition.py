@@ -35,12 +35,12 @@ def ads_c_log_probabilities(logits: Tensor, penalty: Tensor, strength: float, fl
     """Algorithm 1: (n, K), (n, K) -> (n, K)."""
     _check_setting("strength", strength)
     _check_setting("floor", floor)
-    gap, rate = _gaps_and_rates(logits, penalty)
+    # Stored class by class, because work along short rows is several times slower.
+    gap, rate = (each.T.contiguous().T for each in _gaps_and_rates(logits, penalty))
     served_gap = gap - _budgets(gap, rate, strength, floor)[:, None] * rate
     # Already true in exact arithmetic. With huge gaps, rounding can swallow the floor.
     scores = -served_gap.maximum(gap.clamp(max=floor))
-    # Transposed, because along short rows log_softmax is several times slower.
-    return scores.T.contiguous().log_softmax(dim=0).T.contiguous()
+    return scores.T.log_softmax(dim=0).T.contiguous()
 
 
 def ads_clipped_log_probabilities(logits: Tensor, penalty: Tensor, strength: float, floor: float) -> Tensor:
@@ -93,10 +93,10 @@ def _gaps_and_rates(logits: Tensor, penalty: Tensor) -> tuple[Tensor, Tensor]:
             f"not {tuple(logits.shape)} and {tuple(penalty.shape)}."
         )
     logits, penalty = logits.double(), penalty.double()
-    top = logits.argmax(dim=1, keepdim=True)
-    gap, rate = logits.gather(1, top) - logits, penalty - penalty.gather(1, top)
+    highest, top = logits.max(dim=1, keepdim=True)
+    gap, rate = highest - logits, penalty - penalty.gather(1, top)
     # A logit of minus infinity is fine: it is the logarithm of a probability of exactly zero.
-    if gap.isnan().any() or not rate.isfinite().all():
+    if (gap.sum() + (0 * rate).sum()).isnan():
         raise InputError(
             "logits or penalty hold NaN or infinity. Only a rival's logit may be minus infinity."
         )

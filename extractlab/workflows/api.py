@@ -128,7 +128,7 @@ def _remote(
     label: str | None,
     headers: Mapping[str, str] | None,
 ) -> tuple[Remote | None, object, int | None]:
-    """The endpoint or the function with a budget, any model that is not that function, and the most queries."""
+    """The endpoint or the function with a budget, any other model, and the most queries."""
     if rate_limit is not None and (
         (url is None and budget is None) or not isinstance(rate_limit, int | float)
     ):

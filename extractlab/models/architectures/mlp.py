@@ -11,6 +11,7 @@ from extractlab.seeds import seeded
 
 # In the paper the defender's proxy and the attacker's student share one architecture. So do ours.
 STUDENT_HIDDEN = (64, 64)
+CACHED_ROWS = 1024
 
 
 def rectifier(slope: float) -> nn.Module:
@@ -65,11 +66,20 @@ def feature_scales(x: Tensor) -> Tensor:
 
 
 def lean_forward(network: nn.Sequential, x: Tensor) -> Tensor:
-    """A plain network's outputs, to rounding and without gradients. In place, it takes half the time."""
+    """A plain network's outputs, to rounding and without gradients, in under half the time.
+
+    It works in place, on blocks that stay in the cache, with a column for each row: narrow weights multiply
+    those far faster.
+    """
+    blocks = x.split(CACHED_ROWS) if x.is_cpu else (x,)
+    return torch.cat([_columns_forward(network, block.T).T for block in blocks]).contiguous()
+
+
+def _columns_forward(network: nn.Sequential, x: Tensor) -> Tensor:
     for layer in network:
         if isinstance(layer, nn.Linear):
-            x = x.mm(layer.weight.T.contiguous())
-            x = x if layer.bias is None else x.add_(layer.bias)
+            x = layer.weight.mm(x)
+            x = x if layer.bias is None else x.add_(layer.bias[:, None])
         else:
             x = x.relu_() if isinstance(layer, nn.ReLU) else layer(x)
     return x
