@@ -8,10 +8,8 @@ import argparse
 import math
 import sys
 import tempfile
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +18,8 @@ from torch import Tensor
 
 import extractlab
 from extractlab.defenses.bundle import Answers, Bundle
-from extractlab.defenses.guard.buckets import BANDS, BURST, TOLERANCES, AnsweredRows, Buckets, GuardSignal
+from extractlab.defenses.guard.buckets import BANDS, BURST, GuardSignal
+from extractlab.defenses.guard.watch import GuardWatch
 from extractlab.evaluation.metrics import predict
 from extractlab.progress import Progress
 from extractlab.runtime.environment import temporary_environment
@@ -45,47 +44,25 @@ class Stopped(Exception):
     """The attack has sent the rows that --stop-after allows."""
 
 
-@dataclass
-class Watcher:
-    """Answers one key as a server with `--guard alert` does, and notes when each signal first trips."""
+class Watcher(GuardWatch):
+    """Answers one key from a bundle, while the meter watches."""
 
-    bundle: Bundle
-    rows: int = 0
-    buckets: Buckets = field(default_factory=Buckets)
-    answered: AnsweredRows = field(default_factory=AnsweredRows)
-    depths: Counter[int] = field(default_factory=Counter)
-    # The rows that were answered before the request that tripped a signal, and with it.
-    tripped: dict[GuardSignal, tuple[int, int]] = field(default_factory=dict)
-    fewest_tokens: float = BURST
+    def __init__(self, bundle: Bundle) -> None:
+        super().__init__(bundle.guard)
+        self.bundle, self.fewest_tokens = bundle, BURST
 
     def ask(self, x: Tensor, probabilities: bool = False) -> Answers:
         answers = self.bundle.answer(x, probabilities=probabilities, margins=True)
-        reading = self.bundle.guard.read(self.bundle.pipeline().admit(x), answers.margins)
-        new = self.answered.without_repeats("key", reading)
-        self.answered.remember("key", reading)
-        self.buckets = self.buckets.after(new)
-        self.depths.update(new.near.values())
+        self.read(self.bundle.pipeline().admit(x), answers.margins)
         self.fewest_tokens = min(self.fewest_tokens, *self.buckets.boundary)
-        for signal in self.buckets.tripped:
-            self.tripped.setdefault(signal, (self.rows, self.rows + len(x)))
-        self.rows += len(x)
         return answers
 
-    def inside(self, band: int) -> int:
-        return sum(count for depth, count in self.depths.items() if depth > band)
-
-    def padded_rows(self) -> float:
-        """The fewest rows in all with which one key could have these answered, by the guard's bound."""
-        refills = [tolerance * share for tolerance, share in zip(TOLERANCES, BANDS, strict=True)]
-        return max(self.rows, *((self.inside(band) - BURST) / each for band, each in enumerate(refills)))
-
-    def keys(self) -> int:
-        """The fewest keys over which these rows could be spread without padding, by the same bound."""
-        refills = [tolerance * share * self.rows for tolerance, share in zip(TOLERANCES, BANDS, strict=True)]
-        return max(1, *(math.ceil((self.inside(band) - each) / BURST) for band, each in enumerate(refills)))
+    @property
+    def padding(self) -> float:
+        return self.tally.padded(self.rows) / self.rows
 
     def when(self, signal: GuardSignal) -> str:
-        return "{:,} (sent {:,})".format(*self.tripped[signal]) if signal in self.tripped else "Never"
+        return f"{self.tripped[signal]:,}" if signal in self.tripped else "Never"
 
 
 def attack(
@@ -110,8 +87,8 @@ def attack(
         agreement = f"{float((labels == bundle.victim.labels(held_out)).double().mean()):.1%}"
     print(
         f"| {name} | {watcher.rows:,} | {agreement} | {watcher.when(GuardSignal.BOUNDARY)} "
-        f"| {watcher.when(GuardSignal.UNLIKE)} | {watcher.padded_rows() / watcher.rows:,.1f} "
-        f"| {watcher.keys():,} |",
+        f"| {watcher.when(GuardSignal.UNLIKE)} | {watcher.padding:,.1f} "
+        f"| {watcher.tally.keys(watcher.rows):,} |",
         flush=True,
     )
     return watcher
@@ -171,7 +148,7 @@ def main() -> None:
         watcher = Watcher(bundle)
         while watcher.rows < options.honest_rows:
             watcher.ask(request())
-        rate = watcher.inside(1) / max(1, watcher.rows) / BANDS[1]
+        rate = watcher.tally.inside[1] / max(1, watcher.rows) / BANDS[1]
         print(
             f"| {name} | {watcher.when(GuardSignal.BOUNDARY)} | {watcher.when(GuardSignal.UNLIKE)} "
             f"| {watcher.fewest_tokens:.1f} | {rate:.2f} |",
@@ -183,9 +160,9 @@ def main() -> None:
     for name in options.attacks:
         watcher = attack(bundle, pool, held_out, name, seed, options.stop_after)
         if name != "student":  # it asks only roughly near the boundary, and has no target
-            passed &= watcher.tripped.get(GuardSignal.BOUNDARY, (math.inf,))[0] <= TARGET_ROWS
+            passed &= watcher.tripped.get(GuardSignal.BOUNDARY, math.inf) <= TARGET_ROWS
         if name == "geometry":
-            passed &= watcher.padded_rows() >= TARGET_PADDING * watcher.rows
+            passed &= watcher.padding >= TARGET_PADDING
     sys.exit(not passed)
 
 

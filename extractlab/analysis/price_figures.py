@@ -15,12 +15,13 @@ from extractlab.analysis.figures import INK, MUTED, style_axes
 from extractlab.analysis.price_list import PriceList
 from extractlab.analysis.price_wording import COPIES, attack_title, serving_name
 from extractlab.attacks.interface import AttackerHas
+from extractlab.evaluation.curves import has_guard
 from extractlab.evaluation.goals import Goal
 from extractlab.evaluation.prices import AttackCurve, attack_curves, readable
 
 SERVING_COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#56b4e9", "#e69f00")  # Okabe and Ito's
 # Lines often coincide, since every serving gives the labels. Each is thinner than the one below it.
-SERVING_WIDTHS = (4.0, 2.6, 1.3)
+SERVING_WIDTHS = (4.0, 2.6, 1.3, 0.5)
 _AGREEMENT_TICKS = (0, 0.5, 0.9, 0.99, 0.999, 1)
 _LAST_ERROR = 3e-4  # the agreement scale is logarithmic in the errors down to this, and linear from there
 
@@ -29,21 +30,24 @@ def price_figure(prices: PriceList) -> Figure:
     """For each serving, the best copy that any attack has made by each number of queries."""
     figure, panels = _panels(3.3)
     for axes, goal in zip(panels, Goal, strict=True):
-        looks = zip(prices.servings, cycle(SERVING_COLOURS), cycle(SERVING_WIDTHS), strict=False)
+        looks = zip(prices.listed, cycle(SERVING_COLOURS), cycle(SERVING_WIDTHS), strict=False)
         for serving, colour, width in looks:
+            style = (
+                {"linewidth": 1.6, "linestyle": (0, (3, 1))} if has_guard(serving) else {"linewidth": width}
+            )
             curves = attack_curves(readable(prices.points, serving))
             best = dict(sorted(each for curve in curves for each in curve.medians(goal, prices.baseline)))
             figures = np.maximum.accumulate(list(best.values())) if best else np.zeros(0)
             line: dict[str, Any] = {
                 "color": colour,
-                "linewidth": width,
+                **style,
                 "label": _text(serving_name(serving)),
             }
             axes.plot(list(best), _height(goal, figures), drawstyle="steps-post", **line)
             price, needed = prices.prices[serving, goal], prices.baseline.needed(goal)
             if price.queries is not None and needed is not None:
                 axes.plot(price.queries, _height(goal, needed), "o", color=colour, markersize=4 + 2 * width)
-    return _finished(figure, panels, prices, columns=5)
+    return _finished(figure, panels, prices, columns=6)
 
 
 def attack_figure(prices: PriceList, serving: str) -> Figure:
@@ -84,6 +88,7 @@ def _height(goal: Goal, figures: np.ndarray | float) -> np.ndarray:
 def _finished(figure: Figure, panels: Sequence[Axes], prices: PriceList, columns: int) -> Figure:
     baseline, metric = prices.baseline, prices.baseline.task.metric
     queries = [max(1, point.queries) for point in prices.points]
+    queries += (price.queries for price in prices.prices.values() if price.queries)
     measures = (metric.label, "same decisions on real rows", "same on made-up inputs")
     for axes, goal, measure in zip(panels, Goal, measures, strict=True):
         if (needed := baseline.needed(goal)) is not None:

@@ -1,12 +1,13 @@
 """The price list for programs: curves.csv, summary.json, and the goals that a release requires."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from extractlab.analysis.price_list import PriceList
 from extractlab.analysis.price_wording import PriceWording
-from extractlab.evaluation.curves import Point
+from extractlab.evaluation.curves import Point, has_guard
 from extractlab.evaluation.goals import Baseline, ClassAgreement, Goal
 from extractlab.evaluation.prices import Price, readable
 from extractlab.evaluation.result import write_table
@@ -22,7 +23,7 @@ def write_curves(prices: PriceList, path: Path) -> None:
 
 def _curve_rows(prices: PriceList) -> Iterator[dict[str, Any]]:
     """An attack on labels works against each serving that keeps them, so its points stand under each."""
-    for serving in prices.servings:
+    for serving in prices.listed:
         for point in sorted(readable(prices.points, serving), key=_order):
             scores = point.scores
             yield {
@@ -59,6 +60,7 @@ def summary_of(words: PriceWording, warnings: tuple[str, ...], not_tested: list[
         "useful_score": baseline.useful_score,
         "recommendation": {
             "serving": str(chosen.serving),
+            "guard": has_guard(chosen.serving),
             "limit": chosen.limit,
             "protects": [goal.value for goal in chosen.protects],
             "does_not_protect": [goal.value for goal in chosen.does_not_protect],
@@ -69,6 +71,7 @@ def summary_of(words: PriceWording, warnings: tuple[str, ...], not_tested: list[
         "prices": [_price_fields(each, prices) for each in prices.prices.values()],
         "prices_without_data": [_price_fields(each, prices) for each in prices.prices_without_data.values()],
         "client_costs": {str(serving): cost.metrics for serving, cost in prices.costs.items()},
+        "guard": prices.guard and asdict(prices.guard),
         "warnings": [*warnings, *words.harms()],
         "not_tested": not_tested,
     }
@@ -86,6 +89,8 @@ def _price_fields(price: Price, prices: PriceList) -> dict[str, Any]:
         "goal": price.goal.value,
         "queries": price.queries,
         "limit": price.limit,
+        "keys": price.keys,
+        "queries_over_keys": price.queries_over_keys,
         "attack": point.attack if point and reached else None,
         "attacker_has": point.attacker_has.value if point and reached else None,
         "status": status,

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from extractlab.analysis.defense_cost import TaskCost
 from extractlab.attacks.interface import AttackerHas
-from extractlab.evaluation.curves import Point
+from extractlab.evaluation.curves import Point, guarded, has_guard, unguarded
 from extractlab.evaluation.goals import Baseline, Goal
 from extractlab.evaluation.prices import Price, price_of
 
@@ -25,6 +25,16 @@ class Terms:
         return (
             None if queries is None or self.price_per_1000 is None else queries * self.price_per_1000 / 1000
         )
+
+
+@dataclass(frozen=True)
+class GuardCheck:
+    """Whether the guard can meter a model, and its false alarms on the held-out rows."""
+
+    obstacle: str | None  # why it cannot
+    rows: int
+    suspensions: int = 0
+    unlike_alerts: int = 0
 
 
 @dataclass(frozen=True)
@@ -55,16 +65,32 @@ class PriceList:
     missing: tuple[str, ...] = ()  # a sentence on each attacker without which the prices are too high
     terms: Terms = Terms()
     bundle: str | None = None  # the folder of the recommended one
+    guard: GuardCheck | None = None  # None where only the model's answers can be seen, and in a sweep
+
+    @property
+    def guarded_servings(self) -> tuple[str, ...]:
+        return tuple(map(guarded, self.servings)) if self.guard and not self.guard.obstacle else ()
+
+    @property
+    def listed(self) -> tuple[str, ...]:
+        """The rows of the price list: each serving, and then the recommended one with the guard."""
+        if not self.guarded_servings:
+            return self.servings
+        return *self.servings, guarded(unguarded(self.recommendation.serving))
+
+    def price(self, serving: str, goal: Goal) -> Price:
+        """Of any serving, listed or not."""
+        return self._all_prices[serving, goal]
 
     @cached_property
     def prices(self) -> dict[tuple[str, Goal], Price]:
-        return self._prices(self.points)
+        return {(serving, goal): self.price(serving, goal) for serving in self.listed for goal in Goal}
 
     @cached_property
     def prices_without_data(self) -> dict[tuple[str, Goal], Price]:
         """Empty if no such attacker could be run."""
         points = tuple(each for each in self.points if each.attacker_has is AttackerHas.NOTHING)
-        return self._prices(points) if points else {}
+        return self._prices(points, self.listed) if points else {}
 
     @property
     def client_queries(self) -> int:
@@ -72,30 +98,40 @@ class PriceList:
 
     def raised(self, serving: str, against: str | None = None) -> tuple[Goal, ...]:
         """The goals that `serving` makes at least twice as dear, and by more than the spread over seeds."""
-        pairs = (
-            (self.prices[against or self.servings[0], goal], self.prices[serving, goal]) for goal in Goal
-        )
+        pairs = ((self.price(against or self.servings[0], goal), self.price(serving, goal)) for goal in Goal)
         return tuple(after.goal for before, after in pairs if _is_dearer(before, after))
 
     def is_affordable(self, serving: str) -> bool:
-        return serving not in self.costs or not self.costs[serving].is_large
+        if has_guard(serving) and self.guard and self.guard.suspensions:
+            return False
+        return (cost := self.costs.get(unguarded(serving))) is None or not cost.is_large
+
+    @property
+    def candidates(self) -> list[str]:
+        """The ways to serve it otherwise, from the least harm. The guard takes nothing from an answer."""
+        ways = (way for each in self.servings for way in (each, guarded(each)))
+        return [way for way in ways if way in (*self.servings[1:], *self.guarded_servings)]
 
     @cached_property
     def recommendation(self) -> Recommendation:
         """The least harmful serving that no affordable one beats, and the lowest limit that clients allow."""
         serving = self.servings[0]
-        for other in self.servings[1:]:
+        for other in self.candidates:
             if self.is_affordable(other) and self.raised(other, against=serving):
                 serving = other
-        prices = [self.prices[serving, goal] for goal in Goal]
+        prices = [self.price(serving, goal) for goal in Goal]
         held = [each for each in prices if each.limit >= self.client_queries and each.doubt is None]
         limit = min((each.limit for each in held), default=None)
         return Recommendation(serving, self.raised(serving), limit, tuple(each.goal for each in held))
 
-    def _prices(self, points: tuple[Point, ...]) -> dict[tuple[str, Goal], Price]:
+    @cached_property
+    def _all_prices(self) -> dict[tuple[str, Goal], Price]:
+        return self._prices(self.points, (*self.servings, *self.guarded_servings))
+
+    def _prices(self, points: tuple[Point, ...], servings: tuple[str, ...]) -> dict[tuple[str, Goal], Price]:
         return {
             (serving, goal): price_of(points, serving, goal, self.baseline)
-            for serving in self.servings
+            for serving in servings
             for goal in Goal
         }
 

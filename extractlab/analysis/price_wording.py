@@ -7,7 +7,7 @@ from extractlab.analysis.price_list import PriceList
 from extractlab.analysis.wording import percent, score_text
 from extractlab.attacks.interface import AttackerHas
 from extractlab.attacks.registry import ATTACKS
-from extractlab.evaluation.curves import Point, Serving
+from extractlab.evaluation.curves import Point, Serving, has_guard, unguarded
 from extractlab.evaluation.goals import CLONE_AGREEMENT, FAITHFUL_AGREEMENT, Goal
 from extractlab.evaluation.prices import Doubt, Price
 
@@ -40,7 +40,7 @@ class PriceCell:
 
 
 def serving_name(serving: str) -> str:
-    return _SERVINGS.get(serving, serving)
+    return _SERVINGS.get(unguarded(serving), serving) + " + guard" * has_guard(serving)
 
 
 def attack_title(name: str) -> str:
@@ -51,6 +51,10 @@ def attack_title(name: str) -> str:
 def listed(parts: Iterable[str], word: str = "and") -> str:
     *others, last = parts
     return f"{', '.join(others)} {word} {last}" if others else last
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count > 1)}" if count else f"no {noun}"
 
 
 def _amount(price: Price) -> str:
@@ -101,7 +105,9 @@ class PriceWording:
         return f"{opening} (model {model}, one fixed answer {constant})"
 
     def explained(self, serving: str) -> str:
-        return _EXPLAINED.get(serving, "")
+        return (
+            "for one key, which must pad its queries" if has_guard(serving) else _EXPLAINED.get(serving, "")
+        )
 
     def money(self, queries: int | None) -> str:
         if (amount := self.prices.terms.money(queries)) is None:
@@ -133,16 +139,25 @@ class PriceWording:
             lines.append(f"That copy never predicts class {', '.join(missed[:NAMED_CLASSES])}{more}")
         if price.doubt is None and (price.queries or price.lowest):
             lines.append(f"Stopped by a limit of {price.limit:,}" if price.limit else "No limit stops it")
+        if price.keys:
+            lines.append(self.over_keys(price))
+        if has_guard(price.serving) and price.at_least > price.tested:
+            lines.append(f"Other attacks were tried only up to {price.tested:,}")
         return PriceCell(self.short(price), self.money(price.queries), tuple(lines))
+
+    def over_keys(self, price: Price) -> str:
+        return f"Or {price.queries_over_keys:,} over {price.keys:,} keys" if price.keys else ""
 
     def table(self) -> str:
         """The prices, for a terminal."""
         rows = [["Queries for", *(COPIES[goal] for goal in Goal)]]
-        for serving in self.prices.servings:
+        for serving in self.prices.listed:
             prices = [self.prices.prices[serving, goal] for goal in Goal]
             rows.append([serving_name(serving), *map(self.short, prices)])
             if any(amounts := [self.money(each.queries) for each in prices]):
                 rows.append(["  at your price", *amounts])
+            if any(each.keys for each in prices):
+                rows.append(["  or in keys", *(f"{each.keys:,}" if each.keys else "" for each in prices)])
         first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
         return "\n".join(
             "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in rows
@@ -150,22 +165,26 @@ class PriceWording:
 
     def deploy(self) -> str:
         """What to serve, as an instruction."""
-        serving = self.prices.recommendation.serving
+        chosen = self.prices.recommendation.serving
+        serving, guard = unguarded(chosen), ", with the guard on" * has_guard(chosen)
         if serving == self.prices.servings[0]:
-            return f"Keep serving {serving_name(serving).lower()}."
-        return "Serve labels only." if serving == Serving.LABELS else "Serve through ADS-C."
+            return f"Keep serving {serving_name(serving).lower()}{guard}."
+        return f"Serve labels only{guard}." if serving == Serving.LABELS else f"Serve through ADS-C{guard}."
 
     def why(self) -> str:
         prices, chosen = self.prices, self.prices.recommendation
         if chosen.raises:
             text = f"That makes {self._gains(chosen.serving)}."
-            if chosen.serving == Serving.LABELS:
+            if (serving := unguarded(chosen.serving)) == prices.servings[0]:
+                return f"{text} No answer changes."
+            if serving == Serving.LABELS:
                 return f"{text} Clients lose the probabilities."
             return f"{text} Clients keep the top class, but can no longer trust the probabilities."
         costly = [each for each in prices.servings[1:] if prices.raised(each)]
-        if not costly:
+        if not (costly := costly or [each for each in prices.guarded_servings if prices.raised(each)]):
             return "Nothing tested here helps: no defense was seen to make a copy twice as dear."
         names = listed((serving_name(each) for each in costly), "or").replace("Labels", "labels")
+        names = names.replace("Probabilities", "probabilities")
         return f"Switching to {names} would make a copy dearer, but would cost honest clients too much."
 
     def _gains(self, serving: str) -> str:
@@ -180,6 +199,8 @@ class PriceWording:
         """Which limit to set, as an instruction."""
         if (limit := self.prices.recommendation.limit) is None:
             return "No limit on queries is shown to protect it."
+        if has_guard(self.prices.recommendation.serving):
+            return f"Give each customer one key, limited to {limit:,} queries in all."
         return f"Limit each customer to {limit:,} queries in all, over all their keys."
 
     def protection(self) -> str:
@@ -211,6 +232,32 @@ class PriceWording:
             for serving, cost in self.prices.costs.items()
             if (warnings := cost.warnings(explained=False))
         ]
+
+    def false_alarms(self) -> str:
+        """How the guard treats honest clients."""
+        check = self.prices.guard
+        assert check is not None
+        suspensions = "" if check.obstacle else f"{_counted(check.suspensions, 'suspension')} and "
+        return (
+            f"Your {check.rows:,} held-out rows, sent one at a time, together and class by class, caused "
+            f"{suspensions}{_counted(check.unlike_alerts, 'alert')} for rows unlike the data. The guard was "
+            "calibrated on such rows, so watch your real clients with --guard alert first."
+        )
+
+    def guard_gaps(self) -> str:
+        """What the guard does not stop."""
+        serving = self.prices.listed[-1]
+        raised = self.prices.raised(serving, against=unguarded(serving))
+        goals = [goal for goal in Goal if goal not in raised and self.prices.price(serving, goal).queries]
+        hardly = (
+            f"It does not double the price of {listed(map(COPIES.__getitem__, goals), 'or')}. "
+            if goals
+            else ""
+        )
+        return (
+            f"{hardly}It does not stop a student that asks about real rows, a thief who reads clean "
+            "probabilities far from the boundary, or one with many keys."
+        )
 
     def doubts(self) -> list[str]:
         """Why each "cannot tell" stands in the table."""

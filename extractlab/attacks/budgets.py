@@ -19,6 +19,11 @@ def fine_budgets(above: int, below: int) -> list[int]:
     return [budget for budget in takewhile(lambda budget: budget < below, _fine()) if budget > above]
 
 
+def floor_budget(queries: int) -> int:
+    """The largest fine step that is not over `queries`, or 0."""
+    return max(fine_budgets(0, queries + 1), default=0)
+
+
 def is_fine_budget(budget: int | None) -> bool:
     return budget is not None and budget >= FIRST and bool(fine_budgets(budget - 1, budget + 1))
 

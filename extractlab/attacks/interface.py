@@ -111,6 +111,7 @@ class Attack(BaseModel):
     family: ClassVar[Family] = Family.STUDENT
     needs: ClassVar[tuple[Offer, ...]] = ()  # without Offer.PROBABILITIES, it may read only labels
     adaptive: ClassVar[bool] = False  # made to undo defenses, so that only the longer audits run it
+    evades_guard: ClassVar[bool] = False  # made to stay under the meter, so it never meets an endpoint
     resumes: ClassVar[bool] = False  # it and its count go on from checkpoints in `Workspace.folder`
     compares_defenses: ClassVar[bool] = True  # beside its curves, an audit runs it against every setting
     starts_from: ClassVar[tuple[AttackerHas, ...]] = tuple(AttackerHas)  # it has a curve for each

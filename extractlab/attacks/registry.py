@@ -1,7 +1,7 @@
 """The attacks by name. Audits run them in this order."""
 
 from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
-from extractlab.attacks.fitting.attack import Fitting, LabelFitting
+from extractlab.attacks.fitting.attack import Fitting, LabelFitting, WaryFitting
 from extractlab.attacks.interface import Attack, Family
 from extractlab.attacks.students.active import Active
 from extractlab.attacks.students.boundary import Boundary
@@ -22,7 +22,7 @@ ATTACKS: Registry[type[Attack]] = Registry(
     *(Soft, Hard, Sharpen, Smoothing, Denoiser),
     *(Linear, LinearOdds, Trees, TreesOdds, Kernel, KernelOdds),
     *(Pretrained, PretrainedOdds, PretrainedActive, Active, Boundary),
-    *(Fitting, LabelFitting),
+    *(Fitting, WaryFitting, LabelFitting),
     Cryptanalysis,
 )
 

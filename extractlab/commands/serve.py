@@ -26,6 +26,9 @@ def serve(
         Literal["off", "alert", "suspend"],
         typer.Option(help="What to do when a key probes the decision boundary."),
     ] = "off",
+    suspend_unlike: Annotated[
+        bool, typer.Option("--suspend-unlike", help="Also suspend a key whose rows are unlike the data.")
+    ] = False,
     replicas: Annotated[int, typer.Option(min=1, max=1000, help="Processes that answer.")] = 1,
     gpus: Annotated[float, typer.Option(help="Each replica's share of a GPU, such as 0.25.")] = 0,
     labels_only: Annotated[bool, typer.Option("--labels-only", help="Serve no probabilities.")] = False,
@@ -56,6 +59,7 @@ def serve(
                 keys=keys,
                 ledger=ledger,
                 guard=guard,
+                suspend_unlike=suspend_unlike,
                 max_body_mib=max_body_mib,
                 max_pending=max_pending,
             )

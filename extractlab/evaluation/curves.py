@@ -10,6 +10,7 @@ from pydantic import TypeAdapter
 from torch import Tensor
 
 from extractlab.attacks.interface import Attack, AttackerHas, Family, Knowledge, Workspace
+from extractlab.defenses.guard.watch import GuardTally
 from extractlab.defenses.interface import Defense
 from extractlab.evaluation.evaluate import Attempt, copies_in_step
 from extractlab.evaluation.goals import Baseline, CopyScores, Goal, Scorer
@@ -18,6 +19,7 @@ from extractlab.storage import read_record, write_record
 from extractlab.targets.interface import Target
 
 CURVES_FOLDER, CURVE_FORMAT = "curves", 1
+_GUARD = "+guard"
 
 
 class Serving(StrEnum):
@@ -26,6 +28,19 @@ class Serving(StrEnum):
     PROBABILITIES = "probabilities"
     ADS_C = "ads-c"
     LABELS = "labels"
+
+
+def guarded(serving: str) -> str:
+    """The name of a `Serving` with the guard on."""
+    return f"{serving}{_GUARD}"
+
+
+def unguarded(serving: str) -> str:
+    return serving.removesuffix(_GUARD)
+
+
+def has_guard(serving: str) -> bool:
+    return serving.endswith(_GUARD)
 
 
 @dataclass(frozen=True)
@@ -38,6 +53,12 @@ class Point:
     seed: int
     queries: int
     scores: CopyScores
+    guard: GuardTally | None = None  # what the guard saw of its queries, if one watched
+
+    @property
+    def curve(self) -> tuple[str, AttackerHas, str]:
+        """What the points of one curve share."""
+        return self.attack, self.attacker_has, self.serving
 
 
 @dataclass(frozen=True)
@@ -91,12 +112,13 @@ class CurveExperiment:
         with copies_in_step(attempts, trial.budgets, workspace) as steps:
             for made in steps:
                 new = {
-                    (seed, each.oracle.queries): each.snapshot.model
+                    (seed, each.oracle.queries): each
                     for seed, each in zip(trial.seeds, made, strict=True)
                     if (seed, each.oracle.queries) not in points
                 }
-                for key, model in new.items():
-                    points[key] = Point(attack.name, trial.attacker_has, trial.serving, *key, score(model))
+                for key, copy in new.items():
+                    seen = score(copy.snapshot.model), target.guard_tally(copy.oracle)
+                    points[key] = Point(attack.name, trial.attacker_has, trial.serving, *key, *seen)
                 if all(
                     self.baseline.reaches(goal, points[key].scores) for key in new for goal in Goal
                 ) or all(each.snapshot.stalled for each in made):
@@ -120,6 +142,7 @@ class CurveStore:
             experiment.target.reference_rows,
             None if knowledge.rows is None else len(knowledge.rows),
             experiment.backbone if trial.attack.uses_backbone else "",
+            *([f"{unit:.3g}"] if (unit := experiment.target.guard_unit) else []),
         )
         digest = hashlib.sha256(" ".join(map(str, identity)).encode(errors="replace")).hexdigest()[:8]
         return self.folder / CURVES_FOLDER / f"{trial.name}_{digest}.json"

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from statistics import median_low
 
-from extractlab.attacks.budgets import fine_budgets
+from extractlab.attacks.budgets import fine_budgets, floor_budget
 from extractlab.attacks.interface import AttackerHas
-from extractlab.evaluation.curves import CurveTrial, Point, Serving
+from extractlab.evaluation.curves import CurveTrial, Point, Serving, guarded, has_guard, unguarded
 from extractlab.evaluation.goals import CLONE_AGREEMENT, FAITHFUL_AGREEMENT, Baseline, Goal
 
 FEWEST_ROWS = 20  # of the rarest class. With fewer, one row is more than all that a useful copy may lose
@@ -90,6 +90,10 @@ class Price:
     latest: int | None = None  # the fewest queries with which every seed of some attack reached it
     doubt: Doubt | None = None
     still_rising: bool = False  # not reached, and the closest copy is near the end of its curve
+    # With the guard, the price is for one key. The fewest keys with which some attack pays less by not
+    # padding, and its queries then. None if more keys gain nothing.
+    keys: int | None = None
+    queries_over_keys: int | None = None
 
     @property
     def at_least(self) -> int:
@@ -99,6 +103,8 @@ class Price:
 
 def readable(points: Iterable[Point], serving: str) -> list[Point]:
     """The points of the attacks that work against `serving`. All of the audit's give the model's labels."""
+    if has_guard(serving):
+        return [_padded(each) for each in readable(points, unguarded(serving))]
     shares_labels = serving in list(Serving)
     return [
         each
@@ -107,14 +113,40 @@ def readable(points: Iterable[Point], serving: str) -> list[Point]:
     ]
 
 
+def _padded(point: Point) -> Point:
+    """The copy at what it costs one key under the guard. That is rounded down, so that seeds compare."""
+    padded = point.guard.padded(point.queries) if point.guard else point.queries
+    return (
+        point if padded == point.queries else replace(point, queries=max(point.queries, floor_budget(padded)))
+    )
+
+
 def attack_curves(points: Iterable[Point]) -> list[AttackCurve]:
     grouped = defaultdict(list)
     for point in points:
-        grouped[point.attack, point.attacker_has, point.serving].append(point)
+        grouped[point.curve].append(point)
     return [AttackCurve(tuple(sorted(each, key=lambda point: point.queries))) for each in grouped.values()]
 
 
-def price_of(points: Iterable[Point], serving: str, goal: Goal, baseline: Baseline) -> Price:
+def price_of(points: Sequence[Point], serving: str, goal: Goal, baseline: Baseline) -> Price:
+    plain = _price(points, unguarded(serving), goal, baseline)
+    # Padding makes the curves longer, which is no reason to vouch for more against a goal that none reached.
+    if not has_guard(serving) or plain.queries is None:
+        return replace(plain, serving=serving)
+    price = _price(points, serving, goal, baseline)
+    copies = (
+        curve.crossing(goal, baseline).point for curve in attack_curves(readable(points, plain.serving))
+    )
+    spread = [
+        (each.guard.keys(each.queries), each.queries)
+        for each in copies
+        if each and each.guard and each.queries < price.at_least
+    ]
+    keys, queries = min(spread, default=(None, None))
+    return replace(price, keys=keys, queries_over_keys=queries)
+
+
+def _price(points: Iterable[Point], serving: str, goal: Goal, baseline: Baseline) -> Price:
     curves = attack_curves(readable(points, serving))
     # One run of a costly attack vouches for no limit at its size, which no other attack was allowed.
     rising = [curve for curve in curves if curve.first.queries < curve.points[-1].queries] or curves
@@ -188,21 +220,21 @@ def refinements(
     trials: Sequence[CurveTrial], points: Sequence[Point], baseline: Baseline
 ) -> list[CurveTrial]:
     """The `trials` again, at the finer budgets that could still change a price, its range or its limit."""
-    curves = {
-        (each.first.attack, each.first.attacker_has, each.first.serving): each
-        for each in attack_curves(points)
-    }
+    curves = {each.first.curve: each for each in attack_curves(points)}
     without_data = [each for each in points if each.attacker_has is AttackerHas.NOTHING]
     finer = []
     for trial in trials:
-        curve = curves.get((trial.attack.name, trial.attacker_has, trial.serving))
+        curve = curves.get(key := (trial.attack.name, trial.attacker_has, trial.serving))
         budgets: set[int] = set()
         if curve is None or trial.attack.incremental:
             continue
         rivals = points if trial.attacker_has is AttackerHas.DATA else without_data
         for goal in Goal:
-            price = price_of(rivals, trial.serving, goal, baseline)
-            ceiling = math.inf if price.queries is None or price.point in curve.points else price.queries
+            ceiling = max(
+                price.queries if price.queries and price.point and price.point.curve != key else math.inf
+                for serving in (trial.serving, guarded(trial.serving))
+                for price in [price_of(rivals, serving, goal, baseline)]
+            )
             for each in curve.crossings(goal, baseline):
                 if each.point is not None:
                     budgets.update(

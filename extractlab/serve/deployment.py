@@ -59,6 +59,7 @@ def bind(planned: EndpointPlan, replicas: int | None = None, gpus: float = 0) ->
             planned.ledger and str(planned.ledger),
             planned.keys_file and str(planned.keys_file),
             planned.guard.value,
+            planned.suspend_unlike,
         ),
         actor_options=_ON_HEAD_NODE,
     )

@@ -45,26 +45,29 @@ class EndpointPlan:
     ledger: Path | None
     limits: Limits
     guard: GuardMode
+    suspend_unlike: bool
 
 
 def plan(settings: EndpointSettings) -> EndpointPlan:
     """Read and check the keys file and each bundle that `settings` name."""
     keys_file = settings.keys and settings.keys.expanduser().absolute()
     keys = None if settings.keys is None else read_keys(settings.keys.expanduser())
-    models = tuple(_plan_model(name, model, settings.guard) for name, model in settings.models.items())
-    return EndpointPlan(models, keys, keys_file, settings.ledger_path, settings, settings.guard)
+    models = tuple(_plan_model(name, model, settings) for name, model in settings.models.items())
+    return EndpointPlan(
+        models, keys, keys_file, settings.ledger_path, settings, settings.guard, settings.suspend_unlike
+    )
 
 
-def _plan_model(name: str, settings: ModelSettings, guard: GuardMode) -> PlannedModel:
+def _plan_model(name: str, settings: ModelSettings, endpoint: EndpointSettings) -> PlannedModel:
     folder = locate_bundle(settings.bundle)
     bundle = _with_overrides(load_bundle(folder), settings)
     secret = find_secret(bundle.id) if bundle.needs_secret else b""
-    note = None if guard == GuardMode.OFF else _check_guard(bundle, settings.bundle, guard)
+    note = None if endpoint.guard == GuardMode.OFF else _check_guard(bundle, settings.bundle, endpoint)
     return PlannedModel(name, settings, folder.absolute(), bundle.id, secret, note)
 
 
-def _check_guard(bundle: Bundle, source: str, mode: GuardMode) -> str | None:
-    """Refuse a guard that could not do what `mode` says. Return a note if it can do only a part."""
+def _check_guard(bundle: Bundle, source: str, endpoint: EndpointSettings) -> str | None:
+    """Refuse a guard that could not do what it is set to. Return a note if it can do only a part."""
     if bundle.guard is None:
         raise InputError(
             f"{source} has no guard: it was made before bundles had one. Run its extractlab defend command "
@@ -75,11 +78,12 @@ def _check_guard(bundle: Bundle, source: str, mode: GuardMode) -> str | None:
     cause = f"The guard cannot meter the boundary of {source}: {bundle.guard.obstacle}."
     if bundle.guard.profile is None:
         raise InputError(f"{cause} Nor has it a numeric feature to compare with the data. Use --guard off.")
-    if mode == GuardMode.SUSPEND:
+    if endpoint.guard == GuardMode.SUSPEND and not endpoint.suspend_unlike:
         raise InputError(
-            f"{cause} It would suspend nobody. --guard alert still reports rows unlike the data."
+            f"{cause} It would suspend nobody. --guard alert still reports rows unlike the data, and "
+            "--suspend-unlike suspends a key for them."
         )
-    return f"{cause} It reports only rows unlike the data."
+    return f"{cause} It watches only rows unlike the data."
 
 
 def _with_overrides(bundle: Bundle, settings: ModelSettings) -> Bundle:

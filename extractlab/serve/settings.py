@@ -62,6 +62,7 @@ class EndpointSettings(Limits):
     keys: Path | None = None
     ledger: Path | None = None
     guard: GuardMode = GuardMode.OFF
+    suspend_unlike: bool = False  # rows unlike the data suspend a key too
 
     @field_validator("guard", mode="before")
     @classmethod
@@ -76,6 +77,8 @@ class EndpointSettings(Limits):
             raise ValueError(
                 "The guard meters each key. Give a keys file too: extractlab keys add makes one."
             )
+        if self.suspend_unlike and self.guard != GuardMode.SUSPEND:
+            raise ValueError("Suspending a key for rows unlike the data needs --guard suspend.")
         return self
 
     @property

@@ -43,12 +43,15 @@ class UsageTracker:
         ledger: str | None,
         keys: str | None = None,
         guard: str = GuardMode.OFF,
+        suspend_unlike: bool = False,
         clock: Callable[[], float] = time.time,
     ) -> None:
         self._open_ledger = None if ledger is None else UsageLedger(Path(ledger))
         self._alerts_file = None if ledger is None else alerts_path(Path(ledger))
         self._keys = None if keys is None else WatchedKeys(Path(keys))
-        self._guard, self._clock = GuardMode(guard), clock
+        suspending = {GuardSignal.BOUNDARY, GuardSignal.UNLIKE} if suspend_unlike else {GuardSignal.BOUNDARY}
+        self._suspending = suspending if GuardMode(guard) == GuardMode.SUSPEND else set()
+        self._clock = clock
         self._answered = AnsweredRows()
         self._metrics = RequestMetrics(models)
 
@@ -114,7 +117,7 @@ class UsageTracker:
         ledger.set_buckets(key, model, own)
         tripped = [(key, signal) for signal in own.tripped]
         # The whole key, and not only these rows: refusing those would make a band's edge a new boundary.
-        if suspended := self._guard == GuardMode.SUSPEND and GuardSignal.BOUNDARY in own.tripped:
+        if suspended := not self._suspending.isdisjoint(own.tripped):
             ledger.suspend(key)
         else:
             ledger.set_buckets(ALL_KEYS, model, shared)

@@ -8,6 +8,7 @@ from typing import Protocol
 from torch import Tensor
 
 from extractlab.data.dataset import Dataset
+from extractlab.defenses.guard.watch import GuardTally
 from extractlab.defenses.interface import Defense
 from extractlab.defenses.signals import Served
 from extractlab.models.victim import Victim
@@ -61,6 +62,13 @@ class Target(Protocol):
     @property
     def reference_rows(self) -> tuple[int, int] | None:
         """How many held-out rows and random inputs score a copy, where a larger budget buys more of them."""
+
+    @property
+    def guard_unit(self) -> float | None:
+        """The calibration of a guard that watches each oracle and hinders none, if the owner has set one."""
+
+    def guard_tally(self, oracle: Oracle) -> GuardTally | None:
+        """What that guard has seen of `oracle` so far."""
 
     def behind(self, defense: Defense) -> "Target":
         """The same model behind another defense."""

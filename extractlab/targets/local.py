@@ -1,5 +1,6 @@
 """A model that the owner holds, behind a defense. It answers through the same pipeline as a server."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from extractlab.defenses.composition import margins
+from extractlab.defenses.guard.detectors import Guard
+from extractlab.defenses.guard.watch import GuardTally, GuardWatch
 from extractlab.defenses.interface import Defense
 from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.pipeline import Pipeline
@@ -37,6 +41,10 @@ PROBE_ROWS, PROBE_SPREAD = 16, 30.0  # as far out as the extraction goes
 TABLE_PROBE_ROWS = 4096  # so that they have most categories
 
 
+class WatchEnded(Exception):
+    """The guard has seen the rows that it was to watch."""
+
+
 @dataclass(frozen=True)
 class LocalTarget:
     """A local model as a `Target`. It can be sent to Ray's workers."""
@@ -50,6 +58,8 @@ class LocalTarget:
     offers: Offers = field(default_factory=Offers)
     # Fewer random inputs, labelled once, for scoring students. Without them, every reference is precise.
     student_inputs: Labelled | None = None
+    guard_unit: float | None = None  # if given, the guard watches what each oracle answers in this process
+    watched_rows: float = math.inf  # a request after that many raises WatchEnded
 
     @property
     def defense(self) -> Defense:
@@ -76,6 +86,9 @@ class LocalTarget:
     def oracle(self, client: Client) -> Iterator[Oracle]:
         with metering(client.folder) as meter:
             yield Oracle(self._answer(client), meter=meter)
+
+    def guard_tally(self, oracle: Oracle) -> GuardTally | None:
+        return oracle.answer.watch.tally if isinstance(oracle.answer, _WatchedApi) else None
 
     def reference(self, oracle: Oracle | None, precise: bool) -> Reference:
         x, y = self.held_out.x, self.held_out.y
@@ -108,6 +121,9 @@ class LocalTarget:
         # An attack that makes its own inputs would only miss the cache, and may ask from other processes.
         makes_inputs = Offer.ANY_INPUT in client.needs
         pipeline = replace(self.pipeline, cache=None) if makes_inputs else self.pipeline
+        if self.guard_unit is not None:
+            watch = GuardWatch(Guard(unit=self.guard_unit))
+            return _WatchedApi(pipeline, Offer.PROBABILITIES in client.needs, watch, self.watched_rows)
         if pipeline.cache is None and self.defense == UNDEFENDED and Offer.PROBABILITIES not in client.needs:
             return TensorLabels(self.victim.labels)
         return partial(_serve, pipeline) if makes_inputs else _Api(pipeline)
@@ -132,6 +148,24 @@ class _Api:
         probabilities = pipeline.answer(signals).probabilities
         self.labels_changed += int((probabilities.argmax(dim=1) != clean.logits.argmax(dim=1)).sum())
         return probabilities
+
+
+@dataclass(frozen=True)
+class _WatchedApi:
+    """Answers rows while the guard watches. The defense must keep the top class."""
+
+    pipeline: Pipeline
+    probabilities: bool
+    watch: GuardWatch
+    most_rows: float
+
+    def __call__(self, rows: NDArray[np.float64]) -> Tensor:
+        """The served probabilities or labels: (n, d) -> (n, K) or (n,)."""
+        if self.watch.rows >= self.most_rows:
+            raise WatchEnded
+        signals = self.pipeline.signals(x := torch.from_numpy(rows))
+        self.watch.read(x, margins(signals.logits))
+        return self.pipeline.answer(signals).probabilities if self.probabilities else signals.logits.argmax(1)
 
 
 def labelled_random_inputs(

@@ -46,7 +46,7 @@ def summary_entry(summary: Mapping[str, Any]) -> Entry:
     """An audit's summary.json. A price that was not reached is NaN, which replaces an earlier run's."""
     metrics = {"model_score": summary["model_score"]}
     for price in summary["prices"]:
-        name = f"{price['serving']}.{price['goal']}"
+        name = f"{price['serving']}.{price['goal']}".replace("+", "_")  # MLflow allows no + in a name
         metrics |= {f"price.{name}": price["queries"], f"limit.{name}": price["limit"]}
     tags = {
         "extractlab.verdict": summary["headline"],

@@ -63,12 +63,14 @@ def near_ties(bundle):
 def local_endpoint(tmp_path):
     """`local_endpoint(bundle or {name: bundle}, keys={key: budget} or a file, ...)`: a Ray-free client."""
 
-    def start(bundles, keys=None, guard="off", clock=time.time, **limits):
+    def start(bundles, keys=None, guard="off", clock=time.time, suspend_unlike=False, **limits):
         bundles = bundles if isinstance(bundles, dict) else {"tiny": bundles}
         if isinstance(keys, dict):
             (tmp_path / "keys.txt").write_text("".join(f"{key} {budget}\n" for key, budget in keys.items()))
             keys = tmp_path / "keys.txt"
-        tracker = UsageTracker(bundles, keys and f"{keys}.ledger", keys and str(keys), guard, clock)
+        tracker = UsageTracker(
+            bundles, keys and f"{keys}.ledger", keys and str(keys), guard, suspend_unlike, clock
+        )
 
         async def call_tracker(method, *arguments):
             return getattr(tracker, method)(*arguments)

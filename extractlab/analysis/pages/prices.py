@@ -34,6 +34,7 @@ def summarise(
         words.table(),
         " ".join(words.doubts()),
         advice,
+        f"The guard. {words.guard_gaps()} {words.false_alarms()}" if prices.guarded_servings else "",
         *harms,
         " ".join(["Not tested:", *untested]),
     )
@@ -61,6 +62,7 @@ def page_values(findings: Findings) -> dict[str, Any]:
             )
             for curve in attack_curves(prices.points)
         ],
+        "watched": [curve.points[-1] for curve in attack_curves(prices.points) if curve.points[-1].guard],
         "serving_name": serving_name,
         "attack_title": attack_title,
         "agreement_for": agreement_for,
@@ -88,6 +90,8 @@ def not_tested(findings: Findings, prices: PriceList) -> list[str]:
         found.append("Luckier runs of the attack that solves for the weights: it ran once.")
     if Serving.ADS_C in prices.servings and not findings.thorough:
         found.append("Thieves who train to undo ADS-C. A thorough audit of the model's file adds them.")
+    if prices.guard is None and findings.page is Page.ENDPOINT:
+        found.append("The guard. An audit of the model's file prices it.")
     return [*found, "A better attack pays less, so no price here is a guarantee."]
 
 

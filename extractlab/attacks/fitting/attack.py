@@ -48,10 +48,19 @@ class Fitting(_Fitting):
     def run(
         self, oracle: Oracle, knowledge: Knowledge, budgets: Budgets, workspace: Workspace
     ) -> Iterator[Snapshot]:
+        settings = ProbabilitySettings(avoids_boundary=self.evades_guard)
         fit = ProbabilityFit(
-            oracle.probabilities, InputSpace.of(knowledge), knowledge.seed, ProbabilitySettings(), workspace
+            oracle.probabilities, InputSpace.of(knowledge), knowledge.seed, settings, workspace
         )
         return copies(fit, oracle, budgets, workspace)
+
+
+class WaryFitting(Fitting):
+    """It knows the guard, and so takes its clean answers from as far off the boundary as ADS-C allows."""
+
+    name = "fitting_wary"
+    title = "Weight fitting, wary of the guard"
+    evades_guard = True
 
 
 class LabelFitting(_Fitting):

@@ -22,6 +22,7 @@ FLOOR_ROWS = 64  # the first answers, in which a floor is looked for
 END_SHARE = 0.05  # of an unguided search's queries, which label new ends for its pairs
 MOST_REACH = 4.0  # in log-units. Further from its boundary, the student's normal is no guide
 OWN_BISECTIONS = 6
+WARY_AIM = 0.7  # of the floor: the margin that it aims at, if it avoids the boundary
 AROUND_MISSED, MISSED_NOISE = 40, 0.3  # the most points around each, and their distance in usual draws
 CHUNK = 4096
 
@@ -128,7 +129,11 @@ class Questioner:
         across = max(floor, clean.ERROR_MARGINS * guide.margin_error)
         if across >= MOST_REACH:
             return None
-        steps = clean.guided_steps(across, floor)
+        steps, aim = clean.guided_steps(across, floor), 0.0
+        if self._settings.avoids_boundary:
+            aim = WARY_AIM * floor
+            if across <= floor:  # one question on each side is enough, and a third would hit the boundary
+                across, steps = 4 * aim, 2
         count = 1 + budget // steps
         x = near_boundary(
             guide.network,
@@ -140,7 +145,7 @@ class Questioner:
         if not len(x):
             return None
         x, step, labels = onto_boundary(guide.network, onto_boundary(guide.network, x)[0])
-        near, far = self._space.clip(x + across * step), self._space.clip(x - across * step)
+        near, far = (self._space.clip(x + (aim + side) * step) for side in (across, -across))
         return clean.bisect_to_clean(self._ask, near, far, labels, floor, steps, budget)
 
 

@@ -26,9 +26,9 @@ class GuardMode(StrEnum):
 
 
 class GuardSignal(StrEnum):
-    BOUNDARY = "boundary"  # the only one that can suspend a key
-    UNLIKE = "unlike_data"
-    ALL_KEYS = "all_keys"
+    BOUNDARY = "boundary"
+    UNLIKE = "unlike_data"  # it suspends a key only if the owner asks
+    ALL_KEYS = "all_keys"  # it never does
 
 
 @dataclass(frozen=True)

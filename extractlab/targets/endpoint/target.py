@@ -38,6 +38,13 @@ class EndpointTarget:
         return len(self.session.samples.held_out), len(self.session.samples.random)
 
     @property
+    def guard_unit(self) -> None:
+        return None
+
+    def guard_tally(self, oracle: Oracle) -> None:
+        return None
+
+    @property
     def serves_logits(self) -> bool:
         samples = self.session.samples
         scores = samples.pool.scores if len(samples.pool) else samples.random.scores

@@ -41,7 +41,8 @@ def price_endpoint(
     """The prices. `extract` is called after the curves' first round, since it takes all the queries left."""
     spare, budget, missing = target.session.samples.spare, target.session.endpoint.budget, {}
     target, ads_c = _with_ads_c(target, knowledge, splits, runner)
-    attacks = [each for each in pricing.curve_attacks(effort.adaptive_at_endpoint) if _is_affordable(each)]
+    attacks = pricing.curve_attacks(effort.adaptive_at_endpoint)
+    attacks = [each for each in attacks if _is_affordable(each) and not each.evades_guard]
     own = _own_inputs(attacks, effort, task, knowledge.input_dim, budget.max_queries)
 
     def run(store: CurveStore, trials: Sequence[CurveTrial]) -> list[Point]:

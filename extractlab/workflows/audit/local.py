@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -37,6 +38,7 @@ from extractlab.tracking.runs import Entry, TrackedRun, tracked_run
 from extractlab.tune.grid import reservation
 from extractlab.workflows.arguments import AttackOptions
 from extractlab.workflows.audit.estimate import expectation
+from extractlab.workflows.audit.guarding import check_guard, watch_extraction
 from extractlab.workflows.audit.plan import Effort, choose_servings, not_run, students
 from extractlab.workflows.audit.pricing import (
     RANDOM_QUERIES,
@@ -181,7 +183,11 @@ def _measure(
         return points
 
     stop_at(ended.failures)
-    pricer = Pricer(target, _knowledge(subject), subject.task, pricing, next(iter(made_up), None), progress)
+    progress.step("Calibrating the guard")
+    guard, guard_check = check_guard(subject, on_evaluation.logits)
+    watched, knowledge = replace(target, guard_unit=guard.unit), _knowledge(subject)
+    watch = partial(watch_extraction, watched, knowledge, folder=folder) if guard.unit else None
+    pricer = Pricer(watched, knowledge, subject.task, pricing, next(iter(made_up), None), progress, watch)
     prices = pricer.price_list(
         curve_attacks(effort.thorough),
         servings.strongest,
@@ -199,7 +205,7 @@ def _measure(
     return Findings(
         page=Page.AUDIT,
         results=tuple(results),
-        price_list=prices,
+        price_list=replace(prices, guard=guard_check),
         warnings=subject.warnings,
         notes=subject.notes,
         model=ModelSummary.of(victim),

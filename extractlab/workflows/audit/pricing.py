@@ -15,6 +15,7 @@ from extractlab.analysis.price_list import PriceList, Terms
 from extractlab.attacks.budgets import FIRST, fine_budgets, rising_budgets
 from extractlab.attacks.interface import Attack, AttackerHas, Knowledge
 from extractlab.attacks.registry import ATTACKS
+from extractlab.defenses.guard.watch import GuardTally
 from extractlab.defenses.interface import Defense
 from extractlab.defenses.methods.ads_c import AdsC
 from extractlab.errors import InputError
@@ -115,7 +116,10 @@ def plan_curves(
     seeds = tuple(seeds)
     for attack in attacks:
         servings = defenses if attack.reads_probabilities() else {Serving.LABELS: None}
-        if attack.incremental and experiment.baseline.task.threshold is not None and defenses:
+        if attack.evades_guard:  # clean probabilities need no question near the boundary
+            wanted = experiment.target.guard_unit is not None and Serving.ADS_C in defenses
+            servings = {Serving.ADS_C: defenses[Serving.ADS_C]} if wanted else {}
+        elif attack.incremental and experiment.baseline.task.threshold is not None and defenses:
             servings = {Serving.PROBABILITIES: None, **servings}  # it can aim its questions at the threshold
         for has in attack.starts_from:
             knowledge = experiment.knowledge_for(attack, has)
@@ -147,6 +151,7 @@ class Pricer:
     options: PriceOptions
     made_up: Tensor | None  # (n, d): random inputs that the target answers, for attackers without data
     progress: Progress
+    watch: Callable[[ScoredCopy], GuardTally] | None = None  # meters an extraction, if a guard watches
 
     def price_list(
         self,
@@ -215,7 +220,8 @@ class Pricer:
         result = copy.result
         serving = Serving.PROBABILITIES if result.attack_kind.reads_probabilities() else Serving.LABELS
         scores = Scorer(self.target.reference(None, precise=True), self.task)(copy.model)
-        return Point(result.attack, AttackerHas.DATA, serving, result.seed, copy.record.needed, scores)
+        tally = self.watch(copy) if self.watch else None
+        return Point(result.attack, AttackerHas.DATA, serving, result.seed, copy.record.needed, scores, tally)
 
     def _costs(self, scorer: Scorer, ads_c: AdsC | None) -> dict[str, TaskCost]:
         """What honest clients lose by each other serving."""
@@ -232,4 +238,4 @@ class Pricer:
 
 
 def _identity(point: Point) -> tuple[object, ...]:
-    return point.attack, point.attacker_has, point.serving, point.seed, point.queries
+    return *point.curve, point.seed, point.queries

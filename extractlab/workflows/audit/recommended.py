@@ -13,7 +13,7 @@ from extractlab.defenses.methods.ads_c import AdsC
 from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.penalty import Penalty
 from extractlab.errors import InputError
-from extractlab.evaluation.curves import Serving
+from extractlab.evaluation.curves import Serving, has_guard, unguarded
 from extractlab.evaluation.goals import Goal
 from extractlab.tracking.entries import summary_entry
 from extractlab.tracking.runs import Entry, TrackedRun
@@ -30,24 +30,39 @@ def with_bundle(findings: Findings, subject: Subject, penalty: Penalty, folder: 
     """
     prices = findings.price_list
     assert prices is not None
-    serving, cause = prices.recommendation.serving, ""
+    serving, guard, cause = (
+        unguarded(prices.recommendation.serving),
+        has_guard(prices.recommendation.serving),
+        "",
+    )
     defense = AdsC(strength=prices.strength) if serving == Serving.ADS_C and prices.strength else UNDEFENDED
     protection = Protection(defense, labels_only=serving == Serving.LABELS)
     origin = origin_of(subject, protection, findings.seed)
     for path in (folder / BUNDLE_FOLDER, folder / f"{BUNDLE_FOLDER}-{serving}"):
         try:
-            if earlier_bundle(path, origin, subject.victim) is None:
-                leave_bundle(path, subject, protection, penalty, origin)
+            bundle = earlier_bundle(path, origin, subject.victim)
+            bundle = bundle or leave_bundle(path, subject, protection, penalty, origin)
         except InputError as error:  # the audit's findings hold without it
             cause = cause or str(error)
             continue
+        if guard and not (bundle.guard and bundle.guard.unit):
+            cause = cause or f"The bundle in {path} has no guard. Remove it, and run the audit again."
+            continue
         serves = serving_name(serving).lower() if defense == UNDEFENDED else defense.description
-        text = (
-            f"The recommended bundle is in {path}, and serves {serves}. Host it, with --keys for the query "
-            f"budget: extractlab serve {shlex.quote(str(path))}"
-        )
+        text = f"The recommended bundle is in {path}, and serves {serves}. {_hosting(path, prices)}"
         return replace(findings, bundle=text, price_list=replace(prices, bundle=path.name))
     return replace(findings, bundle=f"This audit left no bundle to serve. {cause}")
+
+
+def _hosting(bundle: Path, prices: PriceList) -> str:
+    serve, chosen = f"extractlab serve {shlex.quote(str(bundle))}", prices.recommendation
+    if not has_guard(chosen.serving):
+        return f"Host it, with --keys for the query budget: {serve}"
+    budget = f" --budget {chosen.limit}" if chosen.limit else ""
+    return (
+        f"Give each client a key: extractlab keys add NAME{budget}. Then host it with the guard: "
+        f"{serve} --keys keys.txt --guard suspend"
+    )
 
 
 def publish_audit(findings: Findings, required: Mapping[Goal, int], folder: Path, run: TrackedRun) -> Report:
@@ -67,6 +82,13 @@ def _shortfalls(prices: PriceList, required: Mapping[Goal, int]) -> tuple[tuple[
         if price.queries is not None and price.queries < least:
             unmet.append(
                 f"{start} is not met: with {serving}, {COPIES[goal]} costs {price.queries:,} queries."
+            )
+        elif (
+            has_guard(serving) and (plain := prices.price(unguarded(serving), goal).queries) and plain < least
+        ):
+            unshown.append(
+                f"{start} passes only with the guard, against a thief with one key. Without it, "
+                f"{COPIES[goal]} costs {plain:,} queries."
             )
         elif price.earliest is not None and price.earliest < least:
             unshown.append(

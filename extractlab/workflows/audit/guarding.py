@@ -1,0 +1,60 @@
+"""The guard in a local audit: its calibration, its false alarms, and what it sees of an extraction."""
+
+import hashlib
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from pydantic import TypeAdapter
+from torch import Tensor
+
+from extractlab.analysis.price_list import GuardCheck
+from extractlab.attacks.interface import Knowledge, Workspace
+from extractlab.defenses.bundle import Bundle
+from extractlab.defenses.guard.buckets import GuardSignal
+from extractlab.defenses.guard.calibration import calibrate_guard
+from extractlab.defenses.guard.detectors import Guard
+from extractlab.defenses.guard.watch import GuardTally, false_alarms
+from extractlab.defenses.methods.none import UNDEFENDED
+from extractlab.errors import InputError
+from extractlab.evaluation.curves import CURVE_FORMAT, CURVES_FOLDER
+from extractlab.evaluation.evaluate import ScoredCopy
+from extractlab.storage import read_record, write_record
+from extractlab.targets.local import LocalTarget, WatchEnded
+from extractlab.targets.offers import Client
+from extractlab.workflows.subject import Subject
+
+# An extraction runs on many workers and resumes, so the meter watches a second run of its first queries.
+# Geometry has begun well within these, and already needs more padding than any other attack.
+WATCHED_ROWS = 30_000
+
+
+def check_guard(subject: Subject, logits: Tensor) -> tuple[Guard, GuardCheck]:
+    """The model's guard, and how it treats the held-out rows, whose `logits` are (n, K)."""
+    rows = subject.splits.evaluation.x
+    try:
+        guard = calibrate_guard(Bundle(subject.victim, UNDEFENDED, None), rows, subject.splits.pool.x)
+    except InputError:
+        guard = Guard(unit=None, obstacle="it does not answer all the rows that calibrate the guard")
+    alarms = false_alarms(guard, rows, logits)
+    return guard, GuardCheck(
+        guard.obstacle, len(rows), alarms[GuardSignal.BOUNDARY], alarms[GuardSignal.UNLIKE]
+    )
+
+
+def watch_extraction(target: LocalTarget, knowledge: Knowledge, copy: ScoredCopy, folder: Path) -> GuardTally:
+    """What the meter sees of the first queries of the attack that made `copy`. The rest can only add."""
+    result, record = copy.result, copy.record
+    assert record is not None
+    identity = f"{result.seed} {result.max_queries} {target.guard_unit:.3g}"
+    digest = hashlib.sha256(identity.encode()).hexdigest()[:8]
+    path = folder / CURVES_FOLDER / f"{result.attack}_guard_{digest}.json"
+    if not path.exists():
+        attack, target = result.attack_kind(), replace(target, watched_rows=min(WATCHED_ROWS, record.needed))
+        with target.oracle(Client(attack.purpose, attack.needs)) as oracle, suppress(WatchEnded):
+            oracle.max_queries = result.max_queries  # the attack plans by its budget
+            list(attack.run(oracle, replace(knowledge, seed=result.seed), [result.max_queries], Workspace()))
+        tally = target.guard_tally(oracle)
+        assert tally is not None
+        write_record(path, CURVE_FORMAT, asdict(tally))
+    return read_record(path, CURVE_FORMAT, TypeAdapter(GuardTally).validate_python)
