@@ -15,9 +15,11 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
+from victims import build
 
 import extractlab
 from extractlab.defenses.bundle import Answers, Bundle
+from extractlab.defenses.composition import DEFAULT_FLOOR
 from extractlab.defenses.guard.buckets import BANDS, BURST, GuardSignal
 from extractlab.defenses.guard.watch import GuardWatch
 from extractlab.evaluation.metrics import predict
@@ -122,8 +124,10 @@ def honest_traffic(bundle: Bundle, x: Tensor, seed: int) -> dict[str, Callable[[
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", help="by default the demo network on digits")
+    parser.add_argument("--case", choices=["fashion", "fraud"], help="by default the demo network on digits")
+    parser.add_argument("--model", help="in place of a case")
     parser.add_argument("--data", help="of numbers only")
+    parser.add_argument("--floor", type=float, default=DEFAULT_FLOOR, help="of ADS-C")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--attacks", nargs="*", choices=ATTACKS, default=list(ATTACKS))
     parser.add_argument("--stop-after", type=int, help="rows of each attack, for a model that takes long")
@@ -131,11 +135,14 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(1)
     sources, seed, passed = Sources(options.model, options.data), options.seed, True
+    if options.case:
+        case = build(options.case, seed)
+        sources = Sources(case.victim.network, (case.held_out, case.victim.labels(case.held_out)))
     with (
         tempfile.TemporaryDirectory() as folder,
         temporary_environment({"MLFLOW_TRACKING_URI": f"sqlite:///{folder}/mlflow.db"}),
     ):
-        ads_c = choose_protection(None, None, {}, False, None)
+        ads_c = choose_protection(None, None, {"floor": options.floor}, False, None)
         bundle = defend_sources(sources, ads_c, Path(folder, "bundle"), Progress(), seed=seed).bundle
     if bundle.guard.unit is None:
         sys.exit(f"The guard cannot meter this model: {bundle.guard.obstacle}.")

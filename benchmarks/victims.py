@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from sklearn.datasets import load_breast_cancer
+from sklearn.datasets import load_breast_cancer, make_classification
 from torch import Tensor, nn
 
 from extractlab.data.public.catalog import load_digits, load_named
@@ -51,6 +51,7 @@ CASES = {
     "digits-gelu": Case((64, 32, 32, 10), "digits", 100, activation=nn.GELU),
     "cancer": Case((30, 16, 16, 2), "cancer", 100, standardise=True, inputs=True),
     "fashion": Case((784, 32, 16, 10), "fashion", 10),
+    "fraud": Case((20, 16, 16, 2), "fraud", 10, standardise=True, inputs=True),
     "persistent-1": Case((32, 32, 32, 32, 10), persistent={1: 2}),
     "persistent-2": Case((32, 32, 32, 32, 10), persistent={2: 3}),
     "digits-deep": Case((64, *[16] * 4, 10), "digits", 100),
@@ -140,6 +141,11 @@ def _table(data: str, fashion: Path) -> tuple[Tensor, Tensor]:
     """Rows and labels. Pixels run from 0 to 1, and the cancer table keeps its own units."""
     if data == "cancer":
         x, y = load_breast_cancer(return_X_y=True)
+        return torch.from_numpy(x), torch.from_numpy(y).long()
+    if data == "fraud":  # made up, with 1.5% of the rows in the rare class
+        x, y = make_classification(
+            40_000, 20, n_informative=10, weights=[0.985], flip_y=0.002, random_state=0
+        )
         return torch.from_numpy(x), torch.from_numpy(y).long()
     if data == "digits":
         return (digits := load_digits()).x, digits.y

@@ -18,7 +18,7 @@ from hosting import Relay, running
 from served_models import CASES, TARGET, fitted, table
 
 import extractlab
-from extractlab.attacks.budgets import fine_budgets
+from extractlab.attacks.budgets import STEPS_PER_DOUBLING, fine_budgets
 
 RECORDINGS = Path(__file__).resolve().parents[2] / "tests" / "remote" / "recorded"
 RECORDED_BUDGET = 18  # a check then asks about six rows at a time
@@ -57,9 +57,13 @@ def prices(case: str, **target: object) -> dict[tuple[str, str], int | None]:
 
 
 def steps_apart(local: int | None, remote: int | None) -> float:
+    """An attack that spends all that is left of a budget has a price between two steps."""
     if local is None or remote is None:
         return 0 if local == remote else math.inf
-    return (local != remote) + len(fine_budgets(*sorted((local, remote))))
+    low, high = sorted((local, remote))
+    if low < high <= low * 2 ** (1 / STEPS_PER_DOUBLING):
+        return 1
+    return (low < high) + len(fine_budgets(low, high))
 
 
 def main() -> None:
