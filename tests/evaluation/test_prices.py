@@ -8,11 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from extractlab.analysis.defense_cost import TaskCost
-from extractlab.analysis.price_list import PriceList, Terms
+from extractlab.analysis.price_list import GuardCheck, PriceList, Terms
 from extractlab.analysis.price_wording import PriceWording
 from extractlab.attacks.budgets import fine_budgets, rising_budgets
 from extractlab.attacks.interface import AttackerHas, Knowledge, Workspace
 from extractlab.attacks.registry import ATTACKS
+from extractlab.defenses.guard.buckets import BANDS, BURST
+from extractlab.defenses.guard.watch import GuardTally
 from extractlab.defenses.pipeline import Pipeline
 from extractlab.defenses.signals import Served
 from extractlab.evaluation.curves import CurveExperiment, CurveTrial, Point, Serving
@@ -171,6 +173,56 @@ def test_a_defense_that_ruins_the_ranking_is_not_recommended():
     assert prices.recommendation.serving == "probabilities"
     assert "would cost honest clients too much" in words.why()
     assert words.harms()[0] == "ADS-C: ROC AUC falls from 0.930 to 0.700."
+
+
+def watched(points, share):
+    """The `points` of an attack that has this share of its queries in every band of the guard."""
+    return [replace(each, guard=GuardTally((int(share * each.queries),) * len(BANDS))) for each in points]
+
+
+def test_the_guard_is_priced_in_padding_and_in_keys_and_recommended_unless_it_suspends_honest_rows():
+    prober = watched(curve("boundary", "labels", (40,) * 3, (1280,) * 3), 0.1)
+    prices = price_list(prober, guard=GuardCheck(None, 500))
+    useful, faithful, clone = (prices.prices["probabilities+guard", goal] for goal in Goal)
+    assert (useful.queries, useful.keys) == (40, None)  # its four rows are within the burst
+    needed = (128 - BURST) / 50e-6  # rows that earn the narrowest band's tokens
+    assert needed / 1.19 < faithful.queries <= needed
+    assert (faithful.keys, faithful.queries_over_keys) == (11, 1280)
+    assert (clone.queries, clone.tested) == (None, 20_480)  # padding vouches for nothing
+    words = PriceWording(prices)
+    assert words.deploy() == "Keep serving probabilities, with the guard on."
+    assert "does not double the price of a useful copy." in words.guard_gaps()
+
+    jumpy = replace(prices, guard=GuardCheck(None, 500, suspensions=1))
+    assert jumpy.recommendation.serving == "probabilities"
+    assert "would cost honest clients too much" in PriceWording(jumpy).why()
+    assert replace(prices, guard=GuardCheck("its margins jump", 500)).listed == tuple(Serving)
+
+
+def test_an_attack_that_keeps_its_distance_sets_the_price_under_the_guard():
+    prices = price_list(
+        watched(curve("boundary", "labels", (40,) * 3, (1280,) * 3), 0.1),
+        watched(curve("soft", "probabilities", (40,) * 3, (1280,) * 3), 0),
+        watched(curve("hard", "labels", (40,) * 3, (10_240,) * 3), 0),
+        guard=GuardCheck(None, 500),
+    )
+    assert prices.price("probabilities+guard", Goal.FAITHFUL).queries == 1280
+    price = prices.prices["ads-c+guard", Goal.FAITHFUL]
+    assert (price.point.attack, price.queries, price.queries_over_keys) == ("hard", 10_240, 1280)
+    assert prices.recommendation.serving == "ads-c+guard"
+
+
+@given(crossings, crossings, st.floats(0, 1), st.floats(0, 1))
+def test_the_guard_makes_nothing_cheaper(first, second, first_share, second_share):
+    prices = price_list(
+        watched(curve("linear", "labels", first), first_share),
+        watched(curve("soft", "probabilities", second), second_share),
+        guard=GuardCheck(None, 500),
+    )
+    for serving in Serving:
+        plain, guarded = (prices.price(name, Goal.USEFUL) for name in (serving, f"{serving}+guard"))
+        assert (guarded.queries is None) == (plain.queries is None)
+        assert guarded.limit < (guarded.queries or NEVER) >= (plain.queries or NEVER)
 
 
 def test_nothing_reached_is_never_called_safe():

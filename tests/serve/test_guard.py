@@ -16,8 +16,10 @@ from hypothesis import strategies as st
 
 import extractlab
 from extractlab.defenses.bundle import save_bundle
+from extractlab.defenses.composition import margins
 from extractlab.defenses.guard.buckets import BANDS, BURST, TOLERANCES, GuardReading
 from extractlab.defenses.guard.calibration import JUMPS
+from extractlab.defenses.guard.watch import GuardWatch
 from extractlab.errors import InputError
 from extractlab.serve.keys import UNLIMITED, ApiKey, add_key
 from extractlab.serve.plan import plan
@@ -150,6 +152,27 @@ def test_rows_unlike_the_data_only_alert(local_endpoint, guarded, user_files, ke
     assert [(each["name"], each["signal"]) for each in alerts(keys)] == [("drifted", "unlike_data")]
 
 
+def test_rows_unlike_the_data_suspend_a_key_if_the_owner_asks(local_endpoint, guarded, user_files, keys):
+    honest, drifted = add_key(keys, "honest", UNLIMITED), add_key(keys, "drifted", UNLIMITED)
+    client, x = local_endpoint(guarded, keys, "suspend", suspend_unlike=True), user_files.x
+    asked = [(honest, x), (drifted, x + 10), (drifted, x[:1]), (honest, x)]
+    assert [ask(client, *each).status_code for each in asked] == [200, 403, 403, 200]
+    with pytest.raises(ValueError, match="needs --guard suspend"):
+        EndpointSettings(models={"m": "bundle"}, keys=keys, guard="alert", suspend_unlike=True)
+
+
+def test_the_audits_meter_trips_where_the_servers_does(local_endpoint, guarded, near_ties, user_files, keys):
+    key, watch = add_key(keys, "thief", UNLIMITED), GuardWatch(guarded.guard)
+    client = local_endpoint(guarded, keys, "suspend")
+    for step in range(20):
+        x = torch.from_numpy(np.concatenate([user_files.x[step::40], near_ties[[0, step, step + 20]]]))
+        watch.read(x, margins(guarded.victim.logits(x)))
+        ask(client, key, x)
+    spent = client.get("/usage", headers={"X-API-Key": key}).json()["spent"]
+    assert 0 < watch.tally.suspended_after == spent < watch.rows
+    assert watch.tally.inside[-1] == 40
+
+
 def test_the_alert_rules_name_metrics_that_an_operator_gets(local_endpoint, guarded, near_ties, keys):
     thief, operator = add_key(keys, "thief", 999), add_key(keys, "ops", 0, operator=True)
     client = local_endpoint(guarded, keys, "suspend")
@@ -168,9 +191,10 @@ def test_a_guard_that_could_suspend_nobody_is_refused(guarded, keys, tmp_path):
     add_key(keys, "alice", 1)
     folders = (tmp_path / str(number) for number in count())
 
-    def planned(bundle, mode, **model):
+    def planned(bundle, mode, unlike=False, **model):
         save_bundle(bundle, folder := next(folders))
-        return plan(EndpointSettings(models={"m": {"bundle": str(folder), **model}}, keys=keys, guard=mode))
+        models = {"m": {"bundle": str(folder), **model}}
+        return plan(EndpointSettings(models=models, keys=keys, guard=mode, suspend_unlike=unlike))
 
     trees = replace(guarded, guard=guarded.guard.model_copy(update={"unit": None, "obstacle": JUMPS}))
     with pytest.raises(InputError, match=r"as with trees.*--guard alert"):
@@ -178,6 +202,7 @@ def test_a_guard_that_could_suspend_nobody_is_refused(guarded, keys, tmp_path):
     with pytest.raises(InputError, match="--input-step rounds"):
         planned(guarded, "suspend", input_step=0.5)
     assert "only rows unlike the data" in planned(trees, "alert").models[0].guard_note
+    assert planned(trees, "suspend", unlike=True).suspend_unlike
     assert planned(trees, yaml.safe_load("off")).guard == "off"
     loaded = planned(guarded, "suspend").models[0].load("cpu").bundle.guard
     assert loaded.model_dump() == guarded.guard.model_dump()
