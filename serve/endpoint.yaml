@@ -23,6 +23,7 @@ applications:
       # keys: keys.txt
       # ledger: keys.txt.ledger
       # guard: suspend  # or alert. It needs keys
+      # suspend_unlike: true  # also for rows unlike the data
       max_body_mib: 32
       max_pending: 32
     deployments:
