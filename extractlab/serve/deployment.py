@@ -4,6 +4,7 @@ import asyncio
 import ctypes
 import logging
 import platform
+from contextvars import Context
 from typing import Any
 
 import ray
@@ -103,7 +104,9 @@ class EndpointReplica:
         try:
             self._tracker = tracker = self._tracker or serve.get_deployment_actor(TRACKER)
             async with asyncio.timeout(TRACKER_TIMEOUT_SECONDS):
-                return await getattr(tracker, method).remote(*arguments)
+                # Outside the request's context. When a client hangs up, Ray cancels the calls made in it,
+                # and the tracker would wait 30 seconds for a cancelled one before it took the next.
+                return await Context().run(getattr(tracker, method).remote, *arguments)
         except (RayError, ValueError, TimeoutError) as error:
             self._tracker = None  # Serve replaces a dead actor with a new one of the same name
             logger.error("The ledger and metrics cannot be reached: %s", error)

@@ -4,6 +4,7 @@ import ipaddress
 import json
 import selectors
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
@@ -142,6 +143,16 @@ def test_stalled_uploads_block_neither_other_keys_nor_health(endpoint, budget, r
         assert refusal in answered and answered <= {refusal, b"503"}
         assert httpx.get(f"{endpoint.url}/v2/health/ready", timeout=20).status_code == 200
         assert predict(endpoint.url, [1] * 8, PLENTY).status_code == 200
+
+
+def test_clients_that_hang_up_do_not_cut_a_replica_off_from_the_ledger(endpoint):
+    head, port = b"GET /usage HTTP/1.1\r\nHost: x\r\nX-API-Key: unknown\r\n\r\n", httpx.URL(endpoint.url).port
+    for pause in np.linspace(0, 0.2, 12):  # so that some hang up just as their key is looked up
+        with ExitStack() as stack:
+            for _ in range(40):
+                stack.enter_context(socket.create_connection(("127.0.0.1", port))).sendall(head)
+            time.sleep(pause)
+        assert {predict(endpoint.url, [1] * 8, PLENTY).status_code for _ in range(4)} == {200}
 
 
 def test_a_replica_listens_on_loopback_only_and_wants_rays_token(endpoint):
