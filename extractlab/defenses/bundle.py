@@ -26,9 +26,7 @@ from extractlab.defenses.manifest import (
 from extractlab.defenses.penalty import Penalty
 from extractlab.defenses.pipeline import UNANSWERABLE, Pipeline
 from extractlab.errors import InputError
-from extractlab.models.architectures.mlp import lean_forward
 from extractlab.models.files import reading
-from extractlab.models.inference import as_input
 from extractlab.models.storage.networks import build_layers, describe_layers
 from extractlab.models.storage.records import pack, unpack
 from extractlab.models.storage.victims import restore_victim, store_victim
@@ -120,8 +118,6 @@ class Bundle:
         if len(x) and self.victim.is_mlp and self.victim.precision == "float32":
             padded = torch.cat([x, x[-1:].expand(-len(x) % BLOCK_ROWS, -1)])
             logits = torch.cat([self.victim.logits(block) for block in padded.split(BLOCK_ROWS)])[: len(x)]
-        elif self.victim.mlp is self.victim.network and self.victim.precision == "float64":
-            logits = lean_forward(self.victim.mlp, as_input(self.victim.mlp, x)).to(x.device)
         else:
             logits = self.victim.logits(x)
         if not logits.amax(dim=1).isfinite().all():
