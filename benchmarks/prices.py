@@ -116,7 +116,7 @@ def compare(arguments: dict, prices: dict, rival_rows: int) -> bool:
     subject = prepare(sources, Networks(), 0, Progress())
     victim, pool = subject.victim, subject.splits.pool.x
     target = LocalTarget(victim, Pipeline(victim.logits), HeldOut.of(subject.splits.evaluation), pool, 0)
-    scorer = Scorer(target.for_students(pool).reference(None, precise=False), subject.task)
+    scorer = Scorer(target.for_prices(pool).reference(None, precise=False), subject.task)
     most = {
         each: min(rival_rows, max(prices[each, goal]["queries"] or rival_rows for goal in Goal))
         for each in Serving

@@ -32,11 +32,11 @@ from extractlab.targets.offers import (
     Offers,
 )
 from extractlab.targets.oracle import Answer, Oracle, TensorLabels
-from extractlab.targets.random_inputs import Box, Draw, random_inputs, shared_inputs
+from extractlab.targets.random_inputs import Box, Draw, fitting_in_memory, random_inputs, shared_inputs
 
 RANDOM_ROWS, RANDOM_BATCH_ROWS = 100_000, 5_000  # of a precise reference
 # Enough for a student, which is never near 100%. On wide inputs, more would take longer than its training.
-FEWEST_STUDENT_ROWS, STUDENT_VALUES = 500, 2**20
+STUDENT_ROWS, FEWEST_STUDENT_ROWS, STUDENT_VALUES = 10_000, 500, 2**20
 PROBE_ROWS, PROBE_SPREAD = 16, 30.0  # as far out as the extraction goes
 TABLE_PROBE_ROWS = 4096  # so that they have most categories
 
@@ -76,11 +76,23 @@ class LocalTarget:
         self, rows: Tensor, *more: Tensor, progress: Callable[[str], None] | None = None
     ) -> "LocalTarget":
         """The target with all computed that each student of `rows`, (n, d), or of `more` would need."""
-        draw = Draw.SCORING if Offer.ANY_INPUT in self.offers else Draw.SHUFFLED
-        x = shared_inputs(draw, rows, self.seed, self.bounds, self.victim.table)
-        x = x[: max(FEWEST_STUDENT_ROWS, STUDENT_VALUES // rows.shape[1])].to(torch.float64, copy=True)
+        dim, source = rows.shape[1], generator(self.seed, "scoring")
+        if Offer.ANY_INPUT in self.offers:
+            x = random_inputs(_student_rows(dim), dim, self.examples, source, self.bounds, self.victim.table)
+        else:  # each feature is drawn from its own column
+            x = rows.gather(0, torch.randint(len(rows), (_student_rows(dim), dim), generator=source)).double()
         pipeline = self.pipeline.caching(rows, self.held_out.x, *more, progress=progress)
         return replace(self, pipeline=pipeline, student_inputs=(x, self.victim.logits(x).argmax(dim=1)))
+
+    def for_prices(self, pool: Tensor) -> "LocalTarget":
+        """The target that scores copies on the random inputs of its endpoint's audit, so that prices agree.
+
+        Trials keep those of `for_students`, on which the finished ones of a stored run were scored.
+        """
+        draw = Draw.SCORING if Offer.ANY_INPUT in self.offers else Draw.SHUFFLED
+        x = shared_inputs(draw, pool, self.seed, self.bounds, self.victim.table)
+        x = x[: _student_rows(pool.shape[1])].to(torch.float64, copy=True)
+        return replace(self, student_inputs=(x, self.victim.logits(x).argmax(dim=1)))
 
     @contextmanager
     def oracle(self, client: Client) -> Iterator[Oracle]:
@@ -127,6 +139,10 @@ class LocalTarget:
         if pipeline.cache is None and self.defense == UNDEFENDED and Offer.PROBABILITIES not in client.needs:
             return TensorLabels(self.victim.labels)
         return partial(_serve, pipeline) if makes_inputs else _Api(pipeline)
+
+
+def _student_rows(dim: int) -> int:
+    return fitting_in_memory(min(STUDENT_ROWS, max(FEWEST_STUDENT_ROWS, STUDENT_VALUES // dim)), dim)
 
 
 def _serve(pipeline: Pipeline, rows: NDArray[np.float64]) -> Tensor:

@@ -185,7 +185,7 @@ def _measure(
     stop_at(ended.failures)
     progress.step("Calibrating the guard")
     guard, guard_check = check_guard(subject, on_evaluation.logits)
-    watched, knowledge = replace(target, guard_unit=guard.unit), _knowledge(subject)
+    watched, knowledge = replace(target.for_prices(pool), guard_unit=guard.unit), _knowledge(subject)
     watch = partial(watch_extraction, watched, knowledge, folder=folder) if guard.unit else None
     pricer = Pricer(watched, knowledge, subject.task, pricing, next(iter(made_up), None), progress, watch)
     prices = pricer.price_list(
