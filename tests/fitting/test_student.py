@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from extractlab import ads_c
 from extractlab.actors import ray_executor
 from extractlab.attacks.fitting import clean
+from extractlab.attacks.fitting.from_labels import LabelFit
 from extractlab.attacks.fitting.replicas import Search
 from extractlab.attacks.fitting.settings import ProbabilitySettings
 from extractlab.attacks.fitting.space import InputSpace
@@ -17,6 +18,7 @@ from extractlab.attacks.fitting.student.network import Activation, Network
 from extractlab.attacks.fitting.student.newton import polished
 from extractlab.attacks.fitting.student.pruning import pruned, widened
 from extractlab.attacks.fitting.student.signs import unflipped
+from extractlab.attacks.students.boundary import LIGHT
 from extractlab.defenses.composition import ads_clipped_log_probabilities
 from extractlab.executor import InProcessExecutor
 from extractlab.models.architectures.stages import ConvStage, Shape
@@ -115,3 +117,23 @@ def test_replicas_on_ray_actors_choose_the_same_student_as_in_this_process(ray_c
         there, here = best(executor), best(InProcessExecutor())
     assert there.activation is here.activation is Activation.TANH
     assert torch.equal(there(x), here(x))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_label_that_the_student_had_ruled_out_draws_questions_around_it(seed):
+    rounds, island = [], []
+
+    def on_island(x):
+        return torch.cdist(x, torch.stack(island)).amin(dim=1) < 1.5
+
+    def ask(x):
+        rounds.append(x)
+        if len(rounds) == 6:  # a small region of class 1, far from the boundary, where it happens to ask
+            island.append(x[x[:, 0].argmin()])
+        return ((x[:, 0] > 0) | (on_island(x) if island else False)).long()
+
+    fit = LabelFit(ask, 2, InputSpace.around(12, None, None), seed, LIGHT, "cpu")
+    for _ in range(7):
+        fit.learn(300)
+    assert on_island(rounds[4]).sum() <= 2
+    assert on_island(rounds[6]).sum() >= 15

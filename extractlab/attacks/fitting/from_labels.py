@@ -34,6 +34,7 @@ class LabelFit(Fit):
         """`classes` may be too few, or 0: the student gains an output for each label that it is given."""
         super().__init__(space, seed, settings, device)
         self._ask, self._settings, self.scale = ask, settings, LEAST_SHARPNESS
+        self._missed = self.x  # the last round's points whose label the student had all but ruled out
         shape = Shape((), (settings.width, settings.width))
         self.network: Network = Network.random(
             space, shape, max(2, classes), Activation.RELU, self.source
@@ -71,7 +72,8 @@ class LabelFit(Fit):
         settings = self._settings
         if len(self.answers.unique()) < 2:
             return self._draw(count, SEARCH_REACH if self.asked else 1.0)
-        guided = count - int(settings.unguided_share * count)
+        scouts = self._scouts(count)
+        guided = count - len(scouts) - int(settings.unguided_share * count)
         x = near_boundary(
             self.network, self._draw(max(FEWEST_DRAWN, count)), guided, settings.bisections, self.source
         )
@@ -79,13 +81,29 @@ class LabelFit(Fit):
             return self._draw(count, SEARCH_REACH)
         x, step, _ = onto_boundary(self.network, x)
         off = settings.scatter / self.scale * torch.randn(len(x), 1, generator=self.source).to(x)
-        return torch.cat([self._draw(count - len(x)), self.space.clip(x + off * step)])[
-            torch.randperm(count, generator=self.source)
-        ]
+        x = torch.cat([self._draw(count - len(x) - len(scouts)), scouts, self.space.clip(x + off * step)])
+        return x[torch.randperm(count, generator=self.source)]
+
+    def _scouts(self, count: int) -> Tensor:
+        """The part of a round of `count` that looks for regions of a class that the student lacks.
+
+        Its own boundary leads to none of them, and random points seldom hit those of a rare class.
+        """
+        settings = self._settings
+        unsure = int(settings.unsure_share * count)
+        x = self._draw(settings.candidates * unsure, settings.unsure_reach)
+        top = self.network(x).topk(2).values
+        x = x[(top[:, 1] - top[:, 0]).topk(unsure).indices]
+        if around := min(int(settings.missed_share * count), settings.around_missed * len(self._missed)):
+            missed = self._missed[torch.randint(len(self._missed), (around,), generator=self.source)]
+            x = torch.cat([x, self.space.clip(missed + settings.missed_noise * self._draw(around))])
+        return x
 
     def _measure(self, x: Tensor, y: Tensor) -> None:
         """Move the sharpness halfway to the one under which the student best predicts these new labels."""
         logits = self.network(x)
+        behind = logits.amax(dim=1) - logits.gather(1, y[:, None])[:, 0]
+        self._missed = x[self.scale * behind > self._settings.missed_above]
         tried = [factor * self.scale for factor in TRIED_FACTORS]
         best = min(tried, key=lambda sharpness: sharpness * float(Labels(x, y, sharpness).error(logits)))
         self.scale = max(LEAST_SHARPNESS, (self.scale * best) ** 0.5)

@@ -108,6 +108,15 @@ class LabelSettings(StudentSettings):
     bisections: int = 8  # of the student's own boundary, before one step along its normal
     scatter: float = 0.2  # of the questions around that boundary, in errors. It lets the error be measured
 
+    # Scouting for regions that the student lacks
+    unsure_share: float = 0.1  # of a round: the random points of the lowest margin
+    candidates: int = 20  # for each of them
+    unsure_reach: float = 0.6  # of their draws, which brings them nearer to the data
+    missed_share: float = 0.1  # of a round, at most: noisy copies of points that it got badly wrong
+    missed_above: float = 4.0  # errors by which such a point's label was behind
+    around_missed: int = 40  # the most copies of each
+    missed_noise: float = 0.2  # in usual draws
+
     steps_per_doubling: int = 400  # at `usual_labels`, and growing with this power of their number
     usual_labels: int = 5000
     steps_growth: float = 0.7
