@@ -8,6 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from extractlab.analysis.defense_cost import TaskCost
+from extractlab.analysis.findings import Findings, Page
+from extractlab.analysis.pages.prices import not_tested
 from extractlab.analysis.price_list import GuardCheck, PriceList, Terms
 from extractlab.analysis.price_wording import PriceWording
 from extractlab.attacks.budgets import fine_budgets, rising_budgets
@@ -15,6 +17,7 @@ from extractlab.attacks.interface import AttackerHas, Knowledge, Workspace
 from extractlab.attacks.registry import ATTACKS
 from extractlab.defenses.guard.buckets import BANDS, BURST
 from extractlab.defenses.guard.watch import GuardTally
+from extractlab.defenses.methods.ads_c import AdsC
 from extractlab.defenses.pipeline import Pipeline
 from extractlab.defenses.signals import Served
 from extractlab.evaluation.curves import CurveExperiment, CurveTrial, Point, Serving
@@ -24,8 +27,10 @@ from extractlab.evaluation.task import Metric, Task
 from extractlab.models.architectures.mlp import mlp
 from extractlab.models.victim import Victim
 from extractlab.seeds import generator
+from extractlab.targets.endpoint.session import stored_samples
 from extractlab.targets.interface import HeldOut, Reference
 from extractlab.targets.local import LocalTarget
+from extractlab.workflows.audit.pricing import OwnInputs, plan_curves
 
 BASELINE = Baseline(Task(Metric.ACCURACY), 0.9, 0.1, (0.88, 0.92), 1000)
 BUDGETS = rising_budgets(20_480)
@@ -314,3 +319,33 @@ def test_an_active_learner_aims_at_the_threshold_where_it_reads_probabilities():
     )
     assert [point.queries for point in on_probabilities] == [40, 120]
     assert 2 * (1 - on_probabilities[-1].scores.agreement.rate) < 1 - on_labels[-1].scores.agreement.rate
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_the_report_admits_that_fitting_does_not_get_through_ads_c_with_two_classes(classes):
+    seen = CopyScores(0.5, ClassAgreement(0.5, 1000, classes, 1000), None)
+    prices = price_list([Point("fitting", AttackerHas.NOTHING, Serving.ADS_C, 0, 100, seen)])
+    gaps = " ".join(not_tested(Findings(page=Page.AUDIT, results=()), prices))
+    assert ("needs three classes" in gaps) == (classes == 2)
+
+
+@pytest.fixture
+def local_target():
+    victim, x = Victim(mlp((5, 3), dtype=torch.float64), "linear"), torch.eye(5).double()
+    return LocalTarget(victim, Pipeline(victim.logits), HeldOut(x), x, 0)
+
+
+@pytest.mark.parametrize(("unit", "servings"), [(None, []), (1.0, [Serving.ADS_C])])
+def test_an_attack_that_evades_the_guard_runs_only_where_a_local_guard_watches(local_target, unit, servings):
+    knowledge = Knowledge.of_rows(local_target.examples, 3)
+    experiment = CurveExperiment(replace(local_target, guard_unit=unit), knowledge, BASELINE)
+    defenses = {Serving.PROBABILITIES: None, Serving.ADS_C: AdsC(strength=1)}
+    trials = plan_curves(experiment, [ATTACKS["fitting_wary"]()], defenses, [0], OwnInputs(100, 100))
+    assert [trial.serving for trial in trials] == servings
+
+
+def test_a_file_is_priced_on_the_random_inputs_that_its_endpoint_is_asked(local_target, tmp_path):
+    pool = local_target.examples
+    asked = stored_samples(tmp_path, pool, pool, 0, None).random.rows
+    ((scored, _),) = local_target.for_prices(pool).reference(None, precise=False).random()
+    assert torch.equal(scored, asked)

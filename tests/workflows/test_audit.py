@@ -1,5 +1,6 @@
 """Small audits on real Ray and MLflow."""
 
+import json
 import os
 import signal
 import subprocess
@@ -105,6 +106,16 @@ def test_the_verdict_is_printed_with_the_paths(audited):
     assert "evaluated in float64" in page
     assert "Row error" in page
     assert "share of 30,000 boundary points on its rarer side" in page
+
+
+def test_the_guard_is_priced_against_the_extraction_and_stored_in_the_bundle(audited):
+    summary = json.loads((audited.folder / "first/summary.json").read_text())
+    prices = {each["serving"]: each for each in summary["prices"] if each["goal"] == "clone"}
+    plain, guarded = prices["labels"], prices[summary["recommendation"]["serving"]]
+    assert plain["attack"] == guarded["attack"] == "cryptanalytic"
+    assert guarded["queries"] > 100 * plain["queries"] and guarded["keys"] > 10
+    assert load_bundle(audited.folder / "first/bundle").guard.unit > 0
+    assert "--keys keys.txt --guard suspend" in " ".join(audited.printed.split())
 
 
 def test_the_report_is_drawn_again_from_the_folder_alone(audited, redrawn):

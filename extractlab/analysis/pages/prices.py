@@ -88,6 +88,9 @@ def not_tested(findings: Findings, prices: PriceList) -> list[str]:
         found.append("Working out this model's weights from its labels.")
     if fitted:
         found.append("Luckier runs of the attack that solves for the weights: it ran once.")
+    classes = max((seen.classes for point in prices.points if (seen := point.scores.agreement)), default=0)
+    if Serving.ADS_C in prices.servings and Fitting.name in fitted and classes == 2:
+        found.append("Solving for the weights through ADS-C: our attack on it needs three classes or more.")
     if Serving.ADS_C in prices.servings and not findings.thorough:
         found.append("Thieves who train to undo ADS-C. A thorough audit of the model's file adds them.")
     if prices.guard is None and findings.page is Page.ENDPOINT:
