@@ -72,11 +72,11 @@ class LabelFit(Fit):
         settings = self._settings
         if len(self.answers.unique()) < 2:
             return self._draw(count, SEARCH_REACH if self.asked else 1.0)
-        scouts = self._scouts(count)
+        drawn = self._draw(max(FEWEST_DRAWN, count))
+        commonest = self.network(drawn).argmax(dim=1).bincount().max() / len(drawn)
+        scouts = self._scouts(count) if commonest > settings.lopsided_share else drawn[:0]
         guided = count - len(scouts) - int(settings.unguided_share * count)
-        x = near_boundary(
-            self.network, self._draw(max(FEWEST_DRAWN, count)), guided, settings.bisections, self.source
-        )
+        x = near_boundary(self.network, drawn, guided, settings.bisections, self.source)
         if not len(x):
             return self._draw(count, SEARCH_REACH)
         x, step, _ = onto_boundary(self.network, x)

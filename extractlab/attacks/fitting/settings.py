@@ -109,6 +109,7 @@ class LabelSettings(StudentSettings):
     scatter: float = 0.2  # of the questions around that boundary, in errors. It lets the error be measured
 
     # Scouting for regions that the student lacks
+    lopsided_share: float = 0.75  # of random points in one class. Below it, scouting costs more than it finds
     unsure_share: float = 0.1  # of a round: the random points of the lowest margin
     candidates: int = 20  # for each of them
     unsure_reach: float = 0.6  # of their draws, which brings them nearer to the data
