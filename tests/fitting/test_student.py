@@ -130,7 +130,8 @@ def test_a_label_that_the_student_had_ruled_out_draws_questions_around_it(seed):
         rounds.append(x)
         if len(rounds) == 6:  # a small region of class 1, far from the boundary, where it happens to ask
             island.append(x[x[:, 0].argmin()])
-        return ((x[:, 0] > 1.3) | (on_island(x) if island else False)).long()
+        rare = x[:, 0] > 2.6  # a tenth of random inputs
+        return (rare | (on_island(x) if island else False)).long()
 
     fit = LabelFit(ask, 2, InputSpace.around(12, None, None), seed, LIGHT, "cpu")
     for _ in range(7):
