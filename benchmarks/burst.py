@@ -17,13 +17,12 @@ from typing import Any
 
 import aiohttp
 import numpy as np
-from serving import BATCH, FEATURES, KEY, Bare, Call, demo_bundle
+from serving import BATCH, KEY, Bare, Call, demo_bundle
 
 from extractlab.runtime import ray_session
 from extractlab.serve.deployment import build
 from extractlab.serve.hosting import ListenAddress, hosted
 from extractlab.serve.settings import EndpointSettings
-from extractlab.tensor_coding import encode, join_body
 
 HEALTH_PAUSE_SECONDS = 0.1
 Seconds = dict[str, list[float]]  # of each request, by its status or its error
@@ -43,10 +42,8 @@ async def timed(seconds: Seconds, method: str, url: str, **options: Any) -> None
 
 async def burst(url: str, requests: int, rows: int, health: bool) -> tuple[Seconds, Seconds]:
     """The times of the requests, and of the health checks that were made meanwhile."""
-    tensor, data = encode("input", np.random.default_rng(0).random((rows, FEATURES)), binary=True)
-    body, headers = join_body({"inputs": [tensor], "parameters": {"binary_data_output": True}}, [data])
-    answers, checks = defaultdict(list), defaultdict(list)
-    path, headers = f"{url}/v2/models/digits/infer", headers | {"X-API-Key": KEY}
+    body, headers = Call(url, rows).request()
+    answers, checks, path = defaultdict(list), defaultdict(list), f"{url}/v2/models/digits/infer"
     sent = asyncio.gather(
         *(timed(answers, "POST", path, data=body, headers=headers) for _ in range(requests))
     )

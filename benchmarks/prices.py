@@ -124,10 +124,8 @@ def compare(arguments: dict, prices: dict, rival_rows: int) -> bool:
     with warnings.catch_warnings(action="ignore"):
         points, passed = list(rivals(subject, scorer, most)), True
     baseline = scorer.baseline()
-    for (
-        serving,
-        goal,
-    ), ours in prices.items():  # the rivals' rows are real, so the guard does not touch them
+    # The rivals' rows are real, so the guard does not touch them.
+    for (serving, goal), ours in prices.items():
         theirs = price_of(points, serving, Goal(goal), baseline)
         rival = (
             f"{theirs.queries:,} ({theirs.point.attack})"

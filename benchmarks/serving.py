@@ -55,16 +55,21 @@ class Call:
     rows: int
     outputs: tuple[str, ...] = ("label", "probabilities")
 
-    def repeat(self, seconds: float) -> list[float]:
-        """Each request's time."""
+    def request(self) -> tuple[bytes, dict[str, str]]:
+        """Its body and headers."""
         tensor, data = encode("input", np.random.default_rng(0).random((self.rows, FEATURES)), binary=True)
         outputs = [{"name": name, "parameters": {"binary_data": True}} for name in self.outputs]
         body, headers = join_body({"inputs": [tensor], "outputs": outputs}, [data])
+        return body, headers | {"X-API-Key": KEY}
+
+    def repeat(self, seconds: float) -> list[float]:
+        """Each request's time."""
+        body, headers = self.request()
         url, times, end = urlsplit(self.url), [], time.perf_counter() + seconds
         with closing(http.client.HTTPConnection(url.netloc)) as connection:
             while (started := time.perf_counter()) < end:
                 path = f"{url.path}/v2/models/digits/infer"
-                connection.request("POST", path, body, headers | {"X-API-Key": KEY})
+                connection.request("POST", path, body, headers)
                 response = connection.getresponse()
                 if (answer := response.read()) and response.status != 200:
                     raise RuntimeError(f"{response.status}: {answer.decode()}")
