@@ -9,6 +9,7 @@ from extractlab.attacks.students.denoiser import Denoiser
 from extractlab.attacks.students.hard import Hard
 from extractlab.attacks.students.kernel import Kernel, KernelOdds
 from extractlab.attacks.students.linear import Linear, LinearOdds
+from extractlab.attacks.students.linear_boundary import LinearBoundary
 from extractlab.attacks.students.pretrained import Pretrained, PretrainedActive, PretrainedOdds
 from extractlab.attacks.students.sharpen import Sharpen
 from extractlab.attacks.students.smoothing import Smoothing
@@ -21,7 +22,7 @@ ATTACKS: Registry[type[Attack]] = Registry(
     "extractlab.attacks",
     *(Soft, Hard, Sharpen, Smoothing, Denoiser),
     *(Linear, LinearOdds, Trees, TreesOdds, Kernel, KernelOdds),
-    *(Pretrained, PretrainedOdds, PretrainedActive, Active, Boundary),
+    *(Pretrained, PretrainedOdds, PretrainedActive, Active, Boundary, LinearBoundary),
     *(Fitting, WaryFitting, LabelFitting),
     Cryptanalysis,
 )

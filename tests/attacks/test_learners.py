@@ -14,7 +14,7 @@ from sklearn.linear_model import LogisticRegression
 
 from extractlab.attacks.interface import Knowledge, Workspace
 from extractlab.attacks.registry import ATTACKS
-from extractlab.attacks.students import kernel
+from extractlab.attacks.students import kernel, linear_boundary
 from extractlab.data.public.catalog import load_digits
 from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.image import Image
@@ -75,6 +75,34 @@ def test_asking_on_its_own_boundary_halves_the_errors_of_random_inputs(user_file
         for name in ("boundary", "hard")
     }
     assert 2 * errors["boundary"] < errors["hard"]
+
+
+@settings(max_examples=10)
+@given(st.integers(1, 12), st.integers(2, 4), st.booleans(), st.integers(0, 1000))
+def test_a_linear_model_is_cloned_from_twenty_labels_for_each_weight(dim, classes, knows_classes, seed):
+    weights, bias, fresh = (
+        rows(dim, classes, seed),
+        rows(1, classes, seed + 1) / 2,
+        rows(20_000, dim, seed + 2),
+    )
+    knowledge = Knowledge(dim, classes * knows_classes, seed=seed)
+    copy = copy_of("linear_boundary", lambda x: x @ weights + bias, knowledge, 20 * (dim + 1) * classes)
+    assert (copy(fresh).argmax(dim=1) == (fresh @ weights + bias).argmax(dim=1)).double().mean() > 0.999
+
+
+def test_the_linear_boundary_learner_gives_up_on_a_curved_boundary_only():
+    def stalls(margin):
+        oracle = Oracle(lambda x: (margin(x) > 0).astype(int), 160)
+        return next(ATTACKS["linear_boundary"]().run(oracle, Knowledge(6, 2), [160], Workspace())).stalled
+
+    assert stalls(lambda x: x[:, 0] - x[:, 1] ** 2)
+    assert not stalls(lambda x: x[:, 0] - x[:, 1])
+
+
+def test_the_linear_boundary_learner_stays_small_when_the_answers_name_many_classes():
+    weights = rows(300, 1000)
+    copy = copy_of("linear_boundary", lambda x: (x @ weights).argmax(dim=1), Knowledge(300, 0), 10)
+    assert copy(rows(1, 300)).shape[1] * 300 <= linear_boundary.MOST_WEIGHTS
 
 
 def test_a_kernel_with_fewer_centres_than_rows_still_learns_from_all(monkeypatch):
