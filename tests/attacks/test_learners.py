@@ -99,6 +99,12 @@ def test_the_linear_boundary_learner_gives_up_on_a_curved_boundary_only():
     assert not stalls(lambda x: x[:, 0] - x[:, 1])
 
 
+def test_the_linear_boundary_learner_reports_its_misfit_as_its_loss():
+    oracle, seen = Oracle(lambda x: (x[:, 0] > x[:, 1]).astype(int), 40), []
+    next(ATTACKS["linear_boundary"]().run(oracle, Knowledge(6, 2), [40], Workspace(watch=seen.append)))
+    assert seen[-1]["loss"] <= linear_boundary.MOST_MISFIT
+
+
 def test_the_linear_boundary_learner_stays_small_when_the_answers_name_many_classes():
     weights = rows(300, 1000)
     copy = copy_of("linear_boundary", lambda x: (x @ weights).argmax(dim=1), Knowledge(300, 0), 10)

@@ -23,7 +23,8 @@ from extractlab.targets.offers import Offer, Offers
 from extractlab.targets.oracle import Oracle
 
 MOST_WEIGHTS = 1024  # features times classes. A step's time goes by their cube
-# A linear victim's labels hold no noise, so the penalty falls tenfold with so many more for each weight.
+# The penalty on the weights starts high, which keeps Newton's method quick. A linear victim's labels hold no
+# noise, so it falls tenfold with every `LABELS_PER_FALL` labels for each weight.
 FIRST_PENALTY, LABELS_PER_FALL, LEAST_PENALTY = 1e-2, 3.0, 1e-10
 BISECTIONS = 6  # of the student's own boundary, before one step along its normal
 ROUND_SHARE = 0.25  # of the weights. Larger rounds waste labels, and smaller ones time
@@ -41,6 +42,11 @@ class LinearFit(Fit):
         self._layer = torch.zeros(space.dim + 1, max(2, classes), dtype=torch.float64, device=device)
 
     @property
+    def error(self) -> float:
+        """The share of its own answers that the student gets wrong."""
+        return self._misfit
+
+    @property
     def stalled(self) -> bool:
         return self._misfit > MOST_MISFIT
 
@@ -49,11 +55,12 @@ class LinearFit(Fit):
             part = min(count, 1 + int(ROUND_SHARE * self._layer.numel()))
             x, count = self._questions(part), count - part
             y, self.asked = self._ask(self.space.inputs(x)).to(x.device), self.asked + part
-            y = y.clamp(max=max(2, MOST_WEIGHTS // self.space.dim) - 1)  # if the answers name more classes
+            # Classes that would take the student past `MOST_WEIGHTS` count as one.
+            y = y.clamp(max=max(2, MOST_WEIGHTS // self.space.dim) - 1)
             self.keep(x, y)
             self._layer = pad(self._layer, (0, max(0, int(y.max()) + 1 - self._layer.shape[1])))
             self._refit(0.1 ** (part / self._layer.numel() / LABELS_PER_FALL))
-            while self._misfit > MOST_MISFIT and self._penalty > LEAST_PENALTY:  # which may be to blame
+            while self.stalled and self._penalty > LEAST_PENALTY:  # too high a penalty also causes a misfit
                 self._refit(0.1)
 
     def _refit(self, fall: float) -> None:

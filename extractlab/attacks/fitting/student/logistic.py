@@ -30,11 +30,8 @@ def refitted(layer: Tensor, x: Tensor, labels: Tensor, penalty: float) -> Tensor
         gradient = x.T @ (probabilities - truth) + penalty * layer
         hessian = _hessian(x, probabilities)
         hessian.diagonal().add_(penalty + ROUNDING * hessian.max())
-        step = (
-            torch.cholesky_solve(gradient.T.reshape(-1, 1), torch.linalg.cholesky(hessian))
-            .view(layer.T.shape)
-            .T
-        )
+        by_class = torch.cholesky_solve(gradient.T.reshape(-1, 1), torch.linalg.cholesky(hessian))
+        step = by_class.view(layer.T.shape).T
         tried = (layer - step / 2**halvings for halvings in range(MOST_HALVINGS))
         layer = next((each for each in tried if loss(each) < before), layer)
         if float((gradient * step).sum()) < CONVERGED * before:
