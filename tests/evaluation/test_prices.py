@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from extractlab.analysis.defense_cost import TaskCost
 from extractlab.analysis.findings import Findings, Page
-from extractlab.analysis.pages.prices import not_tested
+from extractlab.analysis.pages.prices import not_tested, summarise
 from extractlab.analysis.price_list import GuardCheck, PriceList, Terms
 from extractlab.analysis.price_wording import PriceWording
 from extractlab.attacks.budgets import fine_budgets, rising_budgets
@@ -327,6 +327,39 @@ def test_the_report_admits_that_fitting_does_not_get_through_ads_c_with_two_clas
     prices = price_list([Point("fitting", AttackerHas.NOTHING, Serving.ADS_C, 0, 100, seen)])
     gaps = " ".join(not_tested(Findings(page=Page.AUDIT, results=()), prices))
     assert ("needs three classes" in gaps) == (classes == 2)
+
+
+def copy_by(attack, queries, on_random):
+    serving = Serving.PROBABILITIES if ATTACKS[attack].reads_probabilities() else Serving.LABELS
+    return [Point(attack, AttackerHas.NOTHING, serving, 0, queries, scores(0.9, 1.0, on_random))]
+
+
+@pytest.mark.parametrize(
+    ("from_probabilities", "from_labels", "cause"),
+    [
+        (1.0, None, "did not run"),
+        (1.0, 0.99, "ended after 2,560 queries"),
+        (1.0, 1.0, None),
+        (0.6, None, None),
+    ],
+)
+def test_the_report_warns_of_a_linear_model_that_was_not_cloned_from_labels(
+    from_probabilities, from_labels, cause
+):
+    prices = price_list(
+        copy_by("boundary", 2560, 0.9),
+        copy_by("linear_odds", 80, from_probabilities),
+        copy_by("linear_boundary", 2560, from_labels) if from_labels else [],
+    )
+    warnings = summarise(Findings(page=Page.AUDIT, results=()), prices, (), ()).warnings
+    assert [cause in each for each in warnings] == ([True] if cause else [])
+
+
+@pytest.mark.parametrize("other", ["linear", "linear_odds", "linear_boundary"])
+def test_the_report_says_when_no_attack_could_tell_whether_the_model_is_linear(other):
+    prices = price_list(copy_by("boundary", 2560, 0.9), copy_by(other, 80, 0.6))
+    gaps = " ".join(not_tested(Findings(page=Page.ENDPOINT, results=()), prices))
+    assert ("if it is linear" in gaps) == (other == "linear")
 
 
 @pytest.fixture

@@ -13,6 +13,9 @@ from extractlab.analysis.wording import score_text
 from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
 from extractlab.attacks.fitting.attack import Fitting, LabelFitting
 from extractlab.attacks.interface import AttackerHas
+from extractlab.attacks.students.boundary import Boundary
+from extractlab.attacks.students.linear import LinearOdds
+from extractlab.attacks.students.linear_boundary import MOST_WEIGHTS, LinearBoundary
 from extractlab.evaluation.curves import Serving
 from extractlab.evaluation.goals import Goal
 from extractlab.evaluation.prices import attack_curves, price_of
@@ -38,7 +41,7 @@ def summarise(
         *harms,
         " ".join(["Not tested:", *untested]),
     )
-    warnings = (*prices.missing, *warnings)
+    warnings = (*prices.missing, *_linear_warnings(prices), *warnings)
     in_brief = tuple(filter(None, (*paragraphs, *details)))
     return Summary(words.headline(), warnings, in_brief, summary_of(words, warnings, untested))
 
@@ -91,11 +94,32 @@ def not_tested(findings: Findings, prices: PriceList) -> list[str]:
     classes = max((seen.classes for point in prices.points if (seen := point.scores.agreement)), default=0)
     if Serving.ADS_C in prices.servings and Fitting.name in fitted and classes == 2:
         found.append("Solving for the weights through ADS-C: our attack on it needs three classes or more.")
+    attacks = {point.attack for point in prices.points}
+    if Boundary.name in attacks and not attacks & {LinearBoundary.name, LinearOdds.name}:
+        found.append("Cloning it from about ten labels for each weight, which works if it is linear.")
     if Serving.ADS_C in prices.servings and not findings.thorough:
         found.append("Thieves who train to undo ADS-C. A thorough audit of the model's file adds them.")
     if prices.guard is None and findings.page is Page.ENDPOINT:
         found.append("The guard. An audit of the model's file prices it.")
     return [*found, "A better attack pays less, so no price here is a guarantee."]
+
+
+def _linear_warnings(prices: PriceList) -> list[str]:
+    """A sentence if a linear student cloned the model from its probabilities, but none did from labels."""
+    cloned = {point.attack for point in prices.points if prices.baseline.reaches(Goal.CLONE, point.scores)}
+    searched = any(point.attack == Boundary.name for point in prices.points)
+    if not searched or LinearOdds.name not in cloned or LinearBoundary.name in cloned:
+        return []
+    asked = max((point.queries for point in prices.points if point.attack == LinearBoundary.name), default=0)
+    cause = (
+        f"ended after {asked:,} queries. An audit without --quick, or with --thorough, gives it more"
+        if asked
+        else f"did not run: it takes models of up to {MOST_WEIGHTS:,} weights"
+    )
+    return [
+        "The model is linear, so about ten labels for each of its weights buy a clone. The price of a clone "
+        f"from labels may be too high here, since the attacker that does this {cause}."
+    ]
 
 
 def _words(findings: Findings, prices: PriceList) -> PriceWording:
