@@ -101,6 +101,12 @@ class PriceList:
         pairs = ((self.price(against or self.servings[0], goal), self.price(serving, goal)) for goal in Goal)
         return tuple(after.goal for before, after in pairs if _is_dearer(before, after))
 
+    def seems_to_raise(self, serving: str) -> bool:
+        """Whether it doubles a price, even if only within the spread over seeds."""
+        return any(
+            _is_doubled(self.price(self.servings[0], goal), self.price(serving, goal)) for goal in Goal
+        )
+
     def is_affordable(self, serving: str) -> bool:
         if has_guard(serving) and self.guard and self.guard.suspensions:
             return False
@@ -136,8 +142,12 @@ class PriceList:
         }
 
 
-def _is_dearer(before: Price, after: Price) -> bool:
-    if before.queries is None or before.latest is None or before.doubt or after.doubt:
+def _is_doubled(before: Price, after: Price) -> bool:
+    if before.queries is None or before.doubt or after.doubt:
         return False
-    beyond_spread = (after.earliest or after.limit + 1) > before.latest
-    return beyond_spread and after.at_least >= HELPING_FACTOR * before.queries
+    return after.at_least >= HELPING_FACTOR * before.queries
+
+
+def _is_dearer(before: Price, after: Price) -> bool:
+    beyond_spread = before.latest is not None and (after.earliest or after.limit + 1) > before.latest
+    return beyond_spread and _is_doubled(before, after)

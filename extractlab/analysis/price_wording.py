@@ -182,6 +182,11 @@ class PriceWording:
             return f"{text} Clients keep the top class, but can no longer trust the probabilities."
         costly = [each for each in prices.servings[1:] if prices.raised(each)]
         if not (costly := costly or [each for each in prices.guarded_servings if prices.raised(each)]):
+            if any(map(prices.seems_to_raise, prices.candidates)):
+                return (
+                    "Nothing tested here surely helps: a defense made the typical copy dearer, but the "
+                    "luckiest run against it paid no more than an unlucky run without it."
+                )
             return "Nothing tested here helps: no defense was seen to make a copy twice as dear."
         names = listed((serving_name(each) for each in costly), "or").replace("Labels", "labels")
         names = names.replace("Probabilities", "probabilities")

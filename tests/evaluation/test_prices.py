@@ -278,6 +278,15 @@ def test_a_seed_that_never_arrives_or_a_lucky_one_of_any_attack_leaves_a_defense
     assert price_list(curve("soft", "probabilities", (80,) * 3), on_labels, lucky).raised("labels") == ()
 
 
+@pytest.mark.parametrize(("on_labels", "advice"), [(80, "no defense was seen"), (5120, "the luckiest run")])
+def test_the_advice_does_not_deny_a_higher_price_that_the_table_shows(on_labels, advice):
+    prices = price_list(
+        curve("soft", "probabilities", (80, 80, 320)), curve("hard", "labels", (80, on_labels, on_labels))
+    )
+    assert prices.recommendation.serving == "probabilities"
+    assert advice in PriceWording(prices).why()
+
+
 def test_the_headline_has_the_cheapest_copy_even_if_it_is_doubtful_or_lucky():
     few = replace(
         price_list(curve("linear", "labels", (20,) * 3, (640,) * 3)),
