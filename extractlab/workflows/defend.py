@@ -1,5 +1,6 @@
 """`extractlab defend`: puts a victim behind a defense, in a bundle, and says what that will cost."""
 
+import math
 import shlex
 import uuid
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from pathlib import Path
 from extractlab.analysis.defense_cost import Cost, limits, predict_cost
 from extractlab.defenses.bundle import Bundle, check_numbers_only
 from extractlab.defenses.composition import flip_thresholds
+from extractlab.defenses.guard.buckets import BANDS
 from extractlab.defenses.interface import Defense
 from extractlab.defenses.manifest import Origin
 from extractlab.defenses.methods.ads_c import AdsC
@@ -53,11 +55,26 @@ class Defended:
             places.append(f"Secret:  in {place}, and not in the bundle. Every server needs it.")
         if bundle.guard and bundle.guard.unit:
             places.append("Guard:   calibrated. To use it, serve with --keys and --guard alert or suspend.")
+            if floor := metered_floor(bundle):
+                places.append(f"         With --floor {floor:g}, it catches an attack through ADS-C sooner.")
         elif bundle.guard:
             places.append(f"Guard:   it cannot meter this model's boundary: {bundle.guard.obstacle}.")
         places.append(f"Host it: extractlab serve {shlex.quote(str(self.folder))}")
         heading = f"{'; '.join(serves)}, for {bundle.victim.name}"
         return [heading, "", *self.cost.table(), "", *remarks, *limits(bundle), "", *places]
+
+
+def metered_floor(bundle: Bundle) -> float | None:
+    """A lower floor for ADS-C, if the bundle's own leaves clean answers outside all of the guard's bands.
+
+    ADS-C serves clean probabilities only within its floor of the boundary. Under this one, each such answer
+    takes a token from the second band.
+    """
+    defense, unit = bundle.defense, bundle.guard.unit if bundle.guard else None
+    if unit is None or bundle.labels_only or not (isinstance(defense, AdsC) and defense.keeps_top_class):
+        return None
+    unit /= defense.temperature  # the floor is between softened logits
+    return 10.0 ** math.floor(math.log10(unit * BANDS[1])) if defense.floor > unit * BANDS[0] else None
 
 
 def choose_protection(

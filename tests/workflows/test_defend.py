@@ -1,6 +1,7 @@
 """`extractlab defend` on real MLflow, and the bundle that an audit leaves."""
 
 import stat
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ from extractlab.analysis.price_list import PriceList
 from extractlab.cli import app
 from extractlab.data.dataset import Dataset
 from extractlab.defenses.bundle import Bundle, load_bundle
+from extractlab.defenses.guard.buckets import BANDS
 from extractlab.defenses.registry import make_defense
 from extractlab.defenses.secret import find_secret
 from extractlab.errors import InputError
@@ -25,7 +27,7 @@ from extractlab.models.victim import Victim
 from extractlab.progress import Progress
 from extractlab.tracking.bundles import locate_bundle
 from extractlab.workflows.audit.recommended import with_bundle
-from extractlab.workflows.defend import choose_protection, defend_sources
+from extractlab.workflows.defend import choose_protection, defend_sources, metered_floor
 from extractlab.workflows.opening import Sources
 from extractlab.workflows.subject import Networks, prepare
 
@@ -76,6 +78,28 @@ def test_the_bundle_has_a_guard_and_none_of_the_rows(owner, user_files):
     assert guard.unit > 0
     profile = guard.profile
     assert not np.isin([profile.mean, profile.spread, *profile.components], user_files.x).any()
+
+
+def test_the_advised_floor_leaves_no_clean_answer_outside_the_meter(owner, user_files):
+    printed = owner.run("--floor", "0.5", "--out", "wide").stdout
+    wide = load_bundle(owner.folder / "wide")
+    assert f"With --floor {metered_floor(wide):g}," in printed
+    narrow = replace(wide, defense=wide.defense.with_settings(floor=metered_floor(wide)))
+    assert metered_floor(narrow) is None
+    assert metered_floor(replace(wide, labels_only=True)) is None
+
+    rows = torch.as_tensor(user_files.x).double()
+    labels = wide.victim.labels(rows)
+    start, end = rows[labels == labels[0]][0], rows[labels != labels[0]][0]
+    x = torch.lerp(start, end, torch.linspace(0, 1, 200_000, dtype=torch.float64)[:, None])
+
+    def margins_of_clean_answers(bundle):
+        answers = bundle.answer(x, margins=True)
+        errors = (answers.probabilities.log() - bundle.victim.logits(x).log_softmax(dim=1)).abs().amax(dim=1)
+        return answers.margins[errors < 1e-9] / bundle.guard.unit
+
+    assert margins_of_clean_answers(wide).max() > BANDS[0]
+    assert margins_of_clean_answers(narrow).max() < BANDS[1]
 
 
 def test_the_cost_of_each_step_is_what_a_hand_count_gives():
