@@ -7,8 +7,10 @@ from torch import nn
 
 import extractlab
 from extractlab.attacks.fitting.extraction import run_fitting
+from extractlab.attacks.fitting.from_probabilities import ProbabilityFit
+from extractlab.attacks.fitting.settings import ProbabilitySettings
 from extractlab.attacks.fitting.space import InputSpace
-from extractlab.attacks.interface import Workspace
+from extractlab.attacks.interface import Knowledge, Workspace
 from extractlab.evaluation.alignment import align
 from extractlab.models.architectures.synthetic import balanced
 from extractlab.models.storage.networks import load_network, save_network
@@ -64,6 +66,23 @@ def test_it_finds_the_depth_the_widths_the_activation_and_the_weights(widths, ac
         assert layer.row_error < 1e-8
     save_network(result.model, tmp_path / "copy")
     assert torch.equal(load_network(tmp_path / "copy")(fresh), result.model(fresh))
+
+
+@pytest.mark.parametrize("widths", [(8, 6, 5), (10, 8, 6, 5)], ids=["shallow", "deep"])
+@torch.no_grad()
+def test_a_fit_that_is_stuck_after_its_first_finish_drops_only_a_spare_layer(widths):
+    network, source = victim(widths), generator(0, "noise")
+
+    def ask(x):  # the noise keeps the error from falling
+        logits = network(x)
+        return (logits + 6e-4 * logits.std() * torch.randn(logits.shape, generator=source)).softmax(dim=1)
+
+    settings = ProbabilitySettings(shallower_below=0, first_search=10**6, most_polished=0)
+    fit = ProbabilityFit(ask, InputSpace.of(Knowledge(widths[0], 5)), 0, settings, Workspace())
+    for count in fit.rounds(2000):
+        fit.learn(count)
+    assert fit.history.finished
+    assert len(fit.network.widths) == len(widths) - 2
 
 
 def test_float32_answers_with_two_classes_and_odd_scales_give_a_close_copy_that_is_not_called_exact():

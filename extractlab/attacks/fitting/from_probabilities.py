@@ -189,8 +189,17 @@ class ProbabilityFit(Fit):
         history.trained_worst, history.confirmed = math.inf, 0
         if network.convolutions or self.error > settings.finish_below or not due:
             return network
-        if not history.finished and len(network.widths) > 1 and (shallower := search.shallower(network)):
+        if len(network.widths) > 1 and (shallower := self._shallower(network, search)):
             return shallower.to(self.device)
         network = solved(slimmed(network, answers, settings, self.source), answers, settings)
         history.finished, history.trained_worst = len(answers), answers.worst(network(answers.x))
         return network
+
+    def _shallower(self, network: Network, search: Search) -> Network | None:
+        """A layer less is tried before the first finish, and for longer whenever finishing does not help."""
+        settings = self._settings
+        if not self.history.finished:
+            return search.shallower(network, settings.fresh_steps, settings.shallower_below)
+        if self.error < settings.least_error or self.gained(settings.fast_gain, growth=2):
+            return None
+        return search.shallower(network, settings.shape_steps, settings.shallower_within * self.error)

@@ -83,11 +83,11 @@ class Search:
         )
         return _winner(holder, tried, self.settings.better_shape)
 
-    def shallower(self, current: Network) -> Network | None:
-        """A network with a layer less, if one fits about as well. The `current` one would never lose it."""
+    def shallower(self, current: Network, steps: int, below: float) -> Network | None:
+        """A network with a layer less, if its error gets `below`. The `current` one would never lose it."""
         shape = Shape((), (max(self.settings.width, max(current.widths)),) * (len(current.widths) - 1))
-        ((error, network),) = self._tried([self._fresh(shape, current.activation, self.settings.fresh_steps)])
-        return network if error < self.settings.shallower_below else None
+        ((error, network),) = self._tried([self._fresh(shape, current.activation, steps)])
+        return network if error < below else None
 
     def _shapes(self, shape: Shape) -> list[Shape]:
         depth, width, image = len(shape.widths), self.settings.fresh_width, self.space.image

@@ -80,6 +80,7 @@ class ProbabilitySettings(StudentSettings):
     better_shape: float = 0.9
     poor_error: float = 0.02  # below it, only a replica with `shape_steps` can catch up
     shallower_below: float = 0.005  # the error at which a replica with a layer less takes over
+    shallower_within: float = 3.0  # or, after the first finish, this many times the student's
 
     # Finishing, by Newton's method
     finish_below: float = 1e-3
