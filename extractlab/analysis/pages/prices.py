@@ -84,7 +84,8 @@ def not_tested(findings: Findings, prices: PriceList) -> list[str]:
     found = [f"Thieves with more than {prices.rows:,} rows like yours, or with true labels."]
     if not any(point.attacker_has is AttackerHas.NOTHING for point in prices.points):
         found.append("Thieves without data, since made-up inputs were not answered.")
-    fitted = {point.attack for point in prices.points} & {Fitting.name, LabelFitting.name}
+    attacks = {point.attack for point in prices.points}
+    fitted = attacks & {Fitting.name, LabelFitting.name}
     if Serving.PROBABILITIES in prices.servings and Fitting.name not in fitted:
         found.append("Solving for the model's weights from its probabilities, which ADS-C does not stop.")
     if not (fitted or ((copy := findings.copies.get(Cryptanalysis.name)) and copy.modelled)):
@@ -94,7 +95,6 @@ def not_tested(findings: Findings, prices: PriceList) -> list[str]:
     classes = max((seen.classes for point in prices.points if (seen := point.scores.agreement)), default=0)
     if Serving.ADS_C in prices.servings and Fitting.name in fitted and classes == 2:
         found.append("Solving for the weights through ADS-C: our attack on it needs three classes or more.")
-    attacks = {point.attack for point in prices.points}
     if Boundary.name in attacks and not attacks & {LinearBoundary.name, LinearOdds.name}:
         found.append("Cloning it from about ten labels for each weight, which works if it is linear.")
     if Serving.ADS_C in prices.servings and not findings.thorough:

@@ -168,11 +168,16 @@ class ProbabilityFit(Fit):
         due = answers >= max(settings.first_search, growth * before)
         return due and self.error > settings.least_error and not self.gained(settings.fast_gain, growth=1.4)
 
+    @property
+    def _is_stuck(self) -> bool:
+        """Whether the error fell too slowly while the queries doubled."""
+        return not self.gained(self._settings.fast_gain, growth=2)
+
     def _best_replica(self, network: Network, search: Search) -> Network:
         """Replicas that start afresh take long, and later win only if the fit is poor or stuck."""
         settings, first = self._settings, not self.history.searched
         poor = self.error > settings.poor_error
-        stuck = not self.gained(settings.fast_gain, growth=2)
+        stuck = self._is_stuck
         fresh_steps = settings.fresh_steps if poor else settings.shape_steps if stuck or first else 0
         self.history.searched, best = (
             len(search.old),
@@ -196,10 +201,10 @@ class ProbabilityFit(Fit):
         return network
 
     def _shallower(self, network: Network, search: Search) -> Network | None:
-        """A layer less is tried before the first finish, and for longer whenever finishing does not help."""
+        """A layer less is tried before the first finish, and later with more steps while it is stuck."""
         settings = self._settings
         if not self.history.finished:
             return search.shallower(network, settings.fresh_steps, settings.shallower_below)
-        if self.error < settings.least_error or self.gained(settings.fast_gain, growth=2):
+        if self.error < settings.least_error or not self._is_stuck:
             return None
         return search.shallower(network, settings.shape_steps, settings.shallower_within * self.error)
