@@ -42,9 +42,9 @@ from extractlab.targets.oracle import BudgetSpent
 from extractlab.tracking.runs import Entry, TrackedRun, tracked_run
 from extractlab.workflows.arguments import AttackOptions
 from extractlab.workflows.audit.endpoint_prices import price_endpoint
+from extractlab.workflows.audit.gate import publish_audit
 from extractlab.workflows.audit.plan import Effort, not_run, students
 from extractlab.workflows.audit.pricing import PriceOptions
-from extractlab.workflows.audit.recommended import publish_audit
 from extractlab.workflows.backbone import check_backbone
 from extractlab.workflows.endpoint import MOST_FEATURES, knowledge_of, numbered, open_endpoint, with_fallback
 from extractlab.workflows.folder import EXTRACTION_FOLDER, extraction_folder, run_folder

@@ -38,6 +38,7 @@ from extractlab.tracking.runs import Entry, TrackedRun, tracked_run
 from extractlab.tune.grid import reservation
 from extractlab.workflows.arguments import AttackOptions
 from extractlab.workflows.audit.estimate import expectation
+from extractlab.workflows.audit.gate import publish_audit
 from extractlab.workflows.audit.guarding import check_guard, watch_extraction
 from extractlab.workflows.audit.plan import Effort, choose_servings, not_run, students
 from extractlab.workflows.audit.pricing import (
@@ -47,7 +48,7 @@ from extractlab.workflows.audit.pricing import (
     Pricer,
     curve_attacks,
 )
-from extractlab.workflows.audit.recommended import publish_audit, with_bundle
+from extractlab.workflows.audit.recommended import with_bundle
 from extractlab.workflows.backbone import check_backbone
 from extractlab.workflows.extract.api import local_executor
 from extractlab.workflows.folder import (
