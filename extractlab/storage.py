@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from extractlab.errors import InputError
 
 Record = TypeVar("Record")
+PRIVATE = 0o600  # the permissions of a file that only its owner may read
 
 
 def write_atomic(path: Path, data: bytes, mode: int | None = None) -> None:
@@ -20,7 +21,8 @@ def write_atomic(path: Path, data: bytes, mode: int | None = None) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
-        with partial.open("xb") as file:
+        created = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if mode is None else PRIVATE)
+        with os.fdopen(created, "wb") as file:
             if mode is not None:
                 partial.chmod(mode)
             file.write(data)
@@ -39,10 +41,10 @@ def remove_partial_files(folder: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def write_record(path: Path, version: int, fields: Mapping[str, Any]) -> None:
+def write_record(path: Path, version: int, fields: Mapping[str, Any], mode: int | None = None) -> None:
     """Write `fields` as strict JSON, with `format_version` first."""
     text = json.dumps({"format_version": version, **fields}, indent=2, allow_nan=False)
-    write_atomic(path, f"{text}\n".encode())
+    write_atomic(path, f"{text}\n".encode(), mode)
 
 
 def read_record(path: Path, version: int, parse: Callable[[dict[str, Any]], Record]) -> Record:

@@ -1,5 +1,8 @@
+import shlex
 import socket
 import sqlite3
+import subprocess
+import sys
 import uuid
 from contextlib import closing
 
@@ -97,3 +100,17 @@ def test_a_store_that_fails_midway_stops_no_work_and_is_caught_up_later(client, 
         ("trial", "FINISHED", 1),
         ("trial", "FINISHED", 2),
     ]
+
+
+def test_a_deleted_experiment_is_named_with_a_command_that_restores_it(workdir, new_store):
+    client = MlflowClient(new_store(workdir / "mlflow.db"))
+    client.delete_experiment(client.create_experiment("extractlab"))
+    with pytest.raises(RunError, match="was deleted") as caught, tracked_run("audit", "name", "folder"):
+        pass
+
+    store, _mlflow, *arguments = shlex.split(str(caught.value).partition("restore it with: ")[2])
+    assert store == f"MLFLOW_TRACKING_URI={client.tracking_uri}"
+    subprocess.run([sys.executable, "-m", "mlflow", *arguments], check=True)
+
+    with tracked_run("audit", "name", "folder") as run:
+        assert client.get_run(run.run_id).info.status == "RUNNING"

@@ -9,6 +9,7 @@ from typing import Any
 from extractlab.evaluation.copy_record import MODEL_FILE, RECORD_FILE, CopyRecord
 from extractlab.evaluation.result import Columns, Result
 from extractlab.tracking.runs import Entry
+from extractlab.tracking.store import logs_weights
 
 _PARAMETERS = {"attack", "defense", "strength", "variant", "seed", "max_queries"}
 
@@ -39,7 +40,8 @@ def copy_entry(record: CopyRecord, folder: Path) -> Entry:
         "extractlab.modelled": record.modelled,
         "extractlab.max_queries": record.max_queries,
     }
-    return Entry(metrics=metrics, tags=tags, artifacts=(folder / RECORD_FILE, folder / MODEL_FILE))
+    files = (RECORD_FILE, MODEL_FILE) if logs_weights() else (RECORD_FILE,)
+    return Entry(metrics=metrics, tags=tags, artifacts=[folder / name for name in files])
 
 
 def summary_entry(summary: Mapping[str, Any]) -> Entry:

@@ -5,6 +5,7 @@ MLflow is imported late, after its telemetry has been switched off.
 """
 
 import platform
+import shlex
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from extractlab.tracking.store import quiet_mlflow, store_error, tracking_uri
+from extractlab.errors import RunError
+from extractlab.tracking.store import quiet_mlflow, store_error, tracking_uri, without_credentials
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -124,6 +126,8 @@ def tracked_run(kind: str, name: str, folder_id: str) -> Iterator[TrackedRun]:
     with quiet_mlflow():
         try:
             run = _open(tracking_uri(), kind, name, folder_id)
+        except RunError:
+            raise
         except Exception as error:
             raise store_error(error, _NOT_STARTED) from error
         try:
@@ -143,6 +147,12 @@ def _open(uri: str, kind: str, name: str, folder_id: str) -> TrackedRun:
 
     client = MlflowClient(uri)
     experiment = client.get_experiment_by_name(EXPERIMENT)
+    if experiment and experiment.lifecycle_stage == "deleted":  # MLflow keeps its name taken
+        store = f"MLFLOW_TRACKING_URI={shlex.quote(without_credentials(uri))}"
+        raise RunError(
+            f"The experiment {EXPERIMENT} was deleted in MLflow, so nothing was run. Use another store, or "
+            f"restore it with: {store} mlflow experiments restore -x {experiment.experiment_id}"
+        )
     experiment_id = experiment.experiment_id if experiment else client.create_experiment(EXPERIMENT)
     if earlier := next(search_runs(client, experiment_id, FOLDER_TAG, folder_id), None):
         run = TrackedRun(client, experiment_id, earlier.info.run_id)

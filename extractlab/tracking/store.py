@@ -11,6 +11,7 @@ from extractlab.errors import RunError
 from extractlab.runtime import temporary_environment
 
 DEFAULT_URI = "sqlite:///mlflow.db"
+WEIGHTS_VARIABLE = "EXTRACTLAB_LOG_WEIGHTS"
 QUIET = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_MODEL_CATALOG_URI": "",
@@ -29,6 +30,11 @@ _CAUSE_LENGTH = 300
 
 def tracking_uri() -> str:
     return os.environ.get("MLFLOW_TRACKING_URI") or DEFAULT_URI
+
+
+def logs_weights() -> bool:
+    """Whether the user has asked for bundles and copies in MLflow, which others can often read."""
+    return os.environ.get(WEIGHTS_VARIABLE, "").strip().lower() in ("1", "true", "yes")
 
 
 def database_file(uri: str) -> Path | None:

@@ -40,6 +40,19 @@ def test_a_spent_budget_is_reported_and_a_larger_one_finishes_the_copy(extract, 
     assert (run.info.status, run.data.metrics["queries"]) == ("FINISHED", result["queries"])
 
 
+def test_a_copy_is_private_and_goes_to_mlflow_only_when_asked(extract, store, tmp_path, monkeypatch):
+    def logged():
+        return {path.name for path in (tmp_path / "mlruns").rglob("*.*")}
+
+    extract("--max-queries", "500")
+    assert logged() == {"result.json"}
+
+    monkeypatch.setenv("EXTRACTLAB_LOG_WEIGHTS", "1")
+    extract("--max-queries", "500")
+    assert logged() == {"result.json", "model.safetensors"}
+    assert {path.stat().st_mode & 0o077 for path in tmp_path.rglob("*.safetensors")} == {0}
+
+
 def test_bounds_and_cross_layer_identify_the_run_and_scoring_stays_in_the_box(extract, store, user_files):
     options = ["--data", str(user_files.data), "--max-queries", "3000"]
     result = extract(*options, "--bounds", "-2.5", "2.5", "--no-cross-layer")

@@ -28,7 +28,7 @@ from extractlab.models.formats.interface import (
 )
 from extractlab.models.image import Image, Pixels
 from extractlab.models.storage.records import LARGEST_SIZE, StoredRecord, pack
-from extractlab.storage import check_version, reading_own, write_atomic
+from extractlab.storage import PRIVATE, check_version, reading_own, write_atomic
 
 PRODUCER = "extractlab"
 NETWORK_FORMAT = 2  # in format 1, the metadata held an MLP's widths or a blueprint's name in place of layers
@@ -70,7 +70,7 @@ def save_network(network: nn.Module, path: Path, architecture: str = "mlp") -> N
         # These keys are documented for the copy that `extract` leaves, and are all that format 1 needs.
         widths, slope = json.dumps(layer_widths(network)), repr(float(slope_of(network)))
         metadata |= {"format_version": "1", "widths": widths, "slope": slope}
-    write_atomic(path, pack(network.state_dict(), metadata))
+    write_atomic(path, pack(network.state_dict(), metadata), PRIVATE)
 
 
 def load_network(path: Path) -> nn.Module:
