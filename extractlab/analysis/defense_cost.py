@@ -11,7 +11,8 @@ from extractlab.data.dataset import Dataset, Names
 from extractlab.defenses.bundle import Bundle
 from extractlab.defenses.methods.ads_c import AdsC
 from extractlab.defenses.methods.none import UNDEFENDED
-from extractlab.evaluation.metrics import CONFIDENT, ServedQuality, served_quality
+from extractlab.defenses.signals import Served
+from extractlab.evaluation.metrics import CONFIDENT, ServedQuality, served_quality, share
 from extractlab.evaluation.task import Metric, Task
 
 # A cost is large if a score falls by more than a defense may cost in accuracy, or if more decisions change
@@ -148,6 +149,11 @@ class Cost:
 
     def remarks(self) -> list[str]:
         remarks = [f"Warning: {warning}" for warning in self.for_task.warnings()]
+        if self.for_task.task.threshold and self.for_task.changed and not self.labels_changed:
+            remarks.append(
+                "Decisions change only for clients who apply the threshold to the probabilities. The served "
+                "label is still the model's own decision."
+            )
         if self.labels_only:
             remarks.append("Clients who read probabilities lose them: none are served.")
         if self.formula is not None:
@@ -159,23 +165,28 @@ class Cost:
 
 
 def predict_cost(bundle: Bundle, rows: Dataset, secret: bytes, task: Task) -> Cost:
-    defense, pipeline, bare = bundle.defense, bundle.pipeline(secret), Bundle(bundle.victim, UNDEFENDED, None)
+    defense, pipeline = bundle.defense, bundle.pipeline(secret)
+    bare = Bundle(bundle.victim, UNDEFENDED, None, threshold=bundle.threshold)
     clean, signals = bare.pipeline().signals(rows.x), pipeline.signals(rows.x)
     served, unrounded = defense(signals), defense.with_settings(input_step=0.0)
-    original, final = clean.logits.argmax(dim=1), served.probabilities.argmax(dim=1)
+    original, final = bundle.labels(clean.logits), bundle.labels(signals.logits, served)
     steps = {}
     if bundle.bounds:
         steps["the bounds"] = replace(bare, bounds=bundle.bounds).answer(rows.x).labels
     if defense.input_step:
-        steps["input rounding"] = signals.logits.argmax(dim=1)
+        steps["input rounding"] = bundle.labels(signals.logits)
     if not unrounded.keeps_label:
         steps["the relaxation" if isinstance(defense, AdsC) else "the defense"] = final
     before, undefended = [original, *steps.values()], UNDEFENDED(clean)
     read = one_hot(final, bundle.victim.classes).double() if bundle.labels_only else served.probabilities
+
+    def quality(answers: Served, labels: Tensor) -> ServedQuality:
+        return replace(served_quality(answers, clean.logits, rows.y), accuracy=share(labels == rows.y))
+
     return Cost(
         rows=len(rows),
-        undefended=served_quality(undefended, clean.logits, rows.y),
-        served=served_quality(served, clean.logits, rows.y),
+        undefended=quality(undefended, original),
+        served=quality(served, final),
         labels_only=bundle.labels_only,
         labels_changed=int((final != original).sum()),
         changed_by={

@@ -10,7 +10,8 @@ import typer
 from extractlab.commands import options as flags
 from extractlab.progress import Progress
 
-_DEFENSES = "ads-c, ads, rounding, top-k, noise, reverse-sigmoid, mad, modelguard-w or none."
+_DEFENSES = "ads-c, ads-clipped, ads, rounding, top-k, noise, reverse-sigmoid, mad, modelguard-w or none."
+_FLOOR = "0.05, or less for the guard"
 
 
 def _setting(text: str, default: str = "off") -> Any:
@@ -21,7 +22,9 @@ def _setting(text: str, default: str = "off") -> Any:
 def defend(
     model: Annotated[str | None, typer.Option(help=flags.MODEL_HELP, show_default="a demo network")] = None,
     data: Annotated[str | None, typer.Option(help=flags.DATA_HELP, show_default="digits")] = None,
-    defense: Annotated[str | None, typer.Option(help=_DEFENSES, show_default="ads-c")] = None,
+    defense: Annotated[
+        str | None, typer.Option(help=_DEFENSES, show_default="ads-c, if it costs little")
+    ] = None,
     strength: Annotated[
         float | None, typer.Option(help="The defense's main setting.", show_default="for ads-c, saturating")
     ] = None,
@@ -33,7 +36,7 @@ def defend(
     input_step: Annotated[
         float | None, typer.Option(help="Then round it to a multiple of this.", show_default="off")
     ] = None,
-    floor: Annotated[float | None, _setting("The margin that ads-c keeps, in log-units.", "0.05")] = None,
+    floor: Annotated[float | None, _setting("The margin that ads-c keeps, in log-units.", _FLOOR)] = None,
     temperature: Annotated[float | None, _setting("Divides the logits first.", "1")] = None,
     gate: Annotated[float | None, _setting("The highest confidence before the penalty, from 0.5.")] = None,
     enforcement: Annotated[
@@ -51,7 +54,7 @@ def defend(
     threshold: flags.Threshold = None,
     seed: flags.SeedOption = 0,
     register: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Register it in MLflow, as NAME or NAME@ALIAS.")
+        str | None, typer.Option(metavar="NAME", help="Send it to MLflow, as NAME or NAME@ALIAS.")
     ] = None,
     out: Annotated[
         Path | None, typer.Option(help="The bundle's folder: new or empty.", show_default="under runs/")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from statistics import median
 
 import torch
 
@@ -11,10 +12,14 @@ from extractlab.data.formats.columns import SHOWN, Places, refusal
 from extractlab.data.formats.contents import Table, listed
 from extractlab.data.matching import match_features, positions
 from extractlab.errors import InputError
+from extractlab.models.files import free_text_error
 from extractlab.models.formats.interface import TableInput
 from extractlab.models.schema import Category, Column, ColumnType, Schema
 
 _MARKS = ("?", "-", ".")  # pandas reads these as text, unless it is told otherwise
+# Free text has this many words in a typical cell. Its different values are over a quarter of the rows, though
+# never under the first of these two numbers, or else over the second.
+_TEXT_WORDS, _FEWEST_TEXTS, _MOST_CATEGORIES = 4, 20, 500
 _FILL = "Fill in missing values, or drop their rows."
 _ENCODE = "Encode text as in the model's training, and remove the columns that the model does not take."
 
@@ -39,8 +44,8 @@ def match_table(data: Data, names: Names, takes: TableInput | None) -> Data:
     columns, xs, notes = list(table.schema.columns), [part.x.clone() for part in data.parts], []
     lists = dict(takes.categories)
     if takes.unplaced:
-        texts = [k for k, column in enumerate(columns) if column.is_category]
-        lists |= dict(zip(texts, takes.unplaced, strict=False))
+        places = [k for k, column in enumerate(columns) if column.is_category]
+        lists |= dict(zip(places, takes.unplaced, strict=False))
     for k, column in enumerate(columns):
         columns[k] = column = replace(column, name=names[k]) if names else column
         if k in lists or column.is_category:
@@ -50,9 +55,19 @@ def match_table(data: Data, names: Names, takes: TableInput | None) -> Data:
                 notes.append(
                     f"Column {column.name} has categories that the model does not list: {listed(new, 5)}."
                 )
+    if texts := [column.name for column in columns if _is_free_text(column, sum(map(len, xs)))]:
+        raise free_text_error(texts)
     table = replace(table, schema=Schema(tuple(columns)))
     first, *others = (replace(part, x=x, table=table) for part, x in zip(data.parts, xs, strict=True))
     return Data(first, others[0] if others else None, (*data.notes, *notes))
+
+
+def _is_free_text(column: Column, rows: int) -> bool:
+    """Whether a column holds many different phrases, of which the model lists none as a category."""
+    texts = [each for each in column.categories if isinstance(each, str)]
+    if column.listed or len(texts) <= max(_FEWEST_TEXTS, min(rows / 4, _MOST_CATEGORIES)):
+        return False
+    return median(len(each.split()) for each in texts) >= _TEXT_WORDS
 
 
 def _all_plain(rows: Dataset, names: tuple[str, ...]) -> bool:
@@ -92,7 +107,7 @@ def _recoded(
         places = torch.searchsorted(present, values.nan_to_num(nan=torch.inf).contiguous())
         values.copy_(new[places])
     gaps = any(bool(values.isnan().any()) for values in parts)
-    return Column(column.name, ColumnType.CATEGORY, tuple(categories), gaps)
+    return Column(column.name, ColumnType.CATEGORY, tuple(categories), gaps, listed=len(known))
 
 
 def require_numbers(data: Data, fix: str) -> None:

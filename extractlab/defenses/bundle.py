@@ -16,6 +16,7 @@ from extractlab.defenses.interface import Defense
 from extractlab.defenses.manifest import (
     MANIFEST_FILE,
     PROXY_FILE,
+    Advice,
     Manifest,
     Origin,
     Proxy,
@@ -25,11 +26,16 @@ from extractlab.defenses.manifest import (
 )
 from extractlab.defenses.penalty import Penalty
 from extractlab.defenses.pipeline import UNANSWERABLE, Pipeline
+from extractlab.defenses.signals import Served
 from extractlab.errors import InputError
+from extractlab.models.architectures.tables import TableFeatures
 from extractlab.models.files import reading
+from extractlab.models.schema import Schema
 from extractlab.models.storage.networks import build_layers, describe_layers
 from extractlab.models.storage.records import pack, unpack
 from extractlab.models.storage.victims import restore_victim, store_victim
+from extractlab.models.storage.vocabulary import own_schema
+from extractlab.models.threshold import Threshold
 from extractlab.models.victim import Victim
 
 # A matrix product rounds a few rows otherwise than many. In float32 that would change a label near a tie,
@@ -41,8 +47,8 @@ BLOCK_ROWS = 256
 class Answers:
     """What a client gets for n rows."""
 
-    labels: Tensor  # (n,) int64
-    probabilities: Tensor | None  # (n, K) float64. Their argmax is the label, ties included.
+    labels: Tensor  # (n,) int64: the decision at the bundle's threshold, or else the top class
+    probabilities: Tensor | None  # (n, K) float64. Their argmax is the top class, ties included.
     margins: Tensor | None = None  # (n,) float64, of the scores that decide the label. For the guard alone
 
 
@@ -61,6 +67,8 @@ class Bundle:
     origin: Origin = field(default_factory=dict)  # the settings and content hashes that it was made from
     id: str = field(default_factory=lambda: uuid.uuid4().hex)  # finds its secret and its run, wherever it is
     guard: Guard | None = None
+    threshold: Threshold | None = None
+    advice: Advice | None = None  # of the audit that made it
 
     def __post_init__(self) -> None:
         check_bounds(self.bounds)
@@ -73,6 +81,8 @@ class Bundle:
         for names, count in ((self.class_names, classes), (self.feature_names, width)):
             if names is not None and len(names) != count:
                 raise InputError(f"The bundle has {len(names)} names where the model needs {count}.")
+        if self.threshold and classes != 2:
+            raise InputError(f"A threshold is for two classes, and the model has {classes}.")
         if self.guard and self.guard.profile and max(self.guard.profile.columns, default=width) >= width:
             raise InputError(f"The guard does not read a row of the model's {width} values.")
 
@@ -92,19 +102,32 @@ class Bundle:
         if x.ndim != 2 or x.shape[1] != self.victim.input_dim:
             raise InputError(f"Rows must have the shape (n, {self.victim.input_dim}), not {tuple(x.shape)}.")
         pipeline, labels_only = self.pipeline(secret), self.labels_only or not probabilities
-        keeps_top_class = self.defense.keeps_top_class
-        if labels_only and keeps_top_class:  # the defense need not run
+        if labels_only and self.defense.keeps_top_class:  # the defense need not run
             logits = pipeline.signals(x, frozenset()).logits
-            return Answers(logits.argmax(dim=1), None, composition.margins(logits) if margins else None)
+            return Answers(self.labels(logits), None, self._margins(logits) if margins else None)
         signals = pipeline.signals(x)
         served = pipeline.answer(signals)
         # A defense that changes labels moves the boundary that clients can find.
-        scores = signals.logits if keeps_top_class else served.log_probabilities
+        scores = signals.logits if self.defense.keeps_top_class else served.log_probabilities
         return Answers(
-            served.probabilities.argmax(dim=1),
+            self.labels(signals.logits, served),
             None if labels_only else served.probabilities,
-            composition.margins(scores) if margins else None,
+            self._margins(scores) if margins else None,
         )
+
+    def labels(self, logits: Tensor, served: Served | None = None) -> Tensor:
+        """The labels, (n,), for the model's `logits`, (n, K), unless the defense's answers change them."""
+        if served is None or self.defense.keeps_top_class:
+            return self.threshold.decisions(logits.softmax(dim=1)) if self.threshold else logits.argmax(dim=1)
+        probabilities = served.probabilities
+        return self.threshold.decisions(probabilities) if self.threshold else probabilities.argmax(dim=1)
+
+    def for_rows(self, x: Tensor, schema: Schema | None) -> tuple["Bundle", Tensor]:
+        """The bundle with room for the categories of the rows `x`, (n, d), and those rows in its codes."""
+        if schema is None or self.victim.schema is None:
+            return self, x
+        joined = self.victim.schema.joined(schema)
+        return replace(self, victim=self.victim.with_schema(joined)), joined.recoded(x, schema)
 
     def to(self, device: torch.device | str) -> "Bundle":
         """The bundle with its networks on `device`. An ONNX model stays on the CPU."""
@@ -113,6 +136,13 @@ class Bundle:
         )
         victim = replace(self.victim, network=_moved(self.victim.network, device))
         return replace(self, victim=victim, penalty=penalty)
+
+    def _margins(self, logits: Tensor) -> Tensor:
+        """The distance to the nearest boundary that clients can see: (n, K) -> (n,)."""
+        if self.threshold is None:
+            return composition.margins(logits)
+        to_threshold = self.threshold.margins(logits)
+        return to_threshold if self.labels_only else to_threshold.minimum(composition.margins(logits))
 
     def _logits(self, x: Tensor) -> Tensor:
         if len(x) and self.victim.is_mlp and self.victim.precision == "float32":
@@ -143,14 +173,19 @@ def _moved(network: nn.Module, device: torch.device | str) -> nn.Module:
 def save_bundle(bundle: Bundle, folder: Path, rows: Tensor | None = None) -> None:
     """Write a whole bundle into a new or empty folder, or nothing.
 
-    The stored victim must answer as the given one, on `rows`, (n, d), and on random ones.
+    The stored victim must answer as the given one, on `rows`, (n, d), and on random ones. Categories that
+    only the data had are left out: a client who sends one gets the model's answer for it all the same.
     """
     victim, files = store_victim(bundle.victim, rows)
-    proxy = None
+    given, kept = bundle.victim.schema, own_schema(bundle.victim, files.values(), rows)
+    victim, proxy = victim.model_copy(update={"columns": kept and kept.columns}), None
     if bundle.penalty is not None:
-        plus, minus = bundle.penalty.plus, bundle.penalty.minus
-        proxy = Proxy(epsilon=bundle.penalty.epsilon, architecture=describe_layers(plus))
-        files[PROXY_FILE] = pack(nn.ModuleDict({"plus": plus, "minus": minus}).state_dict())
+        clones = copy.deepcopy(nn.ModuleDict({"plus": bundle.penalty.plus, "minus": bundle.penalty.minus}))
+        for layer in clones.modules():
+            if isinstance(layer, TableFeatures) and given and kept:
+                layer.recode(given, kept)
+        proxy = Proxy(epsilon=bundle.penalty.epsilon, architecture=describe_layers(clones["plus"]))
+        files[PROXY_FILE] = pack(clones.state_dict())
     manifest = Manifest.of(files, victim=victim, proxy=proxy, **_settings(bundle))
     write_folder(folder, manifest, files)
 
@@ -177,4 +212,4 @@ def load_bundle(folder: Path) -> Bundle:
 
 def _settings(source: Bundle | Manifest) -> dict[str, Any]:
     names = ("id", "origin", "defense", "labels_only", "bounds", "shape", "class_names", "feature_names")
-    return {name: getattr(source, name) for name in (*names, "guard")}
+    return {name: getattr(source, name) for name in (*names, "guard", "threshold", "advice")}

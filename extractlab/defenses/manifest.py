@@ -9,8 +9,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PlainSerializer, PlainValidator, PositiveFloat, ValidationError
+from pydantic import Field, PlainSerializer, PlainValidator, PositiveFloat, PositiveInt, ValidationError
 
+from extractlab.defenses.guard.buckets import GuardMode
 from extractlab.defenses.guard.detectors import Guard
 from extractlab.defenses.interface import Defense
 from extractlab.defenses.registry import make_defense
@@ -19,9 +20,11 @@ from extractlab.models.files import check_size, reading
 from extractlab.models.storage.networks import Layers
 from extractlab.models.storage.records import Size, StoredRecord
 from extractlab.models.storage.victims import StoredVictim, VictimFileName
-from extractlab.storage import check_version, write_atomic, write_record
+from extractlab.models.threshold import Threshold
+from extractlab.storage import PRIVATE, check_version, write_atomic, write_record
 
-BUNDLE_FORMAT = 2  # format 1 has no columns, no resizing and no guard, which default to none
+# Format 2 has no threshold and no advice, and format 1 no columns, resizing or guard. All default to none.
+BUNDLE_FORMAT = 3
 MANIFEST_FILE, PROXY_FILE = "manifest.json", "proxy.safetensors"
 _MAX_MANIFEST_BYTES = 2**26  # room for the names of a million features
 _AGAIN = "Copy the bundle again, or make a new one with extractlab defend."
@@ -48,6 +51,13 @@ class Proxy(StoredRecord):
     architecture: Layers  # of both clones
 
 
+class Advice(StoredRecord):
+    """What an audit recommends beside the answers themselves. A server with keys follows it."""
+
+    guard: GuardMode
+    limit: PositiveInt | None  # on the rows that one customer gets in all
+
+
 class Manifest(StoredRecord):
     """manifest.json, without its version and its checksum."""
 
@@ -62,6 +72,8 @@ class Manifest(StoredRecord):
     victim: StoredVictim
     proxy: Proxy | None
     guard: Guard | None = None
+    threshold: Threshold | None = None
+    advice: Advice | None = None
     # The names follow a pattern, so that no manifest can point outside its folder.
     sha256: dict[VictimFileName | Literal["proxy.safetensors"], str]
 
@@ -84,15 +96,18 @@ def check_vacant(folder: Path) -> None:
 
 
 def write_folder(folder: Path, manifest: Manifest, files: Mapping[str, bytes]) -> None:
+    """Write a bundle that only this user can read."""
     check_vacant(folder)
     fields = manifest.model_dump(mode="json")
     # A folder that exists is filled and not replaced: it may be a mount, a link, or someone's working folder.
     exists = folder.exists()
     staging = (folder if exists else folder.parent) / f".bundle.{uuid.uuid4().hex}.partial"
     try:
+        staging.mkdir(mode=0o700, parents=True)
         for name, data in files.items():
-            write_atomic(staging / name, data)
-        write_record(staging / MANIFEST_FILE, BUNDLE_FORMAT, {**fields, "checksum": _checksum(fields)})
+            write_atomic(staging / name, data, PRIVATE)
+        record = {**fields, "checksum": _checksum(fields)}
+        write_record(staging / MANIFEST_FILE, BUNDLE_FORMAT, record, PRIVATE)
         if not exists:
             staging.rename(folder)  # which fails if another command has filled it meanwhile
         elif list(folder.iterdir()) != [staging]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from extractlab.errors import InputError
+from extractlab.models.threshold import Threshold
 
 # Classes are balanced while the commonest has at most this many times the rows of the rarest. Beyond that, a
 # constant answer is right three times in four on two classes, and accuracy says little.
@@ -70,13 +71,13 @@ class Task:
     threshold: float | None = None  # clients decide for `positive` from this probability on. None: top class
     positive: int = 1  # of two classes: the rarer one if they are unbalanced
 
+    @property
+    def rule(self) -> Threshold | None:
+        return None if self.threshold is None else Threshold(self.threshold, self.positive)
+
     def decisions(self, probabilities: Tensor) -> Tensor:
         """The class that a client acts on: (n, K) -> (n,)."""
-        if self.threshold is None:
-            return probabilities.argmax(dim=1)
-        return torch.where(
-            probabilities[:, self.positive] >= self.threshold, self.positive, 1 - self.positive
-        )
+        return self.rule.decisions(probabilities) if self.rule else probabilities.argmax(dim=1)
 
     def score(self, probabilities: Tensor, y: Tensor, metric: Metric | None = None) -> float | None:
         """The score of answers, (n, K), in the task's metric or in `metric`.

@@ -1,7 +1,7 @@
 """Limits and messages for reading a file that anyone may have written."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -55,6 +55,14 @@ def missing_code(path: Path, error: Exception) -> InputError:
     return InputError(
         f"{path} needs code that cannot be imported here: {error}. "
         "Run from the folder that holds it, or save the state dict and give --arch."
+    )
+
+
+def free_text_error(columns: Iterable[str]) -> InputError:
+    return InputError(
+        f"These columns hold free text, which is not supported: {', '.join(columns)}. If the model does not "
+        "read them, remove them from the data. Otherwise give the classifier behind its text encoder, with "
+        "the encoded rows as --data."
     )
 
 

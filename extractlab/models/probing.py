@@ -116,6 +116,7 @@ def fit_to_rows(
         picture=sample.image if sample.x.dtype == torch.uint8 else None,
         resize=options.size or loaded.resize,
         class_aliases=loaded.class_aliases,
+        threshold=loaded.threshold,
         mlp=chain,
         kind=loaded.kind,
     )
@@ -266,7 +267,7 @@ def _probe(adapter: Adapter, rows: Tensor, table: Schema | None) -> tuple[Tensor
 
 
 def _compare_labels(loaded: LoadedModel, adapter: Adapter, x: Tensor) -> list[str]:
-    """Says so if the class that the model names is not always the one that it scores highest."""
+    """Says so if the class that the model names is not always the one that its scores give."""
     if loaded.predict is None or loaded.class_names is None:
         return []
     x, predict = x[:: 1 + len(x) // _COMPARED_ROWS], loaded.predict
@@ -276,17 +277,19 @@ def _compare_labels(loaded: LoadedModel, adapter: Adapter, x: Tensor) -> list[st
             named = np.concatenate(
                 [np.ravel(np.asarray(predict(adapter.prepared(each))))[: len(each)] for each in batches]
             )
-            highest = np.array(loaded.class_names)[adapter(x).argmax(dim=1).numpy()]
+            scores, threshold = adapter(x), loaded.threshold
+            labels = threshold.decisions(scores.softmax(dim=1)) if threshold else scores.argmax(dim=1)
     except Exception as error:
         raise InputError(f"The model fails on some rows: {first_line(error)}. Check the data.") from error
-    differing = int((named.astype(str) != highest).sum())
+    differing = int((named.astype(str) != np.array(loaded.class_names)[labels.numpy()]).sum())
     if differing == len(x) and len(loaded.class_names) == 2 and loaded.outputs is None:
         adapter.swaps = True  # as ONNX Runtime answers for a support vector machine
         return ["Its two scores are in the opposite order to its labels, so they are swapped."]
     if not (differing or loaded.may_differ):
         return []
+    by_scores = "that its threshold gives" if threshold else "that it scores highest"
     return [
-        "The class that it predicts can differ from the one that it scores highest, and does on "
+        f"The class that it predicts can differ from the one {by_scores}, and does on "
         f"{differing:,} of {len(x):,} rows. The label here is the latter."
     ]
 

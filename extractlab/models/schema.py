@@ -1,9 +1,10 @@
 """The columns of a table. A row stays a vector of numbers: a category is its index, and a gap is NaN."""
 
+import builtins
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import torch
@@ -24,6 +25,8 @@ class ColumnType(StrEnum):
 
 
 _CASTS: dict[ColumnType, type] = {ColumnType.INTEGER: int, ColumnType.BOOLEAN: bool}
+KindName = Literal["str", "bool", "int", "float"]
+_KINDS: dict[KindName, type] = {"str": str, "bool": bool, "int": int, "float": float}
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,9 @@ class Column:
     type: ColumnType = ColumnType.NUMBER
     categories: tuple[Category, ...] = ()  # those that the model lists, and then the data's others
     gaps: bool = False  # the data has missing values here
+    # These two are no part of the repr, which enters the fingerprints of models and data.
+    listed: int = field(default=0, repr=False, compare=False)  # how many of the categories the model lists
+    other_kinds: tuple[KindName, ...] = field(default=(), repr=False)  # of categories that were left out
 
     @property
     def is_category(self) -> bool:
@@ -41,15 +47,31 @@ class Column:
 
     @property
     def is_text(self) -> bool:
-        return any(isinstance(each, str) for each in self.categories)
+        return str in self.kinds
+
+    @property
+    def kinds(self) -> set[builtins.type]:
+        """The types of its categories, including those that were left out."""
+        return {*map(type, self.categories), *(_KINDS[name] for name in self.other_kinds)}
+
+    def with_categories(self, categories: Iterable[Category]) -> "Column":
+        """The column with other categories. It still knows the types of those that it had."""
+        kept, kinds = tuple(categories), self.kinds
+        lost = tuple(name for name, kind in _KINDS.items() if kind in kinds - set(map(type, kept)))
+        return replace(self, categories=kept, other_kinds=lost)
 
     @property
     def datatype(self) -> str:
         """Its type in the Open Inference Protocol. Only FP64 has NaN for a gap in the binary form."""
-        kinds = set(map(type, self.categories)) if self.is_category else {_CASTS.get(self.type, float)}
+        kinds = self.kinds if self.is_category else {_CASTS.get(self.type, float)}
         if str in kinds or not kinds:
             return "BYTES"
         return "BOOL" if kinds == {bool} else "FP64" if float in kinds or self.gaps else "INT64"
+
+    def codes(self, categories: Iterable[Category]) -> Tensor:
+        """Where each of `categories` is among its own, as float64. One that it lacks is at infinity."""
+        places = {each: place for place, each in enumerate(self.categories)}
+        return torch.tensor([places.get(each, torch.inf) for each in categories], dtype=torch.float64)
 
     def cells(self, values: Iterable[float]) -> list[Category | None]:
         """A row's numbers as a client writes them. None is a gap."""
@@ -94,6 +116,24 @@ class Schema:
 
     def take(self, places: Sequence[int]) -> "Schema":
         return Schema(tuple(self.columns[place] for place in places))
+
+    def joined(self, other: "Schema") -> "Schema":
+        """These columns, with the further categories of the same columns in `other`."""
+        return Schema(
+            tuple(
+                own.with_categories(dict.fromkeys((*own.categories, *more.categories)))
+                for own, more in zip(self.columns, other.columns, strict=True)
+            )
+        )
+
+    def recoded(self, x: Tensor, source: "Schema") -> Tensor:
+        """The rows `x`, (n, d), of the `source` schema, as rows of this one, which has their categories."""
+        x = x.to(torch.float64, copy=True)
+        for values, old, new in zip(x.T, source.columns, self.columns, strict=True):
+            if old.categories:
+                present = ~values.isnan()
+                values[present] = new.codes(old.categories).to(x)[values[present].long()]
+        return x
 
     def frame(self, x: Tensor) -> "pd.DataFrame":
         """The rows, (n, d), with the types that pandas would give them, and categories as categories."""

@@ -1,12 +1,12 @@
 """From a victim and the owner's choices to a bundle in a folder. `defend` and `audit` both end here."""
 
 import copy
-import uuid
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from extractlab.defenses.bundle import Bundle, check_bounds, load_bundle, save_bundle
-from extractlab.defenses.guard.calibration import calibrate_guard
+from extractlab.defenses.composition import DEFAULT_FLOOR
+from extractlab.defenses.guard.calibration import calibrate_guard, with_metered_floor
 from extractlab.defenses.interface import Defense
 from extractlab.defenses.manifest import MANIFEST_FILE, Origin, check_vacant
 from extractlab.defenses.penalty import Penalty
@@ -24,6 +24,8 @@ class Protection:
     labels_only: bool = False
     bounds: tuple[float, float] | None = None
     saturating: bool = False  # the strength is still to be chosen, from the victim's flip thresholds
+    fixed_floor: bool = False  # the owner gave ADS-C's floor, so it is not lowered for the guard
+    is_default: bool = False  # the owner chose no defense, so this one must cost clients little
 
     def __post_init__(self) -> None:
         check_bounds(self.bounds)
@@ -31,7 +33,7 @@ class Protection:
 
 def origin_of(subject: Subject, protection: Protection, seed: int) -> Origin:
     """What identifies a bundle: its settings, and the contents of its model and data."""
-    defense = protection.defense
+    defense, rule = protection.defense, subject.task.rule
     return {
         "model": subject.victim.fingerprint,
         "data": subject.data_hash,
@@ -42,6 +44,13 @@ def origin_of(subject: Subject, protection: Protection, seed: int) -> Origin:
         **({"strength": "saturating"} if protection.saturating else {}),
         "labels_only": protection.labels_only,
         "bounds": protection.bounds and [float(bound) for bound in protection.bounds],
+        **({"threshold": [rule.probability, float(rule.positive)]} if rule else {}),
+        # Any other floor shows by its value that it was given.
+        **(
+            {"floor": "fixed"}
+            if protection.fixed_floor and defense.settings["floor"] == DEFAULT_FLOOR
+            else {}
+        ),
     }
 
 
@@ -59,24 +68,17 @@ def earlier_bundle(folder: Path, origin: Origin, victim: Victim) -> Bundle | Non
             **origin,
             "model": bundle.origin.get("model"),
         }  # another processor trains it a little otherwise
-    if differences := [key for key, value in origin.items() if bundle.origin.get(key) != value]:
+    if differences := [key for key in origin | bundle.origin if bundle.origin.get(key) != origin.get(key)]:
         raise InputError(
             f"{folder} holds a different bundle (it differs in: {', '.join(differences)}). Use another --out."
         )
     return bundle
 
 
-def leave_bundle(
-    folder: Path,
-    subject: Subject,
-    protection: Protection,
-    penalty: Penalty | None,
-    origin: Origin,
-    bundle_id: str | None = None,
-) -> Bundle:
-    """Write a bundle, and return it as a server will read it."""
+def make_bundle(subject: Subject, protection: Protection, penalty: Penalty | None, origin: Origin) -> Bundle:
+    """A new bundle in memory, still without its guard."""
     victim, rows = subject.victim, subject.splits.evaluation
-    bundle = Bundle(
+    return Bundle(
         victim,
         protection.defense,
         _in_float64(penalty) if penalty and protection.defense.needs_proxy else None,
@@ -86,13 +88,23 @@ def leave_bundle(
         _as_text(rows.class_names or victim.class_names),
         _as_text(rows.feature_names or victim.feature_names),
         origin,
-        bundle_id or uuid.uuid4().hex,
+        threshold=subject.task.rule,
     )
-    if bundle.needs_secret:  # first, so that no bundle is ever without one
+
+
+def with_guard(bundle: Bundle, subject: Subject, fixed_floor: bool) -> Bundle:
+    """The bundle with its guard. Unless it is fixed, ADS-C's floor becomes one that the guard can meter."""
+    if bundle.needs_secret:  # before it is written, so that no bundle is ever without one
         create_secret(bundle.id)
     secret = find_secret(bundle.id) if bundle.needs_secret else b""
-    guard = calibrate_guard(bundle, rows.x, subject.splits.pool.x, secret)
-    save_bundle(replace(bundle, guard=guard), folder, rows.x)
+    guard = calibrate_guard(bundle, subject.splits.evaluation.x, subject.splits.pool.x, secret)
+    defense = bundle.defense if fixed_floor else with_metered_floor(bundle.defense, guard)
+    return replace(bundle, guard=guard, defense=defense)
+
+
+def leave_bundle(bundle: Bundle, folder: Path, subject: Subject) -> Bundle:
+    """Write a bundle, and return it as a server will read it."""
+    save_bundle(bundle, folder, subject.splits.evaluation.x)
     return load_bundle(folder)
 
 

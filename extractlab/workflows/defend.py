@@ -1,8 +1,6 @@
 """`extractlab defend`: puts a victim behind a defense, in a bundle, and says what that will cost."""
 
-import math
 import shlex
-import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +8,7 @@ from pathlib import Path
 from extractlab.analysis.defense_cost import Cost, limits, predict_cost
 from extractlab.defenses.bundle import Bundle, check_numbers_only
 from extractlab.defenses.composition import flip_thresholds
-from extractlab.defenses.guard.buckets import BANDS
+from extractlab.defenses.guard.calibration import with_metered_floor
 from extractlab.defenses.interface import Defense
 from extractlab.defenses.manifest import Origin
 from extractlab.defenses.methods.ads_c import AdsC
@@ -23,7 +21,15 @@ from extractlab.models.storage.victims import store_victim
 from extractlab.progress import Progress
 from extractlab.tracking.bundles import Registration, log_bundle
 from extractlab.tracking.runs import Entry, tracked_run
-from extractlab.workflows.bundling import Protection, earlier_bundle, leave_bundle, origin_of
+from extractlab.tracking.store import logs_weights
+from extractlab.workflows.bundling import (
+    Protection,
+    earlier_bundle,
+    leave_bundle,
+    make_bundle,
+    origin_of,
+    with_guard,
+)
 from extractlab.workflows.folder import default_folder
 from extractlab.workflows.opening import Sources
 from extractlab.workflows.subject import Networks, Subject, build_penalty, prepare
@@ -43,6 +49,7 @@ class Defended:
         bundle, defense = self.bundle, self.bundle.defense
         serves = [defense.description]
         serves += ["labels only"] if bundle.labels_only else []
+        serves += [f"label decided at {bundle.threshold.probability:g}"] if bundle.threshold else []
         serves += ["inputs clipped to [{:g}, {:g}]".format(*bundle.bounds)] if bundle.bounds else []
         remarks = self.cost.remarks()
         if not self.unseen:
@@ -54,27 +61,17 @@ class Defended:
             place = SECRET_VARIABLE if given_secret() else secret_path(bundle.id)
             places.append(f"Secret:  in {place}, and not in the bundle. Every server needs it.")
         if bundle.guard and bundle.guard.unit:
-            places.append("Guard:   calibrated. To use it, serve with --keys and --guard alert or suspend.")
-            if floor := metered_floor(bundle):
+            places.append(
+                "Guard:   calibrated. Served with --keys, it reports a key that probes the boundary."
+            )
+            if not bundle.labels_only and (metered := with_metered_floor(defense, bundle.guard)) != defense:
+                floor = metered.settings["floor"]
                 places.append(f"         With --floor {floor:g}, it catches an attack through ADS-C sooner.")
         elif bundle.guard:
             places.append(f"Guard:   it cannot meter this model's boundary: {bundle.guard.obstacle}.")
         places.append(f"Host it: extractlab serve {shlex.quote(str(self.folder))}")
         heading = f"{'; '.join(serves)}, for {bundle.victim.name}"
         return [heading, "", *self.cost.table(), "", *remarks, *limits(bundle), "", *places]
-
-
-def metered_floor(bundle: Bundle) -> float | None:
-    """A lower floor for ADS-C, if the bundle's own leaves clean answers outside all of the guard's bands.
-
-    ADS-C serves clean probabilities only within its floor of the boundary. Under this one, each such answer
-    takes a token from the second band.
-    """
-    defense, unit = bundle.defense, bundle.guard.unit if bundle.guard else None
-    if unit is None or bundle.labels_only or not (isinstance(defense, AdsC) and defense.keeps_top_class):
-        return None
-    unit /= defense.temperature  # the floor is between softened logits
-    return 10.0 ** math.floor(math.log10(unit * BANDS[1])) if defense.floor > unit * BANDS[0] else None
 
 
 def choose_protection(
@@ -90,7 +87,9 @@ def choose_protection(
     saturating = strength is None and kind.saturates
     if strength is None:
         strength = 0.0 if saturating or kind is NoDefense else _usual_strength(kind)
-    return Protection(make_defense(kind.name, strength, **settings), labels_only, bounds, saturating)
+    defense = make_defense(kind.name, strength, **settings)
+    is_default = name is None and saturating and defense.keeps_top_class and not labels_only
+    return Protection(defense, labels_only, bounds, saturating, "floor" in settings, is_default)
 
 
 def _usual_strength(kind: type[Defense]) -> float:
@@ -119,37 +118,60 @@ def defend_sources(
     victim, splits, origin = subject.victim, subject.splits, origin_of(subject, protection, seed)
     check_numbers_only(victim, protection.defense, protection.bounds)
     folder = out or default_folder({"command": "defend", **origin})
-    if (bundle := earlier_bundle(folder, origin, victim)) is None:
-        store_victim(victim, splits.evaluation.x)  # one that cannot be stored is refused before any training
-    else:
+    kept = earlier_bundle(folder, origin, victim)
+    if kept:
         progress.step(f"{folder} already holds this bundle")
-    bundle_id = bundle.id if bundle else uuid.uuid4().hex
-    with tracked_run("defend", f"defend {victim.name}", bundle_id) as run:
-        bundle = bundle or _build(folder, subject, protection, origin, bundle_id, seed, progress)
-        progress.step(f"Measuring the cost on {len(splits.evaluation):,} held-out rows")
-        secret = find_secret(bundle.id) if bundle.needs_secret else b""
-        cost = predict_cost(bundle, splits.evaluation, secret, subject.task)
-        params = {**origin, "strength": bundle.defense.strength}
+    bundle = kept or _build(subject, protection, origin, seed, progress)
+    progress.step(f"Measuring the cost on {len(splits.evaluation):,} held-out rows")
+    if protection.is_default and (cost := _cost(bundle, subject)).for_task.is_large:
+        raise InputError(_too_costly(cost, victim.classes))
+    with tracked_run("defend", f"defend {victim.name}", bundle.id) as run:
+        bundle = kept or leave_bundle(bundle, folder, subject)
+        cost = _cost(bundle, subject)
+        params = {**origin, "strength": bundle.defense.strength, "floor": bundle.defense.settings["floor"]}
         epsilon = {"epsilon": bundle.penalty.epsilon} if bundle.penalty else {}
         run.log(Entry(params, cost.metrics | epsilon))
-        uris = log_bundle(run, folder, registration)
+        uris = log_bundle(run, folder, registration) if registration or logs_weights() else ()
     return Defended(bundle, folder, cost, uris, unseen=splits.from_test or victim.is_demo)
 
 
-def _build(
-    folder: Path,
-    subject: Subject,
-    protection: Protection,
-    origin: Origin,
-    bundle_id: str,
-    seed: int,
-    progress: Progress,
-) -> Bundle:
+def _build(subject: Subject, protection: Protection, origin: Origin, seed: int, progress: Progress) -> Bundle:
     victim, pool, penalty = subject.victim, subject.splits.pool.x, None
+    store_victim(victim, subject.splits.evaluation.x)  # one that cannot be stored is refused before training
     if protection.defense.needs_proxy:
         progress.step(f"Training the proxy, {subject.proxy.architecture}, and making its two clones")
         penalty = build_penalty(subject, seed).penalty
         if protection.saturating:
             strength = strength_grid(flip_thresholds(victim.logits(pool), penalty(pool)))[-1]
             protection = replace(protection, defense=protection.defense.with_settings(strength=strength))
-    return leave_bundle(folder, subject, protection, penalty, origin, bundle_id)
+    return with_guard(make_bundle(subject, protection, penalty, origin), subject, protection.fixed_floor)
+
+
+def _cost(bundle: Bundle, subject: Subject) -> Cost:
+    rows, secret = subject.splits.evaluation, find_secret(bundle.id) if bundle.needs_secret else b""
+    bundle, x = bundle.for_rows(rows.x, subject.victim.schema)
+    return predict_cost(bundle, replace(rows, x=x), secret, subject.task)
+
+
+def _too_costly(cost: Cost, classes: int) -> str:
+    labels = {"--labels-only": "Serve only the top class."}
+    if threshold := cost.for_task.task.threshold:
+        labels = {"--labels-only": f"Serve only the decision at {threshold:g}."}
+    elif classes == 2:
+        labels = {"--labels-only --threshold P": "Serve only the decision at your clients' threshold."}
+    choices = {
+        "--defense none": "Serve the model's own probabilities, behind keys, budgets and the guard.",
+        **labels,
+        "--defense ads-c": "Accept this cost.",
+    }
+    return "\n".join(
+        [
+            "The default defense, ADS-C, would cost this model's clients too much, so nothing was written.",
+            *cost.for_task.warnings(),
+            "",
+            *cost.table(),
+            "",
+            "Add one of these to the command, or run extractlab audit to see what each one buys:",
+            *(f"  {flags:<30}{effect}" for flags, effect in choices.items()),
+        ]
+    )

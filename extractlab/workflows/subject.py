@@ -90,7 +90,7 @@ def prepare(sources: Sources, networks: Networks, seed: int, progress: Progress)
         _data_hash(data.rows, data.test),
         student,
         proxy,
-        task_of(sources.task, data, victim.classes),
+        task_of(sources.task, data, victim.classes, victim.threshold),
         check.seconds_per_row,
         (f"Its outputs were read as {check.outputs}.", *check.notes),
         warnings,

@@ -153,8 +153,8 @@ def test_the_checksum_covers_the_settings(folder):
 
 
 def test_a_newer_format_is_refused_as_such(folder):
-    edit(folder, lambda fields: fields.update(format_version=3, unheard_of=1), signed=False)
-    with pytest.raises(InputError, match=r"manifest\.json has format 3.*Upgrade"):
+    edit(folder, lambda fields: fields.update(format_version=4, unheard_of=1), signed=False)
+    with pytest.raises(InputError, match=r"manifest\.json has format 4.*Upgrade"):
         load_bundle(folder)
 
 

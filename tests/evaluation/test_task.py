@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -120,21 +121,36 @@ def test_a_model_that_ranks_a_rare_class_well_is_not_near_chance_and_one_that_do
     assert "ROC AUC" in warning
 
 
-def test_defend_shows_and_warns_of_what_ranking_clients_lose_although_no_label_changes(rare, store):
-    def row(printed, name):
-        return next(line for line in printed.splitlines() if line.strip().startswith(name)).split()[-2:]
+def row(printed, name):
+    return next(line for line in printed.splitlines() if line.strip().startswith(name)).split()[-2:]
 
+
+def test_defend_writes_nothing_if_its_default_is_too_costly_and_each_choice_works(rare, store, workdir):
+    files = set(workdir.rglob("*"))
+    with pytest.raises(InputError, match="too much, so nothing was written") as refusal:
+        run("defend --threshold 0.1 --out bundle")
+
+    assert set(workdir.rglob("*")) == files
+    before, after = map(float, row(str(refusal.value).partition("Predicted cost")[2], "ROC AUC"))
+    assert before - after > 0.02
+    choices = re.findall(r"^  (--.*?)  ", str(refusal.value), re.MULTILINE)
+    assert choices == ["--defense none", "--labels-only", "--defense ads-c"]
+    printed = [run(f"defend --threshold 0.1 {each}") for each in choices]
+    assert [float(row(each, "ROC AUC")[1]) for each in printed[::2]] == [before, after]
+
+
+def test_defend_shows_and_warns_of_what_ranking_clients_lose_although_no_label_changes(rare, store):
     printed = run("defend --labels-only --threshold 0.1 --out labels")
     before, after = map(float, row(printed, "ROC AUC"))
     flagged, still = map(int, row(printed, "Decided for class 1 at 0.1"))
-    assert row(printed, "Labels changed")[-1] == "0"
-    assert before > 0.75 > 0.6 > after
-    assert int(row(printed, "Decisions changed")[-1]) == flagged - still > 0
+    assert row(printed, "Labels changed")[-1] == row(printed, "Decisions changed")[-1] == "0"
+    assert flagged == still > 0
     assert f"Warning: ROC AUC falls from {before:.3f} to {after:.3f}" in printed
-    assert f"Warning: At the threshold of 0.1, {flagged - still} decisions change" in printed
 
     # A temperature keeps the order of the rows, but moves them across a threshold.
     printed = run("defend --defense none --temperature 4 --threshold 0.1 --out soft")
     assert len(set(row(printed, "ROC AUC"))) == 1
+    flagged, now = map(int, row(printed, "Decided for class 1 at 0.1"))
+    assert f"Warning: At the threshold of 0.1, {now - flagged} decisions change" in printed
     assert printed.count("Warning:") == printed.count("Warning: At the threshold") == 1
     assert "Warning" not in run("defend --defense none --threshold 0.1 --out plain")

@@ -11,7 +11,6 @@ from sklearn.compose import make_column_transformer
 from sklearn.datasets import load_wine
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LinearRegression, LogisticRegression, RidgeClassifier
-from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MaxAbsScaler, MinMaxScaler, RobustScaler, StandardScaler
@@ -232,8 +231,11 @@ def test_a_pipeline_gets_its_columns_by_name():
 
 
 def test_a_predict_that_is_not_the_argmax_is_pointed_out():
-    inner = make_pipeline(StandardScaler(), LogisticRegression())
-    estimator = FixedThresholdClassifier(inner, threshold=0.99).fit(WINE, GRAPES == 1)
+    class Cautious(LogisticRegression):
+        def predict(self, x):
+            return self.predict_proba(x)[:, 1] > 0.99
+
+    estimator = make_pipeline(StandardScaler(), Cautious()).fit(WINE, GRAPES == 1)
     differing = (estimator.predict(WINE) != estimator.predict_proba(WINE).argmax(1)).sum()
     assert differing and said(wrap(estimator, WINES), f"does on {differing} of 178 rows")
 

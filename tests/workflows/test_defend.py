@@ -1,7 +1,6 @@
 """`extractlab defend` on real MLflow, and the bundle that an audit leaves."""
 
 import stat
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -27,7 +26,7 @@ from extractlab.models.victim import Victim
 from extractlab.progress import Progress
 from extractlab.tracking.bundles import locate_bundle
 from extractlab.workflows.audit.recommended import with_bundle
-from extractlab.workflows.defend import choose_protection, defend_sources, metered_floor
+from extractlab.workflows.defend import choose_protection, defend_sources
 from extractlab.workflows.opening import Sources
 from extractlab.workflows.subject import Networks, prepare
 
@@ -80,13 +79,14 @@ def test_the_bundle_has_a_guard_and_none_of_the_rows(owner, user_files):
     assert not np.isin([profile.mean, profile.spread, *profile.components], user_files.x).any()
 
 
-def test_the_advised_floor_leaves_no_clean_answer_outside_the_meter(owner, user_files):
-    printed = owner.run("--floor", "0.5", "--out", "wide").stdout
-    wide = load_bundle(owner.folder / "wide")
-    assert f"With --floor {metered_floor(wide):g}," in printed
-    narrow = replace(wide, defense=wide.defense.with_settings(floor=metered_floor(wide)))
-    assert metered_floor(narrow) is None
-    assert metered_floor(replace(wide, labels_only=True)) is None
+def test_the_default_floor_leaves_no_clean_answer_outside_the_meter(owner, user_files):
+    printed = owner.run("--floor", "0.05", "--out", "wide").stdout
+    assert "With --floor" not in owner.run("--out", "narrow").stdout
+    wide, narrow = (load_bundle(owner.folder / name) for name in ("wide", "narrow"))
+    assert wide.defense.floor == 0.05
+    assert f"With --floor {narrow.defense.floor:g}," in printed
+    with pytest.raises(InputError, match="differs in: floor"):
+        owner.run("--out", "wide")
 
     rows = torch.as_tensor(user_files.x).double()
     labels = wide.victim.labels(rows)
@@ -203,12 +203,13 @@ def test_an_audit_bundles_its_recommendation_with_the_datas_names(owner, user_fi
         kind=np.array(list("xyz"))[user_files.y]
     )
     subject = prepare(Sources(user_files.model, table, "kind"), Networks(), 0, Progress())
-    defense = make_defense("ads-c", 7.0)
     penalty = load_bundle(Path("first")).penalty
     said = bundle_for("ads-c", subject, penalty, tmp_path)
     assert f"is in {tmp_path}/bundle, and serves ADS-C at strength 7" in said
     bundle = load_bundle(tmp_path / "bundle")
-    assert (bundle.defense, bundle.class_names, bundle.feature_names) == (defense, (*"xyz",), (*"abcdefgh",))
+    assert bundle.defense == make_defense("ads-c", 7.0, floor=bundle.defense.floor)
+    assert bundle.defense.floor <= bundle.guard.unit * BANDS[1]
+    assert (bundle.class_names, bundle.feature_names) == ((*"xyz",), (*"abcdefgh",))
     assert bundle.id != load_bundle(Path("first")).id
     assert bundle_for("ads-c", subject, penalty, tmp_path) == said
     for other, serves in (("labels", "labels only"), ("probabilities", "probabilities")):

@@ -1,5 +1,6 @@
 """Calibrates the guard on the owner's rows, and finds out whether the model's boundary can be metered."""
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -10,6 +11,8 @@ from torch import Tensor
 from extractlab.defenses.bundle import Bundle
 from extractlab.defenses.guard.buckets import BANDS, Buckets
 from extractlab.defenses.guard.detectors import DataProfile, Guard
+from extractlab.defenses.interface import Defense
+from extractlab.defenses.methods.ads_c import AdsC
 from extractlab.seeds import generator
 
 # Each kind of traffic gets this many rows, or fewer if they are large pictures.
@@ -53,6 +56,20 @@ def calibrate_guard(bundle: Bundle, held_out: Tensor, pool: Tensor, secret: byte
     if Buckets().after(Guard(unit=unit).read(admit(x), margins)).tripped:
         return Guard(unit=None, obstacle=TIES, profile=profile)
     return Guard(unit=unit, profile=profile)
+
+
+def with_metered_floor(defense: Defense, guard: Guard) -> Defense:
+    """ADS-C with a lower floor, if its own leaves clean answers outside all of the guard's bands.
+
+    ADS-C serves clean probabilities only within its floor of the boundary. Under the lower one, each such
+    answer takes a token from the second band. Any other defense is returned as it is.
+    """
+    if guard.unit is None or not (isinstance(defense, AdsC) and defense.keeps_top_class):
+        return defense
+    unit = guard.unit / defense.temperature  # the floor is between softened logits
+    if defense.floor <= unit * BANDS[0]:
+        return defense
+    return defense.with_settings(floor=10.0 ** math.floor(math.log10(unit * BANDS[1])))
 
 
 def _unit(margins: Tensor) -> float:

@@ -49,6 +49,12 @@ class TableFeatures(Standardise):
     def width(self) -> int:
         return len(self.numbers) + len(self.flagged)
 
+    def recode(self, old: Schema, new: Schema) -> None:
+        """Take rows of the `new` schema from now on. The flag of a category that it lacks is never set."""
+        for place, (before, after) in enumerate(zip(old.columns, new.columns, strict=True)):
+            flags = (self.flagged == place) & (self.codes != _GAP)
+            self.codes[flags] = after.codes(before.categories).to(self.codes)[self.codes[flags].long()]
+
     def forward(self, x: Tensor) -> Tensor:
         numbers, cells = super().forward(x[:, self.numbers].double()), x[:, self.flagged]
         flags = torch.where(self.codes == _GAP, cells.isnan(), cells == self.codes)

@@ -54,6 +54,22 @@ def _categories(estimator: Any, places: Sequence[int]) -> Iterator[tuple[int, tu
         return
 
 
+def text_columns(estimator: Any, places: Sequence[int]) -> Iterator[int]:
+    """Those of the estimator's inputs, the table's columns at `places`, that it reads word by word."""
+    steps = steps_of(estimator)
+    first = next(iter(steps), None)
+    if any(type(step).__name__.endswith("Vectorizer") and hasattr(step, "analyzer") for step in steps):
+        yield from places
+    elif hasattr(first, "transformers_") and getattr(first, "n_features_in_", None) == len(places):
+        for branch, taken in _branches(first):
+            yield from text_columns(branch, [places[k] for k in taken])
+    elif (inner := _inner(first)) is not None:
+        yield from text_columns(inner, places)
+    else:
+        for _, part in getattr(first, "transformer_list", ()):  # of a FeatureUnion
+            yield from text_columns(part, places)
+
+
 def _inner(step: Any) -> Any:
     """What gets a wrapper's columns as they are: its estimator, or HistGradientBoosting's own encoder."""
     if calibrated := getattr(step, "calibrated_classifiers_", None):

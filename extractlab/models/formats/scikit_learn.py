@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import math
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,9 +17,9 @@ from torch import Tensor, nn
 
 from extractlab.errors import InputError
 from extractlab.models.architectures.mlp_weights import LinearLayer, activation_named, as_chain
-from extractlab.models.files import MULTI_LABEL
+from extractlab.models.files import MULTI_LABEL, free_text_error
 from extractlab.models.fingerprint import fingerprint
-from extractlab.models.formats.estimator_columns import steps_of, table_input
+from extractlab.models.formats.estimator_columns import steps_of, table_input, text_columns
 from extractlab.models.formats.function import as_text
 from extractlab.models.formats.interface import (
     EquivalentNetwork,
@@ -31,6 +32,7 @@ from extractlab.models.formats.skops_file import foreign_types, from_skops
 from extractlab.models.options import ModelOptions
 from extractlab.models.portable import UserCode, pickled_with_code
 from extractlab.models.storage.trust import check_trusted, note_trusted
+from extractlab.models.threshold import Threshold
 
 PICKLE = "pickle"
 _METHODS = ("predict_proba", "decision_function", "predict")
@@ -146,7 +148,10 @@ def _from_estimator(estimator: Any) -> LoadedModel:
             f"The model starts with a {type(first).__name__}, and text classifiers are not supported. To "
             "audit the classifier behind it, give its last step, with the vectors as --data."
         )
-    method = next((name for name in _METHODS[:2] if hasattr(estimator, name)), None)
+    # A threshold classifier may name the scores that its threshold is for.
+    named = getattr(steps_of(estimator)[-1], "response_method", None)
+    methods = (named,) if named in _METHODS[:2] else _METHODS[:2]
+    method = next((name for name in methods if hasattr(estimator, name)), None)
     if method is None:
         raise InputError(
             f"The model is {kind} with neither predict_proba nor decision_function. Give one that has scores."
@@ -156,6 +161,8 @@ def _from_estimator(estimator: Any) -> LoadedModel:
     if columns and columns == tuple(f"Column_{k}" for k in range(len(columns))):  # LightGBM's, for an array
         columns = None
     features = getattr(estimator, "n_features_in_", None)
+    if texts := sorted(set(text_columns(estimator, range(features or 0)))):
+        raise free_text_error(columns[k] if columns else str(k) for k in texts)
     takes = table_input(estimator, features)
     used = tuple(name for k, name in enumerate(columns or ()) if takes.unused and k not in takes.unused)
     estimator = copy.deepcopy(estimator)
@@ -172,19 +179,45 @@ def _from_estimator(estimator: Any) -> LoadedModel:
         outputs="probabilities" if method == "predict_proba" else "logits",
         identity=fingerprint(estimator),
         predict=_Scorer(estimator, "predict", columns, used),
-        may_differ=votes or "Threshold" in type(last).__name__,
+        may_differ=votes,
         class_names=tuple(map(str, classes)),
         feature_names=columns,
         table=takes,
     )
-    if method == "decision_function":
-        return replace(
-            loaded, notes=("It has no predict_proba, so its decision_function is read as logits.",)
+    if threshold := _own_threshold(last, method):
+        note = (
+            f"It decides for {classes[threshold.positive]} from a probability of {threshold.probability:g} "
+            "on. That is the threshold here, unless you give --threshold."
         )
+        loaded = replace(loaded, threshold=threshold, notes=(note,))
+    if method == "decision_function":
+        why = (
+            "Its threshold is not for probabilities"
+            if hasattr(estimator, "predict_proba")
+            else "It has no predict_proba"
+        )
+        return replace(loaded, notes=(f"{why}, so its decision_function is read as logits.", *loaded.notes))
     if getattr(last, "activation", None) != "relu" or (chain := _chain(estimator)) is None:
         return loaded
     # Its own probabilities are the softmax of these logits, less what rounds to 0 or 1.
     return replace(loaded, module=chain, chain=chain, outputs="logits", identity="", predict=None, table=None)
+
+
+def _own_threshold(step: Any, method: str) -> Threshold | None:
+    """The rule of a FixedThresholdClassifier or a TunedThresholdClassifierCV, whose scores `method` gives."""
+    from scipy.special import expit
+    from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
+
+    if isinstance(step, TunedThresholdClassifierCV):  # only its scorer knows the positive class
+        value, label = step.best_threshold_, step._curve_scorer._get_pos_label()
+    elif isinstance(step, FixedThresholdClassifier) and step.threshold != "auto":
+        value, label = step.threshold, step.pos_label
+    else:
+        return None
+    probability = float(value if method == "predict_proba" else expit(value))
+    # A tuned threshold can be the lowest or the highest score, which for a forest is 0 or 1.
+    probability = min(max(probability, math.ulp(0)), math.nextafter(1, 0))
+    return Threshold(probability, 1 if label is None else list(step.classes_).index(label))
 
 
 def _chain(estimator: Any) -> nn.Sequential | None:

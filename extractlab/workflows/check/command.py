@@ -81,7 +81,7 @@ def check_sources(sources: Sources) -> tuple[Victim, Data, Check]:
         raise InputError("Give --model and --data together, or to an audit neither, for the demo on digits.")
     victim, data = open_sources(sources)
     assert data is not None
-    task = task_of(sources.task, data, victim.classes)
+    task = task_of(sources.task, data, victim.classes, victim.threshold)
     scored, started = scored_rows(data), time.perf_counter()
     logits = victim.logits(scored.x)
     seconds_per_row = (time.perf_counter() - started) / len(scored)

@@ -1,0 +1,170 @@
+"""A bundle holds no value that only the owner's data had, and free text is not taken for a category."""
+
+import json
+import stat
+
+import lightgbm
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import xgboost
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.compose import make_column_transformer
+from sklearn.ensemble import VotingClassifier
+from sklearn.feature_extraction.text import HashingVectorizer, TfidfVectorizer
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline, make_union
+from sklearn.preprocessing import OneHotEncoder
+
+import extractlab
+from extractlab.defenses.bundle import load_bundle
+from extractlab.errors import InputError
+from extractlab.models.schema import Column, ColumnType, Schema
+from extractlab.progress import Progress
+from extractlab.workflows.defend import choose_protection, defend_sources
+from extractlab.workflows.opening import Sources
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+ONLY_IN_DATA = ("ann@example.com", "zoe@example.com")  # they sort before and after the model's own
+PLANS = ("basic", "family", "premium")
+RNG = np.random.default_rng(0)
+X = pd.DataFrame({"spend": RNG.normal(size=300), "plan": RNG.choice(PLANS, 300)})
+Y = (X.spend + X.plan.map(dict(zip(PLANS, (1, 0, -1), strict=True))) > 0).astype(int)
+DATA = X.assign(plan=[*ONLY_IN_DATA * 20, *X.plan[40:]])
+
+
+def one_hot():
+    columns = make_column_transformer(
+        (OneHotEncoder(handle_unknown="ignore"), ["plan"]), remainder="passthrough"
+    )
+    return make_pipeline(columns, LogisticRegression())
+
+
+def typed(x):
+    return x.astype({"plan": "category"})
+
+
+def defended(model, data, folder, defense):
+    protection = choose_protection(defense, None, {}, False, None)
+    defend_sources(Sources(model, data.assign(y=Y), "y"), protection, folder, Progress())
+    return load_bundle(folder)
+
+
+def answers(bundle, plans):
+    """The probabilities for `DATA` with these plans, of which new ones are numbered as they come."""
+    codes, categories = pd.factorize(pd.Series(plans))
+    schema = Schema((Column("spend"), Column("plan", ColumnType.CATEGORY, tuple(categories))))
+    bundle, x = bundle.for_rows(torch.tensor(np.c_[DATA.spend, codes]), schema)
+    return bundle.answer(x).probabilities.numpy()
+
+
+MODELS = {
+    "pipeline": (one_hot, lambda x: x),
+    "lightgbm": (lambda: lightgbm.LGBMClassifier(n_estimators=9, n_jobs=1, verbose=-1), typed),
+    "a wrapper that lists no categories": (
+        lambda: VotingClassifier([("a", one_hot())], voting="soft"),
+        lambda x: x,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_bundle_keeps_the_models_categories_and_answers_for_the_datas(name, store, tmp_path):
+    build, prepare = MODELS[name]
+    model = build().fit(prepare(X), Y)
+
+    bundle = defended(model, DATA, tmp_path / "b", "none")
+
+    assert bundle.victim.schema.columns[1].categories == PLANS
+    stored = b"".join(path.read_bytes() for path in (tmp_path / "b").iterdir())
+    assert b"example.com" not in stored
+    np.testing.assert_allclose(answers(bundle, DATA.plan), model.predict_proba(prepare(DATA)))
+
+
+def test_the_proxy_still_knows_the_models_categories_and_treats_all_others_alike(store, tmp_path):
+    model = MODELS["a wrapper that lists no categories"][0]().fit(X, Y)
+
+    bundle = defended(model, DATA, tmp_path / "b", "ads-c")
+
+    for clone in (bundle.penalty.plus, bundle.penalty.minus):
+        flags = clone[0](torch.tensor([[0.0, code] for code in range(5)]))[:, 1:]
+        assert flags.tolist() == np.r_[np.eye(5)[1:4], np.zeros((2, 5))].tolist()
+    swapped = DATA.plan.replace(dict(zip(ONLY_IN_DATA, ("new", ONLY_IN_DATA[0]), strict=True)))
+    np.testing.assert_array_equal(answers(bundle, swapped), answers(bundle, DATA.plan))
+
+
+def test_a_booster_that_knows_categories_only_by_their_order_keeps_them(store, tmp_path):
+    codes = xgboost.DMatrix(
+        np.c_[X.spend, typed(X).plan.cat.codes],
+        Y,
+        feature_names=list(X),
+        feature_types=["q", "c"],
+        enable_categorical=True,
+    )
+    booster = xgboost.train({"objective": "binary:logistic", "nthread": 1}, codes, 5)
+
+    bundle = defended(booster, X, tmp_path / "b", "none")
+
+    assert bundle.victim.schema.columns[1].categories == PLANS
+
+
+def test_only_the_owner_can_read_a_bundle(store, tmp_path):
+    defended(one_hot().fit(X, Y), DATA, folder := tmp_path / "b", "ads-c")
+
+    assert {stat.S_IMODE(path.stat().st_mode) & 0o077 for path in (folder, *folder.iterdir())} == {0}
+    assert json.loads((folder / "manifest.json").read_text())["format_version"] == 3
+    assert not list(tmp_path.rglob("mlruns/**/victim.*"))
+
+
+categories = st.lists(st.text(max_size=2) | st.integers(2, 9), unique=True, max_size=5).map(tuple)
+
+
+@given(categories, categories.filter(len))
+def test_recoded_rows_have_the_same_cells(own, others):
+    first, second = (Schema((Column("c", ColumnType.CATEGORY, each),)) for each in (own, others))
+    x = torch.tensor([*range(len(others)), torch.nan]).double()[:, None]
+
+    (joined,) = first.joined(second).columns
+
+    assert joined.categories[: len(own)] == own
+    assert joined.cells(Schema((joined,)).recoded(x, second)[:, 0].tolist()) == [*others, None]
+    assert joined.with_categories(()).datatype == joined.datatype
+
+
+TICKETS = X.assign(ticket=[f"my order {k} has not come yet" for k in range(len(X))]).drop(columns="plan")
+
+
+def reading_text(encoder):
+    return make_pipeline(
+        make_column_transformer((encoder, "ticket"), remainder="passthrough"), LogisticRegression()
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "rows"),
+    [
+        (reading_text(TfidfVectorizer()), 10),
+        (reading_text(make_union(HashingVectorizer(n_features=8), make_pipeline(TfidfVectorizer()))), 10),
+        (CalibratedClassifierCV(reading_text(TfidfVectorizer()), cv=2), 10),
+        (VotingClassifier([("a", reading_text(TfidfVectorizer()))], voting="soft"), 300),
+    ],
+)
+def test_a_column_of_free_text_is_refused_by_name(model, rows):
+    with pytest.raises(InputError, match=r"free text, which is not supported: ticket\."):
+        extractlab.check(model.fit(TICKETS, Y), TICKETS.assign(y=Y)[:rows], target="y")
+
+
+def test_text_that_the_model_drops_and_long_names_of_categories_are_not_free_text():
+    names = X.assign(
+        plan=[f"operators of machines of kind {k % 40}" for k in range(len(X))], ticket=TICKETS.ticket
+    )
+    columns = make_column_transformer((OneHotEncoder(), ["plan"]), ("passthrough", ["spend"]))
+    model = make_pipeline(columns, LogisticRegression()).fit(names, Y)
+    wrapper = VotingClassifier([("a", one_hot())], voting="soft").fit(names[list(X)], Y)
+
+    for each, x in ((model, names), (wrapper, names[list(X)])):
+        assert extractlab.check(each, x.assign(y=Y), target="y").accuracy == pytest.approx(each.score(x, Y))
