@@ -4,7 +4,7 @@ import json
 import re
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import IO, Any
@@ -12,7 +12,8 @@ from typing import IO, Any
 import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
-from PIL import ImageOps
+from PIL import ExifTags
+from PIL.Image import Transpose
 
 from extractlab.errors import InputError
 
@@ -21,6 +22,15 @@ LARGEST_SIDE = 4096  # that a picture is brought to
 MOST_ASPECT = 50  # a thinner picture would grow huge when its shorter side is enlarged
 FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")  # Pillow hands some others to programs
 _SIZE = re.compile(r"(?:(\d+):)?(\d+)(?:[x×,](\d+))?")
+_UPRIGHT = {  # by EXIF orientation
+    2: Transpose.FLIP_LEFT_RIGHT,
+    3: Transpose.ROTATE_180,
+    4: Transpose.FLIP_TOP_BOTTOM,
+    5: Transpose.TRANSPOSE,
+    6: Transpose.ROTATE_270,
+    7: Transpose.TRANSVERSE,
+    8: Transpose.ROTATE_90,
+}
 
 
 @dataclass(frozen=True)
@@ -95,8 +105,22 @@ def pixels(picture: PIL.Image.Image, channels: int, resize: Resize | None, name:
     """An opened picture, upright and with 1 or 3 `channels`, as (C, H, W) bytes."""
     if resize and max(picture.size) > MOST_ASPECT * min(picture.size):
         raise InputError(f"{name} is over {MOST_ASPECT} times as long as it is wide. Crop or remove it.")
-    upright = (ImageOps.exif_transpose(picture) or picture).convert("L" if channels == 1 else "RGB")
+    with _decoding():
+        upright = picture.convert("L" if channels == 1 else "RGB")
+    # Pillow's exif_transpose also writes the EXIF data back, and fails on any damaged field.
+    if (turn := _UPRIGHT.get(orientation(picture))) is not None:
+        upright = upright.transpose(turn)
     return resize(upright) if resize else as_bytes(upright)
+
+
+def orientation(picture: PIL.Image.Image) -> int:
+    """The EXIF orientation in what has been read of a picture. It is 1, upright, if absent or damaged."""
+    with suppress(OSError), _decoding():
+        # PNG's own getexif decodes the whole picture.
+        found = PIL.Image.Image.getexif(picture).get(ExifTags.Base.Orientation)
+        if found in _UPRIGHT:
+            return int(found)
+    return 1
 
 
 @contextmanager
@@ -107,7 +131,9 @@ def opened(
     too_large = f"{name} has more than {most:,} pixels. Resize it to what the model takes."
     try:
         # Pillow warns of sizes that are refused here anyway, and of transparency that RGB drops.
-        with warnings.catch_warnings(action="ignore"), PIL.Image.open(file, formats=list(formats)) as picture:
+        with warnings.catch_warnings(action="ignore"), ExitStack() as stack:
+            with _decoding():
+                picture = stack.enter_context(PIL.Image.open(file, formats=list(formats)))
             if picture.width * picture.height > most:
                 raise InputError(too_large)
             if picture.mode.startswith(("I", "F")):
@@ -117,6 +143,17 @@ def opened(
         raise
     except PIL.Image.DecompressionBombError as error:
         raise InputError(too_large) from error
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except (OSError, ValueError) as error:
         kind = "picture" if formats is FORMATS else f"{' or '.join(formats)} picture"
         raise InputError(f"{name} is damaged or not a {kind}. Replace or remove it.") from error
+
+
+@contextmanager
+def _decoding() -> Iterator[None]:
+    """Turn whatever Pillow's parsers raise for a damaged file into an OSError."""
+    try:
+        yield
+    except (OSError, MemoryError, PIL.Image.DecompressionBombError):
+        raise
+    except Exception as error:
+        raise OSError(error) from error

@@ -8,11 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import PIL.Image
-from PIL import ExifTags
 
 from extractlab.data.formats.contents import Contents, Part, check_size, listed
 from extractlab.errors import InputError
-from extractlab.models.photos import MAX_PIXELS, Resize, opened, pixels
+from extractlab.models.photos import MAX_PIXELS, Resize, opened, orientation, pixels
 
 SUFFIXES = frozenset({".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"})
 _TRAIN, _TESTS = ("train", "training"), ("test", "testing", "val", "valid", "validation")
@@ -109,12 +108,11 @@ def _shape(paths: list[Path], folder: Path, resize: Resize | None, notes: list[s
     coloured, turned = list[Path](), 0
     for path in paths:
         with _opened(path) as picture:
-            # PNG's own getexif decodes the whole picture.
-            orientation = PIL.Image.Image.getexif(picture).get(ExifTags.Base.Orientation, 1)
-            swapped = orientation in _SIDEWAYS and picture.format != "TIFF"  # whose size is upright already
+            turn = orientation(picture)
+            swapped = turn in _SIDEWAYS and picture.format != "TIFF"  # whose size is upright already
             sizes.setdefault(picture.size[::-1] if swapped else picture.size, []).append(path)
             coloured += [] if picture.mode in _GREY else [path]
-            turned += orientation > 1
+            turned += turn > 1
     if len(sizes) > 1 and resize is None:
         common = sorted(sizes.items(), key=lambda item: -len(item[1]))
         kinds = (f"{len(at):,} of {w}×{h} such as {at[0].relative_to(folder)}" for (w, h), at in common)
