@@ -1,18 +1,22 @@
-"""Fits labels and columns to a model's classes and features."""
+"""Fits labels, columns and categories to a model's own."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 import torch
 
 from extractlab.data.dataset import Data, Dataset, Names
+from extractlab.data.formats.cells import MISSING_NUMBER
 from extractlab.data.formats.contents import LISTED, folded, listed
 from extractlab.errors import InputError
-from extractlab.models.schema import Schema
+from extractlab.models.schema import Category, Schema
 
 # A sample can miss a class or two. Labels that run without a gap and then stop at this share of the model's
 # classes, or earlier, belong to another task.
 SHORT_SHARE = 0.75
+_MARKS = ("?", "-", ".")  # pandas reads these as text, unless it is told otherwise
 
 
 def match_labels(
@@ -42,7 +46,7 @@ def match_labels(
         ]
     if None not in found and len(set(texts)) == len(texts) and len(set(found)) > 1:
         outputs, names, notes = [k for k in found if k is not None], class_names, []
-    elif None in found and class_names and not numbered and (own or any(map(_is_number, class_names))):
+    elif None in found and class_names and not numbered and (own or any(map(is_number_name, class_names))):
         unknown = [text for text, k in zip(texts, found, strict=True) if k is None]
         raise InputError(
             f"{name} has the labels {listed(unknown)}, which are not among the model's {classes} classes: "
@@ -118,11 +122,35 @@ def match_features(data: Data, feature_names: Names) -> Data:
 
 def positions(wanted: Sequence[str], names: Sequence[object]) -> list[int | None]:
     """Return where each wanted name is in `names`: as spelled, or else its only other spelling."""
-    exact = {str(name): k for k, name in enumerate(names)}
+    exact, loose = _spellings(tuple(map(str, names)))
+    return [exact.get(text, loose.get(_key(text))) for text in wanted]
+
+
+def category_codes(
+    values: Sequence[Category], found: Sequence[int | None], known: Sequence[Category], marks_gaps: bool
+) -> tuple[list[float], tuple[Category, ...]]:
+    """Return a code for each of the `values`, and the `known` categories with the new ones after them.
+
+    `found` are the values' `positions`. With `marks_gaps`, an unknown one such as NA is missing, and is NaN.
+    """
+    categories, codes = {each: k for k, each in enumerate(known)}, list[float]()
+    for value, place in zip(values, found, strict=True):
+        mark = str(value).strip().lower()
+        if place is None and marks_gaps and mark in MISSING_NUMBER and (known or mark not in _MARKS):
+            codes.append(math.nan)
+        else:
+            codes.append(categories.setdefault(value, len(categories)) if place is None else place)
+    return codes, tuple(categories)
+
+
+@lru_cache(maxsize=256)  # a server asks about the same categories in request after request
+def _spellings(names: tuple[str, ...]) -> tuple[dict[str, int], dict[str | float, int | None]]:
+    """Return each name's place, by its spelling and by its `_key`. A key that names share has no place."""
+    exact = {name: k for k, name in enumerate(names)}
     loose: dict[str | float, int | None] = {}
     for text, k in exact.items():
         loose[_key(text)] = None if _key(text) in loose else k
-    return [exact.get(text, loose.get(_key(text))) for text in wanted]
+    return exact, loose
 
 
 def _key(text: str) -> str | float:
@@ -133,5 +161,5 @@ def _key(text: str) -> str | float:
         return folded(text)
 
 
-def _is_number(text: str) -> bool:
+def is_number_name(text: str) -> bool:
     return isinstance(_key(text), float)

@@ -7,16 +7,15 @@ from statistics import median
 import torch
 
 from extractlab.data.dataset import Data, Dataset, Names
-from extractlab.data.formats.cells import MISSING_NUMBER, is_text, number_text
+from extractlab.data.formats.cells import is_text, number_text
 from extractlab.data.formats.columns import SHOWN, Places, refusal
 from extractlab.data.formats.contents import Table, listed
-from extractlab.data.matching import match_features, positions
+from extractlab.data.matching import category_codes, match_features, positions
 from extractlab.errors import InputError
 from extractlab.models.files import free_text_error
 from extractlab.models.formats.interface import TableInput
 from extractlab.models.schema import Category, Column, ColumnType, Schema
 
-_MARKS = ("?", "-", ".")  # pandas reads these as text, unless it is told otherwise
 # Free text has this many words in a typical cell. Its different values are over a quarter of the rows, though
 # never under the first of these two numbers, or else over the second.
 _TEXT_WORDS, _FEWEST_TEXTS, _MOST_CATEGORIES = 4, 20, 500
@@ -94,20 +93,13 @@ def _recoded(
             isinstance(each, float) for each in known
         )
         own = [number_text(v) if as_text else int(v) if whole else v for v in present.tolist()]
-    found, categories = positions(list(map(str, own)), known), {each: k for k, each in enumerate(known)}
-    codes: list[float] = []
-    for value, place in zip(own, found, strict=True):
-        mark = str(value).lower()
-        if place is None and from_text and mark in MISSING_NUMBER and (known or mark not in _MARKS):
-            codes.append(torch.nan)
-        else:
-            codes.append(categories.setdefault(value, len(categories)) if place is None else place)
+    codes, categories = category_codes(own, positions(list(map(str, own)), known), known, from_text)
     new = torch.tensor([*codes, torch.nan], dtype=torch.float64)
     for values in parts:
         places = torch.searchsorted(present, values.nan_to_num(nan=torch.inf).contiguous())
         values.copy_(new[places])
     gaps = any(bool(values.isnan().any()) for values in parts)
-    return Column(column.name, ColumnType.CATEGORY, tuple(categories), gaps, listed=len(known))
+    return Column(column.name, ColumnType.CATEGORY, categories, gaps, listed=len(known))
 
 
 def require_numbers(data: Data, fix: str) -> None:
