@@ -40,6 +40,16 @@ def signal_handler(number: signal.Signals, handler: Handler) -> Iterator[None]:
         signal.signal(number, signal.SIG_DFL if before is None else before)
 
 
+@contextmanager
+def signal_blocked(number: signal.Signals) -> Iterator[None]:
+    """Hold a signal back from this thread for the block, and for good from processes that it starts."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {number})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def exit_on_signal(number: int, _frame: FrameType | None) -> None:
     """A handler that unwinds the stack, so that clean-up runs, and exits with the shell's usual status."""
     raise SystemExit(128 + number)

@@ -22,6 +22,7 @@ from extractlab.runtime.dashboard import private_dashboard
 from extractlab.runtime.environment import (
     collect_less_often,
     exit_on_signal,
+    signal_blocked,
     signal_handler,
     temporary_environment,
 )
@@ -46,15 +47,19 @@ _EXIT_WAIT_SECONDS = 10
 
 
 @contextmanager
-def ray_session() -> Iterator[None]:
-    """Run the block with Ray connected. Re-entrant: whoever connected Ray disconnects it."""
+def ray_session(outlasts_sigterm: bool = False) -> Iterator[None]:
+    """Run the block with Ray connected. Re-entrant: whoever connected Ray disconnects it.
+
+    With `outlasts_sigterm`, a private Ray's processes ignore SIGTERM. A supervisor sends that to all of them
+    at once, and the block's clean-up could then finish nothing.
+    """
     import ray
 
     address = shared_address()
     if ray.is_initialized():
         yield
     else:
-        with _cluster_at(address) if address else _private_ray():
+        with _cluster_at(address) if address else _private_ray(outlasts_sigterm):
             yield
 
 
@@ -80,7 +85,7 @@ def _cluster_at(address: str) -> Iterator[None]:
 
 
 @contextmanager
-def _private_ray() -> Iterator[None]:
+def _private_ray(outlasts_sigterm: bool) -> Iterator[None]:
     """Start a Ray on loopback for the length of the block, and leave none of its processes behind."""
     import ray
 
@@ -97,6 +102,9 @@ def _private_ray() -> Iterator[None]:
         stack.enter_context(loopback_only())
         stand_in = stack.enter_context(_stand_in_home())
         stack.callback(_stop, ours)
+        starting = stack.enter_context(ExitStack())
+        if outlasts_sigterm:
+            starting.enter_context(signal_blocked(signal.SIGTERM))
         try:
             with temporary_environment({"HOME": stand_in, "PYTHONUSERBASE": site.getuserbase()}):
                 context = ray.init(
@@ -111,6 +119,7 @@ def _private_ray() -> Iterator[None]:
             ours.update(_with_descendants(set(this_process.children()) - not_ours))
         # This handles SIGTERM from here on, because ray.init has put its own handler in.
         stack.enter_context(_watched(ours))
+        starting.close()
         if context.dashboard_url:
             token = new_token or "see `ray get-auth-token`"  # the user's own may open other clusters too
             print(f"Ray's dashboard: http://{context.dashboard_url}  Token: {token}", file=sys.stderr)

@@ -3,7 +3,7 @@
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from types import FrameType
 
@@ -19,7 +19,8 @@ _lost = threading.Event()
 def while_ray_lives(clean_up: Callable[[], None]) -> None:
     """Run `clean_up`, inside a `watched` block, unless Ray has died.
 
-    It gets its own thread, because a call to a dead control store ignores signals.
+    It gets its own thread, because a call to a dead control store ignores signals. A further SIGTERM does
+    not cut it short: a supervisor may send one to the command and another to its process group.
     """
     outcome: Future[None] = Future()
 
@@ -30,9 +31,12 @@ def while_ray_lives(clean_up: Callable[[], None]) -> None:
         except BaseException as error:
             outcome.set_exception(error)
 
-    if not _lost.is_set():
-        threading.Thread(target=run, name="extractlab-clean-up", daemon=True).start()
-        outcome.result()
+    with signal_handler(signal.SIGTERM, signal.SIG_IGN):
+        if not _lost.is_set():
+            threading.Thread(target=run, name="extractlab-clean-up", daemon=True).start()
+        while not _lost.is_set():
+            if wait([outcome], POLL_SECONDS).done:
+                return outcome.result()
 
 
 @contextmanager
