@@ -7,6 +7,7 @@ threads of this process, each with one connection. It needs idle cores.
 import argparse
 import http.client
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -36,7 +37,7 @@ HEADING = (
     + "|---" * 8
     + "|"
 )
-BATCH, FEATURES, ROUNDS, KEY = 4096, 64, 3, "benchmark"
+BATCH, FEATURES, ROUNDS, KEY = 4096, 64, 3, "benchmark-key"
 
 
 @serve.deployment(
@@ -129,14 +130,15 @@ def memory_growth(url: str, seconds: float) -> float:
 def guard_cost(models: dict[str, Path], keys: Path, seconds: float) -> bool:
     """Prints the guarded endpoint beside one with keys alone. Returns whether it keeps enough throughput."""
     with ExitStack() as stack:
+        copies = {mode: shutil.copy(keys, f"{keys}.{mode}") for mode in ("off", "alert")}  # each has a ledger
         urls = {
             mode: stack.enter_context(
                 hosted(
-                    build(EndpointSettings(models=models, keys=keys, ledger=f"{keys}.{mode}", guard=mode)),
+                    build(EndpointSettings(models=models, keys=copy, guard=mode)),
                     ListenAddress(prefix=f"/{mode}"),
                 )
             )
-            for mode in ("off", "alert")
+            for mode, copy in copies.items()
         }
         for url in urls.values():
             Call(url, BATCH).repeat(1)
@@ -178,7 +180,7 @@ def main() -> None:
             for prefix, application in {
                 "/bare": Bare.bind(),
                 "/plain": build(EndpointSettings(models=models)),
-                "/keyed": build(EndpointSettings(models=models, keys=keys)),
+                "/keyed": build(EndpointSettings(models=models, keys=keys, guard="off")),
             }.items()
         )
         for url in (bare, plain, keyed):

@@ -15,17 +15,17 @@ groups:
         annotations:
           summary: "The guard suspended {{ $labels.name }}. extractlab keys resume lifts that."
       - alert: ExtractlabBoundaryProbed
-        expr: time() - extractlab_key_alert_timestamp_seconds{signal="boundary"} < 3600
+        expr: abs(time() - extractlab_key_alert_timestamp_seconds{signal="boundary"}) < 3600
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.name }} asks about many rows very near the decision boundary."
       - alert: ExtractlabBoundaryProbedOverKeys
-        expr: time() - extractlab_all_keys_alert_timestamp_seconds < 3600
+        expr: abs(time() - extractlab_all_keys_alert_timestamp_seconds) < 3600
         labels: {severity: warning}
         annotations:
           summary: "All keys together ask about many rows very near the decision boundary."
       - alert: ExtractlabRowsUnlikeTheData
-        expr: time() - extractlab_key_alert_timestamp_seconds{signal="unlike_data"} < 3600
+        expr: abs(time() - extractlab_key_alert_timestamp_seconds{signal="unlike_data"}) < 3600
         labels: {severity: warning}
         annotations:
           summary: "Most rows from {{ $labels.name }} are unlike the data: an attack, or drift."
@@ -39,10 +39,10 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "The keys file is missing or has a wrong line, so changes to it have no effect."
+          summary: "The keys file has a wrong line, whose key is refused."
       - alert: ExtractlabOperatorMetricsMissing
         expr: absent(extractlab_keys_file_ok)
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "The endpoint is down, or Prometheus has no operator's key. No other rule here can fire."
+          summary: "The endpoint is down or not ready, or Prometheus has no operator's key. No other rule here can fire."

@@ -54,3 +54,11 @@ def resume(name: KeyName, file: KeysFile = _DEFAULT_FILE, ledger: LedgerFile = N
     from extractlab.workflows.keys import resume_key
 
     typer.echo(resume_key(file, ledger, name))
+
+
+@keys.command("confirm-ledger")
+def confirm_ledger(file: KeysFile = _DEFAULT_FILE, ledger: LedgerFile = None) -> None:
+    """Go on after a ledger is lost, or with another one. A new ledger starts every budget afresh."""
+    from extractlab.workflows.keys import confirm
+
+    typer.echo(confirm(file, ledger))

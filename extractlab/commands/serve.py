@@ -17,17 +17,26 @@ def serve(
         str | None, typer.Option(help="The model's name in URLs.", show_default="the bundle's name")
     ] = None,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
-    host: Annotated[str, typer.Option(help="0.0.0.0 opens the endpoint to the network.")] = "127.0.0.1",
+    host: Annotated[str, typer.Option(help="0.0.0.0 opens it to the network, with --keys.")] = "127.0.0.1",
     keys: Annotated[Path | None, typer.Option(help="The API keys: a file from extractlab keys add.")] = None,
     ledger: Annotated[
         Path | None, typer.Option(help="Where spent rows are counted.", show_default="KEYS.ledger")
     ] = None,
     guard: Annotated[
-        Literal["off", "alert", "suspend"],
-        typer.Option(help="What to do when a key probes the decision boundary."),
-    ] = "off",
+        Literal["off", "alert", "suspend"] | None,
+        typer.Option(
+            help="What to do when a key probes the decision boundary.",
+            show_default="with --keys, the bundle's advice or else alert",
+        ),
+    ] = None,
     suspend_unlike: Annotated[
         bool, typer.Option("--suspend-unlike", help="Also suspend a key whose rows are unlike the data.")
+    ] = False,
+    show_categories: Annotated[
+        bool, typer.Option("--show-categories", help="List each column's categories to every client.")
+    ] = False,
+    allow_anonymous: Annotated[
+        bool, typer.Option("--allow-anonymous", help="Answer other machines without --keys.")
     ] = False,
     replicas: Annotated[int, typer.Option(min=1, max=1000, help="Processes that answer.")] = 1,
     gpus: Annotated[float, typer.Option(help="Each replica's share of a GPU, such as 0.25.")] = 0,
@@ -60,19 +69,20 @@ def serve(
                 ledger=ledger,
                 guard=guard,
                 suspend_unlike=suspend_unlike,
+                show_categories=show_categories,
+                allow_anonymous=allow_anonymous,
                 max_body_mib=max_body_mib,
                 max_pending=max_pending,
             )
             address = ListenAddress(host, port, route_prefix)
-            url = stack.enter_context(serving(settings, address, replicas, gpus, progress))
-        access = (
-            f"needed; spent rows are in {settings.ledger_path}"
-            if keys
-            else "none, so queries are not limited"
-        )
-        guarding = ""
-        if guard != "off" and settings.ledger_path:
-            guarding = f"  Guard      {guard}; alerts go to {alerts_path(settings.ledger_path)}\n"
+            url, planned = stack.enter_context(serving(settings, address, replicas, gpus, progress))
+        for warning in planned.warnings:
+            typer.echo(f"Warning: {warning}", err=True)
+        access, chosen = "none, so anyone who can reach it may ask without limit", planned.models[0].guard
+        guarding = str(chosen)
+        if planned.ledger:
+            access = f"needed; spent rows are in {planned.ledger}"
+            guarding += f"; alerts go to {alerts_path(planned.ledger)}" * (chosen.mode != "off")
         typer.echo(
             f"Serving {name} at {url}\n"
             f"  Inference  {url}/v2/models/{name}/infer\n"
@@ -80,7 +90,8 @@ def serve(
             f"  Docs       {url}/docs\n"
             f"  Limit      {max_body_mib:g} MiB a request\n"
             f"  Keys       {access}\n"
-            f"{guarding}Ctrl-C stops it."
+            f"  Guard      {guarding}\n"
+            "Ctrl-C stops it."
         )
         while True:
             time.sleep(3600)

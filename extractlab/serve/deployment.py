@@ -16,11 +16,12 @@ from ray.exceptions import RayError
 from ray.serve.config import BackpressureConfig, DeploymentActorConfig
 
 from extractlab.defenses.guard.buckets import GuardMode
+from extractlab.errors import RunError
 from extractlab.models.training import best_device
 from extractlab.runtime.address import LOOPBACK
 from extractlab.runtime.capacity import HEAD
-from extractlab.runtime.ray_internals import bind_replica_port
-from extractlab.serve.errors import RETRY_AFTER_SECONDS, RequestError
+from extractlab.runtime.ray_internals import bind_replica_port, running_serve
+from extractlab.serve.errors import RETRY_AFTER_SECONDS
 from extractlab.serve.plan import EndpointPlan, plan
 from extractlab.serve.routes import application
 from extractlab.serve.service import Service
@@ -45,6 +46,8 @@ _LARGEST_KEPT, _MOST_KEPT = 32 * 2**20, 128 * 2**20
 
 def build(settings: EndpointSettings) -> serve.Application:
     """Return the application for the `args` of a Serve file. This function's import path is public."""
+    if ray.is_initialized() and (running := running_serve()):
+        settings.check_host(running.host)
     return bind(plan(settings))
 
 
@@ -59,7 +62,7 @@ def bind(planned: EndpointPlan, replicas: int | None = None, gpus: float = 0) ->
             [model.name for model in planned.models],
             planned.ledger and str(planned.ledger),
             planned.keys_file and str(planned.keys_file),
-            planned.guard.value,
+            [model.name for model in planned.models if model.guard.mode == GuardMode.SUSPEND],
             planned.suspend_unlike,
         ),
         actor_options=_ON_HEAD_NODE,
@@ -88,12 +91,13 @@ class EndpointReplica:
         _keep_freed_memory()
         if ray.util.get_node_ip_address() == LOOPBACK:  # no other machine is part of such a Ray
             bind_replica_port(LOOPBACK)
-        for note in filter(None, (model.guard_note for model in planned.models)):
-            logger.warning("%s", note)
+        for model in planned.models:
+            logger.info("The guard of %s is %s.", model.name, model.guard)
+        for warning in planned.warnings:
+            logger.warning("%s", warning)
         device = _device()
         models = [model.load(device) for model in planned.models]
-        guarded = planned.guard != GuardMode.OFF
-        self._service = Service(models, self._call_tracker, planned.keys, planned.limits, guarded)
+        self._service = Service(models, self._call_tracker, planned.keys_file is not None, planned.limits)
         self._tracker: ActorHandle | None = None
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -107,10 +111,12 @@ class EndpointReplica:
                 # Outside the request's context. When a client hangs up, Ray cancels the calls made in it,
                 # and the tracker would wait 30 seconds for a cancelled one before it took the next.
                 return await Context().run(getattr(tracker, method).remote, *arguments)
+        except RunError:  # the tracker's own, which it has logged
+            raise
         except (RayError, ValueError, TimeoutError) as error:
             self._tracker = None  # Serve replaces a dead actor with a new one of the same name
             logger.error("The ledger and metrics cannot be reached: %s", error)
-            raise RequestError(503, "The server cannot count queries just now. Try again shortly.") from None
+            raise RunError("The ledger and metrics cannot be reached.") from None
 
 
 def _device() -> str:

@@ -14,6 +14,7 @@ from extractlab.errors import InputError, RunError
 from extractlab.runtime.address import LOOPBACK
 from extractlab.runtime.ray_internals import RunningServe, running_serve
 from extractlab.runtime.watchdog import while_ray_lives
+from extractlab.serve.absence import proxy_environment
 
 # Serve would kill a proxy that takes over 15 seconds to start, as one does on a busy machine.
 _PROXY_TIMEOUT = {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60"}
@@ -52,11 +53,12 @@ def hosted(
     try:
         try:
             if running is None:
+                variables = _PROXY_TIMEOUT | proxy_environment(address.prefix)
                 serve.start(
                     "HeadOnly",
                     {"host": address.host, "port": port},
                     logging_config={"enable_access_log": False},
-                    controller_options={"runtime_env": {"env_vars": _PROXY_TIMEOUT}},
+                    controller_options={"runtime_env": {"env_vars": variables}},
                 )
             serve.run(application, name=name, route_prefix=address.prefix)
         except (RuntimeError, TimeoutError, RayError, RayServeException) as error:

@@ -2,17 +2,19 @@
 
 import hashlib
 import logging
+import os
 import re
 import secrets
+import stat
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 
 from filelock import FileLock
 
-from extractlab.errors import InputError
+from extractlab.errors import InputError, RunError
 from extractlab.serve.errors import RequestError
 from extractlab.storage import write_atomic
 from extractlab.text import decode
@@ -33,6 +35,9 @@ _HASHED_LINE = re.compile(
     \s+ name=(?P<name>{_NAME}) (?P<operator>\s+operator)? (?P<revoked>\s+revoked)?""",
     _FLAGS,
 )
+_KEY_WORD = re.compile("key|token|secret", re.IGNORECASE)
+# A few words and a short number, as in alice, Acme-Corp or customer_17.
+_LIKE_A_NAME = re.compile(r"(?=.{,23}$)(([A-Z]?[a-z]+|[A-Z]+)([._-]|(?=\d)|$))*\d{,6}")
 
 logger = logging.getLogger("ray.serve")
 
@@ -91,7 +96,7 @@ def read_keys(path: Path) -> dict[str, ApiKey]:
 
     It has a line for each key, as `add_key`, an editor or a spreadsheet saves it. `#` starts a comment.
     """
-    if not (keys := _parse(_read_lines(path), path)):
+    if not (keys := _parse(read_lines(path), path)):
         raise InputError(f"{path} holds no key. {_FORMAT}")
     return {key.hash: key for key in keys.values()}
 
@@ -111,7 +116,7 @@ def add_key(path: Path, name: str, budget: int, period: Period = Period.LIFE, op
             "A key's name must start with a letter or digit, and hold up to 100 of those and _.@-"
         )
     key = secrets.token_hex(24)
-    with _editing(path) as lines:
+    with editing(path) as lines:
         if any(each.name == name for each in _parse(lines, path).values()):
             raise InputError(f"{path} already has a key named {name}. Give another name.")
         lines.append(ApiKey(key_hash(key), name, budget, period, operator).line())
@@ -121,53 +126,86 @@ def add_key(path: Path, name: str, budget: int, period: Period = Period.LIFE, op
 def revoke_key(path: Path, name: str) -> None:
     """Mark a key as revoked. Its line stays, so that its name and its rows can still be listed."""
     hashed = key_named(read_keys(path), name).hash
-    with _editing(path) as lines:
+    with editing(path) as lines:
         for place, key in _parse(lines, path).items():
             if key.hash == hashed:
                 _, sign, comment = lines[place].partition("#")
                 lines[place] = f"{replace(key, revoked=True).line()}  {sign}{comment}".rstrip()
 
 
+def make_private(path: Path) -> bool:
+    """Close this user's keys file to other users, if they can change it or read a key in it.
+
+    Return whether it was open.
+    """
+    status = path.stat()
+    has_keys = any(_PLAIN_LINE.fullmatch(_entry(line)) for line in read_lines(path))
+    if status.st_uid == os.geteuid() and status.st_mode & (stat.S_IWOTH | stat.S_IROTH * has_keys):
+        with suppress(OSError):  # a read-only mount
+            path.chmod(status.st_mode & 0o770)
+            return True
+    return False
+
+
 class WatchedKeys:
-    """A keys file that is read again whenever it has changed."""
+    """A keys file that is read again whenever it has changed. A key holds only while its own line does."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._stamp: tuple[int, ...] | None = None
-        self._keys: KeyTable | None = None
-        self.is_sound = False  # the file as it is now is what holds
+        self._keys: KeyTable = {}
+        self.is_sound = False  # no line is wrong
 
-    def current(self) -> KeyTable | None:
-        """Return the last keys that could be read, or None if the file has never been on this machine."""
+    def current(self) -> KeyTable:
+        """Return the keys. Raise RunError while the file cannot be read, as any may have been revoked."""
         try:
             status = self._path.stat()
-        except OSError:
-            self._stamp, self.is_sound = None, False
-            return self._keys
-        if (stamp := (status.st_ino, status.st_ctime_ns, status.st_size)) != self._stamp:
-            self._stamp = stamp
-            try:
-                keys = _parse(_read_lines(self._path), self._path).values()
-                self._keys, self.is_sound = {key.hash: key for key in keys}, True
-            except InputError as error:
-                logger.error("The change to the keys file is ignored. %s", error)
-                # With nothing read before, no key holds: those from start-up may have been revoked since.
-                self._keys, self.is_sound = self._keys or {}, False
+            if (stamp := (status.st_ino, status.st_ctime_ns, status.st_size)) != self._stamp:
+                keys, problems = _sound_keys(read_lines(self._path), self._path)
+                self._keys, self._stamp = {key.hash: key for key in keys.values()}, stamp
+                self.is_sound = not problems
+                for problem in problems:
+                    logger.error("A wrong line admits no key. %s", problem)
+        except OSError as error:
+            raise RunError(f"The keys file {self._path} cannot be read: {error.strerror}.") from None
+        except InputError as error:
+            raise RunError(str(error)) from None
         return self._keys
 
 
 @contextmanager
-def _editing(path: Path) -> Iterator[list[str]]:
-    """Yield the file's lines, and write them back in one step. Other commands wait meanwhile."""
+def editing(path: Path) -> Iterator[list[str]]:
+    """Yield the file's lines, and write them back in one step. Other commands wait meanwhile.
+
+    The file keeps its owner and permissions, so that a server can still read it after an edit by root.
+    """
     real = path.resolve()
     real.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(real.with_name(f".{real.name}.lock")):
-        lines, mode = (_read_lines(path), real.stat().st_mode & 0o777) if real.exists() else ([], 0o600)
+    lock, draft = (real.with_name(f".{real.name}.{suffix}") for suffix in ("lock", "draft"))
+    with FileLock(lock):
+        before = real.stat() if real.exists() else None
+        if before:
+            give_owner(lock, before)
+        lines = read_lines(path) if before else []
         yield lines
-        write_atomic(real, "".join(f"{line}\n" for line in lines).encode(), mode)
+        try:
+            text = "".join(f"{line}\n" for line in lines)
+            write_atomic(draft, text.encode(), before.st_mode & 0o777 if before else 0o600)
+            if before:
+                give_owner(draft, before)
+            draft.replace(real)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
-def _read_lines(path: Path) -> list[str]:
+def give_owner(path: Path, model: os.stat_result) -> None:
+    """Give a file the group and the owner of `model`, as far as this user may."""
+    with suppress(OSError):
+        os.chown(path, -1, model.st_gid, follow_symlinks=False)
+        os.chown(path, model.st_uid, -1, follow_symlinks=False)
+
+
+def read_lines(path: Path) -> list[str]:
     try:
         data = path.read_bytes()
     except OSError as error:
@@ -175,29 +213,59 @@ def _read_lines(path: Path) -> list[str]:
     return decode(data, path)[0].lstrip("\ufeff").splitlines()
 
 
+def _entry(line: str) -> str:
+    return re.sub(r"""(^"?|[\s,;])#.*""", "", line).strip(" \t,;")
+
+
 def _parse(lines: list[str], path: Path) -> dict[int, ApiKey]:
-    """Return the keys, by the index of their lines."""
-    keys: dict[int, ApiKey] = {}
-    hashes, names = set(), set()
+    """Return the keys, by the index of their lines. Any wrong line is an error."""
+    keys, problems = _sound_keys(lines, path)
+    if problems:
+        raise InputError(problems[0])
+    return keys
+
+
+def _sound_keys(lines: list[str], path: Path) -> tuple[dict[int, ApiKey], list[str]]:
+    """Return the keys of the lines that are right, by their index, and what is wrong with the others."""
+    keys, problems = dict[int, ApiKey](), list[str]()
+    places, names = dict[str, int](), set[str]()
+    heading = ""
     for place, line in enumerate(lines):
-        if not (entry := re.sub(r"(^|[\s,;])#.*", "", line).strip(" \t,;")):
+        if not (entry := _entry(line)):
             continue
+        where = f"Line {place + 1} of {path}"
         if match := _HASHED_LINE.fullmatch(entry):
             period = Period((match["period"] or Period.LIFE).lower())
             flags = bool(match["operator"]), bool(match["revoked"])
             key = ApiKey(match["hash"].lower(), match["name"], parse_budget(match["budget"]), period, *flags)
         elif not (match := _PLAIN_LINE.fullmatch(entry)):
-            raise InputError(f"Line {place + 1} of {path} is not a key and a budget. {_FORMAT}")
-        elif match["budget"].lower() == "budget":  # a heading
+            problems.append(f"{where} is not a key and a budget. {_FORMAT}")
+            continue
+        elif match["budget"].lower() == "budget":
+            heading = match["key"]
+            continue
+        elif _is_name(match["key"], heading):
+            problems.append(
+                f"{where} seems to hold a name, which anyone could send as the key. Make a key with "
+                "extractlab keys add NAME --budget N. If it is a key, put the heading 'key,budget' above it."
+            )
             continue
         else:
             hashed = key_hash(match["key"])
             key = ApiKey(hashed, f"key-{hashed[:12]}", parse_budget(match["budget"]))
-        if key.hash in hashes:
-            raise InputError(f"Line {place + 1} of {path} repeats a key. Give each key one budget.")
-        if key.name in names:
-            raise InputError(f"Line {place + 1} of {path} repeats a name. Give each key its own.")
-        hashes.add(key.hash)
-        names.add(key.name)
-        keys[place] = key
-    return keys
+        if (first := places.setdefault(key.hash, place)) != place:
+            problems.append(f"{where} repeats a key. Give each key one budget.")
+            keys.pop(first, None)  # the other line may be meant to revoke it
+        elif key.name in names:
+            problems.append(f"{where} repeats a name. Give each key its own.")
+        else:
+            names.add(key.name)
+            keys[place] = key
+    return keys, problems
+
+
+def _is_name(text: str, heading: str) -> bool:
+    """Whether a line written by hand names a customer where it should hold a key."""
+    if heading:
+        return not _KEY_WORD.search(heading)
+    return bool(_LIKE_A_NAME.fullmatch(text)) and not _KEY_WORD.search(text)

@@ -1,11 +1,13 @@
 """The ledger: each key's spent rows, guard tokens and alerts, in a SQLite file. It imports no PyTorch."""
 
 import json
+import os
 import sqlite3
-from collections.abc import Iterator
+import uuid
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, timedelta
 from enum import StrEnum
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from filelock import FileLock
 
 from extractlab.defenses.guard.buckets import BURST, Buckets, GuardSignal
 from extractlab.errors import InputError
-from extractlab.serve.keys import UNLIMITED, ApiKey, Period
+from extractlab.serve.keys import UNLIMITED, ApiKey, Period, give_owner
 from extractlab.storage import check_version, write_atomic
 
 FORMAT_VERSION = 1
@@ -26,6 +28,8 @@ _ADDED_TABLES = (
     "alerts (key_hash TEXT, signal TEXT, time REAL NOT NULL, PRIMARY KEY (key_hash, signal))",
     "suspended (key_hash TEXT PRIMARY KEY)",
 )
+# A clock that is set back this far renews no budget. A day that lies further ahead came from a wrong clock.
+_CLOCK_SLACK = timedelta(days=1)
 
 
 class KeyState(StrEnum):
@@ -60,6 +64,14 @@ class KeyReport:
     state: KeyState
 
 
+@dataclass(frozen=True)
+class LedgerIdentity:
+    """What tells a ledger from another one, and from an older copy of itself."""
+
+    id: str
+    changes: int
+
+
 class UsageLedger:
     """What must outlive a server. Changes are made in a `transaction`, so two servers can share the file."""
 
@@ -74,8 +86,8 @@ class UsageLedger:
             self._prepare(path)
         except (OSError, sqlite3.Error) as error:
             raise InputError(
-                f"The ledger {path} cannot be used: {error}. Restore it, or name another file as the ledger, "
-                "which starts every budget afresh."
+                f"The ledger {path} cannot be used: {error}. Check its path and its permissions, or restore "
+                "it. To start every budget afresh, remove it and run extractlab keys confirm-ledger."
             ) from None
 
     @contextmanager
@@ -84,6 +96,42 @@ class UsageLedger:
         with self._db:
             self._db.execute("BEGIN IMMEDIATE")
             yield
+
+    def try_writing(self) -> None:
+        """Write as much as a charge does, and change no count. A ledger that lacks an id gets one."""
+        with self.transaction():
+            self._db.execute("CREATE TABLE IF NOT EXISTS identity (id TEXT NOT NULL, changes INTEGER)")
+            if self.identity() is None:
+                self._db.execute("INSERT INTO identity VALUES (?, 0)", (uuid.uuid4().hex,))
+            self.add_rows(ALL_KEYS, 0, 0)
+            self.set_buckets(ALL_KEYS, "", Buckets())
+            for table in ("spent", "recent"):
+                self._db.execute(f"DELETE FROM {table} WHERE key_hash = ?", (ALL_KEYS,))
+            self._db.execute("DELETE FROM buckets WHERE key_hash = ? AND model = ''", (ALL_KEYS,))
+
+    def identity(self) -> LedgerIdentity | None:
+        """Return None for a ledger that has no id yet."""
+        if not self._db.execute("SELECT 1 FROM sqlite_master WHERE name = 'identity'").fetchone():
+            return None
+        found = self._db.execute("SELECT id, changes FROM identity").fetchone()
+        return LedgerIdentity(*found) if found else None
+
+    @property
+    def rows_changed(self) -> int:
+        """The rows of its tables that were written since it was opened."""
+        return self._db.total_changes
+
+    def count_change(self) -> None:
+        self._db.execute("UPDATE identity SET changes = changes + 1")
+
+    def knows_any(self, keys: Iterable[str]) -> bool:
+        """Whether it has counted for a key with one of these hashes."""
+        known = self._db.execute("SELECT key_hash FROM spent UNION SELECT key_hash FROM suspended")
+        return not {hashed for (hashed,) in known}.isdisjoint(keys)
+
+    def enter(self, keys: Iterable[str]) -> None:
+        """Start the count of each key that has none at zero."""
+        self._db.executemany("INSERT OR IGNORE INTO spent VALUES (?, 0)", [(key,) for key in keys])
 
     def spent(self, key: str) -> int:
         """Return the rows that the key with this hash has spent in its life."""
@@ -118,6 +166,13 @@ class UsageLedger:
             "INSERT OR REPLACE INTO recent VALUES (?, ?, ?, ?)",
             (key, day.isoformat(), day_rows + rows, month_rows + rows),
         )
+
+    def follow_clock(self, key: str, now: float) -> None:
+        """Move to today what a clock that ran ahead has counted, so that the budget renews tomorrow."""
+        today = _day(now)
+        late, values = "key_hash = ? AND day > ?", (key, (today + _CLOCK_SLACK).isoformat())
+        if self._db.execute(f"SELECT 1 FROM recent WHERE {late}", values).fetchone():
+            self._db.execute(f"UPDATE recent SET day = ? WHERE {late}", (today.isoformat(), *values))
 
     def buckets(self, key: str, model: str) -> Buckets:
         query = "SELECT tokens FROM buckets WHERE key_hash = ? AND model = ?"
@@ -154,7 +209,7 @@ class UsageLedger:
 
     def _recent(self, key: str, now: float) -> tuple[date, int, int]:
         """Return the present day, and the key's rows in it and in its month."""
-        today = datetime.fromtimestamp(now, UTC).date()
+        today = _day(now)
         query = "SELECT day, day_rows, month_rows FROM recent WHERE key_hash = ?"
         if not (found := self._db.execute(query, (key,)).fetchone()):
             return today, 0, 0
@@ -188,10 +243,17 @@ def _create(path: Path) -> None:
         data = db.serialize()
     real = path.resolve()
     real.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(real.with_name(f".{real.name}.lock")):
+    with FileLock(lock := real.with_name(f".{real.name}.new.lock")):
         if not real.exists():  # another server may have made it meanwhile
             Path(f"{real}-journal").unlink(missing_ok=True)  # a removed ledger's would be played into it
             write_atomic(real, data, 0o600)
+            if os.geteuid() == 0:  # a server that runs as the folder's owner must be able to write it
+                for made in (real, lock):
+                    give_owner(made, real.parent.stat())
+
+
+def _day(now: float) -> date:
+    return datetime.fromtimestamp(now, UTC).date()
 
 
 def _read_buckets(tokens: str) -> Buckets:

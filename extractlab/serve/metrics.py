@@ -1,6 +1,6 @@
-"""The endpoint's Prometheus metrics: those that anyone may read, and those for an operator."""
+"""The endpoint's Prometheus metrics: those of its requests, and those of its keys."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
@@ -29,6 +29,12 @@ class RequestMetrics:
             buckets=_SECONDS,
             registry=registry,
         )
+        self._unknown = Counter(
+            "extractlab_unknown_categories",
+            "Answered values that are none of their column's categories",
+            ["model", "column"],
+            registry=registry,
+        )
         for model in models:
             self._rows.labels(model)
 
@@ -40,11 +46,15 @@ class RequestMetrics:
     def record_status(self, model: str, status: int) -> None:
         self._requests.labels(model, status).inc()
 
+    def record_unknown(self, model: str, counts: Mapping[str, int]) -> None:
+        for column, count in counts.items():
+            self._unknown.labels(model, column).inc(count)
+
     def text(self) -> bytes:
         return generate_latest(self._registry)
 
 
-def operator_metrics(ledger: UsageLedger, keys: Iterable[ApiKey], file_is_sound: bool, now: float) -> bytes:
+def key_metrics(ledger: UsageLedger, keys: Iterable[ApiKey], file_is_sound: bool, now: float) -> bytes:
     """Return each key's metrics, and the guard's. A client who saw its tokens could read margins off them."""
     registry = CollectorRegistry()
 
@@ -70,5 +80,5 @@ def operator_metrics(ledger: UsageLedger, keys: Iterable[ApiKey], file_is_sound:
         ledger.boundary_tokens(ALL_KEYS)
     )
     gauge("all_keys_alert_timestamp_seconds", "The last alert of the meter over all keys").set(last_alert)
-    gauge("keys_file_ok", "0 if the keys file is missing or has a wrong line").set(file_is_sound)
+    gauge("keys_file_ok", "0 if the keys file has a wrong line").set(file_is_sound)
     return generate_latest(registry)

@@ -16,8 +16,8 @@ from extractlab.errors import InputError
 from extractlab.models.refusals import refused_cells
 from extractlab.models.schema import Column, Schema
 from extractlab.serve import pictures
-from extractlab.serve.errors import RequestError
-from extractlab.serve.fields import rows_of_columns
+from extractlab.serve.errors import OverBudget, RequestError
+from extractlab.serve.fields import Rows, rows_of_columns
 
 INPUT, LABEL, PROBABILITIES = "input", "label", "probabilities"
 VERSION = "1"
@@ -30,14 +30,6 @@ LARGEST_INPUT = 1e30
 
 
 @dataclass(frozen=True)
-class Rows:
-    """A request's checked rows."""
-
-    x: NDArray[np.float64]  # (n, d)
-    schema: Schema | None = None  # if they came as fields. It has their categories too
-
-
-@dataclass(frozen=True)
 class ServedModel:
     """A bundle under its name in URLs, with its secret and the device that it runs on."""
 
@@ -45,6 +37,9 @@ class ServedModel:
     bundle: Bundle = field(repr=False)
     secret: bytes = field(default=b"", repr=False)
     device: str = "cpu"
+    guarded: bool = False  # the guard reads its rows
+    shows_categories: bool = False  # to every client, and not only to an operator
+    rows_left: int | None = None  # to the key whose request is being read
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -74,7 +69,7 @@ class ServedModel:
     def takes_pictures(self) -> bool:
         return (picture := self.bundle.victim.picture) is not None and picture.channels in (1, 3)
 
-    def metadata(self, max_body_bytes: int) -> dict[str, Any]:
+    def metadata(self, max_body_bytes: int, to_operator: bool = False) -> dict[str, Any]:
         """Return the model's metadata, in which nothing depends on the defense or the architecture."""
         bundle, classes = self.bundle, self.bundle.victim.classes
         outputs = [
@@ -84,7 +79,8 @@ class ServedModel:
         features: dict[str, Any] = {"feature_names": bundle.feature_names} if bundle.feature_names else {}
         inputs = [{"name": INPUT, "datatype": "FP64", "shape": [-1, *self.row_shape]}]
         if schema := self.schema:
-            features["columns"] = [_described(each) for each in schema.columns]
+            listing = to_operator or self.shows_categories
+            features["columns"] = [_described(each, listing) for each in schema.columns]
         if schema and not schema.is_plain:
             inputs = [
                 {"name": each.name, "datatype": each.datatype, "shape": [-1]} for each in schema.columns
@@ -120,11 +116,13 @@ class ServedModel:
     def check_count(self, rows: int, most: int | None = None) -> None:
         if rows > (most := most or self.max_rows):
             raise RequestError(413, f"{rows} rows are over the limit of {most} in one request.")
+        if self.rows_left is not None and rows > self.rows_left:
+            raise OverBudget(rows)
 
     def rows_of_columns(self, columns: Sequence[Sequence[Any]]) -> Rows:
         assert self.schema is not None
         largest = np.finfo(np.float64).max if self.bundle.bounds else LARGEST_INPUT
-        return Rows(*rows_of_columns(self.schema, columns, float(largest)))
+        return rows_of_columns(self.schema, columns, float(largest))
 
     def rows_of_pictures(self, files: Sequence[bytes]) -> Rows:
         victim = self.bundle.victim
@@ -148,31 +146,30 @@ class ServedModel:
             raise InputError(f"Row {row} of the input holds {cause}.")
         return Rows(x)
 
-    def answer(self, rows: Rows, probabilities: bool) -> OutputArrays:
-        """Answer n rows with (n,) int64 labels and, if asked for and served, (n, K) float64."""
-        return self.answer_and_read(rows, probabilities, guarded=False)[0]
+    def answer_and_read(self, rows: Rows, probabilities: bool) -> tuple[OutputArrays, GuardReading | None]:
+        """Answer n rows with (n,) int64 labels and, if asked for and served, (n, K) float64.
 
-    def answer_and_read(
-        self, rows: Rows, probabilities: bool, guarded: bool
-    ) -> tuple[OutputArrays, GuardReading | None]:
-        """Return the answer and, if `guarded` and there are rows, what the guard sees in them."""
+        If it is `guarded` and there are rows, also return what the guard sees in them.
+        """
         bundle, schema = self.bundle, rows.schema
         if schema is None:
-            return self._answer(bundle, rows.x, probabilities, guarded)
+            return self._answer(bundle, rows.x, probabilities)
         if schema != self.schema:
             bundle = replace(bundle, victim=bundle.victim.with_schema(schema))
         try:
-            return self._answer(bundle, rows.x, probabilities, guarded)
+            return self._answer(bundle, rows.x, probabilities)
         except Exception:  # the user's model may raise anything for a value that it does not take
             x = torch.from_numpy(rows.x)
             for place, value in refused_cells(bundle.victim.logits, schema, x):
-                (cell,) = schema.columns[place].cells([value])
-                what = "a missing value" if cell is None else f"the category {reprlib.repr(cell)}"
+                what = "a missing value"
+                if not math.isnan(value):  # in the client's spelling, since the bundle's is the owner's data
+                    sent = rows.sent[place][int((rows.x[:, place] == value).argmax())]
+                    what = f"the category {reprlib.repr(sent)}"
                 raise InputError(f"The model refuses {what} in the field {schema.names[place]!r}.") from None
             raise
 
     def _answer(
-        self, bundle: Bundle, x: NDArray[np.float64], probabilities: bool, guarded: bool
+        self, bundle: Bundle, x: NDArray[np.float64], probabilities: bool
     ) -> tuple[OutputArrays, GuardReading | None]:
         if not len(x):  # not every model takes an empty batch
             classes = self.bundle.victim.classes
@@ -181,7 +178,7 @@ class ServedModel:
         overflow = InputError("The input's values are too large for the model. Scale them as in training.")
         try:
             rows = torch.from_numpy(x).to(self.device)
-            answers = bundle.answer(rows, self.secret, probabilities=probabilities, margins=guarded)
+            answers = bundle.answer(rows, self.secret, probabilities=probabilities, margins=self.guarded)
         except InputError:  # its message is for the owner, and may name logits or the penalty
             raise overflow from None
         outputs = {LABEL: answers.labels.cpu().numpy()}
@@ -195,6 +192,6 @@ class ServedModel:
         return outputs, bundle.guard.read(bundle.pipeline(self.secret).admit(rows), answers.margins)
 
 
-def _described(column: Column) -> dict[str, Any]:
-    listed = {"categories": column.categories} if column.is_category else {}
+def _described(column: Column, with_categories: bool) -> dict[str, Any]:
+    listed = {"categories": column.categories} if column.is_category and with_categories else {}
     return {"name": column.name, "type": column.type, **listed, "has_missing_values": column.gaps}

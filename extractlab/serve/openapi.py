@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
+from extractlab.models.schema import Category, Column
 from extractlab.serve.model import INPUT, VERSION, ServedModel
 from extractlab.serve.protocol import InferenceRequest, PredictRequest
 from extractlab.serve.service import Service
@@ -16,7 +17,7 @@ _ERRORS = {
     "400": "The request is malformed. The message names the cause.",
     "404": "No such model or version.",
     "413": "Too many bytes or rows. The model's metadata has the limits.",
-    "503": "Overloaded. Retry after the seconds in Retry-After.",
+    "503": "Overloaded, or not ready. Retry after the seconds in Retry-After.",
 }
 _KEY_ERRORS = {
     "401": "The key is missing or unknown.",
@@ -24,18 +25,23 @@ _KEY_ERRORS = {
     "429": "The key's budget cannot cover the rows.",
 }
 _LONGEST_EXAMPLE = 4096  # values: a browser stalls on a row of a large image
+_ANY_COLUMN = Column("a column of the model's metadata")
+_MADE_UP: dict[str, Category] = {"BYTES": "text", "BOOL": True, "INT64": 1, "FP64": 1.0}
 
 
 def complete(document: dict[str, Any], service: Service) -> None:
-    """Add the request bodies, errors and keys to `document`, in place. The examples work as they are."""
+    """Add the request bodies, errors and keys to `document`, in place.
+
+    Anyone may read the document, so on an endpoint with keys it names no column.
+    """
     model = next(iter(service.models.values()))
-    tensors, row = _example(model)
+    tensors, row = _example(model, not service.keyed)
     bodies = {"infer": (InferenceRequest, {"inputs": tensors}), "predict": (PredictRequest, {INPUT: [row]})}
     _, schemas = models_json_schema(
         [(InferenceRequest, "validation"), (PredictRequest, "validation")], ref_template=_SCHEMAS + "{model}"
     )
     document["components"] = {"schemas": schemas["$defs"] | {"Error": _ERROR}}
-    keyed = service.keys is not None
+    keyed = service.keyed
     if keyed:
         document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         document["security"] = [{"key": []}]
@@ -54,19 +60,19 @@ def complete(document: dict[str, Any], service: Service) -> None:
                     operation["responses"][status] = {"description": text, **_json("Error")}
 
 
-def _example(model: ServedModel) -> tuple[list[dict[str, Any]], object]:
+def _example(model: ServedModel, named: bool) -> tuple[list[dict[str, Any]], object]:
     """One row, as input tensors and as /predict takes it."""
     if (table := model.bundle.victim.table) is None:
         row = [0] * min(math.prod(model.row_shape), _LONGEST_EXAMPLE)
         return [{"name": INPUT, "shape": [1, len(row)], "datatype": "FP64", "data": row}], row
     cells = [
-        (each, each.cells([value]))
-        for each, value in zip(table.columns, table.usual()[0].tolist(), strict=True)
+        (each, each.categories[0] if each.categories and model.shows_categories else _MADE_UP[each.datatype])
+        for each in (table.columns if named else (_ANY_COLUMN,))
     ]
     tensors = [
-        {"name": each.name, "shape": [1], "datatype": each.datatype, "data": data} for each, data in cells
+        {"name": each.name, "shape": [1], "datatype": each.datatype, "data": [cell]} for each, cell in cells
     ]
-    return tensors, {each.name: data[0] for each, data in cells}
+    return tensors, {each.name: cell for each, cell in cells}
 
 
 def _json(schema: str, **more: Any) -> dict[str, Any]:

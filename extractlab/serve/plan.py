@@ -7,7 +7,8 @@ from extractlab.defenses.bundle import Bundle, load_bundle
 from extractlab.defenses.guard.buckets import GuardMode
 from extractlab.defenses.secret import find_secret
 from extractlab.errors import InputError
-from extractlab.serve.keys import KeyTable, read_keys
+from extractlab.serve.advice import GuardChoice, choose_guard, unmet_advice
+from extractlab.serve.keys import KeyTable, make_private, read_keys
 from extractlab.serve.model import ServedModel
 from extractlab.serve.settings import EndpointSettings, Limits, ModelSettings
 from extractlab.tracking.bundles import locate_bundle
@@ -22,7 +23,9 @@ class PlannedModel:
     folder: Path
     bundle_id: str
     secret: bytes = field(repr=False)
-    guard_note: str | None = None  # what the guard cannot do for it
+    guard: GuardChoice
+    shows_categories: bool
+    warnings: tuple[str, ...]  # for the owner
 
     def load(self, device: str) -> ServedModel:
         # What another node downloaded is not here.
@@ -32,7 +35,8 @@ class PlannedModel:
                 f"{self.settings.bundle} has changed since the endpoint started, and its replicas must all "
                 "answer alike. Start the endpoint again."
             )
-        return ServedModel(self.name, _with_overrides(bundle, self.settings).to(device), self.secret, device)
+        bundle, guarded = _with_overrides(bundle, self.settings).to(device), self.guard.mode != GuardMode.OFF
+        return ServedModel(self.name, bundle, self.secret, device, guarded, self.shows_categories)
 
 
 @dataclass(frozen=True)
@@ -40,50 +44,37 @@ class EndpointPlan:
     """All that a replica needs. It is an argument of the constructor, which Serve neither shows nor logs."""
 
     models: tuple[PlannedModel, ...]
-    keys: KeyTable | None = field(repr=False)  # as they are at start-up
     keys_file: Path | None
     ledger: Path | None
     limits: Limits
-    guard: GuardMode
     suspend_unlike: bool
+    warnings: tuple[str, ...]  # for the owner, with those of each model
 
 
 def plan(settings: EndpointSettings) -> EndpointPlan:
     """Read and check the keys file and each bundle that `settings` name."""
     keys_file = settings.keys and settings.keys.expanduser().absolute()
     keys = None if settings.keys is None else read_keys(settings.keys.expanduser())
-    models = tuple(_plan_model(name, model, settings) for name, model in settings.models.items())
+    models = tuple(_plan_model(name, model, settings, keys) for name, model in settings.models.items())
+    warnings = [warning for model in models for warning in model.warnings]
+    if keys_file and make_private(keys_file):
+        warnings.append(f"{keys_file} was open to every user of this machine, and is now closed to them.")
     return EndpointPlan(
-        models, keys, keys_file, settings.ledger_path, settings, settings.guard, settings.suspend_unlike
+        models, keys_file, settings.ledger_path, settings, settings.suspend_unlike, tuple(warnings)
     )
 
 
-def _plan_model(name: str, settings: ModelSettings, endpoint: EndpointSettings) -> PlannedModel:
+def _plan_model(
+    name: str, settings: ModelSettings, endpoint: EndpointSettings, keys: KeyTable | None
+) -> PlannedModel:
     folder = locate_bundle(settings.bundle)
     bundle = _with_overrides(load_bundle(folder), settings)
     secret = find_secret(bundle.id) if bundle.needs_secret else b""
-    note = None if endpoint.guard == GuardMode.OFF else _check_guard(bundle, settings.bundle, endpoint)
-    return PlannedModel(name, settings, folder.absolute(), bundle.id, secret, note)
-
-
-def _check_guard(bundle: Bundle, source: str, endpoint: EndpointSettings) -> str | None:
-    """Refuse a guard that could not do what it is set to. Return a note if it can do only a part."""
-    if bundle.guard is None:
-        raise InputError(
-            f"{source} has no guard: it was made before bundles had one. Run its extractlab defend command "
-            "again with a new --out, and serve that bundle."
-        )
-    if bundle.guard.unit is not None:
-        return None
-    cause = f"The guard cannot meter the boundary of {source}: {bundle.guard.obstacle}."
-    if bundle.guard.profile is None:
-        raise InputError(f"{cause} Nor has it a numeric feature to compare with the data. Use --guard off.")
-    if endpoint.guard == GuardMode.SUSPEND and not endpoint.suspend_unlike:
-        raise InputError(
-            f"{cause} It would suspend nobody. --guard alert still reports rows unlike the data, and "
-            "--suspend-unlike suspends a key for them."
-        )
-    return f"{cause} It watches only rows unlike the data."
+    guard = choose_guard(bundle, settings.bundle, endpoint)
+    warnings = (*filter(None, [guard.shortfall]), *unmet_advice(bundle, settings.bundle, guard.mode, keys))
+    return PlannedModel(
+        name, settings, folder.absolute(), bundle.id, secret, guard, endpoint.show_categories, warnings
+    )
 
 
 def _with_overrides(bundle: Bundle, settings: ModelSettings) -> Bundle:

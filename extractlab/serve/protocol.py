@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from extractlab.errors import InputError
-from extractlab.serve.fields import columns_of_records
-from extractlab.serve.model import INPUT, LABEL, PROBABILITIES, VERSION, Rows, ServedModel
+from extractlab.serve.fields import Rows, columns_of_records
+from extractlab.serve.model import INPUT, LABEL, PROBABILITIES, VERSION, ServedModel
 from extractlab.serve.pictures import MEDIA_TYPES, from_base64, is_encoded
 from extractlab.tensor_coding import (
     BYTES,

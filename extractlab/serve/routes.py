@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 
 from extractlab.errors import InputError
 from extractlab.serve import openapi
-from extractlab.serve.errors import ERROR_HEADERS, RequestError
+from extractlab.serve.errors import RequestError
 from extractlab.serve.keys import UNLIMITED, Period
 from extractlab.serve.model import VERSION, ServedModel
 from extractlab.serve.protocol import read_infer, read_predict
@@ -36,6 +36,10 @@ def application(service: Service) -> FastAPI:
         reply = await service.answer(request, model, read)
         return Response(reply.body, headers=reply.headers)
 
+    async def readiness(**about: object) -> Response:
+        is_ready = await service.is_ready()
+        return JSONResponse({**about, "ready": is_ready}, 200 if is_ready else 503)
+
     @app.post(f"{_VERSIONED}/infer")
     @app.post(f"{_MODEL}/infer")
     async def infer(request: Request) -> Response:
@@ -51,13 +55,13 @@ def application(service: Service) -> FastAPI:
     @app.get(_MODEL)
     async def model_metadata(request: Request) -> dict[str, Any]:
         """The model's tensors, class names and limits."""
-        await service.account(request)
-        return named(request).metadata(service.limits.max_body_bytes)
+        account = await service.account(request)
+        return named(request).metadata(service.limits.max_body_bytes, bool(account and account.key.operator))
 
     @app.get(f"{_VERSIONED}/ready")
     @app.get(f"{_MODEL}/ready")
-    async def model_ready(request: Request) -> dict[str, Any]:
-        return {"name": named(request).name, "ready": True}
+    async def model_ready(request: Request) -> Response:
+        return await readiness(name=named(request).name)
 
     @app.get("/v2/", include_in_schema=False)
     @app.get("/v2")
@@ -70,9 +74,10 @@ def application(service: Service) -> FastAPI:
         return {"live": True}
 
     @app.get("/v2/health/ready")
-    async def ready() -> dict[str, bool]:
+    async def ready() -> Response:
+        """503 while an answer could not be charged."""
         # The specification's text has "live" here, and most servers answer "ready".
-        return {"live": True, "ready": True}
+        return await readiness(live=True)
 
     @app.get("/usage")
     async def usage(request: Request) -> dict[str, int | str | None]:
@@ -87,7 +92,7 @@ def application(service: Service) -> FastAPI:
 
     @app.get("/metrics", response_class=Response)
     async def metrics(request: Request) -> Response:
-        """Prometheus metrics, summed over all replicas. An operator's key adds those of each key."""
+        """Prometheus metrics, summed over all replicas. With keys, they need an operator's."""
         return Response(await service.metrics(request), media_type=CONTENT_TYPE_LATEST)
 
     document = app.openapi()
@@ -100,5 +105,5 @@ async def _error_response(_request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         message = f"{error.detail}. /docs lists the routes."
         return JSONResponse({"error": message}, error.status_code, error.headers)
-    status = error.status if isinstance(error, RequestError) else 400
-    return JSONResponse({"error": str(error)}, status, ERROR_HEADERS.get(status))
+    status, headers = (error.status, error.headers) if isinstance(error, RequestError) else (400, None)
+    return JSONResponse({"error": str(error)}, status, headers)

@@ -5,27 +5,27 @@ import logging
 import time
 import traceback
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from starlette.requests import Request
 
 from extractlab.defenses.guard.buckets import GuardReading
-from extractlab.errors import InputError
+from extractlab.errors import InputError, RunError
 from extractlab.serve.bodies import expand, read_body
-from extractlab.serve.errors import RequestError
-from extractlab.serve.keys import KeyTable, Period, sent_key
+from extractlab.serve.errors import OverBudget, RequestError
+from extractlab.serve.keys import Period, sent_key
 from extractlab.serve.ledger import Account
 from extractlab.serve.model import VERSION, ServedModel
 from extractlab.serve.protocol import ParsedRequest
 from extractlab.serve.settings import Limits
 from extractlab.serve.slots import Slots
+from extractlab.serve.turns import Turns
 
 RequestParser = Callable[[ServedModel, bytes, Mapping[str, str]], ParsedRequest]
-# Calls a method of the shared `UsageTracker` by name. It raises a RequestError if it cannot be reached.
+# Calls a method of the shared `UsageTracker` by name. It raises RunError if that cannot count queries.
 CallTracker = Callable[..., Awaitable[Any]]
 
 # A key in good standing is looked up only this often before its body is read. Its charge is always checked.
@@ -43,29 +43,24 @@ class EncodedAnswer:
     rows: int
     body: bytes
     headers: Mapping[str, str]
-    reading: GuardReading | None = None
+    reading: GuardReading | None
+    unknown: Mapping[str, int]  # categories, by column
 
 
 class Service:
     """One replica's models, and the steps by which it answers a request."""
 
     def __init__(
-        self,
-        models: Sequence[ServedModel],
-        call_tracker: CallTracker,
-        keys: KeyTable | None,
-        limits: Limits,
-        guarded: bool = False,
+        self, models: Sequence[ServedModel], call_tracker: CallTracker, keyed: bool, limits: Limits
     ) -> None:
         self.models = {model.name: model for model in models}
-        self.call_tracker, self.keys, self.limits, self._guarded = call_tracker, keys, limits, guarded
-        # Not the event loop, which must stay free for health checks, and only one, as a model may keep state.
-        self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="model")
-        self._uploads = Slots(limits.max_uploads, limits.max_key_uploads if keys else limits.max_uploads)
+        self._call_tracker, self.keyed, self.limits = call_tracker, keyed, limits
+        self._turns = Turns()
+        self._uploads = Slots(limits.max_uploads, limits.max_key_uploads if keyed else limits.max_uploads)
         self._queue = Slots(limits.max_pending + OTHER_KEYS_PENDING, limits.max_pending)
         self._background: set[asyncio.Task[None]] = set()
-        self._refused: set[str] = set()  # keys that have been over budget here
         self._trusted: dict[str, tuple[float, Account]] = {}  # until when each key needs no look-up
+        self._readiness: asyncio.Task[bool] | None = None  # the last check
 
     def model(self, name: str | None, version: str = VERSION) -> ServedModel:
         """Return the model called `name`, or without a name the only one."""
@@ -80,21 +75,34 @@ class Service:
             raise RequestError(404, f"{name} has only version {VERSION}.")
         return self.models[name]
 
+    async def is_ready(self) -> bool:
+        """Return whether an answer could be charged. Callers share a check, since each writes to the disk."""
+
+        async def check() -> bool:
+            with suppress(RequestError):
+                await self._tracker("check")
+                return True
+            return False
+
+        if not self.keyed:
+            return True
+        if self._readiness is None or self._readiness.done():
+            self._readiness = asyncio.create_task(check())
+        return await asyncio.shield(self._readiness)
+
     async def account(self, request: Request) -> Account | None:
         """Return the account of the request's key as it is now, or None if this endpoint has no keys."""
-        if self.keys is None:
+        if not self.keyed:
             return None
-        hashed = sent_key(request.headers)
-        if (account := await self.call_tracker("account", hashed, self.keys.get(hashed))) is None:
+        if (account := await self._tracker("account", sent_key(request.headers))) is None:
             raise _unknown_key()
         return account
 
     async def metrics(self, request: Request) -> bytes:
-        """Return the metrics. Only an operator's key gets those that name keys."""
-        account = None
-        with suppress(RequestError):
-            account = await self.account(request)
-        return await self.call_tracker("metrics", self.keys if account and account.key.operator else None)
+        """Return the metrics. A client who watched them could learn of others, and of the categories."""
+        if (account := await self.account(request)) and not account.key.operator:
+            raise RequestError(403, "The metrics need an operator's key: extractlab keys add NAME --operator")
+        return await self._tracker("metrics")
 
     async def answer(self, request: Request, model: ServedModel, read: RequestParser) -> EncodedAnswer:
         """Answer a request. The charge comes last, so a failure or a dead replica costs nothing."""
@@ -102,29 +110,34 @@ class Service:
         try:
             account = await self._admit(request)
             key = account.key.hash if account else None
-            self._queue.check(key)  # before the body, which would be read in vain
+            self._turns.check(key)  # before the body, which would be read in vain
+            self._queue.check(key)
             with self._uploads.held(key):
                 body = await read_body(request, self.limits.max_body_bytes)
-            refused_before = account if key in self._refused else None
-            with self._queue.held(key):
-                reply = await self._on_model_thread(
-                    partial(self._compute, model, read, body, request.headers, refused_before)
-                )
-            await self._charge(model, reply, time.perf_counter() - started, account)
+            compute = partial(self._compute, read, body, request.headers)
+            try:
+                reply = await self._compute_and_charge(compute, model, account, started)
+            except OverBudget as over:  # by what this replica knew, but the budget may have grown since
+                account = await self.account(request)
+                if account is None or account.suspended or over.rows > account.remaining:
+                    raise _refusal(account, over.rows) from None
+                reply = await self._compute_and_charge(compute, model, account, started)
         except (InputError, RequestError) as error:
             await self._record_in_background(
                 "record_status", model.name, error.status if isinstance(error, RequestError) else 400
             )
             raise
+        if reply.unknown:
+            await self._record_in_background("record_unknown", model.name, reply.unknown)
         return reply
 
     async def _admit(self, request: Request) -> Account | None:
         """Return the key's account, or refuse a key that can get no row, before any of its body is read."""
-        if self.keys is None:
+        if not self.keyed:
             return None
         hashed = sent_key(request.headers)
         until, account = self._trusted.get(hashed, (0.0, None))
-        if account is not None and time.monotonic() < until and hashed not in self._refused:
+        if account is not None and time.monotonic() < until:
             return account
         account = await self.account(request)
         if account is None or account.suspended or not account.remaining:
@@ -132,28 +145,35 @@ class Service:
         self._trusted[hashed] = time.monotonic() + TRUST_SECONDS, account
         return account
 
-    def _compute(
+    async def _compute_and_charge(
         self,
+        compute: Callable[[ServedModel], EncodedAnswer],
         model: ServedModel,
-        read: RequestParser,
-        body: bytes,
-        headers: Mapping[str, str],
-        refused_before: Account | None,
+        account: Account | None,
+        started: float,
     ) -> EncodedAnswer:
-        """Parse and answer. A key that was over budget is checked first, lest it keep the model busy."""
-        parsed = read(
-            model, expand(body, headers.get("content-encoding"), self.limits.max_body_bytes), headers
-        )
-        count = len(parsed.rows.x)
-        if refused_before is not None and count > refused_before.remaining:
-            raise _refusal(refused_before, count)
-        outputs, reading = model.answer_and_read(parsed.rows, parsed.probabilities, self._guarded)
-        return EncodedAnswer(count, *parsed.write(outputs), reading)
-
-    async def _on_model_thread(self, work: Callable[[], EncodedAnswer]) -> EncodedAnswer:
-        """Run `work` when its turn comes."""
+        """Compute when the key's turn comes. Work that no row pays for counts against the key."""
+        key, rows_left = (account.key.hash, account.remaining) if account else (None, None)
+        turn, paid_rows = None, 0
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+            with self._queue.held(key):
+                turn = self._turns.submit(key, partial(compute, replace(model, rows_left=rows_left)))
+                reply: EncodedAnswer = await asyncio.wrap_future(turn.result)
+            await self._charge(model, reply, time.perf_counter() - started, account)
+            paid_rows = reply.rows
+        finally:
+            if turn and not paid_rows:
+                self._turns.count_unpaid(turn)
+        return reply
+
+    def _compute(
+        self, read: RequestParser, body: bytes, headers: Mapping[str, str], model: ServedModel
+    ) -> EncodedAnswer:
+        try:
+            expanded = expand(body, headers.get("content-encoding"), self.limits.max_body_bytes)
+            parsed = read(model, expanded, headers)
+            outputs, reading = model.answer_and_read(parsed.rows, parsed.probabilities)
+            return EncodedAnswer(len(parsed.rows.x), *parsed.write(outputs), reading, parsed.rows.unknown)
         except (InputError, RequestError):
             raise
         except Exception as error:  # a user's model may raise anything, with its tensors in the message
@@ -168,19 +188,25 @@ class Service:
             await self._record_in_background("record_answer", model.name, reply.rows, seconds)
             return
         key = account.key
-        charge = await self.call_tracker("charge", model.name, reply.rows, seconds, key, reply.reading)
-        if not (charge.paid and charge.account.remaining):
-            self._trusted.pop(key.hash, None)
+        charge = await self._tracker("charge", model.name, reply.rows, seconds, key, reply.reading)
+        trusted = self._trusted.pop(key.hash, None)
         if not charge.paid:
-            self._refused.add(key.hash)
             raise _refusal(charge.account, reply.rows)
+        if trusted and charge.account.remaining:
+            self._trusted[key.hash] = trusted[0], charge.account
+
+    async def _tracker(self, method: str, *arguments: Any) -> Any:
+        try:
+            return await self._call_tracker(method, *arguments)
+        except RunError:  # its message is for the operator, who has it in the log
+            raise RequestError(503, "The server cannot count queries just now. Try again shortly.") from None
 
     async def _record_in_background(self, method: str, *arguments: Any) -> None:
         """Send the tracker a call that only affects metrics. The response does not wait for it."""
 
         async def call() -> None:
             with suppress(RequestError):
-                await self.call_tracker(method, *arguments)
+                await self._tracker(method, *arguments)
 
         task = asyncio.create_task(call())
         self._background.add(task)  # the loop holds only a weak reference

@@ -1,11 +1,13 @@
 """What an owner chooses for an endpoint: the `args` of a Serve file, and the flags of `extractlab serve`."""
 
+import ipaddress
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from extractlab.defenses.guard.buckets import GuardMode
+from extractlab.errors import InputError
 
 # A name goes into URLs and metric labels as it is.
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$"
@@ -61,8 +63,10 @@ class EndpointSettings(Limits):
     models: dict[Annotated[str, Field(pattern=NAME_PATTERN)], ModelSettings] = Field(min_length=1)
     keys: Path | None = None
     ledger: Path | None = None
-    guard: GuardMode = GuardMode.OFF
+    guard: GuardMode | None = None  # None: with keys, what each bundle advises, or else alert
     suspend_unlike: bool = False  # rows unlike the data suspend a key too
+    show_categories: bool = False  # the metadata lists them to every client
+    allow_anonymous: bool = False  # it may listen beyond loopback without keys
 
     @field_validator("guard", mode="before")
     @classmethod
@@ -73,7 +77,7 @@ class EndpointSettings(Limits):
     def _ledger_has_keys(self) -> "EndpointSettings":
         if self.ledger and not self.keys:
             raise ValueError("A ledger counts what keys spend. Give a keys file too.")
-        if self.guard != GuardMode.OFF and not self.keys:
+        if self.guard not in (None, GuardMode.OFF) and not self.keys:
             raise ValueError(
                 "The guard meters each key. Give a keys file too: extractlab keys add makes one."
             )
@@ -81,9 +85,25 @@ class EndpointSettings(Limits):
             raise ValueError("Suspending a key for rows unlike the data needs --guard suspend.")
         return self
 
+    def check_host(self, host: str) -> None:
+        """Refuse to answer other machines without keys, unless the owner has asked for that."""
+        if not (self.keys or self.allow_anonymous or _is_loopback(host)):
+            raise InputError(
+                f"With the host {host!r} and no keys, anyone on the network could copy the model. "
+                "Give --keys, which extractlab keys add makes. If a gateway in front checks who asks, give "
+                "--allow-anonymous. In a Serve file these are the args keys and allow_anonymous."
+            )
+
     @property
     def ledger_path(self) -> Path | None:
         return None if self.keys is None else ledger_beside(self.keys, self.ledger)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 def ledger_beside(keys: Path, ledger: Path | None) -> Path:

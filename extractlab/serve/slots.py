@@ -8,14 +8,17 @@ from extractlab.serve.errors import RequestError
 
 
 class Slots:
-    """`total` places, of which one key may hold `share`. Only the event loop's thread may use it."""
+    """`total` places, of which one key may hold `share`. A key that holds none always gets one.
+
+    Only the event loop's thread may use it.
+    """
 
     def __init__(self, total: int, share: int) -> None:
         self._total, self._share = total, share
         self._held: Counter[str | None] = Counter()
 
     def check(self, key: str | None) -> None:
-        if self._held.total() >= self._total or self._held[key] >= self._share:
+        if (own := self._held[key]) and (own >= self._share or self._held.total() >= self._total):
             raise RequestError(503, "The server is overloaded. Try again shortly.")
 
     @contextmanager

@@ -7,15 +7,18 @@ import json
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from extractlab.defenses.guard.buckets import AnsweredRows, GuardMode, GuardReading, GuardSignal
-from extractlab.serve.keys import ApiKey, KeyTable, WatchedKeys
-from extractlab.serve.ledger import ALL_KEYS, Account, UsageLedger
-from extractlab.serve.metrics import RequestMetrics, operator_metrics
+from extractlab.defenses.guard.buckets import AnsweredRows, GuardReading, GuardSignal
+from extractlab.errors import RunError
+from extractlab.serve.keys import ApiKey, WatchedKeys
+from extractlab.serve.ledger import ALL_KEYS, Account, KeyReport, UsageLedger
+from extractlab.serve.ledger_loss import WatchedLedger
+from extractlab.serve.metrics import RequestMetrics, key_metrics
 from extractlab.serve.settings import alerts_path
 
 ALERT_PAUSE_SECONDS = 600  # a signal that keeps tripping for a key alerts only this often
@@ -34,7 +37,7 @@ class Charge:
 class UsageTracker:
     """Decides whether an answer may be sent. Its methods must run one at a time, as an actor's do.
 
-    A replica passes what it knows of a key, from start-up. That counts only if the keys file is not here.
+    Those that need the keys file and the ledger raise RunError while either cannot be used.
     """
 
     def __init__(
@@ -42,42 +45,53 @@ class UsageTracker:
         models: Iterable[str],
         ledger: str | None,
         keys: str | None = None,
-        guard: str = GuardMode.OFF,
+        suspending: Iterable[str] = (),
         suspend_unlike: bool = False,
         clock: Callable[[], float] = time.time,
     ) -> None:
-        self._open_ledger = None if ledger is None else UsageLedger(Path(ledger))
+        """The guards of the `suspending` models suspend a key. Those of the others only alert."""
+        self._files = None
+        if keys and ledger:
+            self._files = WatchedKeys(Path(keys)), WatchedLedger(Path(keys), Path(ledger))
         self._alerts_file = None if ledger is None else alerts_path(Path(ledger))
-        self._keys = None if keys is None else WatchedKeys(Path(keys))
-        suspending = {GuardSignal.BOUNDARY, GuardSignal.UNLIKE} if suspend_unlike else {GuardSignal.BOUNDARY}
-        self._suspending = suspending if GuardMode(guard) == GuardMode.SUSPEND else set()
+        signals = {GuardSignal.BOUNDARY, GuardSignal.UNLIKE} if suspend_unlike else {GuardSignal.BOUNDARY}
+        self._suspending = dict.fromkeys(suspending, signals)
         self._clock = clock
         self._answered = AnsweredRows()
         self._metrics = RequestMetrics(models)
+        self._fault = ""  # the last one that was logged
 
-    def account(self, hashed: str, known: ApiKey | None) -> Account | None:
-        """Return where a key stands, or None if it is unknown or revoked."""
-        keys = self._current_keys()
-        key = known if keys is None else keys.get(hashed)
-        return None if key is None or key.revoked else self._ledger.account(key, self._clock())
+    def check(self) -> None:
+        """Raise RunError unless a charge could be made now."""
+        with self._opened() as (keys, ledger):
+            keys.current()
+            ledger.try_writing()
+        self._fault = ""
+
+    def account(self, hashed: str, now: float | None = None) -> Account | None:
+        """Return where a key stands at the time `now`, or None if it is unknown or revoked."""
+        with self._opened() as (keys, ledger):
+            return _account(keys, ledger, hashed, self._clock() if now is None else now)
 
     def charge(
         self, model: str, rows: int, seconds: float, key: ApiKey, reading: GuardReading | None = None
     ) -> Charge:
         """Charge all the rows of an answer that is ready, or none. The outcome is on disk on return."""
-        ledger, now, client = self._ledger, self._clock(), f"{key.hash} {model}"
-        with ledger.transaction():
-            account = self.account(key.hash, key)
+        now, client = self._clock(), f"{key.hash} {model}"
+        with self._opened(to_write=True) as (keys, ledger):
+            account = _account(keys, ledger, key.hash, now)
             if account is None or account.suspended or rows > account.remaining:
                 return Charge(False, account)
-            suspended, alerts = False, list[GuardSignal]()
+            suspended, due = False, list[GuardSignal]()
             if reading is not None:
                 new = self._answered.without_repeats(client, reading)
-                suspended, alerts = self._judge(key.hash, model, new, now)
+                suspended, due = self._judge(ledger, key.hash, model, new, now)
             if not suspended:
                 ledger.add_rows(key.hash, rows, now)
-        for signal in alerts:
-            self._log_alert(account.key, model, signal, now)
+            alerts = {signal: ledger.report(account.key, now) for signal in due}
+        self._fault = ""
+        for signal, report in alerts.items():
+            self._log_alert(report, model, signal, now)
         if suspended:
             return Charge(False, replace(account, suspended=True))
         if reading is not None:
@@ -91,33 +105,40 @@ class UsageTracker:
     def record_status(self, model: str, status: int) -> None:
         self._metrics.record_status(model, status)
 
-    def metrics(self, known: KeyTable | None = None) -> bytes:
-        """Return the metrics in Prometheus's text format. With `known`, for operators, each key's too."""
-        if known is None:
+    def record_unknown(self, model: str, counts: Mapping[str, int]) -> None:
+        self._metrics.record_unknown(model, counts)
+
+    def metrics(self) -> bytes:
+        """Return the metrics in Prometheus's text format, with those of any keys."""
+        if self._files is None:
             return self._metrics.text()
-        keys = self._current_keys()
-        is_sound = self._keys is not None and self._keys.is_sound
-        listed = (known if keys is None else keys).values()
-        return self._metrics.text() + operator_metrics(self._ledger, listed, is_sound, self._clock())
+        with self._opened() as (keys, ledger):
+            listed = keys.current().values()
+            return self._metrics.text() + key_metrics(ledger, listed, keys.is_sound, self._clock())
 
-    @property
-    def _ledger(self) -> UsageLedger:
-        assert self._open_ledger is not None
-        return self._open_ledger
-
-    def _current_keys(self) -> KeyTable | None:
-        return None if self._keys is None else self._keys.current()
+    @contextmanager
+    def _opened(self, to_write: bool = False) -> Iterator[tuple[WatchedKeys, UsageLedger]]:
+        """Yield the keys and the ledger. A fault is logged once, and not for every request."""
+        assert self._files is not None
+        keys, watched = self._files
+        try:
+            with watched.writing() if to_write else watched.reading() as ledger:
+                yield keys, ledger
+        except RunError as error:
+            if str(error) != self._fault:
+                logger.error("No request with a key is answered. %s", error)
+            self._fault = str(error)
+            raise
 
     def _judge(
-        self, key: str, model: str, reading: GuardReading, now: float
+        self, ledger: UsageLedger, key: str, model: str, reading: GuardReading, now: float
     ) -> tuple[bool, list[GuardSignal]]:
         """Take a request's tokens. Return whether that suspends the key, and the alerts that are due."""
-        ledger = self._ledger
         own, shared = (ledger.buckets(owner, model).after(reading) for owner in (key, ALL_KEYS))
         ledger.set_buckets(key, model, own)
         tripped = [(key, signal) for signal in own.tripped]
         # The whole key, and not only these rows: refusing those would make a band's edge a new boundary.
-        if suspended := not self._suspending.isdisjoint(own.tripped):
+        if suspended := not self._suspending.get(model, set()).isdisjoint(own.tripped):
             ledger.suspend(key)
         else:
             ledger.set_buckets(ALL_KEYS, model, shared)
@@ -125,16 +146,16 @@ class UsageTracker:
         due = []
         for owner, signal in tripped:
             last = ledger.alerts(owner).get(signal)
-            if suspended or last is None or now - last >= ALERT_PAUSE_SECONDS:
+            if suspended or last is None or abs(now - last) >= ALERT_PAUSE_SECONDS:
                 ledger.add_alert(owner, signal, now)
                 due.append(signal)
         return suspended, due
 
-    def _log_alert(self, key: ApiKey, model: str, signal: GuardSignal, now: float) -> None:
+    def _log_alert(self, report: KeyReport, model: str, signal: GuardSignal, now: float) -> None:
         """Write one line of JSON to Ray's log and, as a private Ray's log is short-lived, to a file."""
         when = datetime.fromtimestamp(now, UTC).isoformat(timespec="seconds")
         about = {"event": "guard_alert", "time": when, "signal": signal, "model": model}
-        line = json.dumps(about | asdict(self._ledger.report(key, now)))
+        line = json.dumps(about | asdict(report))
         logger.warning("%s", line)
         assert self._alerts_file is not None
         try:
@@ -142,3 +163,10 @@ class UsageTracker:
                 file.write(f"{line}\n")
         except OSError as error:  # the alert is in the ledger, and the request's outcome stands
             logger.error("The alert cannot be added to %s: %s", self._alerts_file, error.strerror)
+
+
+def _account(keys: WatchedKeys, ledger: UsageLedger, hashed: str, now: float) -> Account | None:
+    if (key := keys.current().get(hashed)) is None or key.revoked:
+        return None
+    ledger.follow_clock(hashed, now)
+    return ledger.account(key, now)

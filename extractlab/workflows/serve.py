@@ -16,8 +16,8 @@ from extractlab.runtime.address import shared_address
 from extractlab.runtime.capacity import UNIT, Resources, read_capacity
 from extractlab.serve.deployment import bind
 from extractlab.serve.hosting import ListenAddress, free_port, hosted
-from extractlab.serve.ledger import UsageLedger
-from extractlab.serve.plan import plan
+from extractlab.serve.ledger_loss import WatchedLedger, refuse_loss
+from extractlab.serve.plan import EndpointPlan, plan
 from extractlab.serve.settings import NAME_PATTERN, EndpointSettings
 
 
@@ -45,24 +45,26 @@ def settings_from_flags(name: str, model: Mapping[str, Any], **endpoint: Any) ->
 @contextmanager
 def serving(
     settings: EndpointSettings, address: ListenAddress, replicas: int, gpus: float, progress: Progress
-) -> Iterator[str]:
-    """Serve for the length of the block, and yield the base URL. Most checks come before Ray starts."""
+) -> Iterator[tuple[str, EndpointPlan]]:
+    """Serve for the length of the block, and yield the base URL and the plan. Most checks precede Ray."""
     if not re.fullmatch(r"/|(/[A-Za-z0-9][A-Za-z0-9_.-]*)+", address.prefix):
         raise InputError("--route-prefix must be / or a path such as /team/digits, with no / at its end.")
     if not (0 <= gpus <= 1):
         raise InputError("--gpus is each replica's share of one GPU, from 0 to 1.")
+    settings.check_host(address.host)
     progress.update("Checking the bundle")
     planned = plan(settings)
-    for note in filter(None, (model.guard_note for model in planned.models)):
-        progress.step(note)
     private = not shared_address() and not ray.is_initialized()
     if private:
         free_port(address)
     # On a shared Ray the ledger is the head's, so none is made here. One that is here must be sound.
-    if planned.ledger and (private or planned.ledger.exists()):
-        UsageLedger(planned.ledger).close()
+    if planned.keys_file and planned.ledger:
+        if private:
+            WatchedLedger(planned.keys_file, planned.ledger).close()
+        elif planned.ledger.exists():
+            refuse_loss(planned.keys_file, planned.ledger)
     progress.step("Starting Ray Serve")
-    with ray_session():
+    with ray_session(outlasts_sigterm=True):
         if gpus and replicas > (room := read_capacity().room(Resources(1 / UNIT, max(gpus, 1 / UNIT)))):
             raise InputError(
                 f"The cluster's GPUs, autoscaling included, have room for {room} replicas of {gpus:g} GPUs, "
@@ -70,4 +72,4 @@ def serving(
             )
         # A private Ray takes its Serve with it, which is quicker.
         with hosted(bind(planned, replicas, gpus), address, stop_serve=not private) as url:
-            yield url
+            yield url, planned

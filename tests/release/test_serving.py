@@ -23,6 +23,7 @@ from ray.serve._private.api import call_user_app_builder_with_args_if_necessary
 from ray.serve.schema import ServeDeploySchema
 
 import extractlab
+from extractlab.serve.keys import add_key
 
 BUILD = "extractlab.serve.deployment:build"
 RECORDED = Path(__file__).parent / "fixtures/recorded"
@@ -65,6 +66,7 @@ def endpoint(ray_cluster, released, tmp_path_factory):
         with httpx.Client(
             base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=120, trust_env=False
         ) as client:
+            client.keys = folder / "keys.txt"
             yield client
     finally:
         serve.shutdown()
@@ -98,18 +100,19 @@ def test_the_inference_protocol_gives_the_same_answers(route, endpoint):
     assert outputs["probabilities"]["data"] == pytest.approx(np.ravel(then["probabilities"]), abs=TOLERANCE)
 
 
-def test_the_routes_without_a_key_answer(endpoint):
-    def get(route):
-        return httpx.get(endpoint.base_url.join(route), timeout=60, trust_env=False)
+def test_the_routes_without_a_key_answer_and_the_metrics_need_an_operators(endpoint):
+    def get(route, **options):
+        return httpx.get(endpoint.base_url.join(route), timeout=60, trust_env=False, **options)
 
     for route in ("/v2/health/live", "/v2/health/ready", "/v2/models/ads-c/ready", "/docs", "/openapi.json"):
         assert get(route).status_code == 200, route
     server = get("/v2").json()
     assert (server["name"], server["models"]) == ("extractlab", SERVED["server"]["models"])
     assert "binary_tensor_data" in server["extensions"]
+    operator = {"X-API-Key": add_key(endpoint.keys, "ops", 0, operator=True)}
     for metric in ("extractlab_rows_total", "extractlab_requests_total", "extractlab_request_seconds"):
-        assert metric in get("/metrics").text
-    assert [get(route).status_code for route in ("/usage", "/v2/models/ads-c")] == [401, 401]
+        assert metric in get("/metrics", headers=operator).text
+    assert [get(route).status_code for route in ("/usage", "/v2/models/ads-c", "/metrics")] == [401] * 3
 
 
 def test_a_refusal_keeps_its_status_and_form(endpoint):

@@ -15,7 +15,6 @@ from extractlab.defenses.penalty import calibrate
 from extractlab.defenses.registry import make_defense
 from extractlab.models.architectures.mlp import mlp
 from extractlab.models.victim import Victim
-from extractlab.serve.keys import read_keys
 from extractlab.serve.model import ServedModel
 from extractlab.serve.routes import application
 from extractlab.serve.service import Service
@@ -63,20 +62,24 @@ def near_ties(bundle):
 def local_endpoint(tmp_path):
     """`local_endpoint(bundle or {name: bundle}, keys={key: budget} or a file, ...)`: a Ray-free client."""
 
-    def start(bundles, keys=None, guard="off", clock=time.time, suspend_unlike=False, **limits):
+    def start(bundles, keys=None, guard="off", clock=time.time, suspend_unlike=False, shown=False, **limits):
         bundles = bundles if isinstance(bundles, dict) else {"tiny": bundles}
         if isinstance(keys, dict):
             (tmp_path / "keys.txt").write_text("".join(f"{key} {budget}\n" for key, budget in keys.items()))
             keys = tmp_path / "keys.txt"
+        suspending = bundles if guard == "suspend" else ()
         tracker = UsageTracker(
-            bundles, keys and f"{keys}.ledger", keys and str(keys), guard, suspend_unlike, clock
+            bundles, keys and f"{keys}.ledger", keys and str(keys), suspending, suspend_unlike, clock
         )
 
         async def call_tracker(method, *arguments):
             return getattr(tracker, method)(*arguments)
 
-        models = [ServedModel(name, each, b"the secret") for name, each in bundles.items()]
-        service = Service(models, call_tracker, keys and read_keys(keys), Limits(**limits), guard != "off")
+        models = [
+            ServedModel(name, each, b"the secret", guarded=guard != "off", shows_categories=shown)
+            for name, each in bundles.items()
+        ]
+        service = Service(models, call_tracker, bool(keys), Limits(**limits))
         return stack.enter_context(TestClient(application(service)))
 
     with ExitStack() as stack:

@@ -17,17 +17,18 @@ from hypothesis import strategies as st
 import extractlab
 from extractlab.defenses.bundle import save_bundle
 from extractlab.defenses.composition import margins
-from extractlab.defenses.guard.buckets import BANDS, BURST, TOLERANCES, GuardReading
+from extractlab.defenses.guard.buckets import BANDS, BURST, TOLERANCES, GuardMode, GuardReading
 from extractlab.defenses.guard.calibration import JUMPS
 from extractlab.defenses.guard.watch import GuardWatch
+from extractlab.defenses.manifest import Advice
 from extractlab.errors import InputError
-from extractlab.serve.keys import UNLIMITED, ApiKey, add_key
+from extractlab.serve.keys import UNLIMITED, ApiKey, Period, add_key, revoke_key
 from extractlab.serve.plan import plan
 from extractlab.serve.settings import EndpointSettings
 from extractlab.serve.usage import ALERT_PAUSE_SECONDS, UsageTracker
 from extractlab.workflows.keys import key_table, resume_key
 
-ALICE = ApiKey("hash", "alice", UNLIMITED)
+ALICE = ApiKey("0" * 64, "alice", UNLIMITED)
 
 
 def ask(client, key, x):
@@ -66,9 +67,10 @@ REQUESTS = st.tuples(
 def test_no_run_of_requests_passes_the_bound(requests):
     with tempfile.TemporaryDirectory() as folder:
         trackers, seen, answered = {}, set(), []
+        Path(folder, "keys").write_text(ALICE.line())
         for server, restarts, far, near in requests:
             if restarts or server not in trackers:
-                trackers[server] = UsageTracker(["m"], f"{folder}/ledger", guard="suspend")
+                trackers[server] = UsageTracker(["m"], f"{folder}/ledger", f"{folder}/keys", suspending=["m"])
             reading = GuardReading(far + len(near), {str(row).encode(): 1 + row % 5 for row in near})
             if trackers[server].charge("m", reading.rows, 0.1, ALICE, reading).paid:
                 answered.append((reading.rows, near - seen))
@@ -201,11 +203,64 @@ def test_a_guard_that_could_suspend_nobody_is_refused(guarded, keys, tmp_path):
         planned(trees, "suspend")
     with pytest.raises(InputError, match="--input-step rounds"):
         planned(guarded, "suspend", input_step=0.5)
-    assert "only rows unlike the data" in planned(trees, "alert").models[0].guard_note
+    assert "only rows unlike the data" in planned(trees, "alert").warnings[0]
     assert planned(trees, "suspend", unlike=True).suspend_unlike
-    assert planned(trees, yaml.safe_load("off")).guard == "off"
+    assert planned(trees, yaml.safe_load("off")).models[0].guard.mode == "off"
     loaded = planned(guarded, "suspend").models[0].load("cpu").bundle.guard
     assert loaded.model_dump() == guarded.guard.model_dump()
+
+
+@pytest.mark.parametrize(
+    ("sees", "advised", "asked", "runs", "warning"),
+    [
+        ("boundary", None, None, "alert", None),
+        ("boundary", "off", None, "alert", None),
+        ("boundary", "suspend", None, "suspend", None),
+        ("boundary", "suspend", "alert", "alert", "advised --guard suspend, which is not in force"),
+        ("boundary", "alert", "suspend", "suspend", None),
+        ("boundary", None, "off", "off", None),
+        ("unlike rows", "suspend", None, "alert", "advised --guard suspend, which is not in force"),
+        ("nothing", None, None, "off", "Nor has it a numeric feature"),
+        ("no guard", None, None, "off", "has no guard"),
+    ],
+)
+def test_keys_bring_the_advised_guard_as_far_as_it_works(
+    guarded, near_ties, keys, tmp_path, sees, advised, asked, runs, warning
+):
+    add_key(keys, "alice", 1)
+    blind = {"unit": None, "obstacle": JUMPS}
+    changes = {"boundary": {}, "unlike rows": blind, "nothing": blind | {"profile": None}}
+    guard = guarded.guard.model_copy(update=changes[sees]) if sees in changes else None
+    advice = advised and Advice(guard=GuardMode(advised), limit=None)
+    save_bundle(replace(guarded, guard=guard, advice=advice), tmp_path / "b")
+    planned = plan(EndpointSettings(models={"m": tmp_path / "b"}, keys=keys, guard=asked))
+    served = planned.models[0].load("cpu")
+    _, reading = served.answer_and_read(served.rows(near_ties[:3]), False)
+    assert (planned.models[0].guard.mode, reading is None) == (runs, runs == "off")
+    assert warning in planned.warnings[-1] if warning else not planned.warnings
+
+
+def test_advice_that_is_not_in_force_is_named(guarded, keys, tmp_path):
+    save_bundle(replace(guarded, advice=Advice(guard=GuardMode.SUSPEND, limit=1000)), tmp_path / "b")
+    for name, budget in {"at": 1000, "over": 1001, "endless": UNLIMITED, "gone": 5000}.items():
+        add_key(keys, name, budget)
+    add_key(keys, "daily", 1, Period.DAY)
+    add_key(keys, "ops", 0, Period.MONTH, operator=True)
+    revoke_key(keys, "gone")
+    (with_keys,), (without,) = (
+        plan(EndpointSettings(models={"m": tmp_path / "b"}, keys=each)).warnings for each in (keys, None)
+    )
+    assert "can get more: over, endless, daily. " in with_keys
+    assert re.search("--guard suspend and a limit of 1,000 rows.*not in force", without)
+
+
+def test_a_clock_that_ran_ahead_silences_no_alert(local_endpoint, guarded, near_ties, keys):
+    key, now = add_key(keys, "thief", UNLIMITED), [2e9]
+    client = local_endpoint(guarded, keys, "alert", clock=lambda: now[0])
+    for x in np.split(near_ties[:60], 2):
+        ask(client, key, x)
+        now[0] -= 1e8
+    assert signals(keys).count(("thief", "boundary")) == 2
 
 
 def test_clipped_rows_are_repeats(local_endpoint, guarded, near_ties, keys):

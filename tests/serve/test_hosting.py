@@ -44,8 +44,10 @@ def predict(url, rows, key):
     return httpx.post(f"{url}/predict?model=tiny", json={"input": rows}, headers=bearer(key), timeout=120)
 
 
-def answered_rows(url):
-    lines = httpx.get(f"{url}/metrics", timeout=120).text.splitlines()
+def answered_rows(endpoint):
+    lines = httpx.get(
+        f"{endpoint.url}/metrics", headers=bearer(endpoint.operator), timeout=120
+    ).text.splitlines()
     return sum(float(line.split()[1]) for line in lines if line.startswith("extractlab_rows_total"))
 
 
@@ -58,7 +60,8 @@ def endpoint(host, bundle, bundle_folder, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("EXTRACTLAB_SECRET", SECRET)  # after Ray started, so replicas do not inherit it
         with host({"tiny": bundle_folder, "noisy": folder / "noisy"}, replicas=2, keys=keys) as url:
-            yield SimpleNamespace(url=url, keys=keys, client=triton.InferenceServerClient(url[7:]))
+            client, operator = triton.InferenceServerClient(url[7:]), add_key(keys, "ops", 0, operator=True)
+            yield SimpleNamespace(url=url, keys=keys, client=client, operator=operator)
 
 
 def infer(client, x, binary, model="tiny", **options):
@@ -88,7 +91,7 @@ def test_tritonclient_reads_health_metadata_and_errors(endpoint):
 def test_labels_are_the_victims_on_100_000_inputs_with_near_ties(endpoint, bundle, near_ties, encoding):
     first, second = bundle.victim.logits(torch.from_numpy(near_ties)).topk(2).values.T
     assert (len(near_ties), int((first - second < 1e-8).sum())) == (100_000, 10_000)
-    before = answered_rows(endpoint.url)
+    before = answered_rows(endpoint)
     for x in np.split(near_ties, len(near_ties) // BATCH):
         if encoding == "predict":
             answer = predict(endpoint.url, x.tolist(), PLENTY).json()
@@ -97,7 +100,7 @@ def test_labels_are_the_victims_on_100_000_inputs_with_near_ties(endpoint, bundl
             labels, probabilities = infer(endpoint.client, x, encoding == "binary")
         np.testing.assert_array_equal(labels, bundle.victim.label(x))
         np.testing.assert_array_equal(probabilities.argmax(axis=1), labels)
-    assert answered_rows(endpoint.url) - before == 100_000
+    assert answered_rows(endpoint) - before == 100_000
 
 
 def test_both_replicas_draw_the_same_secret_noise(endpoint, user_files):
@@ -112,6 +115,19 @@ def test_concurrent_clients_never_overspend_a_key(endpoint):
         statuses = list(pool.map(lambda _: client.post(url, json=body).status_code, range(120)))
         assert (statuses.count(200), statuses.count(429)) == (71, 49)
         assert client.get(f"{endpoint.url}/usage").json() == {"budget": 500, "spent": 497, "remaining": 3}
+
+
+def test_no_replica_is_ready_or_answers_while_the_ledger_is_away(endpoint):
+    ledger = Path(f"{endpoint.keys}.ledger")
+    away = ledger.rename(ledger.with_name("away"))
+    try:
+        assert not endpoint.client.is_server_ready() and not endpoint.client.is_model_ready("tiny")
+        assert endpoint.client.is_server_live()
+        refused = predict(endpoint.url, [1] * 8, PLENTY)
+        assert (refused.status_code, str(ledger) in refused.text) == (503, False)
+    finally:
+        away.rename(ledger)
+    assert endpoint.client.is_server_ready() and predict(endpoint.url, [1] * 8, PLENTY).status_code == 200
 
 
 def test_a_large_body_is_refused_before_it_is_sent(endpoint):

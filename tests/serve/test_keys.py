@@ -1,27 +1,33 @@
 """`extractlab keys` beside a running endpoint, and what a key may hold of a replica. No Ray is started."""
 
 import asyncio
+import os
 import shutil
 import sqlite3
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from starlette.requests import Request
 from typer.testing import CliRunner
 
 from extractlab.cli import app
 from extractlab.errors import InputError
-from extractlab.serve import bodies
+from extractlab.serve import bodies, turns
 from extractlab.serve.errors import RequestError
-from extractlab.serve.keys import ApiKey, add_key, key_hash, read_keys
+from extractlab.serve.keys import add_key, key_hash, read_keys
 from extractlab.serve.ledger import UsageLedger
 from extractlab.serve.model import ServedModel
 from extractlab.serve.protocol import read_predict
 from extractlab.serve.service import Service
 from extractlab.serve.settings import Limits
+from extractlab.serve.slots import Slots
 from extractlab.serve.usage import UsageTracker
 
 KEYS = Path("keys.txt")
@@ -66,22 +72,53 @@ def test_new_files_are_private():
     assert {Path(name).stat().st_mode & 0o777 for name in (KEYS, "ledger")} == {0o600}
 
 
-def test_a_wrong_edit_changes_nothing_and_an_emptied_file_admits_nobody(local_endpoint, bundle):
-    alice, operator = keys("add alice --budget 9"), {"X-API-Key": keys("add ops --operator")}
-    client = local_endpoint(bundle, KEYS)
-    assert "extractlab_keys_file_ok 1.0" in client.get("/metrics", headers=operator).text
-    KEYS.write_text(KEYS.read_text() + "half a line\n")
+@pytest.mark.parametrize(
+    "edit",
+    ["# {alice}\nhalf a line", "{alice} revokd", "{alice}\n{alice} revoked", "{alice} revoked\n{alice}"],
+)
+def test_a_wrong_line_keeps_no_key_alive_and_stops_no_other(local_endpoint, bundle, edit):
+    alice, bob, operator = (
+        keys("add alice --budget 9"),
+        keys("add bob --budget 9"),
+        keys("add ops --operator"),
+    )
+    client, (line, *others) = local_endpoint(bundle, KEYS), KEYS.read_text().splitlines()
     assert status(client, alice) == 200
-    assert "extractlab_keys_file_ok 0.0" in client.get("/metrics", headers=operator).text
+    assert "extractlab_keys_file_ok 1.0" in client.get("/metrics", headers={"X-API-Key": operator}).text
+    KEYS.write_text("\n".join([edit.format(alice=line), *others]))
+    assert [status(client, alice), status(client, bob)] == [401, 200]
+    assert "extractlab_keys_file_ok 0.0" in client.get("/metrics", headers={"X-API-Key": operator}).text
+
+
+def test_an_absent_or_emptied_keys_file_admits_nobody(local_endpoint, bundle):
+    alice = keys("add alice --budget 9")
+    client = local_endpoint(bundle, KEYS)
+    assert status(client, alice) == 200
+    away = KEYS.rename("away")
+    assert [status(client, alice), client.get("/v2/health/ready").status_code] == [503, 503]
+    away.rename(KEYS)
+    assert [status(client, alice), client.get("/v2/health/ready").status_code] == [200, 200]
     KEYS.write_text("")
     assert status(client, alice) == 401
 
 
-def test_the_keys_from_start_up_hold_only_where_the_file_is_absent():
-    key = ApiKey("hash", "alice", 5)
-    assert UsageTracker(["m"], "ledger", "elsewhere.txt").account("hash", key).remaining == 5
-    KEYS.write_text("half a line\n")
-    assert UsageTracker(["m"], "ledger", str(KEYS)).account("hash", key) is None
+@pytest.mark.skipif(os.geteuid() != 0, reason="Only root can give a file to another user.")
+def test_an_edit_by_root_leaves_every_file_to_the_servers_user():
+    keys("add alice --budget 9")
+    for path in (Path(), KEYS):
+        os.chown(path, 65534, 65533)
+    keys("revoke alice")
+    keys("confirm-ledger")
+    assert {(path.stat().st_uid, path.stat().st_gid) for path in Path().iterdir()} == {(65534, 65533)}
+
+
+@pytest.mark.parametrize("per", ["day", "month"])
+def test_a_clock_that_ran_ahead_freezes_no_budget(local_endpoint, bundle, per):
+    key, found = keys(f"add alice --budget 3 --per {per}"), []
+    for day in ((2031, 1, 31), (2030, 1, 31), (2030, 2, 1), (2030, 2, 1)):
+        client = local_endpoint(bundle, KEYS, clock=datetime(*day, tzinfo=UTC).timestamp)
+        found.append(status(client, key, 3))
+    assert found == [200, 429, 200, 429]
 
 
 @pytest.mark.parametrize(
@@ -98,13 +135,13 @@ def test_a_budget_renews_with_the_calendar_and_not_with_a_restart(local_endpoint
     assert listed()["alice"][0] == str(3 * statuses.count(200))
 
 
-def test_only_an_operator_sees_names_and_tokens(local_endpoint, bundle):
+def test_only_an_operator_gets_the_metrics(local_endpoint, bundle):
     alice, operator = keys("add alice --budget 9"), keys("add ops --operator")
     client = local_endpoint(bundle, KEYS)
     assert [status(client, alice, 4), status(client, operator)] == [200, 429]
-    for headers in ({}, {"X-API-Key": alice}, {"X-API-Key": "unknown"}):
-        text = client.get("/metrics", headers=headers).text
-        assert "extractlab_rows_total" in text and "alice" not in text and "tokens" not in text
+    for key, refusal in {"": 401, alice: 403, "unknown": 401}.items():
+        refused = client.get("/metrics", headers={"X-API-Key": key})
+        assert (refused.status_code, list(refused.json())) == (refusal, ["error"])
     text = client.get("/metrics", headers={"X-API-Key": operator}).text
     assert 'extractlab_key_rows_total{name="alice"} 4.0' in text
     assert 'extractlab_key_remaining_rows{name="alice"} 5.0' in text
@@ -164,7 +201,7 @@ async def whole_body():
 @pytest.fixture
 def outcome(bundle):
     """`await outcome(key, receive)`: the status of a request whose body comes from `receive`."""
-    KEYS.write_text("spent 0\nsuspended 9\nslow 99\nother 9\n")
+    KEYS.write_text("key,budget\nspent 0\nsuspended 9\nslow 99\nother 9\n")
     with closing(UsageLedger(Path("ledger"))) as ledger:
         ledger.suspend(key_hash("suspended"))
     tracker, model = UsageTracker(["m"], "ledger", str(KEYS)), ServedModel("m", bundle)
@@ -172,7 +209,7 @@ def outcome(bundle):
     async def call_tracker(method, *arguments):
         return getattr(tracker, method)(*arguments)
 
-    service = Service([model], call_tracker, read_keys(KEYS), Limits())
+    service = Service([model], call_tracker, True, Limits())
 
     async def answer(key, receive):
         try:
@@ -205,6 +242,52 @@ def test_one_keys_stalled_uploads_leave_room_for_another_key(outcome):
         return other, refused, await outcome("slow", whole_body)
 
     assert asyncio.run(run()) == (200, [503] * (200 - Limits().max_key_uploads), 200)
+
+
+def test_keys_that_fill_every_place_leave_one_for_another_key():
+    slots = Slots(total=2, share=2)
+    with ExitStack() as stack:
+        for key in ("first", "first", "second"):
+            stack.enter_context(slots.held(key))
+        with pytest.raises(RequestError):
+            slots.check("second")
+
+
+@given(st.lists(st.sampled_from("abcd"), min_size=1, max_size=30))
+def test_no_key_gets_a_second_turn_while_another_waits_for_its_first(arrivals):
+    thread, started, release, order = turns.Turns(), threading.Event(), threading.Event(), []
+    thread.submit("a", lambda: started.set() or release.wait())
+    started.wait()
+    each_request = [(key, arrivals[:place].count(key)) for place, key in enumerate(arrivals)]
+    submitted = [thread.submit(each[0], partial(order.append, each)) for each in each_request]
+    release.set()
+    for turn in submitted:
+        turn.result.result()
+    assert sorted(order) == sorted(each_request)
+    rounds = [(number, key == "a") for key, number in order]  # "a" has just had a turn, so it comes last
+    assert rounds == sorted(rounds)
+
+
+@pytest.mark.parametrize(("rows", "first"), [([[1] * 7], 400), ([[1] * 8] * 10, 429), ([], 200)])
+def test_unpaid_work_holds_back_its_key_and_no_other(local_endpoint, bundle, monkeypatch, rows, first):
+    monkeypatch.setattr(turns, "UNPAID_BURST_SECONDS", 0)
+    monkeypatch.setattr(turns, "UNPAID_SHARE", 1e-12)
+    alice, bob = keys("add alice --budget 9"), keys("add bob --budget 9")
+    client, anonymous = local_endpoint(bundle, KEYS), local_endpoint(bundle)
+    assert [status(client, alice), status(client, alice)] == [200, 200]
+    answers = [client.post("/predict", json={"input": rows}, headers={"X-API-Key": alice}) for _ in range(2)]
+    assert [each.status_code for each in answers] == [first, 503]
+    assert int(answers[1].headers["Retry-After"]) > 1
+    anonymous.post("/predict", json={"input": rows})
+    assert [status(client, bob), status(anonymous, "")] == [200, 200]
+
+
+def test_a_raised_budget_holds_at_once(local_endpoint, bundle):
+    alice = keys("add alice --budget 5")
+    client = local_endpoint(bundle, KEYS)
+    assert status(client, alice) == 200
+    KEYS.write_text(KEYS.read_text().replace(" 5/life", " 50/life"))
+    assert status(client, alice, 49) == 200
 
 
 def test_a_body_that_trickles_meets_a_deadline(monkeypatch):

@@ -16,12 +16,15 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from starlette.requests import Request
 
+from extractlab.defenses.bundle import Bundle
 from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.registry import make_defense, usual_defenses
 from extractlab.models.architectures.mlp import mlp
+from extractlab.models.threshold import Threshold
 from extractlab.models.victim import Victim
 from extractlab.serve import bodies, service
 from extractlab.serve.errors import RequestError
+from extractlab.serve.keys import add_key
 from extractlab.tensor_coding import DATATYPES, LENGTH_HEADER, decode, encode, join_body, split_body
 
 INFER = "/v2/models/tiny/infer"
@@ -122,6 +125,18 @@ def test_any_defense_answers_a_row_alone_as_in_a_batch(local_endpoint, bundle, u
     alone = np.concatenate([outputs(post(client, row[None]))["probabilities"] for row in x])
     np.testing.assert_allclose(alone, together["probabilities"], atol=1e-9)
     assert (together["label"] == together["probabilities"].argmax(axis=1)).all()
+
+
+@pytest.mark.parametrize("labels_only", [False, True])
+def test_the_label_is_the_decision_at_the_threshold(local_endpoint, user_files, labels_only):
+    victim, x = Victim(mlp((8, 2), seed=0, dtype=torch.float64), "two"), user_files.x
+    scores = victim.logits(torch.from_numpy(x)).softmax(dim=1)[:, 1]
+    threshold = Threshold(probability=float(scores.quantile(0.1)), positive=1)
+    names = {"class_names": ("no", "yes"), "labels_only": labels_only}
+    client = local_endpoint(Bundle(victim, UNDEFENDED, None, threshold=threshold, **names))
+    answer = client.post("/predict", json={"input": x.tolist()}).json()
+    assert answer["label"] == outputs(post(client, x))["label"].tolist() != victim.label(x).tolist()
+    assert answer["class_name"].count("yes") == sum(answer["label"]) == 360
 
 
 def test_labels_only_gives_no_probabilities_by_any_route(local_endpoint, bundle):
@@ -269,7 +284,7 @@ def test_a_busy_model_leaves_health_answering_and_sheds_load(local_endpoint, bun
     assert client.post(INFER, json=message()).status_code == 200
 
 
-def test_keys_and_budgets(local_endpoint, bundle):
+def test_keys_and_budgets(local_endpoint, bundle, tmp_path):
     passes = []
     client = local_endpoint(with_hook(bundle, lambda: passes.append(1)), keys={"alice-key": 10, "bob-key": 1})
     x = np.ones((6, 8))
@@ -278,15 +293,16 @@ def test_keys_and_budgets(local_endpoint, bundle):
         refused += [client.post("/predict", json={"input": ROW}, headers=headers)]
         assert {(each.status_code, "alice" in each.text) for each in refused} == {(401, False)}
     assert post(client, x, headers=ALICE).status_code == 200
+    passes.clear()
     over = post(client, x, headers=ALICE)
     assert (over.status_code, "Retry-After" in over.headers, "4 rows left" in over.text) == (429, False, True)
-    passes.clear()
     assert (post(client, x, headers=ALICE).status_code, passes) == (429, [])
     assert post(client, x[:4], headers={"X-API-Key": "alice-key"}).status_code == 200
     assert client.post("/predict", json={"input": ROW}, headers=ALICE).status_code == 429
     assert client.get("/usage", headers=ALICE).json() == {"budget": 10, "spent": 10, "remaining": 0}
     assert post(client, x[:1], headers={"Authorization": "bearer bob-key"}).status_code == 200
-    metrics = client.get("/metrics").text
+    operator = {"X-API-Key": add_key(tmp_path / "keys.txt", "ops", 0, operator=True)}
+    metrics = client.get("/metrics", headers=operator).text
     assert 'extractlab_rows_total{model="tiny"} 11.0' in metrics
     assert 'extractlab_requests_total{model="tiny",status="429"} 3.0' in metrics
     assert "alice" not in metrics

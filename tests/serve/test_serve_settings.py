@@ -3,6 +3,7 @@
 import socket
 import sqlite3
 import sys
+from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
@@ -12,6 +13,8 @@ import numpy as np
 import pytest
 import ray
 import yaml
+from hypothesis import given
+from hypothesis import strategies as st
 from ray.serve.schema import ServeDeploySchema
 
 from extractlab.cli import main
@@ -25,13 +28,15 @@ from extractlab.serve.settings import EndpointSettings
 from extractlab.serve.usage import UsageTracker
 from extractlab.workflows.serve import default_name
 
+ALICE = ApiKey("0" * 64, "alice", 50)
+
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        ("# ours\nk-1 1000  # Zoë\n\nk_2=\tunlimited\n", "utf-8"),
+        ("# ours\nkey budget\nk-1 1000  # Zoë\n\nk_2=\tunlimited\n", "utf-8"),
         ('key,budget\r\nk-1,"1,000"\r\n"k_2=",Unlimited\r\n,\r\n', "utf-8-sig"),
-        ("k-1;1_000\r\nk_2=: unlimited", "utf-16"),
+        ("API_key;Budget\r\nk-1;1_000\r\nk_2=: unlimited", "utf-16"),
     ],
 )
 def test_keys_are_read_as_people_save_them(tmp_path, text, encoding):
@@ -40,7 +45,9 @@ def test_keys_are_read_as_people_save_them(tmp_path, text, encoding):
     assert budgets == {key_hash("k-1"): 1000, key_hash("k_2="): UNLIMITED}
 
 
-@pytest.mark.parametrize("text", ["hush", "hush -5", "hush 1.5", "hush 1\nhush 2", "5 hush", "# hush 1", ""])
+@pytest.mark.parametrize(
+    "text", ["hush", "hush -5", "hush 1.5", "hush-key 1\nhush-key 2", "5 hush", "# hush 1", ""]
+)
 def test_a_wrong_keys_file_is_refused_without_quoting_it(tmp_path, text):
     (tmp_path / "keys").write_text(text)
     with pytest.raises(InputError, match=r"Line \d of|no key") as refused:
@@ -48,21 +55,61 @@ def test_a_wrong_keys_file_is_refused_without_quoting_it(tmp_path, text):
     assert "hush" not in str(refused.value).replace(str(tmp_path), "")
 
 
+@pytest.mark.parametrize(
+    "text", ["name,budget\n3f9c0a71d2b84e65,9", "alice 9", "Acme-Corp,9", "customer_17;9", "1001 9", "IBM 9"]
+)
+def test_a_customers_name_does_not_become_a_key(tmp_path, text):
+    (tmp_path / "keys").write_text(text)
+    with pytest.raises(InputError, match="seems to hold a name"):
+        read_keys(tmp_path / "keys")
+
+
+@given(st.randoms(use_true_random=True), st.sampled_from([bytes.hex, lambda each: b64encode(each).decode()]))
+def test_a_random_key_is_not_taken_for_a_name(tmp_path_factory, source, spelt):
+    key, path = spelt(source.randbytes(9)), tmp_path_factory.getbasetemp() / "random-key"
+    path.write_text(f"{key} 9")
+    assert list(read_keys(path)) == [key_hash(key)]
+
+
+@pytest.mark.parametrize(
+    ("line", "before", "after"),
+    [("a-key 9", 0o664, 0o660), (ALICE.line(), 0o644, 0o644), (ALICE.line(), 0o666, 0o660)],
+)
+def test_other_users_can_neither_read_a_key_nor_add_one(bundle_folder, tmp_path, line, before, after):
+    (keys := tmp_path / "keys").write_text(line)
+    keys.chmod(before)
+    planned = plan(EndpointSettings(models={"m": bundle_folder}, keys=keys, guard="off"))
+    assert (keys.stat().st_mode & 0o777, bool(planned.warnings)) == (after, before != after)
+
+
+@pytest.mark.parametrize(
+    ("host", "given"),
+    [("::1", {}), ("localhost", {}), ("0.0.0.0", {"keys": "k"}), ("::", {"allow_anonymous": True})],
+)
+def test_the_network_is_answered_only_with_keys_or_on_request(host, given):
+    EndpointSettings(models={"m": "b"}, **given).check_host(host)
+    for refused in ("0.0.0.0", "", "::", "example.org"):
+        with pytest.raises(InputError, match="--allow-anonymous"):
+            EndpointSettings(models={"m": "b"}).check_host(refused)
+
+
 def test_servers_that_share_a_ledger_never_overspend(tmp_path):
+    (tmp_path / "keys").write_text(ALICE.line())
+
     def spend(_):
-        tracker = UsageTracker(["m"], str(tmp_path / "ledger"))
-        return sum(3 * tracker.charge("m", 3, 0.1, ApiKey("key", "name", 50)).paid for _ in range(10))
+        tracker = UsageTracker(["m"], str(tmp_path / "ledger"), str(tmp_path / "keys"))
+        return sum(3 * tracker.charge("m", 3, 0.1, ALICE).paid for _ in range(10))
 
     with ThreadPoolExecutor(3) as pool:
         assert sum(pool.map(spend, range(3))) == 48
-    assert UsageLedger(tmp_path / "ledger").spent("key") == 48
+    assert UsageLedger(tmp_path / "ledger").spent(ALICE.hash) == 48
 
 
 def test_a_copy_of_an_open_ledger_holds_every_charge(tmp_path):
-    tracker = UsageTracker(["m"], str(tmp_path / "ledger"))
-    tracker.charge("m", 7, 0.1, ApiKey("key", "name", 50))
+    (tmp_path / "keys").write_text(ALICE.line())
+    UsageTracker(["m"], str(tmp_path / "ledger"), str(tmp_path / "keys")).charge("m", 7, 0.1, ALICE)
     (tmp_path / "copy").write_bytes((tmp_path / "ledger").read_bytes())
-    assert UsageLedger(tmp_path / "copy").spent("key") == 7
+    assert UsageLedger(tmp_path / "copy").spent(ALICE.hash) == 7
 
 
 def test_a_damaged_foreign_or_newer_ledger_is_refused_and_not_reset(tmp_path):
@@ -90,7 +137,7 @@ def test_bounds_and_rounding_come_before_the_model(bundle, bundle_folder, user_f
     x[0, 0] = 1e300
     expected = bundle.victim.label(np.round(x.clip(-1, 1) * 2) / 2)
     assert (expected[1:] != bundle.victim.label(x[1:])).any()
-    assert {name: list(each) for name, each in served.answer(served.rows(x), True).items()} == {
+    assert {name: list(each) for name, each in served.answer_and_read(served.rows(x), True)[0].items()} == {
         "label": list(expected)
     }
 
@@ -137,6 +184,7 @@ def test_the_default_name(source, name):
         ("--keys keys.txt --ledger keys.txt --port 0", "ledger"),
         ("--guard alert", "extractlab keys add"),
         ("--guard suspend --keys keys.txt", "defend command again with a new --out"),
+        ("--host 0.0.0.0", "--allow-anonymous"),
         ("--route-prefix team", "--route-prefix"),
         ("--port {taken}", "Cannot listen on port"),
     ],

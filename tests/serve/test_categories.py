@@ -1,0 +1,111 @@
+"""A table's categories at the endpoint: how they are matched, and who may see them. No Ray is started."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.compose import make_column_transformer
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
+
+from extractlab.data.loading import load_data
+from extractlab.data.table_matching import match_table
+from extractlab.defenses.bundle import Bundle
+from extractlab.defenses.methods.none import UNDEFENDED
+from extractlab.models.formats.interface import TableInput
+from extractlab.models.schema import Schema
+from extractlab.serve.fields import rows_of_columns
+from extractlab.serve.keys import add_key
+from extractlab.workflows.opening import Sources, open_sources
+
+JOBS, ZIPS, ONLY_IN_DATA = ("Private", "Self-emp", "Café"), ("01234", "90210"), "ann@example.com"
+ROW = {"years": 0.1, "employer": "Private", "postcode": "01234"}
+
+
+@pytest.fixture(scope="module")
+def table():
+    rng = np.random.default_rng(0)
+    columns = {"employer": rng.choice(JOBS, 200), "postcode": rng.choice(ZIPS, 200)}
+    x = pd.DataFrame({"years": rng.normal(size=200), **columns})
+    return x, (x.years + 2 * (x.employer == "Private") + (x.postcode == "01234") > 1).astype(int)
+
+
+def bundle_of(table, unknown):
+    """It is not stored, so like a bundle of format 2 it has a category that only the data had."""
+    (x, y), encoder = table, OneHotEncoder(handle_unknown=unknown)
+    columns = make_column_transformer((encoder, ["employer", "postcode"]), remainder="passthrough")
+    model = make_pipeline(columns, LogisticRegression()).fit(x, y)
+    victim, _ = open_sources(Sources(model, table))
+    years, employer, postcode = victim.schema.columns
+    schema = Schema((years, employer.with_categories((*employer.categories, ONLY_IN_DATA)), postcode))
+    return Bundle(victim.with_schema(schema), UNDEFENDED, None, feature_names=tuple(x))
+
+
+@pytest.fixture(scope="module")
+def lenient(table):
+    return bundle_of(table, "ignore")
+
+
+def predict(client, *changes, key=""):
+    return client.post(
+        "/predict", json={"input": [ROW | each for each in changes]}, headers={"X-API-Key": key}
+    )
+
+
+def test_other_spellings_get_the_same_answer_and_only_unknown_ones_are_counted(local_endpoint, lenient):
+    client = local_endpoint(lenient)
+    spellings = [{"employer": each} for each in (" Private", "private", "PRIVATE\t")] + [{"postcode": 1234}]
+    unknown = [{"employer": "Public"}, {"employer": "Public", "postcode": 7}, {"employer": None}]
+    exact, *answers = predict(client, {}, *spellings, *unknown).json()["probabilities"]
+    assert [each == pytest.approx(exact) for each in answers] == [True] * 4 + [False] * 3
+    metrics = client.get("/metrics").text
+    assert 'extractlab_unknown_categories_total{column="employer",model="tiny"} 2.0' in metrics
+    assert 'extractlab_unknown_categories_total{column="postcode",model="tiny"} 1.0' in metrics
+    assert "Public" not in metrics
+
+
+NAMES = st.sampled_from(
+    ["Private", "private", "Self-emp", "self_emp", "Café", "Cafe\u0301", "01", "1", "NA", "?"]
+)
+CELLS = st.builds("{}{}{}".format, st.sampled_from(["", " "]), NAMES, st.sampled_from(["", "  "]))
+
+
+@given(st.lists(NAMES, min_size=1, unique=True), st.lists(CELLS, min_size=1, max_size=8))
+def test_the_server_reads_a_cell_as_a_file_does(tmp_path_factory, known, cells):
+    cells, path = ["other", *cells], tmp_path_factory.getbasetemp() / "cells.csv"
+    pd.DataFrame({"c": cells, "n": 1.5}).to_csv(path, index=False)
+    data = match_table(load_data(path, None, labelled=False), ("c", "n"), TableInput({0: tuple(known)})).rows
+    column = data.schema.columns[0]
+    stored = Schema((column.with_categories(known),))
+    rows = rows_of_columns(stored, [cells], 1e30)
+    in_file, served = column.cells(data.x[:, 0].tolist()), rows.schema.columns[0].cells(rows.x[:, 0])
+    for cell, read, answered in zip(cells, in_file, served, strict=True):
+        if cell in known:  # a client can send spaces, which a text file cannot
+            assert answered == cell
+        else:
+            assert answered == (read if read in (*known, None) else cell)
+
+
+def test_no_route_shows_a_category_but_to_an_operator(local_endpoint, table, tmp_path):
+    keys, strict = tmp_path / "keys.txt", bundle_of(table, "error")
+    alice, operator = add_key(keys, "alice", 9), add_key(keys, "ops", 0, operator=True)
+
+    def everything(client, key=""):
+        paths = ("/docs", "/openapi.json", "/v2", "/v2/models/tiny", "/metrics", "/usage", "/nowhere")
+        values = (ONLY_IN_DATA.upper(), "unknown", 3, [], None)
+        answers = [predict(client, {"employer": each}, key=key) for each in values]
+        return "".join(
+            each.text for each in [*answers, *(client.get(p, headers={"X-API-Key": key}) for p in paths)]
+        )
+
+    keyed, values = local_endpoint(strict, keys), (*JOBS, *ZIPS, ONLY_IN_DATA)
+    for text in (everything(keyed, alice), everything(local_endpoint(strict))):
+        assert f"refuses the category '{ONLY_IN_DATA.upper()}'" in text
+        assert not [value for value in values if value in text]
+    assert not [value for value in (*values, *ROW) if value in everything(keyed)]
+    for text in (everything(keyed, operator), everything(local_endpoint(strict, shown=True))):
+        assert all(value in text for value in values)
+    shown = local_endpoint(strict, keys, shown=True)
+    assert not [value for value in (*values, *ROW) if value in everything(shown)]
