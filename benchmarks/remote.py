@@ -30,6 +30,7 @@ from extractlab.progress import Progress
 from extractlab.runtime import ray_session, temporary_environment
 from extractlab.serve.deployment import bind
 from extractlab.serve.hosting import hosted
+from extractlab.serve.keys import add_key
 from extractlab.serve.plan import plan
 from extractlab.serve.settings import EndpointSettings
 from extractlab.targets.endpoint.address import KEY_VARIABLE
@@ -42,7 +43,7 @@ from extractlab.workflows.extract.command import extract_endpoint
 from extractlab.workflows.opening import Sources
 from extractlab.workflows.remote import Remote
 
-TARGET, KEY, SEED = 0.999, "benchmark", 0
+TARGET, KEY, SEED = 0.999, "benchmark-key", 0
 KILL_AT = 300_000  # rows, or a third of the budget if that is less
 HEADING = (
     "| Case | Served accuracy | Labels changed | Status | Client's count | Of those, failed | Server's count "
@@ -84,8 +85,10 @@ def spent(url: str) -> int:
     return httpx.get(f"{url}/usage", headers={"X-API-Key": KEY}, trust_env=False, timeout=60).json()["spent"]
 
 
-def requests(url: str) -> int:
-    families = text_string_to_metric_families(httpx.get(f"{url}/metrics", trust_env=False, timeout=60).text)
+def requests(url: str, keys: Path) -> int:
+    operator = {"X-API-Key": add_key(keys, "operator", 0, operator=True)}
+    metrics = httpx.get(f"{url}/metrics", headers=operator, trust_env=False, timeout=60)
+    families = text_string_to_metric_families(metrics.text)
     samples = (sample for family in families for sample in family.samples)
     return int(sum(sample.value for sample in samples if sample.name == "extractlab_requests_total"))
 
@@ -114,7 +117,7 @@ def measure(name: str, demo: Bundle, splits: Splits, budget: int, folder: Path) 
         copy = extract_endpoint(
             Remote(url), Sources(data=(pool.x, pool.y)), folder / "copy", settings, progress
         )
-        seconds, counted, asked = time.perf_counter() - started, spent(url), requests(url)
+        seconds, counted, asked = time.perf_counter() - started, spent(url), requests(url, folder / "keys")
     rows = held_out.x[inside(held_out.x, case.bounds)]
     failed = json.loads((folder / "copy" / QUERIES_FILE).read_text())["purposes"][FAILED_REQUESTS]
     served, queries = bundle.answer(held_out.x).labels, copy.record.queries

@@ -54,7 +54,9 @@ def served(tmp_path):
         async def call_tracker(method, *arguments):
             return getattr(tracker, method)(*arguments)
 
-        service = Service([ServedModel("m", load_bundle(folder))], call_tracker, None, Limits(), guarded=True)
+        service = Service(
+            [ServedModel("m", load_bundle(folder), guarded=True)], call_tracker, False, Limits()
+        )
         client = stack.enter_context(TestClient(application(service)))
         client.folder = folder
         return client

@@ -168,7 +168,6 @@ def test_a_tensor_for_each_column_in_json_and_from_tritons_client(pipeline, paym
     assert metadata["parameters"]["columns"][5] == {
         "name": "channel",
         "type": "category",
-        "categories": ["pos", "web"],
         "has_missing_values": True,
     }
     tensors = [
