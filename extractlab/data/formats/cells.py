@@ -93,7 +93,10 @@ class CellParser:
         cells = pa.concat_arrays([block.dictionary.cast(pa.large_string()) for block in blocks])
         if not self.typed:
             cells = pc.utf8_trim(pc.utf8_trim_whitespace(cells), "\0")
-            cells = cells if pc.all(pc.string_is_ascii(cells)).as_py() else pc.utf8_normalize(cells, "NFC")
+            if not pc.all(pc.string_is_ascii(cells)).as_py():  # up to version 25, Arrow's own NFC decomposes
+                cells = pa.array(
+                    [unicodedata.normalize("NFC", each) for each in cells.to_pylist()], cells.type
+                )
             cells = pc.if_else(pc.equal(cells, ""), None, cells)
         encoded = cells.dictionary_encode()
         categories, codes = encoded.dictionary, encoded.indices
