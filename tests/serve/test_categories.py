@@ -1,19 +1,28 @@
 """A table's categories at the endpoint: how they are matched, and who may see them. No Ray is started."""
 
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
 import numpy as np
 import pandas as pd
 import pytest
+import uvicorn
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.compose import make_column_transformer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
+from typer.testing import CliRunner
 
+import extractlab
+from extractlab.cli import app
 from extractlab.data.loading import load_data
 from extractlab.data.table_matching import match_table
 from extractlab.defenses.bundle import Bundle
 from extractlab.defenses.methods.none import UNDEFENDED
+from extractlab.errors import InputError
 from extractlab.models.formats.interface import TableInput
 from extractlab.models.schema import Schema
 from extractlab.serve.fields import rows_of_columns
@@ -109,3 +118,24 @@ def test_no_route_shows_a_category_but_to_an_operator(local_endpoint, table, tmp
         assert all(value in text for value in values)
     shown = local_endpoint(strict, keys, shown=True)
     assert not [value for value in (*values, *ROW) if value in everything(shown)]
+
+
+@contextmanager
+def on_loopback(app):
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
+        server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
+        pool.submit(server.run, [listener])
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+
+
+def test_the_client_takes_the_categories_from_its_own_data(local_endpoint, lenient, table, workdir):
+    x, y = table
+    x.replace("Private", "private").assign(label=y).to_csv("rows.csv", index=False)  # 01234 is read as 1234
+    with on_loopback(local_endpoint(lenient).app) as url:
+        served = extractlab.check(url=url, data="rows.csv")
+        with pytest.raises(InputError, match=r"does not list the categories.*--data"):
+            CliRunner().invoke(app, ["extract", "--url", url, "--max-queries", "99"], catch_exceptions=False)
+    assert served.accuracy > 0.95

@@ -268,6 +268,18 @@ def test_no_key_gets_a_second_turn_while_another_waits_for_its_first(arrivals):
     assert rounds == sorted(rounds)
 
 
+def test_a_key_rests_after_a_refusal_while_another_is_served(monkeypatch):
+    monkeypatch.setattr(turns, "UNPAID_REST", 1e12)
+    thread = turns.Turns()
+    assert thread.submit("refused", lambda: 1 / 0).result.exception()
+    resting = thread.submit("refused", int)
+    assert [thread.submit("other", int).result.result() for _ in range(2)] == [0, 0]
+    was_waiting = not resting.result.done()
+    thread._rests_until.clear()  # or the thread would never end
+    thread.submit("other", int)
+    assert (was_waiting, resting.result.result()) == (True, 0)
+
+
 @pytest.mark.parametrize(("rows", "first"), [([[1] * 7], 400), ([[1] * 8] * 10, 429), ([], 200)])
 def test_unpaid_work_holds_back_its_key_and_no_other(local_endpoint, bundle, monkeypatch, rows, first):
     monkeypatch.setattr(turns, "UNPAID_BURST_SECONDS", 0)
