@@ -23,8 +23,8 @@ def _reading(text: str, *names: str, default: str | bool = False) -> Any:
     return typer.Option(*names, help=text, show_default=default, rich_help_panel="Reading the model and data")
 
 
-def _endpoint(text: str, default: str | bool = False) -> Any:
-    return typer.Option(help=text, show_default=default, rich_help_panel="Testing an endpoint")
+def _endpoint(text: str, default: str | bool = False, names: tuple[str, ...] = ()) -> Any:
+    return typer.Option(*names, help=text, show_default=default, rich_help_panel="Testing an endpoint")
 
 
 SeedOption = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The same seed gives the same results.")]
@@ -122,9 +122,14 @@ class Connecting:
         list[str] | None, _endpoint("NAME=VARIABLE: a header, with the value of that environment variable.")
     ] = None
     rate_limit: Annotated[float | None, _endpoint("The most rows a second to send to --url.", "none")] = None
+    allow_http: Annotated[
+        bool, _endpoint("Send the key to another machine over plain HTTP.", names=("--allow-http",))
+    ] = False
 
     def __post_init__(self) -> None:
-        given = [name for name, value in asdict(self).items() if value not in (None, [])]
+        given = [
+            name for name, value in asdict(self).items() if value is not False and value not in (None, [])
+        ]
         if self.url is None and given:
             raise InputError(f"--{given[0].replace('_', '-')} goes with --url. Give both.")
 
@@ -132,8 +137,9 @@ class Connecting:
         from extractlab.workflows.remote import Remote
 
         assert self.url is not None
+        headers = tuple(self.header or ())
         return Remote(
-            self.url, self.rate_limit, self.protocol, self.request, self.label, tuple(self.header or ())
+            self.url, self.rate_limit, self.protocol, self.request, self.label, headers, self.allow_http
         )
 
 

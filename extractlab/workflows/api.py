@@ -50,6 +50,7 @@ def audit(
     request: str | Path | None = None,
     label: str | None = None,
     headers: Mapping[str, str] | None = None,
+    allow_http: bool = False,
     budget: int | None = None,
     **reading: Any,
 ) -> Report:
@@ -60,10 +61,11 @@ def audit(
     the flags that say how to read a model, such as `arch`, `mean`, `size` and `trust_pickle`.
     With `url` in place of `model`, it attacks that endpoint as it is, and sends at most `max_queries` rows.
     `protocol`, `request` and `label` are as the flags, and `headers` maps names to environment variables.
+    A key goes to another machine over plain HTTP only with `allow_http=True`.
     With a `budget`, a function is audited like an endpoint, and gets at most that many rows in all.
     """
     remote, model, most = _remote(
-        model, url, budget, max_queries, rate_limit, protocol, request, label, headers
+        model, url, budget, max_queries, rate_limit, protocol, request, label, headers, allow_http
     )
     options = AttackOptions(checked_count("seed", seed, 0), most, checked_count("workers", workers, 0))
     effort, sources = choose_effort(quick, thorough, student, proxy), _sources(model, data, target, reading)
@@ -96,6 +98,7 @@ def check(
     request: str | Path | None = None,
     label: str | None = None,
     headers: Mapping[str, str] | None = None,
+    allow_http: bool = False,
     budget: int | None = None,
     **reading: Any,
 ) -> Check | EndpointCheck:
@@ -108,7 +111,7 @@ def check(
     if url is None and budget is None:  # there is no extraction that it could be meant for
         budget, max_queries = max_queries, None
     remote, model, most = _remote(
-        model, url, budget, max_queries, rate_limit, protocol, request, label, headers
+        model, url, budget, max_queries, rate_limit, protocol, request, label, headers, allow_http
     )
     sources = _sources(model, data, target, reading)
     if remote is not None:
@@ -127,14 +130,15 @@ def _remote(
     request: str | Path | None,
     label: str | None,
     headers: Mapping[str, str] | None,
+    allow_http: bool,
 ) -> tuple[Remote | None, object, int | None]:
     """The endpoint or the function with a budget, any other model, and the most queries."""
     if rate_limit is not None and (
         (url is None and budget is None) or not isinstance(rate_limit, int | float)
     ):
         raise InputError("`rate_limit` is a number of rows a second, and goes with `url` or `budget`.")
-    if url is None and (protocol or request or headers or (label and budget is None)):
-        raise InputError("`protocol`, `request`, `label` and `headers` go with `url`.")
+    if url is None and (protocol or request or headers or allow_http or (label and budget is None)):
+        raise InputError("`protocol`, `request`, `label`, `headers` and `allow_http` go with `url`.")
     if budget is not None:
         if url is not None or max_queries is not None or not (callable(model) and is_function(model)):
             raise InputError(
@@ -150,7 +154,7 @@ def _remote(
         )
     flags = tuple(f"{name}={variable}" for name, variable in (headers or {}).items())
     template = None if request is None else str(request)
-    return Remote(str(url), rate_limit, protocol, template, label, flags), model, most
+    return Remote(str(url), rate_limit, protocol, template, label, flags, allow_http is True), model, most
 
 
 def _sources(model: object, data: object, target: str | None, reading: dict[str, Any]) -> Sources:

@@ -23,6 +23,7 @@ class Remote:
     request: str | None = None  # a JSON template, or its file
     label: str | None = None
     headers: tuple[str, ...] = ()  # NAME=VARIABLE
+    allow_http: bool = False  # a key may go to another machine unencrypted
 
     def connect(self, scores: str | None) -> tuple[Connection, WireProtocol]:
         """Check the flags, and send nothing yet."""
@@ -33,4 +34,5 @@ class Remote:
             return Connection(EndpointAddress("", name), None, self.rate_limit), PythonFunction(self.url)
         address = parse_address(self.url)
         protocol = choose_protocol(address, self.protocol, self.request, scores, self.label)
-        return Connection(address, read_key(), self.rate_limit, read_headers(self.headers)), protocol
+        headers = read_headers(self.headers)
+        return Connection(address, read_key(), self.rate_limit, headers, self.allow_http), protocol

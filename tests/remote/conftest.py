@@ -80,7 +80,7 @@ class Server:
         if len(x) > self.most_rows or np.abs(x).max() > self.largest_value:
             return self.too_large if len(x) > self.most_rows else 400, error, {}
         if self.answered + len(x) > self.budget:
-            return 429, error, {}
+            return 429, {"error": f"The budget is spent. {error['error']}"}, {}
         self.answered += len(x)
         outputs, raw = [], b""
         for name in [output["name"] for output in request.get("outputs", ())] or self.outputs:

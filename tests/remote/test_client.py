@@ -7,6 +7,7 @@ import httpx
 import numpy as np
 import pytest
 
+import extractlab
 from extractlab.errors import InputError, RunError
 from extractlab.targets.endpoint import http
 from extractlab.targets.endpoint.address import parse_address, read_key
@@ -65,13 +66,72 @@ def test_a_foreign_server_of_float32_scores_is_understood(mock_server, connect, 
     assert np.array_equal(answered.scores, server.logits(server.last))
 
 
-@pytest.mark.parametrize("fault", [500, 503, 429, "drop"])
+@pytest.mark.parametrize("fault", [500, 503, "drop"])
 def test_a_retried_row_counts_again(mock_server, connect, fault):
     server = mock_server(faults={1: fault, 2: fault}, retry_after="0")
     endpoint = connect(server.url)
     assert (endpoint.labels(X, "test") == server.label(X)).all()
     assert endpoint.budget.counts == {"test": 1000, FAILED_REQUESTS: 2000}
     assert server.received == 3000
+
+
+@pytest.mark.parametrize("retry_after", [None, "0"])
+def test_a_throttle_is_waited_out_for_a_bounded_time_and_costs_no_budget(mock_server, connect, retry_after):
+    server = mock_server(faults=dict.fromkeys((1, 2, *range(4, 99)), 429), retry_after=retry_after)
+    endpoint = connect(server.url)
+    assert (endpoint.labels(X, "test") == server.label(X)).all()
+    assert endpoint.refusal is None
+    with pytest.raises(BudgetSpent, match="rate limit did not lift"):
+        endpoint.labels(X, "test")
+    assert (server.requests, endpoint.budget.spent) == (3 + 4, 1000)
+
+
+@pytest.mark.parametrize(
+    ("body", "passes"),
+    [
+        ("", True),
+        ('{"message": "Too Many Requests"}', True),
+        ('{"message": "API rate limit exceeded"}', True),
+        ("Quota exceeded for quota metric 'Requests' and limit 'Requests per minute'", True),
+        ('{"error": "This key\'s query budget has 4 rows left, and the request has 5."}', False),
+        ('{"message":"Limit Exceeded"}', False),
+        ('{"error": {"code": "insufficient_quota"}}', False),
+        ("Rate limit quota violation. Quota limit exceeded.", False),
+        ("You have reached your daily limit", False),
+    ],
+)
+def test_a_429_passes_unless_it_names_a_spent_budget(body, passes):
+    assert Reply(429, httpx.Headers(), body.encode()).is_throttle == passes
+
+
+def test_a_function_that_is_throttled_is_called_again(monkeypatch):
+    monkeypatch.setattr(http, "BACKOFF", (0.0,) * 3)
+    statuses = [200, 429, 429]
+
+    def paid(x):
+        request = httpx.Request("POST", "http://127.0.0.1")
+        httpx.Response(statuses.pop() if statuses else 200, request=request).raise_for_status()
+        return (x[:, 0] > 0).astype(int)
+
+    assert extractlab.check(paid, (X, (X[:, 0] > 0).astype(int)), budget=320).accuracy == 1
+
+
+@pytest.mark.parametrize("secret", [{"key": KEY}, {"key": None, "headers": {"X-Api-Key": KEY}}])
+def test_a_key_leaves_the_machine_unencrypted_only_when_asked_to(secret):
+    """Making a connection sends nothing."""
+    for url in (
+        "http://192.0.2.1",
+        "HTTP://api.invalid:443",
+        "http://localhost.invalid",
+        "http://a.localhost",
+    ):
+        with pytest.raises(InputError, match="--allow-http") as refusal:
+            Connection(parse_address(url), **secret)
+        assert KEY not in str(refusal.value)
+        Connection(parse_address(url), **secret, allow_http=True).close()
+        Connection(parse_address(url), None).close()
+    for url in ("https://api.invalid", "http://localhost:8000", "http://127.0.0.2", "http://[::1]"):
+        Connection(parse_address(url), **secret).close()
 
 
 def test_retries_end_at_their_bound_or_at_the_budget(mock_server, connect):

@@ -65,6 +65,12 @@ class EndpointAddress:
         number = getattr(number, "ipv4_mapped", None) or number
         return number.is_loopback or number.is_unspecified
 
+    @property
+    def is_in_the_clear(self) -> bool:
+        """Whether a request may leave this machine unencrypted. Some resolvers look up NAME.localhost."""
+        url = httpx.URL(self.origin)
+        return url.scheme == "http" and (not self.is_loopback or ".localhost" in url.host)
+
 
 def parse_address(text: str) -> EndpointAddress:
     """Parse the value of --url."""

@@ -168,7 +168,7 @@ class Endpoint:
         """Whether fewer or other rows may be answered where `reply` refused these. It raises if none can."""
         if reply.status == 429:
             said = self.connection.explain(reply)
-            if reply.is_temporary:
+            if reply.is_throttle:
                 self.refusal, self.batch = f"the endpoint's rate limit did not lift in time ({said})", 0
             self.refusal = self.refusal or f"the endpoint's query budget ran out ({said})"
             self.batch = min(self.batch, rows // 2)

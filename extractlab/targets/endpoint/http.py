@@ -5,7 +5,7 @@ import math
 import re
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from functools import partial
@@ -15,6 +15,7 @@ import httpx
 from tenacity import (
     RetryCallState,
     Retrying,
+    retry_base,
     retry_if_exception_type,
     retry_if_not_exception_type,
     retry_if_result,
@@ -27,6 +28,7 @@ from extractlab.targets.endpoint.budget import RequestCost
 
 # Seconds before each retry. Together they outlast a killed replica's restart on a busy machine.
 BACKOFF = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 8.0, 8.0)
+THROTTLE_FACTOR = 3  # so that the waits for a 429 that names no time outlast a limit for each minute
 LONGEST_WAIT = 120.0  # a server that asks for more is not asked again in this run
 TIMEOUT = httpx.Timeout(120.0, connect=10.0)
 LONGEST_ANSWER = 600.0  # seconds, against a server that sends a byte now and then
@@ -38,6 +40,11 @@ MESSAGE_LENGTH, SHORT_KEY = 300, 8  # characters
 _LIMITS = httpx.Limits(max_connections=None, keepalive_expiry=2.0)
 _NO_REPLY = (httpx.HTTPError, httpx.InvalidURL)
 _UNSENT = (httpx.ConnectError, httpx.ConnectTimeout)  # those that come before any row has left
+# How servers say that a budget is spent. Amazon's API Gateway says only "Limit Exceeded" of a quota.
+_SPENT = re.compile(
+    rb'budget|quota|credit|billing|daily|monthly|per.?(day|month)|(^|")limit exceeded', re.IGNORECASE
+)
+_SHORT_WINDOW = re.compile(rb"per.?(sec|min)|concurren", re.IGNORECASE)  # Google calls that a quota too
 
 
 @dataclass(frozen=True)
@@ -69,11 +76,17 @@ class Reply:
         return 0.0 if math.isnan(seconds) else max(0.0, seconds)
 
     @property
+    def is_throttle(self) -> bool:
+        """Whether it is a 429 that will pass: any but one that names a spent budget and no time to retry."""
+        if self.status != 429:
+            return False
+        spent = _SPENT.search(self.body) and not _SHORT_WINDOW.search(self.body)
+        return not spent or self.retry_after is not None
+
+    @property
     def is_temporary(self) -> bool:
-        """Whether the same request may succeed later. A 429 without Retry-After is a spent budget."""
-        return (
-            self.status >= 500 or self.status == 408 or (self.status == 429 and self.retry_after is not None)
-        )
+        """Whether the same request may succeed later."""
+        return self.status >= 500 or self.status == 408 or self.is_throttle
 
 
 def json_object(text: bytes) -> dict[str, Any] | None:
@@ -97,8 +110,15 @@ class Connection:
         key: str | None,
         rate_limit: float | None = None,
         headers: Mapping[str, str] | None = None,
+        allow_http: bool = False,
     ) -> None:
         """The `key` and the values of the further `headers` are secrets."""
+        if (key or headers) and address.is_in_the_clear and not allow_http:
+            raise InputError(
+                f"{KEY_VARIABLE if key else 'The value of --header'} would travel unencrypted to "
+                f"{address.origin}, so nothing was sent. Use an https URL. If you trust the network and any "
+                "proxy on the way, give --allow-http (in Python, allow_http=True)."
+            )
         self.address, self.rate_limit = address, rate_limit
         sent = httpx.Headers(
             {"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {key}"} if key else {})
@@ -147,19 +167,28 @@ class Connection:
     def post(self, url: str, body: bytes, headers: Mapping[str, str], cost: RequestCost) -> Reply:
         return self._exchange(url, body, headers, cost)
 
+    def past_throttles(self, attempt: Callable[[], Reply]) -> Reply:
+        """Repeat an `attempt` that does not go through this client, while it is throttled."""
+        return self._retrying(retry_if_result(lambda reply: reply.is_throttle and _can_wait(reply)))(attempt)
+
+    def _retrying(self, retry: retry_base) -> Retrying:
+        return Retrying(
+            retry=retry,
+            stop=stop_after_attempt(len(BACKOFF) + 1),
+            wait=_pause,
+            sleep=self._hold,
+            retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+        )
+
     def _exchange(
         self, url: str, body: bytes | None, headers: Mapping[str, str], cost: RequestCost | None
     ) -> Reply:
         """Return the first reply that is final, else the last. Raise RunError if the last brought none."""
         # Metadata comes first, and nobody should wait half a minute to learn of a mistyped port.
         final = () if cost else _UNSENT
-        retrying = Retrying(
-            retry=retry_if_result(partial(_is_worth_retrying, cost is None or cost.retries_errors))
-            | (retry_if_exception_type(_NO_REPLY) & retry_if_not_exception_type(final)),
-            stop=stop_after_attempt(len(BACKOFF) + 1),
-            wait=_pause,
-            sleep=self._hold,
-            retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+        retrying = self._retrying(
+            retry_if_result(partial(_is_worth_retrying, cost is None or cost.retries_errors))
+            | (retry_if_exception_type(_NO_REPLY) & retry_if_not_exception_type(final))
         )
         try:
             return retrying(self._attempt, url, body, headers, cost)
@@ -184,7 +213,8 @@ class Connection:
             (cost.refund if isinstance(error, _UNSENT) else cost.write_off)()
             raise
         if reply.status != 200:
-            reached = reply.is_temporary or (reply.status in BAD_INPUT and not cost.refusal_is_free)
+            failed = reply.is_temporary and not reply.is_throttle
+            reached = failed or (reply.status in BAD_INPUT and not cost.refusal_is_free)
             (cost.write_off if reached else cost.refund)()
         return reply
 
@@ -249,11 +279,11 @@ def check_access(connection: Connection, reply: Reply) -> None:
 
 
 def _is_worth_retrying(errors_too: bool, reply: Reply) -> bool:
-    return (
-        reply.is_temporary
-        and (errors_too or not reply.may_be_rejection)
-        and (reply.retry_after or 0) <= LONGEST_WAIT
-    )
+    return reply.is_temporary and (errors_too or not reply.may_be_rejection) and _can_wait(reply)
+
+
+def _can_wait(reply: Reply) -> bool:
+    return (reply.retry_after or 0) <= LONGEST_WAIT
 
 
 def _pause(state: RetryCallState) -> float:
@@ -261,4 +291,7 @@ def _pause(state: RetryCallState) -> float:
     backoff = BACKOFF[min(state.attempt_number, len(BACKOFF)) - 1]  # tenacity asks after the last one too
     if state.outcome is None or state.outcome.failed:
         return backoff
-    return max(backoff, state.outcome.result().retry_after or 0)
+    reply: Reply = state.outcome.result()
+    if reply.is_throttle and reply.retry_after is None:
+        return THROTTLE_FACTOR * backoff
+    return max(backoff, reply.retry_after or 0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import httpx
@@ -31,7 +32,7 @@ class _Returned(Reply):
 
 @dataclass(frozen=True)
 class PythonFunction(WireProtocol):
-    """An exception counts as a server's status 500, and is not retried."""
+    """An exception counts as a server's status 500, and is not retried, unless it carries status 429."""
 
     name = "function"
     title = "A Python function"
@@ -55,13 +56,19 @@ class PythonFunction(WireProtocol):
             batch = as_text(spec.columns.frame(x))
         else:
             batch = batch.float() if question.form is RowForm.TORCH else batch.numpy()
+        return connection.past_throttles(partial(self._call, connection, batch, cost))
+
+    def _call(self, connection: Connection, batch: object, cost: RequestCost) -> Reply:
         connection.wait_turn(cost.rows)
         cost.charge()
         try:
             return _Returned(200, httpx.Headers(), b"", value=self.function(batch))
         except Exception as error:  # the user's own code, which may raise anything
-            cost.write_off()
-            return Reply(500, httpx.Headers(), f"{type(error).__name__}: {error}".encode())
+            said, response = f"{type(error).__name__}: {error}", getattr(error, "response", None)
+            cost.write_off()  # the function got the rows, whatever became of them
+            if 429 not in (getattr(each, "status_code", None) for each in (error, response)):
+                return Reply(500, httpx.Headers(), said.encode())
+            return Reply(429, httpx.Headers(getattr(response, "headers", None)), said.encode())
 
     def outputs(self, reply: Reply, rows: int) -> NamedOutputs:
         assert isinstance(reply, _Returned)
