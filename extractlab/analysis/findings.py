@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,11 @@ from pydantic import TypeAdapter
 
 from extractlab.analysis.findings_v1 import migrate
 from extractlab.analysis.price_list import PriceList
+from extractlab.analysis.price_wording import serving_name
 from extractlab.analysis.switching import Switching
 from extractlab.data.splits import Splits
 from extractlab.evaluation.copy_record import CopyRecord
+from extractlab.evaluation.curves import unguarded
 from extractlab.evaluation.metrics import ClassScore
 from extractlab.evaluation.result import (
     DEFENSE_COLUMNS,
@@ -141,7 +143,14 @@ class Findings:
     proxy: str = "mlp"
     flip_thresholds: tuple[float, ...] = ()  # of the evaluation rows
     diagnosis: Mapping[str, Any] = field(default_factory=dict)  # as in diagnosis.json
-    bundle: str = ""  # where the recommended bundle is, or why there is none
+    bundle: str = ""  # where the recommended bundle is, or why there is none, and then any commands
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether every trial ended, no endpoint cut the run short, and an audit's attackers learnt."""
+        is_audit = self.page in (Page.AUDIT, Page.ENDPOINT)
+        has_failed = is_audit and self.price_list is not None and self.price_list.has_failed
+        return not (self.failures or self.traffic.refusal or has_failed)
 
 
 def write_findings(findings: Findings, folder: Path) -> None:
@@ -152,6 +161,21 @@ def write_findings(findings: Findings, folder: Path) -> None:
 
 def read_findings(folder: Path) -> Findings:
     def parse(fields: dict[str, Any]) -> Findings:
-        return TypeAdapter(Findings).validate_python(fields if "page" in fields else migrate(fields))
+        findings = TypeAdapter(Findings).validate_python(fields if "page" in fields else migrate(fields))
+        return _outdated(findings) if findings.price_list and "gaps" not in fields["price_list"] else findings
 
     return read_record(folder / FINDINGS_FILE, FINDINGS_FORMAT, parse)
+
+
+def _outdated(findings: Findings) -> Findings:
+    """Findings whose bundle and commands follow from rules that took "not reached" for evidence."""
+    if (prices := findings.price_list) is None or prices.bundle is None:
+        return findings
+    serving = serving_name(unguarded(prices.recommendation.serving)).lower()
+    fits = f"and serves {serving}" in findings.bundle.lower() and not prices.has_failed
+    text = (
+        f"The folder {prices.bundle} has an earlier version's bundle, which "
+        f"{'serves this but carries no limit' if fits else 'does not serve what is recommended here'}. Run "
+        "the same audit again for a bundle and commands that follow this advice."
+    )
+    return replace(findings, bundle=text, price_list=prices if fits else replace(prices, bundle=None))

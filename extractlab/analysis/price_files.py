@@ -7,9 +7,10 @@ from typing import Any
 
 from extractlab.analysis.price_list import PriceList
 from extractlab.analysis.price_wording import PriceWording
+from extractlab.analysis.requirements import requirements
 from extractlab.evaluation.curves import Point, has_guard
 from extractlab.evaluation.goals import Baseline, ClassAgreement, Goal
-from extractlab.evaluation.prices import Price, readable
+from extractlab.evaluation.prices import Price, attack_curves, readable
 from extractlab.evaluation.result import write_table
 from extractlab.storage import write_record
 
@@ -23,6 +24,7 @@ def write_curves(prices: PriceList, path: Path) -> None:
 
 def _curve_rows(prices: PriceList) -> Iterator[dict[str, Any]]:
     """An attack on labels works against each serving that keeps them, so its points stand under each."""
+    endings = {each.first.curve: each.ending(prices.baseline) for each in attack_curves(prices.points)}
     for serving in prices.listed:
         for point in sorted(readable(prices.points, serving), key=_order):
             scores = point.scores
@@ -38,6 +40,7 @@ def _curve_rows(prices: PriceList) -> Iterator[dict[str, Any]]:
                 "random_rows": scores.random_agreement.rows if scores.random_agreement else 0,
                 "never_predicts": "; ".join(scores.never_predicts),
                 **{goal.value: prices.baseline.reaches(goal, scores) for goal in Goal},
+                "ended": endings[point.curve].value,
             }
 
 
@@ -52,6 +55,7 @@ def summary_of(words: PriceWording, warnings: tuple[str, ...], not_tested: list[
     return {
         "format_version": SUMMARY_FORMAT,
         "headline": words.headline(),
+        "failed": prices.has_failed,
         "metric": baseline.task.metric.value,
         "threshold": baseline.task.threshold,
         "model_score": baseline.model_score,
@@ -59,15 +63,16 @@ def summary_of(words: PriceWording, warnings: tuple[str, ...], not_tested: list[
         "constant_score": baseline.constant_score,
         "useful_score": baseline.useful_score,
         "recommendation": {
-            "serving": str(chosen.serving),
+            "serving": None if prices.has_failed else str(chosen.serving),
             "guard": has_guard(chosen.serving),
             "limit": chosen.limit,
             "protects": [goal.value for goal in chosen.protects],
             "does_not_protect": [goal.value for goal in chosen.does_not_protect],
             "client_queries": prices.client_queries,
             "bundle": prices.bundle,
-            "text": " ".join([words.deploy(), words.why(), words.limit(), words.protection()]),
+            "text": words.advice_text(),
         },
+        "requirements": [asdict(each) for each in requirements(prices)],
         "prices": [_price_fields(each, prices) for each in prices.prices.values()],
         "prices_without_data": [_price_fields(each, prices) for each in prices.prices_without_data.values()],
         "client_costs": {str(serving): cost.metrics for serving, cost in prices.costs.items()},
@@ -101,6 +106,7 @@ def _price_fields(price: Price, prices: PriceList) -> dict[str, Any]:
         "figure": point and prices.baseline.figure(price.goal, point.scores),
         "interval": (measured := agreement_for(price, prices.baseline)) and list(measured.interval),
         "still_rising": price.still_rising,
+        "ended": price.ending.value,
         "never_predicts": list(point.scores.never_predicts) if point else [],
     }
 

@@ -1,5 +1,6 @@
 """The price list of a run, and the one way to serve the model that it recommends."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -66,6 +67,23 @@ class PriceList:
     terms: Terms = Terms()
     bundle: str | None = None  # the folder of the recommended one
     guard: GuardCheck | None = None  # None where only the model's answers can be seen, and in a sweep
+    is_endpoint: bool = False  # then only the first serving exists, and the others were simulated
+    required: Mapping[Goal, int] = field(default_factory=dict)  # the least price of each
+    most_queries: int = 0  # up to which attacks can be run for a required price
+    gaps: tuple[str, ...] = ()  # a sentence on each reason why attacks that apply were not run to their end
+
+    @cached_property
+    def has_failed(self) -> bool:
+        """Whether no attacker beat a constant answer. Among so many copies, one lucky seed would."""
+        copies = defaultdict(list)
+        for point in self.points:
+            copies[point.curve, point.queries].append(self.baseline.has_learnt(point.scores))
+        return not any(map(all, copies.values()))
+
+    @property
+    def judged(self) -> str:
+        """The serving that a required price is held against. A thief with many keys avoids the guard."""
+        return self.servings[0] if self.is_endpoint else unguarded(self.recommendation.serving)
 
     @property
     def guarded_servings(self) -> tuple[str, ...]:
@@ -122,13 +140,14 @@ class PriceList:
     def recommendation(self) -> Recommendation:
         """The least harmful serving that no affordable one beats, and the lowest limit that clients allow."""
         serving = self.servings[0]
+        if self.has_failed:
+            return Recommendation(serving, (), None, ())
         for other in self.candidates:
             if self.is_affordable(other) and self.raised(other, against=serving):
                 serving = other
-        prices = [self.price(serving, goal) for goal in Goal]
-        held = [each for each in prices if each.limit >= self.client_queries and each.doubt is None]
-        limit = min((each.limit for each in held), default=None)
-        return Recommendation(serving, self.raised(serving), limit, tuple(each.goal for each in held))
+        limits = {goal: self.price(serving, goal).limit or 0 for goal in Goal}
+        held = {goal: limit for goal, limit in limits.items() if limit >= self.client_queries}
+        return Recommendation(serving, self.raised(serving), min(held.values(), default=None), tuple(held))
 
     @cached_property
     def _all_prices(self) -> dict[tuple[str, Goal], Price]:
@@ -143,11 +162,12 @@ class PriceList:
 
 
 def _is_doubled(before: Price, after: Price) -> bool:
-    if before.queries is None or before.doubt or after.doubt:
+    """A goal that no attack reached has no price, so it shows no gain."""
+    if before.queries is None or after.queries is None or before.doubt or after.doubt:
         return False
-    return after.at_least >= HELPING_FACTOR * before.queries
+    return after.queries >= HELPING_FACTOR * before.queries
 
 
 def _is_dearer(before: Price, after: Price) -> bool:
-    beyond_spread = before.latest is not None and (after.earliest or after.limit + 1) > before.latest
+    beyond_spread = before.latest is not None and (after.earliest or 0) > before.latest
     return beyond_spread and _is_doubled(before, after)

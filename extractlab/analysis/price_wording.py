@@ -5,11 +5,10 @@ from dataclasses import dataclass
 
 from extractlab.analysis.price_list import PriceList
 from extractlab.analysis.wording import percent, score_text
-from extractlab.attacks.interface import AttackerHas
 from extractlab.attacks.registry import ATTACKS
 from extractlab.evaluation.curves import Point, Serving, has_guard, unguarded
 from extractlab.evaluation.goals import CLONE_AGREEMENT, FAITHFUL_AGREEMENT, Goal
-from extractlab.evaluation.prices import Doubt, Price
+from extractlab.evaluation.prices import Doubt, Ending, Price
 
 COPIES = {Goal.USEFUL: "a useful copy", Goal.FAITHFUL: "a faithful copy", Goal.CLONE: "a clone"}
 _SERVINGS: dict[str, str] = {
@@ -22,12 +21,18 @@ _EXPLAINED: dict[str, str] = {
     Serving.ADS_C: "same top class, distorted probabilities",
     Serving.LABELS: "the top class alone",
 }
-_DOUBTS = {
+DOUBTS = {
     Doubt.NO_SKILL: "the model is not clearly better than always giving the same answer",
     Doubt.FEW_ROWS: "there are too few test rows, or too few of a rare class",
     Doubt.FEW_RANDOM_INPUTS: "the model gives some class on too few of the made-up test inputs",
 }
+ENDINGS = {
+    Ending.GOAL: "at the last goal",
+    Ending.STOPPED_RISING: "had stopped rising",
+    Ending.BUDGET: "still rising at its budget",
+}
 NAMED_CLASSES = 3
+FAILED = "This audit failed: no attacker did clearly better than always giving the same answer"
 
 
 @dataclass(frozen=True)
@@ -70,8 +75,10 @@ class PriceWording:
 
     def headline(self) -> str:
         """One sentence on what the model costs as it is served now."""
+        if self.prices.has_failed:
+            return f"{FAILED}, so it says nothing about {self.subject}."
         prices = [self.prices.prices[self.prices.servings[0], goal] for goal in Goal]
-        reached = sorted((each for each in prices if each.queries), key=lambda each: each.at_least)
+        reached = sorted((each for each in prices if each.queries), key=lambda each: each.queries or 0)
         lucky = min(
             (each for each in prices if each.earliest), key=lambda each: each.earliest or 0, default=None
         )
@@ -129,19 +136,17 @@ class PriceWording:
     def cell(self, price: Price) -> PriceCell:
         lines = []
         if price.queries is None and price.point:
-            rising = ", still rising" if price.still_rising else ""
-            ended = " when the rows ran out" if rising and self._is_out_of_rows(price.point) else ""
             best = f"{self.figure(price.goal, price.point)} at {price.point.queries:,}"
-            lines.append(f"Best: {best}{rising}{ended}")
+            lines.append(f"Best: {best}, {ENDINGS[price.ending]}")
             lines += [f"One lucky run: {price.lowest:,}"] if price.lowest else []
         if price.point and (missed := price.point.scores.never_predicts):
             more = ", ..." * (len(missed) > NAMED_CLASSES)
             lines.append(f"That copy never predicts class {', '.join(missed[:NAMED_CLASSES])}{more}")
-        if price.doubt is None and (price.queries or price.lowest):
+        if price.limit is not None:
             lines.append(f"Stopped by a limit of {price.limit:,}" if price.limit else "No limit stops it")
         if price.keys:
             lines.append(self.over_keys(price))
-        if has_guard(price.serving) and price.at_least > price.tested:
+        if price.is_past_the_others:
             lines.append(f"Other attacks were tried only up to {price.tested:,}")
         return PriceCell(self.short(price), self.money(price.queries), tuple(lines))
 
@@ -163,6 +168,21 @@ class PriceWording:
             "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in rows
         )
 
+    def advice(self) -> list[tuple[str, str]]:
+        """Each instruction, with its reasons."""
+        if self.prices.has_failed:
+            return [
+                (
+                    "Nothing is recommended.",
+                    "Run `extractlab check` to see whether the model reads these rows as it should. If it "
+                    "does, give more rows, and for pictures a --backbone or another --student.",
+                )
+            ]
+        return [(self.deploy(), self.why()), (self.limit(), self.protection())]
+
+    def advice_text(self) -> str:
+        return " ".join(part for each in self.advice() for part in each)
+
     def deploy(self) -> str:
         """What to serve, as an instruction."""
         chosen = self.prices.recommendation.serving
@@ -175,6 +195,9 @@ class PriceWording:
         prices, chosen = self.prices, self.prices.recommendation
         if chosen.raises:
             text = f"That makes {self._gains(chosen.serving)}."
+            raised = (prices.price(chosen.serving, goal) for goal in chosen.raises)
+            if tested := [each.tested for each in raised if each.is_past_the_others]:
+                text += f" Other attacks were tried only up to {min(tested):,} queries, and may pay far less."
             if (serving := unguarded(chosen.serving)) == prices.servings[0]:
                 return f"{text} No answer changes."
             if serving == Serving.LABELS:
@@ -187,16 +210,31 @@ class PriceWording:
                     "Nothing tested here surely helps: a defense made the typical copy dearer, but the "
                     "luckiest run against it paid no more than an unlucky run without it."
                 )
+            if unreached := self._unreached():
+                return (
+                    f"Nothing tested here is shown to help. Against a defense, no attack made {unreached}, "
+                    "but that gives no price: the attacks may only have been too weak."
+                )
             return "Nothing tested here helps: no defense was seen to make a copy twice as dear."
         names = listed((serving_name(each) for each in costly), "or").replace("Labels", "labels")
         names = names.replace("Probabilities", "probabilities")
         return f"Switching to {names} would make a copy dearer, but would cost honest clients too much."
 
+    def _unreached(self) -> str:
+        """The goals that have a price as the model is served, and none against some defense."""
+        prices, (first, *others) = self.prices, self.prices.servings
+        goals = [
+            COPIES[goal]
+            for goal in Goal
+            if prices.price(first, goal).queries
+            and not all(prices.price(each, goal).queries for each in others)
+        ]
+        return listed(goals, "or") if goals else ""
+
     def _gains(self, serving: str) -> str:
         def gain(goal: Goal) -> str:
             before, after = (self.prices.prices[each, goal] for each in (self.prices.servings[0], serving))
-            over = "over " * (after.queries is None)
-            return f"{COPIES[goal]} {over}{after.at_least // max(1, before.at_least):,} times as dear"
+            return f"{COPIES[goal]} {(after.queries or 0) // (before.queries or 1):,} times as dear"
 
         return listed(map(gain, self.prices.raised(serving)))
 
@@ -217,16 +255,15 @@ class PriceWording:
             sentences.append(
                 f"Within that, no attack here made {listed(map(COPIES.__getitem__, chosen.protects), 'or')}."
             )
-        if cheap := [each for each in left if each.doubt is None and (each.queries or each.lowest)]:
-            copies = listed(
-                (f"{COPIES[each.goal]} ({each.queries or each.lowest:,})" for each in cheap), "or"
-            )
-            need = "need" if prices.terms.client_queries else "are assumed to need"
-            sentences.append(
-                f"No limit protects against {copies}, since honest customers {need} "
-                f"{prices.client_queries:,}."
-            )
-        if unknown := [COPIES[each.goal] for each in left if each not in cheap]:
+        need = "need" if prices.terms.client_queries else "are assumed to need"
+        needs = f"honest customers {need} {prices.client_queries:,}"
+        limited = [each for each in left if each.limit is not None]
+        if cheap := [each for each in limited if (each.earliest or 0) <= prices.client_queries]:
+            copies = listed((f"{COPIES[each.goal]} ({each.earliest:,})" for each in cheap), "or")
+            sentences.append(f"No limit protects against {copies}, since {needs}.")
+        if narrow := [f"{each.limit:,} against {COPIES[each.goal]}" for each in limited if each not in cheap]:
+            sentences.append(f"A safe limit is {listed(narrow)}, but {needs}.")
+        if unknown := [COPIES[each.goal] for each in left if each not in limited]:
             sentences.append(f"This audit cannot vouch for a limit against {listed(unknown, 'or')}.")
         return " ".join(sentences)
 
@@ -270,9 +307,4 @@ class PriceWording:
         for price in self.prices.prices.values():
             if price.doubt:
                 goals.setdefault(price.doubt, {})[COPIES[price.goal]] = None
-        return [f"Cannot tell for {listed(each, 'or')}: {_DOUBTS[doubt]}." for doubt, each in goals.items()]
-
-    def _is_out_of_rows(self, point: Point) -> bool:
-        makes_inputs = point.attack in ATTACKS and ATTACKS[point.attack].makes_inputs()
-        has_rows = point.attacker_has is AttackerHas.DATA and not makes_inputs
-        return has_rows and 2 * point.queries > self.prices.rows
+        return [f"Cannot tell for {listed(each, 'or')}: {DOUBTS[doubt]}." for doubt, each in goals.items()]

@@ -1,6 +1,7 @@
 """Writes what a run leaves for its user: findings.json, and from it the page and the files for programs."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,12 @@ from extractlab.analysis.findings import FINDINGS_FILE, Findings, Page, read_fin
 from extractlab.analysis.pages import audit, distillation, endpoint, extraction
 from extractlab.analysis.pages.rendering import Summary, write_page
 from extractlab.analysis.price_files import CURVES_FILE, SUMMARY_FILE, write_curves, write_summary
+from extractlab.errors import InputError
 from extractlab.evaluation.result import RESULTS_FILE, write_results
 
 REPORT_FILE = "report.html"
 REPORTED = (FINDINGS_FILE, RESULTS_FILE, REPORT_FILE, CURVES_FILE, SUMMARY_FILE)
+UNFINISHED_FOLDER = "unfinished"  # has those files of a run that failed in a finished folder
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,20 @@ class Report:
     warnings: tuple[str, ...] = ()
     in_brief: tuple[str, ...] = ()  # paragraphs for a terminal
     summary: Mapping[str, Any] | None = None  # of an audit: the content of summary.json
-    unmet: tuple[str, ...] = ()  # a sentence on each required price that is too low
+
+    @property
+    def unmet(self) -> tuple[str, ...]:
+        """A sentence on each required price that is too low, or that the attacks did not show."""
+        return self._requirements(met=False)
+
+    @property
+    def met(self) -> tuple[str, ...]:
+        """A sentence on each of the others."""
+        return self._requirements(met=True)
+
+    def _requirements(self, met: bool) -> tuple[str, ...]:
+        required = self.summary["requirements"] if self.summary else ()
+        return tuple(each["text"] for each in required if each["met"] == met)
 
     @property
     def report_path(self) -> Path:
@@ -50,10 +66,27 @@ class Report:
 
 
 def publish(findings: Findings, folder: Path) -> Report:
+    """Write a run's files. Those of an unfinished one go beside a finished run's, never in their place."""
+    aside = folder / UNFINISHED_FOLDER
+    if not findings.is_finished and _holds_finished(folder):
+        folder = aside
+    report = _write_page(findings, folder)  # first, so that an error in drawing it has replaced nothing
     write_findings(findings, folder)
     _write_results(findings, folder)
     _write_curves(findings, folder)
-    return _write_page(findings, folder)
+    if folder != aside and aside.is_dir():
+        for name in REPORTED:
+            (aside / name).unlink(missing_ok=True)
+        with suppress(OSError):  # the user has put something there
+            aside.rmdir()
+    return report
+
+
+def _holds_finished(folder: Path) -> bool:
+    try:
+        return read_findings(folder).is_finished
+    except (FileNotFoundError, InputError):
+        return (folder / SUMMARY_FILE).exists()
 
 
 def republish(folder: Path) -> Report:

@@ -107,12 +107,13 @@ class Verdict:
 
     @property
     def sections(self) -> dict[str, tuple[str, ...]]:
-        last = "What to do next" if self.next_steps else "The bundle"
+        """A page with a price list has no next steps here, and shows its bundle beside the prices."""
+        steps = tuple(filter(None, (*self.next_steps, self.bundle)))
         return {
             "What an attacker obtains": self.obtains,
             "What the defense stops": self.stops,
             "What it does not stop": self.does_not_stop,
-            last: tuple(filter(None, (*self.next_steps, self.bundle))),
+            **({"What to do next": steps} if self.next_steps else {}),
         }
 
 

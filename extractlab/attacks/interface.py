@@ -55,6 +55,8 @@ class Knowledge:
     answered: tuple[tuple[Tensor, Tensor], ...] = ()  # rows and their labels, bought from an endpoint before
     backbone: Callable[[Tensor], Tensor] | None = None  # a public network, from pictures to (n, f) features
     granted: Shape | None = None  # the victim's architecture, if its owner grants that
+    # If given, only so many of `rows` are its own. It asks about the others in their order, after those.
+    first_rows: int | None = None
 
     @classmethod
     def of_rows(cls, rows: Tensor, classes: int, **more: Any) -> "Knowledge":
@@ -108,6 +110,7 @@ class Attack(BaseModel):
 
     name: ClassVar[str]  # one word, for sweep files, results and file names
     title: ClassVar[str]  # in reports
+    version: ClassVar[int] = 1  # raise it whenever its copies change, or stored results stand in for new ones
     family: ClassVar[Family] = Family.STUDENT
     needs: ClassVar[tuple[Offer, ...]] = ()  # without Offer.PROBABILITIES, it may read only labels
     adaptive: ClassVar[bool] = False  # made to undo defenses, so that only the longer audits run it
@@ -135,6 +138,12 @@ class Attack(BaseModel):
     def purpose(self) -> str:
         """The name under which an endpoint's report lists the queries that it sent."""
         return self.name
+
+    @property
+    def revision(self) -> str:
+        """Its version and settings, which a stored result must share. Empty for version 1 without any."""
+        settings = self.model_dump_json() if type(self).model_fields else ""
+        return "" if self.version == 1 and not settings else f"{self.version}{settings}"
 
     @classmethod
     def reads_probabilities(cls) -> bool:

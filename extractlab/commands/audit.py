@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 
 from extractlab.commands import options as flags
-from extractlab.commands.printing import print_report
+from extractlab.commands.printing import print_report, print_unmet
 from extractlab.progress import Progress
 
 PANEL = "The price list"
-PRICE_TOO_LOW = 3  # the exit status
+NOT_MET = 3  # the exit status
 
 
 @flags.with_reading
@@ -68,7 +68,8 @@ def audit(
         list[str] | None,
         typer.Option(
             metavar="GOAL=N",
-            help="Exit with status 3 if a goal (useful, faithful, clone) costs under N queries. Repeatable.",
+            help="Run the attacks to N queries, and exit with status 3 unless that shows that a goal "
+            "(useful, faithful, clone) costs N or more. Repeatable.",
             rich_help_panel=PANEL,
         ),
     ] = None,
@@ -108,7 +109,6 @@ def audit(
         typer.echo(json.dumps(report.summary, indent=2))
     else:
         print_report(report)
-    for sentence in report.unmet:
-        typer.echo(sentence, err=True)
+    print_unmet(report)
     if report.unmet:
-        raise typer.Exit(PRICE_TOO_LOW)
+        raise typer.Exit(NOT_MET)

@@ -11,14 +11,25 @@ if TYPE_CHECKING:
     from extractlab.evaluation.copy_record import SavedCopy
 
 
+COMMAND_INDENT = "    "  # starts a line that is to be pasted, and so is never wrapped
+
+
 def print_report(report: "Report") -> None:
     console = Console()
     console.print(Text(f"\n{report.headline}", "bold"))
     for warning in report.warnings:
         console.print(Text(f"\nWarning: {warning}", "yellow"))
     for paragraph in report.in_brief:
-        console.print(Text(f"\n{paragraph}"))
+        for line in ("", *paragraph.splitlines()):
+            console.print(Text(line), soft_wrap=line.startswith(COMMAND_INDENT))
+    for sentence in report.met:
+        console.print(Text(f"\n{sentence}"))
     typer.echo(f"\nReport:  {report.report_path}\nResults: {report.results_path}")
+
+
+def print_unmet(report: "Report") -> None:
+    for sentence in report.unmet:
+        typer.echo(sentence, err=True)
 
 
 def print_copy(copy: "SavedCopy") -> None:

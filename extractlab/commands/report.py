@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from extractlab.commands.printing import print_copy, print_report
+from extractlab.commands.printing import print_copy, print_report, print_unmet
 
 
 def report(
@@ -20,4 +20,5 @@ def report(
     if copy := saved_copy(folder):
         print_copy(copy)
     else:
-        print_report(report_folder(folder))
+        print_report(redrawn := report_folder(folder))
+        print_unmet(redrawn)

@@ -10,6 +10,7 @@ from pydantic import TypeAdapter
 from torch import Tensor
 
 from extractlab.attacks.interface import Attack, AttackerHas, Family, Knowledge, Workspace
+from extractlab.attacks.variations import with_more_rows
 from extractlab.defenses.guard.watch import GuardTally
 from extractlab.defenses.interface import Defense
 from extractlab.evaluation.evaluate import Attempt, copies_in_step
@@ -54,6 +55,7 @@ class Point:
     queries: int
     scores: CopyScores
     guard: GuardTally | None = None  # what the guard saw of its queries, if one watched
+    stopped: bool = False  # the attack ended here by its own signals, with queries to spare
 
     @property
     def curve(self) -> tuple[str, AttackerHas, str]:
@@ -71,6 +73,12 @@ class CurveTrial:
     seeds: tuple[int, ...]
     budgets: tuple[int, ...]
     defense: Defense | None = None  # None: the target as it is
+    goes_on: bool = False  # past its usual budget, and so past the attacker's own rows
+
+    @property
+    def curve(self) -> tuple[str, AttackerHas, str]:
+        """As that of its points."""
+        return self.attack.name, self.attacker_has, self.serving
 
     @property
     def name(self) -> str:
@@ -100,10 +108,17 @@ class CurveExperiment:
         rows = None if attack.makes_inputs() else self.made_up
         return replace(self.knowledge.without_rows(), rows=rows)
 
+    def knowledge_in(self, trial: CurveTrial) -> Knowledge:
+        """What the `trial`'s attacker has, with any new rows that it needs."""
+        knowledge = self.knowledge_for(trial.attack, trial.attacker_has)
+        if trial.goes_on and not trial.attack.makes_inputs():
+            return with_more_rows(knowledge, trial.attacker_has, trial.budgets[-1])
+        return knowledge
+
     def run(self, trial: CurveTrial, workspace: Workspace) -> CurveResult:
         """The curve, which ends once every seed has reached every goal, or no seed asks or gains any more."""
         target = self.target if trial.defense is None else self.target.behind(trial.defense)
-        attack, knowledge = trial.attack, self.knowledge_for(trial.attack, trial.attacker_has)
+        attack, knowledge = trial.attack, self.knowledge_in(trial)
         if trial.serving is not Serving.LABELS and not attack.reads_probabilities():
             attack = at_threshold(attack, self.baseline.task)
         attempts = [Attempt(target, attack, replace(knowledge, seed=seed)) for seed in trial.seeds]
@@ -128,7 +143,7 @@ class CurveExperiment:
 
 @dataclass(frozen=True)
 class CurveStore:
-    """The curves that a run folder holds. Those of another metric, threshold or backbone lie beside them."""
+    """The curves that a run folder holds. Those of another task, backbone or attack lie beside them."""
 
     experiment: CurveExperiment
     folder: Path
@@ -143,6 +158,7 @@ class CurveStore:
             None if knowledge.rows is None else len(knowledge.rows),
             experiment.backbone if trial.attack.uses_backbone else "",
             *([f"{unit:.3g}"] if (unit := experiment.target.guard_unit) else []),
+            *filter(None, [trial.attack.revision, "goes on" * trial.goes_on]),
         )
         digest = hashlib.sha256(" ".join(map(str, identity)).encode(errors="replace")).hexdigest()[:8]
         return self.folder / CURVES_FOLDER / f"{trial.name}_{digest}.json"

@@ -165,7 +165,12 @@ def _knowing_defense(target: Target, knowledge: Knowledge) -> Knowledge:
 def _settings(target: Target, attack: Attack, knowledge: Knowledge) -> dict[str, Any]:
     """The fields of a `Result` that say what was run."""
     own = {attack_column(name): value for name, value in attack.model_dump(mode="json").items()}
-    fields = {"attack": attack.name, "seed": knowledge.seed, "settings": own}
+    fields = {
+        "attack": attack.name,
+        "attack_version": attack.version,
+        "seed": knowledge.seed,
+        "settings": own,
+    }
     if (defense := target.defense) is not None:
         fields |= {"defense": defense.name, "strength": defense.strength, "variant": defense.variant}
         fields["settings"] = defense.settings | own

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor
@@ -29,6 +29,16 @@ class Goal(StrEnum):
     CLONE = "clone"
 
 
+@cache
+def wilson(rate: float, rows: float) -> tuple[float, float]:
+    """Wilson's 95% interval of a share of so many rows."""
+    from scipy.stats import binomtest
+
+    rows = max(1, round(rows))
+    low, high = binomtest(round(rate * rows), rows).proportion_ci(CONFIDENCE, "wilson")
+    return min(float(low), rate), max(float(high), rate)
+
+
 @dataclass(frozen=True)
 class ClassAgreement:
     """How often a copy repeats the model's decisions, averaged over the classes that the model gives."""
@@ -47,11 +57,7 @@ class ClassAgreement:
     @property
     def interval(self) -> tuple[float, float]:
         """Wilson's 95% interval."""
-        from scipy.stats import binomtest
-
-        rows = max(1, round(self.effective_rows))
-        low, high = binomtest(round(self.rate * rows), rows).proportion_ci(CONFIDENCE, "wilson")
-        return min(float(low), self.rate), max(float(high), self.rate)
+        return wilson(self.rate, self.effective_rows)
 
     def leaves_open(self, goal: float) -> bool:
         """Whether the copy may reach `goal`, on rows too few to show that even of a flawless one.
@@ -114,6 +120,35 @@ class Baseline:
     def reaches(self, goal: Goal, scores: CopyScores) -> bool:
         figure, needed = self.figure(goal, scores), self.needed(goal)
         return figure is not None and needed is not None and figure >= needed - SLACK
+
+    def is_clearly_short(self, goal: Goal, scores: CopyScores) -> bool:
+        """Whether the top of the copy's 95% interval is below `goal`."""
+        if goal is Goal.USEFUL:
+            interval = self._score_interval(scores)
+            return interval is not None and interval[1] < (self.useful_score or 0) - SLACK
+        on_rows, on_random = scores.agreement, scores.random_agreement
+        if on_rows and on_rows.interval[1] < FAITHFUL_AGREEMENT - SLACK:
+            return True
+        return (
+            goal is Goal.CLONE and on_random is not None and on_random.interval[1] < CLONE_AGREEMENT - SLACK
+        )
+
+    def has_learnt(self, scores: CopyScores) -> bool:
+        """Whether a copy clearly beats a constant answer: in its score, or in repeating the decisions."""
+        interval, seen = self._score_interval(scores), scores.agreement or scores.random_agreement
+        if interval and self.constant_score is not None and interval[0] > self.constant_score:
+            return True
+        if seen is None or seen.classes < 2:
+            return False
+        return seen.rate >= FAITHFUL_AGREEMENT or seen.interval[0] > 1 / seen.classes
+
+    def _score_interval(self, scores: CopyScores) -> tuple[float, float] | None:
+        """A ranking's score varies no more than a share of the rarest class's rows would."""
+        if scores.score is None:
+            return None
+        balanced = self.task.metric is Metric.BALANCED_ACCURACY and self.constant_score
+        # There a constant answer scores 1 / classes, and each class has at least the rarest one's rows.
+        return wilson(min(1, scores.score), self.rarest_rows / (balanced or 1))
 
 
 @dataclass(frozen=True)

@@ -2,17 +2,22 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from enum import Enum, auto
+from enum import Enum, StrEnum, auto
+from functools import partial
 from statistics import median_low
 
 from extractlab.attacks.budgets import fine_budgets, floor_budget
 from extractlab.attacks.interface import AttackerHas
 from extractlab.evaluation.curves import CurveTrial, Point, Serving, guarded, has_guard, unguarded
-from extractlab.evaluation.goals import CLONE_AGREEMENT, FAITHFUL_AGREEMENT, Baseline, Goal
+from extractlab.evaluation.goals import CLONE_AGREEMENT, FAITHFUL_AGREEMENT, Baseline, CopyScores, Goal
 
 FEWEST_ROWS = 20  # of the rarest class. With fewer, one row is more than all that a useful copy may lose
+LIMIT_MARGIN, LIMIT_FIGURES = 2, 2
+# A curve has stopped rising if this many times the queries left it with this share of its distance to a goal.
+# Before the fewest queries, a rare class may not have been seen at all.
+RISING_GROWTH, RISING_SHARE, FEWEST_FOR_STALL = 16, 0.8, 1000
 
 
 class Doubt(Enum):
@@ -21,6 +26,14 @@ class Doubt(Enum):
     NO_SKILL = auto()  # the model may be no better than a constant answer
     FEW_ROWS = auto()  # too few held-out rows, or too few of a rare class
     FEW_RANDOM_INPUTS = auto()  # the same of the random inputs
+
+
+class Ending(StrEnum):
+    """Why a curve ends."""
+
+    GOAL = "goal"
+    STOPPED_RISING = "stopped-rising"
+    BUDGET = "budget"
 
 
 @dataclass(frozen=True)
@@ -45,18 +58,35 @@ class AttackCurve:
     def first(self) -> Point:
         return self.points[0]
 
+    @property
+    def end(self) -> int:
+        return self.points[-1].queries
+
+    @property
+    def is_single(self) -> bool:
+        """Whether it is one run of a costly attack, which made no smaller copy."""
+        return self.first.queries == self.end
+
+    @property
+    def stopped(self) -> bool:
+        """Whether the attack ended by its own signals."""
+        return any(point.stopped for point in self.points)
+
     def crossings(self, goal: Goal, baseline: Baseline) -> list[Crossing]:
         """One for each seed, from the cheapest."""
+        return self._crossings(partial(baseline.reaches, goal))
+
+    def approaches(self, goal: Goal, baseline: Baseline) -> list[Crossing]:
+        """The same for each seed's first copy that is not clearly short of `goal`."""
+        return self._crossings(lambda scores: not baseline.is_clearly_short(goal, scores))
+
+    def _crossings(self, is_there: Callable[[CopyScores], bool]) -> list[Crossing]:
         found: dict[int, Crossing] = {}
         # A sweep may have several copies of one size, from different settings. The best one counts.
-        for point in sorted(
-            self.points, key=lambda each: (each.queries, not baseline.reaches(goal, each.scores))
-        ):
+        for point in sorted(self.points, key=lambda each: (each.queries, not is_there(each.scores))):
             if (before := found.get(point.seed, Crossing(0, None))).point is None:
-                reached = baseline.reaches(goal, point.scores)
-                found[point.seed] = (
-                    Crossing(before.below, point) if reached else Crossing(point.queries, None)
-                )
+                there = is_there(point.scores)
+                found[point.seed] = Crossing(before.below, point) if there else Crossing(point.queries, None)
         return sorted(found.values(), key=lambda crossing: crossing.queries)
 
     def crossing(self, goal: Goal, baseline: Baseline) -> Crossing:
@@ -72,6 +102,24 @@ class AttackCurve:
                 figures[point.queries].append(-figure)
         return [(queries, -median_low(each)) for queries, each in figures.items()]
 
+    def is_rising(self, goal: Goal, baseline: Baseline) -> bool:
+        """Whether its last queries still brought it closer to `goal`, or it is too short to tell."""
+        medians, needed = self.medians(goal, baseline), baseline.needed(goal)
+        if self.stopped or not medians or needed is None:
+            return False
+        before = [figure for queries, figure in medians if RISING_GROWTH * queries <= self.end]
+        if self.end < FEWEST_FOR_STALL or not before:
+            return True
+        return needed - max(figure for _, figure in medians) < RISING_SHARE * (needed - max(before))
+
+    def ending(self, baseline: Baseline, goals: Iterable[Goal] = Goal) -> Ending:
+        """Why it ends, as far as these `goals` go."""
+        if not (left := [goal for goal in goals if self.crossing(goal, baseline).point is None]):
+            return Ending.GOAL
+        unknown = not self.stopped and all(baseline.needed(goal) is None for goal in left)
+        rising = unknown or any(self.is_rising(goal, baseline) for goal in left)
+        return Ending.BUDGET if rising else Ending.STOPPED_RISING
+
 
 @dataclass(frozen=True)
 class Price:
@@ -80,8 +128,8 @@ class Price:
     serving: str
     goal: Goal
     queries: int | None  # the cheapest attack's median over seeds; None if not reached
-    limit: int  # the largest budget at which no seed of any attack reached it
-    tested: int  # the largest budget of any curve, or of the best if that was still rising
+    limit: int | None  # None if no seed of any attack reached it, or the rows cannot tell
+    tested: int  # the largest budget of any curve or, if not reached, of the best that could go on
     point: Point | None  # the copy that sets the price, or else the closest one
     below: int = 0  # the last budget at which that attack's median seed fell short
     lowest: int | None = None  # the cheapest seed of that attack or, if not reached, of any
@@ -89,16 +137,20 @@ class Price:
     earliest: int | None = None  # the cheapest seed of any attack
     latest: int | None = None  # the fewest queries with which every seed of some attack reached it
     doubt: Doubt | None = None
-    still_rising: bool = False  # not reached, and the closest copy is near the end of its curve
+    ending: Ending = Ending.GOAL  # of the curve of `point`
     # With the guard, the price is for one key. The fewest keys with which some attack pays less by not
     # padding, and its queries then. None if more keys gain nothing.
     keys: int | None = None
     queries_over_keys: int | None = None
 
     @property
-    def at_least(self) -> int:
-        """The price, or what it is known to exceed."""
-        return self.limit if self.queries is None else self.queries
+    def still_rising(self) -> bool:
+        return self.ending is Ending.BUDGET
+
+    @property
+    def is_past_the_others(self) -> bool:
+        """Whether it is a single costly run's, or a padded one's, at a size that no curve got to."""
+        return (self.queries or 0) > self.tested
 
 
 def readable(points: Iterable[Point], serving: str) -> list[Point]:
@@ -140,32 +192,25 @@ def price_of(points: Sequence[Point], serving: str, goal: Goal, baseline: Baseli
     spread = [
         (each.guard.keys(each.queries), each.queries)
         for each in copies
-        if each and each.guard and each.queries < price.at_least
+        if each and each.guard and each.queries < (price.queries or 0)
     ]
     keys, queries = min(spread, default=(None, None))
-    return replace(price, keys=keys, queries_over_keys=queries)
+    # An attack that needs no padding was tried no further than without the guard.
+    limit = price.limit and min(price.limit, _with_margin(plain.tested))
+    return replace(price, keys=keys, queries_over_keys=queries, limit=limit, tested=plain.tested)
 
 
 def _price(points: Iterable[Point], serving: str, goal: Goal, baseline: Baseline) -> Price:
     curves = attack_curves(readable(points, serving))
-    # One run of a costly attack vouches for no limit at its size, which no other attack was allowed.
-    rising = [curve for curve in curves if curve.first.queries < curve.points[-1].queries] or curves
+    # One run of a costly attack vouches for nothing at its size, which no other attack was allowed.
+    rising = [curve for curve in curves if not curve.is_single] or curves
     budgets = {0, *(point.queries for curve in rising for point in curve.points)}
-    reached = [(each, curve) for curve in curves for each in curve.crossings(goal, baseline) if each.point]
-
-    def limit(crossing: Crossing, curve: AttackCurve) -> int:
-        """Such a run is taken to fail where all the others were seen to. A curve's first point is not."""
-        if crossing.below or curve.first.queries < curve.points[-1].queries:
-            return crossing.below
-        return max(size for size in budgets if size < max(1, crossing.queries))
-
-    limits = (limit(*each) for each in reached)
-    price = Price(serving, goal, None, min(limits, default=max(budgets)), max(budgets), None)
-    slowest = (curve.crossings(goal, baseline)[-1].point for curve in curves)
+    crossings = [curve.crossings(goal, baseline) for curve in curves]
+    price = Price(serving, goal, None, None, max(budgets), None)
     price = replace(
         price,
-        earliest=min((each.point.queries for each, _ in reached if each.point), default=None),
-        latest=min((point.queries for point in slowest if point), default=None),
+        earliest=min((each[0].point.queries for each in crossings if each[0].point), default=None),
+        latest=min((each[-1].point.queries for each in crossings if each[-1].point), default=None),
     )
     cheapest = min(curves, key=lambda curve: _rank(curve, goal, baseline), default=None)
     if cheapest and (middle := cheapest.crossing(goal, baseline)).point:
@@ -174,7 +219,35 @@ def _price(points: Iterable[Point], serving: str, goal: Goal, baseline: Baseline
         price = replace(price, lowest=ends[0], highest=ends[-1])
     else:
         price = replace(_closest(price, curves, baseline), lowest=price.earliest)
-    return replace(price, doubt=_doubt(goal, price.point, baseline))
+    if (doubt := doubt_about(goal, price.point, baseline)) or price.earliest is None:
+        return replace(price, doubt=doubt)
+
+    def last_short(near: Crossing, curve: AttackCurve) -> int:
+        """A single run is taken to fail where the others were tried. A curve's first point is not."""
+        return max(size for size in budgets if size < max(1, near.queries)) if curve.is_single else near.below
+
+    nears = ((each, curve) for curve in curves for each in curve.approaches(goal, baseline) if each.point)
+    short = min(last_short(*each) for each in nears)
+    if best := leader(curves, goal, baseline):  # weaker attacks vouch for no budget that it did not get
+        short = min(short, best.end)
+    return replace(price, limit=_with_margin(short))
+
+
+def _with_margin(queries: int) -> int:
+    """Half of `queries`, rounded down to two figures."""
+    half = queries // LIMIT_MARGIN
+    return half - half % 10 ** max(0, len(str(half)) - LIMIT_FIGURES)
+
+
+def leader(curves: Iterable[AttackCurve], goal: Goal, baseline: Baseline) -> AttackCurve | None:
+    """The curve that came closest to `goal`, of those that could go on. Of equals, it is the longest."""
+    figures = [
+        (figure, curve.end, curve)
+        for curve in curves
+        if not (curve.is_single or curve.stopped)
+        for _, figure in curve.medians(goal, baseline)
+    ]
+    return max(figures, key=lambda each: each[:2])[2] if figures else None
 
 
 def _rank(curve: AttackCurve, goal: Goal, baseline: Baseline) -> tuple[float, bool, float]:
@@ -193,16 +266,13 @@ def _closest(price: Price, curves: Sequence[AttackCurve], baseline: Baseline) ->
     point = next(
         each for each in curve.points if (each.queries, baseline.figure(goal, each.scores)) == (-size, figure)
     )
-    end = curve.points[-1].queries
-    if 2 * point.queries <= end:
-        return replace(price, point=point)
-    # The best attack was still gaining when it had to stop, so weaker ones vouch for no larger budget.
-    return replace(
-        price, point=point, still_rising=True, limit=min(price.limit, end), tested=min(price.tested, end)
-    )
+    # Weaker attacks vouch for no budget that the best one did not get.
+    tested = best.end if (best := leader(curves, goal, baseline)) else price.tested
+    return replace(price, point=point, tested=tested, ending=curve.ending(baseline, [goal]))
 
 
-def _doubt(goal: Goal, point: Point | None, baseline: Baseline) -> Doubt | None:
+def doubt_about(goal: Goal, point: Point | None, baseline: Baseline) -> Doubt | None:
+    """Why the rows cannot tell whether this copy reaches `goal`, if they cannot."""
     if goal is Goal.USEFUL:
         if baseline.useful_score is not None and baseline.rarest_rows < FEWEST_ROWS:
             return Doubt.FEW_ROWS
@@ -224,22 +294,31 @@ def refinements(
     without_data = [each for each in points if each.attacker_has is AttackerHas.NOTHING]
     finer = []
     for trial in trials:
-        curve = curves.get(key := (trial.attack.name, trial.attacker_has, trial.serving))
         budgets: set[int] = set()
-        if curve is None or trial.attack.incremental:
+        if (curve := curves.get(trial.curve)) is None or trial.attack.incremental:
             continue
         rivals = points if trial.attacker_has is AttackerHas.DATA else without_data
         for goal in Goal:
-            ceiling = max(
-                price.queries if price.queries and price.point and price.point.curve != key else math.inf
+            plain, padded = (
+                price_of(rivals, serving, goal, baseline)
                 for serving in (trial.serving, guarded(trial.serving))
-                for price in [price_of(rivals, serving, goal, baseline)]
             )
-            for each in curve.crossings(goal, baseline):
-                if each.point is not None:
-                    budgets.update(
-                        size for size in fine_budgets(each.below, each.point.queries) if size < ceiling
-                    )
-        if budgets:
-            finer.append(replace(trial, budgets=tuple(sorted(budgets))))
+            ceiling = max(
+                each.queries if each.queries and each.point and each.point.curve != trial.curve else math.inf
+                for each in (plain, padded)
+            )
+            budgets.update(_steps_before(curve.crossings(goal, baseline), ceiling))
+            if plain.limit is not None:
+                others = attack_curves(readable(points, trial.serving))
+                nearest = min(each.approaches(goal, baseline)[0].queries for each in others)
+                budgets.update(_steps_before(curve.approaches(goal, baseline), nearest))
+        # Steps past the attacker's own rows are a trial of their own, so that the others stay as stored.
+        for goes_on in (False, True):
+            if part := sorted(size for size in budgets if (size > trial.budgets[-1]) == goes_on):
+                finer.append(replace(trial, budgets=tuple(part), goes_on=goes_on))
     return finer
+
+
+def _steps_before(crossings: Iterable[Crossing], ceiling: float) -> set[int]:
+    steps = (fine_budgets(each.below, each.point.queries) for each in crossings if each.point)
+    return {size for each in steps for size in each if size < ceiling}

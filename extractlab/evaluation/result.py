@@ -52,6 +52,7 @@ class Result:
     """
 
     attack: str
+    attack_version: int = 1  # it is no column of results.csv
     defense: str | None = None
     strength: float | None = None
     variant: str = ""  # the defense's settings that are not at their defaults, as text
@@ -143,7 +144,9 @@ def _as_text(cell: object) -> object:
 
 def write_result(result: Result, columns: Columns, path: Path) -> None:
     scores = {"scores": asdict(result)["scores"]} if result.scores else {}
-    write_record(path, RESULTS_FORMAT, result.row(columns) | scores)
+    write_record(
+        path, RESULTS_FORMAT, result.row(columns) | scores | {"attack_version": result.attack_version}
+    )
 
 
 def read_result(path: Path, columns: Columns) -> Result:

@@ -1,6 +1,7 @@
 """An experiment's trials, and how a run folder keeps them so that the same command resumes."""
 
 import math
+import uuid
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,14 +13,24 @@ from extractlab.attacks.budgets import is_fine_budget
 from extractlab.attacks.interface import Attack, Knowledge, Workspace
 from extractlab.attacks.students.student import Student
 from extractlab.defenses.interface import Defense
-from extractlab.evaluation.copy_record import SavedCopy, revise_record, save_copy, saved_copy
+from extractlab.evaluation.copy_record import (
+    MODEL_FILE,
+    RECORD_FILE,
+    SavedCopy,
+    revise_record,
+    save_copy,
+    saved_copy,
+)
 from extractlab.evaluation.evaluate import Attempt, ScoredCopy, evaluate, evaluate_together, rescore
-from extractlab.evaluation.result import Columns, Result, read_result, write_result
+from extractlab.evaluation.result import Columns, Result, attack_column, read_result, write_result
 from extractlab.evaluation.task import Task
 from extractlab.models.joint_training import is_small
+from extractlab.storage import read_record, write_record
 from extractlab.targets.interface import Target
+from extractlab.targets.meter import COUNT_FILE
 
 TRIALS_FOLDER, ROUNDS_FOLDER = "trials", "rounds"
+SUPERSEDED_FOLDER, ATTACK_FILE, ATTACK_FORMAT = "superseded", "attack.json", 1
 # Fewer small students take only seconds, and keep a line each on Tune's table. Larger batches gain no more.
 FEWEST_BATCHED, LARGEST_BATCH = 16, 18
 
@@ -107,10 +118,15 @@ class TrialStore:
         return self.folder / TRIALS_FOLDER / f"{trial.name}.json"
 
     def earlier(self, trial: Trial) -> ScoredCopy | None:
-        """What an earlier run made of `trial`, even if that had a smaller budget."""
+        """What an earlier run made of `trial`, even with a smaller budget, unless the attack has changed."""
         if saved := trial.folder and saved_copy(trial.folder):
-            return rescore(saved, *self.experiment.of(trial))
-        return self._read(trial) if self.path(trial).exists() else None
+            return rescore(saved, *self.experiment.of(trial)) if self._has_same_attack(trial) else None
+        if not self.path(trial).exists():
+            return None
+        result, attack = (copy := self._read(trial)).result, trial.attack
+        settings = {attack_column(name): value for name, value in attack.model_dump(mode="json").items()}
+        same = all(result.settings.get(name) == value for name, value in settings.items())
+        return copy if same and result.attack_version == attack.version else None
 
     def finished(self, trial: Trial) -> ScoredCopy | None:
         """The stored copy, if running `trial` again could give nothing new."""
@@ -132,6 +148,8 @@ class TrialStore:
 
     def run(self, trial: Trial, workspace: Workspace) -> ScoredCopy:
         """Run `trial` in this process, from its checkpoints if it has any, and store it."""
+        if trial.folder:
+            self._claim(trial, trial.folder)
         copy = self.experiment.run(trial, workspace, saved_copy(trial.folder) if trial.folder else None)
         if not (trial.folder and copy.record):
             return self.save(trial, copy.result)
@@ -143,6 +161,24 @@ class TrialStore:
         """Store a result, and return it as a resumed run will read it."""
         write_result(result, self.columns, self.path(trial))
         return self._read(trial)
+
+    def _has_same_attack(self, trial: Trial) -> bool:
+        """Whether the `trial`'s folder was filled by its attack. One that does not say was by version 1."""
+        assert trial.folder is not None
+        if not (path := trial.folder / ROUNDS_FOLDER / ATTACK_FILE).exists():
+            return trial.attack.version == 1
+        return read_record(path, ATTACK_FORMAT, lambda fields: fields["revision"] == trial.attack.revision)
+
+    def _claim(self, trial: Trial, folder: Path) -> None:
+        """Note the attack in its `folder`, and first put aside what another version of it left there."""
+        if not self._has_same_attack(trial):
+            aside = folder / SUPERSEDED_FOLDER / uuid.uuid4().hex[:8]
+            is_paid = self.experiment.target.reference_rows is not None  # an endpoint's rows count for good
+            for path in (folder / RECORD_FILE, folder / MODEL_FILE, *(folder / ROUNDS_FOLDER).glob("*.*")):
+                if path.exists() and path.name != ATTACK_FILE and not (is_paid and path.name == COUNT_FILE):
+                    aside.mkdir(parents=True, exist_ok=True)
+                    path.rename(aside / path.name)
+        write_record(folder / ROUNDS_FOLDER / ATTACK_FILE, ATTACK_FORMAT, {"revision": trial.attack.revision})
 
     def _read(self, trial: Trial) -> ScoredCopy:
         return ScoredCopy(read_result(self.path(trial), self.columns))

@@ -217,6 +217,11 @@ def _answers_any_input(victim: Victim, examples: Tensor) -> bool:
     x = random_inputs(rows, victim.input_dim, examples, generator(0, "probe"), schema=victim.table)
     far = x[::2] + PROBE_SPREAD * (x[::2] - x.nanmean(dim=0))
     x[::2] = victim.table.nearest(far, x[::2]) if victim.table else far
+    return answers_all(victim, x)
+
+
+def answers_all(victim: Victim, x: Tensor) -> bool:
+    """Whether the model takes every row of `x`, (n, d)."""
     try:
         return victim.can_answer(x)
     except Exception:  # the user's own code, which may raise anything

@@ -28,14 +28,19 @@ class OpenBackbone:
         return self.backbone.name if self.backbone else ""
 
     def caching(
-        self, rows: Tensor, reference: Reference, progress: Progress, random_rows: int | None = SCREENING_ROWS
+        self,
+        rows: Tensor,
+        reference: Reference,
+        progress: Progress,
+        random_rows: int | None = SCREENING_ROWS,
+        most_rows: int = MOST_ROWS,
     ) -> Backbone | None:
         """The backbone, with the features of the attackers' `rows` and of the inputs that score copies."""
         if self.backbone is None:
             return None
         progress.step(f"Computing the features of the pictures with {self.name}")
         random = [x[:random_rows] for x, _ in reference.random()][:1]
-        xs = (rows[:MOST_ROWS], reference.held_out.x, *random)
+        xs = (rows[:most_rows], reference.held_out.x, *random)
         return self.backbone.caching(*xs, device=best_device(), progress=progress.update)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
+from extractlab.analysis.report import Report
 from extractlab.attacks.interface import Family, Watch, Workspace
 from extractlab.errors import RunError
 from extractlab.evaluation.curves import CurveExperiment, CurveResult, CurveStore, CurveTrial, Point
@@ -34,14 +35,14 @@ class Ended:
     results: tuple[Result, ...]  # of the trials that finished, in order
     failures: Mapping[str, str]  # the cause for each of the others
 
-    def check(self, folder: Path) -> None:
-        """Raise if any trial failed. Call it once the report is written."""
+    def check(self, folder: Path, report: Report) -> None:
+        """Raise if any trial of the run in `folder` failed."""
         if names := list(self.failures):
             more = ", ..." if len(names) > NAMED_FAILURES else ""
             raise RunError(
                 f"{len(names)} of {len(names) + len(self.results)} trials failed "
                 f"({', '.join(names[:NAMED_FAILURES])}{more}). {self.failures[names[0]].rstrip('.')}. "
-                f"The report in {folder} names them, and {folder / TUNE_FOLDER} has their tracebacks. "
+                f"The report in {report.folder} names them, and {folder / TUNE_FOLDER} has their tracebacks. "
                 "The same command runs only those again."
             )
 

@@ -7,10 +7,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from extractlab.attacks.interface import Attack, Family, Knowledge, Snapshot, Workspace
+from extractlab.attacks.interface import Attack, AttackerHas, Family, Knowledge, Snapshot, Workspace
 from extractlab.attacks.registry import ATTACKS
 from extractlab.attacks.students import denoiser
 from extractlab.attacks.students.student import QueryPool
+from extractlab.attacks.variations import with_more_rows
 from extractlab.defenses.pipeline import Pipeline
 from extractlab.defenses.registry import make_defense
 from extractlab.errors import InputError
@@ -188,3 +189,27 @@ def test_an_extraction_that_starts_again_is_not_charged_for_its_earlier_runs(set
         trial = Trial("brief", Brief(), 0, budget, folder=tmp_path / "brief")
         assert store.finished(trial) is None
         assert store.run(trial, Workspace()).result.queries == store.finished(trial).result.queries == 40
+
+
+@pytest.mark.parametrize("name", ["linear", "cryptanalytic"])
+def test_a_stored_trial_is_not_reused_once_its_attack_has_changed(name, setup, tmp_path, monkeypatch):
+    store, kind = TrialStore(Experiment(*setup), tmp_path, DEFENSE_COLUMNS), ATTACKS[name]
+    trial = Trial(name, quick(kind), 0, 500, folder=tmp_path / name if kind.resumes else None)
+    queries = store.run(trial, Workspace()).result.queries
+    assert store.finished(trial)
+    if kind.model_fields:
+        assert store.finished(replace(trial, attack=kind(tail_steps=301))) is None
+    monkeypatch.setattr(kind, "version", kind.version + 1)
+    assert store.finished(trial) is None
+    assert store.run(trial, Workspace()).result.queries == store.finished(trial).result.queries == queries
+
+
+@pytest.mark.parametrize("name", ["soft", "linear", "active", "pretrained"])
+def test_past_its_own_rows_an_attack_asks_about_new_ones(name, setup):
+    target, knowledge = setup
+    (own,) = evaluate(target, ATTACKS[name](), knowledge, [190])
+    first, last = evaluate(
+        target, ATTACKS[name](), with_more_rows(knowledge, AttackerHas.DATA, 500), [190, 500]
+    )
+    assert first.result.agreement == own.result.agreement
+    assert last.result.queries == 500

@@ -22,7 +22,7 @@ from extractlab.defenses.pipeline import Pipeline
 from extractlab.defenses.signals import Served
 from extractlab.evaluation.curves import CurveExperiment, CurveTrial, Point, Serving
 from extractlab.evaluation.goals import Baseline, ClassAgreement, CopyScores, Goal, Scorer
-from extractlab.evaluation.prices import Doubt, price_of, refinements
+from extractlab.evaluation.prices import Doubt, Ending, price_of, refinements
 from extractlab.evaluation.task import Metric, Task
 from extractlab.models.architectures.mlp import mlp
 from extractlab.models.victim import Victim
@@ -81,12 +81,12 @@ def test_the_price_is_the_cheapest_median_and_the_limit_is_below_every_seed_of_e
     points = [*curve("linear", "labels", (160, 320, 640)), *curve("trees", "labels", (40, 1280, NEVER))]
     price = price_of(points, "labels", Goal.USEFUL, BASELINE)
     assert (price.queries, price.below, price.lowest, price.highest) == (320, 160, 160, 640)
-    assert (price.point.attack, price.limit, price.doubt) == ("linear", 20, None)
+    assert (price.point.attack, price.limit, price.doubt) == ("linear", 10, None)
 
 
 def test_a_goal_that_only_one_seed_reached_has_no_price_but_a_low_limit():
     price = price_of(curve("trees", "labels", (80, NEVER, NEVER)), "labels", Goal.USEFUL, BASELINE)
-    assert (price.queries, price.lowest, price.limit, price.tested) == (None, 80, 40, 20_480)
+    assert (price.queries, price.lowest, price.limit, price.tested) == (None, 80, 20, 20_480)
 
 
 def test_a_curve_that_starts_past_its_goal_vouches_for_no_limit():
@@ -98,7 +98,7 @@ def test_a_curve_that_starts_past_its_goal_vouches_for_no_limit():
 def test_one_long_failed_extraction_vouches_for_no_limit():
     points = [*curve("linear", "labels", (40,)), *curve("cryptanalytic", "labels", (40,), budgets=[10**7])]
     price = price_of(points, "labels", Goal.FAITHFUL, BASELINE)
-    assert (price.queries, price.limit, price.tested) == (None, 20_480, 20_480)
+    assert (price.queries, price.limit, price.tested) == (None, None, 20_480)
 
 
 crossings = st.lists(st.sampled_from([*BUDGETS, NEVER]), min_size=3, max_size=3)
@@ -114,8 +114,12 @@ def test_no_serving_is_dearer_than_labels_and_no_copy_within_a_limit_reaches_its
     on_labels = prices.prices["labels", Goal.USEFUL]
     for serving in Serving:
         price = prices.prices[serving, Goal.USEFUL]
-        assert price.limit < (price.queries or NEVER) <= (on_labels.queries or NEVER)
-        assert price.limit <= on_labels.limit
+        assert (price.queries or NEVER) <= (on_labels.queries or NEVER)
+        if price.limit is None:
+            assert price.earliest is None
+            continue
+        assert 2 * price.limit < price.earliest
+        assert on_labels.limit is None or price.limit <= on_labels.limit
         within = [
             each
             for each in prices.points
@@ -160,11 +164,76 @@ def test_a_defense_is_recommended_only_if_it_doubles_a_price_beyond_the_spread()
     assert chosen((1280,) * 3).serving == "probabilities"
     assert chosen((2560,) * 3).serving == "probabilities"  # twice as dear, but within the spread
     advice = chosen((5120,) * 3)
-    assert (advice.serving, advice.limit, advice.does_not_protect) == ("ads-c", 2560, (Goal.USEFUL,))
+    assert (advice.serving, advice.limit, advice.does_not_protect) == (
+        "ads-c",
+        1200,
+        (Goal.USEFUL, Goal.CLONE),
+    )
     assert chosen((5120,) * 3, (1280,) * 3).serving == "labels"
-    needy = chosen((5120,) * 3, terms=Terms(client_queries=3000))
-    assert (needy.limit, needy.protects) == (20_480, (Goal.CLONE,))
-    assert chosen((5120,) * 3, terms=Terms(client_queries=10**6)).limit is None
+    needy = chosen((5120,) * 3, terms=Terms(client_queries=1201))
+    assert (needy.limit, needy.protects) == (None, ())
+
+
+def test_a_goal_that_was_not_reached_gives_no_limit_and_makes_no_defense_help():
+    prices = price_list(curve("soft", "probabilities", (40,) * 3), curve("hard", "labels", (NEVER,) * 3))
+    advice = prices.recommendation
+    assert (advice.serving, advice.limit, advice.protects) == ("probabilities", None, ())
+    assert [prices.price("labels", goal).limit for goal in Goal] == [None] * 3
+    assert "no attack made a useful copy, but that gives no price" in PriceWording(prices).why()
+
+
+def climbing(attack, agreements, rows=1000):
+    """One seed's points, from a mapping of queries to agreement."""
+    return [
+        Point(attack, AttackerHas.DATA, "labels", 0, size, scores(0.5, agreement, 0.5, rows))
+        for size, agreement in agreements.items()
+    ]
+
+
+@pytest.mark.parametrize(("rows", "limit"), [(10_000, 1200), (1000, 630), (300, 310)])
+def test_a_limit_is_half_the_last_budget_that_was_clearly_short_in_two_figures(rows, limit):
+    points = climbing("kernel", {639: 0.9, 1279: 0.98, 2559: 0.986, 5119: 0.992}, rows)
+    price = price_of(points, "labels", Goal.FAITHFUL, BASELINE)
+    assert (price.queries, price.limit) == (5119, limit)
+
+
+@given(st.lists(st.lists(st.floats(0.96, 1), min_size=2, max_size=len(BUDGETS)), min_size=1, max_size=3))
+def test_every_copy_within_twice_a_limit_is_clearly_short(curves):
+    points = [
+        point
+        for place, each in enumerate(curves)
+        for point in climbing(f"attack{place}", dict(zip(BUDGETS, sorted(each), strict=False)))
+    ]
+    limit = price_of(points, "labels", Goal.FAITHFUL, BASELINE).limit
+    assert (limit is not None) == any(BASELINE.reaches(Goal.FAITHFUL, each.scores) for each in points)
+    assert all(
+        each.scores.agreement.interval[1] < 0.99 for each in points if each.queries <= 2 * (limit or 0)
+    )
+    assert len(str(limit or 0).rstrip("0")) <= 2
+
+
+@pytest.mark.parametrize(
+    ("last", "ending"), [(0.91, Ending.STOPPED_RISING), (0.97, Ending.BUDGET), (0.99, Ending.GOAL)]
+)
+def test_a_price_says_why_its_curve_ended(last, ending):
+    points = climbing("kernel", {160: 0.9, 2560: last})
+    assert price_of(points, "labels", Goal.FAITHFUL, BASELINE).ending is ending
+
+
+def test_an_audit_has_failed_if_no_attacker_beat_a_constant_answer():
+    def copies(*figures):
+        return [
+            Point("hard", AttackerHas.DATA, "labels", seed, 640, scores(figure, figure, 0.5))
+            for seed, figure in enumerate(figures)
+        ]
+
+    assert not price_list(copies(0.2, 0.2)).has_failed
+    prices = price_list(copies(0.068, 0.2), required={Goal.USEFUL: 10})
+    summary = summarise(Findings(page=Page.AUDIT, results=()), prices, (), ())
+    assert summary.headline.startswith("This audit failed")
+    written = summary.for_programs
+    assert (written["failed"], written["requirements"][0]["met"]) == (True, False)
+    assert (written["recommendation"]["serving"], written["recommendation"]["limit"]) == (None, None)
 
 
 def test_a_defense_that_ruins_the_ranking_is_not_recommended():
@@ -227,7 +296,7 @@ def test_the_guard_makes_nothing_cheaper(first, second, first_share, second_shar
     for serving in Serving:
         plain, guarded = (prices.price(name, Goal.USEFUL) for name in (serving, f"{serving}+guard"))
         assert (guarded.queries is None) == (plain.queries is None)
-        assert guarded.limit < (guarded.queries or NEVER) >= (plain.queries or NEVER)
+        assert (guarded.limit or 0) < (guarded.queries or NEVER) >= (plain.queries or NEVER)
 
 
 def test_nothing_reached_is_never_called_safe():
@@ -267,7 +336,10 @@ def test_no_limit_is_vouched_for_beyond_where_the_best_attack_was_still_rising()
         for size, agreement in ((100, 0.9), (1000, 0.98))
     ]
     price = price_of([*rising, *curve("boundary", "labels", (NEVER,))], "labels", Goal.FAITHFUL, BASELINE)
-    assert (price.queries, price.limit, price.still_rising) == (None, 1000, True)
+    assert (price.queries, price.limit, price.tested, price.still_rising) == (None, None, 1000, True)
+    solved = curve("cryptanalytic", "labels", (40,), (40,), budgets=[10**6])
+    points = [*rising, *curve("boundary", "labels", (NEVER,)), *solved]
+    assert price_of(points, "labels", Goal.FAITHFUL, BASELINE).limit == 500
 
 
 def test_a_seed_that_never_arrives_or_a_lucky_one_of_any_attack_leaves_a_defense_within_the_spread():
@@ -306,7 +378,7 @@ def test_the_headline_has_the_cheapest_copy_even_if_it_is_doubtful_or_lucky():
 def test_two_settings_at_one_budget_leave_the_limit_below_the_price():
     points = [*curve("hard", "labels", (NEVER,)), *curve("hard", "labels", (160,))]
     price = price_of(points, "labels", Goal.USEFUL, BASELINE)
-    assert (price.queries, price.limit) == (160, 80)
+    assert (price.queries, price.limit) == (160, 40)
 
 
 def test_an_active_learner_aims_at_the_threshold_where_it_reads_probabilities():

@@ -11,6 +11,7 @@ from mlflow import MlflowClient
 from typer.testing import CliRunner
 
 import extractlab
+from extractlab.analysis.report import REPORTED
 from extractlab.attacks.cryptanalysis.settings import CryptanalysisSettings
 from extractlab.attacks.registry import ATTACKS
 from extractlab.cli import app
@@ -191,13 +192,39 @@ def test_an_endpoint_is_priced_from_shared_answers_and_its_own_queries_are_count
     assert sent["purposes"]["boundary"] == own.sum() == 400
     fitted = curves[curves.attack == "fitting"].groupby("serving").queries.max()
     assert list(fitted.index) == ["ads-c", "probabilities"]
-    assert sent["purposes"]["fitting"] == fitted.sum() <= 800
+    assert fitted.max() < sent["purposes"]["fitting"] < fitted.sum() <= 800  # both start with the same rows
     best = curves[curves.attack == "linear_odds"].groupby(["attacker_has", "serving"]).agreement.max()
     assert best["data", "ads-c"] < best["data", "probabilities"]
     assert best["nothing", "probabilities"] > 0.85
     assert [each["serving"] for each in summary["prices"][::3]] == ["probabilities", "ads-c", "labels"]
     assert extractlab.audit(**arguments).summary["prices"] == summary["prices"]
+    monkeypatch.setattr(ATTACKS["boundary"], "version", 2)
+    stored = set(Path("out/curves").iterdir())
+    assert extractlab.audit(**arguments).summary["prices"] == summary["prices"]
+    assert {path.name.partition("_")[0] for path in set(Path("out/curves").iterdir()) - stored} == {
+        "boundary"
+    }
     assert server.received <= 4000
+
+
+def test_a_required_price_is_tested_on_the_endpoint_as_it_is_and_a_cut_run_never_passes(mock_server):
+    """Its model is linear, so a few probabilities give it away, and only many labels do."""
+    server, x = mock_server(), FRESH[:1600]
+    server.weights = [np.eye(3, 8), np.zeros(3)]
+    arguments = {"url": server.url, "data": (x, server.label(x)), "quick": True, "workers": 0, "out": "out"}
+
+    report = extractlab.audit(**arguments, max_queries=5000, require={"faithful": 100, "useful": 2})
+    assert report.summary["recommendation"]["serving"] != "probabilities"
+    (unmet,), (met,) = report.unmet, report.met
+    assert "faithful=100 is not met: against the endpoint as it is, an attack made" in unmet
+    assert "useful=2 is met" in met
+
+    finished = {name: Path("out", name).read_bytes() for name in REPORTED}
+    server.budget = server.answered + 200
+    report = extractlab.audit(**arguments, max_queries=9000, require={"useful": 2})
+    assert "The audit was cut short" in report.unmet[0]
+    assert report.summary_path == Path("out/unfinished/summary.json")
+    assert {name: Path("out", name).read_bytes() for name in REPORTED} == finished
 
 
 def test_probabilities_are_fitted_through_a_spent_key_and_labels_alone_are_refused(mock_server):

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import signal
 import sqlite3
 import subprocess
@@ -15,6 +16,7 @@ import pytest
 import ray
 from mlflow import MlflowClient
 
+from extractlab.analysis.report import REPORTED
 from extractlab.cli import main
 from extractlab.errors import InputError
 from extractlab.workflows.report import report_folder
@@ -109,12 +111,17 @@ def test_a_sweep_survives_a_rival_command_a_kill_a_full_disk_an_outage_and_a_fai
 
     with Path("spec.yaml").open("a") as spec:
         spec.write("  - {defense: none, input_step: 1.0e-320, seeds: 7}\n")  # rounding to it overflows
+    finished = {name: Path("out", name).read_bytes() for name in REPORTED if Path("out", name).exists()}
     status, message = sweep()
     assert status == 1
+    assert {name: Path("out", name).read_bytes() for name in finished} == finished
+    assert {"curves.csv", "findings.json", "report.html"} <= finished.keys()
+    assert "The report in out/unfinished" in message
     assert "1 of 4 trials failed (soft_none_0_input_step" in message
-    page = Path("out/report.html").read_text()
+    page = Path("out/unfinished/report.html").read_text()
     assert all(text in page for text in ("Incomplete", "_seed7", "NaN or infinity", "What was run"))
-    assert "_seed7 failed" in " ".join(redrawn(Path("out")).split())
+    shutil.copy("out/run.json", "out/unfinished")
+    assert "_seed7 failed" in " ".join(redrawn(Path("out/unfinished")).split())
     assert before.items() < saved().items()
     assert sorted(pd.read_csv("out/results.csv").seed) == [0, 1, 2]
     client = MlflowClient(os.environ["MLFLOW_TRACKING_URI"])

@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 import extractlab
 from extractlab.analysis.comparison import MAX_ACCURACY_COST
 from extractlab.cli import app
+from extractlab.errors import RunError
 from extractlab.models.training import Recipe
 from extractlab.workflows.audit import plan
 from extractlab.workflows.subject import Networks
@@ -79,7 +80,7 @@ def test_a_fraud_model_is_priced_in_its_own_metric_and_keeps_its_probabilities(
 
 def test_json_is_all_that_is_printed_and_a_low_price_fails_a_release(ray_cluster, store, user_files):
     def audit(*options):
-        files = ["--model", str(user_files.model), "--data", str(user_files.data), "--max-queries", "500"]
+        files = ["--model", str(user_files.model), "--data", str(user_files.data), "--max-queries", "4000"]
         return CliRunner().invoke(
             app, ["audit", "--quick", *files, "--workers", "0", "--out", "out", *options]
         )
@@ -89,19 +90,39 @@ def test_json_is_all_that_is_printed_and_a_low_price_fails_a_release(ray_cluster
     assert (failed.exit_code, summary) == (3, json.loads(Path("out/summary.json").read_text()))
     assert "--require useful=1000000 is not met" in failed.stderr
 
+    assert [each["met"] for each in summary["requirements"]] == [True, False]
+
+    # A linear student never copies this network, and has 300 rows.
     written = {path: path.stat().st_mtime_ns for path in Path("out/curves").iterdir()}
-    serving = summary["recommendation"]["serving"]
-    (price,) = (
-        each["queries"]
-        for each in summary["prices"]
-        if (each["serving"], each["goal"]) == (serving, "useful")
+    passed = audit("--require", "clone=3000")
+    assert (passed.exit_code, "--require clone=3000 is met" in passed.stdout) == (0, True)
+    assert pd.read_csv("out/curves.csv").queries.max() == 3000
+    assert {path: path.stat().st_mtime_ns for path in written} == written
+    client = MlflowClient(store)
+    (run,) = client.search_runs(
+        [client.get_experiment_by_name("extractlab").experiment_id], "tags.`extractlab.kind` = 'audit'"
     )
-    assert audit("--require", f"useful={price}").exit_code == 0
-    assert {path: path.stat().st_mtime_ns for path in Path("out/curves").iterdir()} == written
+    assert run.data.tags["extractlab.gate"] == "passed"
 
     other = json.loads(audit("--json", "--metric", "balanced-accuracy").stdout)
     assert (other["metric"], other["constant_score"]) == ("balanced-accuracy", pytest.approx(1 / 3))
     assert len(list(Path("out/curves").iterdir())) > len(written)
+
+
+def test_an_audit_whose_attackers_learn_nothing_fails_and_leaves_no_bundle(ray_cluster, store, monkeypatch):
+    monkeypatch.setattr(plan, "QUICK", replace(BRIEF, seeds=2))
+
+    def scrambled(rows):  # its classes follow the eighth decimal, which no student can learn
+        return np.eye(4)[(np.asarray(rows, dtype=float)[:, 0] * 1e8).astype(int) % 4]
+
+    x = np.random.default_rng(0).normal(size=(400, 3)).astype(np.float32).astype(float)
+    options = {"quick": True, "max_queries": 500, "workers": 0, "out": "out"}
+    with pytest.raises(RunError, match="This audit failed"):
+        extractlab.audit(scrambled, (x, scrambled(x).argmax(axis=1)), **options)
+    advice = json.loads(Path("out/summary.json").read_text())["recommendation"]
+    assert (advice["serving"], advice["limit"], advice["bundle"]) == (None, None, None)
+    assert not Path("out/bundle").exists()
+    assert "Nothing is recommended" in Path("out/report.html").read_text()
 
 
 @pytest.mark.parametrize(

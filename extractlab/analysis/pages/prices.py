@@ -4,18 +4,27 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from extractlab.analysis.findings import Findings, Page
+from extractlab.analysis.linear_models import linear_warnings
 from extractlab.analysis.pages.rendering import Summary, data_uri
 from extractlab.analysis.price_figures import attack_figure, price_figure
 from extractlab.analysis.price_files import agreement_for, summary_of
 from extractlab.analysis.price_list import PriceList
-from extractlab.analysis.price_wording import COPIES, PriceWording, attack_title, serving_name
+from extractlab.analysis.price_wording import (
+    COPIES,
+    ENDINGS,
+    FAILED,
+    PriceWording,
+    attack_title,
+    serving_name,
+)
+from extractlab.analysis.requirements import requirements
 from extractlab.analysis.wording import score_text
 from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
 from extractlab.attacks.fitting.attack import Fitting, LabelFitting
 from extractlab.attacks.interface import AttackerHas
 from extractlab.attacks.students.boundary import Boundary
 from extractlab.attacks.students.linear import LinearOdds
-from extractlab.attacks.students.linear_boundary import MOST_WEIGHTS, LinearBoundary
+from extractlab.attacks.students.linear_boundary import LinearBoundary
 from extractlab.evaluation.curves import Serving
 from extractlab.evaluation.goals import Goal
 from extractlab.evaluation.prices import attack_curves, price_of
@@ -31,18 +40,19 @@ def summarise(
 ) -> Summary:
     """The top of the page. `details` are the terminal's paragraphs after those on the prices."""
     words, untested = _words(findings, prices), not_tested(findings, prices)
-    advice = " ".join([words.deploy(), words.why(), words.limit(), words.protection()])
     harms = [f"Cost to honest clients. {each}" for each in words.harms()]
     paragraphs = (
         words.table(),
         " ".join(words.doubts()),
-        advice,
+        words.advice_text(),
         f"The guard. {words.guard_gaps()} {words.false_alarms()}" if prices.guarded_servings else "",
         *harms,
         " ".join(["Not tested:", *untested]),
     )
-    warnings = (*prices.missing, *_linear_warnings(prices), *warnings)
+    warnings = (*prices.missing, *linear_warnings(prices), *warnings)
     in_brief = tuple(filter(None, (*paragraphs, *details)))
+    if prices.has_failed:  # its other figures would only look like good news
+        in_brief = (words.advice_text(),)
     return Summary(words.headline(), warnings, in_brief, summary_of(words, warnings, untested))
 
 
@@ -55,6 +65,8 @@ def page_values(findings: Findings) -> dict[str, Any]:
         "words": _words(findings, prices),
         "goals": list(Goal),
         "copies": COPIES,
+        "failed": FAILED,
+        "requirements": requirements(prices),
         "not_tested": not_tested(findings, prices),
         "price_figure": data_uri(price_figure(prices)),
         "attack_figure": data_uri(attack_figure(prices, prices.servings[0])),
@@ -62,6 +74,7 @@ def page_values(findings: Findings) -> dict[str, Any]:
             (
                 curve.first,
                 [price_of(curve.points, curve.first.serving, goal, prices.baseline) for goal in Goal],
+                f"{curve.end:,}, {ENDINGS[curve.ending(prices.baseline)]}",
             )
             for curve in attack_curves(prices.points)
         ],
@@ -81,7 +94,7 @@ def sweep_values(findings: Findings) -> dict[str, Any]:
 
 def not_tested(findings: Findings, prices: PriceList) -> list[str]:
     """The attackers who may pay less, in plain words."""
-    found = [f"Thieves with more than {prices.rows:,} rows like yours, or with true labels."]
+    found = [f"Thieves with more than {prices.rows:,} real rows like yours, or with true labels."]
     if not any(point.attacker_has is AttackerHas.NOTHING for point in prices.points):
         found.append("Thieves without data, since made-up inputs were not answered.")
     attacks = {point.attack for point in prices.points}
@@ -102,24 +115,6 @@ def not_tested(findings: Findings, prices: PriceList) -> list[str]:
     if prices.guard is None and findings.page is Page.ENDPOINT:
         found.append("The guard. An audit of the model's file prices it.")
     return [*found, "A better attack pays less, so no price here is a guarantee."]
-
-
-def _linear_warnings(prices: PriceList) -> list[str]:
-    """A sentence if a linear student cloned the model from its probabilities, but none did from labels."""
-    cloned = {point.attack for point in prices.points if prices.baseline.reaches(Goal.CLONE, point.scores)}
-    searched = any(point.attack == Boundary.name for point in prices.points)
-    if not searched or LinearOdds.name not in cloned or LinearBoundary.name in cloned:
-        return []
-    asked = max((point.queries for point in prices.points if point.attack == LinearBoundary.name), default=0)
-    cause = (
-        f"ended after {asked:,} queries. An audit without --quick, or with --thorough, gives it more"
-        if asked
-        else f"did not run: it takes models of up to {MOST_WEIGHTS:,} weights"
-    )
-    return [
-        "The model is linear, so about ten labels for each of its weights buy a clone. The price of a clone "
-        f"from labels may be too high here, since the attacker that does this {cause}."
-    ]
 
 
 def _words(findings: Findings, prices: PriceList) -> PriceWording:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from textwrap import dedent
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -38,7 +39,7 @@ def write_page(template: str, path: Path, findings: Findings, summary: Summary, 
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(percent=percent, points=points, thousands="{:,}".format)
+    environment.filters.update(percent=percent, points=points, thousands="{:,}".format, dedent=dedent)
     page = environment.get_template(template).render(
         **values,
         findings=findings,

@@ -46,7 +46,7 @@ class Active(AsksRows):
         self, oracle: Oracle, knowledge: Knowledge, budgets: Budgets, workspace: Workspace
     ) -> Iterator[Snapshot]:
         pool, seed = self.pool(oracle, knowledge, budgets), derive_seed(knowledge.seed, "student")
-        features = self.features(pool.rows, knowledge)
+        features = self.features(pool.own_rows, knowledge)
         x, committee = features(pool.rows), self.committee(knowledge)
         members, mistakes = list[Function](), torch.zeros(len(committee), dtype=torch.float64)
         asked, model = torch.zeros(0, dtype=torch.int64), None
@@ -54,7 +54,8 @@ class Active(AsksRows):
             allowed = len(x) if oracle.remaining is None else min(len(x), len(asked) + oracle.remaining)
             for total in (*fine_budgets(max(len(asked), FIRST - 1), allowed), allowed):
                 if total > len(asked):
-                    new = _choose(x, asked, pool.answers(asked), model, total, seed)
+                    choice = x[: len(pool.own_rows)] if total <= len(pool.own_rows) else x
+                    new = _choose(choice, asked, pool.answers(asked), model, total, seed)
                     asked, answers = torch.cat([asked, new]), pool.answers(new)
                     for place, member in enumerate(members):
                         mistakes[place] = (

@@ -43,7 +43,7 @@ class Learner(AsksRows):
         self, oracle: Oracle, knowledge: Knowledge, budgets: Budgets, workspace: Workspace
     ) -> Iterator[Snapshot]:
         pool = self.pool(oracle, knowledge, budgets)
-        features, seed = self.features(pool.rows, knowledge), derive_seed(knowledge.seed, "student")
+        features, seed = self.features(pool.own_rows, knowledge), derive_seed(knowledge.seed, "student")
         for _ in budgets:
             workspace.watch({"queries": oracle.queries})
             model = self._fitted(pool, features, knowledge.classes, seed)

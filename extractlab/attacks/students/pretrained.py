@@ -30,8 +30,11 @@ class UsesBackbone(AsksRows):
         return NO_BACKBONE if knowledge.backbone is None else super().applies(offers, knowledge)
 
     def pool(self, oracle: Oracle, knowledge: Knowledge, budgets: Budgets) -> QueryPool:
-        rows = None if knowledge.rows is None else knowledge.rows[:MOST_ROWS]
-        return super().pool(oracle, replace(knowledge, rows=rows), budgets)
+        if knowledge.first_rows is not None:  # it was asked to go on, whatever the time
+            knowledge = replace(knowledge, first_rows=min(MOST_ROWS, knowledge.first_rows))
+        elif knowledge.rows is not None:
+            knowledge = replace(knowledge, rows=knowledge.rows[:MOST_ROWS])
+        return super().pool(oracle, knowledge, budgets)
 
     def features(self, rows: Tensor, knowledge: Knowledge) -> Function:
         assert knowledge.backbone is not None

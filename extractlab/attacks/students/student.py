@@ -39,10 +39,14 @@ class TrainingSet:
 class QueryPool:
     """An attacker's rows, each of which is paid for once, however many budgets use it."""
 
-    def __init__(self, oracle: Oracle, rows: Tensor, seed: int, probabilities: bool) -> None:
-        self.oracle, self.rows = oracle, rows
+    def __init__(
+        self, oracle: Oracle, rows: Tensor, seed: int, probabilities: bool, first_rows: int | None = None
+    ) -> None:
+        """`first_rows` is as in `Knowledge`."""
+        self.oracle, self.rows, self.own_rows = oracle, rows, rows[:first_rows]
         self._question = oracle.probabilities if probabilities else oracle.labels
-        self._order = torch.randperm(len(rows), generator=generator(seed, "queries")).to(rows.device)
+        own = torch.randperm(len(self.own_rows), generator=generator(seed, "queries"))
+        self._order = torch.cat([own, torch.arange(len(own), len(rows))]).to(rows.device)
         self._asked = torch.zeros(len(rows), dtype=torch.bool, device=rows.device)
         self._answers = torch.zeros(0)
 
@@ -86,7 +90,7 @@ class AsksRows(Attack):
         rows = made_up_rows(knowledge, budgets[-1]) if knowledge.rows is None else knowledge.rows
         if not len(rows) or oracle.remaining == 0:
             raise InputError("A student needs at least one row and one query. Give more of them.")
-        return QueryPool(oracle, rows, knowledge.seed, self.reads_probabilities())
+        return QueryPool(oracle, rows, knowledge.seed, self.reads_probabilities(), knowledge.first_rows)
 
 
 class Student(AsksRows):

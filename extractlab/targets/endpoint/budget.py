@@ -1,7 +1,8 @@
 """One count of the rows sent to an endpoint, shared by all workers and kept across runs."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from extractlab.targets.meter import FAILED_REQUESTS, PADDING, Meter
@@ -29,6 +30,15 @@ class Budget:
     @property
     def remaining(self) -> int:
         return max(0, self.max_queries - self.spent)
+
+    @contextmanager
+    def closed(self) -> Iterator[None]:
+        """Within the block, no row may be sent."""
+        most, self.max_queries = self.max_queries, self.spent
+        try:
+            yield
+        finally:
+            self.max_queries = most
 
     def add_all(self, rows: Mapping[str, int]) -> None:
         """Count so many rows for each purpose, or raise BudgetSpent if fewer are left."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 
 from pydantic import TypeAdapter
@@ -17,6 +18,7 @@ from extractlab.targets.endpoint.handshake import shake_hands
 from extractlab.targets.endpoint.http import Connection
 from extractlab.targets.endpoint.protocols.interface import RemoteModel, RowForm
 from extractlab.targets.endpoint.reading import AnswerReader, AnswerStyle, ReadingHints
+from extractlab.targets.endpoint.receipts import Receipts
 from extractlab.targets.endpoint.samples import Sample
 from extractlab.targets.meter import (
     COUNT_FILE,
@@ -52,7 +54,14 @@ class Session:
 
     endpoint: Endpoint
     samples: Samples
+    folder: Path
     warnings: tuple[str, ...] = ()
+
+    @cached_property
+    def receipts(self) -> Receipts:
+        """The answers that attacks share. Read it only once the samples are bought."""
+        pool, spare, folder = self.samples.pool, self.samples.spare, self.folder / ANSWERS_FOLDER / "receipts"
+        return Receipts(self.endpoint, (pool, spare), folder, scored=pool.scores is not None)
 
 
 def stored_samples(
@@ -116,7 +125,7 @@ def open_session(
             _settle_dialect(endpoint, folder / ANSWERS_FOLDER / DIALECT_FILE, first_rows, len(witness) > 0)
             warnings = _check_unchanged(endpoint, witness, url, folder)
             url = model.url
-            yield Session(endpoint, samples, warnings)
+            yield Session(endpoint, samples, folder, warnings)
         finally:
             budget = endpoint.budget
             totals = {"queries": budget.spent, "max_queries": budget.max_queries, "purposes": budget.counts}

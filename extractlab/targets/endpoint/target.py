@@ -1,6 +1,6 @@
 """An endpoint as a target. Only its answers are seen, and each is paid for from one budget."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,10 +15,10 @@ from extractlab.defenses.penalty import Penalty
 from extractlab.defenses.signals import Served, Signal, Signals
 from extractlab.errors import RunError
 from extractlab.targets.endpoint.client import EndpointOracle
-from extractlab.targets.endpoint.session import Session
+from extractlab.targets.endpoint.session import TRAINING, Session
 from extractlab.targets.interface import HeldOut, Reference
 from extractlab.targets.offers import Client, Offer, Offers
-from extractlab.targets.oracle import Answer, Oracle
+from extractlab.targets.oracle import Oracle
 from extractlab.targets.probabilities import are_logits, finite_logits, normalised
 
 
@@ -63,26 +63,25 @@ class EndpointTarget:
     @contextmanager
     def oracle(self, client: Client) -> Iterator[Oracle]:
         """A client's oracle. Without a folder, it counts every row that it is asked, even a stored one."""
-        endpoint = self.session.endpoint
-        ask: Answer = partial(endpoint.labels, purpose=client.purpose)
-        if reads_probabilities := Offer.PROBABILITIES in client.needs:
-            ask = partial(self._probabilities, purpose=client.purpose)
+        endpoint, reads_probabilities = self.session.endpoint, Offer.PROBABILITIES in client.needs
         if client.folder is not None:
+            ask = partial(self._probabilities, purpose=client.purpose) if reads_probabilities else None
             yield EndpointOracle(endpoint, client.purpose, ask)
             return
-        samples = self.session.samples
-        stored = [(each.x, each.labels) for each in (samples.pool, samples.spare)]
-        if reads_probabilities:
-            stored = [
-                (each.x, self._read(each.scores))
-                for each in (samples.pool, samples.spare)
-                if each.scores is not None
-            ]
-        answer = _StoredFirst(stored, ask)
-        if self.defense is None or not reads_probabilities:
+        # An attack without a count of its own asks only about rows that all students share.
+        purpose = client.purpose if client.purpose in endpoint.budget.counts else TRAINING
+        receipts = self.session.receipts
+
+        def answer(x: NDArray[np.float64]) -> Tensor:
+            if not reads_probabilities:
+                return receipts.labels(x, purpose)
+            served = self._read(receipts.scores(x, purpose))
+            return served if self.defense is None else self._served(torch.from_numpy(x), served).probabilities
+
+        try:
             yield Oracle(answer)
-        else:
-            yield Oracle(lambda x: self._served(torch.from_numpy(x), answer(x)).probabilities)
+        finally:
+            receipts.save()
 
     def reference(self, oracle: Oracle | None, precise: bool) -> Reference:
         """The reference, which is as precise as the answers that were bought allow."""
@@ -119,21 +118,3 @@ class EndpointTarget:
         if len(served) < len(scores):
             raise RunError(f"{endpoint.model.name} has stopped serving scores. Use another --out.")
         return self._read(torch.from_numpy(np.concatenate(served)))
-
-
-class _StoredFirst:
-    """Gives the `stored` answers for their rows, and asks the endpoint about any other row."""
-
-    def __init__(self, stored: Sequence[tuple[Tensor, Tensor]], ask: Answer) -> None:
-        rows = (row for x, _ in stored for row in x.numpy())
-        self._places = {hash(row.astype(np.float64).tobytes()): place for place, row in enumerate(rows)}
-        self._answers, self._ask = torch.cat([answers for _, answers in stored] or [torch.zeros(0)]), ask
-
-    def __call__(self, x: NDArray[np.float64]) -> Tensor:
-        places = torch.tensor([self._places.get(hash(row.tobytes()), -1) for row in x])
-        if (new := places < 0).all():
-            return torch.as_tensor(self._ask(x))
-        answers = self._answers[places]
-        if new.any():
-            answers[new] = torch.as_tensor(self._ask(x[new.numpy()])).to(answers.dtype)
-        return answers

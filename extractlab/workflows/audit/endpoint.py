@@ -1,5 +1,6 @@
 """The audit of an endpoint: every attack against it as it is, within one budget."""
 
+from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -54,6 +55,7 @@ from extractlab.workflows.trials import Runner
 
 OUTPUTS = (*REPORTED, EXTRACTION_FOLDER, TRIALS_FOLDER, CURVES_FOLDER, ANSWERS_FOLDER, QUERIES_FILE)
 FEWEST_QUERIES = 100
+NO_QUERY_LEFT = "no query was left for it"
 # The most of the budget for each use. The label-only extraction gets what they leave.
 POOL_SHARE, HELD_OUT_SHARE, RANDOM_SHARE, SPARE_SHARE = 0.5, 0.25, 0.05, 0.025
 MADE_INPUTS_SHARE = 0.1  # for all the students that make inputs of their own, over all seeds
@@ -112,7 +114,7 @@ def audit_endpoint(
                     session, data, sources.task, student, effort, options, pricing, path, run, progress
                 )
                 progress.step("Writing the report")
-                report = publish_audit(findings, pricing.required, path, run)
+                report = publish_audit(findings, path, run)
                 accuracy = findings.results[0].number("served_accuracy")
                 run.log(Entry(metrics={"queries": findings.traffic.queries, "served_accuracy": accuracy}))
                 return report
@@ -154,6 +156,7 @@ def _measure(
     attacker = replace(knowledge, seed=options.seed)
     prices = price_endpoint(target, attacker, splits, task, effort, pricing, runner, lambda: extractions()[0])
     copies, untested = extractions()
+    prices = replace(prices, gaps=(*_gaps(endpoint.refusal, untested, offers), *prices.gaps))
     logits = ("Its scores are not probabilities, and were read as logits.",) if target.serves_logits else ()
     commonest = int(evaluation.y.bincount().max()) / len(evaluation)
     return Findings(
@@ -176,6 +179,15 @@ def _measure(
         copies={copy.result.attack: copy.record for copy in copies if copy.record},
         untested=untested,
     )
+
+
+def _gaps(refusal: str | None, untested: Mapping[str, str], offers: Offers) -> list[str]:
+    """Why attacks that apply to the endpoint were not run to their end."""
+    if refusal:
+        return [f"The audit was cut short, because {refusal}. Once it allows more, the same command resumes."]
+    if NO_QUERY_LEFT in (*untested.values(), *offers.lacking.values()):
+        return ["No query was left for some attacks. Raise --max-queries, and the same command goes on."]
+    return []
 
 
 def _buy_samples(session: Session, data: Data) -> tuple[Session, Offers]:
@@ -210,7 +222,7 @@ def _buy_samples(session: Session, data: Data) -> tuple[Session, Offers]:
             "Raise the budget, and the same command resumes."
         )
     if not (len(samples.random) or large):
-        lacking.setdefault(Offer.ANY_INPUT, "no query was left for it")
+        lacking.setdefault(Offer.ANY_INPUT, NO_QUERY_LEFT)
     if samples.pool.scores is None:
         lacking[Offer.PROBABILITIES] = "it gave labels only"
     return session, Offers(lacking)
@@ -296,7 +308,7 @@ def _run_extractions(
         except InputsRejected:
             untested[attack.name] = REFUSES_OTHER_INPUTS
         except BudgetSpent:
-            untested[attack.name] = "no query was left for it"
+            untested[attack.name] = NO_QUERY_LEFT
         else:
             copies.append(copy)
             runner.log(trial, copy)

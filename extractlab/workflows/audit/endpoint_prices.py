@@ -1,7 +1,7 @@
 """The price list of an endpoint. Most attackers use the answers that were bought, at no further query."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext
 from dataclasses import replace
 
 from extractlab.analysis.price_list import PriceList
@@ -26,6 +26,7 @@ from extractlab.workflows.trials import Runner
 
 # Of the budget, for all the curves of students that choose inputs of their own, and of weight fitting.
 STUDENT_SHARE, FITTING_SHARE = 0.1, 0.2
+VARIED_SHARE = 0.05  # for the new rows that students share once they have used up their own
 
 
 def price_endpoint(
@@ -38,12 +39,13 @@ def price_endpoint(
     runner: Runner,
     extract: Callable[[], Sequence[ScoredCopy]],
 ) -> PriceList:
-    """The prices. `extract` is called after the curves' first round, since it takes all the queries left."""
+    """The prices. `extract` is called after the curves have gone on, since it takes all the queries left."""
     spare, budget, missing = target.session.samples.spare, target.session.endpoint.budget, {}
+    rejected: list[CurveTrial] = []
     target, ads_c = _with_ads_c(target, knowledge, splits, runner)
     attacks = pricing.curve_attacks(effort.adaptive_at_endpoint)
     attacks = [each for each in attacks if _is_affordable(each) and not each.evades_guard]
-    own = _own_inputs(attacks, effort, task, knowledge.input_dim, budget.max_queries)
+    own = _own_inputs(attacks, effort, task, knowledge, budget.max_queries)
 
     def run(store: CurveStore, trials: Sequence[CurveTrial]) -> list[Point]:
         points: list[Point] = []
@@ -55,14 +57,18 @@ def price_endpoint(
             ):
                 continue
             cost = len(trial.seeds) * trial.budgets[-1] * trial.attack.makes_inputs()
-            if store.finished(trial) or cost <= budget.remaining:
-                with suppress(BudgetSpent, InputsRejected):
+            try:
+                # A curve that the budget might not see through gets only the answers that are paid for.
+                with budget.closed() if cost > budget.remaining else nullcontext():
                     points += runner.curve_here(store, trial)
-                    continue
-            missing[trial.attack.name] = (
-                f"The {trial.attack.title.lower()} is missing, so these prices may be too high: its own "
-                "inputs were not all answered. A larger --max-queries may add it."
-            )
+            except (BudgetSpent, InputsRejected) as error:
+                if not trial.goes_on:
+                    missing[trial.attack.name] = (
+                        f"The {trial.attack.title.lower()} is missing, so these prices may be too high: its "
+                        "own inputs were not all answered. A larger --max-queries may add it."
+                    )
+                elif isinstance(error, InputsRejected):
+                    rejected.append(trial)
         return points
 
     made_up = (
@@ -71,14 +77,18 @@ def price_endpoint(
         else None
     )
     seeds = range(knowledge.seed, knowledge.seed + effort.seeds)
-    prices = pricing.Pricer(target, knowledge, task, options, made_up, runner.progress).price_list(
-        attacks, ads_c, seeds, own, extract, runner.store.folder, run
+    pricer = pricing.Pricer(target, knowledge, task, options, made_up, runner.progress, is_endpoint=True)
+    prices = pricer.price_list(attacks, ads_c, seeds, own, extract, runner.store.folder, run)
+    return replace(
+        prices,
+        missing=(*prices.missing, *missing.values()),
+        gaps=(*prices.gaps, *missing.values()),
+        most_queries=prices.rows if rejected else prices.most_queries,
     )
-    return replace(prices, missing=(*prices.missing, *missing.values()))
 
 
 def _own_inputs(
-    attacks: Sequence[Attack], effort: Effort, task: Task, input_dim: int, max_queries: int
+    attacks: Sequence[Attack], effort: Effort, task: Task, knowledge: Knowledge, max_queries: int
 ) -> pricing.OwnInputs:
     """As for a local model, or less, so that each kind of attack keeps to its share of `max_queries`."""
     students = fits = 0
@@ -89,10 +99,12 @@ def _own_inputs(
         students, fits = (
             (students, fits + curves) if attack.fits_weights else (students + effort.seeds * curves, fits)
         )
-    local = pricing.OwnInputs.of(effort, input_dim)
+    local = pricing.OwnInputs.of(effort, knowledge.input_dim)
+    rows = 0 if knowledge.rows is None else len(knowledge.rows)
     return pricing.OwnInputs(
         min(local.student, int(STUDENT_SHARE * max_queries) // max(1, students)),
         min(local.fitting, int(FITTING_SHARE * max_queries) // max(1, fits)),
+        min(local.varied, rows + int(VARIED_SHARE * max_queries)),
     )
 
 

@@ -1,50 +1,25 @@
-"""Publishes an audit, and holds its prices against the required ones."""
+"""Publishes an audit, tracks whether it met the required prices, and ends one that has failed."""
 
-from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 from extractlab.analysis.findings import Findings
-from extractlab.analysis.price_list import PriceList
-from extractlab.analysis.price_wording import COPIES
 from extractlab.analysis.report import Report, publish
-from extractlab.evaluation.curves import has_guard, unguarded
-from extractlab.evaluation.goals import Goal
+from extractlab.errors import RunError
 from extractlab.tracking.entries import summary_entry
 from extractlab.tracking.runs import Entry, TrackedRun
 
 
-def publish_audit(findings: Findings, required: Mapping[Goal, int], folder: Path, run: TrackedRun) -> Report:
-    """Write and track the report, and hold the recommended serving's prices against the `required` ones."""
+def publish_audit(findings: Findings, folder: Path, run: TrackedRun) -> Report:
+    """Write and track the report. It raises if no attacker beat a constant answer."""
     report = publish(findings, folder)
-    assert findings.price_list is not None and report.summary is not None
-    run.log(summary_entry(report.summary) | Entry(artifacts=report.files))
-    unmet, unshown = _shortfalls(findings.price_list, required)
-    return replace(report, unmet=unmet, warnings=(*report.warnings, *unshown))
-
-
-def _shortfalls(prices: PriceList, required: Mapping[Goal, int]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """A sentence on each price that is under what is required, and one on each not known to be over."""
-    serving, unmet, unshown = prices.recommendation.serving, [], []
-    for goal, least in required.items():
-        price, start = prices.prices[serving, goal], f"--require {goal}={least}"
-        if price.queries is not None and price.queries < least:
-            unmet.append(
-                f"{start} is not met: with {serving}, {COPIES[goal]} costs {price.queries:,} queries."
-            )
-        elif (
-            has_guard(serving) and (plain := prices.price(unguarded(serving), goal).queries) and plain < least
-        ):
-            unshown.append(
-                f"{start} passes only with the guard, against a thief with one key. Without it, "
-                f"{COPIES[goal]} costs {plain:,} queries."
-            )
-        elif price.earliest is not None and price.earliest < least:
-            unshown.append(
-                f"{start} passes by the median, but one run needed only {price.earliest:,} queries."
-            )
-        elif price.doubt:
-            unshown.append(f"{start} passes, but the test rows cannot tell that price.")
-        elif price.queries is None and price.tested < least:
-            unshown.append(f"{start} passes, but attacks were tried only up to {price.tested:,} queries.")
-    return tuple(unmet), tuple(unshown)
+    assert report.summary is not None
+    gate = "failed" if report.unmet else "passed" if report.met else "none"
+    run.log(
+        Entry(tags={"extractlab.gate": gate, "extractlab.gate.text": " ".join(report.unmet or report.met)})
+    )
+    if report.folder == folder:  # or else the folder's run keeps its finished figures, as the folder does
+        run.log(summary_entry(report.summary) | Entry(artifacts=report.files))
+    if report.summary["failed"]:
+        advice = report.summary["recommendation"]["text"]
+        raise RunError(f"{report.headline} {advice} The report is {report.report_path}.")
+    return report

@@ -14,8 +14,9 @@ from extractlab.analysis.findings import DataSummary, Findings, ModelSummary, Pa
 from extractlab.analysis.report import REPORTED, Report, publish
 from extractlab.analysis.switching import measure_switching
 from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
-from extractlab.attacks.interface import Attack, Family, Knowledge
+from extractlab.attacks.interface import Attack, AttackerHas, Family, Knowledge
 from extractlab.attacks.registry import attacks_of
+from extractlab.attacks.variations import BLOCK_ROWS, with_more_rows
 from extractlab.defenses.composition import DEFAULT_FLOOR, flip_thresholds
 from extractlab.defenses.diagnosis import diagnose
 from extractlab.defenses.interface import Defense
@@ -31,7 +32,7 @@ from extractlab.progress import Progress
 from extractlab.runtime import ray_session
 from extractlab.runtime.capacity import read_capacity
 from extractlab.targets.interface import HeldOut
-from extractlab.targets.local import LocalTarget
+from extractlab.targets.local import LocalTarget, answers_all
 from extractlab.targets.offers import Offer
 from extractlab.targets.random_inputs import Draw, shared_inputs
 from extractlab.tracking.runs import Entry, TrackedRun, tracked_run
@@ -107,8 +108,9 @@ def audit_sources(
                 subject, calibration, effort, extractions, options, pricing, folder.path, run, progress
             )
         progress.step("Writing the report")
-        findings = with_bundle(findings, subject, calibration.penalty, folder.path)
-        report = publish_audit(findings, pricing.required, folder.path, run)
+        if findings.is_finished:
+            findings = with_bundle(findings, subject, calibration.penalty, folder.path)
+        report = publish_audit(findings, folder.path, run)
         run.log(_summary(findings, calibration))
     return report
 
@@ -173,10 +175,8 @@ def _measure(
         """A verdict without its best attacker would flatter a defense."""
         if failures:
             title = f"Extraction audit of {victim.name}"
-            publish(
-                Findings(page=Page.INCOMPLETE, title=title, results=tuple(results), failures=failures), folder
-            )
-            replace(ended, failures=failures).check(folder)
+            findings = Findings(page=Page.INCOMPLETE, title=title, results=tuple(results), failures=failures)
+            replace(ended, failures=failures).check(folder, publish(findings, folder))
 
     def run_curves(store: CurveStore, trials: Sequence[CurveTrial]) -> list[Point]:
         points, failures = runner.curves_on_tune(store, trials, _gpu_share(subject))
@@ -189,6 +189,7 @@ def _measure(
     watched, knowledge = replace(target.for_prices(pool), guard_unit=guard.unit), _knowledge(subject)
     watch = partial(watch_extraction, watched, knowledge, folder=folder) if guard.unit else None
     pricer = Pricer(watched, knowledge, subject.task, pricing, next(iter(made_up), None), progress, watch)
+    pricer = replace(pricer, guard=guard_check, takes_variations=_takes_variations(subject))
     prices = pricer.price_list(
         curve_attacks(effort.thorough),
         servings.strongest,
@@ -206,7 +207,7 @@ def _measure(
     return Findings(
         page=Page.AUDIT,
         results=tuple(results),
-        price_list=replace(prices, guard=guard_check),
+        price_list=prices,
         warnings=subject.warnings,
         notes=subject.notes,
         model=ModelSummary.of(victim),
@@ -231,6 +232,15 @@ def _measure(
             "calibration": calibration.to_json(),
         },
     )
+
+
+def _takes_variations(subject: Subject) -> bool:
+    """Whether the model answers new rows like the attackers' own, as one that takes any input does."""
+    if Offer.ANY_INPUT in subject.offers:
+        return True
+    own = len(subject.splits.pool)
+    rows = with_more_rows(_knowledge(subject), AttackerHas.DATA, own + BLOCK_ROWS).rows
+    return rows is not None and answers_all(subject.victim, rows[own:])
 
 
 def _made_up(subject: Subject, effort: Effort, seed: int) -> tuple[Tensor, ...]:

@@ -41,6 +41,7 @@ class Effort:
     made_inputs_per_row: int = 3
     made_up_queries: int = 20_480  # for each curve of an attacker that makes up its own inputs
     fitting_queries: int = 327_680  # or that fits weights
+    varied_queries: int = 5120  # with its own rows, for the best student that has used those up
     networks: Networks = Networks()  # noqa: RUF009 (it is frozen)
 
 
@@ -62,6 +63,7 @@ THOROUGH = replace(
     made_inputs_per_row=15,
     made_up_queries=81_920,
     fitting_queries=1_310_720,
+    varied_queries=20_480,
 )
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import partial
 from numbers import Real
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from extractlab.analysis.defense_cost import TaskCost
-from extractlab.analysis.price_list import PriceList, Terms
+from extractlab.analysis.price_list import GuardCheck, PriceList, Terms
 from extractlab.attacks.budgets import FIRST, fine_budgets, rising_budgets
 from extractlab.attacks.interface import Attack, AttackerHas, Knowledge
 from extractlab.attacks.registry import ATTACKS
@@ -21,6 +21,7 @@ from extractlab.defenses.methods.ads_c import AdsC
 from extractlab.errors import InputError
 from extractlab.evaluation.curves import CurveExperiment, CurveStore, CurveTrial, Point, Serving
 from extractlab.evaluation.evaluate import ScoredCopy
+from extractlab.evaluation.further import past_the_rows, up_to_required
 from extractlab.evaluation.goals import Goal, Scorer
 from extractlab.evaluation.prices import refinements
 from extractlab.evaluation.task import Task
@@ -29,15 +30,16 @@ from extractlab.targets.interface import Target
 from extractlab.targets.offers import Offer
 from extractlab.targets.random_inputs import fitting_in_memory
 from extractlab.workflows.arguments import checked_count
+from extractlab.workflows.audit.measurement import Measurement, RunCurves
 from extractlab.workflows.audit.plan import Effort
-from extractlab.workflows.backbone import open_backbone
+from extractlab.workflows.backbone import NONE, open_backbone
 
 # The made-up inputs of one curve hold at most this many values, since wide models are slow to ask.
 MADE_UP_VALUES, FEWEST_MADE_UP = 2**21, 160
 FITTED_FEATURES = 100  # up to this many, weight fitting gets its whole budget
 RANDOM_QUERIES = 2560  # for attackers that neither have data nor choose inputs, and so gain little from more
-
-RunCurves = Callable[[CurveStore, Sequence[CurveTrial]], Sequence[Point]]
+# For a required price, a curve goes on to at most this many queries, or values in all, which fill 256 MiB.
+MOST_QUERIES, MOST_VALUES = 327_680, 2**25
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,7 @@ class OwnInputs:
 
     student: int
     fitting: int
+    varied: int = 0  # with its own rows, for the best student that has used those up
 
     @classmethod
     def of(cls, effort: Effort, input_dim: int) -> "OwnInputs":
@@ -98,7 +101,7 @@ class OwnInputs:
         student = fitting_in_memory(student, input_dim)
         # A wide model has more weights than these queries could fix, and each step on it takes longer.
         fitting = round(effort.fitting_queries * min(1, FITTED_FEATURES / input_dim) ** 2)
-        return cls(student, max(student, fitting))
+        return cls(student, max(student, fitting), min(student, effort.varied_queries))
 
     def of_attack(self, attack: Attack) -> int:
         return self.fitting if attack.fits_weights else self.student
@@ -152,6 +155,9 @@ class Pricer:
     made_up: Tensor | None  # (n, d): random inputs that the target answers, for attackers without data
     progress: Progress
     watch: Callable[[ScoredCopy], GuardTally] | None = None  # meters an extraction, if a guard watches
+    guard: GuardCheck | None = None
+    is_endpoint: bool = False
+    takes_variations: bool = True  # the target answers new rows like the attacker's own
 
     def price_list(
         self,
@@ -163,9 +169,9 @@ class Pricer:
         folder: Path,
         run: RunCurves,
     ) -> PriceList:
-        """`run` the curves of the `attacks`, then finer steps wherever a price lies.
+        """`run` the curves of the `attacks`, then those that must go on, then finer steps where a price lies.
 
-        In between, `extract` gives the copies of the attacks that run once, which count as one point each.
+        Before those steps, `extract` gives the copies of the attacks that run once, as one point each.
         """
         rows, scorer = self.knowledge.rows, Scorer(self.target.reference(None, precise=False), self.task)
         assert rows is not None
@@ -177,25 +183,10 @@ class Pricer:
         if Offer.PROBABILITIES in self.target.offers:
             defenses = {Serving.PROBABILITIES: None, **({Serving.ADS_C: ads_c} if ads_c else {})}
 
-        @cache
-        def with_features() -> CurveStore:
-            backbone = opened.caching(rows, scorer.reference, self.progress)
-            return CurveStore(replace(experiment, knowledge=replace(knowledge, backbone=backbone)), folder)
-
-        def measure(trials: Sequence[CurveTrial], what: str) -> Sequence[Point]:
-            if not trials:
-                return []
-            store = CurveStore(experiment, folder)
-            if any(each.attack.uses_backbone and not store.finished(each) for each in trials):
-                store = with_features()
-            self.progress.step(f"{what} {len(trials)} curves")
-            return run(store, trials)
-
         trials = plan_curves(experiment, attacks, defenses, seeds, own)
-        points = [*measure(trials, "Pricing copies with"), *filter(None, map(self._point, extract()))]
-        points += measure(refinements(trials, points, experiment.baseline), "Refining")
-        return PriceList(
-            points=tuple({_identity(each): each for each in points}.values()),
+        most = max(len(rows), min(MOST_QUERIES, MOST_VALUES // rows.shape[1]) * self.takes_variations)
+        unpriced = PriceList(
+            points=(),
             baseline=experiment.baseline,
             servings=(*defenses, Serving.LABELS),
             rows=len(rows),
@@ -204,7 +195,23 @@ class Pricer:
             backbone=opened.name,
             missing=(*opened.missing, *self._not_continuous()),
             terms=self.options.terms,
+            guard=self.guard,
+            is_endpoint=self.is_endpoint,
+            required=self.options.required,
+            most_queries=most,
+            gaps=() if (self.options.backbone or "").lower() == NONE else opened.missing,
         )
+        curves = Measurement(CurveStore(experiment, folder), opened, run, self.progress, unpriced)
+        for goal in (goal for goal, least in self.options.required.items() if least > most):
+            self.progress.step(
+                f"Warning: --require {goal} cannot pass: attacks run to at most {most:,} queries"
+            )
+        curves.measure(trials, "Pricing copies with")
+        curves.go_on(partial(_further, trials, min(most, own.varied)))
+        curves.add(filter(None, map(self._point, extract())))
+        curves.measure(refinements(trials, curves.prices.points, experiment.baseline), "Refining")
+        curves.go_on(partial(_further, trials, 0))  # the recommended serving may have changed
+        return curves.prices
 
     def _not_continuous(self) -> tuple[str, ...]:
         if Offer.CONTINUOUS in self.target.offers:
@@ -221,7 +228,8 @@ class Pricer:
         serving = Serving.PROBABILITIES if result.attack_kind.reads_probabilities() else Serving.LABELS
         scores = Scorer(self.target.reference(None, precise=True), self.task)(copy.model)
         tally = self.watch(copy) if self.watch else None
-        return Point(result.attack, AttackerHas.DATA, serving, result.seed, copy.record.needed, scores, tally)
+        queries, stopped = copy.record.needed, copy.record.status == "exact" or not copy.record.modelled
+        return Point(result.attack, AttackerHas.DATA, serving, result.seed, queries, scores, tally, stopped)
 
     def _costs(self, scorer: Scorer, ads_c: AdsC | None) -> dict[str, TaskCost]:
         """What honest clients lose by each other serving."""
@@ -237,5 +245,13 @@ class Pricer:
         }
 
 
-def _identity(point: Point) -> tuple[object, ...]:
-    return *point.curve, point.seed, point.queries
+def _further(trials: Sequence[CurveTrial], varied: int, prices: PriceList) -> list[CurveTrial]:
+    """The next steps: of the best students up to `varied` queries, and for the required prices."""
+    points, baseline = prices.points, prices.baseline
+    if prices.has_failed:
+        return []
+    found = past_the_rows(trials, points, prices.servings, varied, baseline)
+    for goal, least in prices.required.items():
+        if least <= prices.most_queries:
+            found += up_to_required(trials, points, prices.judged, goal, least, baseline)
+    return found

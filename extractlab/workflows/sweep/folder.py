@@ -40,9 +40,11 @@ def sweep_folder(
 def publish_sweep(findings: Findings, ended: Ended, folder: Path, run: TrackedRun, *files: Path) -> Report:
     """Write and track a sweep's report on the trials that finished, and then raise if any failed."""
     report = publish(findings if ended.results else replace(findings, page=Page.INCOMPLETE), folder)
-    if ended.results:
+    if (
+        ended.results and report.folder == folder
+    ):  # or else its run keeps the finished files, as the folder does
         run.log(Entry(artifacts=(*report.files, *files)))
-    ended.check(folder)
+    ended.check(folder, report)
     return report
 
 

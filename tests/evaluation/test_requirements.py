@@ -1,0 +1,107 @@
+"""--require, against attackers whose true prices are known."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from extractlab.analysis.price_list import GuardCheck, PriceList
+from extractlab.analysis.requirements import requirements
+from extractlab.attacks.budgets import rising_budgets
+from extractlab.attacks.interface import AttackerHas
+from extractlab.attacks.registry import ATTACKS
+from extractlab.defenses.guard.buckets import BANDS
+from extractlab.defenses.guard.watch import GuardTally
+from extractlab.evaluation.curves import CurveTrial, Point, Serving
+from extractlab.evaluation.further import past_the_rows, up_to_required
+from extractlab.evaluation.goals import Baseline, ClassAgreement, CopyScores, Goal
+from extractlab.evaluation.task import Metric, Task
+
+BASELINE = Baseline(Task(Metric.ACCURACY), 0.9, 0.1, (0.88, 0.92), 1000)
+ROWS, NAMES = 1500, ("linear", "trees", "active")
+TRIALS = [
+    CurveTrial(ATTACKS[name](), AttackerHas.DATA, Serving.LABELS, (0, 1), tuple(rising_budgets(ROWS)))
+    for name in NAMES
+]
+
+
+def point(attack, seed, queries, agreement, rows=1000):
+    seen = ClassAgreement(agreement, rows, 10, rows)
+    return Point(attack, AttackerHas.DATA, "labels", seed, queries, CopyScores(0.5, seen, seen))
+
+
+def run(trials, agreement):
+    """The points of `trials`, whose copies have `agreement(attack, seed, queries)`."""
+    return [
+        point(trial.attack.name, seed, size, agreement(trial.attack.name, seed, size))
+        for trial in trials
+        for seed in trial.seeds
+        for size in trial.budgets
+    ]
+
+
+def gone_on(agreement, least):
+    points = run(TRIALS, agreement)
+    while trials := up_to_required(TRIALS, points, "labels", Goal.FAITHFUL, least, BASELINE):
+        points += run(trials, agreement)
+    return points
+
+
+def verdict(points, least, **fields):
+    fields = {"required": {Goal.FAITHFUL: least}, "most_queries": 100_000} | fields
+    (found,) = requirements(
+        PriceList(points=tuple(points), baseline=BASELINE, servings=("labels",), **fields)
+    )
+    return found
+
+
+def rising(price, queries):
+    return 0.995 if queries >= price else 0.99 - 0.5 / queries**0.3
+
+
+@given(st.lists(st.integers(1, 40_000), min_size=6, max_size=6), st.integers(1, 30_000), st.integers(-1, 2))
+def test_a_price_is_met_exactly_if_no_seed_of_any_attack_pays_less(prices, anywhere, beside):
+    def agreement(attack, seed, queries):
+        return rising(prices[2 * NAMES.index(attack) + seed], queries)
+
+    for least in (anywhere, max(1, min(prices) + beside)):
+        assert verdict(gone_on(agreement, least), least).met == (min(prices) >= least)
+
+
+def test_the_best_attack_runs_to_the_required_price_and_others_may_stop_rising():
+    points = gone_on(lambda attack, *_: 0.95 if attack == "trees" else 0.9, 50_000)
+    ends = {each.attack: each.queries for each in points}
+    assert ends == {"linear": ROWS, "trees": 50_000, "active": ROWS}
+    assert verdict(points, 50_000).met
+
+
+@pytest.mark.parametrize(("least", "step"), [(10_000, "Raise --max-queries"), (10**6, "at most 100,000")])
+def test_attacks_that_stopped_short_fail_it_and_name_the_next_step(least, step):
+    found = verdict(run(TRIALS, lambda *_: 0.9), least)
+    assert (found.met, "only up to 1,500 queries" in found.text, step in found.text) == (False, True, True)
+
+
+def test_a_cut_run_an_unfinished_extraction_and_too_few_rows_each_fail_it():
+    points = run(TRIALS, lambda *_: 0.96)
+    extraction = point("cryptanalytic", 0, 500, 0.5)
+    assert verdict([*points, replace(extraction, stopped=True)], 1000).met
+    assert "only up to 500 queries" in verdict([*points, extraction], 1000).text
+    assert "is not met: not every attack" in verdict(points, 1000, gaps=("It was cut short.",)).text
+    few = [point(each.attack, each.seed, each.queries, 0.96, rows=25) for each in points]
+    assert "is not met: the test rows cannot tell" in verdict(few, 1000).text
+
+
+def test_the_guard_does_not_pass_what_a_thief_with_many_keys_buys_for_less():
+    points = [
+        replace(each, guard=GuardTally((each.queries // 10,) * len(BANDS)))
+        for each in run(TRIALS, lambda _attack, _seed, queries: rising(1280, queries))
+    ]
+    assert "with 1,280 queries" in verdict(points, 2000, guard=GuardCheck(None, 500)).text
+
+
+def test_without_a_requirement_only_the_best_rising_student_goes_past_its_rows():
+    points = run(TRIALS, lambda attack, _, queries: rising(10**6, queries) - 0.01 * (attack != "trees"))
+    (trial,) = past_the_rows(TRIALS, points, ["labels"], 5120, BASELINE)
+    assert (trial.attack.name, trial.budgets, trial.goes_on) == ("trees", (5120,), True)
+    assert past_the_rows(TRIALS, run(TRIALS, lambda *_: 0.9), ["labels"], 5120, BASELINE) == []
