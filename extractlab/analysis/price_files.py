@@ -10,7 +10,7 @@ from extractlab.analysis.price_wording import PriceWording
 from extractlab.analysis.requirements import requirements
 from extractlab.evaluation.curves import Point, has_guard
 from extractlab.evaluation.goals import Baseline, ClassAgreement, Goal
-from extractlab.evaluation.prices import Price, attack_curves, readable
+from extractlab.evaluation.prices import Price, readable
 from extractlab.evaluation.result import write_table
 from extractlab.storage import write_record
 
@@ -24,7 +24,6 @@ def write_curves(prices: PriceList, path: Path) -> None:
 
 def _curve_rows(prices: PriceList) -> Iterator[dict[str, Any]]:
     """An attack on labels works against each serving that keeps them, so its points stand under each."""
-    endings = {each.first.curve: each.ending(prices.baseline) for each in attack_curves(prices.points)}
     for serving in prices.listed:
         for point in sorted(readable(prices.points, serving), key=_order):
             scores = point.scores
@@ -40,7 +39,6 @@ def _curve_rows(prices: PriceList) -> Iterator[dict[str, Any]]:
                 "random_rows": scores.random_agreement.rows if scores.random_agreement else 0,
                 "never_predicts": "; ".join(scores.never_predicts),
                 **{goal.value: prices.baseline.reaches(goal, scores) for goal in Goal},
-                "ended": endings[point.curve].value,
             }
 
 

@@ -167,9 +167,18 @@ class CurveStore:
         path = self.path(trial)
         return read_record(path, CURVE_FORMAT, _RESULT.validate_python) if path.exists() else None
 
+    def stored_like(self, trial: CurveTrial) -> list[CurveTrial]:
+        """The `trial` at every set of budgets at which the folder holds it."""
+        found = []
+        for path in sorted((self.folder / CURVES_FOLDER).glob(f"{'_'.join(trial.curve)}_*.json")):
+            if budgets := read_record(path, CURVE_FORMAT, lambda fields: tuple(fields.get("budgets", ()))):
+                both = (replace(trial, budgets=budgets, goes_on=each) for each in (False, True))
+                found += (each for each in both if self.path(each) == path)
+        return found
+
     def save(self, trial: CurveTrial, fields: dict) -> CurveResult:
         """Store the fields of a `CurveResult`, and return it as a resumed run will read it."""
-        write_record(self.path(trial), CURVE_FORMAT, fields)
+        write_record(self.path(trial), CURVE_FORMAT, {"budgets": trial.budgets, **fields})
         return _RESULT.validate_python(fields)
 
 

@@ -115,7 +115,9 @@ def test_the_guard_is_priced_against_the_extraction_and_stored_in_the_bundle(aud
     assert plain["attack"] == guarded["attack"] == "cryptanalytic"
     assert guarded["queries"] > 100 * plain["queries"] and guarded["keys"] > 10
     assert load_bundle(audited.folder / "first/bundle").guard.unit > 0
-    assert "--keys keys.txt --guard suspend" in " ".join(audited.printed.split())
+    command = "extractlab serve first/bundle --keys keys.txt"
+    assert f"\n    {command}\n" in audited.printed
+    assert f"\n{command}</pre>" in (audited.folder / "first/report.html").read_text()
 
 
 def test_the_report_is_drawn_again_from_the_folder_alone(audited, redrawn):

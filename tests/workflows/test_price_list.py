@@ -96,13 +96,16 @@ def test_json_is_all_that_is_printed_and_a_low_price_fails_a_release(ray_cluster
     written = {path: path.stat().st_mtime_ns for path in Path("out/curves").iterdir()}
     passed = audit("--require", "clone=3000")
     assert (passed.exit_code, "--require clone=3000 is met" in passed.stdout) == (0, True)
-    assert pd.read_csv("out/curves.csv").queries.max() == 3000
+    curves = pd.read_csv("out/curves.csv")
+    assert curves.query("serving == 'labels' and attack == 'linear'").queries.max() == 3000
     assert {path: path.stat().st_mtime_ns for path in written} == written
     client = MlflowClient(store)
     (run,) = client.search_runs(
         [client.get_experiment_by_name("extractlab").experiment_id], "tags.`extractlab.kind` = 'audit'"
     )
     assert run.data.tags["extractlab.gate"] == "passed"
+    assert audit().exit_code == 0  # what the requirement found stays evidence
+    assert len(pd.read_csv("out/curves.csv")) == len(curves)
 
     other = json.loads(audit("--json", "--metric", "balanced-accuracy").stdout)
     assert (other["metric"], other["constant_score"]) == ("balanced-accuracy", pytest.approx(1 / 3))

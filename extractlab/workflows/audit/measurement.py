@@ -32,7 +32,9 @@ class Measurement:
 
     def measure(self, trials: Iterable[CurveTrial], what: str) -> bool:
         """Run those `trials` that are new, and say whether there were any."""
-        new = list({each.name: each for each in trials if not self._is_tried(each)}.values())
+        # An attack that starts again runs once in a round, so that its points can be told apart.
+        waiting = (each for each in trials if not self._is_tried(each))
+        new = list({each.curve if each.attack.incremental else each.name: each for each in waiting}.values())
         if not new:
             return False
         self._tried.update(self._store.path(each).name for each in new)
@@ -40,7 +42,11 @@ class Measurement:
         most = max(each.budgets[-1] for each in new)
         self._progress.step(f"{what} {len(new)} curve{'s' * (len(new) > 1)}, up to {most:,} queries")
         points = self._run(self._store, new)
-        budgets = {each.curve: each.budgets[-1] for each in new if each.attack.makes_inputs()}
+        budgets = {
+            each.curve: each.budgets[-1]
+            for each in new
+            if each.attack.incremental and each.attack.makes_inputs()
+        }
         ends = {each.curve: each.queries for each in sorted(points, key=lambda point: point.queries)}
         self.add(
             replace(each, stopped=True)
@@ -53,6 +59,12 @@ class Measurement:
     def go_on(self, next_steps: Callable[[PriceList], Sequence[CurveTrial]]) -> None:
         """Run the `next_steps` until there are none."""
         while self.measure(next_steps(self.prices), "Going on with"):
+            pass
+
+    def recall(self, trials: Iterable[CurveTrial]) -> None:
+        """Add what earlier runs made of the `trials` at other budgets. A copy that was made stays evidence."""
+        stored = [each for trial in trials for each in self._store.stored_like(trial)]
+        while self.measure(stored, "Adding from earlier runs"):
             pass
 
     def _is_tried(self, trial: CurveTrial) -> bool:

@@ -210,6 +210,7 @@ class Pricer:
         curves.go_on(partial(_further, trials, min(most, own.varied)))
         curves.add(filter(None, map(self._point, extract())))
         curves.measure(refinements(trials, curves.prices.points, experiment.baseline), "Refining")
+        curves.recall(trials)
         curves.go_on(partial(_further, trials, 0))  # the recommended serving may have changed
         return curves.prices
 
