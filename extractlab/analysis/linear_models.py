@@ -1,19 +1,21 @@
 """Notices a linear model whose price for a clone from labels is too high."""
 
-from extractlab.analysis.price_list import PriceList
+from collections.abc import Sequence
+
 from extractlab.attacks.students.boundary import Boundary
 from extractlab.attacks.students.linear import LinearOdds
 from extractlab.attacks.students.linear_boundary import MOST_WEIGHTS, LinearBoundary
-from extractlab.evaluation.goals import Goal
+from extractlab.evaluation.curves import Point
+from extractlab.evaluation.goals import Baseline, Goal
 
 
-def linear_warnings(prices: PriceList) -> list[str]:
+def linear_warnings(points: Sequence[Point], baseline: Baseline) -> list[str]:
     """A sentence if a linear student cloned the model from its probabilities, but none did from labels."""
-    if not _is_underpriced(prices):
+    if not _is_underpriced(points, baseline):
         return []
     cause = (
         f"ended after {asked:,} queries. An audit without --quick, or with --thorough, gives it more"
-        if (asked := _asked(prices))
+        if (asked := _asked(points))
         else f"did not run: it takes models of up to {MOST_WEIGHTS:,} weights"
     )
     return [
@@ -22,16 +24,16 @@ def linear_warnings(prices: PriceList) -> list[str]:
     ]
 
 
-def linear_attack_missing(prices: PriceList) -> bool:
+def linear_attack_missing(points: Sequence[Point], baseline: Baseline) -> bool:
     """Whether the model is linear, and the attacker that is made for that did not run."""
-    return _is_underpriced(prices) and not _asked(prices)
+    return _is_underpriced(points, baseline) and not _asked(points)
 
 
-def _is_underpriced(prices: PriceList) -> bool:
-    cloned = {point.attack for point in prices.points if prices.baseline.reaches(Goal.CLONE, point.scores)}
-    searched = any(point.attack == Boundary.name for point in prices.points)
+def _is_underpriced(points: Sequence[Point], baseline: Baseline) -> bool:
+    cloned = {point.attack for point in points if baseline.reaches(Goal.CLONE, point.scores)}
+    searched = any(point.attack == Boundary.name for point in points)
     return searched and LinearOdds.name in cloned and LinearBoundary.name not in cloned
 
 
-def _asked(prices: PriceList) -> int:
-    return max((point.queries for point in prices.points if point.attack == LinearBoundary.name), default=0)
+def _asked(points: Sequence[Point]) -> int:
+    return max((point.queries for point in points if point.attack == LinearBoundary.name), default=0)

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from extractlab.analysis.defense_cost import TaskCost
+from extractlab.analysis.linear_models import linear_attack_missing
 from extractlab.attacks.interface import AttackerHas
 from extractlab.evaluation.curves import Point, guarded, has_guard, unguarded
 from extractlab.evaluation.goals import Baseline, Goal
@@ -71,6 +72,7 @@ class PriceList:
     required: Mapping[Goal, int] = field(default_factory=dict)  # the least price of each
     most_queries: int = 0  # up to which attacks can be run for a required price
     gaps: tuple[str, ...] = ()  # a sentence on each reason why attacks that apply were not run to their end
+    is_unchecked: bool = False  # an endpoint's answers are from an earlier run, and it may have changed since
 
     @cached_property
     def has_failed(self) -> bool:
@@ -154,10 +156,12 @@ class PriceList:
         return self._prices(self.points, (*self.servings, *self.guarded_servings))
 
     def _prices(self, points: tuple[Point, ...], servings: tuple[str, ...]) -> dict[tuple[str, Goal], Price]:
+        """Where an attacker that would be cheaper is missing, the others give no limit."""
+        unsafe = [Goal.CLONE] if linear_attack_missing(self.points, self.baseline) else []
+        found = (price_of(points, serving, goal, self.baseline) for serving in servings for goal in Goal)
         return {
-            (serving, goal): price_of(points, serving, goal, self.baseline)
-            for serving in servings
-            for goal in Goal
+            (each.serving, each.goal): replace(each, limit=None) if self.gaps or each.goal in unsafe else each
+            for each in found
         }
 
 

@@ -250,6 +250,8 @@ class PriceWording:
         """What that limit protects, and what it does not."""
         prices, chosen = self.prices, self.prices.recommendation
         left = [prices.prices[chosen.serving, goal] for goal in chosen.does_not_protect]
+        if prices.gaps:
+            return "Not every attack was run to its end, so any limit could be too high."
         sentences = []
         if chosen.protects:
             sentences.append(

@@ -50,6 +50,11 @@ def _why_unmet(prices: PriceList, goal: Goal, least: int) -> str | None:
         )
     if prices.gaps:
         return f"not every attack was run to its end. {prices.gaps[0]}"
+    if prices.is_unchecked:
+        return (
+            "these answers are an earlier run's, and no query was left to check that the endpoint still "
+            "gives them. Raise --max-queries, or use another --out."
+        )
     # The rows' doubt about the useful score holds for every copy, however far short it fell.
     near = (
         each for each in cheaper if goal is Goal.USEFUL or not baseline.is_clearly_short(goal, each.scores)
@@ -66,7 +71,7 @@ def _why_unmet(prices: PriceList, goal: Goal, least: int) -> str | None:
         )
         title = attack_title(short[0].first.attack)
         return f'the attacks stopped short of it. "{title}" was tried only up to {end:,} queries. {step}'
-    if goal is Goal.CLONE and linear_attack_missing(prices):
+    if goal is Goal.CLONE and linear_attack_missing(prices.points, baseline):
         return (
             "the model is linear, and too large for the attacker that clones such models from labels. "
             "Expect a clone to cost about ten labels for each weight."

@@ -18,6 +18,7 @@ from extractlab.evaluation.goals import Baseline, CopyScores, Goal, Scorer
 from extractlab.evaluation.threshold import at_threshold
 from extractlab.storage import read_record, write_record
 from extractlab.targets.interface import Target
+from extractlab.targets.offers import Offer
 
 CURVES_FOLDER, CURVE_FORMAT = "curves", 1
 _GUARD = "+guard"
@@ -111,7 +112,7 @@ class CurveExperiment:
     def knowledge_in(self, trial: CurveTrial) -> Knowledge:
         """What the `trial`'s attacker has, with any new rows that it needs."""
         knowledge = self.knowledge_for(trial.attack, trial.attacker_has)
-        if trial.goes_on and not trial.attack.makes_inputs():
+        if trial.goes_on and knowledge.rows is not None and Offer.ANY_INPUT not in trial.attack.needs:
             return with_more_rows(knowledge, trial.attacker_has, trial.budgets[-1])
         return knowledge
 
@@ -169,7 +170,7 @@ class CurveStore:
 
     def stored_like(self, trial: CurveTrial) -> list[CurveTrial]:
         """The `trial` at every set of budgets at which the folder holds it."""
-        found = []
+        found: list[CurveTrial] = []
         for path in sorted((self.folder / CURVES_FOLDER).glob(f"{'_'.join(trial.curve)}_*.json")):
             if budgets := read_record(path, CURVE_FORMAT, lambda fields: tuple(fields.get("budgets", ()))):
                 both = (replace(trial, budgets=budgets, goes_on=each) for each in (False, True))

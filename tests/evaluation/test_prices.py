@@ -182,6 +182,13 @@ def test_a_goal_that_was_not_reached_gives_no_limit_and_makes_no_defense_help():
     assert "no attack made a useful copy, but that gives no price" in PriceWording(prices).why()
 
 
+def test_a_missing_attacker_leaves_prices_but_no_limit():
+    prices = price_list(curve("linear", "labels", (10_240,) * 3))
+    assert prices.recommendation.limit == 2500
+    without = replace(prices, gaps=("The attacker with a pretrained network is missing.",))
+    assert (without.price("labels", Goal.USEFUL).queries, without.recommendation.limit) == (10_240, None)
+
+
 def climbing(attack, agreements, rows=1000):
     """One seed's points, from a mapping of queries to agreement."""
     return [

@@ -82,12 +82,13 @@ def test_attacks_that_stopped_short_fail_it_and_name_the_next_step(least, step):
     assert (found.met, "only up to 1,500 queries" in found.text, step in found.text) == (False, True, True)
 
 
-def test_a_cut_run_an_unfinished_extraction_and_too_few_rows_each_fail_it():
+def test_a_cut_run_old_answers_an_unfinished_extraction_and_too_few_rows_each_fail_it():
     points = run(TRIALS, lambda *_: 0.96)
     extraction = point("cryptanalytic", 0, 500, 0.5)
     assert verdict([*points, replace(extraction, stopped=True)], 1000).met
     assert "only up to 500 queries" in verdict([*points, extraction], 1000).text
     assert "is not met: not every attack" in verdict(points, 1000, gaps=("It was cut short.",)).text
+    assert "is not met: these answers are an earlier run's" in verdict(points, 1000, is_unchecked=True).text
     few = [point(each.attack, each.seed, each.queries, 0.96, rows=25) for each in points]
     assert "is not met: the test rows cannot tell" in verdict(few, 1000).text
 

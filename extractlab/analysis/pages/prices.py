@@ -22,6 +22,7 @@ from extractlab.analysis.wording import score_text
 from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
 from extractlab.attacks.fitting.attack import Fitting, LabelFitting
 from extractlab.attacks.interface import AttackerHas
+from extractlab.attacks.registry import ATTACKS
 from extractlab.attacks.students.boundary import Boundary
 from extractlab.attacks.students.linear import LinearOdds
 from extractlab.attacks.students.linear_boundary import LinearBoundary
@@ -49,7 +50,7 @@ def summarise(
         *harms,
         " ".join(["Not tested:", *untested]),
     )
-    warnings = (*prices.missing, *linear_warnings(prices), *warnings)
+    warnings = (*prices.missing, *linear_warnings(prices.points, prices.baseline), *warnings)
     in_brief = tuple(filter(None, (*paragraphs, *details)))
     if prices.has_failed:  # its other figures would only look like good news
         in_brief = (words.advice_text(),)
@@ -110,7 +111,8 @@ def not_tested(findings: Findings, prices: PriceList) -> list[str]:
         found.append("Solving for the weights through ADS-C: our attack on it needs three classes or more.")
     if Boundary.name in attacks and not attacks & {LinearBoundary.name, LinearOdds.name}:
         found.append("Cloning it from about ten labels for each weight, which works if it is linear.")
-    if Serving.ADS_C in prices.servings and not findings.thorough:
+    undone = any(name in ATTACKS and ATTACKS[name].adaptive for name in attacks) and not prices.is_endpoint
+    if Serving.ADS_C in prices.servings and not (findings.thorough or undone):
         found.append("Thieves who train to undo ADS-C. A thorough audit of the model's file adds them.")
     if prices.guard is None and findings.page is Page.ENDPOINT:
         found.append("The guard. An audit of the model's file prices it.")

@@ -35,6 +35,7 @@ from extractlab.targets.random_inputs import Box, Draw, inside, shared_inputs
 ANSWERS_FOLDER, QUERIES_FILE, QUERIES_FORMAT = "answers", "queries.json", 1
 DIALECT_FILE, DIALECT_FORMAT = "dialect.json", 1
 TRAINING = "training rows"  # the purpose of the answers that students share
+UNCHECKED = "No query was left to check that the endpoint still answers as it did before."
 
 
 @dataclass(frozen=True)
@@ -181,4 +182,4 @@ def _check_unchanged(endpoint: Endpoint, witness: Sample, url: str | None, folde
             f"{folder} holds a run against another URL, and no query is left to check that this is the same "
             "model. Raise the budget, or use another --out."
         )
-    return () if same else ("No query was left to check that the endpoint still answers as it did before.",)
+    return () if same else (UNCHECKED,)

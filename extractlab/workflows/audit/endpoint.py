@@ -31,6 +31,7 @@ from extractlab.targets.endpoint.samples import buy_in_step
 from extractlab.targets.endpoint.session import (
     ANSWERS_FOLDER,
     QUERIES_FILE,
+    UNCHECKED,
     Samples,
     Session,
     stored_samples,
@@ -156,7 +157,8 @@ def _measure(
     attacker = replace(knowledge, seed=options.seed)
     prices = price_endpoint(target, attacker, splits, task, effort, pricing, runner, lambda: extractions()[0])
     copies, untested = extractions()
-    prices = replace(prices, gaps=(*_gaps(endpoint.refusal, untested, offers), *prices.gaps))
+    gaps = (*_gaps(endpoint.refusal, untested, offers), *prices.gaps)
+    prices = replace(prices, gaps=gaps, is_unchecked=UNCHECKED in session.warnings)
     logits = ("Its scores are not probabilities, and were read as logits.",) if target.serves_logits else ()
     commonest = int(evaluation.y.bincount().max()) / len(evaluation)
     return Findings(

@@ -189,7 +189,8 @@ def _measure(
     watched, knowledge = replace(target.for_prices(pool), guard_unit=guard.unit), _knowledge(subject)
     watch = partial(watch_extraction, watched, knowledge, folder=folder) if guard.unit else None
     pricer = Pricer(watched, knowledge, subject.task, pricing, next(iter(made_up), None), progress, watch)
-    pricer = replace(pricer, guard=guard_check, takes_variations=_takes_variations(subject))
+    undoers = [] if effort.thorough else [each for each in curve_attacks(adaptive=True) if each.adaptive]
+    pricer = replace(pricer, guard=guard_check, takes_variations=_takes_variations(subject), undoers=undoers)
     prices = pricer.price_list(
         curve_attacks(effort.thorough),
         servings.strongest,

@@ -62,7 +62,7 @@ class Measurement:
             pass
 
     def recall(self, trials: Iterable[CurveTrial]) -> None:
-        """Add what earlier runs made of the `trials` at other budgets. A copy that was made stays evidence."""
+        """Add what earlier runs made of the `trials` at other budgets, since any copy is evidence."""
         stored = [each for trial in trials for each in self._store.stored_like(trial)]
         while self.measure(stored, "Adding from earlier runs"):
             pass

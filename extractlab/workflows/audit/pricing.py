@@ -158,12 +158,13 @@ class Pricer:
     guard: GuardCheck | None = None
     is_endpoint: bool = False
     takes_variations: bool = True  # the target answers new rows like the attacker's own
+    undoers: Sequence[Attack] = ()  # attackers who know ADS-C, to add if a required price rests on it
 
     def price_list(
         self,
         attacks: Sequence[Attack],
         ads_c: AdsC | None,
-        seeds: Iterable[int],
+        seeds: Sequence[int],
         own: OwnInputs,
         extract: Callable[[], Sequence[ScoredCopy]],
         folder: Path,
@@ -184,6 +185,7 @@ class Pricer:
             defenses = {Serving.PROBABILITIES: None, **({Serving.ADS_C: ads_c} if ads_c else {})}
 
         trials = plan_curves(experiment, attacks, defenses, seeds, own)
+        undoing = plan_curves(experiment, self.undoers, defenses, seeds, own)
         most = max(len(rows), min(MOST_QUERIES, MOST_VALUES // rows.shape[1]) * self.takes_variations)
         unpriced = PriceList(
             points=(),
@@ -207,11 +209,11 @@ class Pricer:
                 f"Warning: --require {goal} cannot pass: attacks run to at most {most:,} queries"
             )
         curves.measure(trials, "Pricing copies with")
-        curves.go_on(partial(_further, trials, min(most, own.varied)))
+        curves.go_on(partial(_further, trials, undoing, min(most, own.varied)))
         curves.add(filter(None, map(self._point, extract())))
-        curves.measure(refinements(trials, curves.prices.points, experiment.baseline), "Refining")
-        curves.recall(trials)
-        curves.go_on(partial(_further, trials, 0))  # the recommended serving may have changed
+        curves.measure(refinements(trials + undoing, curves.prices.points, experiment.baseline), "Refining")
+        curves.recall(trials + undoing)
+        curves.go_on(partial(_further, trials, undoing, 0))  # the recommended serving may have changed
         return curves.prices
 
     def _not_continuous(self) -> tuple[str, ...]:
@@ -246,13 +248,16 @@ class Pricer:
         }
 
 
-def _further(trials: Sequence[CurveTrial], varied: int, prices: PriceList) -> list[CurveTrial]:
+def _further(
+    trials: list[CurveTrial], undoing: list[CurveTrial], varied: int, prices: PriceList
+) -> list[CurveTrial]:
     """The next steps: of the best students up to `varied` queries, and for the required prices."""
     points, baseline = prices.points, prices.baseline
     if prices.has_failed:
         return []
     found = past_the_rows(trials, points, prices.servings, varied, baseline)
     for goal, least in prices.required.items():
-        if least <= prices.most_queries:
-            found += up_to_required(trials, points, prices.judged, goal, least, baseline)
+        if least <= prices.most_queries and (prices.price(prices.judged, goal).earliest or least) >= least:
+            found += undoing if prices.judged == Serving.ADS_C else []
+            found += up_to_required(trials + undoing, points, prices.judged, goal, least, baseline)
     return found
