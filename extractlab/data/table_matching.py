@@ -9,7 +9,7 @@ import torch
 from extractlab.data.dataset import Data, Dataset, Names
 from extractlab.data.formats.cells import is_text, number_text
 from extractlab.data.formats.columns import SHOWN, Places, refusal
-from extractlab.data.formats.contents import Table, listed
+from extractlab.data.formats.contents import Table
 from extractlab.data.matching import category_codes, match_features, positions
 from extractlab.errors import InputError
 from extractlab.models.files import free_text_error
@@ -52,7 +52,7 @@ def match_table(data: Data, names: Names, takes: TableInput | None) -> Data:
             columns[k] = _recoded(column, known, [x[:, k] for x in xs], table.lines is not None)
             if known and (new := columns[k].categories[len(known) :]):
                 notes.append(
-                    f"Column {column.name} has categories that the model does not list: {listed(new, 5)}."
+                    f"The model does not list {len(new):,} of the categories in column {column.name}."
                 )
     if texts := [column.name for column in columns if _is_free_text(column, sum(map(len, xs)))]:
         raise free_text_error(texts)

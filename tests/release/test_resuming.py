@@ -82,7 +82,10 @@ def rerun(recorded, released, cli, results, assert_keeps, assert_files_kept, ass
     return run
 
 
-def test_a_finished_audit_runs_nothing_and_is_tracked_as_before(rerun, recorded, assert_files_kept):
+def test_a_finished_audit_runs_nothing_and_is_tracked_as_before(
+    rerun, recorded, assert_files_kept, monkeypatch
+):
+    monkeypatch.setenv("EXTRACTLAB_LOG_WEIGHTS", "1")
     folder = rerun("audit")
 
     assert_files_kept(folder, "extraction/model.safetensors", "extraction/rounds/queries.txt", "bundle/*")

@@ -145,10 +145,8 @@ class CellParser:
             self.problems.add(what, fix, places[row], texts[codes[row]])
         said = [(k, text) for k, text in enumerate(texts) if values[k] is not None]
         if not self.grouped and (found := [k for k, text in said if self.notation.thousands in text]):
-            code, line = found[0], places[np.argmax(codes == found[0])]
-            self.grouped = (
-                f"Thousands are set apart: {texts[code]} on line {line} was read as {values[code]:.15g}."
-            )
+            mark, line = self.notation.thousands, places[np.argmax(codes == found[0])]
+            self.grouped = f"Thousands are set apart, first on line {line}: 1{mark}234 is read as 1234."
         truths = all(text.lower() in _TRUTH for _, text in said)
         self.add_numbers(
             np.array(values, np.float64)[codes], places, out, ColumnType.BOOLEAN if truths else None
