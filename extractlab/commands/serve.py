@@ -1,7 +1,6 @@
 """`extractlab serve`."""
 
 import sys
-import time
 from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 from typing import Annotated, Literal
@@ -75,7 +74,8 @@ def serve(
                 max_pending=max_pending,
             )
             address = ListenAddress(host, port, route_prefix)
-            url, planned = stack.enter_context(serving(settings, address, replicas, gpus, progress))
+            endpoint = stack.enter_context(serving(settings, address, replicas, gpus, progress))
+        url, planned = endpoint.url, endpoint.plan
         for warning in planned.warnings:
             typer.echo(f"Warning: {warning}", err=True)
         access, chosen = "none, so anyone who can reach it may ask without limit", planned.models[0].guard
@@ -93,5 +93,4 @@ def serve(
             f"  Guard      {guarding}\n"
             "Ctrl-C stops it."
         )
-        while True:
-            time.sleep(3600)
+        endpoint.watch()

@@ -3,7 +3,7 @@
 import logging
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from ray import serve
@@ -62,11 +62,18 @@ def hosted(
                 )
             serve.run(application, name=name, route_prefix=address.prefix)
         except (RuntimeError, TimeoutError, RayError, RayServeException) as error:
-            cause = str(error).strip().rpartition("\n")[2]
+            cause = (_failure(name) or str(error)).strip().rpartition("\n")[2]
             raise RunError(f"Ray Serve could not start the endpoint: {cause}") from error
         yield ListenAddress(address.host, port, address.prefix).url
     finally:
         while_ray_lives(lambda: _remove(name, stop_serve and running is None))
+
+
+def _failure(name: str) -> str:
+    """Return what the application's deployments say of their state. Serve's own error only names them."""
+    with suppress(KeyError, RayError, RayServeException):
+        return "\n".join(each.message for each in serve.status().applications[name].deployments.values())
+    return ""
 
 
 def _remove(name: str, stop_serve: bool) -> None:

@@ -101,6 +101,11 @@ def read_keys(path: Path) -> dict[str, ApiKey]:
     return {key.hash: key for key in keys.values()}
 
 
+def listed_hashes(path: Path) -> set[str]:
+    """Return the hashes of the keys whose lines are right, whatever the other lines hold."""
+    return {key.hash for key in _sound_keys(read_lines(path), path)[0].values()}
+
+
 def key_named(keys: KeyTable, name: str) -> ApiKey:
     for key in keys.values():
         if key.name == name:

@@ -16,7 +16,7 @@ from urllib.parse import quote, unquote
 
 from extractlab.errors import InputError, RunError
 from extractlab.private import private_path
-from extractlab.serve.keys import editing, key_hash, read_keys, read_lines
+from extractlab.serve.keys import editing, key_hash, listed_hashes, read_keys, read_lines
 from extractlab.serve.ledger import UsageLedger
 from extractlab.serve.settings import ledger_beside
 
@@ -70,7 +70,7 @@ class WatchedLedger:
         self._keys, self._path, self._ledger = keys, path, _writable(path)
         self._file: tuple[int, int] | None = self._file_id()
         self._identity, self._is_noted = self._ledger.identity(), False
-        if self._ledger.knows_any(read_keys(keys)):
+        if self._ledger.knows_any(listed_hashes(keys)):
             self._note()
 
     @contextmanager
@@ -108,9 +108,6 @@ class WatchedLedger:
         if changed and not self._is_noted:
             self._note()
 
-    def close(self) -> None:
-        self._ledger.close()
-
     def _file_id(self) -> tuple[int, int]:
         status = self._path.stat()
         return status.st_dev, status.st_ino
@@ -138,7 +135,7 @@ def _is_their_ledger(keys: Path, ledger: Path) -> bool:
         return False
     with closing(UsageLedger(ledger)) as opened:
         identity = opened.identity()
-        return bool(identity and identity.id in _noted_ledgers(keys)) or opened.knows_any(read_keys(keys))
+        return bool(identity and identity.id in _noted_ledgers(keys)) or opened.knows_any(listed_hashes(keys))
 
 
 def _is_gone(ledger: Path) -> bool:

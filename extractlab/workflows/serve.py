@@ -1,24 +1,46 @@
 """`extractlab serve`: from a bundle to an endpoint that lasts as long as a block."""
 
 import re
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import ray
 from pydantic import ValidationError
 
-from extractlab.errors import InputError
+from extractlab.errors import InputError, RunError
 from extractlab.progress import Progress
 from extractlab.runtime import ray_session
 from extractlab.runtime.address import shared_address
 from extractlab.runtime.capacity import UNIT, Resources, read_capacity
 from extractlab.serve.deployment import bind
 from extractlab.serve.hosting import ListenAddress, free_port, hosted
-from extractlab.serve.ledger_loss import WatchedLedger, refuse_loss
+from extractlab.serve.ledger_loss import refuse_loss
 from extractlab.serve.plan import EndpointPlan, plan
 from extractlab.serve.settings import NAME_PATTERN, EndpointSettings
+from extractlab.serve.usage import UsageTracker
+
+CHECK_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class RunningEndpoint:
+    """An endpoint that answers at `url`."""
+
+    url: str
+    plan: EndpointPlan
+    files: UsageTracker | None  # of its keys file and ledger, if it runs on this machine
+
+    def watch(self) -> NoReturn:
+        """Wait for ever, and log any fault of the keys file or the ledger. A private Ray's log is unseen."""
+        while True:
+            time.sleep(CHECK_SECONDS)
+            if self.files:
+                with suppress(RunError):
+                    self.files.check()
 
 
 def default_name(source: str) -> str:
@@ -45,8 +67,8 @@ def settings_from_flags(name: str, model: Mapping[str, Any], **endpoint: Any) ->
 @contextmanager
 def serving(
     settings: EndpointSettings, address: ListenAddress, replicas: int, gpus: float, progress: Progress
-) -> Iterator[tuple[str, EndpointPlan]]:
-    """Serve for the length of the block, and yield the base URL and the plan. Most checks precede Ray."""
+) -> Iterator[RunningEndpoint]:
+    """Serve for the length of the block. Most checks come before Ray starts."""
     if not re.fullmatch(r"/|(/[A-Za-z0-9][A-Za-z0-9_.-]*)+", address.prefix):
         raise InputError("--route-prefix must be / or a path such as /team/digits, with no / at its end.")
     if not (0 <= gpus <= 1):
@@ -58,9 +80,10 @@ def serving(
     if private:
         free_port(address)
     # On a shared Ray the ledger is the head's, so none is made here. One that is here must be sound.
+    files = None
     if planned.keys_file and planned.ledger:
         if private:
-            WatchedLedger(planned.keys_file, planned.ledger).close()
+            files = UsageTracker((), str(planned.ledger), str(planned.keys_file))
         elif planned.ledger.exists():
             refuse_loss(planned.keys_file, planned.ledger)
     progress.step("Starting Ray Serve")
@@ -72,4 +95,4 @@ def serving(
             )
         # A private Ray takes its Serve with it, which is quicker.
         with hosted(bind(planned, replicas, gpus), address, stop_serve=not private) as url:
-            yield url, planned
+            yield RunningEndpoint(url, planned, files)

@@ -14,15 +14,12 @@ from sklearn.compose import make_column_transformer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
-from typer.testing import CliRunner
 
 import extractlab
-from extractlab.cli import app
 from extractlab.data.loading import load_data
 from extractlab.data.table_matching import match_table
 from extractlab.defenses.bundle import Bundle
 from extractlab.defenses.methods.none import UNDEFENDED
-from extractlab.errors import InputError
 from extractlab.models.formats.interface import TableInput
 from extractlab.models.schema import Schema
 from extractlab.serve.fields import rows_of_columns
@@ -136,6 +133,4 @@ def test_the_client_takes_the_categories_from_its_own_data(local_endpoint, lenie
     x.replace("Private", "private").assign(label=y).to_csv("rows.csv", index=False)  # 01234 is read as 1234
     with on_loopback(local_endpoint(lenient).app) as url:
         served = extractlab.check(url=url, data="rows.csv")
-        with pytest.raises(InputError, match=r"does not list the categories.*--data"):
-            CliRunner().invoke(app, ["extract", "--url", url, "--max-queries", "99"], catch_exceptions=False)
     assert served.accuracy > 0.95

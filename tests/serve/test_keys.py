@@ -86,7 +86,8 @@ def test_a_wrong_line_keeps_no_key_alive_and_stops_no_other(local_endpoint, bund
     assert status(client, alice) == 200
     assert "extractlab_keys_file_ok 1.0" in client.get("/metrics", headers={"X-API-Key": operator}).text
     KEYS.write_text("\n".join([edit.format(alice=line), *others]))
-    assert [status(client, alice), status(client, bob)] == [401, 200]
+    for server in (client, local_endpoint(bundle, KEYS)):  # the second as after a restart of its actor
+        assert [status(server, alice), status(server, bob)] == [401, 200]
     assert "extractlab_keys_file_ok 0.0" in client.get("/metrics", headers={"X-API-Key": operator}).text
 
 

@@ -48,7 +48,7 @@ def describe(
     metadata = _json_or_raise(connection, reply, f"model named {name}")
     try:
         parameters, tensors = metadata.get("parameters") or {}, metadata.get("outputs") or ()
-        spec, forms = _table(parameters, rows) or _input(metadata.get("inputs") or [], tensors, rows)
+        spec, forms = _table(parameters) or _input(metadata.get("inputs") or [], tensors, rows)
         binary = binary and "binary_tensor_data" in (server.get("extensions") or ())
         outputs = {str(output["name"]): output["datatype"] for output in tensors}
         names = (parameters.get(key, metadata.get(key)) for key in ("class_names", "feature_names"))
@@ -99,9 +99,7 @@ def _only_model(connection: Connection, about: Reply, server: dict[str, Any]) ->
     return str(models[0])
 
 
-def _table(
-    parameters: dict[str, Any], rows: RowLayout | None
-) -> tuple[InputSpec, tuple[RowForm, ...]] | None:
+def _table(parameters: dict[str, Any]) -> tuple[InputSpec, tuple[RowForm, ...]] | None:
     """Return the columns that extractlab's own server lists, if they have categories or gaps.
 
     It lists their categories only to an operator, or if its owner has asked. Otherwise they are the data's.
@@ -121,8 +119,6 @@ def _table(
     )
     if not all(isinstance(value, Category) for each in columns for value in each.categories):
         raise ValueError
-    if rows is None and any(each.is_category and not each.categories for each in columns):
-        raise InputError("its metadata does not list the categories of its columns. Give --data.")
     schema = table_of(Schema(columns))
     return (InputSpec("", "FP64", (len(columns),), columns=schema), (RowForm.COLUMNS,)) if schema else None
 
