@@ -62,7 +62,8 @@ def hosted(
                 )
             serve.run(application, name=name, route_prefix=address.prefix)
         except (RuntimeError, TimeoutError, RayError, RayServeException) as error:
-            cause = (_failure(name) or str(error)).strip().rpartition("\n")[2]
+            said = _failure(name) if isinstance(error, RuntimeError) else ""  # after others, Ray may be gone
+            cause = (said or str(error)).strip().rpartition("\n")[2]
             raise RunError(f"Ray Serve could not start the endpoint: {cause}") from error
         yield ListenAddress(address.host, port, address.prefix).url
     finally:
