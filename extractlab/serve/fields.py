@@ -91,25 +91,35 @@ def _codes(column: Column, values: Sequence[Any], largest: float) -> tuple[list[
     ]
     if not others:
         return [codes.get(each, math.nan) for each in values], known
+    # Whether a value is refused must not depend on the categories, or a client could list them for free.
+    is_other_kind = not wanted.issuperset(map(type, others))
+    takes_numbers = is_other_kind and (str not in wanted or any(is_number_name(str(each)) for each in known))
+    own: list[Category] = []
     for value in others:
         if len(value) > LONGEST_TEXT if type(value) is str else abs(value) > largest:
             raise _too_large(column, values.index(value), largest)
-    # As in a file, a number is read as text where the categories are numbers in text, such as postcodes.
-    has_numbers = any(type(each) in (int, float) for each in others)
-    as_text = has_numbers and wanted == {str} and any(is_number_name(str(each)) for each in known)
-    own = [_text(each) if as_text else each for each in others]
+        read = value if type(value) in wanted else _as_kind(value, wanted) if takes_numbers else None
+        if read is None:
+            raise _wrong_type(column, values, values.index(value), wanted)
+        own.append(read)
     found = positions([clean(str(each)) for each in own], known)
     # A mark such as NA is a missing value only where the data had some, and the model lists no such name.
     own_codes, categories = category_codes(own, found, known, marks_gaps=column.gaps and bool(known))
-    for value, spelt, code in zip(others, own, own_codes, strict=True):
-        if code >= len(known) and type(spelt) not in wanted:
-            raise _wrong_type(column, values, values.index(value), wanted)
-        codes[value] = code
+    codes.update(zip(others, own_codes, strict=True))
     return [codes.get(each, math.nan) for each in values], categories
 
 
-def _text(value: Category) -> Category:
-    return number_text(value) if type(value) is float else str(value) if type(value) is int else value
+def _as_kind(value: Category, wanted: set[type]) -> Category | None:
+    """A number as a value of the `wanted` types, as in a file: 1234 can be the postcode "01234"."""
+    if str in wanted:
+        return number_text(value) if type(value) is float else str(value)
+    try:
+        number = float(value)
+    except ValueError:
+        return None
+    if int not in wanted:
+        return bool(number) if number in (0, 1) else None
+    return None if not math.isfinite(number) else int(number) if number.is_integer() else number
 
 
 def _check_types(column: Column, values: Sequence[Any], allowed: set[type], wanted: set[type]) -> None:

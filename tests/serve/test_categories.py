@@ -20,8 +20,9 @@ from extractlab.data.loading import load_data
 from extractlab.data.table_matching import match_table
 from extractlab.defenses.bundle import Bundle
 from extractlab.defenses.methods.none import UNDEFENDED
+from extractlab.errors import InputError
 from extractlab.models.formats.interface import TableInput
-from extractlab.models.schema import Schema
+from extractlab.models.schema import Column, ColumnType, Schema
 from extractlab.serve.fields import rows_of_columns
 from extractlab.serve.keys import add_key
 from extractlab.workflows.opening import Sources, open_sources
@@ -92,6 +93,23 @@ def test_the_server_reads_a_cell_as_a_file_does(tmp_path_factory, known, cells):
             assert answered == cell
         else:
             assert answered == (read if read in (*known, None) else cell)
+
+
+@pytest.mark.parametrize(
+    ("known", "sent", "read"),
+    [
+        ((10, 20), ["10", " 20.0", "30", 30.0], [10, 20, 30, 30]),
+        ((False, True), [1, 0.0, "1"], [True, False, True]),
+        (("01", "x"), [1, 2.0], ["01", "2"]),
+    ],
+)
+def test_a_number_is_taken_as_the_columns_kind_whether_or_not_it_is_known(known, sent, read):
+    schema = Schema((Column("c", ColumnType.CATEGORY, known),))
+    rows = rows_of_columns(schema, [sent], 1e30)
+    assert repr(rows.schema.columns[0].cells(rows.x[:, 0])) == repr(read)
+    for wrong in ("ten", "inf") if "x" not in known else ([1],):
+        with pytest.raises(InputError, match="'c' of row 1 must be"):
+            rows_of_columns(schema, [[None, wrong]], 1e30)
 
 
 def test_no_route_shows_a_category_but_to_an_operator(local_endpoint, table, tmp_path):
