@@ -42,7 +42,7 @@ def audit(
         str | None, typer.Option(help="The architecture of ADS-C's proxy.", show_default="the student's")
     ] = None,
     metric: flags.MetricOption = None,
-    threshold: flags.Threshold = None,
+    threshold: flags.ThresholdOption = None,
     backbone: Annotated[
         str | None,
         typer.Option(

@@ -20,7 +20,7 @@ def check(
         int | None, typer.Option(min=1, help="The most rows to send to --url.", show_default="320")
     ] = None,
     metric: flags.MetricOption = None,
-    threshold: flags.Threshold = None,
+    threshold: flags.ThresholdOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
     *,
     connecting: flags.Connecting,

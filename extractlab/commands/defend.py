@@ -51,7 +51,7 @@ def defend(
         str | None, typer.Option(help="The proxy's architecture.", show_default="mlp; cnn for images")
     ] = None,
     metric: flags.MetricOption = None,
-    threshold: flags.Threshold = None,
+    threshold: flags.ThresholdOption = None,
     seed: flags.SeedOption = 0,
     register: Annotated[
         str | None, typer.Option(metavar="NAME", help="Send it to MLflow, as NAME or NAME@ALIAS.")

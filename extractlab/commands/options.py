@@ -41,7 +41,7 @@ MetricOption = Annotated[
         show_default="by the balance of the classes",
     ),
 ]
-Threshold = Annotated[
+ThresholdOption = Annotated[
     float | None,
     typer.Option(
         help="Of two classes, the probability from which your clients decide for the positive one.",
