@@ -18,7 +18,7 @@ def untested(
 ) -> list[AttackCurve]:
     """The curves that may yet reach `goal` with under `least` queries, from the shortest.
 
-    One that ended early is excused if it has stopped rising, clearly short of the goal, and is not the best.
+    One that ended early is excused if the rows show that it has stopped rising, and it is not the best.
     """
     curves = attack_curves(readable(points, serving))
     best = leader(curves, goal, baseline)
@@ -29,8 +29,7 @@ def untested(
         short = [each for each in curve.crossings(goal, baseline) if each.below < least - 1]
         if not short or any(each.point for each in short):
             return bool(short)
-        is_near = not all(baseline.is_clearly_short(goal, each.scores) for each in curve.points)
-        return not curve.stopped and (curve is best or is_near or curve.is_rising(goal, baseline))
+        return curve is best or curve.is_rising(goal, baseline, possibly=True)
 
     return sorted(filter(is_open, curves), key=lambda curve: curve.end)
 

@@ -121,17 +121,19 @@ class Baseline:
         figure, needed = self.figure(goal, scores), self.needed(goal)
         return figure is not None and needed is not None and figure >= needed - SLACK
 
-    def is_clearly_short(self, goal: Goal, scores: CopyScores) -> bool:
-        """Whether the top of the copy's 95% interval is below `goal`."""
+    def top(self, goal: Goal, scores: CopyScores) -> float:
+        """The top of the 95% interval of the copy's `figure`, or 1 if that was not measured."""
         if goal is Goal.USEFUL:
-            interval = self._score_interval(scores)
-            return interval is not None and interval[1] < (self.useful_score or 0) - SLACK
-        on_rows, on_random = scores.agreement, scores.random_agreement
-        if on_rows and on_rows.interval[1] < FAITHFUL_AGREEMENT - SLACK:
-            return True
-        return (
-            goal is Goal.CLONE and on_random is not None and on_random.interval[1] < CLONE_AGREEMENT - SLACK
+            return (self._score_interval(scores) or (0, 1))[1]
+        on_rows, on_random = (
+            each.interval[1] if each else 1 for each in (scores.agreement, scores.random_agreement)
         )
+        if goal is Goal.FAITHFUL:
+            return on_rows
+        return min(on_rows, on_random) if on_rows < FAITHFUL_AGREEMENT - SLACK else on_random
+
+    def is_clearly_short(self, goal: Goal, scores: CopyScores) -> bool:
+        return self.top(goal, scores) < (self.needed(goal) or 0) - SLACK
 
     def has_learnt(self, scores: CopyScores) -> bool:
         """Whether a copy clearly beats a constant answer: in its score, or in repeating the decisions."""

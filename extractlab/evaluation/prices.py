@@ -102,15 +102,20 @@ class AttackCurve:
                 figures[point.queries].append(-figure)
         return [(queries, -median_low(each)) for queries, each in figures.items()]
 
-    def is_rising(self, goal: Goal, baseline: Baseline) -> bool:
-        """Whether its last queries still brought it closer to `goal`, or it is too short to tell."""
+    def is_rising(self, goal: Goal, baseline: Baseline, *, possibly: bool = False) -> bool:
+        """Whether its last queries still brought it closer to `goal`, or it is too short to tell.
+
+        It is `possibly` rising if that holds for the top of its best copy's interval.
+        """
         medians, needed = self.medians(goal, baseline), baseline.needed(goal)
         if self.stopped or not medians or needed is None:
             return False
         before = [figure for queries, figure in medians if RISING_GROWTH * queries <= self.end]
         if self.end < FEWEST_FOR_STALL or not before:
             return True
-        return needed - max(figure for _, figure in medians) < RISING_SHARE * (needed - max(before))
+        tops = (baseline.top(goal, each.scores) for each in self.points)
+        best = max(tops if possibly else (figure for _, figure in medians))
+        return needed - best < RISING_SHARE * (needed - max(before))
 
     def ending(self, baseline: Baseline, goals: Iterable[Goal] = Goal) -> Ending:
         """Why it ends, as far as these `goals` go."""

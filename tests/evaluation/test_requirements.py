@@ -70,10 +70,13 @@ def test_a_price_is_met_exactly_if_no_seed_of_any_attack_pays_less(prices, anywh
 
 
 def test_the_best_attack_runs_to_the_required_price_and_others_may_stop_rising():
-    points = gone_on(lambda attack, *_: 0.95 if attack == "trees" else 0.9, 50_000)
+    """On 1,000 rows, a curve that stays at 97% may be rising unseen, and one at 70% is not."""
+    points = gone_on(lambda attack, *_: {"linear": 0.7, "trees": 0.98, "active": 0.97}[attack], 50_000)
     ends = {each.attack: each.queries for each in points}
-    assert ends == {"linear": ROWS, "trees": 50_000, "active": ROWS}
+    assert ends == {"linear": ROWS, "trees": 50_000, "active": 50_000}
     assert verdict(points, 50_000).met
+    points = gone_on(lambda attack, *_: 0.7 if attack == "trees" else 0.6, 50_000)
+    assert {each.attack for each in points if each.queries > ROWS} == {"trees"}
 
 
 @pytest.mark.parametrize(("least", "step"), [(10_000, "Raise --max-queries"), (10**6, "at most 100,000")])
