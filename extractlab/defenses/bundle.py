@@ -35,7 +35,7 @@ from extractlab.models.storage.networks import build_layers, describe_layers
 from extractlab.models.storage.records import pack, unpack
 from extractlab.models.storage.victims import restore_victim, store_victim
 from extractlab.models.storage.vocabulary import own_schema
-from extractlab.models.threshold import Threshold
+from extractlab.models.threshold import DecisionThreshold
 from extractlab.models.victim import Victim
 
 # A matrix product rounds a few rows otherwise than many. In float32 that would change a label near a tie,
@@ -67,7 +67,7 @@ class Bundle:
     origin: Origin = field(default_factory=dict)  # the settings and content hashes that it was made from
     id: str = field(default_factory=lambda: uuid.uuid4().hex)  # finds its secret and its run, wherever it is
     guard: Guard | None = None
-    threshold: Threshold | None = None
+    threshold: DecisionThreshold | None = None
     advice: Advice | None = None  # of the audit that made it
 
     def __post_init__(self) -> None:

@@ -20,7 +20,7 @@ from extractlab.models.files import check_size, reading
 from extractlab.models.storage.networks import Layers
 from extractlab.models.storage.records import Size, StoredRecord
 from extractlab.models.storage.victims import StoredVictim, VictimFileName
-from extractlab.models.threshold import Threshold
+from extractlab.models.threshold import DecisionThreshold
 from extractlab.storage import PRIVATE, check_version, write_atomic, write_record
 
 # Format 2 has no threshold and no advice, and format 1 no columns, resizing or guard. All default to none.
@@ -72,7 +72,7 @@ class Manifest(StoredRecord):
     victim: StoredVictim
     proxy: Proxy | None
     guard: Guard | None = None
-    threshold: Threshold | None = None
+    threshold: DecisionThreshold | None = None
     advice: Advice | None = None
     # The names follow a pattern, so that no manifest can point outside its folder.
     sha256: dict[VictimFileName | Literal["proxy.safetensors"], str]

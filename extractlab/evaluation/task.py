@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from extractlab.errors import InputError
-from extractlab.models.threshold import Threshold
+from extractlab.models.threshold import DecisionThreshold
 
 # Classes are balanced while the commonest has at most this many times the rows of the rarest. Beyond that, a
 # constant answer is right three times in four on two classes, and accuracy says little.
@@ -72,8 +72,8 @@ class Task:
     positive: int = 1  # of two classes: the rarer one if they are unbalanced
 
     @property
-    def rule(self) -> Threshold | None:
-        return None if self.threshold is None else Threshold(self.threshold, self.positive)
+    def rule(self) -> DecisionThreshold | None:
+        return None if self.threshold is None else DecisionThreshold(self.threshold, self.positive)
 
     def decisions(self, probabilities: Tensor) -> Tensor:
         """The class that a client acts on: (n, K) -> (n,)."""

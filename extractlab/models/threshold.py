@@ -13,7 +13,7 @@ _ROUNDING = 1e-12
 
 
 @dataclass(frozen=True)
-class Threshold:
+class DecisionThreshold:
     """Decide for the class `positive` if its probability is at least `probability`, else for the other."""
 
     probability: float

@@ -20,7 +20,7 @@ from extractlab.models.options import Outputs
 from extractlab.models.photos import Resize
 from extractlab.models.placement import DeviceCopies
 from extractlab.models.schema import Schema, table_of
-from extractlab.models.threshold import Threshold
+from extractlab.models.threshold import DecisionThreshold
 from extractlab.models.training import Recipe, one_thread, train
 from extractlab.seeds import derive_seed
 
@@ -48,7 +48,7 @@ class Victim:
     picture: Image | None = None  # how a row is read, if it is a picture of bytes, as a file holds them
     resize: Resize | None = None  # how a picture of another size becomes a row
     class_aliases: Mapping[str, int] = field(default_factory=dict)
-    threshold: Threshold | None = None  # at which the model itself decides
+    threshold: DecisionThreshold | None = None  # at which the model itself decides
     takes_gpu: bool = False  # a large network runs on this process's GPU, even for rows on the CPU
 
     def __post_init__(self) -> None:

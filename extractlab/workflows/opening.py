@@ -14,7 +14,7 @@ from extractlab.data.table_matching import require_numbers
 from extractlab.errors import InputError
 from extractlab.evaluation.task import Task, TaskOptions
 from extractlab.models.options import AS_STORED, ModelOptions
-from extractlab.models.threshold import Threshold
+from extractlab.models.threshold import DecisionThreshold
 from extractlab.models.victim import Victim
 from extractlab.workflows.models import fit_model, read_model
 
@@ -80,7 +80,7 @@ def open_for_sweep(model: Path, data: Data) -> tuple[Victim, Data]:
     return victim, match_labels(data, victim.classes, victim.class_names)
 
 
-def task_of(options: TaskOptions, data: Data, classes: int, own: Threshold | None = None) -> Task:
+def task_of(options: TaskOptions, data: Data, classes: int, own: DecisionThreshold | None = None) -> Task:
     """The task, whose defaults follow from all the labelled rows, so that every command has the same.
 
     A model's `own` threshold names the positive class, and holds unless the user gives another.

@@ -17,7 +17,7 @@ from sklearn.svm import LinearSVC
 from extractlab.defenses.bundle import load_bundle
 from extractlab.errors import InputError
 from extractlab.evaluation.task import TaskOptions
-from extractlab.models.threshold import Threshold
+from extractlab.models.threshold import DecisionThreshold
 from extractlab.progress import Progress
 from extractlab.workflows.defend import choose_protection, defend_sources
 from extractlab.workflows.opening import Sources
@@ -84,6 +84,6 @@ def test_the_guard_meters_each_boundary_that_clients_can_see(store, tmp_path):
 def test_a_share_of_votes_is_decided_exactly_after_going_through_logits(percent, votes, positive):
     probabilities = torch.tensor([[100 - votes, votes]], dtype=torch.float64).roll(1 - positive) / 100
 
-    (decision,) = Threshold(percent / 100, positive).decisions(probabilities.log().softmax(dim=1))
+    (decision,) = DecisionThreshold(percent / 100, positive).decisions(probabilities.log().softmax(dim=1))
 
     assert (decision == positive) == (votes >= percent)

@@ -20,7 +20,7 @@ from extractlab.defenses.bundle import Bundle
 from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.registry import make_defense, usual_defenses
 from extractlab.models.architectures.mlp import mlp
-from extractlab.models.threshold import Threshold
+from extractlab.models.threshold import DecisionThreshold
 from extractlab.models.victim import Victim
 from extractlab.serve import bodies, service
 from extractlab.serve.errors import RequestError
@@ -131,7 +131,7 @@ def test_any_defense_answers_a_row_alone_as_in_a_batch(local_endpoint, bundle, u
 def test_the_label_is_the_decision_at_the_threshold(local_endpoint, user_files, labels_only):
     victim, x = Victim(mlp((8, 2), seed=0, dtype=torch.float64), "two"), user_files.x
     scores = victim.logits(torch.from_numpy(x)).softmax(dim=1)[:, 1]
-    threshold = Threshold(probability=float(scores.quantile(0.1)), positive=1)
+    threshold = DecisionThreshold(probability=float(scores.quantile(0.1)), positive=1)
     names = {"class_names": ("no", "yes"), "labels_only": labels_only}
     client = local_endpoint(Bundle(victim, UNDEFENDED, None, threshold=threshold, **names))
     answer = client.post("/predict", json={"input": x.tolist()}).json()

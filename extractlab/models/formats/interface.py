@@ -13,7 +13,7 @@ from extractlab.models.image import Image
 from extractlab.models.options import ModelOptions, Outputs
 from extractlab.models.photos import Resize
 from extractlab.models.schema import Category
-from extractlab.models.threshold import Threshold
+from extractlab.models.threshold import DecisionThreshold
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,9 @@ class LoadedModel:
     opaque: bool = False  # code of the user's may do what `identity` misses, so its answers count too
     predict: Callable[[Any], object] | None = None  # the classes that it names itself, beside its scores
     may_differ: bool = False  # by its design, those need not be the classes that it scores highest
-    threshold: Threshold | None = None  # at which it decides, if not for the class that it scores highest
+    threshold: DecisionThreshold | None = (
+        None  # at which it decides, if not for the class that it scores highest
+    )
     arch: str | None = None  # the torchvision model or the factory that built it from a state dict
     notes: tuple[str, ...] = ()  # all that was assumed or changed in loading it
     class_names: tuple[str, ...] | None = None

@@ -32,7 +32,7 @@ from extractlab.models.formats.skops_file import foreign_types, from_skops
 from extractlab.models.options import ModelOptions
 from extractlab.models.portable import UserCode, pickled_with_code
 from extractlab.models.storage.trust import check_trusted, note_trusted
-from extractlab.models.threshold import Threshold
+from extractlab.models.threshold import DecisionThreshold
 
 PICKLE = "pickle"
 _METHODS = ("predict_proba", "decision_function", "predict")
@@ -203,7 +203,7 @@ def _from_estimator(estimator: Any) -> LoadedModel:
     return replace(loaded, module=chain, chain=chain, outputs="logits", identity="", predict=None, table=None)
 
 
-def _own_threshold(step: Any, method: str) -> Threshold | None:
+def _own_threshold(step: Any, method: str) -> DecisionThreshold | None:
     """The rule of a FixedThresholdClassifier or a TunedThresholdClassifierCV, whose scores `method` gives."""
     from scipy.special import expit
     from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
@@ -217,7 +217,7 @@ def _own_threshold(step: Any, method: str) -> Threshold | None:
     probability = float(value if method == "predict_proba" else expit(value))
     # A tuned threshold can be the lowest or the highest score, which for a forest is 0 or 1.
     probability = min(max(probability, math.ulp(0)), math.nextafter(1, 0))
-    return Threshold(probability, 1 if label is None else list(step.classes_).index(label))
+    return DecisionThreshold(probability, 1 if label is None else list(step.classes_).index(label))
 
 
 def _chain(estimator: Any) -> nn.Sequential | None:
