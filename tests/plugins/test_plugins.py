@@ -103,7 +103,7 @@ def test_an_audit_prices_the_added_attacks(used):
     prices = json.loads((used / "audit/summary.json").read_text())["prices"]
     (clone,) = (each for each in prices if (each["serving"], each["goal"]) == ("probabilities", "clone"))
     # Six weights and a bias for each class take seven answers.
-    assert (clone["attack"], clone["queries"], clone["limit"]) == ("solver", 7, 4)
+    assert (clone["attack"], clone["queries"], clone["limit"]) == ("solver", 7, 2)
 
 
 def test_a_distillation_sweep_takes_the_student_and_the_defenses_own_setting(used):
