@@ -24,7 +24,7 @@ from extractlab.attacks.cryptanalysis.reconstruction.verification import Agreeme
 from extractlab.attacks.cryptanalysis.state import CheckedNetwork, ExtractionState, RoundCounters
 from extractlab.attacks.cryptanalysis.stopping import EndReason
 from extractlab.attacks.recovery import LayerOrigin, StageCost
-from extractlab.storage import check_version, reading_own, write_atomic
+from extractlab.storage import PRIVATE, check_version, reading_own, write_atomic
 
 FORMAT_VERSION = 1
 STATE_FILE, BEST_COPY_FILE = "state.safetensors", "closed.safetensors"
@@ -90,6 +90,7 @@ def save_state(
     write_atomic(
         path,
         save(tensors, {"format_version": str(FORMAT_VERSION), "notes": json.dumps(notes)}),
+        PRIVATE,
     )
 
 

@@ -13,7 +13,7 @@ from extractlab.attacks.fitting.from_probabilities import History, ProbabilityFi
 from extractlab.attacks.fitting.student.network import Activation, Network
 from extractlab.attacks.recovery import StageCost
 from extractlab.models.architectures.stages import Shape
-from extractlab.storage import check_version, reading_own, write_atomic
+from extractlab.storage import PRIVATE, check_version, reading_own, write_atomic
 
 FIT_FILE, FIT_FORMAT = "fit.safetensors", 1
 
@@ -41,7 +41,9 @@ def save_fit(path: Path, fit: ProbabilityFit, costs: Sequence[StageCost]) -> Non
     tensors = {"x": fit.x, "answers": fit.answers}
     tensors |= {f"matrix.{index}": each for index, each in enumerate(network.matrices if network else ())}
     metadata = {"format_version": str(FIT_FORMAT), "notes": json.dumps(_NOTES.dump_python(notes))}
-    write_atomic(path, save({name: each.cpu().contiguous() for name, each in tensors.items()}, metadata))
+    write_atomic(
+        path, save({name: each.cpu().contiguous() for name, each in tensors.items()}, metadata), PRIVATE
+    )
 
 
 def restore_fit(path: Path, fit: ProbabilityFit) -> tuple[StageCost, ...]:

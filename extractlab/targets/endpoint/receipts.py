@@ -13,7 +13,7 @@ from safetensors.numpy import save
 from torch import Tensor
 
 from extractlab.errors import RunError
-from extractlab.storage import check_version, reading_own, write_atomic
+from extractlab.storage import PRIVATE, check_version, reading_own, write_atomic
 from extractlab.targets.endpoint.client import Endpoint
 from extractlab.targets.endpoint.samples import Sample
 
@@ -55,7 +55,7 @@ class Receipts:
                 "answers": np.stack([self._known[each] for each in digests]),
             }
             data = save(arrays, {"format_version": str(RECEIPTS_FORMAT)})
-            write_atomic(self._folder / f"{uuid.uuid4().hex}.safetensors", data)
+            write_atomic(self._folder / f"{uuid.uuid4().hex}.safetensors", data, PRIVATE)
             self._unsaved = []
 
     def _answers(self, x: NDArray[np.float64], purpose: str) -> Tensor:

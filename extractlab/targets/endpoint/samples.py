@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from extractlab.storage import check_version, reading_own, write_atomic
+from extractlab.storage import PRIVATE, check_version, reading_own, write_atomic
 from extractlab.targets.endpoint.client import BATCH_ROWS, Endpoint, InputsRejected
 from extractlab.targets.oracle import BudgetSpent
 
@@ -59,7 +59,7 @@ class Sample:
         finally:
             if (len(self), len(self.rejected)) != before:
                 tensors = {"labels": self.labels, "scores": self._scores, "rejected": self.rejected.clone()}
-                write_atomic(self._path, save(tensors, {"format_version": str(SAMPLE_FORMAT)}))
+                write_atomic(self._path, save(tensors, {"format_version": str(SAMPLE_FORMAT)}), PRIVATE)
 
     def _buy(self, endpoint: Endpoint, rows: Tensor) -> None:
         wanted = len(self._scores) == len(self) < self._scored
