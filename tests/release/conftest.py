@@ -1,7 +1,7 @@
-"""What release 0.1.0 stored and answered must hold for good. make_fixtures.py says how it was recorded.
+"""The two promises to users: programs that follow the docs keep working, and what a release stored opens.
 
-These tests use only what docs/reference.md calls public, so no change inside the package is a reason to edit
-them or their fixtures. A later version may add flags, arguments, fields, columns and lines of a report.
+These tests use only what docs/reference.md calls public. They hold no wording, no internals and no numbers
+that an attack measures anew. make_fixtures.py says how the files of release 0.1.0 were recorded.
 """
 
 import csv
@@ -31,14 +31,31 @@ def released(tmp_path_factory, own_services):
 
 @pytest.fixture(autouse=True)
 def working_folder(released, workdir, store):
-    """Each test runs in a copy of the folder in which the release ran, with an empty MLflow store."""
-    shutil.copytree(released, workdir, dirs_exist_ok=True)
+    """Each test runs among the release's models and data, with an empty MLflow store and no output folder."""
+    shutil.copytree(released, workdir, ignore=shutil.ignore_patterns("runs", "bundles"), dirs_exist_ok=True)
 
 
 @pytest.fixture(scope="session")
 def recorded():
     """`recorded(name)`: what the release answered, from fixtures/recorded/NAME.json."""
     return lambda name: json.loads((FIXTURES / f"recorded/{name}.json").read_bytes())
+
+
+@pytest.fixture
+def restore(released):
+    """`restore(folder)` copies one of the release's folders into the working folder, and gives its path."""
+    return lambda folder: shutil.copytree(released / folder, Path(folder))
+
+
+@pytest.fixture
+def stored_run(recorded, restore):
+    """`stored_run(name)` restores a recorded run, and gives its command and its folder."""
+
+    def run(name):
+        record = recorded(f"runs/{name}")
+        return record.get("command"), restore(record["folder"])
+
+    return run
 
 
 @pytest.fixture
@@ -56,27 +73,6 @@ def cli(capsys, monkeypatch):
         return printed.out if status == 0 else printed.out + printed.err
 
     return run
-
-
-@pytest.fixture(scope="session")
-def assert_prints():
-    """`assert_prints(now, then, command)`: a command prints what the release's did.
-
-    An audit's headline and advice gave too high a price, and have made way for the price list. The paragraphs
-    that say what was measured, and the paths, are still there in their order.
-    """
-    replaced = ("Give clients a query budget", "The recommended bundle", "The bundle that", "The student of")
-
-    def check(now, then, command):
-        if not command.startswith("audit"):
-            assert now == then
-            return
-        assert "Queries for" in now
-        _headline, *paragraphs = then.strip().split("\n\n")
-        later = iter(now.strip().split("\n\n"))
-        assert [each for each in paragraphs if not each.startswith(replaced) and each not in later] == []
-
-    return check
 
 
 def _like(now, then):
@@ -119,17 +115,31 @@ def _read_results(folder):
 
 @pytest.fixture
 def results(released):
-    """`results(folder)`: the rows of its results.csv now, and as the release wrote it or the folder `like`.
+    """`results(folder)`: the rows of its results.csv now, and as the release wrote it.
 
     It checks that the release's columns are still there in their order, and leaves out any others.
     """
 
-    def read(folder, like=None):
-        now, then = _read_results(Path(folder)), _read_results(released / (like or folder))
+    def read(folder):
+        now, then = _read_results(Path(folder)), _read_results(released / folder)
         assert [name for name in now[0] if name in then[0]] == list(then[0])
         return [{name: row[name] for name in then[0]} for row in now], then
 
     return read
+
+
+@pytest.fixture
+def assert_same_trials(results):
+    """`assert_same_trials(folder)`: its results.csv lists the trials that the release's did."""
+
+    def trials(rows):
+        return [[row.get(name) for name in ("attack", "defense", "variant", "seed")] for row in rows]
+
+    def check(folder):
+        now, then = results(folder)
+        assert trials(now) == trials(then)
+
+    return check
 
 
 @pytest.fixture

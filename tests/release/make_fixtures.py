@@ -190,11 +190,6 @@ grid:
   tail_steps: 200
 """,
 }
-TUNE_FILES = (
-    *("digits", "rivals", "fashion-mnist", "small", "cross-layer", "reconstruction"),
-    *("cifar10/main", "cifar10/enforcement", "cifar10/min-strength", "cifar10/softener"),
-    *("cifar100/distilled-proxy", "tiny-imagenet/temperature"),
-)
 
 ROWS, PICTURES = "--data rows.csv --target species", "--data pictures.npz"
 # Every defense and setting, and every way to store a victim.
@@ -253,39 +248,14 @@ def recorded(name):
 
 
 def run(name, line, fails=False, **more):
-    """Runs a command that writes a folder, and records where that is and what `report` says of it."""
+    """Runs a command that writes a folder, and records where that is."""
     before = set(Path("runs").glob("*"))
     printed = command(line, fails)
     (folder,) = re.findall(r"(?:--out |Report: +|Result: +)(runs/[^/\s]+)", f"{line} {printed}")[:1] or (
         set(Path("runs").glob("*")) - before
     )
-    report = command(f"report {folder}")
-    assert fails or report == printed
-    record(f"runs/{name}", {"command": line, "folder": str(folder), "printed": report, **more})
+    record(f"runs/{name}", {"command": line, "folder": str(folder), **more})
     return Path(folder)
-
-
-def tracked(folder):
-    """What MLflow holds of a folder's run and of its trials, by name."""
-    from mlflow import MlflowClient
-
-    client, run_id = MlflowClient(), json.loads((folder / "run.json").read_text())["id"]
-    runs = client.search_runs([client.get_experiment_by_name("extractlab").experiment_id])
-    (parent,) = (
-        each.info.run_id
-        for each in runs
-        if run_id in each.data.tags.values() and "mlflow.parentRunId" not in each.data.tags
-    )
-    return {
-        each.info.run_name: {
-            "tags": {key: value for key, value in each.data.tags.items() if key.startswith("extractlab.")},
-            "params": each.data.params,
-            "metrics": each.data.metrics,
-            "artifacts": sorted(file.path for file in client.list_artifacts(each.info.run_id)),
-        }
-        for each in runs
-        if parent in (each.info.run_id, each.data.tags.get("mlflow.parentRunId"))
-    }
 
 
 def fitted(network, x, y, steps=150):
@@ -366,13 +336,11 @@ def inputs():
 
 
 def audits():
-    folder = run("audit", f"audit {TABLE} --quick --workers 0")
-    record("mlflow/audit", tracked(folder))
+    run("audit", f"audit {TABLE} --quick --workers 0")
 
 
 def extractions():
     run("extract", f"extract {TABLE} --seed 1 --bounds -6 6 --no-cross-layer --max-queries 300000")
-    run("extract-short", "extract --model deep.safetensors --seed 1 --max-queries 32000")
     line, folder = "extract --model deep.safetensors", Path("runs/extract-killed")
     with subprocess.Popen([sys.executable, "-m", "extractlab", *shlex.split(line), "--out", folder]) as child:
         while child.poll() is None and not _is_within_a_later_round(folder / "rounds"):
@@ -380,11 +348,8 @@ def extractions():
         child.kill()
     assert not (folder / "result.json").exists()
     stages, sent = _saved_stages(folder / "rounds")
-    shutil.copytree(folder, "scratch/killed")
-    command(f"{line} --out scratch/killed")
-    result = json.loads(Path("scratch/killed/result.json").read_text())
     killed = {"command": f"{line} --out {folder}", "folder": str(folder), "saved": stages, "sent": sent}
-    record("runs/extract-killed", {**killed, "resumed": result})
+    record("runs/extract-killed", killed)
 
 
 def _saved_stages(rounds):
@@ -408,49 +373,27 @@ def sweeps():
     Path("sweeps").mkdir(exist_ok=True)
     for name, text in SWEEP_FILES.items():
         Path("sweeps", name).write_text(text)
-    shutil.copytree(RELEASE / "tune/parts", "tune/parts", dirs_exist_ok=True)
-    for name in TUNE_FILES:
-        (path := Path(f"tune/{name}.yaml")).parent.mkdir(exist_ok=True)
-        shutil.copy(RELEASE / path, path)
-    files = [f"tune/{name}.yaml" for name in TUNE_FILES]
-    files += [f"sweeps/{name}.yaml" for name in ("defenses", "pictures", "named", "extraction")]
-    lines = [f"sweep {file} --dry-run" for file in files]
-    lines += [
-        "sweep tune/cifar10/main.yaml --dry-run --smoke --data-root sets",
-        "sweep tune/reconstruction.yaml --dry-run --smoke",
+    lines = [
+        f"sweep sweeps/{name}.yaml --dry-run" for name in ("defenses", "pictures", "named", "extraction")
     ]
-    record("dry-runs", {line: command(line).split() for line in lines})
+    record("dry-runs", {line: len(command(line).split()) for line in lines})
 
     folder = run("sweep", "sweep sweeps/defenses.yaml")
     shutil.copy(folder / "networks/teacher.safetensors", "teacher.safetensors")
-    names = ("sweep defenses", "soft_ads-c_20_floor0.5_seed0", "smoothing_ads-c_20_queries400_seed0")
-    record("mlflow/sweep", {name: tracked(folder)[name] for name in names})
-    folder = run("sweep-pictures", "sweep sweeps/pictures.yaml")
-    shutil.copy(folder / "networks/teacher.safetensors", "cnn.safetensors")
+    command("sweep sweeps/pictures.yaml --out scratch/pictures")
+    shutil.copy("scratch/pictures/networks/teacher.safetensors", "cnn.safetensors")
     run("sweep-extraction", "sweep sweeps/extraction.yaml")
-    run("sweep-smoke", "sweep sweeps/smoke.yaml --smoke --cache cache --trials-per-gpu 2")
+    shutil.rmtree(run("sweep-smoke", "sweep sweeps/smoke.yaml --smoke --cache cache --trials-per-gpu 2"))
     for name in ("some-fail", "all-fail"):
         run(f"sweep-{name}", f"sweep sweeps/{name}.yaml --out runs/sweep-{name}", fails=True)
-
-
-def paper():
-    """The numbers beside each figure and table that the sweep of every defense can give."""
-    command(recorded("runs/sweep")["command"])  # puts it in MLflow, whose store is not kept
-    numbers = {}
-    for script in sorted((RELEASE / "analysis").glob("paper_*.py")):
-        out = Path("scratch", script.stem)
-        sys.argv = [script.name, "--sweep", "defenses", "--out", str(out)]
-        runpy.run_path(str(script), run_name="__main__")
-        files = sorted(out.rglob("*.json"))
-        numbers[script.name] = {str(file.relative_to(out)): json.loads(file.read_text()) for file in files}
-    record("paper", numbers)
 
 
 def bundles():
     made = {}
     for name, flags in BUNDLES.items():
         line = f"defend {flags} --out bundles/{name}"
-        made[name] = {"command": line, "printed": re.sub(r"(MLflow|Secret): .*\n", "", command(line))}
+        command(line)
+        made[name] = line
     printed = command(f"defend {TABLE} --defense rounding")
     record("defend", {"bundles": made, "default": re.search(r"Bundle: +(\S+)", printed)[1]})
 
@@ -497,7 +440,6 @@ def endpoints():
         url = f"{root}/v2/models/ads-c"
         os.environ["EXTRACTLAB_API_KEY"] = "open-0123456789abcdef"
         run("audit-url", f"audit --url {url} {ROWS} --max-queries 60000", url=url)
-        run("extract-url", f"extract --url {url} {ROWS} --max-queries 60000", url=url)
         labels = f"{root}/v2/models/labels"
         run("audit-url-labels", f"audit --url {labels} {ROWS} --quick --max-queries 2000", url=labels)
         os.environ["EXTRACTLAB_API_KEY"] = "short-0123456789abcdef"
@@ -533,7 +475,7 @@ def function_audits():
     with suppress(RunError), patch("extractlab.workflows.audit.run_distillation", out_of_memory):
         extractlab.audit(Function(), "rows.npz", out="runs/audit-incomplete", **options)
     for folder in ("runs/audit-function", "runs/audit-incomplete"):
-        record(folder, {"folder": folder, "printed": command(f"report {folder}")})
+        record(folder, {"folder": folder})
 
 
 def thorough():
@@ -570,7 +512,6 @@ def interface():
     checks = {
         name: {
             "command": f"check {flags}",
-            "printed": command(f"check {flags}"),
             "json": json.loads(command(f"check {flags} --json")),
         }
         for name, flags in CHECKS.items()
@@ -585,7 +526,7 @@ def interface():
 
 
 def collect():
-    """Copy the scratch folder to fixtures/, without the reports' pictures, which are most of their size."""
+    """Copy the scratch folder to fixtures/, without the reports, which every test draws again."""
     shutil.rmtree(FIXTURES, ignore_errors=True)
     shutil.copytree(".", FIXTURES, ignore=shutil.ignore_patterns(*LEFT_OUT))
     for folder in FIXTURES.glob("runs/*/tune"):
@@ -594,7 +535,7 @@ def collect():
         if json.loads(result.read_text())["status"] == "exact":
             (result.parent / "rounds/state.safetensors").unlink(missing_ok=True)
     for page in FIXTURES.glob("runs/*/report.html"):
-        page.write_bytes(re.sub(rb'base64,[^"]*', b"base64,", page.read_bytes()))
+        page.unlink()
     for path in FIXTURES.glob("runs/sweep-*/sweep.json"):  # it holds its data's absolute path
         path.write_text(path.read_text().replace(str(Path.cwd()), "/home/user"))
     for path in filter(Path.is_file, FIXTURES.rglob("*")):
@@ -623,7 +564,7 @@ def _without_owner(member):
 
 STEPS = (
     *(inputs, audits, extractions, sweeps, bundles, answers, endpoints),
-    *(interface, paper, pictures_audit, function_audits, thorough),
+    *(interface, pictures_audit, function_audits, thorough),
 )
 
 

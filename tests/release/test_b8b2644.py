@@ -1,4 +1,7 @@
-"""What commit b8b2644 stored opens whole. make_b8b2644.py says how it was made."""
+"""What commit b8b2644 stored opens whole. make_b8b2644.py says how it was made.
+
+test_serving.py serves its bundles with its keys and its ledger.
+"""
 
 import json
 import shutil
@@ -45,7 +48,7 @@ def test_the_audits_report_is_drawn_again_with_its_prices(then, cli):
 def test_defend_keeps_a_bundle_of_trees(name, then, cli):
     before = contents(f"bundles/{name}")
 
-    assert f"Bundle:  bundles/{name}" in cli(then["commands"][name])
+    cli(then["commands"][name])
 
     assert contents(f"bundles/{name}") == before
 

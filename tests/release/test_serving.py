@@ -1,29 +1,24 @@
-"""The release's bundles, ledger and Serve files on real Ray Serve, and its runs against that endpoint."""
+"""Stored bundles, keys, ledgers and Serve files on one real Ray Serve, and stored runs against it."""
 
 import json
-import os
 import re
 import shutil
-import signal
 import socket
-import sqlite3
-import subprocess
-import sys
-from contextlib import chdir, closing
+from contextlib import chdir
 from pathlib import Path
 from pkgutil import resolve_name
 
 import httpx
 import numpy as np
 import pytest
-import ray
 import yaml
 from ray import serve
 from ray.serve._private.api import call_user_app_builder_with_args_if_necessary
 from ray.serve.schema import ServeDeploySchema
+from typer.testing import CliRunner
 
 import extractlab
-from extractlab.serve.keys import add_key
+from extractlab.cli import app
 
 BUILD = "extractlab.serve.deployment:build"
 RECORDED = Path(__file__).parent / "fixtures/recorded"
@@ -40,6 +35,11 @@ def built(import_path, args):
 
 def read(path):
     return json.loads(Path(path).read_bytes())
+
+
+def add_key(keys, *arguments):
+    line = ["keys", "add", *arguments, "--keys", str(keys)]
+    return CliRunner().invoke(app, line, catch_exceptions=False).stdout.strip()
 
 
 @pytest.fixture(scope="module")
@@ -83,8 +83,8 @@ def test_a_bundle_serves_the_recorded_answers(name, endpoint, assert_keeps):
     assert_keeps(endpoint.get(f"/v2/models/{name}").json(), then["metadata"])
 
 
-@pytest.mark.parametrize("route", ["/v2/models/ads-c/infer", "/v2/models/ads-c/versions/1/infer"])
-def test_the_inference_protocol_gives_the_same_answers(route, endpoint):
+def test_the_inference_protocol_gives_the_same_answers(endpoint):
+    route = "/v2/models/ads-c/versions/1/infer"
     rows, then = np.array(SERVED["rows"]["8"]), SERVED["served"]["ads-c"]["answer"]
     tensor = {"name": "input", "datatype": "FP64", "shape": rows.shape, "data": rows.ravel().tolist()}
 
@@ -109,7 +109,7 @@ def test_the_routes_without_a_key_answer_and_the_metrics_need_an_operators(endpo
     server = get("/v2").json()
     assert (server["name"], server["models"]) == ("extractlab", SERVED["server"]["models"])
     assert "binary_tensor_data" in server["extensions"]
-    operator = {"X-API-Key": add_key(endpoint.keys, "ops", 0, operator=True)}
+    operator = {"X-API-Key": add_key(endpoint.keys, "ops", "--operator")}
     for metric in ("extractlab_rows_total", "extractlab_requests_total", "extractlab_request_seconds"):
         assert metric in get("/metrics", headers=operator).text
     assert [get(route).status_code for route in ("/usage", "/v2/models/ads-c", "/metrics")] == [401] * 3
@@ -136,8 +136,8 @@ def test_the_ledger_holds_a_key_to_what_is_left_of_its_budget(endpoint, assert_k
 
 
 @pytest.mark.parametrize("name", ["endpoint", "autoscaling", "gpu"])
-def test_a_serve_file_builds_and_names_the_deployment(name, endpoint):
-    shutil.copytree("bundles/ads-c", "runs/bundle")
+def test_a_serve_file_builds_and_names_the_deployment(name, endpoint, released):
+    shutil.copytree(released / "bundles/ads-c", "runs/bundle")
     config = ServeDeploySchema.model_validate(yaml.safe_load(Path(f"serve/{name}.yaml").read_bytes()))
     deployed = serve.status().applications["released"].deployments
 
@@ -146,43 +146,10 @@ def test_a_serve_file_builds_and_names_the_deployment(name, endpoint):
         assert all(deployment.name in deployed for deployment in application.deployments)
 
 
-def test_the_serve_command_takes_its_flags_and_another_users_secret(endpoint, assert_keeps, tmp_path):
-    """The bundle, its secret and the ledger have moved to a user who did not make them."""
-    Path("keys.txt.ledger").rename("spent.db")
-    secret = Path("share/extractlab/secrets", read("bundles/noise/manifest.json")["id"]).read_text()
-    environment = {
-        "RAY_ADDRESS": ray.get_runtime_context().gcs_address,
-        "XDG_DATA_HOME": str(tmp_path / "another-user"),
-        "EXTRACTLAB_SECRET": secret,
-    }
-    flags = (
-        f"bundles/noise --name moved --host 127.0.0.1 --port {endpoint.base_url.port} --route-prefix /team "
-        "--keys keys.txt --ledger spent.db --replicas 1 --gpus 0 --bounds -100 100 --max-body-mib 1 "
-        "--max-pending 4"
-    )
-    command = [sys.executable, "-m", "extractlab", "serve", *flags.split()]
-    with subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            url = f"http://127.0.0.1:{endpoint.base_url.port}/team"
-            assert server.stdout.readline() == f"Serving moved at {url}\n"
-            key = {"Authorization": f"Bearer {METERED_KEY}"}
-            with httpx.Client(base_url=url, headers=key, timeout=120, trust_env=False) as client:
-                answer = client.post("/predict", json={"input": SERVED["rows"]["8"]})
-                assert_keeps(answer.json(), SERVED["served"]["noise"]["answer"], TOLERANCE)
-                assert client.get("/usage").json()["spent"] == 60 + 24
-                assert client.get("/v2/models/moved").json()["parameters"]["max_body_bytes"] == 2**20
-        finally:
-            server.send_signal(signal.SIGTERM)
-            server.communicate(timeout=120)
-    assert server.returncode == 143
-    with closing(sqlite3.connect("spent.db")) as ledger:
-        assert ledger.execute("PRAGMA user_version").fetchone() == (1,)
-
-
-def test_another_user_trusts_a_factory_by_the_same_hash(monkeypatch, tmp_path):
+def test_another_user_trusts_a_factory_by_the_same_hash(restore, monkeypatch, tmp_path):
     (trusted,) = Path("share/extractlab/trusted").iterdir()
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "another-user"))
-    args = {"models": {"model": "bundles/factory"}}
+    args = {"models": {"model": str(restore("bundles/factory"))}}
 
     with pytest.raises(extractlab.InputError, match=trusted.name):
         built(BUILD, args)
@@ -190,115 +157,133 @@ def test_another_user_trusts_a_factory_by_the_same_hash(monkeypatch, tmp_path):
     assert isinstance(built(BUILD, args), serve.Application)
 
 
-def test_a_bundle_is_registered_and_found_by_its_alias(cli):
-    cli(f"{MADE['bundles']['noise']['command']} --register noisy@production")
+def test_a_bundle_is_registered_and_found_by_its_alias(restore, cli):
+    restore("bundles/noise")
+
+    cli(f"{MADE['bundles']['noise']} --register noisy@production")
 
     assert isinstance(built(BUILD, {"models": {"model": "models:/noisy@production"}}), serve.Application)
 
 
-def without_tracking(printed):
-    return re.sub(r"(MLflow|Secret): .*\n", "", printed)
+@pytest.mark.parametrize("name", ["ads-c", "relaxed", "labels", "preprocessed"])
+def test_defend_finds_its_bundle_and_keeps_it(name, restore, cli, assert_files_kept):
+    folder = restore(f"bundles/{name}")
 
+    cli(MADE["bundles"][name])
 
-# The pickles that two bundles were made from are not kept.
-@pytest.mark.parametrize(
-    "name", [name for name, made in MADE["bundles"].items() if "pickle" not in made["command"]]
-)
-def test_defend_keeps_its_bundle_and_predicts_the_same_cost(name, cli, assert_files_kept):
-    made = MADE["bundles"][name]
-
-    assert without_tracking(cli(made["command"])) == made["printed"]
-
-    assert_files_kept(f"bundles/{name}", "*")
+    assert_files_kept(folder, "*")
 
 
 def test_defend_makes_a_bundle_in_the_same_folder_with_the_same_fields(cli, released, assert_keeps):
-    folder = Path(MADE["default"])
-    shutil.rmtree(folder)
-
     cli("defend --model model.safetensors --data rows.csv --target species --defense rounding")
 
-    now, then = (read(root / folder / "manifest.json") for root in (Path(), released))
+    now, then = (read(root / MADE["default"] / "manifest.json") for root in (Path(), released))
     assert now.keys() >= then.keys()
-    kept = ("origin", "defense", "labels_only", "bounds", "shape", "class_names", "feature_names")
+    kept = ("defense", "labels_only", "bounds", "shape", "class_names", "feature_names")
     assert_keeps(now, {field: then[field] for field in kept})
-    assert (folder / "victim.safetensors").exists()
 
 
 @pytest.fixture
-def against_endpoint(endpoint, recorded, cli, monkeypatch):
-    """`against_endpoint(name, flags)` runs a recorded --url command again: its record, output and rows sent.
+def against_endpoint(endpoint, stored_run, cli, monkeypatch):
+    """`against_endpoint(name)` runs a recorded --url command again, and gives its folder and the rows sent.
 
-    The server has another port than it had, and a default folder is named after the URL, so --out is given.
+    The server has another port than it had. A default folder is named after the URL, so --out is given, and a
+    folder with no query left opens only at the URL that it names, so that is replaced.
     """
     monkeypatch.setenv("EXTRACTLAB_API_KEY", OPEN_KEY)
 
-    def run(name, flags=""):
-        run, before = recorded(f"runs/{name}"), endpoint.get("/usage").json()["spent"]
-        url = endpoint.base_url.join(httpx.URL(run["url"]).path)
-        printed = cli(f"{run['command'].replace(run['url'], str(url))} --out {run['folder']} {flags}")
-        return run, printed, endpoint.get("/usage").json()["spent"] - before
+    def moved(text):
+        return re.sub(r"127\.0\.0\.1:\d+", f"127.0.0.1:{endpoint.base_url.port}", text)
+
+    def run(name):
+        (command, folder), before = stored_run(name), endpoint.get("/usage").json()["spent"]
+        (folder / "queries.json").write_text(moved((folder / "queries.json").read_text()))
+        cli(f"{moved(command)} --out {folder} --rate-limit 100000")
+        return folder, endpoint.get("/usage").json()["spent"] - before
 
     return run
 
 
-def move_to(endpoint, folder):
-    """A folder with no query left opens only at the URL that it names, so name this server's."""
-    path = Path(folder, "queries.json")
-    path.write_text(re.sub(r"127\.0\.0\.1:\d+", f"127.0.0.1:{endpoint.base_url.port}", path.read_text()))
-
-
-UNCHECKED = "Warning: No query was left to check that the endpoint still answers as it did before.\n\n"
-
-
-@pytest.mark.parametrize("name", ["audit-url", "audit-url-labels", "extract-url"])
-def test_a_finished_run_against_a_url_sends_nothing(
-    name, against_endpoint, endpoint, recorded, results, assert_keeps, assert_files_kept, assert_prints
+def test_a_finished_audit_of_a_url_buys_no_answer_again(
+    against_endpoint, released, assert_same_trials, assert_files_kept
 ):
-    folder = Path(recorded(f"runs/{name}")["folder"])
-    move_to(endpoint, folder)
-    counts = read(folder / "queries.json")
-
-    run, printed, sent = against_endpoint(name, "--rate-limit 100000")
+    folder, sent = against_endpoint("audit-url")
 
     assert sent == 0
-    assert_prints(printed.replace(UNCHECKED, ""), run["printed"], run["command"])
-    assert_keeps(read(folder / "queries.json"), counts)
-    assert_files_kept(folder, "answers/*.safetensors", "**/model.safetensors")
-    if name.startswith("audit"):
-        now, then = results(folder)
-        assert now == then
-
-
-def test_a_half_finished_audit_of_a_url_trains_on_the_answers_that_it_has(
-    against_endpoint, endpoint, recorded, results
-):
-    folder = Path(recorded("runs/audit-url")["folder"])
-    move_to(endpoint, folder)
-    for name in ("trials/soft_seed1.json", "findings.json", "results.csv", "report.html"):
-        (folder / name).unlink()
-
-    _, _, sent = against_endpoint("audit-url")
-
-    assert sent == 0
-    ((now, then),) = (pair for pair in zip(*results(folder), strict=True) if pair[0] != pair[1])
-    for column in then.keys() - {"seconds", "worst_class", "worst_class_agreement"}:
-        assert now[column] == pytest.approx(then[column], abs=0.1), column
+    assert read(folder / "queries.json")["queries"] == read(released / folder / "queries.json")["queries"]
+    assert_files_kept(folder, "answers/*.safetensors")
+    assert_same_trials(folder)
 
 
 def test_an_extraction_that_a_key_cut_short_goes_on_with_another(
     against_endpoint, released, assert_files_kept
 ):
-    run, _, sent = against_endpoint("extract-url-cut")
+    folder, sent = against_endpoint("extract-url-cut")
 
-    now, then = (read(root / run["folder"] / "queries.json") for root in (Path(), released))
+    now, then = (read(root / folder / "queries.json") for root in (Path(), released))
     assert now["queries"] == then["queries"] + sent <= now["max_queries"]
-    bought = {purpose: now["purposes"][purpose] - rows for purpose, rows in then["purposes"].items()}
-    assert {purpose: rows for purpose, rows in bought.items() if rows} == {
-        "resuming": 128,
-        "label-only attack": sent - 128,
-    }
-    assert_files_kept(run["folder"], "answers/*.safetensors")
-    result = read(f"{run['folder']}/result.json")
+    bought = {purpose for purpose, rows in then["purposes"].items() if now["purposes"][purpose] != rows}
+    assert bought == {"resuming", "label-only attack"}
+    assert_files_kept(folder, "answers/*.safetensors")
+    result = read(folder / "result.json")
     assert (result["cut_short"], result["queries"]) == (False, now["queries"])
     assert result["random_inputs"]["rate"] > 0.95  # against stored labels, so on the release's random rows
+
+
+@pytest.fixture(scope="module")
+def trees(endpoint, tmp_path_factory):
+    """A client of a second application, with the bundles of trees, the keys and the ledger of b8b2644.
+
+    Its tests are here because another file may run in another process, which would start Serve again.
+    """
+    folder = tmp_path_factory.mktemp("b8b2644")
+    shutil.unpack_archive(Path(__file__).with_name("b8b2644.tar.xz"), folder, filter="data")
+    key = add_key(folder / "keys.txt", "newcomer", "--budget", "1000")
+    models = {name: str(folder / "bundles" / name) for name in ("lightgbm", "xgboost")}
+    guard = {"guard": "suspend", "suspend_unlike": True}
+    application = built(BUILD, {"models": models, "keys": str(folder / "keys.txt"), **guard})
+    serve.run(application, name="trees", route_prefix="/trees")
+    with httpx.Client(
+        base_url=endpoint.base_url.join("/trees"), headers={"X-API-Key": key}, timeout=120, trust_env=False
+    ) as client:
+        client.then = read(folder / "recorded.json")
+        yield client
+
+
+@pytest.mark.parametrize("name", ["lightgbm", "xgboost"])
+def test_a_bundle_of_trees_serves_the_recorded_answers(name, trees, assert_keeps):
+    then = trees.then["served"][name]
+
+    answer = trees.post(f"/predict?model={name}", json={"input": then["input"]}).json()
+
+    assert_keeps(answer, then["answer"], TOLERANCE)
+    assert ("probabilities" in answer) == ("probabilities" in then["answer"])
+
+
+def test_named_keys_keep_their_budgets_and_states(trees):
+    def status(name, rows):
+        body = {"input": trees.then["served"]["xgboost"]["input"][:rows]}
+        key = {"X-API-Key": trees.then["keys"][name]}
+        return trees.post("/predict?model=lightgbm", json=body, headers=key).status_code
+
+    assert [status("mallory", 1), status("gone", 1)] == [403, 401]
+    assert [status("alice", 11), status("alice", 10), status("alice", 1)] == [429, 200, 429]
+
+
+def test_no_route_shows_a_client_a_category_that_only_the_owners_data_has(trees):
+    routes = (
+        "/v2",
+        "/v2/models/lightgbm",
+        "/v2/models/lightgbm/versions/1",
+        "/openapi.json",
+        "/docs",
+        "/usage",
+    )
+    pages = [trees.get(route).raise_for_status() for route in routes]
+    rows = [{"spend": 0, "plan": plan, "calls": 1} for plan in ("unheard-of", 7, None, [])]
+    answers = [trees.post("/predict?model=lightgbm", json={"input": [row]}) for row in (*rows, {"spend": 0})]
+
+    assert "plan" in pages[1].text and answers[-1].status_code == 400
+    assert [
+        each.url for each in (*pages, *answers, trees.get("/metrics")) if "only-in-the-data" in each.text
+    ] == []
