@@ -58,6 +58,11 @@ class Reading:
     """The options that say how --model and --data are read."""
 
     target: Annotated[str | None, _reading("The column of a table that holds the labels.")] = None
+    test_data: Annotated[
+        str | None,
+        _reading("Rows that did not train the model, in the form of --data. They give the scores."),
+    ] = None
+    held_out: Annotated[bool, _reading("No row of --data trained the model.", "--held-out")] = False
     arch: Annotated[str | None, _reading("A torchvision model, or package.module:factory.")] = None
     activation: Annotated[
         str | None, _reading("Of an MLP, such as tanh or leaky-relu:0.1.", default="relu")
@@ -98,9 +103,9 @@ class Reading:
         options = asdict(self)
         options.update(mean=_numbers("--mean", self.mean), std=_numbers("--std", self.std))
         options.update(size=None if self.size is None else Resize.parse(self.size))
-        return Sources(
-            model, data, options.pop("target"), ModelOptions(**options), TaskOptions.parse(metric, threshold)
-        )
+        of_data = {name: options.pop(name) for name in ("target", "test_data", "held_out")}
+        task = TaskOptions.parse(metric, threshold)
+        return Sources(model, data, options=ModelOptions(**options), task=task, **of_data)
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,8 @@ class Defended:
         remarks = self.cost.remarks()
         if not self.unseen:
             remarks.append(
-                "The data has no test part. If these rows trained the model, the figures flatter it."
+                "If these rows trained the model, the figures flatter it. Give --test-data, or --held-out if "
+                "they did not."
             )
         places = [f"Bundle:  {self.folder}", *(f"MLflow:  {uri}" for uri in self.uris)]
         if bundle.needs_secret:
@@ -132,7 +133,7 @@ def defend_sources(
         epsilon = {"epsilon": bundle.penalty.epsilon} if bundle.penalty else {}
         run.log(Entry(params, cost.metrics | epsilon))
         uris = log_bundle(run, folder, registration) if registration or logs_weights() else ()
-    return Defended(bundle, folder, cost, uris, unseen=splits.from_test or victim.is_demo)
+    return Defended(bundle, folder, cost, uris, subject.unseen)
 
 
 def _build(subject: Subject, protection: Protection, origin: Origin, seed: int, progress: Progress) -> Bundle:

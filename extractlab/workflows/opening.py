@@ -14,6 +14,7 @@ from extractlab.data.table_matching import require_numbers
 from extractlab.errors import InputError
 from extractlab.evaluation.task import Task, TaskOptions
 from extractlab.models.options import AS_STORED, ModelOptions
+from extractlab.models.photos import Resize
 from extractlab.models.threshold import DecisionThreshold
 from extractlab.models.victim import Victim
 from extractlab.workflows.models import fit_model, read_model
@@ -31,6 +32,16 @@ class Sources:
     options: ModelOptions = field(default_factory=ModelOptions)
     task: TaskOptions = field(default_factory=TaskOptions)
     as_numbers: bool = False  # the command computes with the rows' values, so none is taken for a category
+    test_data: object = None  # becomes the test part of `data`
+    held_out: bool = False  # the user says that no row of `data` trained the model
+
+    def __post_init__(self) -> None:
+        given = {"--test-data": self.test_data is not None, "--held-out": self.held_out}
+        if self.data is None and (flags := [flag for flag in given if given[flag]]):
+            raise InputError(f"{flags[0]} goes with --data. Give both.")
+
+    def load_data(self, labelled: bool, resize: Resize | None) -> Data:
+        return load_data(self.data, self.target, test=self.test_data, labelled=labelled, resize=resize)
 
 
 def open_sources(sources: Sources, *, labelled: bool = True) -> tuple[Victim, Data | None]:
@@ -50,7 +61,7 @@ def open_sources(sources: Sources, *, labelled: bool = True) -> tuple[Victim, Da
         ):
             resize = replace(resize, channels=takes[0])
         with _collecting(problems, first=True):
-            data = load_data(sources.data, sources.target, labelled=labelled, resize=resize)
+            data = sources.load_data(labelled, resize)
     elif sources.target is not None:
         problems.append("--target names a column of --data. Give both.")
     if model is not None and data is not None:

@@ -64,6 +64,7 @@ class Subject:
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     offers: Offers = field(default_factory=Offers)
+    unseen: bool = True  # the evaluation rows are known not to have trained the victim
 
 
 def prepare(sources: Sources, networks: Networks, seed: int, progress: Progress) -> Subject:
@@ -81,7 +82,7 @@ def prepare(sources: Sources, networks: Networks, seed: int, progress: Progress)
     student, proxy = networks.blueprints(data.rows.image, victim.table, victim.resize is not None)
     _check_portable(victim)
     offers = probe_offers(victim, splits.pool.x, data.rows.image)
-    warnings = (*check.warnings, *_leaks(splits))
+    warnings = (*check.warnings, *(() if sources.held_out else _leaks(splits)))
     for line in (*check.lines(), *(f"Warning:  {warning}" for warning in warnings)):
         progress.step(line)
     return Subject(
@@ -95,6 +96,7 @@ def prepare(sources: Sources, networks: Networks, seed: int, progress: Progress)
         (f"Its outputs were read as {check.outputs}.", *check.notes),
         warnings,
         offers,
+        unseen=sources.held_out or splits.from_test,
     )
 
 
@@ -141,8 +143,8 @@ def _leaks(splits: Splits) -> list[str]:
     found = []
     if not splits.from_test:
         found.append(
-            "The evaluation rows may have trained the model, since the data has no test part. If so, its "
-            "accuracy here is too high, and copies look worse beside it than they are."
+            "The evaluation rows may have trained the model. If so, its accuracy here is too high, and "
+            "copies look worse beside it than they are. Give --test-data, or --held-out if they did not."
         )
     if splits.repeated > NOTABLE_REPEATS * len(splits.evaluation):
         found.append(

@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -17,6 +18,7 @@ from typer.testing import CliRunner
 from extractlab import InputError, check
 from extractlab.cli import app
 from extractlab.data.dataset import Dataset
+from extractlab.data.loading import load_data
 from extractlab.data.splits import split
 from extractlab.defenses.pipeline import Pipeline
 from extractlab.models.architectures.mlp import mlp
@@ -140,3 +142,68 @@ def test_no_evaluation_row_is_among_the_others_even_if_the_file_repeats_it(rows,
     assert not torch.isin(splits.pool.x, splits.evaluation.x).any()
     assert torch.cat([splits.holdout.x, splits.proxy.x]).equal(splits.pool.x)
     assert splits.repeated == 15 if paired else splits.repeated <= repeats
+
+
+def test_the_warning_about_training_rows_goes_away_when_it_is_not_true(user_files):
+    x, y = user_files.x, user_files.y
+
+    def subject(data, **more):
+        return prepare(Sources(user_files.model, data, **more), Networks(), 0, Progress())
+
+    plain, held_out = subject((x, y)), subject((x, y), held_out=True)
+    apart = subject((x[:300], y[:300]), test_data=(x[300:], y[300:]))
+
+    assert "--held-out" in plain.warnings[0] and not plain.unseen
+    assert [(each.warnings, each.unseen) for each in (held_out, apart)] == [((), True)] * 2
+    assert held_out.data_hash == plain.data_hash != apart.data_hash
+    assert sorted(apart.splits.evaluation.x.tolist()) == sorted(x[300:].tolist())
+    assert check(user_files.model, (x[:300], y[:300]), test_data=(x[300:], y[300:])).rows == 100
+
+
+def test_a_test_file_gets_the_columns_categories_and_classes_of_the_data(tmp_path):
+    (tmp_path / "a.csv").write_text("plan,size,code,y\nbasic,1,a7,no\nmax,2,7,maybe\npro,3,8,yes\n")
+    (tmp_path / "b.csv").write_text("y,code,size,plan\nyes,8,0.5,pro\nno,9,,free\n")
+
+    data = load_data(tmp_path / "a.csv", test=tmp_path / "b.csv")
+
+    def cells(part):
+        return [column.cells(part.x[:, k].tolist()) for k, column in enumerate(part.schema.columns)]
+
+    assert cells(data.rows) == [["basic", "max", "pro"], [1, 2, 3], ["a7", "7", "8"]]
+    assert cells(data.test) == [["pro", "free"], [0.5, None], ["8", "9"]]
+    assert [data.test.class_names[label] for label in data.test.y] == ["yes", "no"]
+
+
+def test_test_labels_follow_the_class_names_of_the_data():
+    def named(*names):
+        return {"x": np.eye(2), "y": np.arange(2), "class_names": np.array(names)}
+
+    assert load_data(named("cat", "dog"), test=named("dog", "cat")).test.y.tolist() == [1, 0]
+    with pytest.raises(InputError, match="--test-data names dog, fox"):
+        load_data(named("cat", "dog"), test=named("dog", "fox"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--data a.csv --test-data gone.csv", "gone.csv. Check the path given to --test-data"),
+        ("--data a.csv --test-data b.csv", "lacks these columns of --data: second"),
+        ("--data a.csv --test-data a.npz", "Only one of --data and --test-data is a table"),
+        ("--data a.npz --test-data b.npz", "a row of --test-data has"),
+        ("--data both.npz --test-data a.npz", "--data has a test part of its own"),
+        ("--data digits --test-data a.npz", "digits has a test part of its own"),
+        ("--held-out", "--held-out goes with --data"),
+    ],
+)
+def test_test_data_that_does_not_fit_is_refused(flags, cause, user_files, workdir):
+    x, y = np.eye(2), np.arange(2)
+    table = pd.DataFrame({"first": [0.5, 1], "second": [2, 0.5], "y": y})
+    table.to_csv("a.csv", index=False)
+    table.drop(columns="second").to_csv("b.csv", index=False)
+    np.savez("a.npz", x=x, y=y)
+    np.savez("b.npz", x=np.eye(2, 3), y=y)
+    np.savez("both.npz", x_train=x, y_train=y, x_test=x, y_test=y)
+    with pytest.raises(InputError, match=cause):
+        CliRunner().invoke(
+            app, ["defend", "--model", str(user_files.model), *flags.split()], catch_exceptions=False
+        )
