@@ -58,7 +58,7 @@ def audit(
 
     `model` is a path, an MLflow URI, an nn.Module, a scikit-learn classifier or a callable. `data` is a path,
     a data set's name, a pair (x, y), a DataFrame with a `target` column, or a torch Dataset. `reading` takes
-    the flags that say how to read a model, such as `arch`, `mean`, `size` and `trust_pickle`.
+    the flags that say how to read them, such as `arch`, `trust_pickle`, `test_data` and `held_out`.
     With `url` in place of `model`, it attacks that endpoint as it is, and sends at most `max_queries` rows.
     `protocol`, `request` and `label` are as the flags, and `headers` maps names to environment variables.
     A key goes to another machine over plain HTTP only with `allow_http=True`.
@@ -163,7 +163,8 @@ def _sources(model: object, data: object, target: str | None, reading: dict[str,
     }
     readers: dict[str, Any] = {"size": Resize.parse, "scores": str, "weights": str}
     numbers |= {name: read(reading[name]) for name, read in readers.items() if reading.get(name) is not None}
-    return Sources(model, data, target, ModelOptions(**reading | numbers))
+    of_data = {name: reading.pop(name) for name in ("test_data", "held_out") if name in reading}
+    return Sources(model, data, target, ModelOptions(**reading | numbers), **of_data)
 
 
 def _numbers(name: str, values: Sequence[float] | float) -> tuple[float, ...]:

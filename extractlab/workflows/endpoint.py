@@ -13,7 +13,6 @@ from extractlab.attacks.cryptanalysis.settings import SubspaceSettings
 from extractlab.attacks.interface import Family, Knowledge
 from extractlab.attacks.registry import ATTACKS
 from extractlab.data.dataset import Data, Dataset
-from extractlab.data.loading import load_data
 from extractlab.data.matching import match_labels
 from extractlab.data.table_matching import match_table, require_numbers
 from extractlab.errors import InputError
@@ -117,11 +116,7 @@ def open_endpoint(
         raise InputError("--target names a column of --data. Give both.")
     connection, protocol = remote.connect(reading.scores)
     with closing(connection):
-        data = (
-            None
-            if sources.data is None
-            else load_data(sources.data, sources.target, labelled=labelled, resize=sources.options.size)
-        )
+        data = None if sources.data is None else sources.load_data(labelled, sources.options.size)
         model = protocol.discover(connection, _layout(data.rows) if data else None)
         if data:
             model, data = _matched(model, data)

@@ -21,7 +21,6 @@ from extractlab.errors import InputError, RunError
 from extractlab.evaluation.curves import CURVES_FOLDER
 from extractlab.evaluation.evaluate import ScoredCopy
 from extractlab.evaluation.result import Result
-from extractlab.evaluation.task import TaskOptions
 from extractlab.evaluation.trials import TRIALS_FOLDER, Experiment, Trial, TrialStore
 from extractlab.executor import ThreadExecutor
 from extractlab.models.architectures.blueprint import Blueprint
@@ -112,7 +111,7 @@ def audit_endpoint(
                 run.log(Entry(params=identity, tags={"extractlab.url": model.url}))
                 progress.step(f"Auditing {model.url} in {path}, within {opened.max_queries:,} queries")
                 findings = _measure(
-                    session, data, sources.task, student, effort, options, pricing, path, run, progress
+                    session, data, sources, student, effort, options, pricing, path, run, progress
                 )
                 progress.step("Writing the report")
                 report = publish_audit(findings, path, run)
@@ -124,7 +123,7 @@ def audit_endpoint(
 def _measure(
     session: Session,
     data: Data,
-    asked: TaskOptions,
+    sources: Sources,
     student: Blueprint,
     effort: Effort,
     options: AttackOptions,
@@ -137,7 +136,7 @@ def _measure(
     endpoint, samples = session.endpoint, session.samples
     width = None if samples.pool.scores is None else samples.pool.scores.shape[1]
     data, classes = numbered(endpoint, data, torch.cat([samples.pool.labels, samples.held_out.labels]), width)
-    splits, task = split(data.rows, options.seed, data.test), task_of(asked, data, classes)
+    splits, task = split(data.rows, options.seed, data.test), task_of(sources.task, data, classes)
     doubt = endpoint.doubt_about_scores if width is None else None
     warnings = (*session.warnings, *filter(None, [doubt]), *_rejections(samples))
     evaluation = splits.evaluation.take(samples.held_out.places[: len(samples.held_out)])
@@ -174,7 +173,9 @@ def _measure(
             endpoint.refusal,
             doubt is not None,
         ),
-        data=DataSummary(data.rows.name, from_test=data.test is not None, commonest_class=commonest),
+        data=DataSummary(
+            data.rows.name, from_test=sources.held_out or data.test is not None, commonest_class=commonest
+        ),
         seed=options.seed,
         student=student.architecture,
         left_out=left_out,
