@@ -1,4 +1,4 @@
-"""Shows what a long command is doing: a live line on a terminal, and occasional lines in a log."""
+"""Shows what a long command is doing: one updating display on a terminal, and a few lines in a log."""
 
 import threading
 import time
@@ -6,61 +6,68 @@ from types import TracebackType
 from typing import Self
 
 from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.spinner import Spinner
 from rich.text import Text
 
-LOG_INTERVAL_SECONDS, LOG_TABLE_SECONDS = 6, 30
-SILENT_SECONDS, TICK_SECONDS = 7, 0.5  # a step that has said nothing for so long is shown again
-LOG_COLUMNS = 160  # a log has no width, and at Rich's 80 a trial's name would be folded
+QUIET_SECONDS = 60.0  # a log that has had no line for this long is told how far the current step has come
 
 
 class Progress:
     """A command's progress. It goes to standard error, which leaves standard output to the result."""
 
-    def __init__(self, console: Console | None = None) -> None:
-        self._console = console or Console(stderr=True)
-        if not self._console.is_terminal:
-            self._console.width = LOG_COLUMNS
-        self._status = self._console.status("")
-        self._started = self._last_line = self._last_table = time.monotonic()
-        self._latest, self._ended = "", threading.Event()
-        self._heartbeat = threading.Thread(target=self._beat, name="progress", daemon=True)
+    def __init__(self, console: Console | None = None, quiet_seconds: float = QUIET_SECONDS) -> None:
+        self._console, self._quiet_seconds = console or Console(stderr=True), quiet_seconds
+        self._started = self._last_line = time.monotonic()
+        self._step = self._detail = ""
+        self._table: RenderableType | None = None
+        self._spinner = Spinner("dots", style="status.spinner")
+        self._live = Live(console=self._console, get_renderable=self._display, transient=True)
+        self._ended = threading.Event()
+        self._heartbeat = threading.Thread(target=self._keep_log_alive, name="progress", daemon=True)
 
     def __enter__(self) -> Self:
-        self._status.start()
-        self._heartbeat.start()
+        if self._console.is_interactive:
+            self._live.start()
+        else:
+            self._heartbeat.start()
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         self._ended.set()
-        self._heartbeat.join()
-        self._status.stop()
+        if self._heartbeat.is_alive():
+            self._heartbeat.join()
+        self._live.stop()
 
     def step(self, text: str) -> None:
-        """Announce the next step, on a line that stays."""
-        self._latest = text
-        self._print(text)
-        self._status.update("")
+        """Begin the next step. It replaces the last one on a terminal, and is one line in a log."""
+        self._step, self._detail, self._table = text, "", None
+        if not self._console.is_interactive:
+            self.note(text)
 
     def update(self, text: str, table: RenderableType | None = None) -> None:
-        """Say how far the current step has come."""
-        self._latest = text
-        if self._console.is_interactive:
-            self._status.update(Group(Text(text), table) if table else Text(text))
-        elif time.monotonic() - self._last_line >= LOG_INTERVAL_SECONDS:
-            self._print(f"  {text}")
-            if table and self._last_line - self._last_table >= LOG_TABLE_SECONDS:
-                self._last_table = self._last_line
-                self._console.print(table)
+        """Say how far the current step has come. Only a terminal shows the table."""
+        self._detail, self._table = text, table
 
-    def _beat(self) -> None:
-        """Keep a log alive through a step that cannot say how far it has come. A terminal has a spinner."""
-        while not self._ended.wait(TICK_SECONDS):
-            if not self._console.is_interactive and time.monotonic() - self._last_line >= SILENT_SECONDS:
-                self._print(f"  still at: {self._latest or 'starting'}")
-
-    def _print(self, text: str) -> None:
+    def note(self, text: str) -> None:
+        """Print a line that stays on a terminal too, such as a warning."""
         self._last_line = time.monotonic()
-        minutes, seconds = divmod(round(self._last_line - self._started), 60)
-        self._console.print(Text.assemble((f"{minutes}:{seconds:02} ", "dim"), text), soft_wrap=True)
+        self._console.print(self._timed(text), soft_wrap=True)
+
+    def _status(self) -> str:
+        return ": ".join(filter(None, (self._step, self._detail))) or "Starting"
+
+    def _display(self) -> RenderableType:
+        self._spinner.update(text=self._timed(self._status()))
+        return self._spinner if (table := self._table) is None else Group(self._spinner, table)
+
+    def _keep_log_alive(self) -> None:
+        while not self._ended.wait(self._last_line + self._quiet_seconds - time.monotonic()):
+            if time.monotonic() - self._last_line >= self._quiet_seconds:
+                self.note(self._status())
+
+    def _timed(self, text: str) -> Text:
+        minutes, seconds = divmod(round(time.monotonic() - self._started), 60)
+        return Text.assemble((f"{minutes}:{seconds:02} ", "dim"), text)

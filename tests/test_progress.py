@@ -2,28 +2,48 @@ import io
 import time
 
 from rich.console import Console
+from rich.table import Table
 
-from extractlab import progress
+from extractlab.progress import Progress
 
 
-def test_a_log_gets_every_step_as_plain_text_but_only_occasional_updates(monkeypatch):
+def wait_for(text, output):
+    deadline = time.monotonic() + 30
+    while text not in output.getvalue() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert text in output.getvalue()
+
+
+def test_a_log_gets_each_step_and_note_as_plain_text_and_no_updates():
     log = io.StringIO()
-    with progress.Progress(Console(file=log, force_terminal=False)) as shown:
-        shown.step("Auditing [red]model[/red].pt")
-        monkeypatch.setattr(progress, "LOG_INTERVAL_SECONDS", 3600)
-        shown.update("too soon")
-        monkeypatch.setattr(progress, "LOG_INTERVAL_SECONDS", 0)
-        shown.update("due")
+    with Progress(Console(file=log, force_terminal=False)) as progress:
+        progress.step("Auditing [red]model[/red].pt")
+        for done in range(100):
+            progress.update(f"{done} done", Table("trial"))
+        progress.note("Warning: mind this")
     lines = [line.split(maxsplit=1)[1] for line in log.getvalue().splitlines()]
-    assert lines == ["Auditing [red]model[/red].pt", "due"]
+    assert lines == ["Auditing [red]model[/red].pt", "Warning: mind this"]
 
 
-def test_a_log_hears_of_a_step_that_says_nothing_itself(monkeypatch):
-    monkeypatch.setattr(progress, "SILENT_SECONDS", 0.01)
-    monkeypatch.setattr(progress, "TICK_SECONDS", 0.01)
-    log, deadline = io.StringIO(), time.monotonic() + 30
-    with progress.Progress(Console(file=log, force_terminal=False)) as shown:
-        shown.step("Loading")
-        while "still at: Loading" not in log.getvalue() and time.monotonic() < deadline:
-            time.sleep(0.01)
-    assert "still at: Loading" in log.getvalue()
+def test_a_quiet_log_is_told_how_far_the_step_has_come():
+    log = io.StringIO()
+    with Progress(Console(file=log, force_terminal=False), quiet_seconds=0.01) as progress:
+        progress.step("Training")
+        progress.update("Epoch 3", Table("trial"))
+        wait_for("Training: Epoch 3", log)
+    assert "trial" not in log.getvalue()
+
+
+def test_a_terminal_has_one_display_and_keeps_only_the_notes(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    screen = io.StringIO()
+    with Progress(Console(file=screen, force_terminal=True, color_system=None)) as progress:
+        progress.step("Loading")
+        progress.note("Warning: mind this")
+        progress.step("Training")
+        progress.update("Epoch 3", Table("trial", box=None))
+        wait_for("trial", screen)
+    assert "Training: Epoch 3" in screen.getvalue()
+    # Each line but the note is erased again, after the cursor has moved up to it.
+    assert screen.getvalue().count("\n") - screen.getvalue().count("\x1b[1A") == 1
+    assert "Warning: mind this\n" in screen.getvalue()

@@ -35,7 +35,7 @@ def sweep(
         options = SweepOptions(out, smoke, data_root, cache, trials_per_gpu)
         if dry_run:
             names = trial_names(plan(spec, options))
-            progress.step(f"{spec} has {len(names)} trials")
+            progress.note(f"{spec} has {len(names)} trials")
         else:
             from extractlab.workflows.sweep.command import sweep_file
 

@@ -121,7 +121,7 @@ def defend_sources(
     folder = out or default_folder({"command": "defend", **origin})
     kept = earlier_bundle(folder, origin, victim)
     if kept:
-        progress.step(f"{folder} already holds this bundle")
+        progress.note(f"{folder} already holds this bundle")
     bundle = kept or _build(subject, protection, origin, seed, progress)
     progress.step(f"Measuring the cost on {len(splits.evaluation):,} held-out rows")
     if protection.is_default and (cost := _cost(bundle, subject)).for_task.is_large:

@@ -83,8 +83,10 @@ def prepare(sources: Sources, networks: Networks, seed: int, progress: Progress)
     _check_portable(victim)
     offers = probe_offers(victim, splits.pool.x, data.rows.image)
     warnings = (*check.warnings, *(() if sources.held_out else _leaks(splits)))
-    for line in (*check.lines(), *(f"Warning:  {warning}" for warning in warnings)):
+    for line in check.lines():
         progress.step(line)
+    for warning in warnings:
+        progress.note(f"Warning:  {warning}")
     return Subject(
         victim,
         splits,
