@@ -77,11 +77,11 @@ def audit(
             return audit_endpoint(remote, sources, folder, effort, options, pricing, progress)
         if counted is None:
             return audit_sources(sources, folder, effort, options, pricing, progress)
-        progress.step("Without `budget`, the rows that the function gets have no limit, and may be millions")
+        progress.note("Without `budget`, the rows that the function gets have no limit, and may be millions")
         try:
             return audit_sources(sources, folder, effort, options, pricing, progress)
         finally:
-            progress.step(f"The function got {counted.rows:,} rows on this machine")
+            progress.note(f"The function got {counted.rows:,} rows on this machine")
 
 
 def check(

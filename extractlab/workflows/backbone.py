@@ -56,9 +56,9 @@ def open_backbone(name: str | None, image: Image | None, rows: Tensor, progress:
     names, cause = (name,) if name else DEFAULT_BACKBONES, f"--backbone is {NONE}"
     for each in () if name and name.lower() == NONE else names:
         try:
-            return OpenBackbone(load_backbone(each, image, rows, progress.step))
+            return OpenBackbone(load_backbone(each, image, rows, progress.note))
         except BackboneMissing as error:
             cause = str(error)
     missing = f"The attacker with a pretrained network is missing, so these prices are too high: {cause}."
-    progress.step(f"Warning: {missing}")
+    progress.note(f"Warning: {missing}")
     return OpenBackbone(missing=(missing,))

@@ -89,12 +89,12 @@ class OpenEndpoint:
             self.connection, self.model, self.max_queries, folder, samples, homes, self.hints, first
         ) as session:
             for warning in session.warnings:
-                progress.step(f"Warning: {warning}")
+                progress.note(f"Warning: {warning}")
             budget = session.endpoint.budget
             try:
                 yield session
             finally:
-                progress.step(f"{budget.spent:,} of the {budget.max_queries:,} allowed rows have been sent")
+                progress.note(f"{budget.spent:,} of the {budget.max_queries:,} allowed rows have been sent")
 
 
 @contextmanager

@@ -100,7 +100,7 @@ def extract_sources(
         run.log(Entry(params=identity))
         progress.step(f"Loaded {victim.name}: {victim.summary}")
         for note in (*victim.notes, *(data.notes if data else ())):
-            progress.step(note)
+            progress.note(note)
         progress.step(f"Copying it from {ANSWERS[options.reads]}")
         executor = local_executor(options.workers, progress.update)
         return _extract(Experiment(target, knowledge), executor, options, folder.path, run, progress)
@@ -136,7 +136,7 @@ def extract_endpoint(
             ):
                 run.log(Entry(params=identity, tags={"extractlab.url": model.url}))
                 for note in data.notes if data else ():
-                    progress.step(note)
+                    progress.note(note)
                 progress.step(
                     f"Copying {model.url} from {ANSWERS[options.reads]}, "
                     f"within {opened.max_queries:,} queries"
@@ -154,7 +154,7 @@ def extract_endpoint(
                 copy = _extract(experiment, executor, options, path, run, progress)
                 if (style := session.endpoint.reader.style) and style.classes:
                     names = listed(map(opened.connection.clean, session.endpoint.reader.class_names or ()))
-                    progress.step(
+                    progress.note(
                         f"The copy's outputs are {names}. {ANSWERS_FOLDER}/{DIALECT_FILE} lists them"
                     )
                 return copy

@@ -85,7 +85,7 @@ def _backbone(
     if data.train.image is None:
         raise InputError(f"The attack {needy[0]} needs pictures, and these rows are not. Give data.image.")
     try:
-        return OpenBackbone(load_backbone(spec.backbone, data.train.image, data.train.x, progress.step))
+        return OpenBackbone(load_backbone(spec.backbone, data.train.image, data.train.x, progress.note))
     except BackboneMissing as error:
         raise InputError(f"The attack {needy[0]} needs its backbone, but {error}.") from error
 

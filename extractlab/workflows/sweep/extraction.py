@@ -48,7 +48,7 @@ def sweep_extraction(spec: ExtractionSweep, name: str, options: SweepOptions, pr
     with sweep_folder(spec, name, identity, trials, options) as (folder, run):
         progress.step(f"Sweeping {victim.name} in {folder}: {victim.summary}")
         for note in victim.notes:
-            progress.step(note)
+            progress.note(note)
         store = TrialStore(experiment, folder, Page.EXTRACTION.columns)
         with ray_session():
             ended = Runner(store, run, progress).on_tune(trials)
