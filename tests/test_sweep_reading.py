@@ -1,5 +1,7 @@
-"""Reading sweep files: YAML as people type it, `extends`, and the messages for wrong files."""
+"""Reading sweep files: the forms that the docs allow, `extends`, and the messages for wrong files."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,7 +10,6 @@ from typer.testing import CliRunner
 from extractlab.cli import app
 from extractlab.errors import InputError
 from extractlab.tune.reading import read_spec
-from extractlab.tune.yaml_text import load_yaml
 
 CLEAN = """# café
 format_version: 1
@@ -53,7 +54,10 @@ def read(tmp_path, text, encoding="utf-8"):
         ),
         (CLEAN.replace("0.15", "0,15").replace("distillation", "Distillation"), "utf-8"),
         (CLEAN.replace(", ", ","), "utf-8"),
-        (CLEAN.replace(": ", ":\xa0").replace("max_queries", "Max-Queries").replace("1000", "1e3"), "utf-8"),
+        (
+            CLEAN.replace("0.35", "35e-2").replace("max_queries", "Max-Queries").replace("1000", "1e3"),
+            "utf-8",
+        ),
     ],
 )
 def test_a_sweep_as_people_type_it_reads_as_the_clean_one(tmp_path, text, encoding):
@@ -63,40 +67,17 @@ def test_a_sweep_as_people_type_it_reads_as_the_clean_one(tmp_path, text, encodi
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ("0.35", "0,05", "line 12 has 0,05"),
-        ("[0.35, 1, 3]", "0,35", "line 12 has 0,35"),
-        ("[1000]", "[0,5]", "max_queries.0: Input should be greater than or equal to 1"),
-        ("[0.35, 1, 3]", "1,5", "line 12 has 1,5"),
-        ("1000", "1,000", "line 12 has 1,000"),
-        ("[0, 1]", "1,2", "line 7 has 1,2"),
-        ("seeds", "Seeds: 3\nseeds", "seeds is given twice"),
+        ("[0.35, 1, 3]", "0,35", r"grids\.0\.35 is not a valid key. In braces, a comma ends a value"),
+        ("1000", "1,000", "max_queries.1: Input should be greater than or equal to 1"),
+        ("[0, 1]", "1,2", "seeds.0: 1,2 is not a number"),
+        ("seeds", "Seeds: 3\nseeds", "seeds on line 8 is given twice"),
+        ("seeds", "[a]: 3\nseeds", "not valid YAML"),
+        ("typed", "2027-13-40", "not valid YAML"),
     ],
 )
 def test_what_yaml_would_misread_is_refused(tmp_path, old, new, cause):
     with pytest.raises(InputError, match=cause):
         read(tmp_path, CLEAN.replace(old, new))
-
-
-@pytest.mark.parametrize(
-    ("text", "value"),
-    [
-        ("strength: [1,2]", [1, 2]),
-        ("strength: [0,5]", [0, 5]),
-        ("strength: [0,35, 1]", [0, 35, 1]),
-        ("max_queries: [100,500]", [100, 500]),
-        ("seeds: [01,02]", [1, 2]),
-        ("persistent: {1: 2,2: 1}", {1: 2, 2: 1}),
-        ("flip: [yes, No, on, true]", [True, False, True, True]),
-        ("name: n", "n"),
-        ("name: 1e6", "1e6"),
-        ("name: 0,5", "0,5"),
-        ("name: Δt", "Δt"),
-        ("a: [&base {Batch Size: 2}, {<<: *base, batch-size: 3}]", [{"batch_size": 2}, {"batch_size": 3}]),
-    ],
-)
-def test_valid_yaml_loads_as_yaml_says(tmp_path, text, value):
-    (tmp_path / "sweep.yaml").write_text(text, "utf-8")
-    assert list(load_yaml(tmp_path / "sweep.yaml").values()) == [value]
 
 
 def test_a_file_replaces_keys_of_its_base_adds_grids_and_keeps_paths(tmp_path):
@@ -141,3 +122,46 @@ def test_a_wrong_file_is_refused(tmp_path, monkeypatch, right, wrong, cause):
     Path("spec.yaml").write_text(SPEC.replace(right, wrong))
     with pytest.raises(InputError, match=cause):
         CliRunner().invoke(app, ["sweep", "spec.yaml", "--dry-run"], catch_exceptions=False)
+
+
+def test_a_sweep_sets_the_settings_of_an_added_attack(tmp_path):
+    """The attack is registered in a new process, before the sweep's keys are made."""
+    extraction = (
+        "format_version: 1\nkind: extraction\nvictim: {demo: digits}\ngrid: {seeds: 0, max_queries: 9, %s}"
+    )
+    distillation = CLEAN.replace("[0, 1]", "0").split("  - ")[0] + "  - {defense: none, %s}"
+    files = (
+        distillation % "attack: [slow, hard], attack_steps: [10, 1e3]",
+        extraction % "attack: slow, attack_steps: 5, attack_rate: 3e-3",
+        distillation % "attack: slow, attack_steps: 0",
+        extraction % "attack_steps: 5",
+    )
+    for place, text in enumerate(files):
+        (tmp_path / f"{place}.yaml").write_text(text)
+    program = """
+from pathlib import Path
+from pydantic import PositiveInt
+from extractlab.attacks.registry import ATTACKS
+
+@ATTACKS.register
+class Slow(ATTACKS["hard"]):
+    name = "slow"
+    steps: PositiveInt = 10
+    rate: float = 0.1
+
+from extractlab.workflows.sweep.plan import read_spec, trial_names
+
+for path in sorted(Path().glob("*.yaml")):
+    try:
+        print(*trial_names(read_spec(path)))
+    except ValueError as error:
+        print(error)
+"""
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+
+    assert done.stdout.splitlines() == [
+        "slow_none_0_seed0 slow_none_0_seed0_steps1000 hard_none_0_seed0",
+        "slow_9_seed0_steps5_rate0.003",
+        "In 2.yaml: grids.0: attack_steps is wrong for slow: Input should be greater than 0.",
+        "In 3.yaml: grid: attack_steps is a setting of none of these attacks: cryptanalytic, hard.",
+    ], done.stderr

@@ -8,14 +8,23 @@ from typing import Annotated, Any
 import typer
 
 from extractlab.commands import options as flags
+from extractlab.errors import InputError
 from extractlab.progress import Progress
 
-_DEFENSES = "ads-c, ads-clipped, ads, rounding, top-k, noise, reverse-sigmoid, mad, modelguard-w or none."
+_DEFENSES = "Such as ads-c, ads-clipped, rounding, top-k or none. A wrong name lists them all."
 _FLOOR = "0.05, or less for the guard"
 
 
 def _setting(text: str, default: str = "off") -> Any:
     return typer.Option(help=text, show_default=default, rich_help_panel="The defense's settings")
+
+
+def _name_and_value(text: str) -> tuple[str, float]:
+    name, _, value = text.partition("=")
+    try:
+        return name.strip().replace("-", "_"), float(value)
+    except ValueError as error:
+        raise InputError(f"--setting takes a name and a number, such as floor=0.1, not {text!r}.") from error
 
 
 @flags.with_reading
@@ -47,6 +56,14 @@ def defend(
         float | None, _setting("Inputs with a smaller margin get the full strength.")
     ] = None,
     gamma: Annotated[float | None, _setting("Of reverse-sigmoid.", "0.2")] = None,
+    setting: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=VALUE",
+            help="Any setting of the defense, also of an added one. Repeatable.",
+            rich_help_panel="The defense's settings",
+        ),
+    ] = None,
     proxy: Annotated[
         str | None, typer.Option(help="The proxy's architecture.", show_default="mlp; cnn for images")
     ] = None,
@@ -64,6 +81,7 @@ def defend(
 ) -> None:
     """Put a model behind a defense, in a bundle for `serve`, and show what that will cost its clients."""
     settings = {
+        "strength": strength,
         "input_step": input_step,
         "floor": floor,
         "temperature": temperature,
@@ -74,6 +92,11 @@ def defend(
         "gamma": gamma,
     }
     given = {name: value for name, value in settings.items() if value is not None}
+    for name, value in map(_name_and_value, setting or ()):
+        if name in given:
+            raise InputError(f"The setting {name} is given twice. Give it once.")
+        given[name] = value
+    strength = given.pop("strength", None)
     with Progress() as progress, redirect_stdout(sys.stderr):  # a user's model may print
         progress.update("Loading PyTorch")
         from extractlab.workflows.defend import choose_protection, defend_sources

@@ -6,17 +6,17 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, StrictBool, create_model, model_validator
 
-from extractlab.attacks.interface import Attack, Family
-from extractlab.attacks.registry import ATTACKS, attacks_of
-from extractlab.attacks.students.soft import Soft
+from extractlab.attacks.interface import Family
+from extractlab.attacks.registry import attacks_of
 from extractlab.data.public.catalog import DATASETS
 from extractlab.defenses.interface import Defense
-from extractlab.defenses.methods.none import NoDefense
+from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.registry import DEFENSES, make_defense, setting_names
 from extractlab.models.architectures.blueprint import ARCHITECTURES, PRETRAINED, Blueprint
 from extractlab.models.backbone import DEFAULT_BACKBONES
 from extractlab.models.image import Image
 from extractlab.models.training import Recipe
+from extractlab.tune.attack_grid import AttackGrid
 from extractlab.tune.fields import Axis, Count, Real, Section, Seed, Whole, one_of
 
 _STUDENTS = [attack.name for attack in attacks_of(Family.STUDENT)]
@@ -111,8 +111,8 @@ class ProxySpec(NetworkSpec):
     learns_from: Annotated[str, one_of(("labels", "teacher"))] = "labels"
 
 
-class _Choices(Section):
-    attack: Axis[Annotated[str, one_of(_STUDENTS)]] = Field(default=[Soft.name])
+class _Choices(AttackGrid):
+    attack: Axis[Annotated[str, one_of(_STUDENTS)]] = Field(default=["soft"])
     defense: Axis[Annotated[str, one_of(DEFENSES)]]
 
 
@@ -126,10 +126,6 @@ class DistillationGrid(_ChoicesAndSettings):  # type: ignore[valid-type,misc]
 
     max_queries: Axis[Count] | None = None
     seeds: Axis[Seed] | None = None
-
-    @property
-    def attacks(self) -> list[Attack]:
-        return [ATTACKS[name]() for name in self.attack]
 
     @property
     def settings(self) -> dict[str, list[float]]:
@@ -146,7 +142,7 @@ class DistillationGrid(_ChoicesAndSettings):  # type: ignore[valid-type,misc]
 
     @model_validator(mode="after")
     def _is_possible(self) -> Self:
-        if self.strength is None and (needy := [name for name in self.defense if name != NoDefense.name]):
+        if self.strength is None and (needy := [name for name in self.defense if name != UNDEFENDED.name]):
             raise ValueError(f"{needy[0]} needs a strength")
         _ = self.defenses  # each checks its own settings
         return self

@@ -1,15 +1,12 @@
 """What a sweep file of `kind: extraction` may say."""
 
-from itertools import product
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, StrictBool, model_validator
 
-from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
-from extractlab.attacks.interface import Attack
 from extractlab.attacks.registry import ATTACKS
-from extractlab.attacks.students.hard import Hard
+from extractlab.tune.attack_grid import AttackGrid
 from extractlab.tune.fields import Axis, Count, Real, Section, Seed, Whole, one_of
 
 
@@ -41,33 +38,21 @@ class VictimSpec(Section):
         return self
 
 
-_DEFAULT = Cryptanalysis()
+_DEFAULT_ATTACKS = ["cryptanalytic", "hard"]
+_DEFAULT = ATTACKS[_DEFAULT_ATTACKS[0]]().model_dump()
 
 
-class ExtractionGrid(Section):
+class ExtractionGrid(AttackGrid):
     """The `grid`: every combination of its values is a trial. An attack takes those settings that it has."""
 
-    attack: Axis[Annotated[str, one_of(ATTACKS)]] = Field(default=[Cryptanalysis.name, Hard.name])
+    attack: Axis[Annotated[str, one_of(ATTACKS)]] = Field(default=_DEFAULT_ATTACKS)
     seeds: Axis[Seed]
     max_queries: Axis[Count]
-    cross_layer: Axis[StrictBool] = Field(default=[_DEFAULT.cross_layer])
-    replicas: Axis[Count] = Field(default=[_DEFAULT.replicas])
-    marks_per_parameter: Axis[Annotated[Real, Field(gt=0)]] = Field(default=[_DEFAULT.marks_per_parameter])
-    growth_steps: Axis[Annotated[Whole, Field(ge=0)]] = Field(default=[_DEFAULT.growth_steps])
-    tail_steps: Axis[Count] = Field(default=[_DEFAULT.tail_steps])
-
-    @property
-    def settings(self) -> dict[str, list]:
-        """The values of each setting of an `Attack` that the grid has."""
-        return self.model_dump(exclude={"attack", "seeds", "max_queries"})
-
-    @property
-    def attacks(self) -> list[Attack]:
-        attacks: list[Attack] = []
-        for kind in (ATTACKS[name] for name in self.attack):
-            axes = {key: values for key, values in self.settings.items() if key in kind.model_fields}
-            attacks += (kind(**dict(zip(axes, values, strict=True))) for values in product(*axes.values()))
-        return attacks
+    cross_layer: Axis[StrictBool] = Field(default=[_DEFAULT["cross_layer"]])
+    replicas: Axis[Count] = Field(default=[_DEFAULT["replicas"]])
+    marks_per_parameter: Axis[Annotated[Real, Field(gt=0)]] = Field(default=[_DEFAULT["marks_per_parameter"]])
+    growth_steps: Axis[Annotated[Whole, Field(ge=0)]] = Field(default=[_DEFAULT["growth_steps"]])
+    tail_steps: Axis[Count] = Field(default=[_DEFAULT["tail_steps"]])
 
 
 class ExtractionSweep(Section):

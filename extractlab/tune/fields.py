@@ -1,12 +1,13 @@
 """The kinds of value that sweep files hold."""
 
-from collections.abc import Collection, Hashable
+import re
+from collections.abc import Collection
 from difflib import get_close_matches
 from typing import Annotated, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-Value = TypeVar("Value", bound=Hashable)
+Value = TypeVar("Value")
 
 
 def _as_list(value: object) -> object:
@@ -14,20 +15,25 @@ def _as_list(value: object) -> object:
 
 
 def _distinct(values: list[Value]) -> list[Value]:
-    if len(set(values)) < len(values):
+    if any(values.count(value) > 1 for value in values):
         raise ValueError("a value is listed twice")
     return values
 
 
-def _as_number(value: object) -> object:
+def as_number(value: object) -> object:
     """The value as a number. YAML reads 1e6 as text, and yes as a truth value that would pass for 1."""
     if isinstance(value, bool):
         raise ValueError("a number is needed, not true or false")
-    return float(value) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    try:
+        return float(re.sub(r"^0,", "0.", value))  # 0,5 can mean neither a list nor thousands
+    except ValueError:
+        raise ValueError(f"{value} is not a number. Write 0.5 or 10000, and a list as [1, 3]") from None
 
 
-Whole = Annotated[int, BeforeValidator(_as_number)]
-Real = Annotated[float, BeforeValidator(_as_number), Field(allow_inf_nan=False)]
+Whole = Annotated[int, BeforeValidator(as_number)]
+Real = Annotated[float, BeforeValidator(as_number), Field(allow_inf_nan=False)]
 Count = Annotated[Whole, Field(ge=1)]
 Seed = Annotated[Whole, Field(ge=0, lt=2**32)]
 Axis = Annotated[list[Value], Field(min_length=1), BeforeValidator(_as_list), AfterValidator(_distinct)]

@@ -1,16 +1,18 @@
 """Reads a sweep file and those that it extends, and says all that is wrong with them in one message."""
 
+import re
 from pathlib import Path
 from typing import Any, get_args
 
+import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from extractlab.errors import InputError
+from extractlab.text import decode
 from extractlab.tune.distillation_spec import DistillationSweep
 from extractlab.tune.extraction_spec import ExtractionSweep
 from extractlab.tune.fields import Section, nearest
-from extractlab.tune.yaml_text import load_yaml
 
 SweepSpec = ExtractionSweep | DistillationSweep
 SweepFields = dict[str, Any]
@@ -71,8 +73,29 @@ def _read_with_bases(path: Path, extending: tuple[Path, ...]) -> dict[Path, Swee
     return layers | {path.resolve(): fields}
 
 
+class _KeyLoader(yaml.SafeLoader):
+    """PyYAML's safe loader, which would keep the last of two equal keys. Keys become snake_case."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        mapping, seen = super().compose_mapping_node(anchor), set()
+        for key in (key for key, _ in mapping.value if isinstance(key, yaml.ScalarNode)):
+            key.value = re.sub(r"[\s-]+", "_", key.value.lower())
+            if key.value in seen:
+                raise yaml.YAMLError(f"the key {key.value} on line {key.start_mark.line + 1} is given twice")
+            seen.add(key.value)
+        return mapping
+
+
 def _load_mapping(path: Path) -> SweepFields:
-    fields = load_yaml(path)
+    try:
+        fields = yaml.load(decode(path.read_bytes(), path)[0], _KeyLoader)
+    except OSError as error:
+        raise InputError(f"Cannot read the sweep file {path}: {error.strerror}.") from error
+    except InputError:
+        raise
+    except (yaml.YAMLError, ValueError) as error:  # a date that does not exist is a ValueError
+        cause = " ".join(str(error).replace(' in "<unicode string>",', " at").split())
+        raise InputError(f"{path} is not valid YAML: {cause}") from error
     if not isinstance(fields, dict):
         raise InputError(f"{path} must hold keys and their values, such as format_version and kind.")
     return fields
@@ -100,6 +123,8 @@ def _describe_error(error: ErrorDetails, sweep: type[SweepSpec]) -> str:
         return f"{place} is missing."
     if error["type"] == "model_type":
         return f"{place} must hold keys and their values."
+    if error["type"] == "invalid_key":
+        return f"{place} is not a valid key. In braces, a comma ends a value: write 0.5, not 0,5."
     if error["type"] != "extra_forbidden":
         message = error["msg"].removeprefix("Value error, ").removesuffix(".")
         return f"{place}: {message}." if place else f"{message}."

@@ -20,7 +20,7 @@ def shrink(spec: ExtractionSweep | DistillationSweep) -> ExtractionSweep | Disti
 
 
 def _extraction(spec: ExtractionSweep) -> ExtractionSweep:
-    axes = {key: values[:1] for key, values in spec.grid if key != "attack"}
+    axes = {key: values[:1] for key, values in spec.grid if values and key != "attack"}
     axes["max_queries"] = [min(*spec.grid.max_queries, EXTRACTION_QUERIES)]
     axes["tail_steps"] = [min(*spec.grid.tail_steps, TAIL_STEPS)]
     return _with(spec, grid=_with(spec.grid, **axes))
@@ -58,7 +58,7 @@ def _network(network: NetworkSpec) -> NetworkSpec:
 
 def _grid(grid: DistillationGrid) -> DistillationGrid:
     """The grid with every attack and defense, at the last value of each setting: the first is often off."""
-    settings = {key: values[-1:] for key, values in grid.settings.items()}
+    settings = {key: values[-1:] for key, values in (grid.settings | grid.attack_settings).items()}
     return _with(grid, **settings, seeds=None, max_queries=None)
 
 

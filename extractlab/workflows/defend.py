@@ -11,9 +11,8 @@ from extractlab.defenses.composition import flip_thresholds
 from extractlab.defenses.guard.calibration import with_metered_floor
 from extractlab.defenses.interface import Defense
 from extractlab.defenses.manifest import Origin
-from extractlab.defenses.methods.ads_c import AdsC
-from extractlab.defenses.methods.none import NoDefense
-from extractlab.defenses.registry import DEFENSES, make_defense
+from extractlab.defenses.methods.none import UNDEFENDED
+from extractlab.defenses.registry import DEFENSES, make_defense, setting_names
 from extractlab.defenses.secret import SECRET_VARIABLE, find_secret, given_secret, secret_path
 from extractlab.defenses.strengths import strength_grid
 from extractlab.errors import InputError
@@ -33,6 +32,8 @@ from extractlab.workflows.bundling import (
 from extractlab.workflows.folder import default_folder
 from extractlab.workflows.opening import Sources
 from extractlab.workflows.subject import Networks, Subject, build_penalty, prepare
+
+DEFAULT_DEFENSE = "ads-c"
 
 
 @dataclass(frozen=True)
@@ -84,10 +85,12 @@ def choose_protection(
 ) -> Protection:
     """The protection that the flags ask for. `settings` are those of the defense that the user gave."""
     wants_none = labels_only and strength is None and settings.keys() <= {"input_step"}
-    kind = DEFENSES.named(name) if name else NoDefense if wants_none else AdsC
+    kind = DEFENSES.named(name or (UNDEFENDED.name if wants_none else DEFAULT_DEFENSE))
+    if unknown := sorted(settings.keys() - set(setting_names())):
+        raise InputError(f"{kind.name} has no setting {unknown[0]}. It has {', '.join(kind.model_fields)}.")
     saturating = strength is None and kind.saturates
     if strength is None:
-        strength = 0.0 if saturating or kind is NoDefense else _usual_strength(kind)
+        strength = 0.0 if saturating or kind.name == UNDEFENDED.name else _usual_strength(kind)
     defense = make_defense(kind.name, strength, **settings)
     is_default = name is None and saturating and defense.keeps_top_class and not labels_only
     return Protection(defense, labels_only, bounds, saturating, "floor" in settings, is_default)

@@ -1,5 +1,6 @@
 """`extractlab defend` on real MLflow, and the bundle that an audit leaves."""
 
+import json
 import stat
 from pathlib import Path
 from types import SimpleNamespace
@@ -216,3 +217,31 @@ def test_an_audit_bundles_its_recommendation_with_the_datas_names(owner, user_fi
         assert f"bundle-{other}, and serves {serves}." in bundle_for(other, subject, penalty, tmp_path)
         assert load_bundle(tmp_path / f"bundle-{other}").labels_only == (other == "labels")
     assert load_bundle(tmp_path / "bundle").id == bundle.id
+
+
+def test_any_setting_can_be_given_by_name(store, user_files):
+    files = [
+        "--model",
+        str(user_files.model),
+        "--data",
+        str(user_files.data),
+        "--held-out",
+        "--out",
+        "bundle",
+    ]
+
+    def run(*settings):
+        flags = [f"--setting={each}" for each in settings]
+        line = ["defend", *files, "--defense", "reverse-sigmoid", "--input-step", "0.5", *flags]
+        return CliRunner().invoke(app, line, catch_exceptions=False).stdout
+
+    assert "trained the model" not in run("strength=0.3", "gamma=0.4")
+    stored = json.loads(Path("bundle/manifest.json").read_text())["defense"]
+    assert (stored["strength"], stored["gamma"], stored["input_step"]) == (0.3, 0.4, 0.5)
+    for setting, cause in [
+        ("gamma", "a name and a number"),
+        ("input-step=1", "input_step is given twice"),
+        ("name=1", "reverse-sigmoid has no setting name"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            run(setting)
