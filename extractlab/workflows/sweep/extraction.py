@@ -36,7 +36,7 @@ from extractlab.workflows.trials import Runner
 
 def sweep_extraction(spec: ExtractionSweep, name: str, options: SweepOptions, progress: Progress) -> Report:
     (target, identity), trials = load_target(spec.victim), extraction_trials(spec.grid)
-    victim, axes = target.victim, {"seeds": spec.grid.seeds, **spec.grid.settings}
+    victim, axes = target.victim, {"seeds": spec.grid.seeds, **spec.grid.attack_settings}
     identity |= {f"grid.{key}": json.dumps(sorted(values)) for key, values in axes.items()}
     knowledge = Knowledge(victim.input_dim, victim.classes, examples=target.examples, bounds=target.bounds)
     y = target.held_out.y

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from extractlab.errors import InputError
 from extractlab.evaluation.trials import Trial, trial_name
+from extractlab.tune.attack_grid import changed_settings
 from extractlab.tune.distillation_spec import DistillationSweep
 from extractlab.tune.extraction_spec import ExtractionGrid
 from extractlab.tune.reading import SweepSpec, read_spec
@@ -47,7 +48,12 @@ def distillation_trials(spec: DistillationSweep, rows: int | None = None) -> lis
     default: Sequence[int | None] = [rows]
     trials = (
         Trial(
-            trial_name(attack, defense, seed, None if budget == rows else budget),
+            "_".join(
+                [
+                    trial_name(attack, defense, seed, None if budget == rows else budget),
+                    *changed_settings(attack),
+                ]
+            ),
             attack,
             seed,
             budget,
@@ -65,7 +71,7 @@ def extraction_trials(grid: ExtractionGrid) -> list[Trial]:
     """Each attack at each of its settings, for every budget and seed."""
     trials = []
     for budget, attack, seed in product(grid.max_queries, grid.attacks, grid.seeds):
-        settings = attack.model_dump(include=set(grid.settings)).values()
-        name = "_".join(map(str, [attack.name, budget, *settings, f"seed{seed}"]))
+        settings = attack.model_dump(include=set(grid.attack_settings)).values()
+        name = "_".join(map(str, [attack.name, budget, *settings, f"seed{seed}", *changed_settings(attack)]))
         trials.append(Trial(name, attack, seed, budget))
     return trials
