@@ -1,8 +1,8 @@
 """Draws the ADS-C paper's Figures 15 and 16, on the step and the margin floor, from MLflow."""
 
-from extractlab.analysis.paper.diagnosis_charts import calibration, floor_effects
-from extractlab.analysis.paper.student_charts import floors
-from extractlab.workflows.paper import Item, run_script
+from paper.diagnosis_charts import calibration, floor_effects
+from paper.script import Item, run_script
+from paper.student_charts import floors
 
 ITEMS = (
     Item("figure15", lambda study: calibration(study.diagnosis)),

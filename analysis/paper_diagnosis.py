@@ -1,8 +1,8 @@
 """Draws the ADS-C paper's Table 1 and Figures 2 to 6, on the teacher and the penalty, from MLflow."""
 
-from extractlab.analysis.paper import diagnosis_charts as charts
-from extractlab.analysis.paper.tables import predicted_costs
-from extractlab.workflows.paper import Item, run_script
+from paper import diagnosis_charts as charts
+from paper.script import Item, run_script
+from paper.tables import predicted_costs
 
 ITEMS = (
     Item("table1", lambda study: charts.confidence(study.diagnosis)),

@@ -1,9 +1,9 @@
 """Draws the ADS-C paper's Table 2 and Figures 9 and 10, and ranks all settings, from MLflow."""
 
-from extractlab.analysis.paper.ranking_tables import harm, ranking
-from extractlab.analysis.paper.student_charts import decomposition_bars, main_result
-from extractlab.analysis.paper.tables import operating_points
-from extractlab.workflows.paper import Item, run_script
+from extractlab.analysis.distillation.tables import harm, ranking
+from paper.script import Item, run_script
+from paper.student_charts import decomposition_bars, main_result
+from paper.tables import operating_points
 
 ITEMS = (
     Item("table2", lambda study: operating_points(study.grid)),

@@ -1,8 +1,8 @@
 """Draws the ADS-C paper's Figures 12 to 14, on relaxing the guarantee, from MLflow."""
 
-from extractlab.analysis.paper.relaxation_charts import channels, enforcement, sacrifices
-from extractlab.analysis.paper.tables import exchange_rates
-from extractlab.workflows.paper import Item, run_script
+from paper.relaxation_charts import channels, enforcement, sacrifices
+from paper.script import Item, run_script
+from paper.tables import exchange_rates
 
 ITEMS = (
     Item("figure12", lambda study: enforcement(study.grid), ("enforcement",)),

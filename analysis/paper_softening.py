@@ -1,8 +1,8 @@
 """Draws the ADS-C paper's Figures 7 and 11, on temperature and the gated softener, from MLflow."""
 
-from extractlab.analysis.paper.student_charts import fidelity, temperatures
-from extractlab.analysis.paper.tables import matched_kl
-from extractlab.workflows.paper import Item, run_script
+from paper.script import Item, run_script
+from paper.student_charts import fidelity, temperatures
+from paper.tables import matched_kl
 
 ITEMS = (
     Item("figure07", lambda study: temperatures(study.grid), ("temperature", "main")),

@@ -1,15 +1,14 @@
 import re
-from contextlib import suppress
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from extractlab.analysis.distillation.grid import grids
+from extractlab.analysis.distillation.ranking import rank_settings
+from extractlab.analysis.distillation.tables import harm, ranking
 from extractlab.analysis.findings import DataSummary, Findings, Page
-from extractlab.analysis.pages.distillation import _OF_TRIALS, write
-from extractlab.analysis.paper.grid import Unanswerable, grids
-from extractlab.analysis.paper.ranking import rank_settings
-from extractlab.analysis.paper.ranking_tables import harm, ranking
+from extractlab.analysis.pages.distillation import write
 from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.registry import make_defense
 
@@ -24,13 +23,12 @@ def named(line):
     return "labels" if line.option.labels_only else line.option.defense.name
 
 
-def written(path, title, notes, rows, diagnosis, evaluation_rows, **more):
+def written(path, title, notes, rows, evaluation_rows, **more):
     data = DataSummary(evaluation=evaluation_rows)
     fields = {
         "title": title,
         "notes": tuple(notes),
         "results": tuple(rows),
-        "diagnosis": diagnosis,
         "data": data,
     }
     summary = write(Findings(page=Page.DISTILLATION, **fields, **more), path)
@@ -91,38 +89,41 @@ def test_what_the_trials_leave_open_is_not_counted_for_a_defense(trials, baselin
     assert "that can be judged" in judge(baseline + soft).headline
 
 
+def test_an_attack_counts_with_its_best_settings(trials):
+    def rows(steps, accuracies):
+        return trials(NONE, accuracies, settings=NONE.settings | {"attack_steps": steps})
+
+    (grid,) = grids(rows(1, [0.5, 0.9]) + rows(2, [0.8, 0.7]) + rows(3, [0.6, 0.6]))
+    assert grid.cell(NONE, "soft").values("student_accuracy") == [0.8, 0.7]
+
+
 @given(st.data())
-def test_any_part_of_a_grid_gives_numbers_or_a_reason(paper_rows, data):
+def test_any_part_of_a_grid_is_ranked(paper_rows, data):
     (grid,) = grids(data.draw(st.lists(st.sampled_from(paper_rows), min_size=1, max_size=40)))
     found = rank_settings(grid, 1000)
     assert len(ranking(grid, found).texts) == len(harm(found).texts) >= len(grid.settings)
-    for build in _OF_TRIALS:
-        with suppress(Unanswerable):
-            assert not re.search(r"\b(nan|inf)\b", repr(build(grid)))
 
 
-def test_the_page_stands_alone_and_keeps_users_text_as_text(paper_rows, diagnosis_record, tmp_path):
+def test_the_page_stands_alone_and_keeps_users_text_as_text(paper_rows, tmp_path):
     path = tmp_path / "report.html"
-    headline, _ = written(path, "<i>$x^$", ["<script>"], paper_rows[:8], diagnosis_record, 200)
+    headline, _ = written(path, "<i>$x^$", ["<script>"], paper_rows[:8], 200)
     page = path.read_text()
     assert headline in page and "&lt;i&gt;$x^$" in page and "<script>" not in page
-    assert page.count('<img src="data:') == 4 and not re.search("https?://", page)
+    assert "analysis/paper_main.py" in page and not re.search("https?://", page)
 
 
-def test_each_budget_is_reported_apart(trials, diagnosis_record, tmp_path):
+def test_each_budget_is_reported_apart(trials, tmp_path):
     rows = trials(STRICT, [0.4], max_queries=10) + trials(STRICT, [0.6], max_queries=2000)
-    headline, warnings = written(tmp_path / "report.html", "t", [], rows, diagnosis_record, 200)
+    headline, warnings = written(tmp_path / "report.html", "t", [], rows, 200)
     assert "60.0%" in headline and "2,000 queries" in headline
     assert any("one seed" in warning for warning in warnings)
     page = (tmp_path / "report.html").read_text()
     assert "(at most 10 queries)" in page and "<td>40.0%</td>" in page and "No trial was undefended" in page
 
 
-def test_no_setting_is_credited_while_a_trial_has_failed(trials, diagnosis_record, tmp_path):
+def test_no_setting_is_credited_while_a_trial_has_failed(trials, tmp_path):
     rows = trials(NONE, [0.80, 0.81]) + trials(NONE, [0.70, 0.71], attack="hard") + trials(STRICT, [0.3, 0.3])
     assert any(line.helps for line in judge(rows).lines)
     assert not any(line.helps for line in rank_settings(grids(rows)[0], 1000, complete=False).lines)
-    headline, _ = written(
-        tmp_path / "report.html", "t", [], rows, diagnosis_record, 1000, failures={"sharpen": "No memory"}
-    )
+    headline, _ = written(tmp_path / "report.html", "t", [], rows, 1000, failures={"sharpen": "No memory"})
     assert headline.startswith("No setting is judged")

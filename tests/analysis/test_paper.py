@@ -2,24 +2,36 @@
 
 import copy
 import json
+import re
 import runpy
 import uuid
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from extractlab.analysis.replicates import SOFT
 from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.evaluation.result import DEFENSE_COLUMNS
 from extractlab.storage import write_record
 from extractlab.tracking.entries import result_entry
-from extractlab.tracking.reading import read_sweeps
 from extractlab.tracking.runs import Entry, tracked_run
-from extractlab.workflows.paper import studies
+from paper import relaxation_charts, student_charts, tables
+from paper.grid import Unanswerable, paper_grids
+from paper.script import studies
+from paper.tracked import read_sweeps
 
 ROOT = Path(__file__).parents[2]
 ODD_NAME = r"$\nonsense{$ <b>|"
+OF_TRIALS = (
+    *(student_charts.main_result, student_charts.decomposition_bars, student_charts.temperatures),
+    *(student_charts.fidelity, student_charts.floors),
+    *(tables.operating_points, tables.matched_kl, tables.exchange_rates, tables.predicted_costs),
+    *(relaxation_charts.enforcement, relaxation_charts.channels, relaxation_charts.sacrifices),
+)
 
 
 @pytest.fixture(scope="module")
@@ -113,3 +125,11 @@ def test_a_wrong_name_or_store_is_explained(script, tmp_path, monkeypatch, capsy
     with pytest.raises(SystemExit, match="2"):
         script("paper_main.py")
     assert "no MLflow store" in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+@given(st.data())
+def test_any_part_of_a_grid_gives_numbers_or_a_reason(paper_rows, data):
+    (grid,) = paper_grids(data.draw(st.lists(st.sampled_from(paper_rows), min_size=1, max_size=40)))
+    for build in OF_TRIALS:
+        with suppress(Unanswerable):
+            assert not re.search(r"\b(nan|inf)\b", repr(build(grid)))

@@ -5,9 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from extractlab.analysis.paper import tables
-from extractlab.analysis.paper.grid import BEST, grids
-from extractlab.analysis.paper.tradeoffs import (
+from extractlab.analysis.distillation.grid import BEST
+from extractlab.analysis.replicates import HARD, SOFT
+from extractlab.defenses.methods.none import UNDEFENDED
+from extractlab.defenses.registry import make_defense
+from paper import tables
+from paper.grid import paper_grids
+from paper.tradeoffs import (
     advantage_at_matched_kl,
     damage,
     decompose,
@@ -16,9 +20,6 @@ from extractlab.analysis.paper.tradeoffs import (
     lower_envelope,
     matched_damage_cost,
 )
-from extractlab.analysis.replicates import HARD, SOFT
-from extractlab.defenses.methods.none import UNDEFENDED
-from extractlab.defenses.registry import make_defense
 
 NONE, STRICT, RELAXED = UNDEFENDED, make_defense("ads-c", 3), make_defense("ads-c", 3, enforcement=0.9)
 shares = st.floats(0, 0.9)
@@ -26,14 +27,14 @@ shares = st.floats(0, 0.9)
 
 @pytest.fixture(scope="module")
 def grid(paper_rows):
-    return grids(paper_rows)[0]
+    return paper_grids(paper_rows)[0]
 
 
 def test_the_spread_is_the_sample_deviation_of_differences_paired_by_seed(trials):
-    (grid,) = grids(trials(NONE, [0.8, 0.7, 0.6]) + trials(STRICT, [0.5, 0.5, 0.5])[::-1])
+    (grid,) = paper_grids(trials(NONE, [0.8, 0.7, 0.6]) + trials(STRICT, [0.5, 0.5, 0.5])[::-1])
     lost = damage(grid.cell(STRICT, SOFT), grid.cell(NONE, SOFT))
     assert (lost.value, lost.std) == approx((0.2, 0.1))
-    (grid,) = grids(trials(NONE, [0.8, 0.7, 0.6]) + trials(STRICT, [0.5, 0.4, 0.3])[::-1])
+    (grid,) = paper_grids(trials(NONE, [0.8, 0.7, 0.6]) + trials(STRICT, [0.5, 0.4, 0.3])[::-1])
     assert damage(grid.cell(STRICT, SOFT), grid.cell(NONE, SOFT)).std == approx(0)
 
 
@@ -62,7 +63,9 @@ def test_matched_damage_cost_is_never_extrapolated(grid, part, reason):
 
 def test_no_damage_is_matched_for_nothing_and_a_seed_out_of_range_leaves_no_spread(trials):
     rows = trials(NONE, [0.8, 0.8]) + trials(make_defense("ads", 1), [0.5, 0.5], cost=0.3)
-    (grid,) = grids(rows + trials(make_defense("ads-c", 1), [0.85, 0.85]) + trials(STRICT, [0.45, 0.75]))
+    (grid,) = paper_grids(
+        rows + trials(make_defense("ads-c", 1), [0.85, 0.85]) + trials(STRICT, [0.45, 0.75])
+    )
     curve = grid.curve(SOFT, "ads")
     assert matched_damage_cost(grid.cell(make_defense("ads-c", 1), SOFT), curve).value == 0
     found = matched_damage_cost(grid.cell(STRICT, SOFT), curve)
@@ -96,12 +99,12 @@ def test_hard_students_count_only_for_settings_that_change_no_label(grid, trials
     assert carried.mean("served_kl") == approx(0.8)  # its own, not that of the setting they came from
     assert grid.cell(make_defense("ads", 1), BEST) is None
     broken = trials(NONE, [0.8], attack=HARD) + trials(STRICT, [0.5], labels_changed=1)
-    assert grids(broken)[0].cell(STRICT, HARD) is None
+    assert paper_grids(broken)[0].cell(STRICT, HARD) is None
 
 
 def test_budgets_stay_apart_and_a_repeated_seed_counts_once(trials):
     rows = trials(NONE, [0.5], max_queries=10) + trials(NONE, [0.8]) + trials(make_defense("ads", 0), [0.8])
-    found = grids(rows + trials(NONE, [0.7], max_queries=100))
+    found = paper_grids(rows + trials(NONE, [0.7], max_queries=100))
     assert [(each.max_queries, each.cell(NONE, SOFT).accuracy) for each in found] == [
         (None, 0.8),
         (100, 0.7),
@@ -127,7 +130,7 @@ def test_interpolation_answers_exactly_within_the_measured_range(curve, at):
 def test_the_parts_of_the_damage_add_up(trials, seeds):
     settings = make_defense("ads", 3), STRICT, NONE
     columns = zip(settings, zip(*seeds, strict=True), strict=True)
-    (grid,) = grids([row for each, accuracies in columns for row in trials(each, accuracies)])
+    (grid,) = paper_grids([row for each, accuracies in columns for row in trials(each, accuracies)])
     parts = decompose(*(grid.cell(each, SOFT) for each in settings))
     assert parts.safe.value + parts.collateral.value == approx(parts.total.value)
 
@@ -137,7 +140,7 @@ def test_no_setting_beats_the_lower_envelope(trials, curve):
     rows = [
         trials(make_defense("ads", k + 1), [accuracy], cost)[0] for k, (accuracy, cost) in enumerate(curve)
     ]
-    cells = grids(rows)[0].curve(SOFT, "ads")
+    cells = paper_grids(rows)[0].curve(SOFT, "ads")
     envelope = lower_envelope(cells)
     for cell in cells:
         assert any(each.cost <= cell.cost and each.accuracy <= cell.accuracy for each in envelope)

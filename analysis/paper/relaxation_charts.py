@@ -1,19 +1,19 @@
 """The figures of the ADS-C paper's section 9. Each raises Unanswerable without its trials."""
 
-from extractlab.analysis.paper.charts import Chart, ChartAxis, Panel, Series
-from extractlab.analysis.paper.grid import Grid, Unanswerable
-from extractlab.analysis.paper.student_charts import COST, STUDENT, cost, cost_plane, students
-from extractlab.analysis.paper.tables import NOT_BEST
-from extractlab.analysis.paper.tradeoffs import lower_envelope
 from extractlab.analysis.replicates import HARD, SOFT, Replicates
 from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.registry import make_defense
+from paper.charts import Chart, ChartAxis, Panel, Series
+from paper.grid import PaperGrid, Unanswerable
+from paper.student_charts import COST, STUDENT, cost, cost_plane, students
+from paper.tables import NOT_BEST
+from paper.tradeoffs import lower_envelope
 
 # Figure 14 is about low costs. Stochastic enforcement is drawn a little past the others, for comparison.
 _COST_RANGE = 2.0
 
 
-def enforcement(grid: Grid) -> Chart:
+def enforcement(grid: PaperGrid) -> Chart:
     """Figure 12."""
     curves = [
         students(f"q={each:g}", cells, cost)
@@ -31,7 +31,7 @@ def enforcement(grid: Grid) -> Chart:
     )
 
 
-def channels(grid: Grid) -> Chart:
+def channels(grid: PaperGrid) -> Chart:
     """Figure 13, at the greatest strength at which both attackers met a relaxed budget."""
     relaxed = [
         cell.defense
@@ -59,7 +59,7 @@ def channels(grid: Grid) -> Chart:
     )
 
 
-def sacrifices(grid: Grid) -> Chart:
+def sacrifices(grid: PaperGrid) -> Chart:
     """Figure 14, at the greatest strength at which a minimum strength or a sacrifice was run."""
 
     def varying(setting: str) -> list[Replicates]:

@@ -11,7 +11,7 @@ from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from extractlab.analysis.figures import COLOURS, GRID, INK, MUTED, style_axes
-from extractlab.analysis.paper.charts import Chart, ChartAxis, Panel, Series
+from paper.charts import Chart, ChartAxis, Panel, Series
 
 _FIXED = {"ADS": COLOURS["ads"], "ADS-C": COLOURS["ads-c"]}
 _OTHERS = ("#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a", "#8c613c", "#7f7f00")

@@ -7,9 +7,10 @@ from dataclasses import asdict
 from pathlib import Path
 from textwrap import fill
 
-from extractlab.analysis.paper.charts import PaperTable, TableOrChart
-from extractlab.analysis.paper.drawing import draw
+from extractlab.analysis.distillation.tables import ResultTable
 from extractlab.storage import write_atomic, write_record
+from paper.charts import TableOrChart
+from paper.drawing import draw
 
 NUMBERS_FORMAT = 1
 SUFFIXES = (".png", ".md", ".json")
@@ -24,9 +25,9 @@ def publish(content: TableOrChart, stem: Path, origin: str, source: Mapping[str,
     write_record(
         stem.with_suffix(".json"), NUMBERS_FORMAT, {"source": source, **asdict(content, dict_factory=_stored)}
     )
-    if table := content if isinstance(content, PaperTable) else content.table:
+    if table := content if isinstance(content, ResultTable) else content.table:
         write_atomic(stem.with_suffix(".md"), _markdown(table, origin).encode(errors="replace"))
-    if isinstance(content, PaperTable):
+    if isinstance(content, ResultTable):
         return stem.with_suffix(".md")
     heading = "\n".join(
         fill(each, _HEADING_WIDTH) for each in (f"{content.title}. {origin}", content.caption)
@@ -42,7 +43,7 @@ def _stored(fields: list[tuple[str, object]]) -> dict[str, object]:
     return {"marks" if name == "annotations" else name: value for name, value in fields}
 
 
-def _markdown(table: PaperTable, origin: str) -> str:
+def _markdown(table: ResultTable, origin: str) -> str:
     rows = [[column.title for column in table.columns], ["---"] * len(table.columns), *table.texts]
     paragraphs = (
         f"# {table.title}",

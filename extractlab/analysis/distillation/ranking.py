@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from extractlab.analysis.comparison import Comparison, Option, labels_only
-from extractlab.analysis.paper.grid import BEST, Grid
+from extractlab.analysis.distillation.grid import BEST, Grid
 from extractlab.analysis.replicates import HARD
 from extractlab.analysis.wording import percent, points
 from extractlab.defenses.methods.none import UNDEFENDED
-from extractlab.defenses.methods.top_k import TOP_ONE
+from extractlab.defenses.registry import make_defense
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,8 @@ def rank_settings(grid: Grid, evaluation_rows: int, complete: bool = True) -> Ra
     """
     options, judged = [Option(defense, cells) for defense, cells in grid.settings.items()], None
     if has_baseline := grid.cell(UNDEFENDED, BEST) is not None:
-        options = [option for option in options if option.defense != TOP_ONE]
+        top_one = make_defense("top-k", 1)  # it serves only the label, so it counts as labels only
+        options = [option for option in options if option.defense != top_one]
         options.insert(1, labels_only(grid.settings))
     ranked = [option for option in options if HARD in option.outcomes]
     unranked = [RankedSetting(option, None, None) for option in options if HARD not in option.outcomes]

@@ -8,29 +8,21 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-from extractlab.analysis.paper.charts import (
-    Band,
-    Chart,
-    ChartAxis,
-    Panel,
-    PaperColumn,
-    PaperTable,
-    Series,
-    Style,
-)
-from extractlab.analysis.paper.grid import Grid, Unanswerable
-from extractlab.analysis.paper.tables import NOT_BEST, poisoned
-from extractlab.analysis.paper.tradeoffs import damage
+from extractlab.analysis.distillation.tables import ResultColumn, ResultTable
 from extractlab.analysis.replicates import SOFT
 from extractlab.analysis.wording import percent
 from extractlab.defenses.methods.none import UNDEFENDED
+from paper.charts import Band, Chart, ChartAxis, Panel, Series, Style
+from paper.grid import PaperGrid, Unanswerable
+from paper.tables import NOT_BEST, poisoned
+from paper.tradeoffs import damage
 
 DiagnosisRecord = Mapping[str, Any]
 STRENGTH, MARGIN = ChartAxis("Strength λ", log=True), ChartAxis("Margin (log-units)", log=True)
 FLIPPED = ChartAxis("Labels changed by ADS", "percent")
 
 
-def confidence(record: DiagnosisRecord) -> PaperTable:
+def confidence(record: DiagnosisRecord) -> ResultTable:
     """Table 1, with the other numbers that section 5 gives of each teacher."""
     found, step = record["diagnosis"], record["calibration"]
     medians, regimes, spread = found["confidence"], found["regimes"], found["margins"]["percentiles"]
@@ -50,11 +42,11 @@ def confidence(record: DiagnosisRecord) -> PaperTable:
         ("Step ε", step["epsilon"]),
         ("Its relative error", step["relative_error"]),
     )
-    return PaperTable(
+    return ResultTable(
         "The teacher and the penalty",
         f"On {found['rows']:,} held-out rows of {found['classes']} classes, with no student trained. Margins "
         "are in log-units. A dash is a number that is infinite or undefined.",
-        (PaperColumn("Quantity"), PaperColumn("Value", "small")),
+        (ResultColumn("Quantity"), ResultColumn("Value", "small")),
         rows,
     )
 
@@ -113,7 +105,7 @@ def margin_blindness(record: DiagnosisRecord) -> Chart:
     )
 
 
-def regimes(record: DiagnosisRecord, grid: Grid) -> Chart:
+def regimes(record: DiagnosisRecord, grid: PaperGrid) -> Chart:
     """Figure 5, with the cost that the diagnosis predicts."""
     anchor, cells = grid.require(UNDEFENDED, SOFT), poisoned(grid.curve(SOFT, "ads"), "ADS")
     found, strengths = record["diagnosis"], tuple(cell.defense.strength for cell in cells)
@@ -164,14 +156,17 @@ def calibration(record: DiagnosisRecord) -> Chart:
     )
 
 
-def floor_effects(record: DiagnosisRecord) -> PaperTable:
+def floor_effects(record: DiagnosisRecord) -> ResultTable:
     """Appendix C, as far as it needs no student."""
     keys = ("strength", "floor", "effective_strength", "served_kl", "measured_cost")
     titles = ("Strength", "Floor", "Mean effective strength", "Served KL")
-    return PaperTable(
+    return ResultTable(
         "What the margin floor lets through",
         "ADS-C on the held-out rows, with no student trained.",
-        (*(PaperColumn(title, "small") for title in titles), PaperColumn("Accuracy cost (points)", "points")),
+        (
+            *(ResultColumn(title, "small") for title in titles),
+            ResultColumn("Accuracy cost (points)", "points"),
+        ),
         tuple(tuple(each[key] for key in keys) for each in record["diagnosis"]["floors"]),
     )
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from extractlab.analysis.paper.charts import TableOrChart
-from extractlab.analysis.paper.grid import Grid, Unanswerable, grids
-from extractlab.analysis.paper.publishing import SUFFIXES, publish
-from extractlab.analysis.paper.ranking import Ranking, rank_settings
+from extractlab.analysis.distillation.ranking import Ranking, rank_settings
 from extractlab.errors import InputError, RunError
-from extractlab.tracking.reading import TrackedSweep, read_sweeps
+from paper.charts import TableOrChart
+from paper.grid import PaperGrid, Unanswerable, paper_grids
+from paper.publishing import SUFFIXES, publish
+from paper.tracked import TrackedSweep, read_sweeps
 
 SMOKE_LABEL = "SMOKE TEST, NOT A RESULT."
 
@@ -24,7 +24,7 @@ class Study:
     """Sweeps of one teacher, penalty and student, at one query budget: their trials may be compared."""
 
     sweeps: tuple[TrackedSweep, ...]
-    grid: Grid
+    grid: PaperGrid
 
     @property
     def diagnosis(self) -> Mapping[str, Any]:
@@ -72,7 +72,7 @@ def studies(sweeps: Sequence[TrackedSweep]) -> list[Study]:
     return [
         Study(tuple(group), grid)
         for group in grouped.values()
-        for grid in grids([result for sweep in group for result in sweep.results])
+        for grid in paper_grids([result for sweep in group for result in sweep.results])
     ]
 
 

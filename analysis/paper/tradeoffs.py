@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from extractlab.analysis.paper.grid import AccuracyReader, Unanswerable, over_seeds
 from extractlab.analysis.replicates import Estimate, Replicates
+from paper.grid import AccuracyReader, Unanswerable, over_seeds
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from extractlab.analysis.paper.charts import Chart, ChartAxis, Panel, PaperColumn, PaperTable, Series
-from extractlab.analysis.paper.grid import Grid, Unanswerable
-from extractlab.analysis.paper.tables import SOFT_ONLY, decomposition, poisoned
-from extractlab.analysis.paper.tradeoffs import advantage_at_matched_kl, decompose, matched_damage_cost
+from extractlab.analysis.distillation.tables import ResultColumn, ResultTable
 from extractlab.analysis.replicates import HARD, SOFT, Replicates
 from extractlab.defenses.composition import DEFAULT_FLOOR
 from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.registry import make_defense
+from paper.charts import Chart, ChartAxis, Panel, Series
+from paper.grid import PaperGrid, Unanswerable
+from paper.tables import SOFT_ONLY, decomposition, poisoned
+from paper.tradeoffs import advantage_at_matched_kl, decompose, matched_damage_cost
 
 STUDENT = ChartAxis("Soft student's accuracy", "percent")
 COST = ChartAxis("Served accuracy lost", "points")
@@ -33,7 +34,7 @@ def strengths(cells: Sequence[Replicates]) -> tuple[str, ...]:
     return tuple(f"λ={cell.defense.strength:g}" if cell.defense.strength else "" for cell in cells)
 
 
-def cost_plane(grid: Grid, curves: Sequence[Series]) -> Panel:
+def cost_plane(grid: PaperGrid, curves: Sequence[Series]) -> Panel:
     """A panel of `curves`, of student accuracy against cost, with the lines that help to read them."""
     anchor = grid.require(UNDEFENDED, SOFT)
     widest = min(max(x for curve in curves for x in curve.x), anchor.accuracy)
@@ -44,7 +45,7 @@ def cost_plane(grid: Grid, curves: Sequence[Series]) -> Panel:
     return Panel(COST, STUDENT, (*(curve for curve in curves if curve.x), *guides))
 
 
-def main_result(grid: Grid) -> Chart:
+def main_result(grid: PaperGrid) -> Chart:
     """Figure 9, with the hard student, which the paper gives only in its text."""
     ads, budgeted = grid.curve(SOFT, "ads"), grid.curve(SOFT, "ads-c")
     poisoned([*ads, *budgeted], "ADS or ADS-C")
@@ -65,7 +66,7 @@ def main_result(grid: Grid) -> Chart:
     )
 
 
-def temperatures(grid: Grid) -> Chart:
+def temperatures(grid: PaperGrid) -> Chart:
     """Figure 7."""
     arms = {each: grid.curve(SOFT, "ads", temperature=each) for each in (1.0, *grid.values("temperature"))}
     if not any(cells for each, cells in arms.items() if each != 1):
@@ -81,7 +82,7 @@ def temperatures(grid: Grid) -> Chart:
     )
 
 
-def decomposition_bars(grid: Grid) -> Chart:
+def decomposition_bars(grid: PaperGrid) -> Chart:
     """Figure 10. The parts stand side by side, because either may be negative."""
     table, anchor = decomposition(grid), grid.require(UNDEFENDED, SOFT)
     pairs = {
@@ -100,7 +101,7 @@ def decomposition_bars(grid: Grid) -> Chart:
     return Chart(table.title, table.caption, (panel,), table)
 
 
-def fidelity(grid: Grid) -> Chart:
+def fidelity(grid: PaperGrid) -> Chart:
     """Figure 11."""
     plain = grid.curve(SOFT, "ads-c")
     deepest = poisoned(plain, "ADS-C")[-1]
@@ -115,11 +116,11 @@ def fidelity(grid: Grid) -> Chart:
     series += [students(f"Gate {each:g}", cells, kl) for each, cells in gated.items()]
     if anchor := grid.cell(UNDEFENDED, SOFT):
         series.append(students("No defense", [anchor], kl, style="anchor"))
-    table = PaperTable(
+    table = ResultTable(
         "ADS-C against each softener",
         f"How much lower ADS-C at strength {deepest.defense.strength:g} holds the soft student than each "
         f"gate does at the same served KL, {kl(deepest):.2f}.",
-        (PaperColumn("Gate", "small"), PaperColumn("Advantage of ADS-C (points)", "points")),
+        (ResultColumn("Gate", "small"), ResultColumn("Advantage of ADS-C (points)", "points")),
         tuple((each, advantage_at_matched_kl(deepest, cells)) for each, cells in gated.items()),
     )
     return Chart(
@@ -130,7 +131,7 @@ def fidelity(grid: Grid) -> Chart:
     )
 
 
-def floors(grid: Grid) -> Chart:
+def floors(grid: PaperGrid) -> Chart:
     """Figure 16."""
     by_strength: dict[float, list[Replicates]] = {}
     for floor in sorted({DEFAULT_FLOOR, *grid.values("floor")}):

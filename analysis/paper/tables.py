@@ -1,27 +1,28 @@
 """Tables of the ADS-C paper's derived metrics. Each raises Unanswerable if the trials for it are missing."""
 
-from extractlab.analysis.paper.charts import PaperColumn, PaperTable, TableCell
-from extractlab.analysis.paper.grid import BEST, Grid, Unanswerable
-from extractlab.analysis.paper.tradeoffs import (
+from extractlab.analysis.distillation.grid import BEST
+from extractlab.analysis.distillation.tables import COST, ResultColumn, ResultTable, TableCell
+from extractlab.analysis.replicates import SOFT, Estimate, Replicates
+from extractlab.defenses.interface import Defense
+from extractlab.defenses.methods.ads_c import AdsC
+from extractlab.defenses.methods.none import UNDEFENDED
+from extractlab.defenses.registry import make_defense
+from paper.grid import PaperGrid, Unanswerable
+from paper.tradeoffs import (
     advantage_at_matched_kl,
     damage,
     decompose,
     exchange_rate,
     matched_damage_cost,
 )
-from extractlab.analysis.replicates import SOFT, Estimate, Replicates
-from extractlab.defenses.interface import Defense
-from extractlab.defenses.methods.ads_c import AdsC
-from extractlab.defenses.methods.none import UNDEFENDED
-from extractlab.defenses.registry import make_defense
 
-SETTING, COST = PaperColumn("Setting"), PaperColumn("Accuracy cost (points)", "points")
+SETTING = ResultColumn("Setting")
 SOFT_ONLY = "This is the soft student: an attacker who reads only the label is untouched by ADS-C."
 NOT_BEST = "This is the soft student, which need not be the attacker's best."
 _NO_HARD = Estimate(None, reason="the hard attacker was not run")
 
 
-def operating_points(grid: Grid) -> PaperTable:
+def operating_points(grid: PaperGrid) -> ResultTable:
     """Table 2, for every strength that was run."""
     anchor, ads = grid.require(UNDEFENDED, SOFT), grid.curve(SOFT, "ads")
     cells = poisoned([*ads, *grid.curve(SOFT, "ads-c")], "ADS or ADS-C")
@@ -37,24 +38,24 @@ def operating_points(grid: Grid) -> PaperTable:
         )
         for cell in (anchor, *cells)
     ]
-    return PaperTable(
+    return ResultTable(
         "Operating points",
         "The trade-off rate is damage over cost, and 1 is break-even. Matched-damage cost is the accuracy "
         f"that plain ADS must spend to do the same damage. {SOFT_ONLY}",
         (
             SETTING,
             COST,
-            PaperColumn("Soft student", "percent"),
-            PaperColumn("Damage (points)", "points"),
-            PaperColumn("Trade-off rate", "number"),
-            PaperColumn("Matched-damage cost (points)", "points"),
-            PaperColumn("Best attacker", "percent"),
+            ResultColumn("Soft student", "percent"),
+            ResultColumn("Damage (points)", "points"),
+            ResultColumn("Trade-off rate", "number"),
+            ResultColumn("Matched-damage cost (points)", "points"),
+            ResultColumn("Best attacker", "percent"),
         ),
         tuple(rows),
     )
 
 
-def decomposition(grid: Grid) -> PaperTable:
+def decomposition(grid: PaperGrid) -> ResultTable:
     """Section 8-C."""
     anchor = grid.require(UNDEFENDED, SOFT)
     rows = []
@@ -65,16 +66,16 @@ def decomposition(grid: Grid) -> PaperTable:
     if not rows:
         raise Unanswerable("ADS and ADS-C were not run at the same strength")
     names = ("Damage by ADS", "Argmax-safe part", "Flip collateral", "Accuracy cost of ADS")
-    return PaperTable(
+    return ResultTable(
         "Damage decomposition",
         "The argmax-safe part of the damage is what ADS-C does at the same strength. The rest is bought with "
         f"changed labels. {SOFT_ONLY}",
-        (PaperColumn("Strength", "small"), *(PaperColumn(f"{name} (points)", "points") for name in names)),
+        (ResultColumn("Strength", "small"), *(ResultColumn(f"{name} (points)", "points") for name in names)),
         tuple(rows),
     )
 
 
-def matched_kl(grid: Grid) -> PaperTable:
+def matched_kl(grid: PaperGrid) -> ResultTable:
     """Section 8-D, for softeners and for the rival defenses alike."""
     curve = grid.curve(SOFT, "ads-c")
     poisoned(curve, "ADS-C")
@@ -86,16 +87,16 @@ def matched_kl(grid: Grid) -> PaperTable:
     ]
     if not rivals:
         raise Unanswerable("neither a softener nor a rival defense was run")
-    return PaperTable(
+    return ResultTable(
         "Against ADS-C at matched served KL",
         "A positive advantage means that the setting holds the student lower than plain ADS-C does for the "
         f"same distortion of the probabilities. {SOFT_ONLY}",
         (
             SETTING,
             COST,
-            PaperColumn("Served KL", "number"),
-            PaperColumn("Soft student", "percent"),
-            PaperColumn("Advantage over ADS-C (points)", "points"),
+            ResultColumn("Served KL", "number"),
+            ResultColumn("Soft student", "percent"),
+            ResultColumn("Advantage over ADS-C (points)", "points"),
         ),
         tuple(
             (
@@ -110,7 +111,7 @@ def matched_kl(grid: Grid) -> PaperTable:
     )
 
 
-def exchange_rates(grid: Grid) -> PaperTable:
+def exchange_rates(grid: PaperGrid) -> ResultTable:
     """Section 9: each relaxation against unrelaxed ADS-C at the same strength."""
     rows: list[tuple[TableCell, ...]] = []
     for defense in grid.settings:
@@ -128,25 +129,25 @@ def exchange_rates(grid: Grid) -> PaperTable:
             rows.append((defense.description, soft.cost, *against_soft, *against_best))
     if not rows:
         raise Unanswerable("no relaxation was run beside ADS-C at the same strength")
-    return PaperTable(
+    return ResultTable(
         "Exchange rates of the relaxations",
         "Student accuracy removed beyond unrelaxed ADS-C, for each point of served accuracy. 1 is "
         "break-even. Only the rate against the best attacker counts as protection.",
         (
             SETTING,
             COST,
-            PaperColumn("Soft student", "percent"),
-            PaperColumn("Rate against it", "number"),
-            PaperColumn("Matched-damage cost (points)", "points"),
-            PaperColumn("Best attacker"),
-            PaperColumn("Its student", "percent"),
-            PaperColumn("Rate against the best", "number"),
+            ResultColumn("Soft student", "percent"),
+            ResultColumn("Rate against it", "number"),
+            ResultColumn("Matched-damage cost (points)", "points"),
+            ResultColumn("Best attacker"),
+            ResultColumn("Its student", "percent"),
+            ResultColumn("Rate against the best", "number"),
         ),
         tuple(rows),
     )
 
 
-def predicted_costs(grid: Grid) -> PaperTable:
+def predicted_costs(grid: PaperGrid) -> ResultTable:
     """Section 5-D, for the settings that may change labels."""
     rows = []
     for defense in grid.settings:
@@ -155,13 +156,13 @@ def predicted_costs(grid: Grid) -> PaperTable:
             rows.append((defense.description, predicted, cell.cost, predicted - cell.cost))
     if not rows:
         raise Unanswerable("no setting was run that changes labels at a predictable cost")
-    return PaperTable(
+    return ResultTable(
         "Predicted against measured cost",
         "Served accuracy lost. The prediction needs no student. It ignores changed labels that land on the "
         "true class, so it tends to run high.",
         (
             SETTING,
-            *(PaperColumn(f"{name} (points)", "points") for name in ("Predicted", "Measured", "Error")),
+            *(ResultColumn(f"{name} (points)", "points") for name in ("Predicted", "Measured", "Error")),
         ),
         tuple(rows),
     )

@@ -1,1 +1,0 @@
-"""The tables and figures of the ADS-C paper (arXiv 2607.15467), from the results of distillation sweeps."""
