@@ -52,7 +52,8 @@ def test_a_smoke_test_of_a_paper_experiment_on_files_in_cifars_format(ray_cluste
         np.c_[np.arange(20) % 10, rng.integers(256, size=(20, 3072))].astype(np.uint8).tofile(
             folder / f"{name}.bin"
         )
-    table = sweep(f"extends: '{TUNE}/cifar10/main.yaml'", "--smoke", "--data-root", "pictures")
+    networks = "teacher: {architecture: resnet20}\nproxy: {architecture: cnn}\nstudent: {architecture: cnn}"
+    table = sweep(f"extends: '{TUNE}/cifar10/main.yaml'\n{networks}", "--smoke", "--data-root", "pictures")
     assert list(zip(table.defense, table.strength, strict=True)) == [
         ("none", 0),
         ("ads", 3),
