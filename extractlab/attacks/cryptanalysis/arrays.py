@@ -81,6 +81,11 @@ def where(mask: Tensor) -> Tensor:
     return mask.nonzero()[:, 0]
 
 
+def add_at(totals: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+    """Add each of `values` to its row of `totals`, in place. On CUDA, `index_add_` sums in any order."""
+    return totals.index_put_((rows,), values, accumulate=True)
+
+
 def identity(size: int, like: Tensor) -> Tensor:
     return torch.eye(size, dtype=like.dtype, device=like.device)
 

@@ -9,7 +9,7 @@ Walks give that state: along one that does not cross the neuron, it is the same 
 import torch
 from torch import Tensor
 
-from extractlab.attacks.cryptanalysis.arrays import TINY, identity, where
+from extractlab.attacks.cryptanalysis.arrays import TINY, add_at, identity, where
 from extractlab.attacks.cryptanalysis.prefix import EstimatedLayer, with_bias
 from extractlab.attacks.cryptanalysis.settings import PersistentSettings
 
@@ -45,9 +45,7 @@ def _shift(values: Tensor, sensitivity: Tensor, walks: Tensor, settings: Persist
     side = above.double() - below.double()
     shift = _logistic(values[open_points], sensitivity[open_points], side[open_points], settings)
     # Walks that never touch known ground take the side that the others suggest.
-    leaning = (
-        torch.zeros_like(values).index_add_(0, walks, (values + sensitivity @ shift).tanh())[walks].sign()
-    )
+    leaning = add_at(torch.zeros_like(values), walks, (values + sensitivity @ shift).tanh())[walks].sign()
     side = torch.where(side == 0, leaning, side)
     return _logistic(values[open_points], sensitivity[open_points], side[open_points], settings)
 

@@ -9,7 +9,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from extractlab.attacks.cryptanalysis.arrays import TINY, Draws, dot, identity, sample_directions, where
+from extractlab.attacks.cryptanalysis.arrays import (
+    TINY,
+    Draws,
+    add_at,
+    dot,
+    identity,
+    sample_directions,
+    where,
+)
 from extractlab.attacks.cryptanalysis.cross_layer.consistency import solve_signs_and_span
 from extractlab.attacks.cryptanalysis.layers.inputs import LayerInputs, UnsignedLayer
 from extractlab.attacks.cryptanalysis.prefix import LocalFeatures, with_bias
@@ -79,11 +87,7 @@ def fit_head(
             for row, column, sign in ((a, a, 1), (b, b, 1), (a, b, -1), (b, a, -1)):
                 matrix[row, :, column] += sign * block
         pulls = pull * weight[:, None] * across
-        target = (
-            across.new_zeros(count, size)
-            .index_add_(0, classes[:, 1], pulls)
-            .index_add_(0, classes[:, 0], -pulls)
-        )
+        target = add_at(add_at(across.new_zeros(count, size), classes[:, 1], pulls), classes[:, 0], -pulls)
         matrix = matrix.view(count * size, -1)
         floor = 1e-14 * matrix.diagonal().max() + 1e-3 * pull
         matrix.diagonal().add_(floor * ridge.repeat(count))
