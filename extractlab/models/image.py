@@ -83,5 +83,7 @@ def augment(x: Tensor, image: Image, padding: int, flip: bool, source: torch.Gen
     if flip:
         columns = torch.where(torch.rand(count, 1, generator=source) < 0.5, columns.flip(1), columns)
     padded = pad(image.unflatten(x), [padding] * 4)
-    strips = padded.take_along_dim(rows.to(x.device)[:, None, :, None], dim=2)
-    return image.flatten(strips.take_along_dim(columns.to(x.device)[:, None, None, :], dim=3))
+    # A blocking copy would wait for a GPU to finish the previous step.
+    rows, columns = (each.to(x.device, non_blocking=x.is_cuda) for each in (rows, columns))
+    strips = padded.take_along_dim(rows[:, None, :, None], dim=2)
+    return image.flatten(strips.take_along_dim(columns[:, None, None, :], dim=3))

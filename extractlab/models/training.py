@@ -1,7 +1,7 @@
 """One training loop for victims, proxies and students."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -12,10 +12,13 @@ from torch.optim.sgd import sgd
 
 from extractlab.errors import InputError, RunError
 from extractlab.models.image import Image, augment
+from extractlab.models.replay import Replayed, Step
 from extractlab.seeds import generator
 
 # Called after each epoch with the epochs done, the epochs in all, and that epoch's mean loss.
 EpochCallback = Callable[[int, int, float], None]
+
+MOST_MOVED_BYTES = 2**30  # of rows that go to the network's device at once. More go batch by batch
 
 
 @dataclass(frozen=True)
@@ -81,11 +84,14 @@ class Nesterov:
     def step(self, loss: Tensor, rate: float) -> None:
         """Take one step down `loss`, at the learning rate `rate`."""
         # Gradients are not left on the parameters, or they would travel with every copy of the network.
-        gradients = list(torch.autograd.grad(loss, self._parameters))
+        self.apply(torch.autograd.grad(loss, self._parameters), rate)
+
+    def apply(self, gradients: Sequence[Tensor], rate: float) -> None:
+        """Take one step against `gradients`, which it may change."""
         with torch.no_grad():
             sgd(
                 self._parameters,
-                gradients,
+                list(gradients),
                 self._velocities,
                 foreach=True,
                 lr=rate,
@@ -101,6 +107,7 @@ def best_device() -> str:
     """The device to train on. On CUDA, this also makes convolutions repeatable and true float32.
 
     cuDNN's default, TF32, keeps ten bits: fewer than the difference between the proxy's clones needs.
+    Only `train` uses it.
     """
     if not torch.cuda.is_available():
         return "cpu"
@@ -119,6 +126,16 @@ def one_thread() -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+@contextmanager
+def _tf32_convolutions() -> Iterator[None]:
+    """Let cuDNN use the tensor cores in the block. A batch's gradient is far noisier than their rounding."""
+    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, True
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = before
+
+
 def train(
     network: nn.Module,
     x: Tensor,
@@ -131,28 +148,30 @@ def train(
     """Fit `network` in place and leave it in eval mode, as it is after the last step.
 
     `targets` are (n,) labels or (n, K) probabilities. Cross-entropy to probabilities differs from the KL
-    divergence by a constant, so one loss serves both. The rows `x`, (n, d), keep their device and type, and
-    each batch moves to the network. A recipe that augments needs `image`.
+    divergence by a constant, so one loss serves both. The rows `x`, (n, d), keep their type, and may
+    be on another device than the network. A recipe that augments needs `image`.
     """
     if recipe.augments and image is None:
         raise InputError("Only images can be cropped and flipped. Train these rows without that.")
     optimiser = Nesterov(network.parameters(), recipe.momentum, recipe.weight_decay)
     shuffle, crops = generator(seed, "batches"), generator(seed, "augmentation")
     weight = next(network.parameters())
+    x = x.to(weight.device) if x.nbytes <= MOST_MOVED_BYTES else x
     targets = targets.to(x.device, weight.dtype if targets.is_floating_point() else torch.int64)
     # Batches of nearly equal size: a last one of a few rows would undo each epoch with a noisy step.
     batches = math.ceil(len(x) / recipe.batch_size)
+    loss_and_gradients = _differentiated(network)
     network.train()
-    with torch.enable_grad():
+    with torch.enable_grad(), _tf32_convolutions():
         for epoch in range(1, recipe.epochs + 1):
             losses, rate = [], recipe.rate(epoch - 1)
             for rows in torch.randperm(len(x), generator=shuffle).to(x.device).tensor_split(batches):
                 batch = x.index_select(0, rows).to(weight.device)
                 if recipe.augments and image is not None:
                     batch = augment(batch, image, recipe.crop_padding, recipe.flip, crops)
-                loss = cross_entropy(network(batch), targets[rows].to(weight.device))
-                optimiser.step(loss, rate)
-                losses.append(loss.detach())
+                loss, *gradients = loss_and_gradients(batch, targets[rows].to(weight.device))
+                optimiser.apply(gradients, rate)
+                losses.append(loss.clone())
             mean_loss = float(torch.stack(losses).mean())
             if not math.isfinite(mean_loss):
                 check_finite(network)  # now, and not hours later
@@ -160,6 +179,18 @@ def train(
                 progress(epoch, recipe.epochs, mean_loss)
     network.eval()
     check_finite(network)
+
+
+def _differentiated(network: nn.Module) -> Step:
+    """From a batch and its targets to the loss, followed by its gradient for each parameter."""
+    parameters = list(network.parameters())
+
+    def step(batch: Tensor, targets: Tensor) -> Sequence[Tensor]:
+        loss = cross_entropy(network(batch), targets)
+        return loss.detach(), *torch.autograd.grad(loss, parameters)
+
+    convolves = any(isinstance(layer, nn.Conv2d) for layer in network.modules())
+    return Replayed(step) if convolves and parameters[0].is_cuda else step
 
 
 def check_finite(network: nn.Module) -> None:
