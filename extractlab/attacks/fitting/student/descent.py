@@ -1,6 +1,7 @@
 """Gradient descent on the answers, with a penalty that makes spare units vanish."""
 
 import math
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
@@ -11,6 +12,7 @@ from torch import Tensor
 from extractlab.attacks.fitting.student.answers import Labels, Logits
 from extractlab.attacks.fitting.student.network import FIRST_LENGTH, Network
 from extractlab.attacks.soap import Soap
+from extractlab.models.replay import Replayed
 from extractlab.models.training import cosine, one_thread
 
 WARM_UP = 0.03  # of the steps
@@ -46,19 +48,25 @@ def _descend(
     network = network.with_matrices([each.clone().requires_grad_() for each in network.matrices])
     learnt = [*network.matrices, *(each.requires_grad_() for each in log_gains)]
     answers, optimiser = answers.to(torch.float32), Soap(learnt, LARGEST_SIDE)
-    steps = descent.steps
-    for step in range(steps):
-        rows = answers
-        if len(answers) > descent.batch:
-            rows = answers[torch.randint(len(answers), (descent.batch,), generator=source)]
+
+    def gradients_and_values(batch: Tensor) -> Sequence[Tensor]:
+        """On the answers at the indices `batch`, or on all of them if it is empty."""
+        rows = answers[batch] if len(batch) else answers
         _, values = network.trace(rows.x, [each.exp() for each in log_gains])
         gradients = torch.autograd.grad(rows.error(values[-1]), learnt)
         _add_lasso(network, network.with_matrices(gradients[: len(network.matrices)]), descent.lasso)
+        return *gradients, *(z.detach() for z in values)
+
+    differentiated = Replayed(gradients_and_values) if answers.x.is_cuda else gradients_and_values
+    steps, drawn = descent.steps, descent.batch if len(answers) > descent.batch else 0
+    for step in range(steps):
+        found = differentiated(torch.randint(len(answers), (drawn,), generator=source).to(answers.x.device))
+        gradients, values = found[: len(learnt)], found[len(learnt) :]
         optimiser.apply(
             gradients, descent.rate * cosine(step, steps) * min(1.0, (step + 1) / (WARM_UP * steps))
         )
         for gain, z in zip(log_gains if step % STEPS_PER_CLAMP == 0 else (), values, strict=False):
-            gain.detach().clamp_(max=(descent.sharpest / z.detach().std(dim=0, correction=0)).log())
+            gain.detach().clamp_(max=(descent.sharpest / z.std(dim=0, correction=0)).log())
     return network.with_gains([each.exp() for each in log_gains]).to(torch.float32)
 
 
