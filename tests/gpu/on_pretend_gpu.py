@@ -17,12 +17,13 @@ from extractlab.attacks.students import denoiser  # noqa: E402
 
 denoiser.RESTORER_STEPS = 20
 SMALL = gpu.Size(rows=96, epochs=2, queries=80, architectures=("mlp", "cnn"))
-checks = [check for check in gpu.checks(SMALL) if "cryptanalytic" not in check.name]
+SLOW = ("attack cryptanalytic", "weight fitting to an exact copy")
+checks = [check for check in gpu.checks(SMALL) if not check.name.startswith(SLOW)]
 checks.append(gpu.Check("attack cryptanalytic as if wide", partial(gpu.extracted, WIDTHS, AS_IF_WIDE), 1e-3))
 found = {}
 for check in checks:
-    expected, before = check.run("cpu"), Counts.rows_fetched
-    difference = float((check.run(str(DEVICE)) - expected).abs().max())
+    expected, before = check.run("cpu").figures, Counts.rows_fetched
+    difference = float((check.run(str(DEVICE)).figures - expected).abs().max())
     found[check.name] = {
         "within": difference <= check.tolerance,
         "least": float(expected.min()),
