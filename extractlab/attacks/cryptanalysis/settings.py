@@ -78,6 +78,7 @@ class SubspaceSettings:
     batch: int = 6  # full normals per step: each costs as much as screening hundreds of points
     batch_share: float = 0.125  # of the rank so far, while every normal adds to it. So many may be wasted
     task_numbers: int = 2**17  # in one batch of a task's queries, which then stays in the processor's cache
+    gpu_task_numbers: int = 2**24  # the same on a GPU, which waits for Python between small batches
     fewest_lines: int = 32  # bisected by one task, however large the input
     screens: tuple[int, ...] = (48, 768)  # points searched for a missing direction: first few, at last many
     small_dim: int = 40  # up to this size, the saving does not pay for finding the subspace

@@ -97,10 +97,11 @@ class KnownNeurons:
         on = jacobian.any(1)
         active = on.long().argsort(descending=True, stable=True)[:, : max(1, int(on.sum(1).max()))]
         jacobian = jacobian.gather(2, active[:, None].expand(-1, rank, -1))
-        directions, strengths, _ = torch.linalg.svd(jacobian, full_matrices=False)
+        # CUDA takes such a batch one matrix at a time, and each takes longer than on the CPU.
+        directions, strengths, _ = torch.linalg.svd(jacobian.cpu(), full_matrices=False)
         directions = directions.mT * (strengths > RANK_TOLERANCE * strengths[:, :1])[:, :, None]
         directions = torch.nn.functional.pad(directions, (0, 0, 0, rank - directions.shape[1]))
-        space[rows] = torch.where(on.any(1)[:, None, None], directions, space[rows])
+        space[rows] = torch.where(on.any(1)[:, None, None], directions.to(space), space[rows])
         return space
 
     def hints(self, before: Tensor, after: Tensor, normal: Tensor) -> BendHints:

@@ -136,7 +136,8 @@ class SubspaceSearch:
         if not len(at):
             return at.point
         reflections, scales = (each.expand(len(at), *each.shape[1:]) for each in torch.geqrf(inside.mT))
-        lines = max(settings.fewest_lines, settings.task_numbers // dim)
+        numbers = settings.task_numbers if inside.is_cpu else settings.gpu_task_numbers
+        lines = max(settings.fewest_lines, numbers // dim)
         groups = [torch.arange(x.start, x.stop, device=device) for x in batches(len(at), dim - rank, lines)]
         axes = torch.arange(rank, dim, device=device).tensor_split(-(-(dim - rank) // lines))
         tasks = [

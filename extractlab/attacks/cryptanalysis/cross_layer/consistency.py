@@ -88,6 +88,8 @@ def solve_signs_and_span(next_rows: Tensor, weights: Tensor, slope: float, toler
     multiple of its row to the input block of each of them. What is left spans the persistent rows.
     `tolerance` is the relative error of `next_rows`.
     """
+    # It factorises hundreds of small matrices in turn, at which a GPU is far slower than the CPU.
+    device, next_rows, weights = weights.device, next_rows.cpu(), weights.cpu()
     outputs, inputs = next_rows[:, : len(weights)], next_rows[:, len(weights) :]
     effects = -(1 + slope) * outputs.T[:, :, None] * weights[:, None]  # (n, q, m)
     floor = tolerance * next_rows.norm()
@@ -115,4 +117,5 @@ def solve_signs_and_span(next_rows: Tensor, weights: Tensor, slope: float, toler
     # The alternation can settle with a wrong sign hidden in the span, where it costs one rank.
     for flip in identity(len(wrong), wrong):
         wrong = min(wrong, (wrong - flip).abs(), key=rank_of)
-    return SignsAndSpan(1 - 2 * wrong, torch.linalg.svd(rest(wrong)).Vh[: rank_of(wrong)])
+    span = torch.linalg.svd(rest(wrong)).Vh[: rank_of(wrong)]
+    return SignsAndSpan((1 - 2 * wrong).to(device), span.to(device))
