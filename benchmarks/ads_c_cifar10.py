@@ -25,7 +25,7 @@ from extractlab.defenses.methods.ads_c import AdsC
 from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.penalty import calibrate
 from extractlab.defenses.pipeline import ALL_SIGNALS, Pipeline
-from extractlab.evaluation.evaluate import evaluate
+from extractlab.evaluation.experiment import evaluate
 from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.inference import outputs
 from extractlab.models.storage.networks import load_network, save_network

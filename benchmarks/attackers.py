@@ -14,7 +14,7 @@ from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.penalty import calibrate
 from extractlab.defenses.pipeline import Pipeline
 from extractlab.defenses.registry import make_defense
-from extractlab.evaluation.evaluate import evaluate
+from extractlab.evaluation.experiment import evaluate
 from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.training import Recipe
 from extractlab.models.victim import Victim

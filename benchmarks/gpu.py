@@ -29,7 +29,7 @@ from extractlab.defenses.methods.ads_c import AdsC
 from extractlab.defenses.penalty import calibrate
 from extractlab.defenses.pipeline import Pipeline
 from extractlab.defenses.registry import DEFENSES
-from extractlab.evaluation.evaluate import evaluate
+from extractlab.evaluation.experiment import evaluate
 from extractlab.executor import InProcessExecutor
 from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.architectures.stages import ConvStage, Shape

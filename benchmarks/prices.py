@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
+from extractlab.evaluation.curves import Point, Serving
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.multioutput import MultiOutputRegressor
@@ -23,13 +24,13 @@ from victims import FASHION_FOLDER
 
 import extractlab
 from extractlab.attacks.budgets import rising_budgets
-from extractlab.attacks.interface import AttackerHas
+from extractlab.attacks.planning import AttackerHas
 from extractlab.attacks.students.learner import as_logits, fit_labels, log_odds
 from extractlab.data.public.catalog import load_named
 from extractlab.defenses.pipeline import Pipeline
-from extractlab.evaluation.curves import Point, Serving
-from extractlab.evaluation.goals import Goal, Scorer
+from extractlab.evaluation.goals import Goal
 from extractlab.evaluation.prices import price_of
+from extractlab.evaluation.scorer import Scorer
 from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.options import ModelOptions
 from extractlab.progress import Progress

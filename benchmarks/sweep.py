@@ -16,15 +16,15 @@ from pathlib import Path
 
 import ray
 
-from extractlab.evaluation.trials import LARGEST_BATCH
+from extractlab.evaluation.batches import LARGEST_BATCH
 from extractlab.models.training import one_thread
 from extractlab.progress import Progress
 from extractlab.runtime import ray_session
 from extractlab.tune.reading import read_spec
+from extractlab.workflows.runner import BATCHES_PER_CORE
 from extractlab.workflows.sweep.command import sweep_file
 from extractlab.workflows.sweep.data import load_sweep_data
 from extractlab.workflows.sweep.plan import SweepOptions
-from extractlab.workflows.trials import BATCHES_PER_CORE
 
 TARGET, SMALL_TARGET = 1.25, 1.0
 EPOCHS, SMALL_EPOCHS = 60, 91  # a cnn should take several seconds, and an mlp has its default 1,000 steps

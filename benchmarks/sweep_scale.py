@@ -15,15 +15,15 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 
 import psutil
+from extractlab.evaluation.trials import Experiment, Trial, TrialStore
 
 from extractlab.attacks.students.soft import Soft
-from extractlab.evaluation.evaluate import ScoredCopy
+from extractlab.evaluation.experiment import ScoredCopy
 from extractlab.evaluation.result import DEFENSE_COLUMNS, Result, write_results
-from extractlab.evaluation.trials import Experiment, Trial, TrialStore
 from extractlab.progress import Progress
 from extractlab.runtime import ray_session
 from extractlab.tracking.runs import tracked_run
-from extractlab.workflows.trials import Runner
+from extractlab.workflows.runner import Runner
 
 TARGET = 12
 COUNTS = {"seed": 0, "queries": 1, "max_queries": 1, "labels_changed": 0}

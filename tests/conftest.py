@@ -17,8 +17,7 @@ from extractlab.models.architectures.mlp import mlp
 from extractlab.models.training import Recipe, train
 from extractlab.runtime import ray_session
 from extractlab.runtime.environment import collect_less_often
-from extractlab.workflows.audit import pricing
-from extractlab.workflows.trials import Runner
+from extractlab.workflows.audit import planning
 
 # Tests run side by side, and on a busy machine PyTorch's threads spend their time waiting for each other.
 torch.set_num_threads(1)
@@ -27,7 +26,6 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 collect_less_often()
 
-CURVES_ON_TUNE = Runner.curves_on_tune
 SLOWEST_FIRST = (
     "workflows",
     "gpu",
@@ -66,25 +64,17 @@ def own_services(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def brief_price_lists():
-    """Most tests of an audit are about something else, and price it with the two quickest attackers.
-
-    Those take less time than a new worker needs to start, so they run in the driver.
-    """
-
-    def in_driver(runner, store, trials, gpu_share):
-        return [point for trial in trials for point in runner.curve_here(store, trial)], {}
-
+    """Most tests of an audit are about something else, so they leave out the slower attackers."""
+    kept = ("soft", "hard", "sharpen", "smoothing", "denoiser", "linear", "linear_odds")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Runner, "curves_on_tune", in_driver)
-        patch.setattr(pricing, "ATTACKS", {name: ATTACKS[name] for name in ("linear", "linear_odds")})
+        patch.setattr(planning, "ATTACKS", {name: ATTACKS[name] for name in kept})
         yield
 
 
 @pytest.fixture
 def every_attacker(monkeypatch):
     """Undoes `brief_price_lists`."""
-    monkeypatch.setattr(pricing, "ATTACKS", ATTACKS)
-    monkeypatch.setattr(Runner, "curves_on_tune", CURVES_ON_TUNE)
+    monkeypatch.setattr(planning, "ATTACKS", ATTACKS)
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from extractlab.analysis.replicates import Replicates, effective_defense, group, is_student
 from extractlab.defenses.interface import Defense
+from extractlab.defenses.methods.ads import Ads
+from extractlab.defenses.methods.ads_c import AdsC
 from extractlab.defenses.methods.none import UNDEFENDED, NoDefense
 from extractlab.defenses.methods.top_k import TOP_ONE
 from extractlab.evaluation.result import Result
@@ -71,9 +73,11 @@ class Comparison:
     def labels_only(self) -> Option:
         return self.options[1]
 
-    def settings_of(self, kind: type[Defense]) -> list[Option]:
-        """The options of one defense, weakest first, and without relaxations."""
-        return [each for each in self.options if type(each.defense) is kind and not each.defense.variant]
+    @property
+    def ads_settings(self) -> list[list[Option]]:
+        """The options of plain ADS and those of ADS-C, weakest first, and without relaxations."""
+        plain = [each for each in self.options if not each.defense.variant]
+        return [[each for each in plain if type(each.defense) is kind] for kind in (Ads, AdsC)]
 
     def ranked(self) -> list[tuple[int, Option]]:
         """The options with their ranks, from the one that leaves its best attacker least.

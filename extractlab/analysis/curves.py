@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from extractlab.analysis.replicates import HARD, Replicates, group, is_student
 from extractlab.analysis.wording import NOT_TESTED, agreement_phrase, input_names
-from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
+from extractlab.attacks.registry import LABEL_EXTRACTION
 from extractlab.evaluation.metrics import Agreement
 from extractlab.evaluation.result import Result, attack_column
 from extractlab.targets.local import RANDOM_ROWS
 from extractlab.targets.random_inputs import Box
 
-_SHORT_TITLES = {Cryptanalysis.name: "Extraction", HARD: "Student"}  # the two that the page explains
+_SHORT_TITLES = {LABEL_EXTRACTION: "Extraction", HARD: "Student"}  # the two that the page explains
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ from extractlab.analysis.comparison import MAX_ACCURACY_COST
 from extractlab.analysis.wording import percent, points, positive_name, score_text
 from extractlab.data.dataset import Dataset, Names
 from extractlab.defenses.bundle import Bundle
-from extractlab.defenses.methods.ads_c import AdsC
 from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.signals import Served
 from extractlab.evaluation.metrics import CONFIDENT, ServedQuality, served_quality, share
@@ -34,10 +33,12 @@ class TaskCost:
     changed: int  # decisions
 
     @classmethod
-    def of(cls, task: Task, before: Tensor, after: Tensor, y: Tensor, names: Names) -> "TaskCost":
+    def of(
+        cls, task: Task, before: Tensor, after: Tensor, y: Tensor, names: Names, with_accuracy: bool = False
+    ) -> "TaskCost":
         """From the served probabilities, (n, K), without the defense and with it, and the true labels."""
         metrics = dict.fromkeys((task.metric, Metric.ROC_AUC) if before.shape[1] == 2 else (task.metric,))
-        if task.threshold is None:  # the accuracy of the labels is in `Cost` already
+        if task.threshold is None and not with_accuracy:  # the accuracy of the labels is in `Cost` already
             metrics.pop(Metric.ACCURACY, None)
         scores = {each: (task.score(before, y, each), task.score(after, y, each)) for each in metrics}
         was, now = task.decisions(before), task.decisions(after)
@@ -176,7 +177,7 @@ def predict_cost(bundle: Bundle, rows: Dataset, secret: bytes, task: Task) -> Co
     if defense.input_step:
         steps["input rounding"] = bundle.labels(signals.logits)
     if not unrounded.keeps_label:
-        steps["the relaxation" if isinstance(defense, AdsC) else "the defense"] = final
+        steps["the defense"] = final
     before, undefended = [original, *steps.values()], UNDEFENDED(clean)
     read = one_hot(final, bundle.victim.classes).double() if bundle.labels_only else served.probabilities
 
@@ -200,12 +201,10 @@ def predict_cost(bundle: Bundle, rows: Dataset, secret: bytes, task: Task) -> Co
 def limits(bundle: Bundle) -> list[str]:
     """What the bundle does not protect against. It stands beside every cost."""
     defense = bundle.defense.with_settings(input_step=0.0)
-    if isinstance(defense, AdsC):
-        why = "it never changes a label" if defense.keeps_label else "only its relaxation changes labels"
-        lines = [f"ADS-C does nothing against label-only attackers: {why}."]
-    elif defense.keeps_label:
-        name = "Withholding probabilities" if bundle.labels_only else "Changing only the probabilities"
-        lines = [f"{name}, like ADS-C, does nothing against label-only attackers."]
+    if defense.keeps_label:
+        bare = "Withholding probabilities" if bundle.labels_only else "Serving the model's own probabilities"
+        name = bare if defense == UNDEFENDED or bundle.labels_only else defense.title
+        lines = [f"{name} does nothing against label-only attackers, since no label changes."]
     else:
         lines = ["Label-only attackers get the same labels as honest clients."]
     if bundle.bounds or bundle.defense.input_step:

@@ -14,8 +14,6 @@ from extractlab.analysis.replicates import HARD, SOFT
 from extractlab.analysis.switching import Switching
 from extractlab.analysis.wording import percent
 from extractlab.attacks.recovery import StageCost
-from extractlab.defenses.methods.ads import Ads
-from extractlab.defenses.methods.ads_c import AdsC
 
 # From the Okabe-Ito palette, which stays distinct for colour-blind readers.
 COLOURS = {"ads": "#d55e00", "ads-c": "#0072b2"}
@@ -34,8 +32,8 @@ def tradeoff_figure(comparison: Comparison) -> Figure:
     for axes, attack in zip(panels, (SOFT, HARD), strict=True):
         start, even = undefended.outcomes[attack], np.array([left, served])
         axes.plot(even, even + start.accuracy - served, "--", color=MUTED, linewidth=1, label="Break-even")
-        for defense in (Ads, AdsC):
-            _plot_settings(axes, [undefended, *comparison.settings_of(defense)], attack)
+        for options in comparison.ads_settings:
+            _plot_settings(axes, [undefended, *options], attack)
         axes.plot(served, start.accuracy, "o", color=INK, fillstyle="none", markersize=11, label="No defense")
         axes.set_title(
             f"{attack.capitalize()} student", loc="left", fontweight="bold", fontsize=11, color=INK

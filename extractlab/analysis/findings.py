@@ -2,20 +2,17 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
 
-from extractlab.analysis.findings_v1 import migrate
 from extractlab.analysis.price_list import PriceList
-from extractlab.analysis.price_wording import serving_name
 from extractlab.analysis.switching import Switching
 from extractlab.data.splits import Splits
 from extractlab.evaluation.copy_record import CopyRecord
-from extractlab.evaluation.curves import unguarded
 from extractlab.evaluation.metrics import ClassScore
 from extractlab.evaluation.result import (
     DEFENSE_COLUMNS,
@@ -24,11 +21,12 @@ from extractlab.evaluation.result import (
     Columns,
     Result,
 )
+from extractlab.migrations.findings import migrated
 from extractlab.models.victim import Victim
 from extractlab.storage import read_record, write_record
 from extractlab.targets.random_inputs import Box
 
-FINDINGS_FILE, FINDINGS_FORMAT = "findings.json", 2
+FINDINGS_FILE, FINDINGS_FORMAT = "findings.json", 3
 DIAGNOSIS_FILE, DIAGNOSIS_FORMAT = "diagnosis.json", 1  # beside the results of a distillation sweep
 
 
@@ -118,7 +116,7 @@ class Findings:
     notes: tuple[str, ...] = ()  # what was assumed
     caveat: str = ""  # stands before the headline
 
-    price_list: PriceList | None = None  # findings of release 0.1.0 have none
+    price_list: PriceList | None = None
 
     # What was attacked, and how
     model: ModelSummary = ModelSummary()
@@ -131,7 +129,6 @@ class Findings:
     random_from_columns: bool = (
         False  # the model refuses Gaussian inputs, so features were drawn from the data
     )
-    left_out: tuple[str, ...] = ()  # a sentence on each student that was not run
 
     # The extractions against no defense, by attack
     copies: Mapping[str, CopyRecord] = field(default_factory=dict)
@@ -160,22 +157,5 @@ def write_findings(findings: Findings, folder: Path) -> None:
 
 
 def read_findings(folder: Path) -> Findings:
-    def parse(fields: dict[str, Any]) -> Findings:
-        findings = TypeAdapter(Findings).validate_python(fields if "page" in fields else migrate(fields))
-        return _outdated(findings) if findings.price_list and "gaps" not in fields["price_list"] else findings
-
-    return read_record(folder / FINDINGS_FILE, FINDINGS_FORMAT, parse)
-
-
-def _outdated(findings: Findings) -> Findings:
-    """Findings whose bundle and commands follow from rules that took "not reached" for evidence."""
-    if (prices := findings.price_list) is None or prices.bundle is None:
-        return findings
-    serving = serving_name(unguarded(prices.recommendation.serving)).lower()
-    fits = f"and serves {serving}" in findings.bundle.lower() and not prices.has_failed
-    text = (
-        f"The folder {prices.bundle} has an earlier version's bundle, which "
-        f"{'serves this but carries no limit' if fits else 'does not serve what is recommended here'}. Run "
-        "the same audit again for a bundle and commands that follow this advice."
-    )
-    return replace(findings, bundle=text, price_list=prices if fits else replace(prices, bundle=None))
+    validate = TypeAdapter(Findings).validate_python
+    return read_record(folder / FINDINGS_FILE, FINDINGS_FORMAT, lambda fields: validate(migrated(fields)))

@@ -14,8 +14,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator, PercentFor
 from extractlab.analysis.figures import INK, MUTED, style_axes
 from extractlab.analysis.price_list import PriceList
 from extractlab.analysis.price_wording import COPIES, attack_title, serving_name
-from extractlab.attacks.interface import AttackerHas
-from extractlab.evaluation.curves import has_guard
+from extractlab.attacks.planning import AttackerHas
+from extractlab.defenses.serving import has_guard
 from extractlab.evaluation.goals import Goal
 from extractlab.evaluation.prices import AttackCurve, attack_curves, readable
 
@@ -30,7 +30,12 @@ def price_figure(prices: PriceList) -> Figure:
     """For each serving, the best copy that any attack has made by each number of queries."""
     figure, panels = _panels(3.3)
     for axes, goal in zip(panels, Goal, strict=True):
-        looks = zip(prices.listed, cycle(SERVING_COLOURS), cycle(SERVING_WIDTHS), strict=False)
+        looks = zip(
+            prices.shown if prices.settings else prices.listed,
+            cycle(SERVING_COLOURS),
+            cycle(SERVING_WIDTHS),
+            strict=False,
+        )
         for serving, colour, width in looks:
             style = (
                 {"linewidth": 1.6, "linestyle": (0, (3, 1))} if has_guard(serving) else {"linewidth": width}
@@ -44,7 +49,7 @@ def price_figure(prices: PriceList) -> Figure:
                 "label": _text(serving_name(serving)),
             }
             axes.plot(list(best), _height(goal, figures), drawstyle="steps-post", **line)
-            price, needed = prices.prices[serving, goal], prices.baseline.needed(goal)
+            price, needed = prices.price(serving, goal), prices.baseline.needed(goal)
             if price.queries is not None and needed is not None:
                 axes.plot(price.queries, _height(goal, needed), "o", color=colour, markersize=4 + 2 * width)
     return _finished(figure, panels, prices, columns=6)

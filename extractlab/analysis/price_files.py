@@ -1,21 +1,22 @@
 """The price list for programs: curves.csv, summary.json, and the goals that a release requires."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from extractlab.analysis.earlier import SUMMARY_FORMAT
 from extractlab.analysis.price_list import PriceList
 from extractlab.analysis.price_wording import PriceWording
 from extractlab.analysis.requirements import requirements
-from extractlab.evaluation.curves import Point, has_guard
+from extractlab.defenses.serving import has_guard
 from extractlab.evaluation.goals import Baseline, ClassAgreement, Goal
 from extractlab.evaluation.prices import Price, readable
 from extractlab.evaluation.result import write_table
+from extractlab.evaluation.runs import Point
 from extractlab.storage import write_record
 
 CURVES_FILE, CURVES_FORMAT = "curves.csv", 1
-SUMMARY_FILE, SUMMARY_FORMAT = "summary.json", 1
 
 
 def write_curves(prices: PriceList, path: Path) -> None:
@@ -70,12 +71,16 @@ def summary_of(words: PriceWording, warnings: tuple[str, ...], not_tested: list[
             "bundle": prices.bundle,
             "text": words.advice_text(),
         },
+        "baseline": prices.earlier and prices.earlier.folder,
         "requirements": [asdict(each) for each in requirements(prices)],
         "prices": [_price_fields(each, prices) for each in prices.prices.values()],
-        "prices_without_data": [_price_fields(each, prices) for each in prices.prices_without_data.values()],
+        "prices_without_data": [
+            _price_fields(each, replace(prices, earlier=None)) for each in prices.prices_without_data.values()
+        ],
+        "defenses": dict(prices.settings),
         "client_costs": {str(serving): cost.metrics for serving, cost in prices.costs.items()},
         "guard": prices.guard and asdict(prices.guard),
-        "warnings": [*warnings, *words.harms()],
+        "warnings": [*warnings, *words.harms(prices.servings)],
         "not_tested": not_tested,
     }
 
@@ -92,6 +97,7 @@ def _price_fields(price: Price, prices: PriceList) -> dict[str, Any]:
         "goal": price.goal.value,
         "queries": price.queries,
         "limit": price.limit,
+        "baseline_queries": prices.earlier and prices.earlier.prices.get(price.serving, {}).get(price.goal),
         "keys": price.keys,
         "queries_over_keys": price.queries_over_keys,
         "attack": point.attack if point and reached else None,

@@ -6,13 +6,16 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from extractlab.analysis.defense_cost import TaskCost
-from extractlab.analysis.linear_models import linear_attack_missing
-from extractlab.attacks.interface import AttackerHas
-from extractlab.evaluation.curves import Point, guarded, has_guard, unguarded
+from extractlab.analysis.earlier import EarlierAudit
+from extractlab.attacks.planning import AttackerHas, BlindSpot, Coverage
+from extractlab.attacks.registry import ATTACKS
+from extractlab.defenses.serving import DECISION, LABELS, guarded, has_guard, unguarded
 from extractlab.evaluation.goals import Baseline, Goal
 from extractlab.evaluation.prices import Price, price_of
+from extractlab.evaluation.runs import Point
 
 HELPING_FACTOR = 2  # a defense that raises no price this many times is no gain
+MOST_SHOWN = 4
 CLIENT_QUERIES = 1000  # what an honest client is taken to need in all, unless the user says
 
 
@@ -62,11 +65,15 @@ class PriceList:
     servings: tuple[str, ...]  # first the model as it is
     rows: int = 0  # that an attacker with data has
     costs: Mapping[str, TaskCost] = field(default_factory=dict)  # to honest clients, of the other servings
-    strength: float | None = None  # of ADS-C
+    settings: Mapping[str, str] = field(default_factory=dict)  # the description of each serving's defense
     backbone: str = ""
     missing: tuple[str, ...] = ()  # a sentence on each attacker without which the prices are too high
     terms: Terms = Terms()
-    bundle: str | None = None  # the folder of the recommended one
+    not_run: Mapping[str, tuple[str, ...]] = field(
+        default_factory=dict
+    )  # attacks that do not apply, by reason
+    bundles: Mapping[str, str] = field(default_factory=dict)  # the folder of any serving that has one
+    earlier: EarlierAudit | None = None
     guard: GuardCheck | None = None  # None where only the model's answers can be seen, and in a sweep
     is_endpoint: bool = False  # then only the first serving exists, and the others were simulated
     required: Mapping[Goal, int] = field(default_factory=dict)  # the least price of each
@@ -82,6 +89,23 @@ class PriceList:
             copies[point.curve, point.queries].append(self.baseline.has_learnt(point.scores))
         return not any(map(all, copies.values()))
 
+    @cached_property
+    def blind_spots(self) -> list[BlindSpot]:
+        """What each attack says that these prices leave out."""
+        coverage = Coverage(
+            {each.attack: each.queries for each in sorted(self.points, key=lambda point: point.queries)},
+            frozenset(each.attack for each in self.points if self.baseline.reaches(Goal.CLONE, each.scores)),
+            self.servings,
+            max((seen.classes for each in self.points if (seen := each.scores.agreement)), default=0),
+            self.is_endpoint,
+        )
+        return [spot for kind in ATTACKS.values() for spot in kind.blind_spots(coverage)]
+
+    @property
+    def bundle(self) -> str | None:
+        """The folder of the bundle that serves the recommendation."""
+        return None if self.has_failed else self.bundles.get(unguarded(self.recommendation.serving))
+
     @property
     def judged(self) -> str:
         """The serving that a required price is held against. A thief with many keys avoids the guard."""
@@ -93,10 +117,18 @@ class PriceList:
 
     @property
     def listed(self) -> tuple[str, ...]:
-        """The rows of the price list: each serving, and then the recommended one with the guard."""
+        """Those in summary.json and curves.csv: each serving, and the recommended one with the guard."""
         if not self.guarded_servings:
             return self.servings
         return *self.servings, guarded(unguarded(self.recommendation.serving))
+
+    @property
+    def shown(self) -> tuple[str, ...]:
+        """Those on the first screen: the model as it is, the recommended one, and then the strictest."""
+        chosen = self.recommendation.serving
+        first = (self.servings[0], unguarded(chosen), chosen, *reversed(self.servings))
+        wanted = list(dict.fromkeys(first))[:MOST_SHOWN]
+        return tuple(each for each in (self.servings[0], *self.candidates) if each in wanted)
 
     def price(self, serving: str, goal: Goal) -> Price:
         """Of any serving, listed or not."""
@@ -130,6 +162,8 @@ class PriceList:
     def is_affordable(self, serving: str) -> bool:
         if has_guard(serving) and self.guard and self.guard.suspensions:
             return False
+        if unguarded(serving) == LABELS.name and DECISION.name in self.servings:
+            return False  # clients decide at another threshold
         return (cost := self.costs.get(unguarded(serving))) is None or not cost.is_large
 
     @property
@@ -157,7 +191,7 @@ class PriceList:
 
     def _prices(self, points: tuple[Point, ...], servings: tuple[str, ...]) -> dict[tuple[str, Goal], Price]:
         """Where an attacker that would be cheaper is missing, the others give no limit."""
-        unsafe = [Goal.CLONE] if linear_attack_missing(self.points, self.baseline) else []
+        unsafe = [Goal.CLONE] if any(each.voids_clone_limit for each in self.blind_spots) else []
         found = (price_of(points, serving, goal, self.baseline) for serving in servings for goal in Goal)
         return {
             (each.serving, each.goal): replace(each, limit=None) if self.gaps or each.goal in unsafe else each

@@ -1,25 +1,22 @@
 """The price list in words that need no knowledge of machine learning."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from extractlab.analysis.price_list import PriceList
 from extractlab.analysis.wording import percent, score_text
 from extractlab.attacks.registry import ATTACKS
-from extractlab.evaluation.curves import Point, Serving, has_guard, unguarded
+from extractlab.defenses.registry import DEFENSES
+from extractlab.defenses.serving import AS_IT_IS, DECISION, LABELS, has_guard, unguarded
 from extractlab.evaluation.goals import CLONE_AGREEMENT, FAITHFUL_AGREEMENT, Goal
 from extractlab.evaluation.prices import Doubt, Ending, Price
+from extractlab.evaluation.runs import Point
 
 COPIES = {Goal.USEFUL: "a useful copy", Goal.FAITHFUL: "a faithful copy", Goal.CLONE: "a clone"}
-_SERVINGS: dict[str, str] = {
-    Serving.PROBABILITIES: "Probabilities",
-    Serving.ADS_C: "ADS-C",
-    Serving.LABELS: "Labels only",
-}
-_EXPLAINED: dict[str, str] = {
-    Serving.PROBABILITIES: "the answers as they are",
-    Serving.ADS_C: "same top class, distorted probabilities",
-    Serving.LABELS: "the top class alone",
+_UNDEFENDED = {
+    AS_IT_IS.name: ("Probabilities", "the answers as they are"),
+    DECISION.name: ("Decisions only", "the class that your threshold gives"),
+    LABELS.name: ("Labels only", "the top class alone"),
 }
 DOUBTS = {
     Doubt.NO_SKILL: "the model is not clearly better than always giving the same answer",
@@ -45,7 +42,21 @@ class PriceCell:
 
 
 def serving_name(serving: str) -> str:
-    return _SERVINGS.get(unguarded(serving), serving) + " + guard" * has_guard(serving)
+    """Its title. In a sweep, and once the package that added a defense is gone, that is its own name."""
+    name = title = unguarded(serving)
+    if name in _UNDEFENDED or name in DEFENSES:
+        title = _UNDEFENDED[name][0] if name in _UNDEFENDED else DEFENSES[name].title
+    return title + " + guard" * has_guard(serving)
+
+
+def in_a_sentence(serving: str) -> str:
+    title = serving_name(serving)
+    return title if title[:2].isupper() else title[0].lower() + title[1:]
+
+
+def about(queries: int) -> str:
+    """To two figures. Budgets step by 19%, so no more is known."""
+    return f"{round(queries, min(0, 2 - len(str(queries)))):,}"
 
 
 def attack_title(name: str) -> str:
@@ -63,7 +74,7 @@ def _counted(count: int, noun: str) -> str:
 
 
 def _amount(price: Price) -> str:
-    return f"{'maybe ' if price.doubt else ''}{price.queries:,}"
+    return f"{'maybe ' if price.doubt else ''}{about(price.queries or 0)}"
 
 
 @dataclass(frozen=True)
@@ -71,7 +82,10 @@ class PriceWording:
     """All that the first screen and the terminal say."""
 
     prices: PriceList
-    subject: str = "this model"
+
+    @property
+    def subject(self) -> str:
+        return "this endpoint" if self.prices.is_endpoint else "this model"
 
     def headline(self) -> str:
         """One sentence on what the model costs as it is served now."""
@@ -84,12 +98,12 @@ class PriceWording:
         )
         if not reached and lucky:
             return (
-                f"One run made {COPIES[lucky.goal]} of {self.subject} with {lucky.earliest:,} queries, "
-                "though most did not."
+                f"One run made {COPIES[lucky.goal]} of {self.subject} with {about(lucky.earliest or 0)} "
+                "queries, though most did not."
             )
         if not reached:
             return (
-                f"No attack tried here made a useful copy of {self.subject} within {prices[0].tested:,} "
+                f"No attack tried here made a useful copy of {self.subject} within {about(prices[0].tested)} "
                 "queries, which does not make it safe."
             )
         first, *others = reached
@@ -112,9 +126,18 @@ class PriceWording:
         return f"{opening} (model {model}, one fixed answer {constant})"
 
     def explained(self, serving: str) -> str:
-        return (
-            "for one key, which must pad its queries" if has_guard(serving) else _EXPLAINED.get(serving, "")
-        )
+        if has_guard(serving):
+            return "for one key, which must pad its queries"
+        if serving in _UNDEFENDED:
+            return _UNDEFENDED[serving][1]
+        return "altered probabilities" if serving in self.prices.settings else ""
+
+    def was(self, price: Price) -> str:
+        """The same price in the earlier audit, if that had this serving."""
+        earlier = self.prices.earlier.prices.get(price.serving) if self.prices.earlier else None
+        if earlier is None:
+            return ""
+        return f"was {about(queries)}" if (queries := earlier.get(price.goal)) else "was not reached"
 
     def money(self, queries: int | None) -> str:
         if (amount := self.prices.terms.money(queries)) is None:
@@ -130,15 +153,15 @@ class PriceWording:
 
     def short(self, price: Price) -> str:
         if price.doubt:
-            return "Cannot tell" + ("" if price.queries is None else f", maybe {price.queries:,}")
-        return f"Not within {price.tested:,}" if price.queries is None else f"{price.queries:,}"
+            return "Cannot tell" + ("" if price.queries is None else f", maybe {about(price.queries)}")
+        return f"Not within {about(price.tested)}" if price.queries is None else about(price.queries)
 
     def cell(self, price: Price) -> PriceCell:
-        lines = []
+        lines = [f"It {was}"] if (was := self.was(price)) else []
         if price.queries is None and price.point:
-            best = f"{self.figure(price.goal, price.point)} at {price.point.queries:,}"
+            best = f"{self.figure(price.goal, price.point)} at {about(price.point.queries)}"
             lines.append(f"Best: {best}, {ENDINGS[price.ending]}")
-            lines += [f"One lucky run: {price.lowest:,}"] if price.lowest else []
+            lines += [f"One lucky run: {about(price.lowest)}"] if price.lowest else []
         if price.point and (missed := price.point.scores.never_predicts):
             more = ", ..." * (len(missed) > NAMED_CLASSES)
             lines.append(f"That copy never predicts class {', '.join(missed[:NAMED_CLASSES])}{more}")
@@ -147,26 +170,11 @@ class PriceWording:
         if price.keys:
             lines.append(self.over_keys(price))
         if price.is_past_the_others:
-            lines.append(f"Other attacks were tried only up to {price.tested:,}")
+            lines.append(f"Other attacks were tried only up to {about(price.tested)}")
         return PriceCell(self.short(price), self.money(price.queries), tuple(lines))
 
     def over_keys(self, price: Price) -> str:
-        return f"Or {price.queries_over_keys:,} over {price.keys:,} keys" if price.keys else ""
-
-    def table(self) -> str:
-        """The prices, for a terminal."""
-        rows = [["Queries for", *(COPIES[goal] for goal in Goal)]]
-        for serving in self.prices.listed:
-            prices = [self.prices.prices[serving, goal] for goal in Goal]
-            rows.append([serving_name(serving), *map(self.short, prices)])
-            if any(amounts := [self.money(each.queries) for each in prices]):
-                rows.append(["  at your price", *amounts])
-            if any(each.keys for each in prices):
-                rows.append(["  or in keys", *(f"{each.keys:,}" if each.keys else "" for each in prices)])
-        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-        return "\n".join(
-            "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in rows
-        )
+        return f"Or {about(price.queries_over_keys or 0)} over {about(price.keys)} keys" if price.keys else ""
 
     def advice(self) -> list[tuple[str, str]]:
         """Each instruction, with its reasons."""
@@ -188,37 +196,48 @@ class PriceWording:
         chosen = self.prices.recommendation.serving
         serving, guard = unguarded(chosen), ", with the guard on" * has_guard(chosen)
         if serving == self.prices.servings[0]:
-            return f"Keep serving {serving_name(serving).lower()}{guard}."
-        return f"Serve labels only{guard}." if serving == Serving.LABELS else f"Serve through ADS-C{guard}."
+            return f"Keep serving {in_a_sentence(serving)}{guard}."
+        return f"Serve {'' if serving in _UNDEFENDED else 'with '}{in_a_sentence(serving)}{guard}."
+
+    def gain(self) -> str:
+        """What the recommended serving does to the prices, if anything."""
+        prices, chosen = self.prices, self.prices.recommendation
+
+        def factor(goal: Goal) -> str:
+            before, after = (
+                prices.price(each, goal).queries for each in (prices.servings[0], chosen.serving)
+            )
+            return f"{COPIES[goal]} takes {about((after or 0) // (before or 1))} times as many queries"
+
+        return f"Then {listed(map(factor, chosen.raises))}." if chosen.raises else ""
 
     def why(self) -> str:
         prices, chosen = self.prices, self.prices.recommendation
         if chosen.raises:
-            text = f"That makes {self._gains(chosen.serving)}."
+            text = self.gain()
             raised = (prices.price(chosen.serving, goal) for goal in chosen.raises)
             if tested := [each.tested for each in raised if each.is_past_the_others]:
-                text += f" Other attacks were tried only up to {min(tested):,} queries, and may pay far less."
+                text += f" Other attacks stopped at {about(min(tested))} queries, and may pay far less."
             if (serving := unguarded(chosen.serving)) == prices.servings[0]:
                 return f"{text} No answer changes."
-            if serving == Serving.LABELS:
+            if serving in _UNDEFENDED:
                 return f"{text} Clients lose the probabilities."
-            return f"{text} Clients keep the top class, but can no longer trust the probabilities."
+            return f"{text} Clients get other probabilities than the model's own."
         costly = [each for each in prices.servings[1:] if prices.raised(each)]
         if not (costly := costly or [each for each in prices.guarded_servings if prices.raised(each)]):
             if any(map(prices.seems_to_raise, prices.candidates)):
                 return (
-                    "Nothing tested here surely helps: a defense made the typical copy dearer, but the "
-                    "luckiest run against it paid no more than an unlucky run without it."
+                    "Nothing tested here surely helps. A defense raised a typical price, but the cheapest "
+                    "run against it cost no more than the most expensive run without it."
                 )
             if unreached := self._unreached():
                 return (
                     f"Nothing tested here is shown to help. Against a defense, no attack made {unreached}, "
                     "but that gives no price: the attacks may only have been too weak."
                 )
-            return "Nothing tested here helps: no defense was seen to make a copy twice as dear."
-        names = listed((serving_name(each) for each in costly), "or").replace("Labels", "labels")
-        names = names.replace("Probabilities", "probabilities")
-        return f"Switching to {names} would make a copy dearer, but would cost honest clients too much."
+            return "Nothing tested here helps: no defense was seen to double a price."
+        names = listed(map(in_a_sentence, costly), "or")
+        return f"Switching to {names} would raise a price, but would cost honest clients too much."
 
     def _unreached(self) -> str:
         """The goals that have a price as the model is served, and none against some defense."""
@@ -230,13 +249,6 @@ class PriceWording:
             and not all(prices.price(each, goal).queries for each in others)
         ]
         return listed(goals, "or") if goals else ""
-
-    def _gains(self, serving: str) -> str:
-        def gain(goal: Goal) -> str:
-            before, after = (self.prices.prices[each, goal] for each in (self.prices.servings[0], serving))
-            return f"{COPIES[goal]} {(after.queries or 0) // (before.queries or 1):,} times as dear"
-
-        return listed(map(gain, self.prices.raised(serving)))
 
     def limit(self) -> str:
         """Which limit to set, as an instruction."""
@@ -261,7 +273,7 @@ class PriceWording:
         needs = f"honest customers {need} {prices.client_queries:,}"
         limited = [each for each in left if each.limit is not None]
         if cheap := [each for each in limited if (each.earliest or 0) <= prices.client_queries]:
-            copies = listed((f"{COPIES[each.goal]} ({each.earliest:,})" for each in cheap), "or")
+            copies = listed((f"{COPIES[each.goal]} ({about(each.earliest or 0)})" for each in cheap), "or")
             sentences.append(f"No limit protects against {copies}, since {needs}.")
         if narrow := [f"{each.limit:,} against {COPIES[each.goal]}" for each in limited if each not in cheap]:
             sentences.append(f"A safe limit is {listed(narrow)}, but {needs}.")
@@ -269,12 +281,12 @@ class PriceWording:
             sentences.append(f"This audit cannot vouch for a limit against {listed(unknown, 'or')}.")
         return " ".join(sentences)
 
-    def harms(self) -> list[str]:
-        """A warning for each serving that takes much from clients who rank rows or use a threshold."""
+    def harms(self, servings: Collection[str]) -> list[str]:
+        """A warning for each of the `servings` that takes much from honest clients."""
         return [
             f"{serving_name(serving)}: {' '.join(warnings)}"
             for serving, cost in self.prices.costs.items()
-            if (warnings := cost.warnings(explained=False))
+            if serving in servings and (warnings := cost.warnings(explained=False))
         ]
 
     def false_alarms(self) -> str:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from extractlab.analysis.earlier import SUMMARY_FILE
 from extractlab.analysis.findings import FINDINGS_FILE, Findings, Page, read_findings, write_findings
-from extractlab.analysis.pages import audit, distillation, endpoint, extraction
+from extractlab.analysis.pages import audit, distillation, extraction
 from extractlab.analysis.pages.rendering import Summary, write_page
-from extractlab.analysis.price_files import CURVES_FILE, SUMMARY_FILE, write_curves, write_summary
+from extractlab.analysis.price_files import CURVES_FILE, write_curves, write_summary
 from extractlab.errors import InputError
 from extractlab.evaluation.result import RESULTS_FILE, write_results
 
@@ -25,7 +26,7 @@ class Report:
     folder: Path
     headline: str
     warnings: tuple[str, ...] = ()
-    in_brief: tuple[str, ...] = ()  # paragraphs for a terminal
+    in_brief: tuple[str, ...] = ()  # lines for a terminal
     summary: Mapping[str, Any] | None = None  # of an audit: the content of summary.json
 
     @property
@@ -119,7 +120,7 @@ def _write_incomplete(findings: Findings, path: Path) -> Summary:
 
 _PAGES: dict[Page, Callable[[Findings, Path], Summary]] = {
     Page.AUDIT: audit.write,
-    Page.ENDPOINT: endpoint.write,
+    Page.ENDPOINT: audit.write,
     Page.DISTILLATION: distillation.write,
     Page.EXTRACTION: extraction.write,
     Page.INCOMPLETE: _write_incomplete,

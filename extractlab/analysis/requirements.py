@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from extractlab.analysis.linear_models import linear_attack_missing
 from extractlab.analysis.price_list import PriceList
-from extractlab.analysis.price_wording import COPIES, DOUBTS, attack_title, serving_name
+from extractlab.analysis.price_wording import COPIES, DOUBTS, attack_title, in_a_sentence
 from extractlab.evaluation.further import untested
 from extractlab.evaluation.goals import Goal
 from extractlab.evaluation.prices import Doubt, doubt_about, readable
@@ -71,19 +70,15 @@ def _why_unmet(prices: PriceList, goal: Goal, least: int) -> str | None:
         )
         title = attack_title(short[0].first.attack)
         return f'the attacks stopped short of it. "{title}" was tried only up to {end:,} queries. {step}'
-    if goal is Goal.CLONE and linear_attack_missing(prices.points, baseline):
-        return (
-            "the model is linear, and too large for the attacker that clones such models from labels. "
-            "Expect a clone to cost about ten labels for each weight."
-        )
+    if goal is Goal.CLONE and (spots := [each for each in prices.blind_spots if each.voids_clone_limit]):
+        return f"a cheaper attack is likely. {spots[0].text}"
     return None
 
 
 def _against(prices: PriceList) -> str:
     if prices.is_endpoint:
         return "against the endpoint as it is"
-    name = serving_name(prices.judged)
-    return f"with {name if name.isupper() else name.lower()}"
+    return f"with {in_a_sentence(prices.judged)}"
 
 
 def _remedy(prices: PriceList, goal: Goal, least: int) -> str:

@@ -1,13 +1,9 @@
 """Numbers and names as the verdict, the report and the terminal show them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 
-from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
-from extractlab.attacks.interface import Family
-from extractlab.attacks.registry import ATTACKS
 from extractlab.evaluation.copy_record import CopyRecord
 from extractlab.evaluation.metrics import Agreement
-from extractlab.evaluation.result import Result
 from extractlab.evaluation.task import Metric, Task
 from extractlab.targets.random_inputs import Box
 
@@ -76,21 +72,6 @@ def describe_copy(copy: CopyRecord) -> str:
     attack = "Label-only extraction" if copy.reads == "labels" else "Extraction from probabilities"
     subject = "What it had by then" if copy.status == "failed" else "The copy"
     return f"{attack} {outcome} {_queries(copy)}. {subject} agrees with the model on {scores}.{reason}"
-
-
-def describe_other_extractions(results: Iterable[Result], untested: Mapping[str, str]) -> list[str]:
-    """A sentence on each attack that recovers weights, apart from the one that `describe_copy` describes."""
-    sentences = []
-    for result in results:
-        kind = result.attack_kind
-        if kind.family is Family.EXTRACTION and kind is not Cryptanalysis:
-            sentences.append(
-                f"{kind.title} made {'an exact' if result.status == 'exact' else 'a'} copy with "
-                f"{result.queries:,} queries, which agrees with the model on {percent(result.agreement)} of "
-                f"held-out rows (most common label: {percent(result.majority_share)})."
-            )
-    others = {name: reason for name, reason in untested.items() if name != Cryptanalysis.name}
-    return sentences + [f"{ATTACKS.named(name).title} was not run: {why}." for name, why in others.items()]
 
 
 def _queries(copy: CopyRecord) -> str:

@@ -3,14 +3,16 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from enum import Enum, StrEnum, auto
+from enum import Enum, auto
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 
+from extractlab.attacks.budgets import FIRST, fine_budgets, rising_budgets
+from extractlab.attacks.planning import BlindSpot, Coverage, Plan, Situation
 from extractlab.attacks.recovery import Extraction
 from extractlab.executor import Executor, InProcessExecutor
 from extractlab.models.architectures.blueprint import Blueprint
@@ -32,13 +34,6 @@ class Family(Enum):
     EXTRACTION = auto()  # recovers weights: run once, on a large budget, and its copy is kept
 
 
-class AttackerHas(StrEnum):
-    """What an attacker on the price list starts from."""
-
-    DATA = "data"  # unlabelled rows like the owner's
-    NOTHING = "nothing"  # the input's shape, and each feature's mean and spread
-
-
 @dataclass(frozen=True)
 class Knowledge:
     """All that an attacker has beside its oracle. True labels and clean outputs are not among them."""
@@ -57,6 +52,7 @@ class Knowledge:
     granted: Shape | None = None  # the victim's architecture, if its owner grants that
     # If given, only so many of `rows` are its own. It asks about the others in their order, after those.
     first_rows: int | None = None
+    feature_bounds: tuple[Tensor, Tensor] | None = None  # in place of `bounds`, for attacks that read `box`
 
     @classmethod
     def of_rows(cls, rows: Tensor, classes: int, **more: Any) -> "Knowledge":
@@ -67,6 +63,14 @@ class Knowledge:
     def schema(self) -> Schema | None:
         """What a row may hold, if that is more than numbers. Every row that it makes up must follow it."""
         return self.student.schema
+
+    @property
+    def box(self) -> tuple[Tensor, Tensor] | None:
+        """The lowest and the highest value of each feature, both (d,), if there are bounds."""
+        if self.bounds is None:
+            return self.feature_bounds
+        low, high = (torch.full((self.input_dim,), side, dtype=torch.float64) for side in self.bounds)
+        return low, high
 
     def without_rows(self) -> "Knowledge":
         """An attacker with only each feature's mean and spread: as two examples, which are no real rows."""
@@ -94,11 +98,18 @@ class Workspace:
     trainer: JointTrainer | None = None
 
 
+class Copy(Protocol):
+    """What an attack makes: a network, a sum of rules or any other function that scores rows."""
+
+    def __call__(self, x: Tensor, /) -> Tensor:
+        """The logits of raw rows: (n, d) float64 -> (n, K)."""
+
+
 @dataclass(frozen=True)
 class Snapshot:
     """An attack's copy at one budget."""
 
-    model: Callable[[Tensor], Tensor]  # (n, d) float64 -> (n, K) logits
+    model: Copy
     extraction: Extraction | None = None  # what an attack that recovers weights claims of them
     stalled: bool = False  # by the attack's own signals, more queries would buy little
 
@@ -113,16 +124,9 @@ class Attack(BaseModel):
     version: ClassVar[int] = 1  # raise it whenever its copies change, or stored results stand in for new ones
     family: ClassVar[Family] = Family.STUDENT
     needs: ClassVar[tuple[Offer, ...]] = ()  # without Offer.PROBABILITIES, it may read only labels
-    adaptive: ClassVar[bool] = False  # made to undo defenses, so that only the longer audits run it
-    evades_guard: ClassVar[bool] = False  # made to stay under the meter, so it never meets an endpoint
+    adaptive: ClassVar[bool] = False  # it is made to undo defenses
+    incremental: ClassVar[bool] = False  # each copy builds on the last, so a finer budget is a new start
     resumes: ClassVar[bool] = False  # it and its count go on from checkpoints in `Workspace.folder`
-    compares_defenses: ClassVar[bool] = True  # beside its curves, an audit runs it against every setting
-    starts_from: ClassVar[tuple[AttackerHas, ...]] = tuple(AttackerHas)  # it has a curve for each
-    uses_backbone: ClassVar[bool] = False  # it needs `Knowledge.backbone`
-    incremental: ClassVar[bool] = False  # it works in small rounds, so its curve has a point for each
-    fits_weights: ClassVar[bool] = False  # its curve is long enough to reach a clone, and so has one seed
-    budget_growth: ClassVar[int] = 2  # or else from point to point. Steps near a price are refined later
-    trainings: ClassVar[int] = 1  # networks that it trains for one copy, by which an audit estimates its time
 
     @abstractmethod
     def run(
@@ -134,6 +138,35 @@ class Attack(BaseModel):
         """None if it can run, or else the reason that a report prints."""
         return offers.why_not(self.needs)
 
+    def plan(self, situation: Situation) -> Plan:
+        """How an audit is to run it, where it applies. By default it has a curve, and is compared."""
+        if self.resumes or (self.adaptive and not situation.adaptive):
+            return Plan()
+        allowance, rows, is_student = situation.allowance, situation.rows, self.family is Family.STUDENT
+        most = allowance.student + rows * self.adaptive if self.makes_inputs() else rows
+        # There is nothing to undo without a defense, and an endpoint would charge again for each finer step.
+        is_idle = self.adaptive and not (situation.defense or situation.is_endpoint)
+        pays_again = situation.is_endpoint and not (
+            is_student and (self.incremental or not self.makes_inputs())
+        )
+        return Plan(
+            () if is_idle or pays_again else self.budgets(most),
+            compared_at=rows + allowance.compared * self.makes_inputs() if is_student else None,
+        )
+
+    def budgets(self, most: int, growth: int = 2) -> tuple[int, ...]:
+        """The budgets of a curve that ends at `most` queries. A costly attack lets them grow faster."""
+        if not most:
+            return ()
+        return tuple(
+            [*fine_budgets(FIRST - 1, most), most] if self.incremental else rising_budgets(most, growth)
+        )
+
+    @classmethod
+    def blind_spots(cls, coverage: Coverage) -> Iterator[BlindSpot]:
+        """What an audit's prices leave out, as far as this attack is concerned. It may not have run."""
+        return iter(())
+
     @property
     def purpose(self) -> str:
         """The name under which an endpoint's report lists the queries that it sent."""
@@ -144,6 +177,11 @@ class Attack(BaseModel):
         """Its version and settings, which a stored result must share. Empty for version 1 without any."""
         settings = self.model_dump_json() if type(self).model_fields else ""
         return "" if self.version == 1 and not settings else f"{self.version}{settings}"
+
+    @classmethod
+    def trains_jointly(cls) -> bool:
+        """Whether nearly all its work is done by `Workspace.trainer`, so that batches help."""
+        return False
 
     @classmethod
     def reads_probabilities(cls) -> bool:

@@ -1,8 +1,10 @@
 """The attacks by name. Audits run them in this order."""
 
 from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
-from extractlab.attacks.fitting.attack import Fitting, LabelFitting, WaryFitting
+from extractlab.attacks.cryptanalysis.settings import SubspaceSettings
+from extractlab.attacks.fitting.attack import Fitting, FittingExtraction, LabelFitting, WaryFitting
 from extractlab.attacks.interface import Attack, Family
+from extractlab.attacks.recovery import Reads
 from extractlab.attacks.students.active import Active
 from extractlab.attacks.students.boundary import Boundary
 from extractlab.attacks.students.denoiser import Denoiser
@@ -26,6 +28,14 @@ ATTACKS: Registry[type[Attack]] = Registry(
     *(Fitting, WaryFitting, LabelFitting),
     Cryptanalysis,
 )
+
+LABEL_EXTRACTION = Cryptanalysis.name  # its copy is the one in an audit's extraction/ folder
+MOST_FEATURES = SubspaceSettings.most_inputs  # that it takes
+
+
+def extraction_attack(reads: Reads, cross_layer: bool = True) -> Attack:
+    """The attack that `extract` runs."""
+    return Cryptanalysis(cross_layer=cross_layer) if reads == "labels" else FittingExtraction()
 
 
 def attacks_of(family: Family) -> list[Attack]:

@@ -7,7 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from extractlab.attacks.interface import AttackerHas, Knowledge
+from extractlab.attacks.interface import Knowledge
+from extractlab.attacks.planning import AttackerHas
 from extractlab.models.image import Image, augment
 from extractlab.models.schema import ColumnType, Schema
 from extractlab.seeds import generator

@@ -1,6 +1,7 @@
 """`extractlab audit`."""
 
 import json
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -73,6 +74,15 @@ def audit(
             rich_help_panel=PANEL,
         ),
     ] = None,
+    baseline: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="OLD_AUDIT",
+            help="An earlier audit's folder. This one takes its metric and threshold, and shows how each "
+            "price moved.",
+            rich_help_panel=PANEL,
+        ),
+    ] = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print summary.json.", rich_help_panel=PANEL)
     ] = False,
@@ -86,23 +96,18 @@ def audit(
     with Progress() as progress:
         progress.update("Loading PyTorch")
         from extractlab.workflows.arguments import AttackOptions
-        from extractlab.workflows.audit.plan import choose_effort
-        from extractlab.workflows.audit.pricing import PriceOptions
+        from extractlab.workflows.audit.command import run_audit
+        from extractlab.workflows.audit.effort import choose_effort
+        from extractlab.workflows.audit.options import PriceOptions
 
         sources = reading.sources(model, data, metric, threshold)
-        pricing = PriceOptions.parse(backbone, price_per_1000, client_queries, require)
+        pricing = PriceOptions.parse(backbone, price_per_1000, client_queries, require, baseline)
         effort, options = (
             choose_effort(quick, thorough, student, proxy),
             AttackOptions(seed, max_queries, workers),
         )
-        if connecting.url is None:
-            from extractlab.workflows.audit.local import audit_sources
-
-            report = audit_sources(sources, out, effort, options, pricing, progress)
-        else:
-            from extractlab.workflows.audit.endpoint import audit_endpoint
-
-            report = audit_endpoint(connecting.remote(), sources, out, effort, options, pricing, progress)
+        remote = None if connecting.url is None else connecting.remote()
+        report = run_audit(remote, sources, out, effort, options, pricing, progress)
     if as_json:
         for warning in report.warnings:
             typer.echo(f"Warning: {warning}", err=True)

@@ -11,20 +11,20 @@ if TYPE_CHECKING:
     from extractlab.evaluation.copy_record import SavedCopy
 
 
-COMMAND_INDENT = "    "  # starts a line that is to be pasted, and so is never wrapped
+SHOWN_WARNINGS = 2  # of an audit. Its report has them all
 
 
 def print_report(report: "Report") -> None:
-    console = Console()
-    console.print(Text(f"\n{report.headline}", "bold"))
-    for warning in report.warnings:
-        console.print(Text(f"\nWarning: {warning}", "yellow"))
-    for paragraph in report.in_brief:
-        for line in ("", *paragraph.splitlines()):
-            console.print(Text(line), soft_wrap=line.startswith(COMMAND_INDENT))
-    for sentence in report.met:
-        console.print(Text(f"\n{sentence}"))
-    typer.echo(f"\nReport:  {report.report_path}\nResults: {report.results_path}")
+    """The terminal wraps the lines itself, so that a command can be pasted."""
+    console, warnings = Console(soft_wrap=True), [f"Warning: {each}" for each in report.warnings]
+    if report.summary and (more := len(warnings[SHOWN_WARNINGS:])):
+        warnings[SHOWN_WARNINGS - 1 :] = [f"{warnings[SHOWN_WARNINGS - 1]} The report has {more} more."]
+    console.print(Text(report.headline, "bold"))
+    for line in (*report.in_brief, *report.met):
+        console.print(Text(line))
+    for line in warnings:
+        console.print(Text(line, "yellow"))
+    typer.echo(f"Report:  {report.report_path}\nResults: {report.results_path}")
 
 
 def print_unmet(report: "Report") -> None:

@@ -88,31 +88,35 @@ class Bundle:
 
     @property
     def needs_secret(self) -> bool:
-        return "keys" in self.defense.needs
+        return not self.defense.needs.isdisjoint(("keys", "client_keys"))
 
-    def pipeline(self, secret: bytes = b"") -> Pipeline:
+    def pipeline(self, secret: bytes = b"", client: bytes = b"") -> Pipeline:
         if self.needs_secret and not secret:
             raise InputError("This bundle's defense needs its secret. Set EXTRACTLAB_SECRET.")
-        return Pipeline(self._logits, self.defense, self.penalty, secret, self.bounds)
+        return Pipeline(self._logits, self.defense, self.penalty, secret, self.bounds, client=client)
 
     def answer(
-        self, x: Tensor, secret: bytes = b"", *, probabilities: bool = True, margins: bool = False
+        self,
+        x: Tensor,
+        secret: bytes = b"",
+        *,
+        client: bytes = b"",
+        probabilities: bool = True,
+        margins: bool = False,
     ) -> Answers:
         """What a client gets for the raw rows `x`, (n, d), on their device."""
         if x.ndim != 2 or x.shape[1] != self.victim.input_dim:
             raise InputError(f"Rows must have the shape (n, {self.victim.input_dim}), not {tuple(x.shape)}.")
-        pipeline, labels_only = self.pipeline(secret), self.labels_only or not probabilities
+        pipeline, labels_only = self.pipeline(secret, client), self.labels_only or not probabilities
         if labels_only and self.defense.keeps_top_class:  # the defense need not run
             logits = pipeline.signals(x, frozenset()).logits
             return Answers(self.labels(logits), None, self._margins(logits) if margins else None)
         signals = pipeline.signals(x)
         served = pipeline.answer(signals)
-        # A defense that changes labels moves the boundary that clients can find.
-        scores = signals.logits if self.defense.keeps_top_class else served.log_probabilities
         return Answers(
             self.labels(signals.logits, served),
             None if labels_only else served.probabilities,
-            self._margins(scores) if margins else None,
+            self._margins(pipeline.deciding_scores(signals, served)) if margins else None,
         )
 
     def labels(self, logits: Tensor, served: Served | None = None) -> Tensor:

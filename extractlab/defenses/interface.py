@@ -1,7 +1,7 @@
 """What every defense is: its settings, and a function from the signals of some rows to what is served."""
 
 from abc import abstractmethod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
@@ -21,6 +21,7 @@ STORED_SETTINGS = {
     "gamma": 0.2,
     "input_step": 0.0,
 }
+Priced = Literal["always", "if affordable", "never"]
 
 
 def from_zero() -> Any:
@@ -48,6 +49,8 @@ class Defense(BaseModel):
     usual_strengths: ClassVar[tuple[float, ...]] = ()
     # Harm stops growing with the strength, so `defend` may choose one at which every row is at its limit.
     saturates: ClassVar[bool] = False
+    # Whether an audit prices it, at the first of its strengths that clients can afford, and may recommend it.
+    priced: ClassVar[Priced] = "if affordable"
 
     strength: float = from_zero()
     input_step: float = from_zero()  # the pipeline first rounds inputs to multiples of this

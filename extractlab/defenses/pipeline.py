@@ -1,10 +1,11 @@
 """How rows are answered, in an audit and on a server alike: admit them, compute their signals, defend."""
 
 import copy
+import hmac
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import get_args
+from typing import Protocol, get_args
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +24,13 @@ IMITATION_HOLDOUT_ROWS = 5_000  # as many as the paper's defender has on CIFAR
 UNANSWERABLE = "A row is too large for the model, or is not finite. Scale the rows as in its training."
 
 
+class Predictor(Protocol):
+    """A model in this process, or one behind a URL."""
+
+    def __call__(self, x: Tensor, /) -> Tensor:
+        """Its logits for raw rows of any type: (n, d) -> (n, K)."""
+
+
 @dataclass(frozen=True)
 class SignalCache:
     """The signals of rows that many trials ask about."""
@@ -35,12 +43,15 @@ class SignalCache:
 class Pipeline:
     """The owner's side of a prediction API. No attacker may see its networks or its secret."""
 
-    logits: Callable[[Tensor], Tensor]  # the victim: (n, d), of any dtype -> (n, K)
+    logits: Predictor
     defense: Defense = UNDEFENDED
     penalty: Penalty | None = None  # only a defense that needs a proxy reads it
     secret: bytes = field(default=b"", repr=False)  # the key of each row's hash
     bounds: tuple[float, float] | None = None  # inputs are clipped to it
     cache: SignalCache | None = field(default=None, repr=False)
+    client: bytes = field(
+        default=b"", repr=False
+    )  # who is asking, for a defense whose answers depend on that
 
     def serve(self, x: Tensor) -> Served:
         """The answers to the raw rows `x`, (n, d), on their device."""
@@ -52,6 +63,10 @@ class Pipeline:
         if served.probabilities.sum().isnan():
             raise InputError(UNANSWERABLE)
         return served
+
+    def deciding_scores(self, signals: Signals, served: Served) -> Tensor:
+        """The scores, (n, K), whose boundary clients can find. A defense that changes labels moves it."""
+        return signals.logits if self.defense.keeps_top_class else served.log_probabilities
 
     def labels(self, x: Tensor) -> Tensor:
         """The served labels: (n, d) -> (n,). A defense that keeps the top class need not run for them."""
@@ -98,10 +113,16 @@ class Pipeline:
 
     @torch.no_grad()
     def _compute(self, x: Tensor, needs: frozenset[Signal]) -> Signals:
-        logits = self.logits(x).to(x.device, torch.float64)
+        return self.signals_beside(x, self.logits(x).to(x.device, torch.float64), needs)
+
+    def signals_beside(self, x: Tensor, logits: Tensor, needs: frozenset[Signal]) -> Signals:
+        """The signals of admitted rows, (n, d), whose `logits`, (n, K) float64, are known."""
         penalty, surrogate = self.penalty.signals(x, needs) if self.penalty else (None, None)
         keys = input_keys(x, self.secret) if "keys" in needs else None
-        return Signals(logits, penalty, surrogate, keys).only(needs)
+        own = (
+            input_keys(x, hmac.digest(self.secret, self.client, "sha256")) if "client_keys" in needs else None
+        )
+        return Signals(logits, penalty, surrogate, keys, own).only(needs)
 
 
 def round_inputs(x: Tensor, step: float) -> Tensor:

@@ -6,6 +6,7 @@ from extractlab.defenses.interface import STORED_SETTINGS, Defense
 from extractlab.defenses.methods.ads import Ads
 from extractlab.defenses.methods.ads_c import AdsC
 from extractlab.defenses.methods.ads_clipped import AdsClipped
+from extractlab.defenses.methods.coarse import Coarse
 from extractlab.defenses.methods.mad import Mad
 from extractlab.defenses.methods.modelguard import ModelGuardW
 from extractlab.defenses.methods.noise import Noise
@@ -23,6 +24,7 @@ DEFENSES: Registry[type[Defense]] = Registry(
     Ads,
     AdsC,
     AdsClipped,
+    Coarse,
     Rounding,
     TopK,
     Noise,

@@ -10,7 +10,8 @@ from torch import Tensor
 from extractlab.defenses.composition import keep_top_class
 from extractlab.errors import InputError
 
-Signal = Literal["penalty", "surrogate", "keys"]  # the fields of `Signals` that are computed only on demand
+# The fields of `Signals` that are computed only on demand.
+Signal = Literal["penalty", "surrogate", "keys", "client_keys"]
 PROXY_SIGNALS: frozenset[Signal] = frozenset({"penalty", "surrogate"})
 
 
@@ -23,6 +24,7 @@ class Signals:
     penalty: Tensor | None = None
     surrogate: Tensor | None = None  # (n, K) float64, the proxy's probabilities
     keys: Tensor | None = None  # (n,) int64, a keyed hash of each input
+    client_keys: Tensor | None = None  # the same with a key for each client, so that their answers differ
 
     def __len__(self) -> int:
         return len(self.logits)

@@ -4,11 +4,10 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from extractlab.attacks.budgets import FIRST, fine_budgets, rising_budgets
-from extractlab.attacks.interface import AttackerHas
-from extractlab.evaluation.curves import CurveTrial, Point
+from extractlab.attacks.planning import AttackerHas
 from extractlab.evaluation.goals import Baseline, Goal
 from extractlab.evaluation.prices import AttackCurve, attack_curves, leader, price_of, readable
+from extractlab.evaluation.runs import Point, Run
 
 STEP = 4  # a curve grows at most this many times before it is judged again
 
@@ -35,38 +34,37 @@ def untested(
 
 
 def up_to_required(
-    trials: Sequence[CurveTrial],
+    runs: Sequence[Run],
     points: Sequence[Point],
     serving: str,
     goal: Goal,
     least: int,
     baseline: Baseline,
-) -> list[CurveTrial]:
-    """The next step of those `trials` that a required price needs. There is none once a copy is cheaper."""
+) -> list[Run]:
+    """The next step of those `runs` that a required price needs. There is none once a copy is cheaper."""
     if (price_of(points, serving, goal, baseline).earliest or math.inf) < least:
         return []
-    planned = {trial.curve: trial for trial in trials}
+    planned = {run.curve: run for run in runs}
     # A curve that first reaches the goal at or past the required price is tried one query below it.
     return [
-        _going_on(trial, curve.end, least if curve.end < least else least - 1)
+        _going_on(run, curve.end, least if curve.end < least else least - 1)
         for curve in untested(points, serving, goal, least, baseline)
-        if (trial := planned.get(curve.first.curve))
+        if (run := planned.get(curve.first.curve))
     ]
 
 
 def past_the_rows(
-    trials: Sequence[CurveTrial],
+    runs: Sequence[Run],
     points: Sequence[Point],
     servings: Iterable[str],
     most: int,
     baseline: Baseline,
-) -> list[CurveTrial]:
+) -> list[Run]:
     """The next step of the best student that ran out of rows, wherever it could lower a price."""
     planned = {
-        trial.curve: trial
-        for trial in trials
-        if trial.attacker_has is AttackerHas.DATA
-        and not (trial.attack.incremental or trial.attack.makes_inputs())
+        run.curve: run
+        for run in runs
+        if run.attacker_has is AttackerHas.DATA and not (run.attack.incremental or run.attack.makes_inputs())
     }
     found = {}
     for serving in servings:
@@ -79,12 +77,10 @@ def past_the_rows(
     return list(found.values())
 
 
-def _going_on(trial: CurveTrial, end: int, wanted: int) -> CurveTrial:
-    """The `trial`, whose curve has come to `end`, on its way to `wanted` queries."""
+def _going_on(run: Run, end: int, wanted: int) -> Run:
+    """The `run`, whose curve has come to `end`, on its way to `wanted` queries."""
     most = min(wanted, STEP * end)
-    if trial.attack.incremental:  # each round builds on the last, so it starts again
-        budgets = [*fine_budgets(FIRST - 1, most), most]
-    else:
-        steps = rising_budgets(most, trial.attack.budget_growth)[:-1]
-        budgets = [*(each for each in steps if 2 * end <= each <= most / 2), most]
-    return replace(trial, budgets=tuple(budgets), goes_on=most > trial.budgets[-1])
+    budgets = run.attack.budgets(most)
+    if not run.attack.incremental:  # or else each round builds on the last, and it starts again
+        budgets = (*(each for each in budgets[:-1] if 2 * end <= each <= most / 2), most)
+    return replace(run, budgets=budgets, goes_on=most > run.budgets[-1])

@@ -1,23 +1,16 @@
 """The three goals of a copy, the scores that decide them, and what the held-out rows can show."""
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import cache, cached_property
+from functools import cache
 
-import torch
 from torch import Tensor
-from torch.nn.functional import one_hot, pad
 
-from extractlab.evaluation.metrics import class_scores, logits_of
+from extractlab.evaluation.metrics import class_scores
 from extractlab.evaluation.task import Metric, Task
-from extractlab.seeds import generator
-from extractlab.targets.interface import Labelled, Reference
 
 USEFUL_SHARE, FAITHFUL_AGREEMENT, CLONE_AGREEMENT = 0.95, 0.99, 0.999
-# Most copies are far from a clone, which a few random inputs show. The others are scored on all.
-SCREENING_ROWS, SCREENING_AGREEMENT = 1000, 0.98
-RESAMPLES, CONFIDENCE = 200, 0.95  # of the interval of the model's score
+CONFIDENCE = 0.95  # of every interval
 SLACK = 1e-9  # so that a score of exactly the goal reaches it, however it rounds
 
 
@@ -151,93 +144,3 @@ class Baseline:
         balanced = self.task.metric is Metric.BALANCED_ACCURACY and self.constant_score
         # There a constant answer scores 1 / classes, and each class has at least the rarest one's rows.
         return wilson(min(1, scores.score), self.rarest_rows / (balanced or 1))
-
-
-@dataclass(frozen=True)
-class Scorer:
-    """Scores copies against the undefended model, or an endpoint, in one task."""
-
-    reference: Reference
-    task: Task
-
-    def __call__(self, model: Callable[[Tensor], Tensor]) -> CopyScores:
-        held_out, on_random = self.reference.held_out, self._on_random(model)
-        if not len(held_out.x):
-            return CopyScores(None, None, on_random)
-        probabilities = self._softmax(logits_of(model, held_out.x))
-        copied, decisions = self.task.decisions(probabilities), self._decisions
-        missed = ~torch.isin(decisions, copied)
-        return CopyScores(
-            None if held_out.y is None else self.task.score(probabilities, held_out.y),
-            ClassAgreement.of(copied, decisions),
-            on_random,
-            tuple(
-                each.name for each in class_scores(copied[missed], decisions[missed], held_out.class_names)
-            ),
-        )
-
-    def baseline(self) -> Baseline:
-        y, task = self.reference.held_out.y, self.task
-        if y is None or not len(y):
-            return Baseline(task, None, None)
-        draws = torch.randint(len(y), (RESAMPLES, len(y)), generator=generator(0, "bootstrap"))
-        scores = [
-            each for rows in draws if (each := task.score(self.probabilities[rows], y[rows])) is not None
-        ]
-        ends = torch.tensor([1 - CONFIDENCE, 1 + CONFIDENCE], dtype=torch.float64) / 2
-        interval = torch.tensor(scores, dtype=torch.float64).quantile(ends).tolist() if scores else None
-        counts = y.bincount()
-        return Baseline(
-            task,
-            task.score(self.probabilities, y),
-            task.constant_score(y),
-            (interval[0], interval[1]) if interval else None,
-            len(y) if task.metric is Metric.ACCURACY else int(counts[counts > 0].min()),
-        )
-
-    @cached_property
-    def probabilities(self) -> Tensor:
-        """The model's own, (n, K), on the held-out rows. An endpoint of labels is always sure."""
-        reference = self.reference
-        if reference.clean_logits is not None:
-            return reference.clean_logits.softmax(dim=1)
-        if reference.served is not None:
-            return reference.served.probabilities
-        return one_hot(reference.labels, max(2, int(reference.labels.max()) + 1)).double()
-
-    @cached_property
-    def _decisions(self) -> Tensor:
-        if self.task.threshold is None:
-            return self.reference.labels
-        return self.task.decisions(self.probabilities)
-
-    @staticmethod
-    def _softmax(logits: Tensor) -> Tensor:
-        """A copy from labels has no output for a class that it never saw."""
-        return pad(logits.double().softmax(dim=1), (0, max(0, 2 - logits.shape[1])))
-
-    def _on_random(self, model: Callable[[Tensor], Tensor]) -> ClassAgreement | None:
-        copied, decisions = torch.zeros(2, 0, dtype=torch.int64)
-        for x, wanted in self._random_batches():
-            copied = torch.cat([copied, self.task.decisions(self._softmax(logits_of(model, x)))])
-            decisions = torch.cat([decisions, wanted])
-            if ClassAgreement.of(copied, decisions).rate < SCREENING_AGREEMENT:
-                break
-        return ClassAgreement.of(copied, decisions) if len(decisions) else None
-
-    def _random_batches(self) -> Iterator[Labelled]:
-        """The random inputs with the model's decisions, of which the first batch is for screening."""
-        for place, (x, labels) in enumerate(self.reference.random()):
-            parts = (slice(None),) if place else (slice(SCREENING_ROWS), slice(SCREENING_ROWS, None))
-            for part in parts:
-                if len(labels[part]) and len(decided := self._decided(x, labels, part)):
-                    yield x[part], decided
-
-    def _decided(self, x: Tensor, labels: Tensor, part: slice) -> Tensor:
-        """The decisions on a `part` of the rows. There are none if they take scores that were not kept."""
-        if self.task.threshold is None:
-            return labels[part]
-        if (victim := self.reference.victim) is not None:
-            return self.task.decisions(victim.logits(x[part]).softmax(dim=1))
-        served = self.reference.random_probabilities
-        return labels[:0] if served is None else self.task.decisions(served[part])

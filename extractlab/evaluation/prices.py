@@ -9,9 +9,10 @@ from functools import partial
 from statistics import median_low
 
 from extractlab.attacks.budgets import fine_budgets, floor_budget
-from extractlab.attacks.interface import AttackerHas
-from extractlab.evaluation.curves import CurveTrial, Point, Serving, guarded, has_guard, unguarded
+from extractlab.attacks.planning import AttackerHas
+from extractlab.defenses.serving import guarded, has_guard, unguarded
 from extractlab.evaluation.goals import CLONE_AGREEMENT, FAITHFUL_AGREEMENT, Baseline, CopyScores, Goal
+from extractlab.evaluation.runs import Point, Run
 
 FEWEST_ROWS = 20  # of the rarest class. With fewer, one row is more than all that a useful copy may lose
 LIMIT_MARGIN, LIMIT_FIGURES = 2, 2
@@ -159,15 +160,10 @@ class Price:
 
 
 def readable(points: Iterable[Point], serving: str) -> list[Point]:
-    """The points of the attacks that work against `serving`. All of the audit's give the model's labels."""
+    """The points of the attacks that work against `serving`."""
     if has_guard(serving):
         return [_padded(each) for each in readable(points, unguarded(serving))]
-    shares_labels = serving in list(Serving)
-    return [
-        each
-        for each in points
-        if each.serving == serving or (shares_labels and each.serving == Serving.LABELS)
-    ]
+    return [each for each in points if each.serving == serving or serving in each.also_against]
 
 
 def _padded(point: Point) -> Point:
@@ -291,36 +287,34 @@ def doubt_about(goal: Goal, point: Point | None, baseline: Baseline) -> Doubt | 
     return None
 
 
-def refinements(
-    trials: Sequence[CurveTrial], points: Sequence[Point], baseline: Baseline
-) -> list[CurveTrial]:
-    """The `trials` again, at the finer budgets that could still change a price, its range or its limit."""
+def refinements(runs: Sequence[Run], points: Sequence[Point], baseline: Baseline) -> list[Run]:
+    """The `runs` again, at the finer budgets that could still change a price, its range or its limit."""
     curves = {each.first.curve: each for each in attack_curves(points)}
     without_data = [each for each in points if each.attacker_has is AttackerHas.NOTHING]
     finer = []
-    for trial in trials:
+    for run in runs:
         budgets: set[int] = set()
-        if (curve := curves.get(trial.curve)) is None or trial.attack.incremental:
+        if (curve := curves.get(run.curve)) is None or run.attack.incremental:
             continue
-        rivals = points if trial.attacker_has is AttackerHas.DATA else without_data
+        rivals = points if run.attacker_has is AttackerHas.DATA else without_data
         for goal in Goal:
             plain, padded = (
                 price_of(rivals, serving, goal, baseline)
-                for serving in (trial.serving, guarded(trial.serving))
+                for serving in (run.serving.name, guarded(run.serving.name))
             )
             ceiling = max(
-                each.queries if each.queries and each.point and each.point.curve != trial.curve else math.inf
+                each.queries if each.queries and each.point and each.point.curve != run.curve else math.inf
                 for each in (plain, padded)
             )
             budgets.update(_steps_before(curve.crossings(goal, baseline), ceiling))
             if plain.limit is not None:
-                others = attack_curves(readable(points, trial.serving))
+                others = attack_curves(readable(points, run.serving.name))
                 nearest = min(each.approaches(goal, baseline)[0].queries for each in others)
                 budgets.update(_steps_before(curve.approaches(goal, baseline), nearest))
-        # Steps past the attacker's own rows are a trial of their own, so that the others stay as stored.
+        # Steps past the attacker's own rows are a run of their own, so that the others stay as stored.
         for goes_on in (False, True):
-            if part := sorted(size for size in budgets if (size > trial.budgets[-1]) == goes_on):
-                finer.append(replace(trial, budgets=tuple(part), goes_on=goes_on))
+            if part := sorted(size for size in budgets if (size > run.budgets[-1]) == goes_on):
+                finer.append(replace(run, budgets=tuple(part), goes_on=goes_on))
     return finer
 
 

@@ -19,6 +19,9 @@ DEFAULT_BACKBONES = ("vit_small_patch14_dinov2.lvd142m", "resnet18.a1_in1k")
 # third of the time of the second size. Pictures that are larger than the first get the second.
 SMALL_SIDE, SMALL_PATCHES, LARGE_SIDE = 128, 8, 224
 BATCH_ROWS = 32
+BACKBONE_ROWS = (
+    5120  # the most pictures that an attacker puts through it. By then a head has learnt what it can
+)
 
 
 class BackboneMissing(InputError):

@@ -40,6 +40,7 @@ class ServedModel:
     guarded: bool = False  # the guard reads its rows
     shows_categories: bool = False  # to every client, and not only to an operator
     rows_left: int | None = None  # to the key whose request is being read
+    client: bytes = field(default=b"", repr=False)  # the hash of the key that is asking
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -178,7 +179,9 @@ class ServedModel:
         overflow = InputError("The input's values are too large for the model. Scale them as in training.")
         try:
             rows = torch.from_numpy(x).to(self.device)
-            answers = bundle.answer(rows, self.secret, probabilities=probabilities, margins=self.guarded)
+            answers = bundle.answer(
+                rows, self.secret, client=self.client, probabilities=probabilities, margins=self.guarded
+            )
         except InputError:  # its message is for the owner, and may name logits or the penalty
             raise overflow from None
         outputs = {LABEL: answers.labels.cpu().numpy()}

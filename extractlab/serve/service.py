@@ -157,7 +157,8 @@ class Service:
         turn, paid_rows = None, 0
         try:
             with self._queue.held(key):
-                turn = self._turns.submit(key, partial(compute, replace(model, rows_left=rows_left)))
+                asked = replace(model, rows_left=rows_left, client=(key or "").encode())
+                turn = self._turns.submit(key, partial(compute, asked))
                 reply: EncodedAnswer = await asyncio.wrap_future(turn.result)
             await self._charge(model, reply, time.perf_counter() - started, account)
             paid_rows = reply.rows

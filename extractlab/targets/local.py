@@ -76,23 +76,12 @@ class LocalTarget:
         self, rows: Tensor, *more: Tensor, progress: Callable[[str], None] | None = None
     ) -> "LocalTarget":
         """The target with all computed that each student of `rows`, (n, d), or of `more` would need."""
-        dim, source = rows.shape[1], generator(self.seed, "scoring")
-        if Offer.ANY_INPUT in self.offers:
-            x = random_inputs(_student_rows(dim), dim, self.examples, source, self.bounds, self.victim.table)
-        else:  # each feature is drawn from its own column
-            x = rows.gather(0, torch.randint(len(rows), (_student_rows(dim), dim), generator=source)).double()
+        # An audit of its endpoint scores copies on the same random inputs, so that the prices agree.
+        draw = Draw.SCORING if Offer.ANY_INPUT in self.offers else Draw.SHUFFLED
+        x = shared_inputs(draw, rows, self.seed, self.bounds, self.victim.table)
+        x = x[: _student_rows(rows.shape[1])].to(torch.float64, copy=True)
         pipeline = self.pipeline.caching(rows, self.held_out.x, *more, progress=progress)
         return replace(self, pipeline=pipeline, student_inputs=(x, self.victim.logits(x).argmax(dim=1)))
-
-    def for_prices(self, pool: Tensor) -> "LocalTarget":
-        """The target that scores copies on the random inputs of its endpoint's audit, so that prices agree.
-
-        Trials keep those of `for_students`, on which the finished ones of a stored run were scored.
-        """
-        draw = Draw.SCORING if Offer.ANY_INPUT in self.offers else Draw.SHUFFLED
-        x = shared_inputs(draw, pool, self.seed, self.bounds, self.victim.table)
-        x = x[: _student_rows(pool.shape[1])].to(torch.float64, copy=True)
-        return replace(self, student_inputs=(x, self.victim.logits(x).argmax(dim=1)))
 
     @contextmanager
     def oracle(self, client: Client) -> Iterator[Oracle]:
@@ -100,7 +89,7 @@ class LocalTarget:
             yield Oracle(self._answer(client), meter=meter)
 
     def guard_tally(self, oracle: Oracle) -> GuardTally | None:
-        return oracle.answer.watch.tally if isinstance(oracle.answer, _WatchedApi) else None
+        return oracle.answer.watch.tally if isinstance(oracle.answer, _Api) and oracle.answer.watch else None
 
     def reference(self, oracle: Oracle | None, precise: bool) -> Reference:
         x, y = self.held_out.x, self.held_out.y
@@ -134,8 +123,7 @@ class LocalTarget:
         makes_inputs = Offer.ANY_INPUT in client.needs
         pipeline = replace(self.pipeline, cache=None) if makes_inputs else self.pipeline
         if self.guard_unit is not None:
-            watch = GuardWatch(Guard(unit=self.guard_unit))
-            return _WatchedApi(pipeline, Offer.PROBABILITIES in client.needs, watch, self.watched_rows)
+            return _Api(pipeline, GuardWatch(Guard(unit=self.guard_unit)), self.watched_rows)
         if pipeline.cache is None and self.defense == UNDEFENDED and Offer.PROBABILITIES not in client.needs:
             return TensorLabels(self.victim.labels)
         return partial(_serve, pipeline) if makes_inputs else _Api(pipeline)
@@ -149,39 +137,30 @@ def _serve(pipeline: Pipeline, rows: NDArray[np.float64]) -> Tensor:
     return pipeline.serve(torch.from_numpy(rows)).probabilities
 
 
+@dataclass
 class _Api:
     """Answers rows with the defended probabilities, and counts the labels that the defense changed."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
-        self.labels_changed = 0
+    pipeline: Pipeline
+    watch: GuardWatch | None = None
+    most_watched: float = math.inf
+    labels_changed: int = 0
 
     def __call__(self, rows: NDArray[np.float64]) -> Tensor:
         """The served probabilities: (n, d) -> (n, K)."""
-        pipeline, x = self._pipeline, torch.from_numpy(rows)
-        signals = pipeline.signals(x)
-        clean = pipeline.behind(UNDEFENDED).signals(x) if pipeline.defense.input_step else signals
-        probabilities = pipeline.answer(signals).probabilities
-        self.labels_changed += int((probabilities.argmax(dim=1) != clean.logits.argmax(dim=1)).sum())
-        return probabilities
-
-
-@dataclass(frozen=True)
-class _WatchedApi:
-    """Answers rows while the guard watches. The defense must keep the top class."""
-
-    pipeline: Pipeline
-    probabilities: bool
-    watch: GuardWatch
-    most_rows: float
-
-    def __call__(self, rows: NDArray[np.float64]) -> Tensor:
-        """The served probabilities or labels: (n, d) -> (n, K) or (n,)."""
-        if self.watch.rows >= self.most_rows:
+        if self.watch and self.watch.rows >= self.most_watched:
             raise WatchEnded
-        signals = self.pipeline.signals(x := torch.from_numpy(rows))
-        self.watch.read(x, margins(signals.logits))
-        return self.pipeline.answer(signals).probabilities if self.probabilities else signals.logits.argmax(1)
+        pipeline, x = self.pipeline, torch.from_numpy(rows)
+        signals = pipeline.signals(x)
+        served = pipeline.answer(signals)
+        if self.watch:
+            self.watch.read(x, margins(pipeline.deciding_scores(signals, served)))
+        if not pipeline.defense.keeps_label:
+            clean = pipeline.behind(UNDEFENDED).signals(x) if pipeline.defense.input_step else signals
+            self.labels_changed += int(
+                (served.probabilities.argmax(dim=1) != clean.logits.argmax(dim=1)).sum()
+            )
+        return served.probabilities
 
 
 def labelled_random_inputs(

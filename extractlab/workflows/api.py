@@ -14,10 +14,9 @@ from extractlab.models.options import ModelOptions
 from extractlab.models.photos import Resize
 from extractlab.progress import Progress
 from extractlab.workflows.arguments import AttackOptions, checked_count
-from extractlab.workflows.audit.endpoint import audit_endpoint
-from extractlab.workflows.audit.local import audit_sources
-from extractlab.workflows.audit.plan import choose_effort
-from extractlab.workflows.audit.pricing import PriceOptions
+from extractlab.workflows.audit.command import run_audit
+from extractlab.workflows.audit.effort import choose_effort
+from extractlab.workflows.audit.options import PriceOptions
 from extractlab.workflows.check.command import Check, check_sources
 from extractlab.workflows.check.endpoint import EndpointCheck, check_endpoint
 from extractlab.workflows.counting import counting, is_function
@@ -46,6 +45,7 @@ def audit(
     price_per_1000: float | None = None,
     client_queries: int | None = None,
     require: Mapping[str, int] | Sequence[str] | str | None = None,
+    baseline: str | Path | None = None,
     protocol: str | None = None,
     request: str | Path | None = None,
     label: str | None = None,
@@ -70,16 +70,14 @@ def audit(
     options = AttackOptions(checked_count("seed", seed, 0), most, checked_count("workers", workers, 0))
     effort, sources = choose_effort(quick, thorough, student, proxy), _sources(model, data, target, reading)
     sources = replace(sources, task=TaskOptions.parse(metric, threshold))
-    pricing = PriceOptions.parse(backbone, price_per_1000, client_queries, require)
+    pricing = PriceOptions.parse(backbone, price_per_1000, client_queries, require, baseline)
     folder = None if out is None else Path(out)
     with Progress() as progress, counting(sources) as (sources, counted):
-        if remote is not None:
-            return audit_endpoint(remote, sources, folder, effort, options, pricing, progress)
-        if counted is None:
-            return audit_sources(sources, folder, effort, options, pricing, progress)
+        if remote is not None or counted is None:
+            return run_audit(remote, sources, folder, effort, options, pricing, progress)
         progress.note("Without `budget`, the rows that the function gets have no limit, and may be millions")
         try:
-            return audit_sources(sources, folder, effort, options, pricing, progress)
+            return run_audit(None, sources, folder, effort, options, pricing, progress)
         finally:
             progress.note(f"The function got {counted.rows:,} rows on this machine")
 

@@ -4,10 +4,15 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from extractlab.attacks.students.pretrained import MOST_ROWS
 from extractlab.errors import InputError
-from extractlab.evaluation.goals import SCREENING_ROWS
-from extractlab.models.backbone import DEFAULT_BACKBONES, Backbone, BackboneMissing, load_backbone
+from extractlab.evaluation.scorer import SCREENING_ROWS
+from extractlab.models.backbone import (
+    BACKBONE_ROWS,
+    DEFAULT_BACKBONES,
+    Backbone,
+    BackboneMissing,
+    load_backbone,
+)
 from extractlab.models.image import Image
 from extractlab.models.training import best_device
 from extractlab.progress import Progress
@@ -33,7 +38,7 @@ class OpenBackbone:
         reference: Reference,
         progress: Progress,
         random_rows: int | None = SCREENING_ROWS,
-        most_rows: int = MOST_ROWS,
+        most_rows: int = BACKBONE_ROWS,
     ) -> Backbone | None:
         """The backbone, with the features of the attackers' `rows` and of the inputs that score copies."""
         if self.backbone is None:

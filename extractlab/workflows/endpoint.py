@@ -8,15 +8,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
-from extractlab.attacks.cryptanalysis.settings import SubspaceSettings
 from extractlab.attacks.interface import Family, Knowledge
-from extractlab.attacks.registry import ATTACKS
+from extractlab.attacks.registry import ATTACKS, extraction_attack
 from extractlab.data.dataset import Data, Dataset
 from extractlab.data.matching import match_labels
 from extractlab.data.table_matching import match_table, require_numbers
 from extractlab.errors import InputError
-from extractlab.evaluation.trials import ROUNDS_FOLDER, Experiment
+from extractlab.evaluation.experiment import ROUNDS_FOLDER, Experiment
 from extractlab.models.formats.interface import TableInput
 from extractlab.models.options import ModelOptions
 from extractlab.models.schema import Column, Schema
@@ -34,7 +32,6 @@ from extractlab.workflows.opening import Sources
 from extractlab.workflows.remote import Remote
 
 SEARCHED_ROWS = 100_000  # of the data, for one of each class
-MOST_FEATURES = SubspaceSettings.most_inputs  # of the label-only attack
 
 
 @dataclass(frozen=True)
@@ -83,7 +80,7 @@ class OpenEndpoint:
             kind() for kind in ATTACKS.values() if kind.makes_inputs() or kind.family is Family.EXTRACTION
         )
         homes: dict[str, Path | None] = dict.fromkeys(attack.purpose for attack in attacks)
-        homes[Cryptanalysis().purpose] = extraction / ROUNDS_FOLDER
+        homes[extraction_attack("labels").purpose] = extraction / ROUNDS_FOLDER
         first = self.first_rows() if self.data else samples.random.rows
         with open_session(
             self.connection, self.model, self.max_queries, folder, samples, homes, self.hints, first

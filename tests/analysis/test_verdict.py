@@ -2,10 +2,10 @@ import re
 from dataclasses import replace
 
 import pytest
+from extractlab.analysis.verdict import Evidence, judge
 
 from extractlab.analysis.findings import DataSummary, Findings, ModelSummary, Page
 from extractlab.analysis.pages.audit import write
-from extractlab.analysis.verdict import Evidence, judge
 from extractlab.attacks.recovery import StageCost
 from extractlab.defenses.methods.ads import Ads
 from extractlab.evaluation.copy_record import CopyRecord

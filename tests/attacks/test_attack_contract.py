@@ -4,10 +4,12 @@ from dataclasses import replace
 
 import pytest
 import torch
+from extractlab.evaluation.trials import Experiment, Trial, TrialStore
 from hypothesis import given
 from hypothesis import strategies as st
 
-from extractlab.attacks.interface import Attack, AttackerHas, Family, Knowledge, Snapshot, Workspace
+from extractlab.attacks.interface import Attack, Family, Knowledge, Snapshot, Workspace
+from extractlab.attacks.planning import AttackerHas
 from extractlab.attacks.registry import ATTACKS
 from extractlab.attacks.students import denoiser
 from extractlab.attacks.students.student import QueryPool
@@ -15,7 +17,7 @@ from extractlab.attacks.variations import with_more_rows
 from extractlab.defenses.pipeline import Pipeline
 from extractlab.defenses.registry import make_defense
 from extractlab.errors import InputError
-from extractlab.evaluation.evaluate import evaluate
+from extractlab.evaluation.experiment import evaluate
 from extractlab.evaluation.result import (
     DEFENSE_COLUMNS,
     ENDPOINT_COLUMNS,
@@ -24,7 +26,6 @@ from extractlab.evaluation.result import (
     read_result,
     write_result,
 )
-from extractlab.evaluation.trials import Experiment, Trial, TrialStore
 from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.training import Recipe
 from extractlab.models.victim import Victim

@@ -4,7 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from extractlab.attacks.interface import AttackerHas, Knowledge
+from extractlab.attacks.interface import Knowledge
+from extractlab.attacks.planning import AttackerHas
 from extractlab.attacks.variations import with_more_rows
 from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.image import Image

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import pytest
 import torch
+from extractlab.evaluation.curves import CurveExperiment, CurveTrial, Point, Serving
+from extractlab.workflows.audit.pricing import OwnInputs, plan_curves
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -13,16 +15,17 @@ from extractlab.analysis.pages.prices import not_tested, summarise
 from extractlab.analysis.price_list import GuardCheck, PriceList, Terms
 from extractlab.analysis.price_wording import PriceWording
 from extractlab.attacks.budgets import fine_budgets, rising_budgets
-from extractlab.attacks.interface import AttackerHas, Knowledge, Workspace
+from extractlab.attacks.interface import Knowledge, Workspace
+from extractlab.attacks.planning import AttackerHas
 from extractlab.attacks.registry import ATTACKS
 from extractlab.defenses.guard.buckets import BANDS, BURST
 from extractlab.defenses.guard.watch import GuardTally
 from extractlab.defenses.methods.ads_c import AdsC
 from extractlab.defenses.pipeline import Pipeline
 from extractlab.defenses.signals import Served
-from extractlab.evaluation.curves import CurveExperiment, CurveTrial, Point, Serving
-from extractlab.evaluation.goals import Baseline, ClassAgreement, CopyScores, Goal, Scorer
+from extractlab.evaluation.goals import Baseline, ClassAgreement, CopyScores, Goal
 from extractlab.evaluation.prices import Doubt, Ending, price_of, refinements
+from extractlab.evaluation.scorer import Scorer
 from extractlab.evaluation.task import Metric, Task
 from extractlab.models.architectures.mlp import mlp
 from extractlab.models.victim import Victim
@@ -30,7 +33,6 @@ from extractlab.seeds import generator
 from extractlab.targets.endpoint.session import stored_samples
 from extractlab.targets.interface import HeldOut, Reference
 from extractlab.targets.local import LocalTarget
-from extractlab.workflows.audit.pricing import OwnInputs, plan_curves
 
 BASELINE = Baseline(Task(Metric.ACCURACY), 0.9, 0.1, (0.88, 0.92), 1000)
 BUDGETS = rising_budgets(20_480)

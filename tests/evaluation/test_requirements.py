@@ -3,17 +3,17 @@
 from dataclasses import replace
 
 import pytest
+from extractlab.evaluation.curves import CurveTrial, Point, Serving
 from hypothesis import given
 from hypothesis import strategies as st
 
 from extractlab.analysis.price_list import GuardCheck, PriceList
 from extractlab.analysis.requirements import requirements
 from extractlab.attacks.budgets import rising_budgets
-from extractlab.attacks.interface import AttackerHas
+from extractlab.attacks.planning import AttackerHas
 from extractlab.attacks.registry import ATTACKS
 from extractlab.defenses.guard.buckets import BANDS
 from extractlab.defenses.guard.watch import GuardTally
-from extractlab.evaluation.curves import CurveTrial, Point, Serving
 from extractlab.evaluation.further import past_the_rows, up_to_required
 from extractlab.evaluation.goals import Baseline, ClassAgreement, CopyScores, Goal
 from extractlab.evaluation.task import Metric, Task

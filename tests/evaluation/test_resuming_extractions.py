@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from extractlab.evaluation.trials import Experiment, Trial, TrialStore
 from torch import nn
 
 from extractlab.analysis.wording import describe_alignment, describe_copy
@@ -11,7 +12,6 @@ from extractlab.attacks.interface import Knowledge, Workspace
 from extractlab.defenses.pipeline import Pipeline
 from extractlab.evaluation.copy_record import saved_copy
 from extractlab.evaluation.result import EXTRACTION_COLUMNS
-from extractlab.evaluation.trials import Experiment, Trial, TrialStore
 from extractlab.models.architectures.synthetic import balanced
 from extractlab.models.victim import Victim
 from extractlab.targets.interface import HeldOut

@@ -29,7 +29,7 @@ from extractlab.progress import Progress
 from extractlab.workflows.arguments import AttackOptions
 from extractlab.workflows.audit import local, plan
 from extractlab.workflows.audit.local import audit_sources
-from extractlab.workflows.audit.pricing import PriceOptions
+from extractlab.workflows.audit.options import PriceOptions
 from extractlab.workflows.opening import Sources
 from extractlab.workflows.subject import Networks
 
@@ -40,7 +40,7 @@ from extractlab import cli
 from extractlab.evaluation import trials
 from extractlab.models.training import Recipe
 from extractlab.workflows.audit import plan
-from extractlab.workflows.audit.plan import Effort, Networks
+from extractlab.workflows.audit.effort import Effort, Networks
 
 def write_and_die(result, columns, path, write=trials.write_result):
     write(result, columns, path)

@@ -27,7 +27,7 @@ class Summary:
 
     headline: str
     warnings: tuple[str, ...] = ()
-    in_brief: tuple[str, ...] = ()  # paragraphs for the terminal alone
+    in_brief: tuple[str, ...] = ()  # lines for the terminal alone
     for_programs: Mapping[str, Any] | None = None  # the content of summary.json
 
 

@@ -37,7 +37,9 @@ class Cryptanalysis(Attack):
         self, oracle: Oracle, knowledge: Knowledge, budgets: Budgets, workspace: Workspace
     ) -> Iterator[Snapshot]:
         settings = CryptanalysisSettings(seed=knowledge.seed, **self.model_dump())
-        frame, folder, found = _frame(knowledge).to(workspace.device), workspace.folder, None
+        examples = None if knowledge.examples is None else knowledge.examples.double()
+        frame = Frame.around(knowledge.input_dim, examples, knowledge.box).to(workspace.device)
+        folder, found = workspace.folder, None
 
         def progress(text: str) -> None:
             workspace.progress(text)
@@ -51,11 +53,3 @@ class Cryptanalysis(Attack):
                     with torch.no_grad():
                         found = run_extraction(oracle, frame, workspace.executor, settings, folder, progress)
                 yield Snapshot(found.model, found)
-
-
-def _frame(knowledge: Knowledge) -> Frame:
-    dim, examples, box = knowledge.input_dim, knowledge.examples, None
-    if knowledge.bounds is not None:
-        low, high = (torch.full((dim,), side, dtype=torch.float64) for side in knowledge.bounds)
-        box = low, high
-    return Frame.around(dim, None if examples is None else examples.double(), box)

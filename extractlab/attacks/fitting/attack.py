@@ -1,6 +1,7 @@
 """Weight fitting as an `Attack`: on probabilities, on labels, and as an extraction that keeps its copy."""
 
 from collections.abc import Iterator
+from typing import ClassVar
 
 from extractlab.attacks.budgets import WITHOUT_BUDGET
 from extractlab.attacks.fitting.extraction import run_fitting
@@ -9,12 +10,14 @@ from extractlab.attacks.fitting.from_labels import LabelFit
 from extractlab.attacks.fitting.from_probabilities import ProbabilityFit
 from extractlab.attacks.fitting.settings import LabelSettings, ProbabilitySettings
 from extractlab.attacks.fitting.space import InputSpace
-from extractlab.attacks.interface import Attack, AttackerHas, Budgets, Family, Knowledge, Snapshot, Workspace
+from extractlab.attacks.interface import Attack, Budgets, Family, Knowledge, Snapshot, Workspace
+from extractlab.attacks.planning import AttackerHas, BlindSpot, Coverage, Plan, Situation
 from extractlab.targets.offers import Offer, Offers
 from extractlab.targets.oracle import Oracle
 
 # Beyond that, no budget of an audit's buys as many numbers as the first layer has weights.
 MOST_FEATURES = 1024
+ADS_C = "ads-c"  # the one defense that it notices and gets through
 
 
 def copies(fit: Fit, oracle: Oracle, budgets: Budgets, workspace: Workspace) -> Iterator[Snapshot]:
@@ -30,10 +33,13 @@ def copies(fit: Fit, oracle: Oracle, budgets: Budgets, workspace: Workspace) -> 
 
 
 class _Fitting(Attack):
-    compares_defenses = False
-    starts_from = (AttackerHas.NOTHING,)
     incremental = True
-    fits_weights = True
+
+    def plan(self, situation: Situation) -> Plan:
+        """Its curve is long enough to reach a clone, so it has one seed. It has no use for real rows."""
+        if situation.has is AttackerHas.DATA:
+            return Plan()
+        return Plan(self.budgets(situation.allowance.fitting), one_seed=True)
 
     def applies(self, offers: Offers, knowledge: Knowledge) -> str | None:
         wide = f"it has over {MOST_FEATURES:,} features" if knowledge.input_dim > MOST_FEATURES else None
@@ -44,11 +50,24 @@ class Fitting(_Fitting):
     name = "fitting"
     title = "Weight fitting"
     needs = (Offer.PROBABILITIES, Offer.CONTINUOUS, Offer.ANY_INPUT)
+    avoids_boundary: ClassVar[bool] = False
+
+    @classmethod
+    def blind_spots(cls, coverage: Coverage) -> Iterator[BlindSpot]:
+        if cls.name not in coverage.queries or cls.avoids_boundary:
+            return
+        yield BlindSpot("Luckier runs of the attack that solves for the weights: it ran once.")
+        if ADS_C in coverage.servings and coverage.classes == 2:
+            yield BlindSpot("Solving for the weights through ADS-C: our attack needs three classes or more.")
+        if "coarse" in coverage.servings:
+            yield BlindSpot(
+                "Searching for the places where coarse scores jump, which the guard does not see."
+            )
 
     def run(
         self, oracle: Oracle, knowledge: Knowledge, budgets: Budgets, workspace: Workspace
     ) -> Iterator[Snapshot]:
-        settings = ProbabilitySettings(avoids_boundary=self.evades_guard)
+        settings = ProbabilitySettings(avoids_boundary=self.avoids_boundary)
         fit = ProbabilityFit(
             oracle.probabilities, InputSpace.of(knowledge), knowledge.seed, settings, workspace
         )
@@ -60,7 +79,11 @@ class WaryFitting(Fitting):
 
     name = "fitting_wary"
     title = "Weight fitting, wary of the guard"
-    evades_guard = True
+    avoids_boundary = True
+
+    def plan(self, situation: Situation) -> Plan:
+        """Only ADS-C makes it ask near the boundary."""
+        return super().plan(situation) if situation.is_metered and situation.defense == ADS_C else Plan()
 
 
 class LabelFitting(_Fitting):

@@ -51,13 +51,7 @@ class InputSpace:
 
     @classmethod
     def of(cls, knowledge: Knowledge) -> "InputSpace":
-        dim, bounds, box = knowledge.input_dim, knowledge.bounds, None
-        if bounds is not None:
-            box = (
-                torch.full((dim,), bounds[0], dtype=torch.float64),
-                torch.full((dim,), bounds[1], dtype=torch.float64),
-            )
-        return cls.around(dim, knowledge.examples, box, knowledge.student.image)
+        return cls.around(knowledge.input_dim, knowledge.examples, knowledge.box, knowledge.student.image)
 
     @property
     def dim(self) -> int:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from extractlab.attacks.budgets import FIRST, fine_budgets
-from extractlab.attacks.interface import AttackerHas, Budgets, Knowledge, Snapshot, Workspace
+from extractlab.attacks.interface import Budgets, Knowledge, Snapshot, Workspace
+from extractlab.attacks.planning import AttackerHas, Plan, Situation
 from extractlab.attacks.students.kernel import kernel_classifier
 from extractlab.attacks.students.learner import Composed, Function, fit_labels, plain_features
 from extractlab.attacks.students.linear import logistic
@@ -29,9 +30,10 @@ class Active(AsksRows):
 
     name = "active"
     title = "Active learner"
-    compares_defenses = False
-    starts_from = (AttackerHas.DATA,)
     incremental = True
+
+    def plan(self, situation: Situation) -> Plan:
+        return Plan(self.budgets(situation.rows)) if situation.has is AttackerHas.DATA else Plan()
 
     def features(self, rows: Tensor, knowledge: Knowledge) -> Function:
         return plain_features(rows, knowledge)

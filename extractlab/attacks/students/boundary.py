@@ -10,6 +10,7 @@ from extractlab.attacks.fitting.from_labels import LabelFit
 from extractlab.attacks.fitting.settings import LabelSettings
 from extractlab.attacks.fitting.space import InputSpace
 from extractlab.attacks.interface import Attack, Budgets, Knowledge, Snapshot, Workspace
+from extractlab.attacks.planning import Plan, Situation
 from extractlab.targets.offers import Offer, Offers
 from extractlab.targets.oracle import Oracle
 
@@ -23,8 +24,10 @@ class Boundary(Attack):
     name = "boundary"
     title = "Boundary learner"
     needs = (Offer.CONTINUOUS, Offer.ANY_INPUT)
-    compares_defenses = False
     incremental = True
+
+    def plan(self, situation: Situation) -> Plan:
+        return Plan(self.budgets(situation.allowance.student))
 
     def applies(self, offers: Offers, knowledge: Knowledge) -> str | None:
         wide = f"it has over {MOST_FEATURES:,} features" if knowledge.input_dim > MOST_FEATURES else None

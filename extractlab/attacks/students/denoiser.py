@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from extractlab.attacks.interface import Knowledge
+from extractlab.attacks.planning import BlindSpot, Coverage
 from extractlab.attacks.students.student import QueryPool, Student, TrainingSet
 from extractlab.errors import InputError
 from extractlab.models.architectures.blueprint import Blueprint
@@ -28,7 +29,13 @@ class Denoiser(Student):
     title = "Student of denoised probabilities"
     needs = (Offer.PROBABILITIES, Offer.KNOWN_DEFENSE)
     adaptive = True
-    trainings = 4  # two shadow models, the restorer and the student
+
+    @classmethod
+    def blind_spots(cls, coverage: Coverage) -> Iterator[BlindSpot]:
+        if cls.name not in coverage.queries and "probabilities" in coverage.servings:
+            yield BlindSpot(
+                "Thieves who train to undo a defense. A thorough audit of a model's file adds them."
+            )
 
     def training_sets(self, pool: QueryPool, knowledge: Knowledge, device: str) -> Iterator[TrainingSet]:
         if knowledge.imitate is None:

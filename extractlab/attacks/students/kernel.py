@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from extractlab.attacks.interface import AttackerHas
+from extractlab.attacks.planning import AttackerHas, Plan, Situation
 from extractlab.attacks.students.learner import Function, Learner
 from extractlab.targets.offers import Offer
 
@@ -12,6 +12,7 @@ from extractlab.targets.offers import Offer
 # row out, on the first rows.
 LENGTHS, RIDGES, CHOICE_ROWS = (0.5, 1.5, 6.0), (1e-6, 1e-4, 1e-3, 1e-2, 1e-1), 384
 MOST_CENTRES = 2048  # beyond them, the other rows only help to weigh these (the Nyström method)
+PLANNED_ROWS = 1280  # where there are more rows than centres, since its time grows with their cube
 BATCH_ROWS = 2048
 LABEL_LOGIT = 10.0  # scales a fit to 0 and 1, so that its softmax is about as sure as a classifier's
 
@@ -73,7 +74,11 @@ def _choose(x: Tensor, targets: Tensor) -> tuple[float, float]:
 class Kernel(Learner):
     name = "kernel"
     title = "Kernel model of labels"
-    starts_from = (AttackerHas.DATA,)  # it knows only the neighbourhood of its rows
+
+    def plan(self, situation: Situation) -> Plan:
+        """It knows only the neighbourhood of real rows. The audit lets it go on if it is then the best."""
+        most = situation.rows if situation.rows <= MOST_CENTRES else PLANNED_ROWS
+        return Plan(self.budgets(most)) if situation.has is AttackerHas.DATA else Plan()
 
     def fit(self, x: Tensor, answers: Tensor, seed: int) -> Function:
         return kernel_classifier(x, answers, seed)

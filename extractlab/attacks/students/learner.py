@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from extractlab.attacks.interface import Budgets, Knowledge, Snapshot, Workspace
+from extractlab.attacks.planning import Plan, Situation
 from extractlab.attacks.students.student import AsksRows, QueryPool, TrainingSet
 from extractlab.models.architectures.mlp import Standardise
 from extractlab.models.architectures.tables import TableFeatures
@@ -26,7 +27,8 @@ SCALE_VALUES = 2**22  # of the rows that set the features' scales; more would no
 class Learner(AsksRows):
     """Fits a new model at each budget, to the labels or, if it reads probabilities, to their log-odds."""
 
-    compares_defenses = False
+    def plan(self, situation: Situation) -> Plan:
+        return Plan(self.budgets(situation.rows))
 
     @abstractmethod
     def fit(self, x: Tensor, answers: Tensor, seed: int) -> Function:

@@ -18,7 +18,10 @@ from extractlab.attacks.fitting.space import InputSpace
 from extractlab.attacks.fitting.student.boundary import FEWEST_DRAWN, near_boundary, onto_boundary
 from extractlab.attacks.fitting.student.logistic import refitted
 from extractlab.attacks.fitting.student.network import Activation, Network
-from extractlab.attacks.interface import Attack, AttackerHas, Budgets, Knowledge, Snapshot, Workspace
+from extractlab.attacks.interface import Attack, Budgets, Knowledge, Snapshot, Workspace
+from extractlab.attacks.planning import AttackerHas, BlindSpot, Coverage, Plan, Situation
+from extractlab.attacks.students.boundary import Boundary
+from extractlab.attacks.students.linear import LinearOdds
 from extractlab.targets.offers import Offer, Offers
 from extractlab.targets.oracle import Oracle
 
@@ -89,9 +92,31 @@ class LinearBoundary(Attack):
     name = "linear_boundary"
     title = "Linear boundary learner"
     needs = (Offer.CONTINUOUS, Offer.ANY_INPUT)
-    compares_defenses = False
-    starts_from = (AttackerHas.NOTHING,)
     incremental = True
+
+    def plan(self, situation: Situation) -> Plan:
+        most = situation.allowance.student
+        return Plan(self.budgets(most)) if situation.has is AttackerHas.NOTHING else Plan()
+
+    @classmethod
+    def blind_spots(cls, coverage: Coverage) -> Iterator[BlindSpot]:
+        if Boundary.name not in coverage.queries or cls.name in coverage.cloned:
+            return
+        asked = coverage.queries.get(cls.name)
+        if LinearOdds.name in coverage.cloned:
+            cause = (
+                f"ended after {asked:,} queries. An audit without --quick, or with --thorough, gives it more"
+                if asked
+                else f"did not run: it takes models of up to {MOST_WEIGHTS:,} weights"
+            )
+            yield BlindSpot(
+                "The model is linear, so about ten labels for each of its weights buy a clone. The price of "
+                f"a clone from labels may be too high here, since the attacker that does this {cause}.",
+                is_likely=True,
+                voids_clone_limit=not asked,
+            )
+        elif not asked and LinearOdds.name not in coverage.queries:
+            yield BlindSpot("Cloning it from about ten labels for each weight, which works if it is linear.")
 
     def applies(self, offers: Offers, knowledge: Knowledge) -> str | None:
         large = knowledge.input_dim * max(2, knowledge.classes) > MOST_WEIGHTS

@@ -96,7 +96,12 @@ class AsksRows(Attack):
 class Student(AsksRows):
     """Trains `Knowledge.student` anew at each budget. It has no true labels, so it picks no best epoch."""
 
-    budget_growth = 4
+    def budgets(self, most: int, growth: int = 4) -> tuple[int, ...]:
+        return super().budgets(most, growth)
+
+    @classmethod
+    def trains_jointly(cls) -> bool:
+        return not cls.adaptive
 
     @abstractmethod
     def training_sets(self, pool: QueryPool, knowledge: Knowledge, device: str) -> Iterator[TrainingSet]:

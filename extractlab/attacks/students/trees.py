@@ -66,7 +66,9 @@ def _settings(rows: int, outputs: int, seed: int) -> dict[str, Any]:
 class Trees(Learner):
     name = "trees"
     title = "Boosted trees on labels"
-    budget_growth = 4
+
+    def budgets(self, most: int, growth: int = 4) -> tuple[int, ...]:
+        return super().budgets(most, growth)
 
     def features(self, rows: Tensor, knowledge: Knowledge) -> Function:
         return plain_features(rows, knowledge, COMPONENTS, COMPONENTS)

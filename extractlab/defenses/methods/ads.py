@@ -1,8 +1,11 @@
 """Antidistillation sampling (ADS): the penalty is added at full strength, even where that changes a label."""
 
+from typing import ClassVar
+
 from torch import Tensor
 
 from extractlab.defenses.composition import ads_log_probabilities, flip_thresholds
+from extractlab.defenses.interface import Priced
 from extractlab.defenses.methods.none import NoDefense
 from extractlab.defenses.methods.softening import Softening
 from extractlab.defenses.signals import Served, Signals
@@ -11,6 +14,7 @@ from extractlab.defenses.signals import Served, Signals
 class Ads(Softening):
     name = "ads"
     title = "ADS"
+    priced: ClassVar[Priced] = "never"
     needs = frozenset({"penalty"})
 
     def serve(self, signals: Signals) -> Served:

@@ -21,6 +21,7 @@ class AdsC(Ads):
     name = "ads-c"
     title = "ADS-C"
     saturates = True
+    priced = "always"
 
     floor: float = Field(
         default=DEFAULT_FLOOR, ge=0, description="a finite number, 0 or more"

@@ -13,7 +13,7 @@ from extractlab.defenses.signals import Served, Signals
 
 class AdsClipped(Defense):
     name = "ads-clipped"
-    title = "Clipped ADS (ours)"
+    title = "Clipped ADS"
     needs = frozenset({"penalty"})
     keeps_top_class = True
     saturates = True

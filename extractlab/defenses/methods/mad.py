@@ -22,6 +22,7 @@ _CHUNK_ROWS = 256  # keeps the tables of sums in the processor's cache
 class Mad(Defense):
     name = "mad"
     title = "MAD"
+    priced = "never"
     needs = frozenset({"surrogate"})
     keeps_top_class = True
     strength_phrase = "with ε = {:g}"

@@ -25,6 +25,7 @@ _CHUNK_VALUES = 2**16  # keeps the search in the processor's cache
 class ModelGuardW(Defense):
     name = "modelguard-w"
     title = "ModelGuard-W"
+    priced = "never"
     keeps_top_class = True
     strength_phrase = "with ε = {:g}"
     usual_strengths = (1.0,)

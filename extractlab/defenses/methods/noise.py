@@ -10,6 +10,7 @@ from extractlab.defenses.signals import Served, Signals
 class Noise(Defense):
     name = "noise"
     title = "Noise"
+    priced = "never"
     needs = frozenset({"keys"})
     strength_phrase = "with σ = {:g}"
     usual_strengths = (0.2,)

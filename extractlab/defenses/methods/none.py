@@ -9,6 +9,7 @@ from extractlab.defenses.signals import Served, Signals
 class NoDefense(Softening):
     name = "none"
     title = "No defense"
+    priced = "never"
     keeps_top_class = True
 
     strength: float = Field(default=0.0, ge=0, le=0, description="0, since there is nothing to strengthen")

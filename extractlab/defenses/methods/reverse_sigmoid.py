@@ -12,6 +12,7 @@ CLIP = 1e-9
 class ReverseSigmoid(Defense):
     name = "reverse-sigmoid"
     title = "Reverse Sigmoid"
+    priced = "never"
     strength_phrase = "with β = {:g}"
     usual_strengths = (0.21,)
 

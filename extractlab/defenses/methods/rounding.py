@@ -9,6 +9,7 @@ from extractlab.defenses.signals import Served, Signals
 class Rounding(Defense):
     name = "rounding"
     title = "Rounding"
+    priced = "never"
     strength_phrase = "to {:g} dp"
     usual_strengths = (1.0, 3.0)
 

@@ -11,6 +11,7 @@ from extractlab.defenses.signals import Served, Signals
 class TopK(Defense):
     name = "top-k"
     title = "Top-k"
+    priced = "never"
     keeps_top_class = True
     strength_phrase = "with k = {:g}"
     usual_strengths = (1.0, 3.0)

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from extractlab.defenses.interface import Defense
 from extractlab.defenses.penalty import Penalty
-from extractlab.defenses.signals import Served, Signal, Signals
+from extractlab.defenses.pipeline import Pipeline
+from extractlab.defenses.signals import Served
 from extractlab.errors import RunError
 from extractlab.targets.endpoint.client import EndpointOracle
 from extractlab.targets.endpoint.session import TRAINING, Session
@@ -51,10 +52,11 @@ class EndpointTarget:
         return scores is not None and are_logits(scores)
 
     @property
-    def pool_probabilities(self) -> Tensor | None:
-        """Its answers to the attackers' rows, (n, K), if it serves more than labels."""
+    def pool_logits(self) -> Tensor:
+        """Its answers to the attackers' rows, (n, K), where it serves more than labels."""
         scores = self.session.samples.pool.scores
-        return None if scores is None else self._read(scores)
+        assert scores is not None
+        return finite_logits(self._read(scores))
 
     def behind(self, defense: Defense) -> "EndpointTarget":
         """The endpoint as it would be with `defense` on top of whatever it serves."""
@@ -75,8 +77,9 @@ class EndpointTarget:
         def answer(x: NDArray[np.float64]) -> Tensor:
             if not reads_probabilities:
                 return receipts.labels(x, purpose)
-            served = self._read(receipts.scores(x, purpose))
-            return served if self.defense is None else self._served(torch.from_numpy(x), served).probabilities
+            if self.defense is None:
+                return self._read(receipts.scores(x, purpose))
+            return self._pipeline(self.defense, purpose).serve(torch.from_numpy(x)).probabilities
 
         try:
             yield Oracle(answer)
@@ -98,15 +101,22 @@ class EndpointTarget:
             refusal=endpoint.refusal,
         )
 
-    def signals(self, x: Tensor, probabilities: Tensor, needs: frozenset[Signal]) -> Signals:
-        """What a defense reads of the rows `x`, (n, d), to which the endpoint answered `probabilities`."""
-        penalty, _ = self.penalty.signals(x, needs) if self.penalty else (None, None)
-        return Signals(finite_logits(probabilities), penalty)
+    def _pipeline(self, defense: Defense, purpose: str) -> Pipeline:
+        """The pipeline of a local model, with the endpoint as its predictor."""
+
+        def logits(x: Tensor) -> Tensor:
+            return finite_logits(self._read(self.session.receipts.scores(x.numpy(), purpose)))
+
+        return Pipeline(
+            logits, defense, self.penalty, b"audit"
+        )  # its answers reach only the audit's attackers
 
     def _served(self, x: Tensor, probabilities: Tensor) -> Served:
+        """What clients would get for the rows `x`, (n, d), to which the endpoint answered `probabilities`."""
         if self.defense is None:
             return Served.from_probabilities(normalised(probabilities))
-        return self.defense(self.signals(x, probabilities, self.defense.needs))
+        pipeline = self._pipeline(self.defense, TRAINING)
+        return pipeline.answer(pipeline.signals_beside(x, finite_logits(probabilities), self.defense.needs))
 
     def _read(self, scores: Tensor) -> Tensor:
         return scores.softmax(dim=1) if self.serves_logits else scores

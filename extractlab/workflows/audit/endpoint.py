@@ -1,28 +1,24 @@
 """The audit of an endpoint: every attack against it as it is, within one budget."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import replace
-from functools import cache, partial
-from itertools import product
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
-from extractlab.analysis.findings import DataSummary, Findings, Page, Traffic
+from extractlab.analysis.findings import DataSummary, Findings, Traffic
 from extractlab.analysis.report import REPORTED, Report
-from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
-from extractlab.attacks.interface import Family
-from extractlab.attacks.registry import attacks_of
+from extractlab.attacks.budgets import FIRST
+from extractlab.attacks.registry import MOST_FEATURES
 from extractlab.data.dataset import Data
 from extractlab.data.matching import match_labels
-from extractlab.data.splits import split
+from extractlab.data.splits import Splits, split
+from extractlab.defenses.composition import flip_thresholds
 from extractlab.errors import InputError, RunError
-from extractlab.evaluation.curves import CURVES_FOLDER
-from extractlab.evaluation.evaluate import ScoredCopy
-from extractlab.evaluation.result import Result
-from extractlab.evaluation.trials import TRIALS_FOLDER, Experiment, Trial, TrialStore
-from extractlab.executor import ThreadExecutor
+from extractlab.evaluation.experiment import Experiment
+from extractlab.evaluation.store import CURVES_FOLDER, TRIALS_FOLDER
 from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.progress import Progress
 from extractlab.targets.endpoint.client import InputsRejected
@@ -37,29 +33,25 @@ from extractlab.targets.endpoint.session import (
 )
 from extractlab.targets.endpoint.target import EndpointTarget
 from extractlab.targets.interface import HeldOut
-from extractlab.targets.meter import FAILED_REQUESTS
 from extractlab.targets.offers import MOST_PIXELS_UNSEEN, NOT_CONTINUOUS, REFUSES_OTHER_INPUTS, Offer, Offers
-from extractlab.targets.oracle import BudgetSpent
-from extractlab.tracking.runs import Entry, TrackedRun, tracked_run
+from extractlab.tracking.runs import Entry, tracked_run
 from extractlab.workflows.arguments import AttackOptions
-from extractlab.workflows.audit.endpoint_prices import price_endpoint
+from extractlab.workflows.audit.auditor import AuditJob
+from extractlab.workflows.audit.effort import RANDOM_QUERIES, Effort
+from extractlab.workflows.audit.endpoint_auditor import NO_QUERY_LEFT, EndpointAuditor
 from extractlab.workflows.audit.gate import publish_audit
-from extractlab.workflows.audit.plan import Effort, not_run, students
-from extractlab.workflows.audit.pricing import PriceOptions
+from extractlab.workflows.audit.options import PriceOptions
 from extractlab.workflows.backbone import check_backbone
-from extractlab.workflows.endpoint import MOST_FEATURES, knowledge_of, numbered, open_endpoint, with_fallback
-from extractlab.workflows.folder import EXTRACTION_FOLDER, extraction_folder, run_folder
+from extractlab.workflows.endpoint import knowledge_of, numbered, open_endpoint
+from extractlab.workflows.folder import EXTRACTION_FOLDER, run_folder
 from extractlab.workflows.opening import Sources, task_of
 from extractlab.workflows.remote import Remote
-from extractlab.workflows.trials import Runner
+from extractlab.workflows.subject import penalty_for
 
 OUTPUTS = (*REPORTED, EXTRACTION_FOLDER, TRIALS_FOLDER, CURVES_FOLDER, ANSWERS_FOLDER, QUERIES_FILE)
 FEWEST_QUERIES = 100
-NO_QUERY_LEFT = "no query was left for it"
-# The most of the budget for each use. The label-only extraction gets what they leave.
+# The most of the budget for each sample. The attacks that make up inputs get what they leave.
 POOL_SHARE, HELD_OUT_SHARE, RANDOM_SHARE, SPARE_SHARE = 0.5, 0.25, 0.05, 0.025
-MADE_INPUTS_SHARE = 0.1  # for all the students that make inputs of their own, over all seeds
-OTHER_EXTRACTIONS_SHARE = 0.25  # for all the other attacks that recover weights
 
 
 def audit_endpoint(
@@ -109,10 +101,9 @@ def audit_endpoint(
                 tracked_run("audit", f"audit {model.name}", folder.id) as run,
             ):
                 run.log(Entry(params=identity, tags={"extractlab.url": model.url}))
-                progress.step(f"Auditing {model.url} in {path}, within {opened.max_queries:,} queries")
-                findings = _measure(
-                    session, data, sources, student, effort, options, pricing, path, run, progress
-                )
+                progress.note(f"Auditing {model.url} in {path}, within {opened.max_queries:,} queries")
+                job = AuditJob(effort, options, pricing, path, run, progress)
+                findings = _measure(job, session, data, sources, student)
                 progress.step("Writing the report")
                 report = publish_audit(findings, path, run)
                 accuracy = findings.results[0].number("served_accuracy")
@@ -120,23 +111,12 @@ def audit_endpoint(
                 return report
 
 
-def _measure(
-    session: Session,
-    data: Data,
-    sources: Sources,
-    student: Blueprint,
-    effort: Effort,
-    options: AttackOptions,
-    pricing: PriceOptions,
-    folder: Path,
-    run: TrackedRun,
-    progress: Progress,
-) -> Findings:
+def _measure(job: AuditJob, session: Session, data: Data, sources: Sources, student: Blueprint) -> Findings:
     session, offers = _buy_samples(session, data)
     endpoint, samples = session.endpoint, session.samples
     width = None if samples.pool.scores is None else samples.pool.scores.shape[1]
     data, classes = numbered(endpoint, data, torch.cat([samples.pool.labels, samples.held_out.labels]), width)
-    splits, task = split(data.rows, options.seed, data.test), task_of(sources.task, data, classes)
+    splits, task = split(data.rows, job.options.seed, data.test), task_of(sources.task, data, classes)
     doubt = endpoint.doubt_about_scores if width is None else None
     warnings = (*session.warnings, *filter(None, [doubt]), *_rejections(samples))
     evaluation = splits.evaluation.take(samples.held_out.places[: len(samples.held_out)])
@@ -145,25 +125,28 @@ def _measure(
         warnings += (
             "The endpoint serves labels only, so they are its decisions, and --threshold was not used.",
         )
-    target = EndpointTarget(session, HeldOut.of(evaluation), offers)
-    knowledge = replace(knowledge_of(session, options), classes=classes, student=student)
-    runner, main = (
-        Runner(TrialStore(experiment, folder, Page.ENDPOINT.columns), run, progress)
-        for experiment in (Experiment(target, knowledge), with_fallback(target, knowledge, FAILED_REQUESTS))
-    )
-    results, left_out = _run_students(runner, session, effort, options.seed)
-    extractions = cache(partial(_run_extractions, main, runner, session, options))
-    attacker = replace(knowledge, seed=options.seed)
-    prices = price_endpoint(target, attacker, splits, task, effort, pricing, runner, lambda: extractions()[0])
-    copies, untested = extractions()
-    gaps = (*_gaps(endpoint.refusal, untested, offers), *prices.gaps)
-    prices = replace(prices, gaps=gaps, is_unchecked=UNCHECKED in session.warnings)
+    target, thresholds = EndpointTarget(session, HeldOut.of(evaluation), offers), None
+    if Offer.PROBABILITIES in offers:
+        job.progress.step("Building ADS-C, to try it on the endpoint's answers")
+        target, thresholds = _with_penalty(target, student, splits, job.options.seed)
+    knowledge = replace(knowledge_of(session, job.options), classes=classes, student=student)
+    has_spare = len(samples.spare) >= FIRST and Offer.ANY_INPUT in offers
+    experiment = Experiment(target, knowledge, task, samples.spare.x[:RANDOM_QUERIES] if has_spare else None)
+    auditor = EndpointAuditor(job, experiment, thresholds, target=target)
+    findings = auditor.measure()
+    prices, missing = findings.price_list, auditor.missing.values()
+    assert prices is not None
     logits = ("Its scores are not probabilities, and were read as logits.",) if target.serves_logits else ()
     commonest = int(evaluation.y.bincount().max()) / len(evaluation)
-    return Findings(
-        page=Page.ENDPOINT,
-        results=(*results, *(copy.result for copy in copies)),
-        price_list=prices,
+    return replace(
+        findings,
+        price_list=replace(
+            prices,
+            missing=(*prices.missing, *missing),
+            gaps=(*_gaps(endpoint.refusal, auditor.untested, offers), *prices.gaps, *missing),
+            most_queries=prices.most_queries if auditor.takes_variations else prices.rows,
+            is_unchecked=UNCHECKED in session.warnings,
+        ),
         warnings=warnings,
         notes=(*endpoint.notes, *logits, *data.notes),
         traffic=Traffic(
@@ -176,12 +159,19 @@ def _measure(
         data=DataSummary(
             data.rows.name, from_test=sources.held_out or data.test is not None, commonest_class=commonest
         ),
-        seed=options.seed,
-        student=student.architecture,
-        left_out=left_out,
-        copies={copy.result.attack: copy.record for copy in copies if copy.record},
-        untested=untested,
     )
+
+
+def _with_penalty(
+    target: EndpointTarget, proxy: Blueprint, splits: Splits, seed: int
+) -> tuple[EndpointTarget, Tensor]:
+    """The target with a penalty, for trying defenses on it, and the flip thresholds of its pool, (n,)."""
+    pool, logits = target.session.samples.pool, target.pool_logits
+    # The holdout is the first of the pool's rows, which are answered in order.
+    places = pool.places[: len(pool)]
+    splits = replace(splits, holdout=splits.holdout.take(places[places < len(splits.holdout)]))
+    penalty = penalty_for(proxy, splits, logits[: len(splits.holdout)], seed).penalty
+    return replace(target, penalty=penalty), flip_thresholds(logits, penalty(pool.x))
 
 
 def _gaps(refusal: str | None, untested: Mapping[str, str], offers: Offers) -> list[str]:
@@ -241,78 +231,3 @@ def _rejections(samples: Samples) -> list[str]:
             "here are real rows with each column shuffled."
         )
     return found
-
-
-def _run_students(
-    runner: Runner, session: Session, effort: Effort, seed: int
-) -> tuple[list[Result], tuple[str, ...]]:
-    """The students' results, and a sentence on each that could not be run.
-
-    They share the answers to the attackers' rows, which are paid for once.
-    """
-    experiment, budget, pool = runner.store.experiment, session.endpoint.budget, len(session.samples.pool)
-    offers, attacks, results, left_out = experiment.target.offers, [], [], {}
-    for attack in students(effort.adaptive_at_endpoint):
-        if attack.reads_probabilities() and Offer.PROBABILITIES not in offers:
-            left_out[""] = "It gave labels only, so no attacker that reads probabilities applies."
-        elif (reason := attack.applies(offers, experiment.knowledge)) is None:
-            attacks.append(attack)
-        elif Offer.KNOWN_DEFENSE not in attack.needs:  # the page says that no defense is seen
-            left_out[attack.name] = not_run(attack, reason)
-    makers = effort.seeds * max(1, sum(attack.makes_inputs() for attack in attacks))
-    allowance = min(int(MADE_INPUTS_SHARE * budget.max_queries) // makers, effort.made_inputs_per_row * pool)
-    runner.progress.step(f"Training {len(attacks) * effort.seeds} students on the answers to {pool:,} rows")
-    for attack, each in product(attacks, range(seed, seed + effort.seeds)):
-        made = allowance if attack.makes_inputs() else 0
-        trial, copy = Trial(f"{attack.name}_seed{each}", attack, each, pool + made), None
-        if made <= budget.remaining:
-            with suppress(BudgetSpent, InputsRejected):
-                copy = runner.here(trial)
-        # A result that cannot be renewed stays, since leaving an attacker out would flatter the endpoint.
-        if (copy := copy or runner.store.earlier(trial)) is None:
-            rows = "own" if Offer.ANY_INPUT in attack.needs else "noisy"
-            left_out[attack.name] = (
-                f"{attack.name.capitalize()} was not run for every seed: "
-                f"its {rows} rows were not all answered."
-            )
-            continue
-        results.append(copy.result)
-        runner.log(trial, copy)
-        runner.progress.update(f"Students trained: {len(results)}")
-    return results, tuple(left_out.values())
-
-
-def _run_extractions(
-    main: Runner, plain: Runner, session: Session, options: AttackOptions
-) -> tuple[list[ScoredCopy], dict[str, str]]:
-    """The copies of the attacks that recover weights, and the reason for each that was not run.
-
-    `main` runs the label-only extraction, and `plain` any other.
-    """
-    endpoint, copies, untested = session.endpoint, [], {}
-    others = [attack for attack in attacks_of(Family.EXTRACTION) if not isinstance(attack, Cryptanalysis)]
-    total = endpoint.budget.max_queries
-    runs = [(plain, attack, int(OTHER_EXTRACTIONS_SHARE * total) // len(others)) for attack in others]
-    for runner, attack, budget in (*runs, (main, Cryptanalysis(), total)):  # the last takes all that is left
-        experiment, name = runner.store.experiment, f"{attack.name}_seed{options.seed}"
-        if reason := attack.applies(experiment.target.offers, experiment.knowledge):
-            untested[attack.name] = reason
-            continue
-        folder = extraction_folder(runner.store.folder, name, runner is main)
-        trial = Trial(name, attack, options.seed, budget, folder=folder)
-        answers = "its probabilities" if attack.reads_probabilities() else "labels alone"
-        runner.progress.step(
-            f"Copying it from {answers}, within the {endpoint.budget.remaining:,} queries left"
-        )
-        try:
-            copy = runner.here(
-                trial, nullcontext(ThreadExecutor(options.workers, endpoint.connection.interrupt))
-            )
-        except InputsRejected:
-            untested[attack.name] = REFUSES_OTHER_INPUTS
-        except BudgetSpent:
-            untested[attack.name] = NO_QUERY_LEFT
-        else:
-            copies.append(copy)
-            runner.log(trial, copy)
-    return copies, untested

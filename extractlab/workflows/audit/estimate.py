@@ -3,24 +3,22 @@
 import math
 import os
 import time
-from collections.abc import Sequence
 from dataclasses import replace
-from statistics import fmean
 
 import torch
 
-from extractlab.attacks.interface import Attack
 from extractlab.data.dataset import Dataset
 from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.training import best_device, one_thread
 from extractlab.targets.offers import Offer
 from extractlab.tune.grid import LONG_SECONDS, SHORT_TRIALS_PER_WORKER
-from extractlab.workflows.audit.plan import Effort, choose_servings
+from extractlab.workflows.audit.effort import Effort
 from extractlab.workflows.subject import Subject
 
 TIMED_BATCHES = 4
 START_SECONDS = 45  # Ray, its workers and the report
 TRIAL_SECONDS = 1.0  # queries, scoring and tracking
+THOROUGH_STUDENTS = 150  # for each seed, with the networks that the denoiser trains beside its student
 PROXY_TRAININGS = 2  # its training, then its calibration and the penalty of every row
 CURVE_TRAININGS = 20  # of the students on the curves, for each seed, in trainings on all the rows
 CURVE_SECONDS = 1.5  # of the other attackers, for each seed, times the root of the number of rows
@@ -39,14 +37,8 @@ def _training_seconds(blueprint: Blueprint, rows: Dataset, classes: int) -> floa
     return min(ends[1] - ends[0], ends[2] - ends[1]) * recipe.epochs * len(rows) / len(few)
 
 
-def expectation(
-    subject: Subject,
-    effort: Effort,
-    attacks: Sequence[Attack],
-    extractions: Sequence[Attack],
-    max_queries: int,
-) -> str:
-    """A sentence on how long the students in `attacks`, and then the `extractions`, should take."""
+def expectation(subject: Subject, effort: Effort, extraction_budget: int | None) -> str:
+    """A sentence on how long the price list should take, and the label-only extraction if it has a budget."""
     splits, classes, per_row = subject.splits, subject.victim.classes, subject.seconds_per_row
     student = _training_seconds(subject.student, splits.pool, classes)
     proxy = (
@@ -54,13 +46,8 @@ def expectation(
         if subject.proxy == subject.student
         else _training_seconds(subject.proxy, splits.proxy, classes)
     )
-    # Any distinct flip thresholds give the plan's size. It shrinks a little if the real ones coincide.
-    servings = choose_servings(effort, torch.arange(1.0, 101.0), splits.pool.x, subject.offers)
-    students = len(servings.defenses) * len(attacks) * effort.seeds
-    made_inputs = (effort.queries_per_row - 1) * len(splits.pool) * per_row
-    trial = TRIAL_SECONDS + fmean(
-        each.trainings * student + each.makes_inputs() * made_inputs for each in attacks
-    )
+    students = effort.seeds * (THOROUGH_STUDENTS if effort.thorough else 3 * len(effort.quantiles) + 3)
+    trial = TRIAL_SECONDS + student + (effort.queries_per_row - 1) * len(splits.pool) * per_row
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     per_worker = 1 if trial > LONG_SECONDS else SHORT_TRIALS_PER_WORKER
     cores = min(cores, math.ceil(students / per_worker))
@@ -72,14 +59,9 @@ def expectation(
         * (not subject.offers.why_not([Offer.CONTINUOUS, Offer.ANY_INPUT]))
     )
     seconds = setup + math.ceil(students / cores) * trial + curves / cores
-    text = f"Expect about {_duration(seconds)} for the price list and {students} students, {cores} at a time"
-    if extractions:
-        most = (
-            len(extractions)
-            * (1 + len(servings.shifting))
-            * max_queries
-            * (per_row + ATTACK_SECONDS_PER_QUERY)
-        )
+    text = f"Expect about {_duration(seconds)} for the price list, with {cores} runs at a time"
+    if extraction_budget:
+        most = (1 + 2 * effort.thorough) * extraction_budget * (per_row + ATTACK_SECONDS_PER_QUERY)
         text += f", and about {_duration(most)} more if label-only extraction uses its whole budget"
     return text
 

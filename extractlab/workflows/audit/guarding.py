@@ -17,8 +17,8 @@ from extractlab.defenses.guard.detectors import Guard
 from extractlab.defenses.guard.watch import GuardTally, false_alarms
 from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.errors import InputError
-from extractlab.evaluation.curves import CURVE_FORMAT, CURVES_FOLDER
-from extractlab.evaluation.evaluate import ScoredCopy
+from extractlab.evaluation.experiment import ScoredCopy
+from extractlab.evaluation.store import CURVE_FORMAT, CURVES_FOLDER
 from extractlab.storage import read_record, write_record
 from extractlab.targets.local import LocalTarget, WatchEnded
 from extractlab.targets.offers import Client
@@ -46,7 +46,7 @@ def watch_extraction(target: LocalTarget, knowledge: Knowledge, copy: ScoredCopy
     """What the meter sees of the first queries of the attack that made `copy`. The rest can only add."""
     result, record = copy.result, copy.record
     assert record is not None
-    identity = f"{result.seed} {result.max_queries} {target.guard_unit:.3g}"
+    identity = f"{result.seed} {result.max_queries} {target.guard_unit:.3g}{result.attack_kind().revision}"
     digest = hashlib.sha256(identity.encode()).hexdigest()[:8]
     path = folder / CURVES_FOLDER / f"{result.attack}_guard_{digest}.json"
     if not path.exists():

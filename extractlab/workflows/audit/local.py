@@ -1,9 +1,7 @@
-"""The audit of a local model: builds ADS-C for it, attacks it every way, and writes the price list."""
+"""The audit of a local model: its runs go to Ray, the guard watches them, and it leaves a bundle."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import partial
-from itertools import product
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torch import Tensor
@@ -13,21 +11,23 @@ from extractlab.analysis.comparison import compare
 from extractlab.analysis.findings import DataSummary, Findings, ModelSummary, Page
 from extractlab.analysis.report import REPORTED, Report, publish
 from extractlab.analysis.switching import measure_switching
-from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
-from extractlab.attacks.interface import Attack, AttackerHas, Family, Knowledge
-from extractlab.attacks.registry import attacks_of
+from extractlab.attacks.interface import Attack, Family, Knowledge
+from extractlab.attacks.planning import AttackerHas, Situation
+from extractlab.attacks.registry import LABEL_EXTRACTION, attacks_of
 from extractlab.attacks.variations import BLOCK_ROWS, with_more_rows
+from extractlab.defenses import choices
 from extractlab.defenses.composition import DEFAULT_FLOOR, flip_thresholds
 from extractlab.defenses.diagnosis import diagnose
+from extractlab.defenses.guard.watch import GuardTally
 from extractlab.defenses.interface import Defense
 from extractlab.defenses.methods.none import UNDEFENDED
-from extractlab.defenses.penalty import Calibration
+from extractlab.defenses.penalty import Calibration, Penalty
 from extractlab.defenses.pipeline import ALL_SIGNALS, Pipeline
 from extractlab.defenses.signals import Signals
-from extractlab.evaluation.curves import CURVES_FOLDER, CurveStore, CurveTrial, Point
-from extractlab.evaluation.evaluate import ScoredCopy
+from extractlab.evaluation.experiment import Experiment, ScoredCopy
 from extractlab.evaluation.metrics import class_scores
-from extractlab.evaluation.trials import TRIALS_FOLDER, Experiment, Trial, TrialStore, trial_name
+from extractlab.evaluation.runs import Run, Trial, trial_name
+from extractlab.evaluation.store import CURVES_FOLDER, TRIALS_FOLDER
 from extractlab.progress import Progress
 from extractlab.runtime import ray_session
 from extractlab.runtime.capacity import read_capacity
@@ -35,20 +35,16 @@ from extractlab.targets.interface import HeldOut
 from extractlab.targets.local import LocalTarget, answers_all
 from extractlab.targets.offers import Offer
 from extractlab.targets.random_inputs import Draw, shared_inputs
-from extractlab.tracking.runs import Entry, TrackedRun, tracked_run
+from extractlab.tracking.runs import Entry, tracked_run
 from extractlab.tune.grid import reservation
 from extractlab.workflows.arguments import AttackOptions
+from extractlab.workflows.audit.auditor import AuditJob, Auditor
+from extractlab.workflows.audit.effort import RANDOM_QUERIES, Effort
 from extractlab.workflows.audit.estimate import expectation
 from extractlab.workflows.audit.gate import publish_audit
 from extractlab.workflows.audit.guarding import check_guard, watch_extraction
-from extractlab.workflows.audit.plan import Effort, choose_servings, not_run, students
-from extractlab.workflows.audit.pricing import (
-    RANDOM_QUERIES,
-    OwnInputs,
-    PriceOptions,
-    Pricer,
-    curve_attacks,
-)
+from extractlab.workflows.audit.options import PriceOptions
+from extractlab.workflows.audit.planning import Planner
 from extractlab.workflows.audit.recommended import with_bundle
 from extractlab.workflows.backbone import check_backbone
 from extractlab.workflows.extract.api import local_executor
@@ -60,8 +56,8 @@ from extractlab.workflows.folder import (
     run_folder,
 )
 from extractlab.workflows.opening import Sources
+from extractlab.workflows.runner import Ended, Runner
 from extractlab.workflows.subject import Subject, build_penalty, prepare
-from extractlab.workflows.trials import Runner
 
 GPU_SHARE = 0.25  # for a student of images. One for a table is faster on a core
 OUTPUTS = (*REPORTED, EXTRACTION_FOLDER, TRIALS_FOLDER, CURVES_FOLDER, TUNE_FOLDER)
@@ -88,151 +84,156 @@ def audit_sources(
         "student": subject.student.architecture,
         "proxy": subject.proxy.architecture,
     }
-    extractions = [each for each in attacks_of(Family.EXTRACTION) if not _why_not(each, subject)]
+    extracts = any(
+        not each.applies(subject.offers, _knowledge(subject)) for each in attacks_of(Family.EXTRACTION)
+    )
     with (
         run_folder(out, identity, options.max_queries, OUTPUTS) as folder,
         tracked_run("audit", f"audit {victim.name}", folder.id) as run,
     ):
         run.log(Entry(params={**identity, "precision": victim.precision}))
-        progress.step(f"Auditing {victim.name} in {folder.path}")
-        progress.step(
-            expectation(subject, effort, _students(effort, subject), extractions, options.max_queries or 0)
-        )
+        progress.note(f"Auditing {victim.name} in {folder.path}")
+        progress.note(expectation(subject, effort, options.max_queries if extracts else None))
         progress.step("Starting Ray")
         with ray_session():
             reservation(capacity := read_capacity(), _gpu_share(subject))  # refused now, before any training
-            check_workers(capacity, options.workers if extractions else 0)
+            check_workers(capacity, options.workers if extracts else 0)
             progress.step("Building ADS-C: the proxy, its gradient and two clones")
             calibration = build_penalty(subject, options.seed)
-            findings = _measure(
-                subject, calibration, effort, extractions, options, pricing, folder.path, run, progress
-            )
+            job = AuditJob(effort, options, pricing, folder.path, run, progress)
+            auditor = LocalAuditor.of(job, subject, calibration.penalty)
+            findings = auditor.described(auditor.measure(), calibration)
         progress.step("Writing the report")
         if findings.is_finished:
-            findings = with_bundle(findings, subject, calibration.penalty, folder.path)
+            findings = with_bundle(findings, subject, auditor.servings, calibration.penalty, folder.path)
         report = publish_audit(findings, folder.path, run)
         run.log(_summary(findings, calibration))
     return report
 
 
+@dataclass(kw_only=True)
+class LocalAuditor(Auditor):
+    page = Page.AUDIT
+
+    subject: Subject
+    target: LocalTarget  # as in the experiment, but with no guard watching
+    shifting: Sequence[Defense]  # those that move the decision boundary, and so meet the extractions too
+
+    @classmethod
+    def of(cls, job: AuditJob, subject: Subject, penalty: Penalty) -> "LocalAuditor":
+        victim, seed, pool, offers = subject.victim, job.options.seed, subject.splits.pool.x, subject.offers
+        # An audit's answers reach only its own attackers, so its secret may follow from the seed.
+        pipeline = Pipeline(victim.logits, penalty=penalty, secret=f"audit {seed}".encode())
+        made_up = _made_up(subject, job.effort, seed)
+        job.progress.step("Asking the model about the rows that the attackers share")
+        held_out = HeldOut.of(subject.splits.evaluation)
+        target = LocalTarget(victim, pipeline, held_out, pool, seed, offers=offers)
+        target = target.for_students(pool, *made_up, progress=job.progress.update)
+        thresholds = _thresholds(target.pipeline.signals(pool, ALL_SIGNALS))
+        compared, shifting = choices.compared(thresholds, job.effort.quantiles), []
+        if job.effort.thorough:
+            can_round = Offer.NEARBY_INPUTS in offers and Offer.CONTINUOUS in offers
+            shifting = choices.shifting(thresholds, pool if can_round else None)
+            compared += choices.further(thresholds, shifting)
+        job.progress.step("Calibrating the guard")
+        guard, check = check_guard(subject, target.pipeline.signals(held_out.x).logits)
+        watched = replace(target, guard_unit=guard.unit)
+        experiment = Experiment(watched, _knowledge(subject), subject.task, next(iter(made_up), None))
+        return cls(
+            job,
+            experiment,
+            thresholds,
+            compared,
+            guard,
+            check,
+            _takes_variations(subject),
+            subject=subject,
+            target=target,
+            shifting=shifting,
+        )
+
+    def situation(self, planner: Planner) -> Situation:
+        allowance = self.job.effort.allowance(len(self.subject.splits.pool), self.subject.victim.input_dim)
+        is_metered = self.experiment.target.guard_unit is not None
+        return Situation(allowance, is_metered=is_metered, adaptive=self.job.effort.thorough)
+
+    def trial_name(self, attack: Attack, defense: Defense, seed: int, budget: int) -> str:
+        return trial_name(attack, defense, seed, None if budget == len(self.subject.splits.pool) else budget)
+
+    def carry_out(self, runner: Runner, runs: Sequence[Run]) -> Ended:
+        """A price list without its best attacker would flatter a defense, so one failure ends the audit."""
+        ended = runner.on_tune(runs, _gpu_share(self.subject))
+        if ended.failures:
+            findings = Findings(
+                page=Page.INCOMPLETE,
+                title=f"Extraction audit of {self.subject.victim.name}",
+                results=tuple(ended.results.values()),
+                failures=ended.failures,
+            )
+            ended.check(self.job.folder, publish(findings, self.job.folder))
+        return ended
+
+    def extract(self) -> None:
+        for attack in attacks_of(Family.EXTRACTION):
+            if reason := attack.applies(self.target.offers, self.experiment.knowledge):
+                self.untested[attack.name] = reason
+                continue
+            self.copies.append(copy := self._extracted(attack, UNDEFENDED))
+            if copy.result.modelled:  # or else the others would only compare students
+                self.copies += [self._extracted(attack, defense) for defense in self.shifting]
+
+    def guard_tally(self, copy: ScoredCopy) -> GuardTally | None:
+        watched = replace(self.target, guard_unit=self.experiment.target.guard_unit)
+        if watched.guard_unit is None:
+            return None
+        return watch_extraction(watched, self.experiment.knowledge, copy, self.job.folder)
+
+    def described(self, findings: Findings, calibration: Calibration) -> Findings:
+        """The findings, with what only the model's owner can measure."""
+        subject, evaluation = self.subject, self.subject.splits.evaluation
+        signals, switching = self.target.pipeline.signals(evaluation.x, ALL_SIGNALS), None
+        if any(record.modelled for record in findings.copies.values()):
+            self.job.progress.step("Measuring how often each neuron switches")
+            switching = measure_switching(subject.victim, subject.splits.pool.x, findings.seed)
+        return replace(
+            findings,
+            warnings=subject.warnings,
+            notes=subject.notes,
+            model=ModelSummary.of(subject.victim),
+            data=DataSummary.of(subject.splits),
+            thorough=self.job.effort.thorough,
+            random_from_columns=Offer.ANY_INPUT not in subject.offers,
+            classes=class_scores(signals.logits.argmax(dim=1), evaluation.y, evaluation.class_names),
+            switching=switching,
+            proxy=subject.proxy.architecture,
+            flip_thresholds=tuple(_thresholds(signals).tolist()),
+            diagnosis={
+                "diagnosis": diagnose(signals, evaluation.y).to_json(),
+                "calibration": calibration.to_json(),
+            },
+        )
+
+    def _extracted(self, attack: Attack, defense: Defense) -> ScoredCopy:
+        """Copy what is served under `defense`, and score the copy against the undefended model."""
+        options, progress, plain = self.job.options, self.job.progress, defense == UNDEFENDED
+        trial = Trial(trial_name(attack, defense, options.seed), options.seed, options.max_queries, defense)
+        folder = extraction_folder(
+            self.job.folder, trial.name, main=plain and attack.name == LABEL_EXTRACTION
+        )
+        answers = "its probabilities" if attack.reads_probabilities() else "labels alone"
+        against = "" if plain else f". Setting: {defense.description}"
+        progress.step(f"Copying the model from {answers}, within {options.max_queries:,} queries{against}")
+        run, runner = (
+            Run.of_trial(attack, trial, folder),
+            self.runner(replace(self.experiment, target=self.target)),
+        )
+        copy = runner.extract(run, local_executor(options.workers, progress.update))
+        runner.log_copy(run, copy)
+        return copy
+
+
 def _knowledge(subject: Subject) -> Knowledge:
     return Knowledge.of_rows(subject.splits.pool.x, subject.victim.classes, student=subject.student)
-
-
-def _why_not(attack: Attack, subject: Subject) -> str | None:
-    return attack.applies(subject.offers, _knowledge(subject))
-
-
-def _students(effort: Effort, subject: Subject) -> list[Attack]:
-    return [attack for attack in students(effort.thorough) if not _why_not(attack, subject)]
-
-
-def _measure(
-    subject: Subject,
-    calibration: Calibration,
-    effort: Effort,
-    extractions: Sequence[Attack],
-    options: AttackOptions,
-    pricing: PriceOptions,
-    folder: Path,
-    run: TrackedRun,
-    progress: Progress,
-) -> Findings:
-    victim, seed = subject.victim, options.seed
-    pool, evaluation = subject.splits.pool.x, subject.splits.evaluation
-    # An audit's answers reach only its own attackers, so its secret may follow from the seed.
-    pipeline = Pipeline(victim.logits, penalty=calibration.penalty, secret=f"audit {seed}".encode())
-    made_up = _made_up(subject, effort, seed)
-    progress.step("Asking the model about the rows that the attackers share")
-    target = LocalTarget(victim, pipeline, HeldOut.of(evaluation), pool, seed, offers=subject.offers)
-    target = target.for_students(pool, *made_up, progress=progress.update)
-    on_pool, on_evaluation = (target.pipeline.signals(x, ALL_SIGNALS) for x in (pool, evaluation.x))
-    servings = choose_servings(effort, _thresholds(on_pool), pool, subject.offers)
-    runner = Runner(
-        TrialStore(Experiment(target, _knowledge(subject)), folder, Page.AUDIT.columns), run, progress
-    )
-
-    budget = effort.queries_per_row * len(pool)
-    named = None if budget == len(pool) else budget
-    grid = product(servings.defenses, _students(effort, subject), range(seed, seed + effort.seeds))
-    trials = [
-        Trial(trial_name(attack, defense, each, named), attack, each, budget, defense)
-        for defense, attack, each in grid
-    ]
-    ended = runner.on_tune(trials, _gpu_share(subject))
-
-    results = list(ended.results)
-    extracted: list[ScoredCopy] = []
-    for attack in extractions:
-        copy = _extract(runner, attack, UNDEFENDED, options)
-        results.append(copy.result)
-        extracted.append(copy)
-        if copy.result.modelled:  # or else the others would only compare students
-            results += (_extract(runner, attack, defense, options).result for defense in servings.shifting)
-    copies = {copy.result.attack: copy.record for copy in extracted if copy.record}
-
-    def stop_at(failures: Mapping[str, str]) -> None:
-        """A verdict without its best attacker would flatter a defense."""
-        if failures:
-            title = f"Extraction audit of {victim.name}"
-            findings = Findings(page=Page.INCOMPLETE, title=title, results=tuple(results), failures=failures)
-            replace(ended, failures=failures).check(folder, publish(findings, folder))
-
-    def run_curves(store: CurveStore, trials: Sequence[CurveTrial]) -> list[Point]:
-        points, failures = runner.curves_on_tune(store, trials, _gpu_share(subject))
-        stop_at(failures)
-        return points
-
-    stop_at(ended.failures)
-    progress.step("Calibrating the guard")
-    guard, guard_check = check_guard(subject, on_evaluation.logits)
-    watched, knowledge = replace(target.for_prices(pool), guard_unit=guard.unit), _knowledge(subject)
-    watch = partial(watch_extraction, watched, knowledge, folder=folder) if guard.unit else None
-    pricer = Pricer(watched, knowledge, subject.task, pricing, next(iter(made_up), None), progress, watch)
-    undoers = [] if effort.thorough else [each for each in curve_attacks(adaptive=True) if each.adaptive]
-    pricer = replace(pricer, guard=guard_check, takes_variations=_takes_variations(subject), undoers=undoers)
-    prices = pricer.price_list(
-        curve_attacks(effort.thorough),
-        servings.strongest,
-        range(seed, seed + effort.seeds),
-        OwnInputs.of(effort, victim.input_dim),
-        lambda: extracted,
-        folder,
-        run_curves,
-    )
-
-    switching = None
-    if any(record.modelled for record in copies.values()):
-        progress.step("Measuring how often each neuron switches")
-        switching = measure_switching(victim, pool, seed)
-    return Findings(
-        page=Page.AUDIT,
-        results=tuple(results),
-        price_list=prices,
-        warnings=subject.warnings,
-        notes=subject.notes,
-        model=ModelSummary.of(victim),
-        data=DataSummary.of(subject.splits),
-        seed=seed,
-        student=subject.student.architecture,
-        thorough=effort.thorough,
-        random_from_columns=Offer.ANY_INPUT not in subject.offers,
-        left_out=tuple(
-            not_run(each, why) for each in students(effort.thorough) if (why := _why_not(each, subject))
-        ),
-        copies=copies,
-        untested={
-            each.name: why for each in attacks_of(Family.EXTRACTION) if (why := _why_not(each, subject))
-        },
-        classes=class_scores(on_evaluation.logits.argmax(dim=1), evaluation.y, evaluation.class_names),
-        switching=switching,
-        proxy=subject.proxy.architecture,
-        flip_thresholds=tuple(_thresholds(on_evaluation).tolist()),
-        diagnosis={
-            "diagnosis": diagnose(on_evaluation, evaluation.y).to_json(),
-            "calibration": calibration.to_json(),
-        },
-    )
 
 
 def _takes_variations(subject: Subject) -> bool:
@@ -248,22 +249,9 @@ def _made_up(subject: Subject, effort: Effort, seed: int) -> tuple[Tensor, ...]:
     """The random inputs, (n, d), that attackers without data ask about, unless the model refuses such."""
     if Offer.ANY_INPUT not in subject.offers:
         return ()
-    count = min(RANDOM_QUERIES, OwnInputs.of(effort, subject.victim.input_dim).student)
-    rows = shared_inputs(Draw.TRAINING, subject.splits.pool.x, seed, schema=subject.student.schema)
-    return (rows[:count].clone(),)
-
-
-def _extract(runner: Runner, attack: Attack, defense: Defense, options: AttackOptions) -> ScoredCopy:
-    """Copy what is served under `defense`, and score the copy against the undefended model."""
-    name, plain = trial_name(attack, defense, options.seed), defense == UNDEFENDED
-    folder = extraction_folder(runner.store.folder, name, main=plain and isinstance(attack, Cryptanalysis))
-    answers = "its probabilities" if attack.reads_probabilities() else "labels alone"
-    against = "" if plain else f". Setting: {defense.description}"
-    runner.progress.step(f"Copying the model from {answers}, within {options.max_queries:,} queries{against}")
-    trial = Trial(name, attack, options.seed, options.max_queries, defense, folder)
-    copy = runner.here(trial, local_executor(options.workers, runner.progress.update))
-    runner.log(trial, copy)
-    return copy
+    pool = subject.splits.pool.x
+    count = min(RANDOM_QUERIES, effort.allowance(*pool.shape).student)
+    return (shared_inputs(Draw.TRAINING, pool, seed, schema=subject.student.schema)[:count].clone(),)
 
 
 def _gpu_share(subject: Subject) -> float:
@@ -275,8 +263,10 @@ def _thresholds(signals: Signals) -> Tensor:
 
 
 def _summary(findings: Findings, calibration: Calibration) -> Entry:
-    comparison = compare(findings.results, findings.data.evaluation)
-    student, copy = comparison.undefended.best, findings.copies.get(Cryptanalysis.name)
+    student, copy = (
+        compare(findings.results, findings.data.evaluation).undefended.best,
+        findings.copies.get(LABEL_EXTRACTION),
+    )
     return Entry(
         params={"floor": DEFAULT_FLOOR},
         metrics={

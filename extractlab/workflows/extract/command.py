@@ -7,17 +7,18 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
-from extractlab.attacks.fitting.attack import FittingExtraction
 from extractlab.attacks.interface import Knowledge
+from extractlab.attacks.registry import MOST_FEATURES, extraction_attack
 from extractlab.data.dataset import Data
 from extractlab.data.formats.contents import listed
 from extractlab.data.splits import split_inputs
 from extractlab.defenses.pipeline import Pipeline
 from extractlab.errors import InputError, RunError
 from extractlab.evaluation.copy_record import MODEL_FILE, RECORD_FILE, SavedCopy, saved_copy
+from extractlab.evaluation.experiment import ROUNDS_FOLDER, Experiment
 from extractlab.evaluation.result import EXTRACTION_COLUMNS
-from extractlab.evaluation.trials import ROUNDS_FOLDER, Experiment, Trial, TrialStore
+from extractlab.evaluation.runs import Run, Trial
+from extractlab.evaluation.store import Store
 from extractlab.executor import Executor, ThreadExecutor
 from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.architectures.stages import shape_of
@@ -41,12 +42,12 @@ from extractlab.targets.random_inputs import inside
 from extractlab.tracking.entries import copy_entry
 from extractlab.tracking.runs import Entry, TrackedRun, tracked_run
 from extractlab.workflows.arguments import AttackOptions, check_bounds_fit, checked_box
-from extractlab.workflows.endpoint import MOST_FEATURES, knowledge_of, open_endpoint, with_fallback
+from extractlab.workflows.endpoint import knowledge_of, open_endpoint, with_fallback
 from extractlab.workflows.extract.api import local_executor
 from extractlab.workflows.folder import Identity, content_hash, run_folder
 from extractlab.workflows.opening import Sources, open_sources
 from extractlab.workflows.remote import Remote
-from extractlab.workflows.trials import Runner
+from extractlab.workflows.runner import Runner
 
 OUTPUTS = (RECORD_FILE, MODEL_FILE, ROUNDS_FOLDER)
 ENDPOINT_OUTPUTS = (*OUTPUTS, ANSWERS_FOLDER, QUERIES_FILE)
@@ -196,11 +197,9 @@ def _extract(
     run: TrackedRun,
     progress: Progress,
 ) -> SavedCopy:
-    attack = (
-        Cryptanalysis(cross_layer=options.cross_layer) if options.reads == "labels" else FittingExtraction()
-    )
-    trial = Trial(attack.name, attack, options.seed, options.max_queries, folder=folder)
-    Runner(TrialStore(experiment, folder, EXTRACTION_COLUMNS), run, progress).here(trial, executor)
+    attack = extraction_attack(options.reads, options.cross_layer)
+    extraction = Run.of_trial(attack, Trial(attack.name, options.seed, options.max_queries), folder)
+    Runner(Store(experiment, folder, EXTRACTION_COLUMNS), run, progress).extract(extraction, executor)
     copy = saved_copy(folder)
     assert copy is not None
     run.log(copy_entry(copy.record, folder))
@@ -212,7 +211,7 @@ def _identity_of(options: AttackOptions) -> Identity:
         "bounds": options.bounds and list(options.bounds),
         "cross_layer": options.cross_layer,
     }
-    if options.reads == "labels":  # as in the folders of release 0.1.0
+    if options.reads == "labels":  # stored run folders have no more than these
         return identity
     return identity | {"reads": options.reads, "granted": options.grant_architecture}
 

@@ -13,8 +13,10 @@ from extractlab.defenses.diagnosis import diagnose
 from extractlab.defenses.penalty import calibrate
 from extractlab.defenses.pipeline import ALL_SIGNALS, Pipeline
 from extractlab.errors import InputError, RunError
+from extractlab.evaluation.experiment import Experiment
+from extractlab.evaluation.runs import Run
+from extractlab.evaluation.store import TRIALS_FOLDER, Store
 from extractlab.evaluation.task import TaskOptions
-from extractlab.evaluation.trials import TRIALS_FOLDER, Experiment, Trial, TrialStore
 from extractlab.models.backbone import DEFAULT_BACKBONES, BackboneMissing, load_backbone
 from extractlab.models.training import best_device
 from extractlab.models.victim import Victim
@@ -25,17 +27,18 @@ from extractlab.seeds import derive_seed
 from extractlab.storage import read_record, write_record
 from extractlab.targets.interface import HeldOut
 from extractlab.targets.local import LocalTarget
+from extractlab.targets.offers import Offer
 from extractlab.tracking.runs import Entry
 from extractlab.tune import smoke
 from extractlab.tune.distillation_spec import DistillationSweep, NetworkSpec
 from extractlab.tune.grid import reservation
 from extractlab.workflows.backbone import OpenBackbone
 from extractlab.workflows.folder import Identity, content_hash, file_hash
+from extractlab.workflows.runner import Runner
 from extractlab.workflows.sweep.data import SweepData, check_fit, load_sweep_data
 from extractlab.workflows.sweep.folder import NETWORKS_FOLDER, priced, publish_sweep, sweep_folder
 from extractlab.workflows.sweep.networks import NetworkStore, Training
 from extractlab.workflows.sweep.plan import SweepOptions, distillation_trials
-from extractlab.workflows.trials import Runner
 
 
 def sweep_distillation(spec: DistillationSweep, options: SweepOptions, progress: Progress) -> Report:
@@ -60,13 +63,13 @@ def sweep_distillation(spec: DistillationSweep, options: SweepOptions, progress:
             experiment = replace(experiment, knowledge=replace(experiment.knowledge, backbone=features))
             with suppress(RunError):  # the trials go on without MLflow, and the report logs this again
                 run.log(Entry(artifacts=(folder / DIAGNOSIS_FILE,)))
-            runner = Runner(TrialStore(experiment, folder, Page.DISTILLATION.columns), run, progress)
+            runner = Runner(Store(experiment, folder, Page.DISTILLATION.columns), run, progress)
             ended = runner.on_tune(trials, gpu_share)
         progress.step("Writing the report")
         findings = Findings(
             page=Page.DISTILLATION,
             title=f"{spec.name}: smoke test, not a result" if options.smoke else spec.name,
-            results=ended.results,
+            results=tuple(ended.results.values()),
             failures=ended.failures,
             warnings=(smoke.WARNING,) if options.smoke else (),
             notes=tuple(_notes(spec, data)),
@@ -77,10 +80,10 @@ def sweep_distillation(spec: DistillationSweep, options: SweepOptions, progress:
 
 
 def _backbone(
-    spec: DistillationSweep, data: SweepData, trials: Sequence[Trial], progress: Progress
+    spec: DistillationSweep, data: SweepData, trials: Sequence[Run], progress: Progress
 ) -> OpenBackbone:
     """The backbone, if a trial needs one. A sweep names its attacks, so it cannot go on without."""
-    if not (needy := [trial.attack.name for trial in trials if trial.attack.uses_backbone]):
+    if not (needy := [trial.attack.name for trial in trials if Offer.BACKBONE in trial.attack.needs]):
         return OpenBackbone()
     if data.train.image is None:
         raise InputError(f"The attack {needy[0]} needs pictures, and these rows are not. Give data.image.")

@@ -13,8 +13,9 @@ from extractlab.data.public.catalog import load_digits
 from extractlab.data.splits import apart, split_rows
 from extractlab.defenses.pipeline import Pipeline
 from extractlab.errors import InputError
+from extractlab.evaluation.experiment import Experiment
+from extractlab.evaluation.store import Store
 from extractlab.evaluation.task import Metric, Task, TaskOptions
-from extractlab.evaluation.trials import Experiment, TrialStore
 from extractlab.models.architectures.synthetic import balanced
 from extractlab.models.options import AS_STORED
 from extractlab.models.victim import Victim, train_demo_victim
@@ -29,9 +30,9 @@ from extractlab.workflows.arguments import check_bounds_fit
 from extractlab.workflows.folder import Identity, content_hash
 from extractlab.workflows.models import open_model
 from extractlab.workflows.opening import open_for_sweep
+from extractlab.workflows.runner import Runner
 from extractlab.workflows.sweep.folder import priced, publish_sweep, sweep_folder
 from extractlab.workflows.sweep.plan import SweepOptions, extraction_trials
-from extractlab.workflows.trials import Runner
 
 
 def sweep_extraction(spec: ExtractionSweep, name: str, options: SweepOptions, progress: Progress) -> Report:
@@ -49,14 +50,14 @@ def sweep_extraction(spec: ExtractionSweep, name: str, options: SweepOptions, pr
         progress.step(f"Sweeping {victim.name} in {folder}: {victim.summary}")
         for note in victim.notes:
             progress.note(note)
-        store = TrialStore(experiment, folder, Page.EXTRACTION.columns)
+        store = Store(experiment, folder, Page.EXTRACTION.columns)
         with ray_session():
             ended = Runner(store, run, progress).on_tune(trials)
         progress.step("Writing the report")
         findings = Findings(
             page=Page.EXTRACTION,
             title=name,
-            results=ended.results,
+            results=tuple(ended.results.values()),
             failures=ended.failures,
             caveat=smoke.WARNING if options.smoke else "",
             model=ModelSummary.of(victim),

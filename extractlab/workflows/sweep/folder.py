@@ -9,14 +9,15 @@ from extractlab.analysis.findings import DIAGNOSIS_FILE, Findings, Page
 from extractlab.analysis.report import REPORTED, Report, publish
 from extractlab.analysis.sweep_prices import sweep_price_list
 from extractlab.errors import InputError
-from extractlab.evaluation.goals import Scorer
-from extractlab.evaluation.trials import TRIALS_FOLDER, Experiment, Trial
+from extractlab.evaluation.experiment import Experiment
+from extractlab.evaluation.runs import Run
+from extractlab.evaluation.store import TRIALS_FOLDER
 from extractlab.storage import write_record
 from extractlab.tracking.runs import Entry, TrackedRun, tracked_run
 from extractlab.tune.reading import SweepSpec
 from extractlab.workflows.folder import TUNE_FOLDER, Identity, run_folder
+from extractlab.workflows.runner import Ended
 from extractlab.workflows.sweep.plan import SweepOptions
-from extractlab.workflows.trials import Ended
 
 SPEC_FILE, NETWORKS_FOLDER = "sweep.json", "networks"
 OUTPUTS = (*REPORTED, SPEC_FILE, DIAGNOSIS_FILE, NETWORKS_FOLDER, TRIALS_FOLDER, TUNE_FOLDER)
@@ -24,7 +25,7 @@ OUTPUTS = (*REPORTED, SPEC_FILE, DIAGNOSIS_FILE, NETWORKS_FOLDER, TRIALS_FOLDER,
 
 @contextmanager
 def sweep_folder(
-    spec: SweepSpec, name: str, identity: Identity, trials: Collection[Trial], options: SweepOptions
+    spec: SweepSpec, name: str, identity: Identity, trials: Collection[Run], options: SweepOptions
 ) -> Iterator[tuple[Path, TrackedRun]]:
     """Claim the folder and open its MLflow run."""
     identity = {"command": "sweep", "kind": spec.kind, "smoke": options.smoke, **identity}
@@ -53,10 +54,8 @@ def priced(findings: Findings, experiment: Experiment) -> Findings:
     if findings.failures:  # without them, the prices would be too high
         return findings
     knowledge = experiment.knowledge
-    assert experiment.task is not None
-    baseline = Scorer(experiment.target.reference(None, precise=False), experiment.task).baseline()
     rows = 0 if knowledge.rows is None else len(knowledge.rows)
-    prices = sweep_price_list(findings.results, baseline, rows, knowledge.examples is not None)
+    prices = sweep_price_list(findings.results, experiment.baseline, rows, knowledge.examples is not None)
     return replace(findings, price_list=prices)
 
 

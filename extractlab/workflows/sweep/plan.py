@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
+from extractlab.attacks.interface import Attack
+from extractlab.defenses.interface import Defense
 from extractlab.errors import InputError
-from extractlab.evaluation.trials import Trial, trial_name
+from extractlab.evaluation.runs import Run, Trial, trial_name
 from extractlab.tune.attack_grid import changed_settings
 from extractlab.tune.distillation_spec import DistillationSweep
 from extractlab.tune.extraction_spec import ExtractionGrid
@@ -43,22 +45,17 @@ def trial_names(spec: SweepSpec) -> list[str]:
     return [trial.name for trial in trials]
 
 
-def distillation_trials(spec: DistillationSweep, rows: int | None = None) -> list[Trial]:
+def distillation_trials(spec: DistillationSweep, rows: int | None = None) -> list[Run]:
     """Each trial once, however many grids hold it. The default budget is the attacker's `rows`."""
+
+    def name(attack: Attack, defense: Defense, seed: int, budget: int | None) -> str:
+        return "_".join(
+            [trial_name(attack, defense, seed, None if budget == rows else budget), *changed_settings(attack)]
+        )
+
     default: Sequence[int | None] = [rows]
     trials = (
-        Trial(
-            "_".join(
-                [
-                    trial_name(attack, defense, seed, None if budget == rows else budget),
-                    *changed_settings(attack),
-                ]
-            ),
-            attack,
-            seed,
-            budget,
-            defense,
-        )
+        Run.of_trial(attack, Trial(name(attack, defense, seed, budget), seed, budget, defense))
         for grid in spec.grids
         for defense, attack, budget, seed in product(
             grid.defenses, grid.attacks, grid.max_queries or default, grid.seeds or spec.seeds
@@ -67,11 +64,11 @@ def distillation_trials(spec: DistillationSweep, rows: int | None = None) -> lis
     return list({trial.name: trial for trial in trials}.values())
 
 
-def extraction_trials(grid: ExtractionGrid) -> list[Trial]:
+def extraction_trials(grid: ExtractionGrid) -> list[Run]:
     """Each attack at each of its settings, for every budget and seed."""
     trials = []
     for budget, attack, seed in product(grid.max_queries, grid.attacks, grid.seeds):
         settings = attack.model_dump(include=set(grid.attack_settings)).values()
         name = "_".join(map(str, [attack.name, budget, *settings, f"seed{seed}", *changed_settings(attack)]))
-        trials.append(Trial(name, attack, seed, budget))
+        trials.append(Run.of_trial(attack, Trial(name, seed, budget)))
     return trials

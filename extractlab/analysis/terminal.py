@@ -1,0 +1,45 @@
+"""The few lines with which an audit ends in a terminal. The report has the reasons."""
+
+from extractlab.analysis.price_wording import COPIES, PriceWording, listed, serving_name
+from extractlab.analysis.wording import score_text
+from extractlab.evaluation.goals import Goal
+
+
+def in_brief(words: PriceWording, bundle: str) -> tuple[str, ...]:
+    """The metric, the prices, the advice, and the commands that end the text on the `bundle`."""
+    prices = words.prices
+    if prices.has_failed:  # its other figures would only look like good news
+        return (words.advice_text(),)
+    baseline, task, chosen = prices.baseline, prices.baseline.task, prices.recommendation
+    model, constant = (
+        score_text(task.metric, each) for each in (baseline.model_score, baseline.constant_score)
+    )
+    at = "" if task.threshold is None else f" Clients decide at {task.threshold:g}."
+    protects = (
+        f" That protects against {listed(COPIES[goal] for goal in chosen.protects)}."
+        if chosen.protects
+        else ""
+    )
+    sentence, *commands = bundle.splitlines() or [""]
+    return (
+        f"{task.metric.label}: {model}, against {constant} for a constant answer.{at}",
+        "",
+        *_table(words),
+        "",
+        f"{words.deploy()} {words.gain()}".strip(),
+        words.limit() + protects,
+        *(commands or filter(None, [sentence])),
+    )
+
+
+def _table(words: PriceWording) -> list[str]:
+    def cell(serving: str, goal: Goal) -> str:
+        price = words.prices.price(serving, goal)
+        beside = [each for each in (words.money(price.queries), words.was(price)) if each]
+        return words.short(price) + (f" ({', '.join(beside)})" if beside else "")
+
+    has_money = words.prices.terms.price_per_1000 is not None
+    rows = [[f"Queries{' (cost)' * has_money} for", *(COPIES[goal] for goal in Goal)]]
+    rows += ([serving_name(each), *(cell(each, goal) for goal in Goal)] for each in words.prices.shown)
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows]

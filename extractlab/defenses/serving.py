@@ -1,0 +1,49 @@
+"""A way to serve a model: what its clients get."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from extractlab.defenses.interface import Defense
+from extractlab.defenses.methods.none import UNDEFENDED
+
+_GUARD = "+guard"
+
+
+class Reveals(StrEnum):
+    PROBABILITIES = "probabilities"
+    DECISION = "decision"  # only the class that the owner's threshold gives
+    LABELS = "labels"  # only the top class
+
+
+@dataclass(frozen=True)
+class Serving:
+    """A defense, and how much of its answers clients see. The default is the model as it is."""
+
+    defense: Defense = UNDEFENDED
+    reveals: Reveals = Reveals.PROBABILITIES
+
+    @property
+    def name(self) -> str:
+        """Its name in a price list."""
+        return self.reveals.value if self.defense == UNDEFENDED else self.defense.name
+
+    def gives_away(self, other: "Serving") -> bool:
+        """Whether its answers hold those of `other`, so that an attack on that works against it too."""
+        is_full = self.reveals is Reveals.PROBABILITIES and self.defense.keeps_label
+        return is_full and other.reveals is not Reveals.PROBABILITIES
+
+
+AS_IT_IS, DECISION, LABELS = (Serving(reveals=each) for each in Reveals)
+
+
+def guarded(serving: str) -> str:
+    """The name of a serving with the guard set to suspend."""
+    return f"{serving}{_GUARD}"
+
+
+def unguarded(serving: str) -> str:
+    return serving.removesuffix(_GUARD)
+
+
+def has_guard(serving: str) -> bool:
+    return serving.endswith(_GUARD)

@@ -1,0 +1,135 @@
+"""Which servings an audit prices, and the runs that it lists for them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from extractlab.analysis.defense_cost import TaskCost
+from extractlab.attacks.interface import Attack
+from extractlab.attacks.planning import AttackerHas, Situation
+from extractlab.attacks.registry import ATTACKS
+from extractlab.defenses.choices import candidates
+from extractlab.defenses.guard.calibration import with_metered_floor
+from extractlab.defenses.guard.detectors import Guard
+from extractlab.defenses.interface import Defense
+from extractlab.defenses.methods.none import UNDEFENDED
+from extractlab.defenses.serving import AS_IT_IS, DECISION, LABELS, Reveals, Serving
+from extractlab.evaluation.experiment import Experiment
+from extractlab.evaluation.metrics import served_kl
+from extractlab.evaluation.runs import Run, Trial
+from extractlab.targets.offers import Offer
+from extractlab.targets.probabilities import finite_logits
+
+
+@dataclass(frozen=True)
+class Menu:
+    """The servings on a price list, and what each costs honest clients."""
+
+    servings: tuple[Serving, ...]  # first the model as it is, and then from the least harm
+    costs: Mapping[str, TaskCost]  # by name, also of the defenses that were too costly to be priced
+
+
+def choose_servings(experiment: Experiment, thresholds: Tensor | None, guard: Guard | None) -> Menu:
+    """`thresholds`, (n,), are the flip thresholds of the attackers' rows. None stands for labels only."""
+    if thresholds is None:
+        return Menu((LABELS,), {})
+    scorer, task = experiment.scorer(), experiment.task
+    before, held_out = scorer.probabilities, scorer.reference.held_out
+
+    def cost_of(after: Tensor) -> TaskCost:
+        assert held_out.y is not None
+        return TaskCost.of(task, before, after, held_out.y, held_out.class_names, with_accuracy=True)
+
+    costs, harms = {}, {}
+    for strengths in candidates(thresholds):
+        for defense in (with_metered_floor(each, guard) if guard else each for each in strengths):
+            served = experiment.behind(defense).reference(None, precise=False).served
+            assert served is not None
+            costs[defense.name] = cost = cost_of(served.probabilities)
+            if not cost.is_large or defense.priced == "always":
+                harms[Serving(defense)] = served_kl(served, finite_logits(before))
+                break
+    bare = {DECISION: task.decisions(before)} if task.threshold else {}
+    bare[LABELS] = scorer.reference.labels
+    costs |= {each.name: cost_of(one_hot(labels, before.shape[1]).double()) for each, labels in bare.items()}
+    return Menu((AS_IT_IS, *sorted(harms, key=harms.__getitem__), *bare), costs)
+
+
+@dataclass(frozen=True)
+class Planner:
+    """Asks each attack how it wants to be run."""
+
+    experiment: Experiment
+    servings: Sequence[Serving]  # each has curves
+    compared: Sequence[Defense]  # each has trials, which are the rows of results.csv
+    seeds: tuple[int, ...]
+    name_of: Callable[[Attack, Defense, int, int], str]  # a trial's name, from its seed and its budget
+
+    def runs(self, situation: Situation) -> list[Run]:
+        """The runs of every attack that applies, the longest first."""
+        found = [
+            run for kind in ATTACKS.values() for run in self._runs_of(kind(), situation) if self._applies(run)
+        ]
+        return sorted(found, key=lambda run: -max(run.budgets, default=0))
+
+    def not_run(self, situation: Situation) -> dict[str, tuple[str, ...]]:
+        """The attacks that do not apply, by the reason. A missing backbone is reported on its own."""
+        found = defaultdict(list)
+        for attack in (kind() for kind in ATTACKS.values() if Offer.BACKBONE not in kind.needs):
+            if (wanted := self._runs_of(attack, situation)) and not any(map(self._applies, wanted)):
+                found[self._why_not(wanted[0]) or ""].append(attack.name)
+        return {reason: tuple(names) for reason, names in found.items()}
+
+    def in_order(self, runs: Sequence[Run]) -> list[str]:
+        """The names of the trials of `runs`: by defense, then by attack, and then by seed."""
+        places = (
+            (self.compared.index(trial.defense), list(ATTACKS).index(run.attack.name), trial.seed, trial.name)
+            for run in runs
+            for trial in run.trials
+        )
+        return [name for *_, name in sorted(places)]
+
+    def _applies(self, run: Run) -> bool:
+        return self._why_not(run) is None
+
+    def _why_not(self, run: Run) -> str | None:
+        experiment = self.experiment
+        return run.attack.applies(experiment.target.offers, experiment.knowledge_in(run))
+
+    def _runs_of(self, attack: Attack, situation: Situation) -> list[Run]:
+        """Its curves, of which those with data also give its trials. Other trials are runs of their own."""
+        trials: dict[Serving, list[Trial]] = defaultdict(list)
+        for defense in self.compared:
+            budget = attack.plan(self._in(situation, attack, AttackerHas.DATA, defense)).compared_at
+            same_labels = defense.keeps_label and not attack.reads_probabilities()
+            for seed in self.seeds if budget else ():
+                trial = Trial(self.name_of(attack, defense, seed, budget or 0), seed, budget, defense)
+                trials[LABELS if same_labels else Serving(defense)].append(trial)
+        runs = []
+        for has in AttackerHas:
+            for serving in (each for each in self.servings if _reads(attack, each)):
+                plan = attack.plan(self._in(situation, attack, has, serving.defense))
+                if plan.budgets:
+                    seeds = self.seeds[:1] if plan.one_seed else self.seeds
+                    own = trials.pop(serving, []) if has is AttackerHas.DATA and seeds == self.seeds else []
+                    runs.append(Run(attack, serving, seeds, plan.budgets, has, tuple(own)))
+        return runs + [
+            Run(attack, serving, (seed,), trials=tuple(trial for trial in own if trial.seed == seed))
+            for serving, own in trials.items()
+            for seed in self.seeds
+        ]
+
+    def _in(self, situation: Situation, attack: Attack, has: AttackerHas, defense: Defense) -> Situation:
+        rows = self.experiment.knowledge_for(attack, has).rows
+        name = "" if defense == UNDEFENDED else defense.name
+        return replace(situation, has=has, rows=0 if rows is None else len(rows), defense=name)
+
+
+def _reads(attack: Attack, serving: Serving) -> bool:
+    """Whether the attack needs a run against the serving. One on labels runs once for all that keep them."""
+    if attack.reads_probabilities():
+        return serving.reveals is Reveals.PROBABILITIES
+    return not serving.gives_away(LABELS)

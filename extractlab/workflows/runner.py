@@ -1,0 +1,166 @@
+"""Carries out the runs that a folder does not hold yet, on Ray Tune or in this process, and tracks each."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+from threadpoolctl import threadpool_limits
+
+from extractlab.analysis.report import Report
+from extractlab.attacks.interface import Watch, Workspace
+from extractlab.errors import RunError
+from extractlab.evaluation.batches import batches
+from extractlab.evaluation.experiment import Experiment, ScoredCopy
+from extractlab.evaluation.result import Result
+from extractlab.evaluation.runs import Outcome, Point, Run, Trial
+from extractlab.evaluation.store import Store
+from extractlab.executor import Executor
+from extractlab.models.training import best_device, one_thread
+from extractlab.progress import Progress
+from extractlab.tracking.entries import copy_entry, result_entry
+from extractlab.tracking.runs import Entry, TrackedRun
+from extractlab.workflows.folder import TUNE_FOLDER
+
+SMALL_INPUT = 128  # features
+NAMED_FAILURES = 5  # in the message; the report has all
+BATCHES_PER_CORE = 3  # of small students, so that the cores end at about the same time
+_OUTCOME = TypeAdapter(Outcome)
+
+
+@dataclass(frozen=True)
+class Ended:
+    """What came of some runs."""
+
+    outcomes: tuple[Outcome, ...]  # of those that finished, in order
+    failures: Mapping[str, str]  # the cause for each of the others
+
+    @property
+    def points(self) -> list[Point]:
+        return [point for each in self.outcomes for point in each.points]
+
+    @property
+    def results(self) -> dict[str, Result]:
+        """By the names of their trials."""
+        return {name: result for each in self.outcomes for name, result in each.results.items()}
+
+    def check(self, folder: Path, report: Report) -> None:
+        """Raise if any run in `folder` failed."""
+        if names := list(self.failures):
+            more = ", ..." if len(names) > NAMED_FAILURES else ""
+            raise RunError(
+                f"{len(names)} of {len(names) + len(self.outcomes)} trials failed "
+                f"({', '.join(names[:NAMED_FAILURES])}{more}). {self.failures[names[0]].rstrip('.')}. "
+                f"The report in {report.folder} names them, and {folder / TUNE_FOLDER} has their tracebacks. "
+                "The same command runs only those again."
+            )
+
+
+@dataclass(frozen=True)
+class Runner:
+    """Only this driver writes: first a run's files, and then an MLflow run for each of its trials."""
+
+    store: Store
+    tracked: TrackedRun
+    progress: Progress
+
+    def on_tune(self, runs: Sequence[Run], gpu_share: float = 0.0) -> Ended:
+        """Carry out the unfinished `runs` side by side, on the connected Ray."""
+        import ray  # it takes seconds to import
+
+        from extractlab.tune.grid import run_grid
+
+        done = {run.name: self._logged(run, found) for run in runs if (found := self.store.finished(run))}
+        pending = [run for run in runs if run.name not in done]
+        owners = {trial.name: run for run in pending for trial in run.trials}
+
+        def carry_out(groups: Sequence[Sequence[Run]]) -> dict[str, str]:
+            named = {_batch_name(batch): batch for batch in groups}
+
+            def save(name: str, fields: Mapping[str, Any]) -> None:
+                outcome = _OUTCOME.validate_python(fields["outcome"])
+                # Trials of an incremental attack went as one run, and are stored as they were listed.
+                listed = {owners[each].name: owners[each] for each in outcome.results}
+                for run in listed.values() or named[name]:
+                    done[run.name] = self._logged(run, self.store.save(run, outcome))
+
+            return run_grid(
+                _on_worker,
+                self.store.experiment,
+                named,
+                folder=self.store.folder / TUNE_FOLDER,
+                on_result=save,
+                on_table=lambda table: self.progress.update(f"{len(done)} of {len(runs)} trials done", table),
+                gpu_share=gpu_share,
+            )
+
+        cores = max(1, int(ray.cluster_resources().get("CPU", 0)))
+        failures = carry_out(batches(pending, self.store.experiment.knowledge, BATCHES_PER_CORE * cores))
+        # One student's error ends its whole batch. Alone, the others finish, and the cause gets its own name.
+        failures = {run.name: failures[run.name] for run in pending if run.name in failures}
+        failures |= carry_out([[run] for run in pending if run.name not in done and run.name not in failures])
+        return Ended(tuple(done[run.name] for run in runs if run.name in done), failures)
+
+    def here(self, run: Run) -> Outcome:
+        """Carry out `run` in this process, unless it is finished."""
+        if (outcome := self.store.finished(run)) is None:
+            self.progress.update(f"{run.attack.title}, against {run.serving.name}")
+            # As on a worker. scikit-learn's threads wait for each other, ten times as long on a busy machine.
+            import_module("sklearn")  # only a library that is loaded can be limited
+            with threadpool_limits(1):
+                outcome = self.store.save(
+                    run, _on_worker(self.store.experiment, [run], lambda _: None).outcome
+                )
+        return self._logged(run, outcome)
+
+    def extract(self, run: Run, executor: AbstractContextManager[Executor]) -> ScoredCopy:
+        """Carry out an extraction in this process, unless it is finished. Only then is `executor` entered."""
+        if copy := self.store.finished_copy(run):
+            return copy
+        # On a small victim, geometry is thousands of tiny steps, each of which would wait for the GPU.
+        is_large = self.store.experiment.knowledge.input_dim > SMALL_INPUT
+        device = best_device() if is_large or run.attack.reads_probabilities() else "cpu"
+        with executor as entered:
+            return self.store.extract(run, Workspace(entered, device, progress=self.progress.update))
+
+    def log_copy(self, run: Run, copy: ScoredCopy) -> None:
+        """Record an extraction as a child of the command's MLflow run."""
+        (trial,), record = run.trials, copy.record
+        self._log(trial, copy.result, copy_entry(record, run.folder) if record and run.folder else Entry())
+
+    def _logged(self, run: Run, outcome: Outcome) -> Outcome:
+        for trial in run.trials:
+            self._log(trial, outcome.results[trial.name], Entry(artifacts=(self.store.trial_path(trial),)))
+        return outcome
+
+    def _log(self, trial: Trial, result: Result, more: Entry) -> None:
+        self.tracked.log_trial(trial.name, result_entry(result, self.store.columns) | more)
+
+
+def _batch_name(batch: Sequence[Run]) -> str:
+    """A name that no run has, unless the batch is that run alone."""
+    first = batch[0]
+    others = 0 if first.budgets else len(batch) * len(first.steps) - 1
+    return first.name + (f"_and_{others}_more" if others else "")
+
+
+@dataclass(frozen=True)
+class _Finished:
+    """What a worker returns. Tune's table and TensorBoard show its numbers, which are of the last trial."""
+
+    outcome: Outcome
+    queries: int | None = None
+    student_accuracy: float | None = None
+    agreement: float | None = None
+
+
+@one_thread()  # a trial has reserved one core
+def _on_worker(experiment: Experiment, batch: Sequence[Run], watch: Watch) -> _Finished:
+    outcome = experiment.carry_out(batch, Workspace(device=best_device(), watch=watch))
+    if not outcome.results:
+        return _Finished(outcome)
+    *_, last = outcome.results.values()
+    return _Finished(outcome, last.queries, last.student_accuracy, last.agreement)
