@@ -6,11 +6,22 @@ from safetensors.torch import load_file, save_file
 
 from extractlab import InputError
 from extractlab.attacks.cryptanalysis.checkpoint import FORMAT_VERSION, STATE_FILE
+from extractlab.attacks.cryptanalysis.extraction import run_extraction
+from extractlab.attacks.cryptanalysis.frame import Frame
+from extractlab.attacks.cryptanalysis.settings import CryptanalysisSettings
+from extractlab.executor import InProcessExecutor
 from extractlab.models.architectures.synthetic import balanced
-from extractlab.targets.meter import COUNT_FILE
-from extractlab.workflows.extract.api import run_extraction
+from extractlab.targets.meter import COUNT_FILE, metering
+from extractlab.targets.oracle import Oracle
 
-VICTIM = balanced((12, 8, 8, 4), 0)
+FRAME, VICTIM = Frame.around(12, None, None), balanced((12, 8, 8, 4), 0)
+
+
+@torch.no_grad()
+def run(label, folder, progress=lambda _: None):
+    with metering(folder) as meter:
+        oracle = Oracle(label, meter=meter)
+        return run_extraction(oracle, FRAME, InProcessExecutor(), CryptanalysisSettings(), folder, progress)
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +33,7 @@ def finished(serve, tmp_path_factory):
         if message.startswith("Round"):
             rounds.append(api.rows)
 
-    return run_extraction(api, 12, folder=folder, progress=progress), folder, rounds[0]
+    return run(api, folder, progress), folder, rounds[0]
 
 
 @pytest.mark.parametrize("share", [0.01, 0.9])
@@ -37,8 +48,8 @@ def test_an_interrupted_run_ends_with_the_same_copy_and_counts_what_it_lost(serv
         return labels
 
     with pytest.raises(KeyboardInterrupt):
-        run_extraction(label, 12, folder=tmp_path)
-    result = run_extraction(after, 12, folder=tmp_path)
+        run(label, tmp_path)
+    result = run(after, tmp_path)
     torch.testing.assert_close(result.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
     assert after.rows <= whole.queries - first_round
     stages = {stage.name: stage.queries for stage in result.stages}
@@ -58,5 +69,5 @@ def test_a_damaged_or_newer_file_is_refused_by_name(serve, finished, tmp_path, n
     else:
         save_file(load_file(finished[1] / name), path, {"format_version": str(FORMAT_VERSION + 1)})
     with pytest.raises(InputError, match=f"{name}.*{fault}"):
-        run_extraction(api, 12, folder=folder)
+        run(api, folder)
     assert api.rows == 0

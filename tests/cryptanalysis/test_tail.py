@@ -3,15 +3,16 @@ import torch
 
 from extractlab.attacks.cryptanalysis.arrays import Draws
 from extractlab.attacks.cryptanalysis.boundary.bisection import OracleView
+from extractlab.attacks.cryptanalysis.extraction import run_extraction
 from extractlab.attacks.cryptanalysis.frame import Frame
 from extractlab.attacks.cryptanalysis.prefix import BIAS, EstimatedLayer, Prefix
 from extractlab.attacks.cryptanalysis.reconstruction.network import CandidateCopy
 from extractlab.attacks.cryptanalysis.reconstruction.tail import train_tail
 from extractlab.attacks.cryptanalysis.settings import CryptanalysisSettings, StoppingSettings, TailSettings
 from extractlab.attacks.cryptanalysis.stopping import prefers_trained
+from extractlab.executor import InProcessExecutor
 from extractlab.models.architectures.synthetic import balanced
 from extractlab.targets.oracle import Oracle
-from extractlab.workflows.extract.api import run_extraction
 
 VICTIM = balanced((8, 8, 8, 3), 0)
 
@@ -42,5 +43,8 @@ def test_a_good_fitted_copy_gives_way_only_to_a_clearly_better_tail(fitted, trai
 def test_a_budget_that_ends_geometry_early_still_buys_a_trained_copy(serve):
     """Fitting an output layer to the first hidden one would spend it all, and score about chance, 12%."""
     api = serve(balanced((32, 32, 32, 32, 10), 0))
-    result = run_extraction(api, 32, max_queries=300_000, settings=CryptanalysisSettings(tail_steps=1000))
+    oracle, frame = Oracle(api, 300_000), Frame.around(32, None, None)
+    with torch.no_grad():
+        settings = CryptanalysisSettings(tail_steps=1000)
+        result = run_extraction(oracle, frame, InProcessExecutor(), settings, None, lambda _: None)
     assert api.agreement(result.model) > 0.35
