@@ -75,7 +75,7 @@ class EndpointTarget:
         receipts = self.session.receipts
 
         def answer(x: NDArray[np.float64]) -> Tensor:
-            if not reads_probabilities:
+            if not reads_probabilities and (self.defense is None or self.defense.keeps_label):
                 return receipts.labels(x, purpose)
             if self.defense is None:
                 return self._read(receipts.scores(x, purpose))
@@ -107,9 +107,8 @@ class EndpointTarget:
         def logits(x: Tensor) -> Tensor:
             return finite_logits(self._read(self.session.receipts.scores(x.numpy(), purpose)))
 
-        return Pipeline(
-            logits, defense, self.penalty, b"audit"
-        )  # its answers reach only the audit's attackers
+        # Its answers reach only the audit's own attackers, so the secret need not be one.
+        return Pipeline(logits, defense, self.penalty, b"audit")
 
     def _served(self, x: Tensor, probabilities: Tensor) -> Served:
         """What clients would get for the rows `x`, (n, d), to which the endpoint answered `probabilities`."""
