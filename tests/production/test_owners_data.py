@@ -11,19 +11,24 @@ import torch
 import xgboost
 from hypothesis import given
 from hypothesis import strategies as st
+from skl2onnx import to_onnx
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
-from sklearn.ensemble import VotingClassifier
+from sklearn.ensemble import StackingClassifier, VotingClassifier
 from sklearn.feature_extraction.text import HashingVectorizer, TfidfVectorizer
+from sklearn.frozen import FrozenEstimator
+from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
+from sklearn.multiclass import OneVsRestClassifier
 from sklearn.pipeline import make_pipeline, make_union
-from sklearn.preprocessing import OneHotEncoder
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, OrdinalEncoder
 
 import extractlab
 from extractlab.defenses.bundle import load_bundle
 from extractlab.errors import InputError
 from extractlab.models.schema import Column, ColumnType, Schema
 from extractlab.progress import Progress
+from extractlab.serve.model import ServedModel
 from extractlab.workflows.defend import choose_protection, defend_sources
 from extractlab.workflows.opening import Sources
 
@@ -42,6 +47,11 @@ def one_hot():
         (OneHotEncoder(handle_unknown="ignore"), ["plan"]), remainder="passthrough"
     )
     return make_pipeline(columns, LogisticRegression())
+
+
+def unlisted():
+    """Its first step could change any value, so the encoder's categories are not taken for the column's."""
+    return make_pipeline(FunctionTransformer(), one_hot())
 
 
 def typed(x):
@@ -65,10 +75,7 @@ def answers(bundle, plans):
 MODELS = {
     "pipeline": (one_hot, lambda x: x),
     "lightgbm": (lambda: lightgbm.LGBMClassifier(n_estimators=9, n_jobs=1, verbose=-1), typed),
-    "a wrapper that lists no categories": (
-        lambda: VotingClassifier([("a", one_hot())], voting="soft"),
-        lambda x: x,
-    ),
+    "a wrapper that lists no categories": (unlisted, lambda x: x),
 }
 
 
@@ -85,8 +92,67 @@ def test_a_bundle_keeps_the_models_categories_and_answers_for_the_datas(name, st
     np.testing.assert_allclose(answers(bundle, DATA.plan), model.predict_proba(prepare(DATA)))
 
 
+def test_a_value_of_the_data_is_not_kept_for_being_part_of_a_text_in_the_models_file(store, tmp_path):
+    data = X.assign(plan=[*("fam", "prem", "sklearn") * 10, *X.plan[30:]])
+
+    bundle = defended(unlisted().fit(X, Y), data, tmp_path / "b", "none")
+
+    assert bundle.victim.schema.columns[1].categories == PLANS
+
+
+# As in the census table, whose cells start with a space. A CSV file is read without it.
+PADDED = X.assign(spend=X.spend.astype("float32"), plan=(" " + X.plan).astype(object), shop="a")
+
+
+def padded_columns(*steps):
+    columns = make_column_transformer((make_pipeline(*steps), ["shop", "plan"]), ("passthrough", ["spend"]))
+    return make_pipeline(columns, LogisticRegression())
+
+
+def ignoring():
+    return padded_columns(OneHotEncoder(handle_unknown="ignore"))
+
+
+@pytest.mark.parametrize(
+    ("build", "as_onnx"),
+    [
+        (lambda: VotingClassifier([("a", ignoring())], voting="soft"), False),
+        (lambda: StackingClassifier([("a", ignoring())], cv=2), False),
+        (lambda: OneVsRestClassifier(ignoring()), False),
+        (lambda: FrozenEstimator(ignoring().fit(PADDED, Y)), False),
+        (ignoring, True),
+        (lambda: padded_columns(OneHotEncoder()), True),
+        (lambda: padded_columns(OrdinalEncoder()), True),
+        (
+            lambda: padded_columns(
+                SimpleImputer(missing_values="", strategy="most_frequent"),
+                OneHotEncoder(handle_unknown="ignore"),
+            ),
+            True,
+        ),
+    ],
+)
+def test_an_ensemble_and_an_onnx_graph_get_categories_as_their_encoders_spell_them(
+    build, as_onnx, store, tmp_path
+):
+    source = model = build().fit(PADDED, Y)
+    if as_onnx:
+        (source := tmp_path / "m.onnx").write_bytes(to_onnx(model, PADDED[:1]).SerializeToString())
+    PADDED.assign(y=Y)[X.plan != "family"].to_csv(tmp_path / "rows.csv", index=False)
+
+    protection = choose_protection("none", None, {}, False, None)
+    defend_sources(Sources(source, tmp_path / "rows.csv", "y"), protection, tmp_path / "b", Progress())
+
+    served = ServedModel("m", load_bundle(tmp_path / "b"))
+    for plans in (PADDED.plan, X.plan.str.upper()):
+        rows = served.rows_of_columns([PADDED.spend.tolist(), plans.tolist(), PADDED.shop.tolist()])
+        assert rows.unknown == {}
+        found = served.bundle.answer(torch.from_numpy(rows.x)).probabilities
+        np.testing.assert_allclose(found, model.predict_proba(PADDED), atol=1e-5)
+
+
 def test_the_proxy_still_knows_the_models_categories_and_treats_all_others_alike(store, tmp_path):
-    model = MODELS["a wrapper that lists no categories"][0]().fit(X, Y)
+    model = unlisted().fit(X, Y)
 
     bundle = defended(model, DATA, tmp_path / "b", "ads-c")
 
@@ -150,7 +216,8 @@ def reading_text(encoder):
         (reading_text(TfidfVectorizer()), 10),
         (reading_text(make_union(HashingVectorizer(n_features=8), make_pipeline(TfidfVectorizer()))), 10),
         (CalibratedClassifierCV(reading_text(TfidfVectorizer()), cv=2), 10),
-        (VotingClassifier([("a", reading_text(TfidfVectorizer()))], voting="soft"), 300),
+        (VotingClassifier([("a", reading_text(TfidfVectorizer()))], voting="soft"), 10),
+        (make_pipeline(FunctionTransformer(), reading_text(TfidfVectorizer())), 300),
     ],
 )
 def test_a_column_of_free_text_is_refused_by_name(model, rows):
@@ -164,7 +231,7 @@ def test_text_that_the_model_drops_and_long_names_of_categories_are_not_free_tex
     )
     columns = make_column_transformer((OneHotEncoder(), ["plan"]), ("passthrough", ["spend"]))
     model = make_pipeline(columns, LogisticRegression()).fit(names, Y)
-    wrapper = VotingClassifier([("a", one_hot())], voting="soft").fit(names[list(X)], Y)
+    wrapper = unlisted().fit(names[list(X)], Y)
 
     for each, x in ((model, names), (wrapper, names[list(X)])):
         assert extractlab.check(each, x.assign(y=Y), target="y").accuracy == pytest.approx(each.score(x, Y))

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.ensemble import RandomForestClassifier
+from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
 from sklearn.pipeline import make_pipeline
@@ -44,6 +45,7 @@ def defended(model, folder, threshold=None, defense=None):
         FixedThresholdClassifier(RandomForestClassifier(10, random_state=0), threshold=0.3),  # with ties
         FixedThresholdClassifier(LogisticRegression(), threshold=-1, response_method="decision_function"),
         FixedThresholdClassifier(LinearSVC(), threshold=0.4, pos_label="ham"),
+        FrozenEstimator(FixedThresholdClassifier(LogisticRegression(), threshold=0.2).fit(X, Y)),
         make_pipeline(StandardScaler(), TunedThresholdClassifierCV(LogisticRegression(), cv=2)),
     ],
 )

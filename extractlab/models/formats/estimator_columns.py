@@ -11,11 +11,16 @@ from extractlab.models.formats.lightgbm_file import table_input_of
 from extractlab.models.formats.xgboost_file import categories_of
 from extractlab.models.schema import Category
 
+# Each of their members gets all the columns.
+_ENSEMBLES = ("VotingClassifier", "StackingClassifier", "OneVsRestClassifier")
+
 
 def steps_of(estimator: Any) -> list[Any]:
-    """What a row goes through, with searches and nested pipelines opened."""
+    """What a row goes through, with searches, frozen estimators and nested pipelines opened."""
     if hasattr(estimator, "best_estimator_"):
         return steps_of(estimator.best_estimator_)
+    if type(estimator).__name__ == "FrozenEstimator":
+        return steps_of(estimator.estimator)
     if type(estimator).__name__ == "Pipeline":
         parts = [step for _, step in estimator.steps if step not in (None, "passthrough")]
         return [step for part in parts for step in steps_of(part)]
@@ -28,7 +33,10 @@ def table_input(estimator: Any, features: int | None) -> TableInput:
     if hasattr(first, "transformers_") and hasattr(first, "feature_names_in_"):
         used = Counter(k for _, places in _branches(first) for k in places)
         unused = frozenset(range(first.n_features_in_)) - set(used)
-    return TableInput(dict(_categories(estimator, range(features or 0))), unused=unused)
+    categories: dict[int, tuple[Category, ...]] = {}
+    for place, listed in _categories(estimator, range(features or 0)):  # several encoders may read one column
+        categories[place] = tuple(dict.fromkeys((*categories.get(place, ()), *listed)))
+    return TableInput(categories, unused=unused)
 
 
 def _categories(estimator: Any, places: Sequence[int]) -> Iterator[tuple[int, tuple[Category, ...]]]:
@@ -48,8 +56,9 @@ def _categories(estimator: Any, places: Sequence[int]) -> Iterator[tuple[int, tu
         elif hasattr(step, "transformers_"):
             for branch, taken in _branches(step):
                 yield from _categories(branch, [places[k] for k in taken])
-        elif inner := _inner(step):
-            yield from _categories(inner, places)
+        else:
+            for part in _parts(step):
+                yield from _categories(part, places)
         yield from ((places[k], values) for k, values in own.items() if values)
         return
 
@@ -63,21 +72,23 @@ def text_columns(estimator: Any, places: Sequence[int]) -> Iterator[int]:
     elif hasattr(first, "transformers_") and getattr(first, "n_features_in_", None) == len(places):
         for branch, taken in _branches(first):
             yield from text_columns(branch, [places[k] for k in taken])
-    elif (inner := _inner(first)) is not None:
-        yield from text_columns(inner, places)
     else:
-        for _, part in getattr(first, "transformer_list", ()):  # of a FeatureUnion
+        for part in _parts(first):
             yield from text_columns(part, places)
 
 
-def _inner(step: Any) -> Any:
-    """What gets a wrapper's columns as they are: its estimator, or HistGradientBoosting's own encoder."""
+def _parts(step: Any) -> list[Any]:
+    """What gets a step's columns as they are: the estimators that it wraps or joins, or its own encoder."""
+    kind = type(step).__name__
     if calibrated := getattr(step, "calibrated_classifiers_", None):
-        return calibrated[0].estimator
-    if type(step).__name__ == "FrozenEstimator":
-        return step.estimator
-    wraps = "Threshold" in type(step).__name__
-    return getattr(step, "estimator_" if wraps else "_preprocessor", None)
+        return [each.estimator for each in calibrated]
+    if kind in _ENSEMBLES:
+        return list(step.estimators_)
+    if kind == "FeatureUnion":
+        return [part for _, part in step.transformer_list]
+    # HistGradientBoosting has a _preprocessor.
+    inner = getattr(step, "estimator_" if "Threshold" in kind else "_preprocessor", None)
+    return [] if inner is None else [inner]
 
 
 def _branches(columns: Any) -> Iterator[tuple[Any, list[int]]]:

@@ -20,6 +20,7 @@ from extractlab.models.formats.interface import (
     ModelSource,
     TableInput,
 )
+from extractlab.models.formats.onnx_categories import listed_categories
 from extractlab.models.options import ModelOptions
 from extractlab.models.portable import Reopened
 
@@ -86,6 +87,7 @@ def _from_file(path: Path, scores: str | None) -> LoadedModel:
     stored = model.SerializeToString()
     module = Reopened(stored, _session)
     module.open()
+    categories = dict(zip(texts, listed_categories(model, [inputs[k].name for k in texts]), strict=True))
     return LoadedModel(
         module,
         "an ONNX model",
@@ -99,7 +101,7 @@ def _from_file(path: Path, scores: str | None) -> LoadedModel:
         notes=notes,
         class_names=class_names,
         feature_names=columns,
-        table=TableInput(dict.fromkeys(texts, ())) if texts else None,
+        table=TableInput(categories) if texts else None,
     )
 
 
