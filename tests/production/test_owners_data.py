@@ -151,6 +151,28 @@ def test_an_ensemble_and_an_onnx_graph_get_categories_as_their_encoders_spell_th
         np.testing.assert_allclose(found, model.predict_proba(PADDED), atol=1e-5)
 
 
+@pytest.mark.parametrize("as_onnx", [False, True])
+def test_a_bundle_that_has_only_the_datas_spelling_answers_the_models_own(
+    as_onnx, store, tmp_path, monkeypatch
+):
+    source = model = VotingClassifier([("a", ignoring())], voting="soft").fit(PADDED, Y)
+    if as_onnx:
+        graph = to_onnx(model.estimators_[0], PADDED[:1])
+        (source := tmp_path / "m.onnx").write_bytes(graph.SerializeToString())
+    with monkeypatch.context() as earlier:  # as bundles of format 2 were made
+        earlier.setattr("extractlab.models.formats.onnx_file.listed_categories", lambda model: {})
+        earlier.setattr("extractlab.models.formats.estimator_columns._ENSEMBLES", ())
+        earlier.setattr("extractlab.models.storage.vocabulary._recognised", lambda *given: given[3])
+        made = defended(source, PADDED.assign(plan=X.plan), tmp_path / "b", "none")
+    assert made.victim.schema.columns[1].categories == PLANS
+
+    served = ServedModel("m", load_bundle(tmp_path / "b"))
+
+    rows = served.rows_of_columns([PADDED[name].tolist() for name in PADDED])
+    found = served.bundle.answer(torch.from_numpy(rows.x)).probabilities
+    np.testing.assert_allclose(found, model.predict_proba(PADDED), atol=1e-5)
+
+
 def test_the_proxy_still_knows_the_models_categories_and_treats_all_others_alike(store, tmp_path):
     model = unlisted().fit(X, Y)
 

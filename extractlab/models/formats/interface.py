@@ -149,6 +149,10 @@ class ModelFormat(ABC):
         """The module whose files `store` gave. They may come from anyone: run no code that they name."""
         raise ValueError(f"the format {self.name} stores no files of its own")
 
+    def categories(self, module: nn.Module) -> Mapping[str, tuple[Category, ...]]:
+        """What a restored `module` lists as categories, by column name, where a manifest may lack them."""
+        return {}
+
     def mlflow_path(self, folder: Path, flavour: Mapping[str, Any]) -> Path:
         """Where the model lies in an MLflow `folder`, whose MLmodel file has this entry for the flavour."""
         return folder / flavour["data"]

@@ -9,8 +9,8 @@ import numpy as np
 _LISTS = {"OneHotEncoder": "cats_strings", "CategoryMapper": "cats_strings", "LabelEncoder": "keys_strings"}
 
 
-def listed_categories(model: Any, names: Sequence[str]) -> list[tuple[str, ...]]:
-    """The categories of each of the text inputs `names`. One that reaches no encoder unchanged has none.
+def listed_categories(model: Any) -> dict[str, tuple[str, ...]]:
+    """The categories of each input, by its name. One that reaches no encoder unchanged has none.
 
     Converters join, slice and impute columns in many ways. So the part of the graph before the encoders is
     run with each input's name as its value, and each encoder gets the name of its own column.
@@ -21,15 +21,15 @@ def listed_categories(model: Any, names: Sequence[str]) -> list[tuple[str, ...]]
         for attribute in node.attribute
         if attribute.name == _LISTS.get(node.op_type) and attribute.strings
     ]
-    found: dict[str, dict[str, None]] = {name: {} for name in names}
+    found: dict[str, dict[str, None]] = {item.name: {} for item in model.graph.input}
     try:
         arriving = _values(model, list(dict.fromkeys(tensor for tensor, _ in encoders))) if encoders else {}
         for tensor, texts in encoders:
             for name in found.keys() & set(arriving[tensor].flat):
                 found[name] |= dict.fromkeys(text.decode() for text in texts if text)  # "" is a missing value
     except Exception:  # the graph may refuse such a row, and ONNX Runtime's errors have no other common class
-        return [() for _ in names]
-    return [tuple(each) for each in found.values()]
+        return {}
+    return {name: tuple(texts) for name, texts in found.items()}
 
 
 def _values(model: Any, tensors: Sequence[str]) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def _values(model: Any, tensors: Sequence[str]) -> dict[str, Any]:
     inputs = [item for item in graph.input if item.name in read and item.name not in weights]
     outputs = [make_tensor_value_info(name, onnx.TensorProto.STRING, None) for name in tensors]
     part = make_model(
-        make_graph(nodes, "before the encoders", inputs, outputs, weights.values()),
+        make_graph(nodes, "before the encoders", inputs, outputs, list(weights.values())),
         opset_imports=model.opset_import,
         ir_version=model.ir_version,
     )

@@ -57,6 +57,12 @@ class OnnxFormat(ModelFormat):
         module.open()
         return module
 
+    def categories(self, module: nn.Module) -> dict[str, tuple[str, ...]]:
+        import onnx
+
+        assert isinstance(module, Reopened)
+        return listed_categories(onnx.load_from_string(module.stored))
+
 
 def _from_file(path: Path, scores: str | None) -> LoadedModel:
     _require_runtime(path)
@@ -87,7 +93,7 @@ def _from_file(path: Path, scores: str | None) -> LoadedModel:
     stored = model.SerializeToString()
     module = Reopened(stored, _session)
     module.open()
-    categories = dict(zip(texts, listed_categories(model, [inputs[k].name for k in texts]), strict=True))
+    listed = listed_categories(model) if texts else {}
     return LoadedModel(
         module,
         "an ONNX model",
@@ -101,7 +107,7 @@ def _from_file(path: Path, scores: str | None) -> LoadedModel:
         notes=notes,
         class_names=class_names,
         feature_names=columns,
-        table=TableInput(categories) if texts else None,
+        table=TableInput({k: listed.get(inputs[k].name, ()) for k in texts}) if texts else None,
     )
 
 

@@ -31,6 +31,7 @@ from extractlab.models.formats.interface import (
 from extractlab.models.formats.skops_file import foreign_types, from_skops
 from extractlab.models.options import ModelOptions
 from extractlab.models.portable import UserCode, pickled_with_code
+from extractlab.models.schema import Category
 from extractlab.models.storage.trust import check_trusted, note_trusted
 from extractlab.models.threshold import DecisionThreshold
 
@@ -85,6 +86,13 @@ class ScikitLearnFormat(ModelFormat):
         if foreign := foreign_types(files["skops"]):
             raise ValueError(f"its skops file names {foreign[0]}")
         return UserCode(_Scorer(**from_skops(files["skops"])))
+
+    def categories(self, module: nn.Module) -> dict[str, tuple[Category, ...]]:
+        assert isinstance(module, UserCode)
+        assert isinstance(module.inner, _Scorer)
+        names = module.inner.columns or ()
+        listed = table_input(module.inner.estimator, len(names)).categories
+        return {names[place]: categories for place, categories in listed.items()}
 
     def mlflow_path(self, folder: Path, flavour: Mapping[str, Any]) -> Path:
         return folder / flavour["pickled_model"]

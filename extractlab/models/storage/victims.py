@@ -17,6 +17,7 @@ from extractlab.models.files import first_line
 from extractlab.models.formats.interface import (
     EquivalentNetwork,
     LoadedModel,
+    ModelFormat,
     TableInput,
     Unstorable,
 )
@@ -176,6 +177,8 @@ def restore_victim(stored: StoredVictim, files: Mapping[str, bytes]) -> Victim:
     else:
         network = _restored_by_format(architecture, files)
     schema = Schema(stored.columns) if stored.columns else None
+    if schema and isinstance(architecture, str):
+        schema = _with_listed(schema, MODEL_FORMATS[architecture], network)
     sizes = {len(stored.columns or ()), stored.picture.size if stored.picture else 0}
     if sizes - {0, stored.input_dim}:
         raise ValueError(f"its columns or pictures are not those of rows of {stored.input_dim} values")
@@ -209,6 +212,19 @@ def _restored_by_format(name: str, files: Mapping[str, bytes]) -> nn.Module:
         )
     own = (file for file in files if file.startswith(_FILE_PREFIX) and file != WEIGHTS_FILE)
     return MODEL_FORMATS[name].restore({file.removeprefix(_FILE_PREFIX): files[file] for file in own})
+
+
+def _with_listed(schema: Schema, model_format: ModelFormat, model: nn.Module) -> Schema:
+    """The schema with the model's own categories, after those of a column that has only the data's.
+
+    A server would otherwise match a client's right spelling to the data's, which the model may not know.
+    """
+    unlisted = {column.name for column in schema.columns if column.is_category and not column.listed}
+    listed = model_format.categories(model) if unlisted else {}
+    own = (
+        each.with_categories(listed.get(each.name, ()) * (each.name in unlisted)) for each in schema.columns
+    )
+    return schema.joined(Schema(tuple(own)))
 
 
 def _adapter(
