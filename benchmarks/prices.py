@@ -13,7 +13,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
-from extractlab.evaluation.curves import Point, Serving
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.multioutput import MultiOutputRegressor
@@ -28,8 +27,10 @@ from extractlab.attacks.planning import AttackerHas
 from extractlab.attacks.students.learner import as_logits, fit_labels, log_odds
 from extractlab.data.public.catalog import load_named
 from extractlab.defenses.pipeline import Pipeline
+from extractlab.defenses.serving import AS_IT_IS, LABELS, Serving
 from extractlab.evaluation.goals import Goal
 from extractlab.evaluation.prices import price_of
+from extractlab.evaluation.runs import Point
 from extractlab.evaluation.scorer import Scorer
 from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.options import ModelOptions
@@ -84,11 +85,17 @@ def fashion(root: Path, out: Path) -> dict:
     return {"model": network.requires_grad_(False), "data": out / "fashion.npz", "layout": "flat", "scale": 1}
 
 
-def rivals(subject: Subject, scorer: Scorer, most: dict[str, int]) -> Iterator[Point]:
-    """Their copies, up to the `most` queries at which they could still be cheaper."""
+def rivals(
+    subject: Subject, scorer: Scorer, most: dict[Serving, int], priced: tuple[str, ...]
+) -> Iterator[Point]:
+    """Their copies, up to the `most` queries at which they could still be cheaper.
+
+    A copy from labels counts against each of the `priced` servings, which all keep them.
+    """
     x = subject.splits.pool.x.double()
     served = subject.victim.logits(x).softmax(dim=1)
-    for serving, models in ((Serving.LABELS, ON_LABELS), (Serving.PROBABILITIES, ON_ODDS)):
+    for serving, models in ((LABELS, ON_LABELS), (AS_IT_IS, ON_ODDS)):
+        also = priced if serving == LABELS else ()
         top = min(len(x), most[serving])
         for name, model in models.items():
             for seed in SEEDS:
@@ -96,12 +103,14 @@ def rivals(subject: Subject, scorer: Scorer, most: dict[str, int]) -> Iterator[P
                 for size in rising_budgets(top):
                     np.random.seed(seed)
                     copy = fitted(model, x[order[:size]], served[order[:size]], serving)
-                    yield Point(name, AttackerHas.DATA, serving, seed, size, scorer(copy))
+                    yield Point(
+                        name, AttackerHas.DATA, serving.name, seed, size, scorer(copy), also_against=also
+                    )
 
 
 def fitted(model: type, x: torch.Tensor, served: torch.Tensor, serving: Serving):
     pipeline = make_pipeline(StandardScaler(), model())
-    if serving is Serving.PROBABILITIES:
+    if serving == AS_IT_IS:
         return as_logits(pipeline.fit(x, log_odds(served)).predict)
 
     def fit(x, labels, _seed):
@@ -117,13 +126,14 @@ def compare(arguments: dict, prices: dict, rival_rows: int) -> bool:
     subject = prepare(sources, Networks(), 0, Progress())
     victim, pool = subject.victim, subject.splits.pool.x
     target = LocalTarget(victim, Pipeline(victim.logits), HeldOut.of(subject.splits.evaluation), pool, 0)
-    scorer = Scorer(target.for_prices(pool).reference(None, precise=False), subject.task)
+    scorer = Scorer(target.for_students(pool).reference(None, precise=False), subject.task)
     most = {
-        each: min(rival_rows, max(prices[each, goal]["queries"] or rival_rows for goal in Goal))
-        for each in Serving
+        each: min(rival_rows, max(prices[each.name, goal]["queries"] or rival_rows for goal in Goal))
+        for each in (LABELS, AS_IT_IS)
     }
     with warnings.catch_warnings(action="ignore"):
-        points, passed = list(rivals(subject, scorer, most)), True
+        priced = tuple({serving: None for serving, _ in prices})
+        points, passed = list(rivals(subject, scorer, most, priced)), True
     baseline = scorer.baseline()
     # The rivals' rows are real, so the guard does not touch them.
     for (serving, goal), ours in prices.items():

@@ -10,16 +10,20 @@ import resource
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, fields
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
-from extractlab.evaluation.trials import Experiment, Trial, TrialStore
 
+from extractlab.attacks.interface import Knowledge
 from extractlab.attacks.students.soft import Soft
-from extractlab.evaluation.experiment import ScoredCopy
+from extractlab.evaluation.experiment import Experiment
 from extractlab.evaluation.result import DEFENSE_COLUMNS, Result, write_results
+from extractlab.evaluation.runs import Outcome, Run, Trial
+from extractlab.evaluation.store import Store
 from extractlab.progress import Progress
 from extractlab.runtime import ray_session
 from extractlab.tracking.runs import tracked_run
@@ -43,8 +47,8 @@ def measure(trials: int) -> Cost:
     class Instant(Experiment):
         """An experiment whose trials take no time. Defined here, it reaches the workers by value."""
 
-        def run(self, *_: object) -> ScoredCopy:
-            return ScoredCopy(RESULT)
+        def carry_out(self, runs: Sequence[Run], _: object) -> Outcome:
+            return Outcome((), {trial.name: RESULT for run in runs for trial in run.trials})
 
     with tempfile.TemporaryDirectory() as name, ray_session(), Progress() as progress:
         os.chdir(folder := Path(name))
@@ -55,12 +59,14 @@ def measure(trials: int) -> Cost:
                 time.perf_counter(),
                 time.process_time(),
             )
-            store = TrialStore(Instant(None, None), folder, DEFENSE_COLUMNS)
-            ended = Runner(store, run, progress).on_tune(
-                [Trial(f"trial{n}", Soft(), n, 1) for n in range(trials)]
+            store = Store(
+                Instant(SimpleNamespace(reference_rows=None), Knowledge(1, 2)), folder, DEFENSE_COLUMNS
             )
-            ended.check(folder)
-            write_results(ended.results, DEFENSE_COLUMNS, folder / "results.csv")
+            ended = Runner(store, run, progress).on_tune(
+                [Run.of_trial(Soft(), Trial(f"trial{n}", n, 1)) for n in range(trials)]
+            )
+            assert not ended.failures, ended.failures
+            write_results(list(ended.results.values()), DEFENSE_COLUMNS, folder / "results.csv")
         seconds, driver_seconds = time.perf_counter() - started, time.process_time() - used
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return Cost(seconds, driver_seconds, peak, peak - resident)
