@@ -1,1 +1,1 @@
-"""What results say: the comparison of defenses, the verdict, and the pages and figures that show them."""
+"""What results say: the comparison of defenses, the advice, and the pages and figures that show them."""

@@ -29,18 +29,21 @@ def read_earlier(path: Path) -> EarlierAudit:
             f"--baseline must be a finished audit's folder or its {SUMMARY_FILE}, and there is no {file}."
         )
 
-    def parse(summary: dict[str, Any]) -> EarlierAudit:
+    def parse(summary: dict[str, Any]) -> EarlierAudit | None:
         prices: dict[str, dict[Goal, int | None]] = {}
         for price in summary["prices"]:
-            prices.setdefault(price["serving"], {})[Goal(price["goal"])] = price["queries"] and int(
-                price["queries"]
-            )
+            queries = price["queries"] and int(price["queries"])
+            prices.setdefault(price["serving"], {})[Goal(price["goal"])] = queries
         threshold = summary["threshold"] and float(summary["threshold"])
-        return EarlierAudit(str(file.parent), Metric(summary["metric"]), threshold, prices)
+        found = EarlierAudit(str(file.parent), Metric(summary["metric"]), threshold, prices)
+        return None if summary.get("failed") else found
 
     try:
-        return read_record(file, SUMMARY_FORMAT, parse)
+        earlier = read_record(file, SUMMARY_FORMAT, parse)
     except InputError as error:
         raise InputError(
             f"--baseline cannot use {file}: it is damaged, or not an audit's {SUMMARY_FILE}."
         ) from error
+    if earlier is None:
+        raise InputError(f"--baseline cannot use {file}: that audit failed, so it has no prices.")
+    return earlier

@@ -37,7 +37,7 @@ class Page(StrEnum):
     ENDPOINT = "endpoint"
     DISTILLATION = "distillation"
     EXTRACTION = "extraction"
-    INCOMPLETE = "incomplete"  # trials failed, and the others support no verdict
+    INCOMPLETE = "incomplete"  # trials failed, and the others support no advice
 
     @property
     def columns(self) -> Columns:
@@ -72,7 +72,7 @@ class DataSummary:
     holdout: int = 0
     from_test: bool = False  # the evaluation rows are the data's own test rows
     commonest_class: float = 0.0  # its share of the evaluation rows' true labels, where a report compares it
-    is_table: bool = False  # the rows have categories or gaps
+    is_table: bool = False  # the rows have categories or missing values
 
     @classmethod
     def of(cls, splits: Splits) -> "DataSummary":

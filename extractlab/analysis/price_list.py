@@ -8,10 +8,10 @@ from functools import cached_property
 from extractlab.analysis.defense_cost import TaskCost
 from extractlab.analysis.earlier import EarlierAudit
 from extractlab.attacks.planning import AttackerHas, BlindSpot, Coverage
-from extractlab.attacks.registry import ATTACKS
+from extractlab.attacks.registry import ATTACKS, LABEL_EXTRACTION
 from extractlab.defenses.serving import DECISION, LABELS, guarded, has_guard, unguarded
 from extractlab.evaluation.goals import Baseline, Goal
-from extractlab.evaluation.prices import Price, price_of
+from extractlab.evaluation.prices import Price, price_of, readable, with_margin
 from extractlab.evaluation.runs import Point
 
 HELPING_FACTOR = 2  # a defense that raises no price this many times is no gain
@@ -69,9 +69,7 @@ class PriceList:
     backbone: str = ""
     missing: tuple[str, ...] = ()  # a sentence on each attacker without which the prices are too high
     terms: Terms = Terms()
-    not_run: Mapping[str, tuple[str, ...]] = field(
-        default_factory=dict
-    )  # attacks that do not apply, by reason
+    not_run: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # attacks with no curve, by reason
     bundles: Mapping[str, str] = field(default_factory=dict)  # the folder of any serving that has one
     earlier: EarlierAudit | None = None
     guard: GuardCheck | None = None  # None where only the model's answers can be seen, and in a sweep
@@ -130,6 +128,18 @@ class PriceList:
         wanted = list(dict.fromkeys(first))[:MOST_SHOWN]
         return tuple(each for each in (self.servings[0], *self.candidates) if each in wanted)
 
+    def untried_extraction(self, serving: str) -> int | None:
+        """The queries of the label-only extraction, if `serving` gives other labels than those that it read.
+
+        It reads the model's top class. It may need no more queries to clone the decisions at a threshold, or
+        the labels of a defense that changes them.
+        """
+        runs = [each for each in self.points if each.attack == LABEL_EXTRACTION]
+        reads_top_class = self.baseline.task.threshold is None or serving == LABELS.name
+        if has_guard(serving) or (reads_top_class and readable(runs, serving)):
+            return None
+        return min((each.queries for each in runs), default=None)
+
     def price(self, serving: str, goal: Goal) -> Price:
         """Of any serving, listed or not."""
         return self._all_prices[serving, goal]
@@ -149,7 +159,7 @@ class PriceList:
         return self.terms.client_queries or CLIENT_QUERIES
 
     def raised(self, serving: str, against: str | None = None) -> tuple[Goal, ...]:
-        """The goals that `serving` makes at least twice as dear, and by more than the spread over seeds."""
+        """The goals whose price `serving` at least doubles, and raises by more than the spread over seeds."""
         pairs = ((self.price(against or self.servings[0], goal), self.price(serving, goal)) for goal in Goal)
         return tuple(after.goal for before, after in pairs if _is_dearer(before, after))
 
@@ -179,7 +189,9 @@ class PriceList:
         if self.has_failed:
             return Recommendation(serving, (), None, ())
         for other in self.candidates:
-            if self.is_affordable(other) and self.raised(other, against=serving):
+            # One that raises one price and lowers another is not worth more harm to clients.
+            is_better = self.raised(other, against=serving) and not self.raised(serving, against=other)
+            if is_better and self.is_affordable(other):
                 serving = other
         limits = {goal: self.price(serving, goal).limit or 0 for goal in Goal}
         held = {goal: limit for goal, limit in limits.items() if limit >= self.client_queries}
@@ -190,13 +202,19 @@ class PriceList:
         return self._prices(self.points, (*self.servings, *self.guarded_servings))
 
     def _prices(self, points: tuple[Point, ...], servings: tuple[str, ...]) -> dict[tuple[str, Goal], Price]:
-        """Where an attacker that would be cheaper is missing, the others give no limit."""
-        unsafe = [Goal.CLONE] if any(each.voids_clone_limit for each in self.blind_spots) else []
         found = (price_of(points, serving, goal, self.baseline) for serving in servings for goal in Goal)
-        return {
-            (each.serving, each.goal): replace(each, limit=None) if self.gaps or each.goal in unsafe else each
-            for each in found
-        }
+        return {(each.serving, each.goal): replace(each, limit=self._limit(each)) for each in found}
+
+    def _limit(self, price: Price) -> int | None:
+        """Its limit, less whatever an attacker that is missing could undercut."""
+        if self.gaps or price.limit is None:
+            return None
+        if price.goal is not Goal.CLONE:
+            return price.limit
+        if any(each.voids_clone_limit for each in self.blind_spots):
+            return None
+        untried = self.untried_extraction(price.serving)
+        return price.limit if untried is None else min(price.limit, with_margin(untried))
 
 
 def _is_doubled(before: Price, after: Price) -> bool:

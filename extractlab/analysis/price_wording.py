@@ -9,7 +9,7 @@ from extractlab.attacks.registry import ATTACKS
 from extractlab.defenses.registry import DEFENSES
 from extractlab.defenses.serving import AS_IT_IS, DECISION, LABELS, has_guard, unguarded
 from extractlab.evaluation.goals import CLONE_AGREEMENT, FAITHFUL_AGREEMENT, Goal
-from extractlab.evaluation.prices import Doubt, Ending, Price
+from extractlab.evaluation.prices import Doubt, Ending, Price, rounded_down
 from extractlab.evaluation.runs import Point
 
 COPIES = {Goal.USEFUL: "a useful copy", Goal.FAITHFUL: "a faithful copy", Goal.CLONE: "a clone"}
@@ -59,6 +59,11 @@ def about(queries: int) -> str:
     return f"{round(queries, min(0, 2 - len(str(queries)))):,}"
 
 
+def _tested(price: Price) -> str:
+    """Rounded down, so that it claims no budget that was not tried."""
+    return f"{rounded_down(price.tested):,}"
+
+
 def attack_title(name: str) -> str:
     """Its title, or its name once the package that added it is gone."""
     return ATTACKS[name].title if name in ATTACKS else name
@@ -103,7 +108,7 @@ class PriceWording:
             )
         if not reached:
             return (
-                f"No attack tried here made a useful copy of {self.subject} within {about(prices[0].tested)} "
+                f"No attack tried here made a useful copy of {self.subject} within {_tested(prices[0])} "
                 "queries, which does not make it safe."
             )
         first, *others = reached
@@ -154,7 +159,7 @@ class PriceWording:
     def short(self, price: Price) -> str:
         if price.doubt:
             return "Cannot tell" + ("" if price.queries is None else f", maybe {about(price.queries)}")
-        return f"Not within {about(price.tested)}" if price.queries is None else about(price.queries)
+        return f"Not within {_tested(price)}" if price.queries is None else about(price.queries)
 
     def cell(self, price: Price) -> PriceCell:
         lines = [f"It {was}"] if (was := self.was(price)) else []
@@ -170,7 +175,7 @@ class PriceWording:
         if price.keys:
             lines.append(self.over_keys(price))
         if price.is_past_the_others:
-            lines.append(f"Other attacks were tried only up to {about(price.tested)}")
+            lines.append(f"Other attacks were tried only up to {_tested(price)}")
         return PriceCell(self.short(price), self.money(price.queries), tuple(lines))
 
     def over_keys(self, price: Price) -> str:
@@ -216,8 +221,9 @@ class PriceWording:
         if chosen.raises:
             text = self.gain()
             raised = (prices.price(chosen.serving, goal) for goal in chosen.raises)
-            if tested := [each.tested for each in raised if each.is_past_the_others]:
-                text += f" Other attacks stopped at {about(min(tested))} queries, and may pay far less."
+            if past := [each for each in raised if each.is_past_the_others]:
+                shortest = min(past, key=lambda each: each.tested)
+                text += f" Other attacks stopped at {_tested(shortest)} queries, and may pay far less."
             if (serving := unguarded(chosen.serving)) == prices.servings[0]:
                 return f"{text} No answer changes."
             if serving in _UNDEFENDED:

@@ -40,7 +40,7 @@ def _why_unmet(prices: PriceList, goal: Goal, least: int) -> str | None:
     """The cause and the next step, or None if no copy is cheaper and the attacks were enough to tell."""
     baseline, serving = prices.baseline, prices.judged
     if prices.has_failed:
-        return "the audit failed, so it shows nothing. Mend that first."
+        return "the audit failed, so it shows nothing. Fix that first."
     cheaper = [each for each in readable(prices.points, serving) if each.queries < least]
     if reached := [each.queries for each in cheaper if baseline.reaches(goal, each.scores)]:
         return (
@@ -72,6 +72,11 @@ def _why_unmet(prices: PriceList, goal: Goal, least: int) -> str | None:
         return f'the attacks stopped short of it. "{title}" was tried only up to {end:,} queries. {step}'
     if goal is Goal.CLONE and (spots := [each for each in prices.blind_spots if each.voids_clone_limit]):
         return f"a cheaper attack is likely. {spots[0].text}"
+    if goal is Goal.CLONE and (untried := prices.untried_extraction(serving) or least) < least:
+        return (
+            f"label-only extraction ran only against the model's top class, where it took {untried:,} "
+            "queries. It may clone what is served with as few, so require no more than that."
+        )
     return None
 
 

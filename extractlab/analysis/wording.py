@@ -1,4 +1,4 @@
-"""Numbers and names as the verdict, the report and the terminal show them."""
+"""Numbers and names as the report and the terminal show them."""
 
 from collections.abc import Sequence
 

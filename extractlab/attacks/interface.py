@@ -25,6 +25,7 @@ from extractlab.targets.random_inputs import Box, moments
 
 Budgets = Sequence[int | None]  # rising numbers of queries, each counted from the start. None is no limit
 Watch = Callable[[Mapping[str, Any]], None]  # takes an attack's latest numbers, as often as it likes
+PAYS_AGAIN = "finding its price would mean paying the endpoint again for each budget"
 
 
 class Family(Enum):
@@ -144,15 +145,13 @@ class Attack(BaseModel):
             return Plan()
         allowance, rows, is_student = situation.allowance, situation.rows, self.family is Family.STUDENT
         most = allowance.student + rows * self.adaptive if self.makes_inputs() else rows
-        # There is nothing to undo without a defense, and an endpoint would charge again for each finer step.
-        is_idle = self.adaptive and not (situation.defense or situation.is_endpoint)
-        pays_again = situation.is_endpoint and not (
-            is_student and (self.incremental or not self.makes_inputs())
-        )
-        return Plan(
-            () if is_idle or pays_again else self.budgets(most),
-            compared_at=rows + allowance.compared * self.makes_inputs() if is_student else None,
-        )
+        compared_at = rows + allowance.compared * self.makes_inputs() if is_student else None
+        if situation.is_endpoint:
+            if not is_student or (self.makes_inputs() and not self.incremental):
+                return Plan(compared_at=compared_at, no_curve=PAYS_AGAIN)
+        elif self.adaptive and not situation.defense:  # there is nothing to undo
+            return Plan(compared_at=compared_at)
+        return Plan(self.budgets(most), compared_at=compared_at)
 
     def budgets(self, most: int, growth: int = 2) -> tuple[int, ...]:
         """The budgets of a curve that ends at `most` queries. A costly attack lets them grow faster."""

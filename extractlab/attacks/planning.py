@@ -42,6 +42,7 @@ class Plan:
     budgets: tuple[int, ...] = ()  # of its curve. The audit adds finer ones near a price
     one_seed: bool = False  # more would take too long
     compared_at: int | None = None  # the budget at which its copy is also a row of results.csv
+    no_curve: str = ""  # why it has no curve, if the report is to say that it set no price
 
 
 @dataclass(frozen=True)

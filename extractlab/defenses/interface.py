@@ -41,6 +41,7 @@ class Defense(BaseModel):
 
     name: ClassVar[str]  # in flags, sweep files and results
     title: ClassVar[str]  # in reports
+    version: ClassVar[int] = 1  # raise it whenever its answers change, or stored results are reused
     strength_phrase: ClassVar[str] = "at strength {:g}"  # follows the title
     # Either of these two may be a property, where it depends on the settings.
     needs: ClassVar[frozenset[Signal]] = frozenset()  # the signals that it reads, beside the logits
@@ -95,6 +96,11 @@ class Defense(BaseModel):
     def variant(self) -> str:
         """The changed settings as text, such as "temperature=4"."""
         return " ".join(f"{name}={value:.15g}" for name, value in self.changed_settings.items())
+
+    @property
+    def revision(self) -> list[str]:
+        """What its version adds to the name of a stored result, which is nothing for version 1."""
+        return [] if self.version == 1 else [f"v{self.version}"]
 
     @property
     def description(self) -> str:

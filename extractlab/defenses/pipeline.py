@@ -49,9 +49,7 @@ class Pipeline:
     secret: bytes = field(default=b"", repr=False)  # the key of each row's hash
     bounds: tuple[float, float] | None = None  # inputs are clipped to it
     cache: SignalCache | None = field(default=None, repr=False)
-    client: bytes = field(
-        default=b"", repr=False
-    )  # who is asking, for a defense whose answers depend on that
+    client: bytes = field(default=b"", repr=False)  # who is asking, for a defense that needs "client_keys"
 
     def serve(self, x: Tensor) -> Served:
         """The answers to the raw rows `x`, (n, d), on their device."""

@@ -28,7 +28,11 @@ class Serving:
         return self.reveals.value if self.defense == UNDEFENDED else self.defense.name
 
     def gives_away(self, other: "Serving") -> bool:
-        """Whether its answers hold those of `other`, so that an attack on that works against it too."""
+        """Whether its answers hold those of `other`, so that an attack on that works against it too.
+
+        A defense that keeps the top class gives away the decision at a threshold as well, however it alters
+        the probabilities: a bundle serves the model's own decision as its label.
+        """
         is_full = self.reveals is Reveals.PROBABILITIES and self.defense.keeps_label
         return is_full and other.reveals is not Reveals.PROBABILITIES
 

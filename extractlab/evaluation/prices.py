@@ -155,7 +155,7 @@ class Price:
 
     @property
     def is_past_the_others(self) -> bool:
-        """Whether it is a single costly run's, or a padded one's, at a size that no curve got to."""
+        """Whether the price lies beyond the tested range, as an extraction's or a padded attack's may."""
         return (self.queries or 0) > self.tested
 
 
@@ -183,7 +183,7 @@ def attack_curves(points: Iterable[Point]) -> list[AttackCurve]:
 
 def price_of(points: Sequence[Point], serving: str, goal: Goal, baseline: Baseline) -> Price:
     plain = _price(points, unguarded(serving), goal, baseline)
-    # Padding makes the curves longer, which is no reason to vouch for more against a goal that none reached.
+    # Padding adds queries to a curve, but does not extend the tested range of a goal that was not reached.
     if not has_guard(serving) or plain.queries is None:
         return replace(plain, serving=serving)
     price = _price(points, serving, goal, baseline)
@@ -197,13 +197,13 @@ def price_of(points: Sequence[Point], serving: str, goal: Goal, baseline: Baseli
     ]
     keys, queries = min(spread, default=(None, None))
     # An attack that needs no padding was tried no further than without the guard.
-    limit = price.limit and min(price.limit, _with_margin(plain.tested))
+    limit = price.limit and min(price.limit, with_margin(plain.tested))
     return replace(price, keys=keys, queries_over_keys=queries, limit=limit, tested=plain.tested)
 
 
 def _price(points: Iterable[Point], serving: str, goal: Goal, baseline: Baseline) -> Price:
     curves = attack_curves(readable(points, serving))
-    # One run of a costly attack vouches for nothing at its size, which no other attack was allowed.
+    # An attack with a single budget does not extend the tested range.
     rising = [curve for curve in curves if not curve.is_single] or curves
     budgets = {0, *(point.queries for curve in rising for point in curve.points)}
     crossings = [curve.crossings(goal, baseline) for curve in curves]
@@ -224,20 +224,24 @@ def _price(points: Iterable[Point], serving: str, goal: Goal, baseline: Baseline
         return replace(price, doubt=doubt)
 
     def last_short(near: Crossing, curve: AttackCurve) -> int:
-        """A single run is taken to fail where the others were tried. A curve's first point is not."""
+        """The budget before `near`. For an attack with a single budget, it is another attack's."""
         return max(size for size in budgets if size < max(1, near.queries)) if curve.is_single else near.below
 
     nears = ((each, curve) for curve in curves for each in curve.approaches(goal, baseline) if each.point)
     short = min(last_short(*each) for each in nears)
-    if best := leader(curves, goal, baseline):  # weaker attacks vouch for no budget that it did not get
+    if best := leader(curves, goal, baseline):  # the tested range ends where the best attack's curve does
         short = min(short, best.end)
-    return replace(price, limit=_with_margin(short))
+    return replace(price, limit=with_margin(short))
 
 
-def _with_margin(queries: int) -> int:
+def with_margin(queries: int) -> int:
     """Half of `queries`, rounded down to two figures."""
-    half = queries // LIMIT_MARGIN
-    return half - half % 10 ** max(0, len(str(half)) - LIMIT_FIGURES)
+    return rounded_down(queries // LIMIT_MARGIN)
+
+
+def rounded_down(queries: int) -> int:
+    """To two figures."""
+    return queries - queries % 10 ** max(0, len(str(queries)) - LIMIT_FIGURES)
 
 
 def leader(curves: Iterable[AttackCurve], goal: Goal, baseline: Baseline) -> AttackCurve | None:
@@ -267,7 +271,7 @@ def _closest(price: Price, curves: Sequence[AttackCurve], baseline: Baseline) ->
     point = next(
         each for each in curve.points if (each.queries, baseline.figure(goal, each.scores)) == (-size, figure)
     )
-    # Weaker attacks vouch for no budget that the best one did not get.
+    # The tested range ends where the best attack's curve does.
     tested = best.end if (best := leader(curves, goal, baseline)) else price.tested
     return replace(price, point=point, tested=tested, ending=curve.ending(baseline, [goal]))
 

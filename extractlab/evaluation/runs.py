@@ -50,7 +50,9 @@ def trial_name(attack: Attack, defense: Defense, seed: int, max_queries: int | N
     strength = repr(float(defense.strength)).removesuffix(".0")
     settings = defense.variant.replace("=", "").split()
     budget = [] if max_queries is None else [f"queries{max_queries}"]
-    return "_".join([attack.name, defense.name, strength, *settings, *budget, f"seed{seed}"])
+    return "_".join(
+        [attack.name, defense.name, strength, *settings, *defense.revision, *budget, f"seed{seed}"]
+    )
 
 
 @dataclass(frozen=True)

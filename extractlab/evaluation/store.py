@@ -51,6 +51,7 @@ class Store:
             experiment.backbone if Offer.BACKBONE in run.attack.needs else "",
             *([f"{unit:.3g}"] if (unit := experiment.target.guard_unit) else []),
             *filter(None, [run.attack.revision, "goes on" * run.goes_on]),
+            *defense.revision,
         )
         digest = hashlib.sha256(" ".join(map(str, identity)).encode(errors="replace")).hexdigest()[:8]
         return self.folder / CURVES_FOLDER / f"{run.name}_{digest}.json"

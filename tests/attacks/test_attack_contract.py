@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from extractlab.evaluation.trials import Experiment, Trial, TrialStore
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -17,7 +16,8 @@ from extractlab.attacks.variations import with_more_rows
 from extractlab.defenses.pipeline import Pipeline
 from extractlab.defenses.registry import make_defense
 from extractlab.errors import InputError
-from extractlab.evaluation.experiment import evaluate
+from extractlab.evaluation.batches import batches
+from extractlab.evaluation.experiment import Experiment, evaluate
 from extractlab.evaluation.result import (
     DEFENSE_COLUMNS,
     ENDPOINT_COLUMNS,
@@ -26,6 +26,8 @@ from extractlab.evaluation.result import (
     read_result,
     write_result,
 )
+from extractlab.evaluation.runs import Run, Trial
+from extractlab.evaluation.store import Store
 from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.training import Recipe
 from extractlab.models.victim import Victim
@@ -108,11 +110,13 @@ def test_a_student_on_a_curve_is_the_student_of_that_budget_alone(name, setup):
 
 def test_the_budgets_of_an_attack_in_rounds_share_one_run_and_equal_their_own(setup):
     experiment, attack = Experiment(*setup), ATTACKS["boundary"]()
-    trials = [Trial(f"boundary{budget}", attack, 0, budget) for budget in (80, 50, 20)]
-    batches = experiment.batches(trials, 2)
-    assert [[trial.max_queries for trial in batch] for batch in batches] == [[50], [20, 80]]
-    for trial, result in zip(batches[1], experiment.run_together(batches[1], Workspace()), strict=True):
-        assert replace(result, seconds=0) == replace(experiment.run(trial, Workspace()).result, seconds=0)
+    runs = [Run.of_trial(attack, Trial(f"boundary{budget}", 0, budget)) for budget in (80, 50, 20)]
+    grouped = batches(runs, experiment.knowledge, 2)
+    assert [[run.steps for run in batch] for batch in grouped] == [[[20, 80]], [[50]]]
+    together = experiment.carry_out(grouped[0], Workspace()).results
+    for run in (runs[0], runs[2]):
+        alone = experiment.carry_out([run], Workspace()).results[run.name]
+        assert replace(together[run.name], seconds=0) == replace(alone, seconds=0)
 
 
 def test_no_attack_can_spend_a_later_budget_on_an_earlier_copy(setup):
@@ -185,24 +189,25 @@ def test_an_extraction_that_starts_again_is_not_charged_for_its_earlier_runs(set
             oracle.labels(knowledge.rows[:40])
             yield Snapshot(lambda x: x)
 
-    store = TrialStore(Experiment(*setup), tmp_path, DEFENSE_COLUMNS)
+    store = Store(Experiment(*setup), tmp_path, DEFENSE_COLUMNS)
     for budget in (50, 60):
-        trial = Trial("brief", Brief(), 0, budget, folder=tmp_path / "brief")
-        assert store.finished(trial) is None
-        assert store.run(trial, Workspace()).result.queries == store.finished(trial).result.queries == 40
+        run = Run.of_trial(Brief(), Trial("brief", 0, budget), tmp_path / "brief")
+        assert store.finished(run) is None
+        assert store.extract(run, Workspace()).result.queries == 40
+        assert store.finished(run).results["brief"].queries == 40
 
 
-@pytest.mark.parametrize("name", ["linear", "cryptanalytic"])
-def test_a_stored_trial_is_not_reused_once_its_attack_has_changed(name, setup, tmp_path, monkeypatch):
-    store, kind = TrialStore(Experiment(*setup), tmp_path, DEFENSE_COLUMNS), ATTACKS[name]
-    trial = Trial(name, quick(kind), 0, 500, folder=tmp_path / name if kind.resumes else None)
-    queries = store.run(trial, Workspace()).result.queries
-    assert store.finished(trial)
-    if kind.model_fields:
-        assert store.finished(replace(trial, attack=kind(tail_steps=301))) is None
+def test_a_stored_extraction_is_not_reused_once_its_attack_has_changed(setup, tmp_path, monkeypatch):
+    store, kind = Store(Experiment(*setup), tmp_path, DEFENSE_COLUMNS), ATTACKS["cryptanalytic"]
+    run = Run.of_trial(quick(kind), Trial("copy", 0, 500), tmp_path / "copy")
+    queries = store.extract(run, Workspace()).result.queries
+    assert store.finished_copy(run)
+    assert store.finished_copy(replace(run, attack=kind(tail_steps=301))) is None
     monkeypatch.setattr(kind, "version", kind.version + 1)
-    assert store.finished(trial) is None
-    assert store.run(trial, Workspace()).result.queries == store.finished(trial).result.queries == queries
+    assert store.finished_copy(run) is None
+    assert (
+        store.extract(run, Workspace()).result.queries == store.finished_copy(run).result.queries == queries
+    )
 
 
 @pytest.mark.parametrize("name", ["soft", "linear", "active", "pretrained"])

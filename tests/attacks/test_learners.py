@@ -15,6 +15,7 @@ from sklearn.linear_model import LogisticRegression
 from extractlab.attacks.interface import Knowledge, Workspace
 from extractlab.attacks.registry import ATTACKS
 from extractlab.attacks.students import kernel, linear_boundary
+from extractlab.attacks.students.student import Student
 from extractlab.data.public.catalog import load_digits
 from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.image import Image
@@ -24,7 +25,7 @@ from extractlab.progress import Progress
 from extractlab.targets.oracle import Oracle
 from extractlab.workflows.backbone import open_backbone
 
-LEARNERS = [name for name, kind in ATTACKS.items() if not kind.compares_defenses]
+LEARNERS = [name for name, kind in ATTACKS.items() if not (issubclass(kind, Student) or kind.resumes)]
 
 
 def copy_of(name, answer, knowledge, budget):

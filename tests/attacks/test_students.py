@@ -21,13 +21,16 @@ from extractlab.models.image import Image
 from extractlab.models.training import Recipe, one_thread, train
 from extractlab.models.victim import Victim
 from extractlab.seeds import derive_seed
+from extractlab.targets.offers import Offer
 from extractlab.targets.oracle import Oracle
 
 QUICK = Blueprint(recipe=Recipe(epochs=15))
 INSTANT = Blueprint(recipe=Recipe(epochs=1))
 IMITATE_NOTHING = partial(imitate, UNDEFENDED)
 STUDENTS = [name for name, kind in ATTACKS.items() if issubclass(kind, Student)]
-ON_ROWS = [name for name, kind in ATTACKS.items() if issubclass(kind, AsksRows) and not kind.uses_backbone]
+ON_ROWS = [
+    name for name, kind in ATTACKS.items() if issubclass(kind, AsksRows) and Offer.BACKBONE not in kind.needs
+]
 ADS_C = make_defense("ads-c", 30.0)
 
 

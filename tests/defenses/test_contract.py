@@ -114,4 +114,9 @@ def test_the_variant_and_the_promise_follow_the_settings():
     assert make_defense("ads-c", 3, temperature=4, gate=0.6).keeps_label
     for setting in ("enforcement", "min_strength", "sacrifice", "input_step"):
         assert not make_defense("ads-c", 3, **{setting: 0.5}).keeps_label
-    assert {each.name for each in usual_defenses() if each.keeps_label} == {"top-k", "mad", "modelguard-w"}
+    assert {each.name for each in usual_defenses() if each.keeps_label} == {
+        "coarse",
+        "top-k",
+        "mad",
+        "modelguard-w",
+    }

@@ -7,11 +7,13 @@ import pytest
 import torch
 from ray import cloudpickle
 
-from extractlab.defenses.hashing import input_keys
+from extractlab.defenses.hashing import input_keys, uniforms
+from extractlab.defenses.interface import Defense
 from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.penalty import calibrate
 from extractlab.defenses.pipeline import ALL_SIGNALS, Pipeline, imitate
 from extractlab.defenses.registry import make_defense
+from extractlab.defenses.signals import Served
 from extractlab.models import inference
 from extractlab.models.architectures.mlp import mlp
 from extractlab.models.inference import outputs
@@ -106,3 +108,19 @@ def test_a_pipeline_can_be_sent_to_a_worker_and_does_not_print_its_secret():
 def test_an_imitation_with_the_owners_networks_would_be_the_defense(defense):
     owner = replace(PIPELINE, penalty=calibrate(PROXY, X, outputs(VICTIM, X)).penalty)
     assert torch.allclose(imitate(defense, VICTIM, PROXY, X), owner.behind(defense).serve(X).probabilities)
+
+
+def test_a_defense_that_needs_client_keys_answers_two_clients_differently_and_one_alike():
+    class Personal(Defense):
+        name = title = "personal"
+        needs = frozenset({"client_keys"})
+
+        def serve(self, signals):
+            return Served.from_weights(uniforms(signals.require("client_keys"), "personal", 3))
+
+    def answers(client, x, secret=b"hidden"):
+        return replace(PIPELINE, defense=Personal(), client=client, secret=secret).serve(x).probabilities
+
+    assert torch.equal(answers(b"ann", X), answers(b"ann", X.flip(0)).flip(0))
+    assert (answers(b"ann", X) != answers(b"bob", X)).all()
+    assert (answers(b"ann", X) != answers(b"ann", X, b"another secret")).all()

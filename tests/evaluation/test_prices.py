@@ -4,32 +4,32 @@ from dataclasses import replace
 
 import pytest
 import torch
-from extractlab.evaluation.curves import CurveExperiment, CurveTrial, Point, Serving
-from extractlab.workflows.audit.pricing import OwnInputs, plan_curves
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from extractlab.analysis.caveats import not_tested
 from extractlab.analysis.defense_cost import TaskCost
+from extractlab.analysis.earlier import EarlierAudit
 from extractlab.analysis.findings import Findings, Page
-from extractlab.analysis.pages.prices import not_tested, summarise
+from extractlab.analysis.price_files import summary_of
 from extractlab.analysis.price_list import GuardCheck, PriceList, Terms
-from extractlab.analysis.price_wording import PriceWording
+from extractlab.analysis.price_wording import PriceWording, about
+from extractlab.analysis.terminal import in_brief
 from extractlab.attacks.budgets import fine_budgets, rising_budgets
-from extractlab.attacks.interface import Knowledge, Workspace
 from extractlab.attacks.planning import AttackerHas
 from extractlab.attacks.registry import ATTACKS
 from extractlab.defenses.guard.buckets import BANDS, BURST
 from extractlab.defenses.guard.watch import GuardTally
-from extractlab.defenses.methods.ads_c import AdsC
 from extractlab.defenses.pipeline import Pipeline
+from extractlab.defenses.serving import LABELS
 from extractlab.defenses.signals import Served
 from extractlab.evaluation.goals import Baseline, ClassAgreement, CopyScores, Goal
 from extractlab.evaluation.prices import Doubt, Ending, price_of, refinements
+from extractlab.evaluation.runs import Point, Run
 from extractlab.evaluation.scorer import Scorer
 from extractlab.evaluation.task import Metric, Task
 from extractlab.models.architectures.mlp import mlp
 from extractlab.models.victim import Victim
-from extractlab.seeds import generator
 from extractlab.targets.endpoint.session import stored_samples
 from extractlab.targets.interface import HeldOut, Reference
 from extractlab.targets.local import LocalTarget
@@ -37,6 +37,7 @@ from extractlab.targets.local import LocalTarget
 BASELINE = Baseline(Task(Metric.ACCURACY), 0.9, 0.1, (0.88, 0.92), 1000)
 BUDGETS = rising_budgets(20_480)
 NEVER = float("inf")
+SERVINGS = ("probabilities", "ads-c", "labels")
 
 
 def scores(score, agreement, on_random, rows=1000):
@@ -61,9 +62,14 @@ def curve(attack, serving, useful, faithful=(NEVER,) * 3, budgets=BUDGETS, has=A
     ]
 
 
-def price_list(*curves, **fields):
-    points = tuple(point for each in curves for point in each)
-    return PriceList(points=points, baseline=BASELINE, servings=tuple(Serving), rows=20_480, **fields)
+def price_list(*curves, servings=SERVINGS, **fields):
+    """All its `servings` give the labels away."""
+    points = tuple(
+        replace(point, also_against=servings) if point.serving == "labels" else point
+        for each in curves
+        for point in each
+    )
+    return PriceList(points=points, baseline=BASELINE, servings=servings, rows=20_480, **fields)
 
 
 @pytest.mark.parametrize(
@@ -107,14 +113,14 @@ crossings = st.lists(st.sampled_from([*BUDGETS, NEVER]), min_size=3, max_size=3)
 
 
 @given(crossings, crossings, crossings)
-def test_no_serving_is_dearer_than_labels_and_no_copy_within_a_limit_reaches_its_goal(first, second, third):
+def test_no_serving_costs_more_than_labels_and_no_copy_within_a_limit_reaches_its_goal(first, second, third):
     prices = price_list(
         curve("linear", "labels", first),
         curve("soft", "probabilities", second),
         curve("soft", "ads-c", third),
     )
     on_labels = prices.prices["labels", Goal.USEFUL]
-    for serving in Serving:
+    for serving in SERVINGS:
         price = prices.prices[serving, Goal.USEFUL]
         assert (price.queries or NEVER) <= (on_labels.queries or NEVER)
         if price.limit is None:
@@ -132,10 +138,7 @@ def test_no_serving_is_dearer_than_labels_and_no_copy_within_a_limit_reaches_its
 
 def test_steps_are_refined_only_where_they_could_change_a_price():
     points = [*curve("linear", "labels", (160,) * 3), *curve("trees", "labels", (2560,) * 3)]
-    trials = [
-        CurveTrial(ATTACKS[name](), AttackerHas.DATA, Serving.LABELS, (0, 1, 2), tuple(BUDGETS))
-        for name in ("linear", "trees")
-    ]
+    trials = [Run(ATTACKS[name](), LABELS, (0, 1, 2), tuple(BUDGETS)) for name in ("linear", "trees")]
     assert refinements(trials, points, BASELINE) == [replace(trials[0], budgets=(95, 113, 135))]
     assert fine_budgets(0, 10) == [2, 4, 7]
 
@@ -238,9 +241,10 @@ def test_an_audit_has_failed_if_no_attacker_beat_a_constant_answer():
 
     assert not price_list(copies(0.2, 0.2)).has_failed
     prices = price_list(copies(0.068, 0.2), required={Goal.USEFUL: 10})
-    summary = summarise(Findings(page=Page.AUDIT, results=()), prices, (), ())
-    assert summary.headline.startswith("This audit failed")
-    written = summary.for_programs
+    written = summary_of(PriceWording(prices), (), [])
+    assert written["headline"].startswith("This audit failed")
+    (line,) = in_brief(PriceWording(prices), "")
+    assert line.startswith("Nothing is recommended.")
     assert (written["failed"], written["requirements"][0]["met"]) == (True, False)
     assert (written["recommendation"]["serving"], written["recommendation"]["limit"]) == (None, None)
 
@@ -255,7 +259,7 @@ def test_a_defense_that_ruins_the_ranking_is_not_recommended():
     words = PriceWording(prices)
     assert prices.recommendation.serving == "probabilities"
     assert "would cost honest clients too much" in words.why()
-    assert words.harms()[0] == "ADS-C: ROC AUC falls from 0.930 to 0.700."
+    assert words.harms(SERVINGS)[0] == "ADS-C: ROC AUC falls from 0.930 to 0.700."
 
 
 def watched(points, share):
@@ -279,7 +283,7 @@ def test_the_guard_is_priced_in_padding_and_in_keys_and_recommended_unless_it_su
     jumpy = replace(prices, guard=GuardCheck(None, 500, suspensions=1))
     assert jumpy.recommendation.serving == "probabilities"
     assert "would cost honest clients too much" in PriceWording(jumpy).why()
-    assert replace(prices, guard=GuardCheck("its margins jump", 500)).listed == tuple(Serving)
+    assert replace(prices, guard=GuardCheck("its margins jump", 500)).listed == SERVINGS
 
 
 def test_an_attack_that_keeps_its_distance_sets_the_price_under_the_guard():
@@ -302,7 +306,7 @@ def test_the_guard_makes_nothing_cheaper(first, second, first_share, second_shar
         watched(curve("soft", "probabilities", second), second_share),
         guard=GuardCheck(None, 500),
     )
-    for serving in Serving:
+    for serving in SERVINGS:
         plain, guarded = (prices.price(name, Goal.USEFUL) for name in (serving, f"{serving}+guard"))
         assert (guarded.queries is None) == (plain.queries is None)
         assert (guarded.limit or 0) < (guarded.queries or NEVER) >= (plain.queries or NEVER)
@@ -310,8 +314,8 @@ def test_the_guard_makes_nothing_cheaper(first, second, first_share, second_shar
 
 def test_nothing_reached_is_never_called_safe():
     words = PriceWording(price_list(curve("hard", "labels", (NEVER,) * 3)))
-    assert words.headline().endswith("within 20,480 queries, which does not make it safe.")
-    assert "Not within 20,480" in words.table()
+    assert words.headline().endswith("within 20,000 queries, which does not make it safe.")
+    assert words.short(words.prices.price("labels", Goal.USEFUL)) == "Not within 20,000"
 
 
 def test_a_copy_is_scored_by_class_at_the_threshold_and_a_missed_class_is_named():
@@ -359,7 +363,9 @@ def test_a_seed_that_never_arrives_or_a_lucky_one_of_any_attack_leaves_a_defense
     assert price_list(curve("soft", "probabilities", (80,) * 3), on_labels, lucky).raised("labels") == ()
 
 
-@pytest.mark.parametrize(("on_labels", "advice"), [(80, "no defense was seen"), (5120, "the luckiest run")])
+@pytest.mark.parametrize(
+    ("on_labels", "advice"), [(80, "no defense was seen"), (5120, "the cheapest run against it")]
+)
 def test_the_advice_does_not_deny_a_higher_price_that_the_table_shows(on_labels, advice):
     prices = price_list(
         curve("soft", "probabilities", (80, 80, 320)), curve("hard", "labels", (80, on_labels, on_labels))
@@ -390,37 +396,16 @@ def test_two_settings_at_one_budget_leave_the_limit_below_the_price():
     assert (price.queries, price.limit) == (160, 40)
 
 
-def test_an_active_learner_aims_at_the_threshold_where_it_reads_probabilities():
-    network, x = (
-        mlp((5, 2), dtype=torch.float64),
-        torch.randn(3000, 5, generator=generator(0, "rows")).double() * 3,
-    )
-    victim = Victim(network, "linear")
-    target = LocalTarget(victim, Pipeline(victim.logits), HeldOut(x[1000:]), x[:1000], 0).for_students(
-        x[:1000]
-    )
-    baseline = Baseline(Task(Metric.ACCURACY, threshold=0.2), None, None)
-    experiment = CurveExperiment(target, Knowledge.of_rows(x[:1000], 2), baseline)
-    on_labels, on_probabilities = (
-        experiment.run(
-            CurveTrial(ATTACKS["active"](), AttackerHas.DATA, serving, (0,), (40, 120)), Workspace()
-        ).points
-        for serving in (Serving.LABELS, Serving.PROBABILITIES)
-    )
-    assert [point.queries for point in on_probabilities] == [40, 120]
-    assert 2 * (1 - on_probabilities[-1].scores.agreement.rate) < 1 - on_labels[-1].scores.agreement.rate
-
-
 @pytest.mark.parametrize("classes", [2, 3])
 def test_the_report_admits_that_fitting_does_not_get_through_ads_c_with_two_classes(classes):
     seen = CopyScores(0.5, ClassAgreement(0.5, 1000, classes, 1000), None)
-    prices = price_list([Point("fitting", AttackerHas.NOTHING, Serving.ADS_C, 0, 100, seen)])
+    prices = price_list([Point("fitting", AttackerHas.NOTHING, "ads-c", 0, 100, seen)])
     gaps = " ".join(not_tested(Findings(page=Page.AUDIT, results=()), prices))
     assert ("needs three classes" in gaps) == (classes == 2)
 
 
 def copy_by(attack, queries, on_random):
-    serving = Serving.PROBABILITIES if ATTACKS[attack].reads_probabilities() else Serving.LABELS
+    serving = "probabilities" if ATTACKS[attack].reads_probabilities() else "labels"
     return [Point(attack, AttackerHas.NOTHING, serving, 0, queries, scores(0.9, 1.0, on_random))]
 
 
@@ -441,7 +426,7 @@ def test_the_report_warns_of_a_linear_model_that_was_not_cloned_from_labels(
         copy_by("linear_odds", 80, from_probabilities),
         copy_by("linear_boundary", 2560, from_labels) if from_labels else [],
     )
-    warnings = summarise(Findings(page=Page.AUDIT, results=()), prices, (), ()).warnings
+    warnings = [each.text for each in prices.blind_spots if each.is_likely]
     assert [cause in each for each in warnings] == ([True] if cause else [])
 
 
@@ -452,23 +437,90 @@ def test_the_report_says_when_no_attack_could_tell_whether_the_model_is_linear(o
     assert ("if it is linear" in gaps) == (other == "linear")
 
 
-@pytest.fixture
-def local_target():
-    victim, x = Victim(mlp((5, 3), dtype=torch.float64), "linear"), torch.eye(5).double()
-    return LocalTarget(victim, Pipeline(victim.logits), HeldOut(x), x, 0)
-
-
-@pytest.mark.parametrize(("unit", "servings"), [(None, []), (1.0, [Serving.ADS_C])])
-def test_an_attack_that_evades_the_guard_runs_only_where_a_local_guard_watches(local_target, unit, servings):
-    knowledge = Knowledge.of_rows(local_target.examples, 3)
-    experiment = CurveExperiment(replace(local_target, guard_unit=unit), knowledge, BASELINE)
-    defenses = {Serving.PROBABILITIES: None, Serving.ADS_C: AdsC(strength=1)}
-    trials = plan_curves(experiment, [ATTACKS["fitting_wary"]()], defenses, [0], OwnInputs(100, 100))
-    assert [trial.serving for trial in trials] == servings
-
-
-def test_a_file_is_priced_on_the_random_inputs_that_its_endpoint_is_asked(local_target, tmp_path):
-    pool = local_target.examples
+def test_a_file_is_priced_on_the_random_inputs_that_its_endpoint_is_asked(tmp_path):
+    victim, pool = Victim(mlp((5, 3), dtype=torch.float64), "linear"), torch.eye(5).double()
+    local_target = LocalTarget(victim, Pipeline(victim.logits), HeldOut(pool), pool, 0)
     asked = stored_samples(tmp_path, pool, pool, 0, None).random.rows
-    ((scored, _),) = local_target.for_prices(pool).reference(None, precise=False).random()
+    ((scored, _),) = local_target.for_students(pool).reference(None, precise=False).random()
     assert torch.equal(scored, asked)
+
+
+@given(st.integers(0, 10**9))
+def test_a_price_is_shown_to_two_figures(queries):
+    shown = int(about(queries).replace(",", ""))
+    assert len(str(shown).rstrip("0")) <= 2
+    assert abs(shown - queries) <= (0 if queries < 100 else 0.05 * queries)
+
+
+def test_the_tested_range_is_never_rounded_up():
+    words = PriceWording(price_list(curve("hard", "labels", (NEVER,), budgets=[10, 2560])))
+    assert about(2560) == "2,600"
+    assert words.short(words.prices.price("labels", Goal.USEFUL)) == "Not within 2,500"
+
+
+def test_a_defense_that_raises_one_price_and_lowers_another_does_not_replace_a_less_harmful_one():
+    prices = price_list(
+        curve("soft", "probabilities", (40,) * 3, (640,) * 3),
+        curve("soft", "coarse", (40,) * 3, (10_240,) * 3),
+        curve("soft", "ads-c", (160,) * 3, (640,) * 3),
+        servings=("probabilities", "coarse", "ads-c"),
+    )
+    assert prices.raised("ads-c", against="coarse") == (Goal.USEFUL,)
+    assert prices.recommendation.serving == "coarse"
+
+
+@pytest.mark.parametrize(("threshold", "serving"), [(0.2, "decision"), (None, "noise")])
+def test_a_limit_against_a_clone_stays_below_an_extraction_that_read_other_labels(threshold, serving):
+    def copy(attack, read, queries, figure):
+        return Point(attack, AttackerHas.DATA, read, 0, queries, scores(0.9, figure, figure))
+
+    points = [copy("boundary", serving, 40_000, 0.9), copy("boundary", serving, 80_000, 1.0)]
+    baseline = replace(BASELINE, task=Task(Metric.ACCURACY, threshold))
+    alone = PriceList(points=tuple(points), baseline=baseline, servings=(serving, "labels"))
+    prices = replace(alone, points=(*points, copy("cryptanalytic", "labels", 9000, 0.9)))
+    assert [each.price(serving, Goal.CLONE).limit for each in (alone, prices)] == [20_000, 4500]
+    assert "It ran only against the model's top class." in " ".join(
+        not_tested(Findings(page=Page.AUDIT, results=()), prices)
+    )
+
+
+MANY = ("probabilities", "coarse", "ads-c", "ads-clipped", "labels")
+COMMANDS = "The bundle is in out/bundle.\n    extractlab keys add customer-1\n    extractlab serve out/bundle"
+
+
+@settings(max_examples=20)
+@given(st.lists(st.tuples(st.sampled_from(BUDGETS), st.sampled_from([0, 0.1])), min_size=5, max_size=5))
+def test_four_servings_at_most_are_shown_with_the_recommended_one_in_a_few_lines(attackers):
+    prices = price_list(
+        *(
+            watched(curve("soft", serving, (40,), (price,)), share)
+            for serving, (price, share) in zip(MANY, attackers, strict=True)
+        ),
+        servings=MANY,
+        guard=GuardCheck(None, 500),
+    )
+    assert len(prices.shown) == len(set(prices.shown)) == 4
+    assert prices.shown[0] == "probabilities"
+    assert prices.recommendation.serving in prices.shown
+    assert len(in_brief(PriceWording(prices), COMMANDS)) == 12
+
+
+def test_the_terminal_has_the_metric_the_prices_beside_the_earlier_ones_the_advice_and_the_commands():
+    earlier = {"probabilities": {Goal.USEFUL: 80, Goal.FAITHFUL: 1522, Goal.CLONE: None}}
+    prices = price_list(
+        curve("soft", "probabilities", (40,) * 3, (640,) * 3),
+        curve("hard", "labels", (40,) * 3, (5120,) * 3),
+        servings=("probabilities", "labels"),
+        earlier=EarlierAudit("old", Metric.ACCURACY, None, earlier),
+    )
+    assert [" ".join(line.split()) for line in in_brief(PriceWording(prices), COMMANDS) if line] == [
+        "Accuracy: 90.0%, against 10.0% for a constant answer.",
+        "Queries for a useful copy a faithful copy a clone",
+        "Probabilities 40 (was 80) 640 (was 1,500) Not within 20,000 (was not reached)",
+        "Labels only 40 5,100 Not within 20,000",
+        "Serve labels only. Then a faithful copy takes 8 times as many queries.",
+        "Limit each customer to 1,200 queries in all, over all their keys. "
+        "That protects against a faithful copy.",
+        "extractlab keys add customer-1",
+        "extractlab serve out/bundle",
+    ]

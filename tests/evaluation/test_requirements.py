@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import pytest
-from extractlab.evaluation.curves import CurveTrial, Point, Serving
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,16 +13,15 @@ from extractlab.attacks.planning import AttackerHas
 from extractlab.attacks.registry import ATTACKS
 from extractlab.defenses.guard.buckets import BANDS
 from extractlab.defenses.guard.watch import GuardTally
+from extractlab.defenses.serving import LABELS
 from extractlab.evaluation.further import past_the_rows, up_to_required
 from extractlab.evaluation.goals import Baseline, ClassAgreement, CopyScores, Goal
+from extractlab.evaluation.runs import Point, Run
 from extractlab.evaluation.task import Metric, Task
 
 BASELINE = Baseline(Task(Metric.ACCURACY), 0.9, 0.1, (0.88, 0.92), 1000)
 ROWS, NAMES = 1500, ("linear", "trees", "active")
-TRIALS = [
-    CurveTrial(ATTACKS[name](), AttackerHas.DATA, Serving.LABELS, (0, 1), tuple(rising_budgets(ROWS)))
-    for name in NAMES
-]
+RUNS = [Run(ATTACKS[name](), LABELS, (0, 1), tuple(rising_budgets(ROWS))) for name in NAMES]
 
 
 def point(attack, seed, queries, agreement, rows=1000):
@@ -31,20 +29,20 @@ def point(attack, seed, queries, agreement, rows=1000):
     return Point(attack, AttackerHas.DATA, "labels", seed, queries, CopyScores(0.5, seen, seen))
 
 
-def run(trials, agreement):
-    """The points of `trials`, whose copies have `agreement(attack, seed, queries)`."""
+def run(runs, agreement):
+    """The points of `runs`, whose copies have `agreement(attack, seed, queries)`."""
     return [
-        point(trial.attack.name, seed, size, agreement(trial.attack.name, seed, size))
-        for trial in trials
-        for seed in trial.seeds
-        for size in trial.budgets
+        point(each.attack.name, seed, size, agreement(each.attack.name, seed, size))
+        for each in runs
+        for seed in each.seeds
+        for size in each.budgets
     ]
 
 
 def gone_on(agreement, least):
-    points = run(TRIALS, agreement)
-    while trials := up_to_required(TRIALS, points, "labels", Goal.FAITHFUL, least, BASELINE):
-        points += run(trials, agreement)
+    points = run(RUNS, agreement)
+    while runs := up_to_required(RUNS, points, "labels", Goal.FAITHFUL, least, BASELINE):
+        points += run(runs, agreement)
     return points
 
 
@@ -81,12 +79,12 @@ def test_the_best_attack_runs_to_the_required_price_and_others_may_stop_rising()
 
 @pytest.mark.parametrize(("least", "step"), [(10_000, "Raise --max-queries"), (10**6, "at most 100,000")])
 def test_attacks_that_stopped_short_fail_it_and_name_the_next_step(least, step):
-    found = verdict(run(TRIALS, lambda *_: 0.9), least)
+    found = verdict(run(RUNS, lambda *_: 0.9), least)
     assert (found.met, "only up to 1,500 queries" in found.text, step in found.text) == (False, True, True)
 
 
 def test_a_cut_run_old_answers_an_unfinished_extraction_and_too_few_rows_each_fail_it():
-    points = run(TRIALS, lambda *_: 0.96)
+    points = run(RUNS, lambda *_: 0.96)
     extraction = point("cryptanalytic", 0, 500, 0.5)
     assert verdict([*points, replace(extraction, stopped=True)], 1000).met
     assert "only up to 500 queries" in verdict([*points, extraction], 1000).text
@@ -99,13 +97,26 @@ def test_a_cut_run_old_answers_an_unfinished_extraction_and_too_few_rows_each_fa
 def test_the_guard_does_not_pass_what_a_thief_with_many_keys_buys_for_less():
     points = [
         replace(each, guard=GuardTally((each.queries // 10,) * len(BANDS)))
-        for each in run(TRIALS, lambda _attack, _seed, queries: rising(1280, queries))
+        for each in run(RUNS, lambda _attack, _seed, queries: rising(1280, queries))
     ]
     assert "with 1,280 queries" in verdict(points, 2000, guard=GuardCheck(None, 500)).text
 
 
 def test_without_a_requirement_only_the_best_rising_student_goes_past_its_rows():
-    points = run(TRIALS, lambda attack, _, queries: rising(10**6, queries) - 0.01 * (attack != "trees"))
-    (trial,) = past_the_rows(TRIALS, points, ["labels"], 5120, BASELINE)
-    assert (trial.attack.name, trial.budgets, trial.goes_on) == ("trees", (5120,), True)
-    assert past_the_rows(TRIALS, run(TRIALS, lambda *_: 0.9), ["labels"], 5120, BASELINE) == []
+    points = run(RUNS, lambda attack, _, queries: rising(10**6, queries) - 0.01 * (attack != "trees"))
+    (best,) = past_the_rows(RUNS, points, ["labels"], 5120, BASELINE)
+    assert (best.attack.name, best.budgets, best.goes_on) == ("trees", (5120,), True)
+    assert past_the_rows(RUNS, run(RUNS, lambda *_: 0.9), ["labels"], 5120, BASELINE) == []
+
+
+@pytest.mark.parametrize(("least", "met"), [(500, True), (501, False)])
+def test_a_clone_of_decisions_is_not_priced_above_an_extraction_that_read_only_the_top_class(least, met):
+    points = [replace(each, serving="decision") for each in run(RUNS, lambda *_: 0.9)]
+    prices = PriceList(
+        points=(*points, replace(point("cryptanalytic", 0, 500, 0.5), stopped=True)),
+        baseline=replace(BASELINE, task=Task(Metric.ACCURACY, threshold=0.2)),
+        servings=("decision",),
+        required={Goal.CLONE: least},
+    )
+    (found,) = requirements(prices)
+    assert (found.met, "ran only against the model's top class" in found.text) == (met, not met)

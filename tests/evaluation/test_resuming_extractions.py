@@ -3,7 +3,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from extractlab.evaluation.trials import Experiment, Trial, TrialStore
 from torch import nn
 
 from extractlab.analysis.wording import describe_alignment, describe_copy
@@ -11,7 +10,10 @@ from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
 from extractlab.attacks.interface import Knowledge, Workspace
 from extractlab.defenses.pipeline import Pipeline
 from extractlab.evaluation.copy_record import saved_copy
+from extractlab.evaluation.experiment import Experiment
 from extractlab.evaluation.result import EXTRACTION_COLUMNS
+from extractlab.evaluation.runs import Run, Trial
+from extractlab.evaluation.store import Store
 from extractlab.models.architectures.synthetic import balanced
 from extractlab.models.victim import Victim
 from extractlab.targets.interface import HeldOut
@@ -22,9 +24,9 @@ SMALL = Victim(balanced((8, 6, 3), 0), "small")
 
 def copied(folder, budget, progress=print, victim=SMALL):
     target = LocalTarget(victim, Pipeline(victim.logits), HeldOut(torch.zeros(0, 8)), None, seed=0)
-    store = TrialStore(Experiment(target, Knowledge(8, 3)), folder, EXTRACTION_COLUMNS)
-    trial = Trial("copy", Cryptanalysis(), 0, budget, folder=folder)
-    scored = store.finished(trial) or store.run(trial, Workspace(progress=progress))
+    store = Store(Experiment(target, Knowledge(8, 3)), folder, EXTRACTION_COLUMNS)
+    run = Run.of_trial(Cryptanalysis(), Trial("copy", 0, budget), folder)
+    scored = store.finished_copy(run) or store.extract(run, Workspace(progress=progress))
     assert scored.record == saved_copy(folder).record
     return saved_copy(folder)
 

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from extractlab.attacks.interface import Knowledge
-from extractlab.attacks.planning import BlindSpot, Coverage
 from extractlab.attacks.students.sharpen import choose_power, sharpened
 from extractlab.attacks.students.student import QueryPool, Student, TrainingSet
 from extractlab.models.architectures.mlp import feature_scales, without_gaps
@@ -35,14 +34,6 @@ class Smoothing(Student):
     title = "Student of smoothed probabilities"
     needs = (Offer.PROBABILITIES, Offer.NEARBY_INPUTS)
     adaptive = True
-
-    @classmethod
-    def blind_spots(cls, coverage: Coverage) -> Iterator[BlindSpot]:
-        if coverage.is_endpoint and "probabilities" in coverage.servings:
-            yield BlindSpot(
-                "A price for thieves who average several answers to each row, since every step of that curve "
-                "would be paid for again."
-            )
 
     def training_sets(self, pool: QueryPool, knowledge: Knowledge, device: str) -> Iterator[TrainingSet]:
         """Asks for each row once, and spends the rest of the budget on copies, doubtful rows first."""

@@ -76,11 +76,13 @@ class Planner:
         return sorted(found, key=lambda run: -max(run.budgets, default=0))
 
     def not_run(self, situation: Situation) -> dict[str, tuple[str, ...]]:
-        """The attacks that do not apply, by the reason. A missing backbone is reported on its own."""
+        """The attacks that set no price, by the reason. A missing backbone is reported on its own."""
         found = defaultdict(list)
         for attack in (kind() for kind in ATTACKS.values() if Offer.BACKBONE not in kind.needs):
             if (wanted := self._runs_of(attack, situation)) and not any(map(self._applies, wanted)):
                 found[self._why_not(wanted[0]) or ""].append(attack.name)
+            elif reason := attack.plan(self._in(situation, attack, AttackerHas.DATA, UNDEFENDED)).no_curve:
+                found[reason].append(attack.name)
         return {reason: tuple(names) for reason, names in found.items()}
 
     def in_order(self, runs: Sequence[Run]) -> list[str]:
@@ -110,7 +112,7 @@ class Planner:
                 trials[LABELS if same_labels else Serving(defense)].append(trial)
         runs = []
         for has in AttackerHas:
-            for serving in (each for each in self.servings if _reads(attack, each)):
+            for serving in self._read_by(attack):
                 plan = attack.plan(self._in(situation, attack, has, serving.defense))
                 if plan.budgets:
                     seeds = self.seeds[:1] if plan.one_seed else self.seeds
@@ -122,14 +124,19 @@ class Planner:
             for seed in self.seeds
         ]
 
+    def _read_by(self, attack: Attack) -> list[Serving]:
+        """The servings that need a run of the attack. One run on labels counts for all that keep them."""
+        if attack.reads_probabilities():
+            return [each for each in self.servings if each.reveals is Reveals.PROBABILITIES]
+        # With a threshold, the label of a defense that changes labels is its own decision at that threshold.
+        label = Reveals.PROBABILITIES if self.experiment.task.threshold is None else Reveals.DECISION
+        return [
+            replace(each, reveals=label) if each.reveals is Reveals.PROBABILITIES else each
+            for each in self.servings
+            if not each.gives_away(LABELS)
+        ]
+
     def _in(self, situation: Situation, attack: Attack, has: AttackerHas, defense: Defense) -> Situation:
         rows = self.experiment.knowledge_for(attack, has).rows
         name = "" if defense == UNDEFENDED else defense.name
         return replace(situation, has=has, rows=0 if rows is None else len(rows), defense=name)
-
-
-def _reads(attack: Attack, serving: Serving) -> bool:
-    """Whether the attack needs a run against the serving. One on labels runs once for all that keep them."""
-    if attack.reads_probabilities():
-        return serving.reveals is Reveals.PROBABILITIES
-    return not serving.gives_away(LABELS)
