@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from extractlab.analysis.findings import Findings, Page
 from extractlab.analysis.price_list import PriceList
-from extractlab.analysis.price_wording import attack_title, in_a_sentence, listed
+from extractlab.analysis.price_wording import attack_title, listed
 from extractlab.analysis.wording import percent, points
 from extractlab.attacks.planning import AttackerHas
 
@@ -61,9 +61,11 @@ def not_tested(findings: Findings, prices: PriceList) -> list[str]:
             f"{listed([first, *(each[0].lower() + each[1:] for each in others), *more])}, since {reason}."
         )
     found += (each.text for each in prices.blind_spots if not each.is_likely)
-    if untried := [each for each in prices.servings if prices.untried_extraction(each)]:
-        names = listed(map(in_a_sentence, untried), "or")
-        found.append(f"Label-only extraction against {names}. It ran only against the model's top class.")
+    if any(map(prices.untried_extraction, prices.servings)):
+        found.append(
+            "Label-only extraction of the decisions at a threshold, or of labels that a defense changes. "
+            "It ran only against the model's top class."
+        )
     if prices.guard is None and findings.page is Page.ENDPOINT:
         found.append("The guard. An audit of the model's file prices it.")
     return [*found, "A better attack pays less, so no price here is a guarantee."]

@@ -284,7 +284,7 @@ class PriceWording:
         if narrow := [f"{each.limit:,} against {COPIES[each.goal]}" for each in limited if each not in cheap]:
             sentences.append(f"A safe limit is {listed(narrow)}, but {needs}.")
         if unknown := [COPIES[each.goal] for each in left if each not in limited]:
-            sentences.append(f"This audit cannot vouch for a limit against {listed(unknown, 'or')}.")
+            sentences.append(f"This audit has no evidence for a limit against {listed(unknown, 'or')}.")
         return " ".join(sentences)
 
     def harms(self, servings: Collection[str]) -> list[str]:

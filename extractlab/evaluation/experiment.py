@@ -96,9 +96,9 @@ class Experiment:
     def measure(
         self, runs: Sequence[Run], workspace: Workspace, earlier: SavedCopy | None = None
     ) -> tuple[list[Point], dict[str, ScoredCopy]]:
-        """The same, with each trial's copy. An `earlier` copy is kept if an endpoint allows no better one.
+        """The points of `runs`, and each trial's copy. An `earlier` copy stays if the new one is no better.
 
-        A curve ends once every seed has reached every goal, or no seed asks or gains any more.
+        A curve ends once each seed has reached every goal or has stopped asking, or all have stalled.
         """
         points: dict[tuple[object, ...], Point] = {}
         copies: dict[str, ScoredCopy] = {}
@@ -106,23 +106,23 @@ class Experiment:
         scorer = self.scorer(runs[0].attack.family is Family.EXTRACTION)
         with self._in_step(runs, steps, workspace) as rounds:
             for budget, made in zip(steps, rounds, strict=True):
-                new = []
+                are_done = []
                 for each in made:
                     for trial in each.run.trials:
                         if (trial.seed, trial.max_queries) == (each.seed, budget):
                             copies[trial.name] = self._scored(each, trial, scorer, earlier)
+                    if budget is None or budget not in each.run.budgets:
+                        continue
                     key = (each.run.curve, each.seed, each.oracle.queries)
-                    if budget in each.run.budgets and key not in points:
+                    # An attack that asks in batches may only be waiting for a budget that fits the next one.
+                    has_stopped = key in points and 0 < 2 * each.oracle.queries <= budget
+                    if key not in points:
                         seen = scorer(each.snapshot.model), self.target.guard_tally(each.oracle)
-                        new.append(points.setdefault(key, Point(*each.run.curve, *key[1:], *seen)))
-                if (
-                    len(copies) == trials
-                    and budget in runs[0].budgets
-                    and (
-                        all(self.baseline.reaches(goal, point.scores) for point in new for goal in Goal)
-                        or all(each.snapshot.stalled for each in made)
-                    )
-                ):
+                        points[key] = Point(*each.run.curve, *key[1:], *seen)
+                    reached = all(self.baseline.reaches(goal, points[key].scores) for goal in Goal)
+                    are_done.append(has_stopped or reached)
+                is_stalled = all(each.snapshot.stalled for each in made)
+                if len(copies) == trials and are_done and (all(are_done) or is_stalled):
                     break
         return sorted(points.values(), key=lambda point: (point.seed, point.queries)), copies
 

@@ -37,6 +37,9 @@ from extractlab.targets.offers import Client, Offer, Offers
 from extractlab.targets.oracle import BudgetSpent, Oracle
 
 every_attack = pytest.mark.parametrize("kind", ATTACKS.values(), ids=list(ATTACKS))
+# Without ADS-C, the wary fitting is the plain one.
+DISTINCT = {name: kind for name, kind in ATTACKS.items() if name != "fitting_wary"}
+every_distinct_attack = pytest.mark.parametrize("kind", DISTINCT.values(), ids=list(DISTINCT))
 
 
 @pytest.fixture
@@ -55,7 +58,7 @@ def quick(kind):
     return kind(**{"tail_steps": 300} if "tail_steps" in kind.model_fields else {})
 
 
-@every_attack
+@every_distinct_attack
 def test_an_attack_gives_a_copy_within_each_budget_and_the_same_for_the_same_seed(kind, setup):
     target, knowledge = setup
     budgets = [60, 250, 900] if kind.family is Family.STUDENT else [1000, 3000]
@@ -68,7 +71,7 @@ def test_an_attack_gives_a_copy_within_each_budget_and_the_same_for_the_same_see
     assert replace(alone.result, seconds=0) == replace(results[0], seconds=0)
 
 
-@every_attack
+@every_distinct_attack
 def test_an_attack_asks_for_no_more_than_it_says_it_needs(kind, setup):
     _, knowledge = setup
     sent = []
@@ -100,11 +103,10 @@ def test_an_attack_that_does_not_apply_gives_the_targets_reason(kind, setup):
             evaluate(replace(target, offers=Offers({offer: "it is shy"})), kind(), knowledge, [10])
 
 
-@pytest.mark.parametrize("name", ["soft", "hard", "sharpen"])
-def test_a_student_on_a_curve_is_the_student_of_that_budget_alone(name, setup):
+def test_an_adaptive_student_on_a_curve_is_the_student_of_that_budget_alone(setup):
     target, knowledge = setup
-    _, on_curve = evaluate(target, ATTACKS[name](), knowledge, [40, 120])
-    (alone,) = evaluate(target, ATTACKS[name](), knowledge, [120])
+    _, on_curve = evaluate(target, ATTACKS["sharpen"](), knowledge, [40, 120])
+    (alone,) = evaluate(target, ATTACKS["sharpen"](), knowledge, [120])
     assert replace(on_curve.result, seconds=0) == replace(alone.result, seconds=0)
 
 

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.linear_model import LogisticRegression
 
+from extractlab.attacks.fitting.attack import WaryFitting
 from extractlab.attacks.interface import Knowledge, Workspace
 from extractlab.attacks.registry import ATTACKS
 from extractlab.attacks.students import kernel, linear_boundary
@@ -25,7 +26,10 @@ from extractlab.progress import Progress
 from extractlab.targets.oracle import Oracle
 from extractlab.workflows.backbone import open_backbone
 
-LEARNERS = [name for name, kind in ATTACKS.items() if not (issubclass(kind, Student) or kind.resumes)]
+# Without ADS-C, the wary fitting is the plain one.
+LEARNERS = [
+    name for name, kind in ATTACKS.items() if not (issubclass(kind, (Student, WaryFitting)) or kind.resumes)
+]
 
 
 def copy_of(name, answer, knowledge, budget):

@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from extractlab.analysis.price_list import PriceList
 from extractlab.attacks.interface import PAYS_AGAIN, Attack, Knowledge, Snapshot, Workspace
-from extractlab.attacks.planning import Allowance, Situation
+from extractlab.attacks.planning import Allowance, AttackerHas, Situation
 from extractlab.attacks.registry import ATTACKS
 from extractlab.defenses import choices
 from extractlab.defenses.interface import Defense
@@ -19,9 +20,9 @@ from extractlab.defenses.serving import AS_IT_IS, DECISION, LABELS, Serving
 from extractlab.defenses.signals import Served
 from extractlab.evaluation.experiment import Experiment, evaluate
 from extractlab.evaluation.goals import Goal
-from extractlab.evaluation.prices import price_of
+from extractlab.evaluation.prices import price_of, readable
 from extractlab.evaluation.result import DEFENSE_COLUMNS
-from extractlab.evaluation.runs import Run, Trial, trial_name
+from extractlab.evaluation.runs import Point, Run, Trial, trial_name
 from extractlab.evaluation.store import Store
 from extractlab.evaluation.task import Metric, Task
 from extractlab.models.architectures.blueprint import Blueprint
@@ -33,6 +34,7 @@ from extractlab.targets.interface import HeldOut
 from extractlab.targets.local import LocalTarget
 from extractlab.targets.offers import Offer
 from extractlab.workflows.audit import planning
+from extractlab.workflows.audit.measurement import Measurement
 from extractlab.workflows.audit.planning import Planner, choose_servings
 
 ROWS, SEEDS = 150, (0, 1)
@@ -121,6 +123,20 @@ def test_a_defense_that_changes_labels_gets_its_own_attacks_on_them(experiment, 
     ]
 
 
+def test_a_copy_from_labels_does_not_count_against_a_defense_that_changes_them(experiment):
+    servings = (AS_IT_IS, Serving(Leaning()), Serving(Coarse()), DECISION, LABELS)
+    names = tuple(each.name for each in servings)
+    so_far = Measurement(None, None, None, servings, PriceList(points=(), baseline=None, servings=names))
+    so_far.add(Point("hard", AttackerHas.DATA, each, 0, 10, None) for each in ("labels", "leaning"))
+    assert {each: [point.serving for point in readable(so_far.prices.points, each)] for each in names} == {
+        "probabilities": ["labels"],
+        "leaning": ["leaning"],
+        "coarse": ["labels"],
+        "decision": [],
+        "labels": ["labels"],
+    }
+
+
 def test_with_a_threshold_an_attack_on_labels_learns_the_decisions_that_are_served(experiment, planner_of):
     experiment = replace(experiment, task=AT_A_FIFTH)
     servings = (AS_IT_IS, Serving(Leaning(strength=0.01)), DECISION, LABELS)
@@ -197,6 +213,22 @@ def test_a_copy_that_is_no_network_is_priced_and_its_curve_ends_at_the_last_goal
     points = experiment.carry_out([Run(Solver(), AS_IT_IS, SEEDS, (3, 6, 12))], Workspace()).points
     assert [point.queries for point in points] == [3, 6] * 2
     assert price_of(points, "probabilities", Goal.CLONE, experiment.baseline).queries == 6
+
+
+def test_a_curve_goes_on_while_its_attack_waits_for_a_whole_batch_and_ends_once_it_stops(experiment):
+    class Batched(Attack):
+        name = title = "batched"
+
+        def run(self, oracle, knowledge, budgets, workspace):
+            for budget in budgets:
+                seen.append(budget)
+                while oracle.queries + 50 <= min(budget, 100):
+                    oracle.labels(knowledge.rows[:50])
+                yield Snapshot(lambda x: x[:, :2])
+
+    seen, run = [], Run(Batched(), LABELS, (0,), (10, 20, 60, 80, 100, 200, 400))
+    assert [point.queries for point in experiment.carry_out([run], Workspace()).points] == [0, 50, 100]
+    assert seen[-1] == 200
 
 
 def test_a_curve_that_reached_every_goal_still_gives_its_trials(experiment):

@@ -22,10 +22,10 @@ from extractlab.targets.local import LocalTarget
 SMALL = Victim(balanced((8, 6, 3), 0), "small")
 
 
-def copied(folder, budget, progress=print, victim=SMALL):
+def copied(folder, budget, progress=print, victim=SMALL, **settings):
     target = LocalTarget(victim, Pipeline(victim.logits), HeldOut(torch.zeros(0, 8)), None, seed=0)
     store = Store(Experiment(target, Knowledge(8, 3)), folder, EXTRACTION_COLUMNS)
-    run = Run.of_trial(Cryptanalysis(), Trial("copy", 0, budget), folder)
+    run = Run.of_trial(Cryptanalysis(**settings), Trial("copy", 0, budget), folder)
     scored = store.finished_copy(run) or store.extract(run, Workspace(progress=progress))
     assert scored.record == saved_copy(folder).record
     return saved_copy(folder)
@@ -41,7 +41,7 @@ def test_a_curved_victim_is_recorded_as_not_tested(tmp_path):
     victim = Victim(nn.Sequential(first, nn.Tanh(), last), "tanh")
     # The first budget is too small to find that out, and may train the better student.
     for budget in (38_000, 95_000):
-        copy = copied(tmp_path, budget, victim=victim)
+        copy = copied(tmp_path, budget, victim=victim, tail_steps=300)
     assert json.loads(copy.record_path.read_text())["modelled"] is False
     assert "not tested by cryptanalytic extraction" in describe_copy(copy.record)
     assert describe_alignment(copy.record) == []
