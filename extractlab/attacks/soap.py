@@ -18,17 +18,14 @@ class Soap:
 
     def __init__(self, matrices: Iterable[Tensor], largest_side: float = math.inf) -> None:
         """A matrix is not turned on a side that is longer than `largest_side`."""
-        self._matrices, self._steps = list(matrices), 0
-        self._means = [torch.zeros_like(each) for each in self._matrices]
-        self._squares = [torch.zeros_like(each) for each in self._matrices]
+        self.parameters, self._steps = list(matrices), 0
+        self._means = [torch.zeros_like(each) for each in self.parameters]
+        self._squares = [torch.zeros_like(each) for each in self.parameters]
         self._grams = [
             {side: each.new_zeros(n, n) for side, n in enumerate(each.shape) if n <= largest_side}
-            for each in self._matrices
+            for each in self.parameters
         ]
-        self._bases: list[dict[int, Tensor]] = [{} for _ in self._matrices]
-
-    def step(self, loss: Tensor, rate: float) -> None:
-        self.apply(torch.autograd.grad(loss, self._matrices), rate)
+        self._bases: list[dict[int, Tensor]] = [{} for _ in self.parameters]
 
     def apply(self, gradients: Sequence[Tensor], rate: float) -> None:
         for index, gradient in enumerate(gradients):
@@ -50,9 +47,9 @@ class Soap:
             move = (_turned(mean, left, right) / (spread + 1e-6 * spread.max() + 1e-20)).clamp_(-1, 1)
             move = move if left is None else left @ move
             if right is None:
-                self._matrices[index].detach().sub_(move, alpha=rate)
+                self.parameters[index].sub_(move, alpha=rate)
             else:
-                self._matrices[index].detach().addmm_(move, right.T, alpha=-rate)
+                self.parameters[index].addmm_(move, right.T, alpha=-rate)
         self._steps += 1
 
 

@@ -4,9 +4,8 @@ A step of such a network is mostly PyTorch's own overhead, which the networks of
 keeps its own rows, weights and order of batches, so it learns what it would have learnt alone.
 """
 
-import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,7 +13,8 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
 from extractlab.models.architectures.blueprint import Blueprint, NetworkFamily
-from extractlab.models.training import EpochCallback, Nesterov, Recipe, check_finite
+from extractlab.models.descent import Batch
+from extractlab.models.training import EpochCallback, Recipe, check_finite
 from extractlab.seeds import generator
 
 MOST_VALUES = 2**20  # in the rows of one network, of which a batch holds a standardised copy for each
@@ -76,27 +76,30 @@ def _train(members: Sequence[_Member], recipe: Recipe) -> None:
     layers = list(zip(*chains, strict=True))
     weights = [torch.stack([each.weight.detach().T for each in layer]).requires_grad_() for layer in layers]
     biases = [torch.stack([each.bias.detach()[None] for each in layer]).requires_grad_() for layer in layers]
-    optimiser = Nesterov([*weights, *biases], recipe.momentum, recipe.weight_decay)
     x, targets = torch.stack([each.x for each in members]), torch.stack([each.targets for each in members])
     rows, shuffles = x.shape[1], [generator(each.seed, "batches") for each in members]
-    batches = math.ceil(rows / recipe.batch_size)
-    for epoch in range(recipe.epochs):
-        shuffled = x, targets
-        if batches > 1:
-            order = torch.stack([torch.randperm(rows, generator=each) for each in shuffles]).to(x.device)
-            order = (order + rows * torch.arange(len(members), device=x.device)[:, None]).flatten()
-            shuffled = _gathered(x, order), _gathered(targets, order)
-        losses = x.new_zeros(len(members))
-        for hidden, wanted in zip(*(each.tensor_split(batches, dim=1) for each in shuffled), strict=True):
-            with torch.enable_grad():
-                for depth, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
-                    hidden = torch.baddbmm(bias, hidden.relu_() if depth else hidden, weight)
-                loss = (hidden.log_softmax(dim=2) * wanted).sum(dim=(1, 2)) / -wanted.shape[1]
-                optimiser.step(loss.sum(), recipe.rate(epoch))
-            losses += loss.detach()
-        for member, total in zip(members, losses.tolist(), strict=True):
+    batches = recipe.batches(rows)
+
+    def epoch() -> Iterable[Batch]:
+        if batches == 1:
+            return [(x, targets)]
+        order = torch.stack([torch.randperm(rows, generator=each) for each in shuffles]).to(x.device)
+        order = (order + rows * torch.arange(len(members), device=x.device)[:, None]).flatten()
+        return zip(
+            *(_gathered(each, order).tensor_split(batches, dim=1) for each in (x, targets)), strict=True
+        )
+
+    def losses(hidden: Tensor, wanted: Tensor) -> Tensor:
+        for depth, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
+            hidden = torch.baddbmm(bias, hidden.relu_() if depth else hidden, weight)
+        return (hidden.log_softmax(dim=2) * wanted).sum(dim=(1, 2)) / -wanted.shape[1]
+
+    def after_epoch(done: int, means: Tensor) -> None:
+        for member, mean in zip(members, means.tolist(), strict=True):
             if member.progress is not None:
-                member.progress(epoch + 1, recipe.epochs, total / batches)
+                member.progress(done, recipe.epochs, mean)
+
+    recipe.follow(losses, [*weights, *biases], rows, epoch, after_epoch)
     for layer, weight, bias in zip(layers, weights, biases, strict=True):
         for place, linear in enumerate(layer):
             linear.load_state_dict({"weight": weight[place].T, "bias": bias[place, 0]})

@@ -1,4 +1,4 @@
-"""One training loop for victims, proxies and students."""
+"""Trains victims, proxies and students by a recipe of epochs."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,11 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
-from torch.optim.sgd import sgd
 
 from extractlab.errors import InputError, RunError
+from extractlab.models.descent import Batch, Nesterov, cosine, minimise
 from extractlab.models.image import Image, augment
-from extractlab.models.replay import Replayed, Step
 from extractlab.seeds import generator
 
 # Called after each epoch with the epochs done, the epochs in all, and that epoch's mean loss.
@@ -64,43 +63,39 @@ class Recipe:
         share = (epoch + 1) / warmup if epoch < warmup else cosine(epoch - warmup, self.epochs - warmup)
         return self.learning_rate * share
 
+    def batches(self, rows: int) -> int:
+        """How many batches an epoch has. They are of nearly equal size, since a small last one is noisy."""
+        return math.ceil(rows / self.batch_size)
 
-def cosine(step: int, steps: int) -> float:
-    """The share of the full rate at `step`, from 1 at the first towards 0 after the last."""
-    return (1 + math.cos(math.pi * step / steps)) / 2
+    def follow(
+        self,
+        loss: Callable[..., Tensor],
+        parameters: Iterable[Tensor],
+        rows: int,
+        epoch: Callable[[], Iterable[Batch]],
+        after_epoch: Callable[[int, Tensor], None],
+        replay: bool = False,
+    ) -> None:
+        """Minimise `loss` on the batches that each call of `epoch` makes of that many `rows`.
 
+        `after_epoch` gets the epochs done and the last one's mean loss.
+        """
+        batches, losses = self.batches(rows), list[Tensor]()
 
-class Nesterov:
-    """SGD with Nesterov momentum, through PyTorch's functional interface.
+        def after_step(step: int, outputs: Sequence[Tensor]) -> None:
+            losses.append(outputs[0].clone())
+            if len(losses) == batches:
+                after_epoch(step // batches + 1, torch.stack(losses).mean(dim=0))
+                losses.clear()
 
-    The first use of a torch.optim class imports PyTorch's compiler, which takes as long again as importing
-    PyTorch. Every worker of every audit trains with this, and would pay that.
-    """
-
-    def __init__(self, parameters: Iterable[Tensor], momentum: float, weight_decay: float) -> None:
-        self._parameters, self._momentum, self._weight_decay = list(parameters), momentum, weight_decay
-        self._velocities: list[Tensor | None] = [None] * len(self._parameters)
-
-    def step(self, loss: Tensor, rate: float) -> None:
-        """Take one step down `loss`, at the learning rate `rate`."""
-        # Gradients are not left on the parameters, or they would travel with every copy of the network.
-        self.apply(torch.autograd.grad(loss, self._parameters), rate)
-
-    def apply(self, gradients: Sequence[Tensor], rate: float) -> None:
-        """Take one step against `gradients`, which it may change."""
-        with torch.no_grad():
-            sgd(
-                self._parameters,
-                list(gradients),
-                self._velocities,
-                foreach=True,
-                lr=rate,
-                momentum=self._momentum,
-                nesterov=self._momentum > 0,
-                weight_decay=self._weight_decay,
-                dampening=0.0,
-                maximize=False,
-            )
+        minimise(
+            loss,
+            Nesterov(parameters, self.momentum, self.weight_decay),
+            (batch for _ in range(self.epochs) for batch in epoch()),
+            lambda step: self.rate(step // batches),
+            after_step=after_step,
+            replay=replay,
+        )
 
 
 def best_device() -> str:
@@ -153,44 +148,34 @@ def train(
     """
     if recipe.augments and image is None:
         raise InputError("Only images can be cropped and flipped. Train these rows without that.")
-    optimiser = Nesterov(network.parameters(), recipe.momentum, recipe.weight_decay)
     shuffle, crops = generator(seed, "batches"), generator(seed, "augmentation")
     weight = next(network.parameters())
     x = x.to(weight.device) if x.nbytes <= MOST_MOVED_BYTES else x
     targets = targets.to(x.device, weight.dtype if targets.is_floating_point() else torch.int64)
-    # Batches of nearly equal size: a last one of a few rows would undo each epoch with a noisy step.
-    batches = math.ceil(len(x) / recipe.batch_size)
-    loss_and_gradients = _differentiated(network)
+
+    def epoch() -> Iterator[Batch]:
+        order = torch.randperm(len(x), generator=shuffle).to(x.device)
+        for rows in order.tensor_split(recipe.batches(len(x))):
+            batch = x.index_select(0, rows).to(weight.device)
+            if recipe.augments and image is not None:
+                batch = augment(batch, image, recipe.crop_padding, recipe.flip, crops)
+            yield batch, targets.index_select(0, rows).to(weight.device)
+
+    def loss(batch: Tensor, wanted: Tensor) -> Tensor:
+        return cross_entropy(network(batch), wanted)
+
+    def after_epoch(done: int, mean: Tensor) -> None:
+        if not math.isfinite(mean_loss := float(mean)):
+            check_finite(network)
+        if progress is not None:
+            progress(done, recipe.epochs, mean_loss)
+
+    replay = weight.is_cuda and any(isinstance(layer, nn.Conv2d) for layer in network.modules())
     network.train()
-    with torch.enable_grad(), _tf32_convolutions():
-        for epoch in range(1, recipe.epochs + 1):
-            losses, rate = [], recipe.rate(epoch - 1)
-            for rows in torch.randperm(len(x), generator=shuffle).to(x.device).tensor_split(batches):
-                batch = x.index_select(0, rows).to(weight.device)
-                if recipe.augments and image is not None:
-                    batch = augment(batch, image, recipe.crop_padding, recipe.flip, crops)
-                loss, *gradients = loss_and_gradients(batch, targets[rows].to(weight.device))
-                optimiser.apply(gradients, rate)
-                losses.append(loss.clone())
-            mean_loss = float(torch.stack(losses).mean())
-            if not math.isfinite(mean_loss):
-                check_finite(network)  # now, and not hours later
-            if progress is not None:
-                progress(epoch, recipe.epochs, mean_loss)
+    with _tf32_convolutions():
+        recipe.follow(loss, network.parameters(), len(x), epoch, after_epoch, replay)
     network.eval()
     check_finite(network)
-
-
-def _differentiated(network: nn.Module) -> Step:
-    """From a batch and its targets to the loss, followed by its gradient for each parameter."""
-    parameters = list(network.parameters())
-
-    def step(batch: Tensor, targets: Tensor) -> Sequence[Tensor]:
-        loss = cross_entropy(network(batch), targets)
-        return loss.detach(), *torch.autograd.grad(loss, parameters)
-
-    convolves = any(isinstance(layer, nn.Conv2d) for layer in network.modules())
-    return Replayed(step) if convolves and parameters[0].is_cuda else step
 
 
 def check_finite(network: nn.Module) -> None:

@@ -16,6 +16,7 @@ from extractlab.attacks.registry import ATTACKS
 RECORD = Path(__file__).with_name("versions.json")
 FOLLOWED = (
     "extractlab.attacks.",
+    "extractlab.models.descent",
     "extractlab.models.joint_training",
     "extractlab.models.training",
     "extractlab.targets.random_inputs",

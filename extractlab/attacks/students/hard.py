@@ -3,15 +3,15 @@
 import copy
 import math
 from collections.abc import Iterator
-from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from extractlab.attacks.interface import Budgets, Knowledge, Snapshot, Workspace
 from extractlab.attacks.students.student import MOST_VALUES, QueryPool, Student, TrainingSet
-from extractlab.models.training import check_finite, cosine
+from extractlab.models.descent import Adam, Batch, cosine, minimise
+from extractlab.models.training import check_finite
 from extractlab.seeds import derive_seed, generator
 from extractlab.targets.oracle import Oracle
 from extractlab.targets.random_inputs import random_inputs
@@ -36,52 +36,49 @@ class Hard(Student):
         if knowledge.rows is not None or None in budgets:
             yield from super().run(oracle, knowledge, budgets, workspace)
             return
-        stream = _Stream(oracle, knowledge, workspace)
-        for _ in budgets:
-            yield Snapshot(stream.train(oracle.remaining or 0))
+        for student in _streamed_students(oracle, knowledge, workspace, len(budgets)):
+            yield Snapshot(student)
 
 
-class _Stream:
-    """Trains one student on ever more labels, in bounded memory and a bounded number of steps."""
+def _streamed_students(
+    oracle: Oracle, knowledge: Knowledge, workspace: Workspace, count: int
+) -> Iterator[nn.Module]:
+    """`count` copies of one student, each after it has learnt from all the labels that the oracle allows.
 
-    def __init__(self, oracle: Oracle, knowledge: Knowledge, workspace: Workspace) -> None:
-        self._oracle, self._knowledge, self._watch = oracle, knowledge, workspace.watch
-        self._seed = derive_seed(knowledge.seed, "student")
-        self._shuffle = generator(self._seed, "batches")
-        self._student: nn.Module | None = None
-        self._draw = partial(
-            random_inputs,
-            dim=knowledge.input_dim,
-            examples=knowledge.examples,
-            source=generator(knowledge.seed, "student queries"),
-            bounds=knowledge.bounds,
-            schema=knowledge.schema,
-        )
+    The rows come in rounds that fit in memory and share the steps. Batches grow so that every row is used.
+    """
+    seed, source = derive_seed(knowledge.seed, "student"), generator(knowledge.seed, "student queries")
+    shuffle, student = generator(seed, "batches"), None
 
-    def train(self, labels: int) -> nn.Module:
-        """A copy of the student after `labels` more labels.
+    def draw(rows: int) -> Tensor:
+        dim = knowledge.input_dim
+        return random_inputs(rows, dim, knowledge.examples, source, knowledge.bounds, knowledge.schema)
 
-        The rows come in rounds, which share the steps. Batches grow where that is needed to use every row.
-        """
-        knowledge = self._knowledge
+    def batches(x: Tensor, sizes: list[int], steps: int) -> Iterator[Batch]:
+        for index, size in enumerate(sizes):
+            x = draw(size) if index else x
+            y, parts = oracle.labels(x), min(steps, math.ceil(size / BATCH))
+            workspace.watch({"queries": oracle.queries})
+            for step in range(steps):
+                if step % parts == 0:
+                    epoch = torch.randperm(size, generator=shuffle).to(x.device).tensor_split(parts)
+                yield x[epoch[step % parts]], y[epoch[step % parts]]
+
+    def learn(student: nn.Module | None, labels: int) -> nn.Module:
         rounds = min(labels, math.ceil(labels * knowledge.input_dim / MOST_VALUES))
         sizes = [labels // rounds + (index < labels % rounds) for index in range(rounds)]
         steps = math.ceil(min(MOST_STEPS, FEWEST_STEPS + labels // LABELS_PER_STEP) / rounds)
-        x = self._draw(sizes[0])
-        student = self._student = self._student or knowledge.student.build(x, knowledge.classes, self._seed)
-        optimiser = torch.optim.Adam(student.parameters(), fused=True)
-        for index, size in enumerate(sizes):
-            x = self._draw(size) if index else x
-            y, batches = self._oracle.labels(x), min(steps, math.ceil(size / BATCH))
-            self._watch({"queries": self._oracle.queries})
-            for step in range(steps):
-                if step % batches == 0:
-                    epoch = torch.randperm(size, generator=self._shuffle).to(x.device).tensor_split(batches)
-                rows = epoch[step % batches]
-                optimiser.param_groups[0]["lr"] = RATE * cosine(index * steps + step, rounds * steps)
-                with torch.enable_grad():
-                    cross_entropy(student(x[rows]), y[rows]).backward()
-                optimiser.step()
-                optimiser.zero_grad()
-        check_finite(student)
-        return copy.deepcopy(student).eval()
+        first = draw(sizes[0])
+        network = student or knowledge.student.build(first, knowledge.classes, seed)
+        minimise(
+            lambda x, y: cross_entropy(network(x), y),
+            Adam(network.parameters()),
+            batches(first, sizes, steps),
+            lambda step: RATE * cosine(step, rounds * steps),
+        )
+        check_finite(network)
+        return network
+
+    for _ in range(count):
+        student = learn(student, oracle.remaining or 0)
+        yield copy.deepcopy(student).eval()

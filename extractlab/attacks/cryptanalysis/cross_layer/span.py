@@ -6,6 +6,7 @@ from torch import Tensor
 from extractlab.attacks.cryptanalysis.arrays import identity, unit
 from extractlab.attacks.cryptanalysis.settings import PersistentSettings
 from extractlab.attacks.cryptanalysis.signs.patches import ResidualPatches, off_span
+from extractlab.attacks.damping import Damping
 
 
 def is_complete(residuals: ResidualPatches, span: Tensor, settings: PersistentSettings) -> bool:
@@ -87,21 +88,24 @@ def _normal_equations(telling: ResidualPatches, span: Tensor) -> tuple[Tensor, T
 def refine_span(residuals: ResidualPatches, span: Tensor, settings: PersistentSettings) -> Tensor:
     """Gauss–Newton on the span, with each patch's coefficients eliminated and outliers weighted down."""
     telling = residuals[residuals.spare > len(span)]
-    rank, size = span.shape
-    span = torch.linalg.qr(span.T).Q.T
-    damping = 1e-3
-    for _ in range(settings.max_iterations if rank and len(telling) else 0):
-        hessian, gradient, miss, scale = _normal_equations(telling, span)
-        cost = (miss / scale).square().log1p().mean()
-        for _ in range(4):
-            ridge = damping * (hessian.diagonal().mean() + 1) * identity(len(hessian), span)
-            step = torch.linalg.solve(hessian + ridge, gradient.flatten()).view(rank, size)
-            trial = torch.linalg.qr((span + step).T).Q.T
-            trial_cost = (telling.miss(trial) / scale).square().log1p().mean()
-            if trial_cost < cost:
-                span, damping = trial, max(damping / 10, 1e-10)
-                break
-            damping *= 10
-        if not trial_cost < settings.stalled * cost:
+    span, damping = torch.linalg.qr(span.T).Q.T, Damping(1e-3, least=1e-10, growth=10, shrinking=10, tries=4)
+    for _ in range(settings.max_iterations if len(span) and len(telling) else 0):
+        span, share = _stepped(telling, span, damping)
+        if not share < settings.stalled:
             break
     return span
+
+
+def _stepped(telling: ResidualPatches, span: Tensor, damping: Damping) -> tuple[Tensor, float]:
+    """The span after one step, and the share of the cost that is left."""
+    hessian, gradient, miss, scale = _normal_equations(telling, span)
+
+    def attempt(strength: float) -> tuple[Tensor, float]:
+        ridge = strength * (hessian.diagonal().mean() + 1) * identity(len(hessian), span)
+        step = torch.linalg.solve(hessian + ridge, gradient.flatten()).view(span.shape)
+        trial = torch.linalg.qr((span + step).T).Q.T
+        return trial, float((telling.miss(trial) / scale).square().log1p().mean())
+
+    cost = float((miss / scale).square().log1p().mean())
+    trial, trial_cost = damping.step(attempt, cost)
+    return (trial, trial_cost / cost) if trial_cost < cost else (span, 1.0)

@@ -7,6 +7,7 @@ Of a large network, only the weights that geometry left in doubt are fitted.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from extractlab.attacks.cryptanalysis.prefix import with_bias
 from extractlab.attacks.cryptanalysis.reconstruction.network import SubspaceNetwork, affine
 from extractlab.attacks.cryptanalysis.settings import FitSettings
 from extractlab.attacks.cryptanalysis.workers import Workers
+from extractlab.attacks.damping import Damping
 from extractlab.models.training import one_thread
 
 TILE = 512  # rows and columns of the Jacobian per product, so that only one triangle is computed
@@ -96,7 +98,8 @@ class Fitter:
             residuals(network, fit_points).abs(),
             3 * float(fit_points.error.median()) + ROUNDING_MISS,
         )
-        scale, damping = max(float(misses.quantile(0.98)), float(misses[-max(newest, 1) :].median())), 10.0
+        scale = max(float(misses.quantile(0.98)), float(misses[-max(newest, 1) :].median()))
+        damping = Damping(10.0, least=1.0, growth=10, shrinking=3, tries=5)
         start, first_misses = network, misses
         masks, weights = _masks(network, self._chosen), count_weights(network, self._chosen)
         if sum(map(len, self._factors)) != weights + bool(network.slope):
@@ -111,18 +114,11 @@ class Fitter:
             system = _Linearised(
                 network, fit_points, scales.min() / torch.hypot(scales, misses), masks, self.settings
             )
-            cost, gain, converged = _cost(misses, scales), 0.0, True
-            for _ in range(5):
-                ridge = damping * float(scales.min()) ** 2 + ROUNDING * system.diagonal
-                self._factors = self._factors or system.factorise(ridge, self._workers)
-                step, converged = system.solve(ridge, self._factors)
-                trial = system.moved(step)
-                trial_misses = residuals(trial, fit_points).abs()
-                if _cost(trial_misses, scales) < cost:
-                    gain = 1 - _cost(trial_misses, scales) / cost
-                    network, misses, damping = trial, trial_misses, max(damping / 3, 1.0)
-                    break
-                damping *= 10
+            cost, gain = _cost(misses, scales), 0.0
+            attempt = partial(self._attempt, system, fit_points, scales)
+            (trial, trial_misses, converged), trial_cost = damping.step(attempt, cost)
+            if trial_cost < cost:
+                network, misses, gain = trial, trial_misses, 1 - trial_cost / cost
             bulk, most = float(misses.median()), float(misses.quantile(0.98))
             stale = not converged and len(self._factors) == 1 and gain < 0.5 and bulk > floor
             # Far from the solution every step changes the equations, so old factors are not worth trying.
@@ -142,6 +138,17 @@ class Fitter:
             min(scale, 3 * float(first_misses.quantile(self.settings.bulk)))
         )
         return network if _cost(misses, scales) <= _cost(first_misses, scales) else start
+
+    def _attempt(
+        self, system: "_Linearised", fit_points: FitPoints, scales: Tensor, damping: float
+    ) -> tuple[tuple[SubspaceNetwork, Tensor, bool], float]:
+        """The network after one step, its misses and whether the step's solver converged; then its cost."""
+        ridge = damping * float(scales.min()) ** 2 + ROUNDING * system.diagonal
+        self._factors = self._factors or system.factorise(ridge, self._workers)
+        step, converged = system.solve(ridge, self._factors)
+        trial = system.moved(step)
+        misses = residuals(trial, fit_points).abs()
+        return (trial, misses, converged), _cost(misses, scales)
 
 
 def _cost(misses: Tensor, scales: Tensor) -> float:

@@ -12,6 +12,7 @@ from extractlab.attacks.cryptanalysis.prefix import BIAS, with_bias
 from extractlab.attacks.cryptanalysis.reconstruction.fit import FitPoints, residuals
 from extractlab.attacks.cryptanalysis.reconstruction.network import SubspaceNetwork
 from extractlab.attacks.cryptanalysis.settings import GrowthSettings
+from extractlab.models.descent import Adam, minimise
 
 
 def grown(
@@ -84,12 +85,8 @@ def _best_rows(
         return (((pulls.T * misses) @ values).square() / (pulls.T.square() @ values.square() + 1e-12)).sum(0)
 
     rows = rows[scores(rows).topk(min(4 * settings.new_neurons, len(rows))).indices].requires_grad_()
-    optimiser = torch.optim.Adam([rows], settings.ascent_rate / rows.shape[1] ** 0.5, fused=True)
-    with torch.enable_grad():
-        for _ in range(settings.ascent_steps):
-            optimiser.zero_grad()
-            (-scores(rows).log1p().sum()).backward()
-            optimiser.step()
+    rate = settings.ascent_rate / rows.shape[1] ** 0.5
+    minimise(lambda: -scores(rows).log1p().sum(), Adam([rows]), [()] * settings.ascent_steps, lambda _: rate)
     rows = rows.detach()
     score, shapes = scores(rows).nan_to_num(0.0), unit(kinks(rows).T)
     kept: list[int] = []

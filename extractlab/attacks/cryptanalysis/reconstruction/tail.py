@@ -19,6 +19,7 @@ from extractlab.attacks.cryptanalysis.reconstruction.network import CandidateCop
 from extractlab.attacks.cryptanalysis.reconstruction.refine import POINTS_PER_BATCH, fit_points_near
 from extractlab.attacks.cryptanalysis.settings import TailSettings
 from extractlab.attacks.soap import Soap
+from extractlab.models.descent import Adam, minimise
 from extractlab.models.training import one_thread
 from extractlab.targets.oracle import BudgetSpent
 
@@ -70,7 +71,7 @@ def train_tail(
     for phase in range(settings.phases):
         x, y = (torch.cat(features) - mean) / spread, torch.cat(answers)
         rate, own_steps = settings.rate / 2**phase, steps // settings.phases
-        _adam(layers, x[y < classes], y[y < classes], prefix.slope, own_steps, rate, draws, settings)
+        _learn_labels(layers, x[y < classes], y[y < classes], prefix.slope, own_steps, rate, draws, settings)
         copy = CandidateCopy(_assembled(prefix, layers, mean, spread), frame, basis)
         if phase < settings.phases - 1:
             neighbours = -(-per_phase // settings.most_points)
@@ -110,7 +111,8 @@ def _logits(layers: list[Tensor], slope: float, x: Tensor) -> Tensor:
     return affine(x, layers[-1])
 
 
-def _adam(
+@one_thread()
+def _learn_labels(
     layers: list[Tensor],
     x: Tensor,
     y: Tensor,
@@ -121,15 +123,12 @@ def _adam(
     settings: TailSettings,
 ) -> None:
     """Train `layers` in place on the labels `y` of the (n, m) features `x`."""
-    optimiser = torch.optim.Adam(layers, fused=True)
-    with one_thread(), torch.enable_grad():
-        for step in range(steps):
-            rows = draws.integers(len(x), settings.batch)
-            loss = torch.nn.functional.cross_entropy(_logits(layers, slope, x[rows]), y[rows])
-            optimiser.param_groups[0]["lr"] = rate * min(1, 2 * (1 - step / steps))
-            optimiser.zero_grad()
-            loss.backward()
-            optimiser.step()
+    minimise(
+        lambda rows: torch.nn.functional.cross_entropy(_logits(layers, slope, x[rows]), y[rows]),
+        Adam(layers),
+        ([draws.integers(len(x), settings.batch)] for _ in range(steps)),
+        lambda step: rate * min(1, 2 * (1 - step / steps)),
+    )
 
 
 @dataclass(frozen=True)
@@ -157,7 +156,6 @@ def buy_fit_points(
 
 
 @one_thread()
-@torch.enable_grad()
 def polish(
     layers: list[Tensor],
     logits: Callable[[Tensor], Tensor],
@@ -172,8 +170,8 @@ def polish(
     A label teaches nothing once the copy has it right, but a boundary point says how far off the copy still
     is. Levenberg–Marquardt takes far longer than this stochastic descent for so many weights.
     """
-    optimiser = Soap(layers)
-    for step in range(steps):
+
+    def loss() -> Tensor:
         near = fit_points[draws.integers(len(fit_points), settings.batch_points)]
         apart = labelled[draws.integers(len(labelled), settings.batch_labels)]
         at_boundary, at_labels = logits(torch.cat([near.features, apart.features])).tensor_split(
@@ -182,5 +180,9 @@ def polish(
         gaps = at_boundary.amax(1) - at_boundary.gather(1, near.classes).amin(1)
         surprise = (at_labels - at_labels.gather(1, apart.classes)).clamp_min(LEAST_LOGIT).logsumexp(1)
         # The gaps alone would shrink all logits to zero. Labels hold them up, and say where each class lies.
-        loss = (gaps.square() + settings.quadratic**2).sqrt().mean() + surprise.mean()
-        optimiser.step(loss, settings.polish_rate * min((step + 1) / settings.warmup_steps, 1 - step / steps))
+        return (gaps.square() + settings.quadratic**2).sqrt().mean() + surprise.mean()
+
+    def rate(step: int) -> float:
+        return settings.polish_rate * min((step + 1) / settings.warmup_steps, 1 - step / steps)
+
+    minimise(loss, Soap(layers), [()] * steps, rate)

@@ -40,7 +40,8 @@ class Logits:
         return len(self.x)
 
     def __getitem__(self, rows: Tensor | slice) -> "Logits":
-        return Logits(self.x[rows], self.logs[rows], None if self.weights is None else self.weights[rows])
+        weights = None if self.weights is None else _taken(self.weights, rows)
+        return Logits(_taken(self.x, rows), _taken(self.logs, rows), weights)
 
     def to(self, where: torch.device | torch.dtype | str) -> "Logits":
         x = self.x if isinstance(where, torch.dtype) else self.x.to(where)
@@ -81,7 +82,7 @@ class Labels:
         return len(self.x)
 
     def __getitem__(self, rows: Tensor | slice) -> "Labels":
-        return Labels(self.x[rows], self.y[rows], self.sharpness)
+        return Labels(_taken(self.x, rows), _taken(self.y, rows), self.sharpness)
 
     def to(self, _precision: torch.dtype) -> "Labels":
         return self
@@ -91,3 +92,8 @@ class Labels:
         # Transposed, because along short rows a softmax is several times slower.
         behind = (logits - logits.gather(1, self.y[:, None])).T.contiguous() * self.sharpness
         return behind.clamp(min=LEAST_LOGIT).logsumexp(dim=0).mean() / self.sharpness
+
+
+def _taken(values: Tensor, rows: Tensor | slice) -> Tensor:
+    """`values[rows]`, which for a tensor of indices takes several times as long."""
+    return values[rows] if isinstance(rows, slice) else values.index_select(0, rows)

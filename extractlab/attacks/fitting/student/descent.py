@@ -12,8 +12,8 @@ from torch import Tensor
 from extractlab.attacks.fitting.student.answers import Labels, Logits
 from extractlab.attacks.fitting.student.network import FIRST_LENGTH, Network
 from extractlab.attacks.soap import Soap
-from extractlab.models.replay import Replayed
-from extractlab.models.training import cosine, one_thread
+from extractlab.models.descent import cosine, minimise
+from extractlab.models.training import one_thread
 
 WARM_UP = 0.03  # of the steps
 BALANCING_PASSES, LARGEST_LOG_GAIN = 6, 7.0
@@ -35,7 +35,7 @@ class Descent:
 
 def descend(network: Network, answers: Logits | Labels, descent: Descent, source: torch.Generator) -> Network:
     """The network after the `descent`, in float32."""
-    with one_thread() if network.parameters < THREADS_ABOVE else nullcontext(), torch.enable_grad():
+    with one_thread() if network.parameters < THREADS_ABOVE else nullcontext():
         return _descend(network.to(torch.float32), answers, descent, source)
 
 
@@ -47,26 +47,35 @@ def _descend(
     network = network.with_gains([(-each).exp() for each in log_gains])
     network = network.with_matrices([each.clone().requires_grad_() for each in network.matrices])
     learnt = [*network.matrices, *(each.requires_grad_() for each in log_gains)]
-    answers, optimiser = answers.to(torch.float32), Soap(learnt, LARGEST_SIDE)
+    answers = answers.to(torch.float32)
+    steps, drawn = descent.steps, descent.batch if len(answers) > descent.batch else 0
 
-    def gradients_and_values(batch: Tensor) -> Sequence[Tensor]:
+    def error_and_values(batch: Tensor) -> Sequence[Tensor]:
         """On the answers at the indices `batch`, or on all of them if it is empty."""
         rows = answers[batch] if len(batch) else answers
         _, values = network.trace(rows.x, [each.exp() for each in log_gains])
-        gradients = torch.autograd.grad(rows.error(values[-1]), learnt)
-        _add_lasso(network, network.with_matrices(gradients[: len(network.matrices)]), descent.lasso)
-        return *gradients, *(z.detach() for z in values)
+        return rows.error(values[-1]), *values[: len(log_gains)]
 
-    differentiated = Replayed(gradients_and_values) if answers.x.is_cuda else gradients_and_values
-    steps, drawn = descent.steps, descent.batch if len(answers) > descent.batch else 0
-    for step in range(steps):
-        found = differentiated(torch.randint(len(answers), (drawn,), generator=source).to(answers.x.device))
-        gradients, values = found[: len(learnt)], found[len(learnt) :]
-        optimiser.apply(
-            gradients, descent.rate * cosine(step, steps) * min(1.0, (step + 1) / (WARM_UP * steps))
-        )
-        for gain, z in zip(log_gains if step % STEPS_PER_CLAMP == 0 else (), values, strict=False):
-            gain.detach().clamp_(max=(descent.sharpest / z.std(dim=0, correction=0)).log())
+    def add_lasso(gradients: Sequence[Tensor]) -> None:
+        _add_lasso(network, network.with_matrices(gradients[: len(network.matrices)]), descent.lasso)
+
+    def limit_gains(step: int, outputs: Sequence[Tensor]) -> None:
+        if step % STEPS_PER_CLAMP == 0:
+            for gain, z in zip(log_gains, outputs[1:], strict=True):
+                gain.detach().clamp_(max=(descent.sharpest / z.std(dim=0, correction=0)).log())
+
+    minimise(
+        error_and_values,
+        Soap(learnt, LARGEST_SIDE),
+        (
+            [torch.randint(len(answers), (drawn,), generator=source).to(answers.x.device)]
+            for _ in range(steps)
+        ),
+        lambda step: descent.rate * cosine(step, steps) * min(1.0, (step + 1) / (WARM_UP * steps)),
+        add_penalty=add_lasso,
+        after_step=limit_gains,
+        replay=answers.x.is_cuda,
+    )
     return network.with_gains([each.exp() for each in log_gains]).to(torch.float32)
 
 

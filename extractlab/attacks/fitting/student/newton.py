@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from extractlab.attacks.damping import Damping
 from extractlab.attacks.fitting.student.answers import Logits
 from extractlab.attacks.fitting.student.network import Network
 from extractlab.attacks.fitting.student.pruning import logit_gradients
 
 BATCH_VALUES = 2**23
-FIRST_DAMPING, LEAST_DAMPING, TRIES = 1e-6, 1e-13, 3
 MOST_MATRICES, MOST_STEPS = 8, 30  # a matrix takes a hundred times as long as a step, so it serves for many
 LEAST_GAIN = 0.6  # a matrix that leaves more of the error than this shows that the units are not yet right
 QUICKLY_SOLVED = 1500  # weights, for which a matrix takes less time than a hundred steps of descent
@@ -19,32 +19,43 @@ ROUNDING = 3e-15  # an error that no step can lower
 
 def polished(network: Network, answers: Logits) -> Network:
     """A dense network in float64, after as many steps as gain much. The `answers` hold no served 0."""
-    network, damping = network.to(torch.float64), FIRST_DAMPING
+    network, damping = (
+        network.to(torch.float64),
+        Damping(1e-6, least=1e-13, growth=100, shrinking=30, tries=3),
+    )
     error = float(answers.error(network(answers.x)))
-    patient = (
-        network.parameters < QUICKLY_SOLVED and network.activation.smooth
-    )  # its valleys are long and curved
+    # A smooth network's valleys are long and curved.
+    patient = network.parameters < QUICKLY_SOLVED and network.activation.smooth
     for _ in range(PATIENT_MATRICES if patient else MOST_MATRICES):
-        lengths, before = answers.residuals(network(answers.x)).norm(dim=1, keepdim=True), error
-        weights = (lengths / (10 * lengths.median() + 1e-300)).clamp(min=1).rsqrt()  # rows far off count less
-        normal = _normal_matrix(network, answers.x, weights)
-        scale = (normal.diagonal() + 1e-6 * normal.diagonal().mean()).sqrt()
-        diagonal = normal.div_(scale).div_(scale[:, None]).diagonal().clone()
-        for _ in range(TRIES):
-            normal.diagonal().copy_(diagonal + damping)
-            factor, failed = torch.linalg.cholesky_ex(normal)
-            for _ in range(0 if failed else MOST_STEPS):
-                moved = _stepped(network, answers, weights, factor, scale)
-                if not (after := float(answers.error(moved(answers.x)))) < 0.99 * error:
-                    break
-                network, error = moved, after
-            if error < before:
-                break
-            damping *= 100
+        before = error
+        network, error = _with_one_matrix(network, error, answers, damping)
         if error <= ROUNDING or error > (PATIENT_GAIN if patient else LEAST_GAIN) * before:
             break
-        damping = max(LEAST_DAMPING, damping / 30)
     return network
+
+
+def _with_one_matrix(
+    start: Network, before: float, answers: Logits, damping: Damping
+) -> tuple[Network, float]:
+    """The network and its error after all the steps that the normal matrix at `start` is good for."""
+    lengths = answers.residuals(start(answers.x)).norm(dim=1, keepdim=True)
+    weights = (lengths / (10 * lengths.median() + 1e-300)).clamp(min=1).rsqrt()  # rows far off count less
+    normal = _normal_matrix(start, answers.x, weights)
+    scale = (normal.diagonal() + 1e-6 * normal.diagonal().mean()).sqrt()
+    diagonal = normal.div_(scale).div_(scale[:, None]).diagonal().clone()
+
+    def attempt(ridge: float) -> tuple[Network, float]:
+        network, error = start, before
+        normal.diagonal().copy_(diagonal + ridge)
+        factor, failed = torch.linalg.cholesky_ex(normal)
+        for _ in range(0 if failed else MOST_STEPS):
+            moved = _stepped(network, answers, weights, factor, scale)
+            if not (after := float(answers.error(moved(answers.x)))) < 0.99 * error:
+                break
+            network, error = moved, after
+        return network, error
+
+    return damping.step(attempt, before)
 
 
 @torch.enable_grad()

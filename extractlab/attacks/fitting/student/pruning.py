@@ -18,10 +18,10 @@ def pruned(network: Network, x: Tensor, tolerance: float) -> Network:
     A unit goes if that changes the logits by under `tolerance`, in root mean square.
     """
     network = network.to(torch.float64)
+    inputs, _ = network.trace(x)  # pruning a layer changes no input of those below it
     for depth in reversed(range(len(network.widths))):
-        inputs, _ = network.trace(x)
         layers, hidden = list(network.layers), inputs[depth + 1]
-        features, effect = pad(hidden, (0, 1), value=1.0), sensitivity(network, x, depth + 1)
+        features, effect = pad(hidden, (0, 1), value=1.0), sensitivity(network, hidden, depth + 1)
         kept, outgoing = eliminate(features, layers[depth + 1], hidden.shape[1], effect, tolerance)
         layers[depth], layers[depth + 1] = layers[depth][:, kept[:-1]], outgoing
         network = network.with_layers(layers)
@@ -57,9 +57,13 @@ def widened(network: Network, widths: Sequence[int], source: torch.Generator) ->
     return network.with_layers(layers)
 
 
-def sensitivity(network: Network, x: Tensor, depth: int) -> Tensor:
-    """M, (w, w): adding v to a layer's pre-activations changes the centred logits by vᵀMv in mean square."""
-    slopes = logit_gradients(network, x)[depth].flatten(0, 1)
+def sensitivity(network: Network, inputs: Tensor, depth: int) -> Tensor:
+    """M, (w, w), for the layer at `depth` and its own `inputs`.
+
+    Adding v to its pre-activations changes the centred logits by vᵀMv in mean square.
+    """
+    above = Network(network.layers[depth:], network.activation, network.leak)
+    slopes = logit_gradients(above, inputs)[0].flatten(0, 1)
     return slopes.T @ slopes / len(slopes)
 
 

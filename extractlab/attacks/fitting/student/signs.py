@@ -20,7 +20,7 @@ def unflipped(network: Network, x: Tensor, tolerance: float) -> Network:
     for depth in reversed(range(len(network.widths))):
         inputs, _ = network.trace(x)
         layers, hidden, below = list(network.layers), inputs[depth + 1], pad(inputs[depth], (0, 1), value=1.0)
-        width, effect = hidden.shape[1], sensitivity(network, x, depth + 1)
+        width, effect = hidden.shape[1], sensitivity(network, hidden, depth + 1)
         outgoing = torch.cat(
             [layers[depth + 1][:-1], pad(layers[depth + 1][-1:], (0, 0, below.shape[1] - 1, 0))]
         )
