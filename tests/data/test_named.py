@@ -1,4 +1,5 @@
 import gzip
+import hashlib
 import pickle
 import struct
 
@@ -6,6 +7,7 @@ import numpy as np
 import PIL.Image
 import pytest
 import torch
+from torchvision import datasets
 
 from extractlab.data.public import catalog
 from extractlab.data.public.catalog import load_named
@@ -28,22 +30,6 @@ def write_fashion(folder, suffix=".gz"):
         (folder / f"{part}-labels-idx1-ubyte{suffix}").write_bytes(pack(labels))
 
 
-def python2(value):
-    """The opcodes that Python 2 wrote for `value`, as in the official files."""
-    if isinstance(value, bytes):
-        return b"T" + struct.pack("<i", len(value)) + value
-    if isinstance(value, int):
-        return b"J" + struct.pack("<i", value)
-    if isinstance(value, list):
-        return b"](" + b"".join(map(python2, value)) + b"e"
-    if isinstance(value, dict):
-        return b"}(" + b"".join(python2(key) + python2(each) for key, each in value.items()) + b"u"
-    empty = b"cnumpy.core.multiarray\n_reconstruct\ncnumpy\nndarray\nK\x00\x85U\x01b\x87R"
-    dtype = b"cnumpy\ndtype\nU\x02u1K\x00K\x01\x87R(K\x03U\x01|NNN" + 2 * python2(-1) + b"K\x00tb"
-    shape = b"".join(map(python2, value.shape)) + b"\x86"
-    return empty + b"(K\x01" + shape + dtype + b"\x89" + python2(value.tobytes()) + b"tb"
-
-
 def write_cifar(root, classes, binary):
     fine = classes == 100
     folders = (
@@ -51,21 +37,33 @@ def write_cifar(root, classes, binary):
     )
     (folder := root / folders[binary]).mkdir()
     batches = {f"data_batch_{row + 1}": [row] for row in range(5)} | {"test_batch": [5]}
-    names, prefix = [b"class_%d" % label for label in range(classes)], b"fine_" * fine
+    names, prefix = [f"class_{label}" for label in range(classes)], "fine_" * fine
     for file, rows in ({"train": [0, 1, 2, 3, 4], "test": [5]} if fine else batches).items():
         if binary:
             records = (bytes([19] * fine + [LABELS[row]]) + COLOUR[row].tobytes() for row in rows)
             (folder / f"{file}.bin").write_bytes(b"".join(records))
         else:
-            batch = {b"data": COLOUR[rows], prefix + b"labels": [LABELS[row] for row in rows]}
-            (folder / file).write_bytes(b"\x80\x02" + python2(batch) + b".")
+            batch = {"data": COLOUR[rows], prefix + "labels": [LABELS[row] for row in rows]}
+            (folder / file).write_bytes(pickle.dumps(batch))
     if binary:
         text = folder / ("fine_label_names.txt" if fine else "batches.meta.txt")
-        text.write_bytes(b"\n".join(names) + b"\n\n")
+        text.write_text("\n".join(names) + "\n\n")
     else:
         meta = folder / ("meta" if fine else "batches.meta")
-        meta.write_bytes(b"\x80\x02" + python2({prefix + b"label_names": names}) + b".")
+        meta.write_bytes(pickle.dumps({prefix + "label_names": names}))
     return folder
+
+
+def publish(folder, classes, monkeypatch):
+    """Make torchvision take the files in `folder` for the published ones."""
+
+    def checksum(name):
+        return hashlib.md5((folder / name).read_bytes()).hexdigest()
+
+    reader = getattr(datasets, f"CIFAR{classes}")
+    for part in ("train_list", "test_list"):
+        monkeypatch.setattr(reader, part, [(name, checksum(name)) for name, _ in getattr(reader, part)])
+    monkeypatch.setitem(reader.meta, "md5", checksum(reader.meta["filename"]))
 
 
 def write_tiny(root):
@@ -113,8 +111,10 @@ def test_debians_fashion_mnist_is_found(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("binary", [False, True])
 @pytest.mark.parametrize("classes", [10, 100])
-def test_cifar(tmp_path, classes, binary):
+def test_cifar(tmp_path, classes, binary, monkeypatch):
     folder = write_cifar(tmp_path, classes, binary)
+    if not binary:
+        publish(folder, classes, monkeypatch)
     for root in (tmp_path, folder):
         train, test = load_named(f"cifar{classes}", root)
         assert np.array_equal(torch.cat([train.x, test.x]), COLOUR)
@@ -122,17 +122,16 @@ def test_cifar(tmp_path, classes, binary):
         assert test.class_names[-1] == f"class_{classes - 1}"
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_the_cifar_fixture_is_a_pickle_that_numpy_reads():
-    assert np.array_equal(pickle.loads(b"\x80\x02" + python2(COLOUR) + b".", encoding="bytes"), COLOUR)
-
-
-def test_a_cifar_pickle_runs_no_code(tmp_path):
-    marker = tmp_path / "ran"
-    (write_cifar(tmp_path, 10, binary=False) / "test_batch").write_text(f"cos\nmkdir\n(V{marker}\ntR.")
-    with pytest.raises(InputError, match=r"test_batch is damaged: it asks for os\.mkdir"):
-        load_named("cifar10", tmp_path)
-    assert not marker.exists()
+def test_no_cifar_file_is_unpickled_without_its_checksum(tmp_path, monkeypatch):
+    folder, marker = write_cifar(tmp_path, 10, binary=False), tmp_path / "ran"
+    publish(folder, 10, monkeypatch)
+    for path in list(folder.iterdir()):
+        whole = path.read_bytes()
+        path.write_text(f"cos\nmkdir\n(V{marker}\ntR.")
+        with pytest.raises(InputError, match="does not have the published checksum"):
+            load_named("cifar10", tmp_path)
+        assert not marker.exists()
+        path.write_bytes(whole)
 
 
 def test_tiny_imagenet(tmp_path):
@@ -150,7 +149,6 @@ def test_tiny_imagenet(tmp_path):
     [
         ("fashion-mnist", write_fashion),
         ("fashion-mnist", lambda root: write_fashion(root, "")),
-        ("cifar10", lambda root: write_cifar(root, 10, binary=False)),
         ("cifar100", lambda root: write_cifar(root, 100, binary=True)),
         ("tiny-imagenet", write_tiny),
     ],

@@ -10,7 +10,7 @@ import torch
 
 from extractlab.data.dataset import Dataset
 from extractlab.data.formats.contents import folded
-from extractlab.data.public.cifar import read_cifar10, read_cifar100
+from extractlab.data.public.cifar import CIFAR10, CIFAR100
 from extractlab.data.public.mnist import DIGIT_NAMES, FASHION_NAMES, KANA_NAMES, read_mnist
 from extractlab.data.public.tiny_imagenet import read_tiny_imagenet
 from extractlab.errors import InputError
@@ -48,10 +48,10 @@ _CATALOG = {
     "fashion-mnist": _mnist("Fashion-MNIST", FASHION_NAMES),
     "kmnist": _mnist("KMNIST", KANA_NAMES),
     "cifar10": _CatalogEntry(
-        read_cifar10, ("data_batch_*",), ("cifar-10-batches-py", "cifar-10-batches-bin"), "CIFAR10"
+        CIFAR10.read, ("data_batch_*",), ("cifar-10-batches-py", "cifar-10-batches-bin"), "CIFAR10"
     ),
     "cifar100": _CatalogEntry(
-        read_cifar100, ("meta", "train.bin"), ("cifar-100-python", "cifar-100-binary"), "CIFAR100"
+        CIFAR100.read, ("meta", "train.bin"), ("cifar-100-python", "cifar-100-binary"), "CIFAR100"
     ),
     "tiny-imagenet": _CatalogEntry(read_tiny_imagenet, ("wnids.txt",), ("tiny-imagenet-200",), None),
 }

@@ -1,8 +1,7 @@
 """What the readers of public data sets share: one message for a bad file, and checked rows."""
 
-import pickle
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,18 +12,7 @@ from numpy.typing import NDArray
 from extractlab.errors import InputError
 
 # What parsers raise on arbitrary bytes.
-_DAMAGE = (
-    OSError,
-    EOFError,
-    ValueError,
-    LookupError,
-    TypeError,
-    AttributeError,
-    OverflowError,
-    MemoryError,
-    zlib.error,
-    pickle.UnpicklingError,
-)
+_DAMAGE = (OSError, EOFError, ValueError, LookupError, OverflowError, MemoryError, zlib.error)
 
 
 @contextmanager
@@ -43,11 +31,10 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"{path} is damaged: {str(error).rstrip('.')}. {fix}") from error
 
 
-def checked_labels(labels: Sequence[int] | NDArray[np.uint8], rows: int, classes: int) -> torch.Tensor:
+def checked_labels(labels: NDArray[np.uint8], rows: int, classes: int) -> torch.Tensor:
     """Return the labels as (rows,) int64, or raise ValueError. Call it while `reading` their file."""
-    y = np.asarray(labels)
-    if not rows or y.shape != (rows,):
-        raise ValueError(f"there are {y.size:,} labels for {rows:,} images")
-    if y.dtype.kind not in "iu" or y.min() < 0 or y.max() >= classes:
+    if not rows or labels.shape != (rows,):
+        raise ValueError(f"there are {labels.size:,} labels for {rows:,} images")
+    if labels.max() >= classes:
         raise ValueError(f"its labels are not all from 0 to {classes - 1}")
-    return torch.from_numpy(y.astype(np.int64))
+    return torch.from_numpy(labels.astype(np.int64))
