@@ -5,7 +5,6 @@ Importing it changes PyTorch for good, so only a process of its own may do so.
 
 import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 _setup_privateuseone_for_python_backend("pretend")
@@ -84,13 +83,21 @@ def lists_as_tensors(index):
     return torch.tensor(index, dtype=None if index else torch.int64) if isinstance(index, list) else index
 
 
+def mapped(function, value):
+    """`function` of each leaf of an operator's arguments or results. PyTorch's tree_map is far slower."""
+    if isinstance(value, (list, tuple)):
+        return type(value)([mapped(function, each) for each in value])
+    return function(value)
+
+
 def is_host_array(value):
     return isinstance(value, torch.Tensor) and not isinstance(value, OnGpu) and value.ndim > 0
 
 
 def stays_on_gpu(name, arguments, options):
     """Whether the operation's result is on the GPU. One that CUDA would refuse raises."""
-    leaves = tree_leaves((arguments, options))
+    leaves = []
+    mapped(leaves.append, (arguments, list(options.values())))
     if any(isinstance(each, torch.Generator) for each in leaves):
         raise MixedDevices(f"{name} draws from the CPU's generator")
     if name in PRODUCTS and not arguments[-1].is_floating_point():
@@ -123,7 +130,8 @@ def run(operator, arguments, options):
             return given[id(value)]
         return OnGpu(value) if on_gpu else value
 
-    result = tree_map(wrap, operator(*tree_map(unwrap, arguments), **tree_map(unwrap, options)))
+    named = {key: mapped(unwrap, value) for key, value in options.items()}
+    result = mapped(wrap, operator(*mapped(unwrap, arguments), **named))
     resized = isinstance(result, OnGpu) and result.shape != result.host.shape
     if resized or torch.Tag.inplace_view in operator.tags:
         return return_and_correct_aliasing(operator, arguments, options, result)

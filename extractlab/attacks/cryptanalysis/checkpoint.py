@@ -24,19 +24,12 @@ from extractlab.attacks.cryptanalysis.reconstruction.verification import Agreeme
 from extractlab.attacks.cryptanalysis.state import CheckedNetwork, ExtractionState, RoundCounters
 from extractlab.attacks.cryptanalysis.stopping import EndReason
 from extractlab.attacks.recovery import LayerOrigin, StageCost
+from extractlab.migrations.checkpoints import stored_end_reason
 from extractlab.storage import PRIVATE, check_version, reading_own, write_atomic
 
 FORMAT_VERSION = 1
 STATE_FILE, BEST_COPY_FILE = "state.safetensors", "closed.safetensors"
 FIT_POINTS, CACHES = "marks", "memos"  # their keys in those files
-# Files without an `end_reason` hold a sentence under `obstacle`. Only these two matter to a later run. They
-# are stored data, and stay as they are whatever the user is told.
-STORED_SENTENCES = {
-    "the oracle's answers near the boundary are noisy": EndReason.NOISY_BOUNDARY,
-    "the boundary is curved, so the victim is not a ReLU network of a size that can be read": (
-        EndReason.CURVED_BOUNDARY
-    ),
-}
 
 AnyTable = TypeVar("AnyTable", bound=TensorTable)
 
@@ -121,15 +114,8 @@ def load_state(path: Path, frame: Frame) -> ExtractionCheckpoint | None:
             _attempt(notes["best"], tensors) if notes["best"] else None,
             RoundCounters(**notes["counters"]),
         )
-        return ExtractionCheckpoint(
-            state, tuple(StageCost(**cost) for cost in notes["costs"]), _end_reason(notes)
-        )
-
-
-def _end_reason(notes: Mapping[str, Any]) -> EndReason | None:
-    if stored := notes.get("end_reason"):
-        return EndReason(stored)
-    return STORED_SENTENCES.get(notes.get("obstacle", ""))
+        costs, reason = tuple(StageCost(**cost) for cost in notes["costs"]), stored_end_reason(notes)
+        return ExtractionCheckpoint(state, costs, EndReason(reason) if reason else None)
 
 
 def _table(kind: type[AnyTable], name: str, tensors: Mapping[str, Tensor]) -> AnyTable:
