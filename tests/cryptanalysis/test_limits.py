@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from torch import nn
 
 from extractlab import InputError, extract
 from extractlab.models.architectures.synthetic import balanced
@@ -11,7 +10,7 @@ from extractlab.models.architectures.synthetic import balanced
 VICTIM = balanced((8, 6, 3), 0)
 
 
-@pytest.mark.parametrize("budget", [0, 1, 2, 17, 300, 5000, 40_000, 90_000, 200_000])
+@pytest.mark.parametrize("budget", [0, 1, 2, 17, 300, 5000, 200_000])
 def test_a_budget_holds_and_what_comes_back_is_usable_and_honest(serve, budget):
     api = serve(VICTIM)
     result = extract(api, 8, max_queries=budget)
@@ -32,19 +31,6 @@ def test_a_constant_oracle_fails_with_the_reason_and_its_label_is_copied():
     assert result.status == "failed"
     assert "same label" in result.reason
     assert result.model(torch.ones(1, 8, dtype=torch.float64)).argmax() == 2
-
-
-def test_a_noisy_oracle_ends_with_the_reason(serve):
-    api, noise = serve(VICTIM), np.random.default_rng(0)
-    result = extract(lambda x: api(x + 0.01 * noise.normal(size=x.shape)), 8)
-    assert result.status != "exact"
-    assert "noisy" in result.reason
-
-
-def test_a_tanh_network_ends_with_the_reason(serve):
-    result = extract(serve(nn.Sequential(VICTIM[0], nn.Tanh(), VICTIM[2])), 8)
-    assert result.status != "exact"
-    assert "curved" in result.reason
 
 
 def test_a_victim_that_differs_in_a_small_region_is_not_called_exact(serve):

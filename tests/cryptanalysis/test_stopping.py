@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from safetensors import safe_open
@@ -103,3 +104,12 @@ def test_a_later_run_without_queries_still_knows_that_the_boundary_is_curved(ser
     api = serve(nn.Sequential(VICTIM[0], nn.Tanh(), VICTIM[2]))
     first, later = (run(api, CryptanalysisSettings(tail_steps=40), 50_000, tmp_path) for _ in range(2))
     assert (first.modelled, later.modelled, later.reason) == (False, False, first.reason)
+    assert first.status != "exact"
+    assert "curved" in first.reason
+
+
+def test_a_noisy_oracle_ends_with_the_reason(serve):
+    api, noise = serve(VICTIM), np.random.default_rng(0)
+    result = run(lambda x: api(x + 0.01 * noise.normal(size=x.shape)), CryptanalysisSettings(tail_steps=40))
+    assert result.status != "exact"
+    assert "noisy" in result.reason
