@@ -17,9 +17,7 @@ from extractlab.evaluation.task import Metric, Task
 # A cost is large if a score falls by more than a defense may cost in accuracy, or if more decisions change
 # than this share of the rows that the model decides for the positive class.
 LARGE_CHANGE = 0.1
-RANKING_CLIENTS = (
-    " Clients who rank rows, or decide at a threshold other than 0.5, lose even if no label changes."
-)
+RANKING_CLIENTS = " Clients who rank rows, or choose their own threshold, lose even if no label changes."
 
 
 @dataclass(frozen=True)
@@ -88,8 +86,8 @@ class TaskCost:
         ]
         if self._changes_many():
             found.append(
-                f"At the threshold of {self.task.threshold:g}, {self.changed:,} decisions change. Clients "
-                f"get {self.positives[1]:,} rows of {self.positive}, and not {self.positives[0]:,}."
+                f"At the threshold of {self.task.threshold:g}, {self.changed:,} decisions change. "
+                f"{self.positives[1]:,} rows count as {self.positive} instead of {self.positives[0]:,}."
             )
         return found
 

@@ -184,14 +184,18 @@ class PriceList:
 
     @cached_property
     def recommendation(self) -> Recommendation:
-        """The least harmful serving that no affordable one beats, and the lowest limit that clients allow."""
+        """The least harmful serving that no affordable one beats, and the lowest limit that clients allow.
+
+        The defenses are compared without the guard first, because a thief with many keys avoids it.
+        """
         serving = self.servings[0]
         if self.has_failed:
             return Recommendation(serving, (), None, ())
-        for other in self.candidates:
+        for other in (*self.servings[1:], *self.guarded_servings):
             # One that raises one price and lowers another is not worth more harm to clients.
             is_better = self.raised(other, against=serving) and not self.raised(serving, against=other)
-            if is_better and self.is_affordable(other):
+            is_weaker = self.raised(unguarded(serving), against=unguarded(other))
+            if is_better and not is_weaker and self.is_affordable(other):
                 serving = other
         limits = {goal: self.price(serving, goal).limit or 0 for goal in Goal}
         held = {goal: limit for goal, limit in limits.items() if limit >= self.client_queries}

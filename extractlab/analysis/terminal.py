@@ -26,7 +26,7 @@ def in_brief(words: PriceWording, bundle: str) -> tuple[str, ...]:
         "",
         *_table(words),
         "",
-        f"{words.deploy()} {words.gain()}".strip(),
+        f"{words.deploy()} {words.gain() or words.why()}",
         words.limit() + protects,
         *(commands or filter(None, [sentence])),
     )

@@ -143,10 +143,9 @@ class Bundle:
 
     def _margins(self, logits: Tensor) -> Tensor:
         """The distance to the nearest boundary that clients can see: (n, K) -> (n,)."""
-        if self.threshold is None:
-            return composition.margins(logits)
-        to_threshold = self.threshold.margins(logits)
-        return to_threshold if self.labels_only else to_threshold.minimum(composition.margins(logits))
+        if self.threshold and self.labels_only:
+            return self.threshold.margins(logits)
+        return composition.margins(logits, self.threshold)
 
     def _logits(self, x: Tensor) -> Tensor:
         if len(x) and self.victim.is_mlp and self.victim.precision == "float32":

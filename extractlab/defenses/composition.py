@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from extractlab.errors import InputError
+from extractlab.models.threshold import DecisionThreshold
 
 DEFAULT_FLOOR = 0.05
 
@@ -66,11 +67,12 @@ def contrasts(logits: Tensor, penalty: Tensor) -> Tensor:
     return rate.scatter(1, logits.argmax(dim=1, keepdim=True), -math.inf).amax(dim=1)
 
 
-def margins(logits: Tensor) -> Tensor:
-    """The top logit less the runner-up: (n, K) -> (n,)."""
+def margins(logits: Tensor, threshold: DecisionThreshold | None = None) -> Tensor:
+    """The top logit less the runner-up, or the distance to a nearer `threshold`: (n, K) -> (n,)."""
     logits = logits.double()
     top, place = logits.max(dim=1, keepdim=True)
-    return top[:, 0] - logits.scatter(1, place, -torch.inf).amax(dim=1)
+    gaps = top[:, 0] - logits.scatter(1, place, -torch.inf).amax(dim=1)
+    return gaps.minimum(threshold.margins(logits)) if threshold else gaps
 
 
 def keep_top_class(probabilities: Tensor, top: Tensor) -> Tensor:

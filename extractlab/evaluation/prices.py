@@ -19,6 +19,7 @@ LIMIT_MARGIN, LIMIT_FIGURES = 2, 2
 # A curve has stopped rising if this many times the queries left it with this share of its distance to a goal.
 # Before the fewest queries, a rare class may not have been seen at all.
 RISING_GROWTH, RISING_SHARE, FEWEST_FOR_STALL = 16, 0.8, 1000
+MOST_STRETCHES = 10  # of that growth, over which a curve is extrapolated. No budget lies further
 
 
 class Doubt(Enum):
@@ -117,6 +118,18 @@ class AttackCurve:
         tops = (baseline.top(goal, each.scores) for each in self.points)
         best = max(tops if possibly else (figure for _, figure in medians))
         return needed - best < RISING_SHARE * (needed - max(before))
+
+    def on_course(self, goal: Goal, baseline: Baseline) -> float:
+        """The queries at which it would reach `goal`, if its errors went on falling as a power of them."""
+        medians, needed = self.medians(goal, baseline), baseline.needed(goal)
+        before = [(figure, queries) for queries, figure in medians if RISING_GROWTH * queries <= self.end]
+        if self.stopped or needed is None or not before:
+            return math.inf
+        best, first, since = max(each for _, each in medians), max(before)[0], before[-1][1]
+        if not (since and first < best < needed < 1):
+            return math.inf
+        stretches = math.log((1 - best) / (1 - needed)) / math.log((1 - first) / (1 - best))
+        return self.end * (self.end / since) ** min(stretches, MOST_STRETCHES)
 
     def ending(self, baseline: Baseline, goals: Iterable[Goal] = Goal) -> Ending:
         """Why it ends, as far as these `goals` go."""
@@ -231,6 +244,8 @@ def _price(points: Iterable[Point], serving: str, goal: Goal, baseline: Baseline
     short = min(last_short(*each) for each in nears)
     if best := leader(curves, goal, baseline):  # the tested range ends where the best attack's curve does
         short = min(short, best.end)
+    # An attack that ended earlier may have been about to overtake it.
+    short = int(min(short, *(curve.on_course(goal, baseline) for curve in curves)))
     return replace(price, limit=with_margin(short))
 
 

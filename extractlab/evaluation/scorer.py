@@ -124,7 +124,7 @@ class Scorer:
 
     @cached_property
     def _decisions(self) -> Tensor:
-        if self.task.threshold is None:
+        if self.task.threshold is None or self.task.is_served:
             return self.reference.labels
         return self.task.decisions(self.probabilities)
 
@@ -152,7 +152,7 @@ class Scorer:
 
     def _decided(self, x: Tensor, labels: Tensor, part: slice) -> Tensor:
         """The decisions on a `part` of the rows. There are none if they take scores that were not kept."""
-        if self.task.threshold is None:
+        if self.task.threshold is None or self.task.is_served:
             return labels[part]
         if (victim := self.reference.victim) is not None:
             return self.task.decisions(victim.logits(x[part]).softmax(dim=1))

@@ -70,6 +70,7 @@ class Task:
     metric: Metric
     threshold: float | None = None  # clients decide for `positive` from this probability on. None: top class
     positive: int = 1  # of two classes: the rarer one if they are unbalanced
+    is_served: bool = False  # an endpoint's labels are the decisions, whatever its probabilities say
 
     @property
     def rule(self) -> DecisionThreshold | None:

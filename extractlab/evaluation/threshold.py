@@ -17,13 +17,13 @@ from extractlab.targets.oracle import Oracle
 
 
 def at_threshold(attack: Attack, task: Task) -> Attack:
-    """`attack`, reading probabilities and taking the `task`'s decisions for the labels."""
+    """`attack`, taking the `task`'s decisions for the labels. Unless those are served, it reads scores."""
     assert task.threshold is not None
     shift = torch.zeros(2, dtype=torch.float64)
     shift[task.positive] = math.log(task.threshold / (1 - task.threshold))
 
     class AtThreshold(type(attack)):  # type: ignore[misc]
-        needs: ClassVar[tuple[Offer, ...]] = (*attack.needs, Offer.PROBABILITIES)
+        needs: ClassVar[tuple[Offer, ...]] = (*attack.needs, *[Offer.PROBABILITIES] * (not task.is_served))
 
         def run(
             self, oracle: Oracle, knowledge: Knowledge, budgets: Budgets, workspace: Workspace
@@ -31,7 +31,7 @@ def at_threshold(attack: Attack, task: Task) -> Attack:
             def decide(rows: NDArray) -> Tensor:
                 return task.decisions(oracle.probabilities(torch.from_numpy(rows)))
 
-            decided = Oracle(decide, oracle.remaining)
+            decided = oracle if task.is_served else Oracle(decide, oracle.remaining)
             for snapshot in attack.run(decided, knowledge, budgets, workspace):
                 # The copy's own boundary is where it is to cross the threshold.
                 yield replace(snapshot, model=partial(_shifted, snapshot.model, shift))

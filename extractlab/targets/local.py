@@ -19,6 +19,7 @@ from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.pipeline import Pipeline
 from extractlab.defenses.signals import Signals
 from extractlab.models.image import Image
+from extractlab.models.threshold import DecisionThreshold
 from extractlab.models.victim import Victim
 from extractlab.seeds import generator
 from extractlab.targets.interface import HeldOut, Labelled, Reference
@@ -59,6 +60,7 @@ class LocalTarget:
     # Fewer random inputs, labelled once, for scoring students. Without them, every reference is precise.
     student_inputs: Labelled | None = None
     guard_unit: float | None = None  # if given, the guard watches what each oracle answers in this process
+    threshold: DecisionThreshold | None = None  # at which clients decide. The guard watches there too
     watched_rows: float = math.inf  # a request after that many raises WatchEnded
 
     @property
@@ -123,7 +125,7 @@ class LocalTarget:
         makes_inputs = Offer.ANY_INPUT in client.needs
         pipeline = replace(self.pipeline, cache=None) if makes_inputs else self.pipeline
         if self.guard_unit is not None:
-            return _Api(pipeline, GuardWatch(Guard(unit=self.guard_unit)), self.watched_rows)
+            return _Api(pipeline, GuardWatch(Guard(unit=self.guard_unit)), self.threshold, self.watched_rows)
         if pipeline.cache is None and self.defense == UNDEFENDED and Offer.PROBABILITIES not in client.needs:
             return TensorLabels(self.victim.labels)
         return partial(_serve, pipeline) if makes_inputs else _Api(pipeline)
@@ -143,6 +145,7 @@ class _Api:
 
     pipeline: Pipeline
     watch: GuardWatch | None = None
+    threshold: DecisionThreshold | None = None
     most_watched: float = math.inf
     labels_changed: int = 0
 
@@ -154,7 +157,7 @@ class _Api:
         signals = pipeline.signals(x)
         served = pipeline.answer(signals)
         if self.watch:
-            self.watch.read(x, margins(pipeline.deciding_scores(signals, served)))
+            self.watch.read(x, margins(pipeline.deciding_scores(signals, served), self.threshold))
         if not pipeline.defense.keeps_label:
             clean = pipeline.behind(UNDEFENDED).signals(x) if pipeline.defense.input_step else signals
             self.labels_changed += int(

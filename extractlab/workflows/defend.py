@@ -71,7 +71,10 @@ class Defended:
                 places.append(f"         With --floor {floor:g}, it catches an attack through ADS-C sooner.")
         elif bundle.guard:
             places.append(f"Guard:   it cannot meter this model's boundary: {bundle.guard.obstacle}.")
-        places.append(f"Host it: extractlab serve {shlex.quote(str(self.folder))}")
+        places += [
+            "Host it: extractlab keys add customer-1 --budget N   # an audit advises on N",
+            f"         extractlab serve {shlex.quote(str(self.folder))} --keys keys.txt",
+        ]
         heading = f"{'; '.join(serves)}, for {bundle.victim.name}"
         return [heading, "", *self.cost.table(), "", *remarks, *limits(bundle), "", *places]
 

@@ -93,7 +93,7 @@ class Runner:
                 named,
                 folder=self.store.folder / TUNE_FOLDER,
                 on_result=save,
-                on_table=lambda table: self.progress.update(f"{len(done)} of {len(runs)} trials done", table),
+                on_table=lambda table: self.progress.update(f"{len(done)} of {len(runs)} runs done", table),
                 gpu_share=gpu_share,
             )
 

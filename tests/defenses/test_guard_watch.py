@@ -4,6 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from extractlab.defenses.composition import margins
 from extractlab.defenses.guard.buckets import BANDS, Buckets, GuardReading, GuardSignal
 from extractlab.defenses.guard.detectors import Guard
 from extractlab.defenses.guard.watch import GuardTally, false_alarms
@@ -38,5 +39,6 @@ def test_a_false_alarm_of_one_classs_client_is_counted_and_a_repeated_row_is_non
     x = torch.arange(300.0)[:, None]
     logits = torch.tensor([[5.0, 0.0]]).repeat(300, 1)
     logits[::15] = torch.tensor([0.0, 0.005])  # 20 rows in the widest band, too sparse to trip a mixed client
-    assert false_alarms(Guard(unit=1.0), x, logits) == {GuardSignal.BOUNDARY: 1}
-    assert not false_alarms(Guard(unit=1.0), x % 15, logits)
+    answers = margins(logits), logits.argmax(dim=1)
+    assert false_alarms(Guard(unit=1.0), x, *answers) == {GuardSignal.BOUNDARY: 1}
+    assert not false_alarms(Guard(unit=1.0), x % 15, *answers)

@@ -147,6 +147,24 @@ def test_with_a_threshold_an_attack_on_labels_learns_the_decisions_that_are_serv
     assert 2 * max(errors["decision"], errors["leaning"]) < errors["labels"]
 
 
+def test_the_guard_meters_a_search_at_the_threshold(experiment):
+    def inside(threshold):
+        target = replace(experiment.target, guard_unit=1.0, threshold=threshold)
+        watched = replace(experiment, target=target, task=AT_A_FIFTH)
+        run = Run(ATTACKS["fitting_labels"](), DECISION, (0,), (1000,))
+        return watched.carry_out([run], Workspace()).points[-1].guard.inside[0]
+
+    assert inside(AT_A_FIFTH.rule) > 10 * inside(None)
+
+
+def test_an_endpoints_own_decisions_are_copied_where_its_scores_hide_them(experiment):
+    """The labels here are the top class, which the threshold on the probabilities does not give."""
+    served = replace(experiment, task=replace(AT_A_FIFTH, is_served=True))
+    point = served.carry_out([Run(ATTACKS["active"](), DECISION, (0,), (120,))], Workspace()).points[-1]
+    plain = experiment.carry_out([Run(ATTACKS["active"](), LABELS, (0,), (120,))], Workspace()).points[-1]
+    assert point.scores.agreement == plain.scores.agreement
+
+
 def test_each_student_is_trained_once_and_its_rows_are_those_of_a_student_alone(experiment, planner_of):
     ads_c = AdsC(strength=3)
     planner = planner_of(

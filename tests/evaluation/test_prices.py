@@ -209,6 +209,14 @@ def test_a_limit_is_half_the_last_budget_that_was_clearly_short_in_two_figures(r
     assert (price.queries, price.limit) == (5119, limit)
 
 
+@pytest.mark.parametrize(("at_its_end", "limit"), [(0.96, 5100), (0.91, 20_000)])
+def test_a_limit_stays_below_where_a_shorter_curve_was_heading(at_its_end, limit):
+    """The first has a quarter of its errors left after 16 times the queries, and the second is slower."""
+    longest = climbing("kernel", {40: 0.5, 41_000: 0.98, 82_000: 0.992}, 10_000)
+    shorter = climbing("soft", {40: 0.84, 640: at_its_end}, 10_000)
+    assert price_of(longest + shorter, "labels", Goal.FAITHFUL, BASELINE).limit == limit
+
+
 @given(st.lists(st.lists(st.floats(0.96, 1), min_size=2, max_size=len(BUDGETS)), min_size=1, max_size=3))
 def test_every_copy_within_twice_a_limit_is_clearly_short(curves):
     points = [
@@ -297,6 +305,17 @@ def test_an_attack_that_keeps_its_distance_sets_the_price_under_the_guard():
     price = prices.prices["ads-c+guard", Goal.FAITHFUL]
     assert (price.point.attack, price.queries, price.queries_over_keys) == ("hard", 10_240, 1280)
     assert prices.recommendation.serving == "ads-c+guard"
+
+
+def test_the_guard_is_added_to_the_defense_that_is_best_without_it():
+    prices = price_list(
+        watched(curve("soft", "probabilities", (40,) * 3, (160,) * 3), 0),
+        watched(curve("fitting", "ads-c", (40,) * 3, (1280,) * 3), 0.5),
+        watched(curve("boundary", "labels", (40,) * 3, (5120,) * 3), 0.1),
+        guard=GuardCheck(None, 500),
+    )
+    assert not prices.raised("labels+guard", against="ads-c+guard")
+    assert prices.recommendation.serving == "labels+guard"
 
 
 @given(crossings, crossings, st.floats(0, 1), st.floats(0, 1))

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from extractlab.defenses import composition
 from extractlab.defenses.guard.buckets import (
     BANDS,
     BURST,
@@ -71,12 +70,11 @@ class GuardWatch:
         return GuardTally(tuple(inside), self.tripped.get(GuardSignal.BOUNDARY))
 
 
-def false_alarms(guard: Guard, x: Tensor, logits: Tensor) -> Counter[GuardSignal]:
+def false_alarms(guard: Guard, x: Tensor, margins: Tensor, labels: Tensor) -> Counter[GuardSignal]:
     """How often each signal trips for honest clients who send the rows `x`, (n, d), one in each request.
 
-    One client sends them all, and one more for each class sends those that the model gives it.
+    One client sends them all, and one more for each class sends those with its `labels`, (n,).
     """
-    margins, labels = composition.margins(logits), logits.argmax(dim=1)
     readings = [guard.read(*row) for row in zip(x.split(1), margins.split(1), strict=True)] if len(x) else []
     clients = [torch.arange(len(x)), *((labels == each).nonzero()[:, 0] for each in labels.unique())]
     return sum((_alarms([readings[row] for row in rows]) for rows in clients), Counter())

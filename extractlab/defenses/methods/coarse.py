@@ -9,7 +9,7 @@ from extractlab.defenses.signals import Served, Signals
 class Coarse(Defense):
     name = "coarse"
     title = "Coarse scores"
-    strength_phrase = "in steps of {:g} log-units"
+    strength_phrase = "with log-odds in steps of {:g}"
     keeps_top_class = True
     usual_strengths = (1.0, 0.5, 0.25)
 

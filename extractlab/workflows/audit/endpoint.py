@@ -125,6 +125,8 @@ def _measure(job: AuditJob, session: Session, data: Data, sources: Sources, stud
         warnings += (
             "The endpoint serves labels only, so they are its decisions, and --threshold was not used.",
         )
+    elif task.threshold is not None and (scores := samples.held_out.scores) is not None:
+        task = replace(task, is_served=bool((samples.held_out.labels != scores.argmax(dim=1)).any()))
     target, thresholds = EndpointTarget(session, HeldOut.of(evaluation), offers), None
     if Offer.PROBABILITIES in offers:
         job.progress.step("Building ADS-C, to try it on the endpoint's answers")

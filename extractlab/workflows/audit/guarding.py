@@ -11,6 +11,7 @@ from torch import Tensor
 from extractlab.analysis.price_list import GuardCheck
 from extractlab.attacks.interface import Knowledge, Workspace
 from extractlab.defenses.bundle import Bundle
+from extractlab.defenses.composition import margins
 from extractlab.defenses.guard.buckets import GuardSignal
 from extractlab.defenses.guard.calibration import calibrate_guard
 from extractlab.defenses.guard.detectors import Guard
@@ -31,12 +32,13 @@ WATCHED_ROWS = 30_000
 
 def check_guard(subject: Subject, logits: Tensor) -> tuple[Guard, GuardCheck]:
     """The model's guard, and how it treats the held-out rows, whose `logits` are (n, K)."""
-    rows = subject.splits.evaluation.x
+    rows, rule = subject.splits.evaluation.x, subject.task.rule
+    bundle = Bundle(subject.victim, UNDEFENDED, None, threshold=rule)
     try:
-        guard = calibrate_guard(Bundle(subject.victim, UNDEFENDED, None), rows, subject.splits.pool.x)
+        guard = calibrate_guard(bundle, rows, subject.splits.pool.x)
     except InputError:
         guard = Guard(unit=None, obstacle="it does not answer all the rows that calibrate the guard")
-    alarms = false_alarms(guard, rows, logits)
+    alarms = false_alarms(guard, rows, margins(logits, rule), bundle.labels(logits))
     return guard, GuardCheck(
         guard.obstacle, len(rows), alarms[GuardSignal.BOUNDARY], alarms[GuardSignal.UNLIKE]
     )

@@ -127,7 +127,9 @@ class LocalAuditor(Auditor):
         made_up = _made_up(subject, job.effort, seed)
         job.progress.step("Asking the model about the rows that the attackers share")
         held_out = HeldOut.of(subject.splits.evaluation)
-        target = LocalTarget(victim, pipeline, held_out, pool, seed, offers=offers)
+        target = LocalTarget(
+            victim, pipeline, held_out, pool, seed, offers=offers, threshold=subject.task.rule
+        )
         target = target.for_students(pool, *made_up, progress=job.progress.update)
         thresholds = _thresholds(target.pipeline.signals(pool, ALL_SIGNALS))
         compared, shifting = choices.compared(thresholds, job.effort.quantiles), []
