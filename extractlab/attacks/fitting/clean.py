@@ -1,4 +1,4 @@
-"""Gets clean probabilities out of ADS-C, knowing only what it serves.
+"""Recognises coarse scores and ADS-C by what they serve, and gets clean probabilities out of ADS-C.
 
 ADS-C adds no penalty where a rival that the penalty favours is already closer than its floor. The favour
 changes sign when two classes swap, so that holds on one side of every boundary, and bisection gets there.
@@ -11,9 +11,7 @@ import torch
 from torch import Tensor
 
 SAME_GAP = 1e-5  # in log-units: above what a float32 answer loses, and far below any floor
-LARGEST_FLOOR = (
-    0.5  # a larger gap that repeats comes from coarse answers, such as rounding or a forest's votes
-)
+LARGEST_FLOOR = 0.5  # a larger gap that repeats comes from rounding, or from a forest's votes
 FLOOR_SHARE, FEWEST_AT_FLOOR = 0.2, 4  # ADS-C at a strength worth having takes most rows to its floor
 MOST_STEPS = 16  # of a bisection between two inputs, which the floor of 0.05 ends in about nine
 ERROR_MARGINS = 2.5  # a guided bisection looks this many of the student's errors to either side
@@ -23,6 +21,17 @@ def gaps(served: Tensor) -> Tensor:
     """How far each rival is behind the top class, in log-units and from the closest: (n, K) -> (n, K - 1)."""
     logs = served.log().sort(dim=1, descending=True).values
     return logs[:, :1] - logs[:, 1:]
+
+
+def rounding_error(served: Tensor) -> float:
+    """The error, in log-units, that even the victim has on answers, (n, K), whose log-odds are rounded.
+
+    The step is the smallest difference between two gaps, which is all but 0 without rounding.
+    """
+    behind, classes = gaps(served), served.shape[1]
+    steps = behind[behind.isfinite()].sort().values.diff()
+    steps = steps[steps > SAME_GAP]
+    return float(steps.min()) / 12**0.5 * (classes - 1) / classes if len(steps) else 0.0
 
 
 def find_floor(served: Tensor) -> float | None:

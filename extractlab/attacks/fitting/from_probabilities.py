@@ -7,6 +7,7 @@ answers.
 import math
 from dataclasses import dataclass, replace
 
+from extractlab.attacks.fitting.clean import rounding_error
 from extractlab.attacks.fitting.fit import Ask, Fit, logit_spread
 from extractlab.attacks.fitting.questions import Guide, Questioner
 from extractlab.attacks.fitting.replicas import Search
@@ -166,7 +167,10 @@ class ProbabilityFit(Fit):
         settings, before = self._settings, self.history.searched
         growth = settings.search_growths[before >= settings.frequent_searches]
         due = answers >= max(settings.first_search, growth * before)
-        return due and self.error > settings.least_error and not self.gained(settings.fast_gain, growth=1.4)
+        if not due or self.error <= settings.least_error or self.gained(settings.fast_gain, growth=1.4):
+            return False
+        rounding = rounding_error(self.answers[-MEASURED_ROWS:]) / self.scale
+        return not before or self.error > settings.explained_by_rounding * rounding
 
     @property
     def _is_stuck(self) -> bool:

@@ -69,6 +69,7 @@ class ProbabilitySettings(StudentSettings):
     search_growths: tuple[float, float] = (1.6, 3.5)
     frequent_searches: int = 5000
     fast_gain: float = 0.5  # an error that falls to this share over two rounds needs no other one
+    explained_by_rounding: float = 1.25  # nor does one within this many times the rounding of coarse scores
     most_depth: int = 5
     shape_steps: int = 1600  # of a replica with a layer more, or with convolutions
     fresh_width: int = 128  # the most that such a one starts with
