@@ -22,6 +22,7 @@ CLUSTER_ROWS = 4000  # the first questions are about the middles of their cluste
 CANDIDATES = 3  # a round spreads its questions over this many times as many of the most doubtful rows
 # A member that got more of the new labels wrong has less of a vote. Each round keeps this share of the count.
 VOTE_RATE, MEMORY = 1.0, 0.8
+COMMITTEE_TREES = 60  # they are fitted anew in every round, and twice as many make no better copy
 MOST_SPREAD = 200  # a larger round is varied enough as it is
 
 
@@ -30,6 +31,7 @@ class Active(AsksRows):
 
     name = "active"
     title = "Active learner"
+    version = 2
     incremental = True
 
     def plan(self, situation: Situation) -> Plan:
@@ -41,7 +43,7 @@ class Active(AsksRows):
     def committee(self, knowledge: Knowledge) -> Sequence[LabelFitter]:
         """Trees suit a table, but with many classes they would take minutes over all the rounds."""
         if knowledge.student.image is None and knowledge.classes == 2:
-            return logistic, boosted_classifier
+            return logistic, partial(boosted_classifier, trees=COMMITTEE_TREES)
         return (kernel_classifier,)
 
     def run(

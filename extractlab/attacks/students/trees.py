@@ -24,12 +24,12 @@ MOST_OUTPUTS = 24
 COMPONENTS = 48  # of a picture. Trees take time for each feature
 
 
-def boosted_classifier(x: Tensor, labels: Tensor, seed: int) -> Function:
+def boosted_classifier(x: Tensor, labels: Tensor, seed: int, trees: int = TREES) -> Function:
     """Boosted trees in which every class weighs the same, as it does in the goals."""
     from sklearn.ensemble import HistGradientBoostingClassifier  # scikit-learn takes a second to import
 
     classes = int(labels.max()) + 1
-    settings = _settings(len(x), 1 if classes == 2 else classes, seed)
+    settings = _settings(len(x), 1 if classes == 2 else classes, seed, trees)
     model = HistGradientBoostingClassifier(class_weight="balanced", l2_regularization=1.0, **settings)
     levels = _levels(x)
     return Composed(
@@ -51,8 +51,8 @@ def _levels(x: Tensor) -> Function:
     return lambda rows: torch.searchsorted(edges, rows.T.contiguous()).T.to(rows)
 
 
-def _settings(rows: int, outputs: int, seed: int) -> dict[str, Any]:
-    rounds = int(np.clip(TREES // outputs, FEWEST_ROUNDS, MOST_ROUNDS))
+def _settings(rows: int, outputs: int, seed: int, trees: int = TREES) -> dict[str, Any]:
+    rounds = int(np.clip(trees // outputs, FEWEST_ROUNDS, MOST_ROUNDS))
     return {
         "max_iter": rounds,
         "learning_rate": min(HIGHEST_RATE, RATE_TIMES_ROUNDS / rounds),
