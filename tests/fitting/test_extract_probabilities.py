@@ -10,7 +10,10 @@ from extractlab.attacks.fitting.extraction import run_fitting
 from extractlab.attacks.fitting.from_probabilities import ProbabilityFit
 from extractlab.attacks.fitting.settings import ProbabilitySettings
 from extractlab.attacks.fitting.space import InputSpace
+from extractlab.attacks.fitting.student.answers import Logits
 from extractlab.attacks.interface import Knowledge, Workspace
+from extractlab.defenses.methods.coarse import Coarse
+from extractlab.defenses.signals import Signals
 from extractlab.evaluation.alignment import align
 from extractlab.models.architectures.synthetic import balanced
 from extractlab.models.storage.networks import load_network, save_network
@@ -110,6 +113,24 @@ def test_served_zeros_are_only_bounds(spoil):
     network = victim((8, 6, 5))
     result = extracted(Api(network, spoil), 8, max_queries=1300)
     assert agreement(result, network, gaussian(10_000, 8)) > 0.99
+
+
+def test_coarse_scores_are_read_as_intervals():
+    network, coarse = victim((8, 6, 5)), Coarse(strength=1.0)
+    api = Api(network, lambda logits, _: coarse(Signals(3 * logits)).probabilities.float())
+    result = extracted(api, 8, max_queries=4000)
+    assert (result.status, "ADS-C" in result.reason) == ("approximate", False)
+    assert agreement(result, network, gaussian(20_000, 8)) > 0.98  # taken for points, they give 0.94
+
+
+@pytest.mark.parametrize("classes", [2, 5])
+@pytest.mark.parametrize("step", [0.25, 1.0, 3.0])
+def test_the_step_of_coarse_scores_is_found_and_other_scores_have_none(classes, step):
+    logits = 4 * gaussian(200, classes)
+    served = Coarse(strength=step)(Signals(logits)).probabilities
+    assert Logits.of(logits, served, 2.0).leeway == pytest.approx(step / 4)
+    assert Logits.of(logits, logits.softmax(dim=1), 2.0).leeway == 0
+    assert Logits.of(logits, logits[:5].repeat(40, 1).softmax(dim=1), 2.0).leeway == 0
 
 
 def test_no_query_leaves_the_bounds():

@@ -115,7 +115,8 @@ class ProbabilityFit(Fit):
     def _measure(self, network: Network, answers: Logits) -> None:
         settings, residuals = self._settings, answers.residuals(network(answers.x))
         lengths = residuals.norm(dim=1) / network.classes**0.5
-        self.errors[self.asked], self.history.worst = float(lengths.mean()), float(residuals.abs().max())
+        self.errors[self.asked] = answers.typical_error(residuals)
+        self.history.worst = float(residuals.abs().max())
         self._missed = answers.x[
             lengths > max(settings.solved_below, settings.missed_above * float(lengths.median()))
         ]
@@ -196,7 +197,7 @@ class ProbabilityFit(Fit):
         settings, history = self._settings, self.history
         due = self.fits_exactly or len(answers) >= settings.finish_growth * history.finished
         history.trained_worst, history.confirmed = math.inf, 0
-        if network.convolutions or self.error > settings.finish_below or not due:
+        if network.convolutions or answers.leeway or self.error > settings.finish_below or not due:
             return network
         if len(network.widths) > 1 and (shallower := self._shallower(network, search)):
             return shallower.to(self.device)

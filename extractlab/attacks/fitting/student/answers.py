@@ -1,14 +1,20 @@
 """What a student is fitted to: the logarithms of served probabilities, or labels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softshrink
+
+from extractlab.attacks.fitting.clean import gaps
 
 # An entry's weight falls once its rounding is this large in log-units, which is about a good fit's error.
 TOLERATED_ROUNDING = 0.01
 SMALLEST = 1e-300  # below it, float64 itself loses digits
 LEAST_LOGIT = -30.0  # below the top one. Lower ones would give denormal gradients, which are slow
+# Of an interval, the share in its middle in which a logit counts as right. Aiming within it leaves a margin.
+INSIDE = 0.8
+GRID_VALUES, GRID_TOLERANCE = 2000, 1e-3  # how many margins suggest a grid, and how far off it any may lie
 
 
 @dataclass(frozen=True)
@@ -18,13 +24,15 @@ class Logits:
     x: Tensor  # (n, d), float32
     logs: Tensor  # (n, K) in units of the output scale; for a served 0, the most that it can be
     weights: Tensor | None = None  # (n, K), 0 for a served 0. None if every entry is precise
+    leeway: float = 0.0  # of coarse scores: how far each margin to the top class may be off either way
 
     @classmethod
     def of(cls, x: Tensor, served: Tensor, output_scale: float) -> "Logits":
         """Where zeros were served, the smallest other value tells how coarsely all were rounded."""
         if (known := served > SMALLEST).all():
             logs = served.log()
-            return cls(x, (logs - logs.mean(dim=1, keepdim=True)) / output_scale)
+            centred = logs - logs.mean(dim=1, keepdim=True)
+            return cls(x, centred / output_scale, leeway=grid_step(served) / 2 / output_scale)
         smallest, counts = torch.where(known, served, 1.0).amin(dim=1, keepdim=True), known.sum(dim=1)
         step = smallest.min()
         rounding = step / 12**0.5 / served.clamp(min=step)
@@ -41,15 +49,19 @@ class Logits:
 
     def __getitem__(self, rows: Tensor | slice) -> "Logits":
         weights = None if self.weights is None else _taken(self.weights, rows)
-        return Logits(_taken(self.x, rows), _taken(self.logs, rows), weights)
+        return Logits(_taken(self.x, rows), _taken(self.logs, rows), weights, self.leeway)
 
     def to(self, where: torch.device | torch.dtype | str) -> "Logits":
         x = self.x if isinstance(where, torch.dtype) else self.x.to(where)
-        return Logits(x, self.logs.to(where), None if self.weights is None else self.weights.to(where))
+        weights = None if self.weights is None else self.weights.to(where)
+        return replace(self, x=x, logs=self.logs.to(where), weights=weights)
 
     def residuals(self, logits: Tensor) -> Tensor:
         """How far `logits`, (n, K), are off after the best shift. Below a bound they are not off at all."""
         apart = logits - self.logs
+        if self.leeway:
+            top = self.logs.argmax(dim=1, keepdim=True)
+            return softshrink(apart - apart.gather(1, top), INSIDE * self.leeway)
         if self.weights is None:
             return apart - apart.mean(dim=1, keepdim=True)
         squares = self.weights.square()
@@ -57,6 +69,16 @@ class Logits:
         return torch.where(
             self.weights > 0, self.weights * apart, apart.relu() * self.weights.amax(dim=1, keepdim=True)
         )
+
+    def typical_error(self, residuals: Tensor) -> float:
+        """How far off the logits with these `residuals`, (n, K), are as a rule.
+
+        One that is off by e leaves its interval with a chance of e / (2 leeway), by e / 2 on average.
+        """
+        if not self.leeway:
+            return float(residuals.norm(dim=1).mean()) / residuals.shape[1] ** 0.5
+        outside = float(softshrink(residuals, (1 - INSIDE) * self.leeway).abs().mean())
+        return max(outside, (4 * self.leeway * outside) ** 0.5)
 
     def worst(self, logits: Tensor) -> float:
         return float(self.residuals(logits).abs().max())
@@ -92,6 +114,17 @@ class Labels:
         # Transposed, because along short rows a softmax is several times slower.
         behind = (logits - logits.gather(1, self.y[:, None])).T.contiguous() * self.sharpness
         return behind.clamp(min=LEAST_LOGIT).logsumexp(dim=0).mean() / self.sharpness
+
+
+def grid_step(served: Tensor) -> float:
+    """The step in whose middles all margins of `served`, (n, K), lie. It is 0 if there is none."""
+    margins = gaps(served).flatten()
+    rises = margins[:GRID_VALUES].sort().values.diff()
+    # Most margins on a grid repeat another one.
+    if not 1 <= len(steps := rises[rises > GRID_TOLERANCE]) < len(rises) / 2:
+        return 0.0
+    step = float(steps.min())
+    return step if ((margins / step).frac() - 0.5).abs().max() < 10 * GRID_TOLERANCE else 0.0
 
 
 def _taken(values: Tensor, rows: Tensor | slice) -> Tensor:
