@@ -62,19 +62,13 @@ def own_services(tmp_path_factory):
         yield
 
 
-@pytest.fixture(scope="session", autouse=True)
-def brief_price_lists():
-    """Most tests of an audit are about something else, so they leave out the slower attackers."""
-    kept = ("soft", "hard", "sharpen", "smoothing", "denoiser", "linear", "linear_odds")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(planning, "ATTACKS", {name: ATTACKS[name] for name in kept})
-        yield
-
-
 @pytest.fixture
-def every_attacker(monkeypatch):
-    """Undoes `brief_price_lists`."""
-    monkeypatch.setattr(planning, "ATTACKS", ATTACKS)
+def attackers(monkeypatch):
+    """`attackers(*names)` gives curves to only those attacks, in a test that does not judge prices.
+
+    The label-only extraction still runs, within --max-queries.
+    """
+    return lambda *names: monkeypatch.setattr(planning, "ATTACKS", {name: ATTACKS[name] for name in names})
 
 
 @pytest.fixture(scope="session")

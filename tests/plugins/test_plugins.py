@@ -1,4 +1,4 @@
-"""A package beside extractlab adds attacks, a defense and a model format, by entry points alone."""
+"""A package beside extractlab adds attacks, defenses and a model format, by entry points alone."""
 
 import json
 import os
@@ -12,6 +12,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from extractlab.defenses.registry import DEFENSES
+
 HERE = Path(__file__).parent
 TOY_FORMAT = HERE.parent / "models/toy_format.py"
 ENTRY_POINTS = """
@@ -20,6 +22,7 @@ centroids = toys:Centroids
 solver = toys:LinearFit
 [extractlab.defenses]
 blend = toys:Blend
+haze = toys:Haze
 [extractlab.model_formats]
 toy = toy_format:TOY_FORMAT
 """
@@ -55,8 +58,8 @@ def used(tmp_path_factory, new_store):
     (package / "entry_points.txt").write_text(ENTRY_POINTS)
 
     rng = np.random.default_rng(0)
-    centres, y = 1.5 * rng.normal(size=(3, 6)), rng.integers(3, size=400)
-    np.savez(folder / "rows.npz", x=centres[y] + rng.normal(size=(400, 6)), y=y)
+    centres, y = 1.5 * rng.normal(size=(3, 6)), rng.integers(3, size=1600)
+    np.savez(folder / "rows.npz", x=centres[y] + rng.normal(size=(1600, 6)), y=y)
     runpy.run_path(str(TOY_FORMAT))["write_toy"](folder / "model.toy", centres, -(centres**2).sum(axis=1) / 2)
     (folder / "distillation.yaml").write_text(DISTILLATION)
     (folder / "extraction.yaml").write_text(EXTRACTION)
@@ -69,11 +72,11 @@ def used(tmp_path_factory, new_store):
 def left_by(folder, name):
     """A command's results.csv, its report.html, and what it printed."""
     page, printed = ((folder / path).read_text() for path in (f"{name}/report.html", f"{name}.txt"))
-    return pd.read_csv(folder / name / "results.csv"), page, printed
+    return pd.read_csv(folder / name / "results.csv"), page, " ".join(printed.split())
 
 
 def test_an_audit_runs_the_added_student_against_every_defense_the_added_one_too(used):
-    table, page, printed = left_by(used, "audit")
+    table, page, _ = left_by(used, "audit")
     settings = table.fillna({"variant": ""}).set_index(["defense", "strength", "variant"])
     assert set(settings[settings.attack == "centroids"].index) == set(
         settings[settings.attack == "soft"].index
@@ -84,8 +87,28 @@ def test_an_audit_runs_the_added_student_against_every_defense_the_added_one_too
     assert (blended.served_kl > 0.1).all()
     assert '<th scope="col">Centroids</th>' in page
     assert "Blending at strength 0.5" in page
-    assert "Blending at strength 0.5" in printed
     assert "a toy model" in page
+
+
+def test_a_thorough_audit_ranks_every_defense_and_attacks_moved_boundaries(used):
+    table, page, _ = left_by(used, "audit")
+    assert set(table.defense) == {*DEFENSES, "blend", "haze"} - {"ads-clipped"}
+    assert (table.queries <= table.max_queries).all()
+    assert table.served_kl.between(0, 1e6).all()
+    variants = table[table.attack == "solver"].variant.fillna("")
+    assert [variant.partition("=")[0] for variant in variants] == ["", "min_strength", "input_step"]
+    assert "ModelGuard-W with ε = 1" in page
+
+
+def test_an_audit_recommends_the_added_defense_and_its_commands_deploy_all_of_the_advice(used):
+    advice = json.loads((used / "audit/summary.json").read_text())["recommendation"]
+    started, customer, other = json.loads((used / "served.json").read_text())
+    assert advice["serving"] == "haze"
+    assert "Serve with haze" in (used / "audit.txt").read_text()
+    assert customer["budget"] == advice["limit"] > 0
+    assert "Guard      alert" in started
+    assert customer["label"] == other["label"]
+    assert customer["probabilities"] != other["probabilities"]  # which no other defense would make them
 
 
 def test_an_audit_runs_an_added_extraction_and_its_queries_are_counted(used):
@@ -93,8 +116,7 @@ def test_an_audit_runs_an_added_extraction_and_its_queries_are_counted(used):
     fits = table[table.attack == "solver"]
     assert list(fits.queries) == [40] * 3  # undefended, and against the two settings that move the boundary
     assert (fits.status.iloc[0], fits.agreement.iloc[0]) == ("exact", 1)
-    assert page.count("<p>Linear fit: ") == 2
-    assert "Linear fit made an exact copy with 40 queries" in page
+    assert page.count("Linear fit <small>against ") == 2
 
 
 def test_an_audit_prices_the_added_attacks(used):
@@ -127,12 +149,11 @@ def test_an_audit_of_a_url_runs_both_against_the_served_toy_model_and_defense(us
     table, page, _ = left_by(used, "url")
     assert list(table.attack) == ["soft", "hard", "centroids", "solver", "cryptanalytic"]
     assert table.set_index("attack").agreement["centroids"] > 0.9
-    assert (table.low_confidence_share == 1).all()  # blended
     assert '<th scope="row">Nearest centroid</th>' in page
     assert '<th scope="row">Linear fit</th>' in page
     sent = json.loads((used / "url/queries.json").read_text())
     assert sent["purposes"]["solver"] == table.set_index("attack").queries["solver"] == 40
-    assert sent["queries"] == sum(sent["purposes"].values()) <= 3000
+    assert sent["queries"] == sum(sent["purposes"].values()) <= 1200
 
 
 def test_the_other_commands_take_the_format_and_the_defense(used):

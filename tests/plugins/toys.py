@@ -1,4 +1,4 @@
-"""Another package's additions to extractlab: two attacks and a defense.
+"""Another package's additions to extractlab: two attacks and two defenses.
 
 Its pyproject.toml would list them as entry points:
 
@@ -11,6 +11,7 @@ from torch import nn
 
 from extractlab.attacks.interface import Attack, Family, Snapshot
 from extractlab.attacks.recovery import Extraction, StageCost
+from extractlab.defenses.hashing import uniforms
 from extractlab.defenses.interface import Defense
 from extractlab.defenses.signals import Served
 from extractlab.targets.offers import Offer
@@ -75,3 +76,18 @@ class Blend(Defense):
     def serve(self, signals):
         clean = signals.logits.softmax(dim=1) ** self.power
         return Served.from_weights(clean + self.strength / clean.shape[1])
+
+
+class Haze(Defense):
+    """Lowers each negligible probability at random, and differently for each client."""
+
+    name = "haze"
+    title = "Haze"
+    needs = frozenset({"client_keys"})
+    keeps_top_class = True
+    usual_strengths = (20.0,)
+
+    def serve(self, signals):
+        logs = signals.logits.log_softmax(dim=1)
+        draws = uniforms(signals.require("client_keys"), "haze", logs.shape[1])
+        return Served.from_logs((logs - self.strength * draws * (logs < -8)).log_softmax(dim=1))

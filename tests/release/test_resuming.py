@@ -24,7 +24,10 @@ def remove(folder, *names):
         Path(folder, name).unlink()
 
 
-def test_an_audit_takes_over_its_folder_and_keeps_the_copy(stored_run, assert_same_trials, assert_files_kept):
+def test_an_audit_takes_over_its_folder_and_keeps_the_copy(
+    stored_run, attackers, assert_same_trials, assert_files_kept
+):
+    attackers("soft", "hard")
     _, folder = stored_run("audit")
     remove(folder, "trials/soft_ads-c_26_seed1.json", "findings.json", "results.csv")
 

@@ -11,6 +11,7 @@ from mlflow import MlflowClient
 from typer.testing import CliRunner
 
 import extractlab
+from extractlab.analysis.findings import read_findings
 from extractlab.analysis.report import REPORTED
 from extractlab.attacks.cryptanalysis.settings import CryptanalysisSettings
 from extractlab.attacks.registry import ATTACKS
@@ -20,7 +21,8 @@ from extractlab.evaluation.copy_record import saved_copy
 from extractlab.models.storage.networks import load_network
 from extractlab.models.training import Recipe
 from extractlab.targets.endpoint import http
-from extractlab.workflows.audit import plan, pricing
+from extractlab.targets.offers import Offer
+from extractlab.workflows.audit import effort
 
 KEY = "s3cret-key"
 FRESH = np.random.default_rng(5).normal(size=(20_000, 8))
@@ -124,8 +126,11 @@ def test_wrong_options_cost_no_query_and_write_nothing(mock_server, options, cau
     assert list(Path().iterdir()) == [Path("mlflow.db")]
 
 
-def test_an_audit_pays_for_shared_rows_once_and_invents_nothing(mock_server, user_files, store, monkeypatch):
-    monkeypatch.setattr(plan, "STANDARD", replace(plan.STANDARD, seeds=2))
+def test_an_audit_pays_for_shared_rows_once_and_invents_nothing(
+    mock_server, user_files, store, attackers, monkeypatch
+):
+    attackers("soft", "hard", "sharpen", "smoothing", "denoiser")
+    monkeypatch.setattr(effort, "STANDARD", replace(effort.STANDARD, seeds=2))
     server = mock_server(outputs={"scores": "logits"})
     arguments = (
         "audit",
@@ -148,10 +153,14 @@ def test_an_audit_pays_for_shared_rows_once_and_invents_nothing(mock_server, use
     assert table[["defense", "strength", "victim_accuracy", "served_kl"]].isna().all(axis=None)
     assert (table.agreement > 0.8).all()
     assert set(table.worst_class) <= {"'=ant", "<script>bee", "cat"}
-    assert "<script>" not in Path("audit/report.html").read_text()
+    page = Path("audit/report.html").read_text()
+    assert "<script>" not in page
+    assert "may have trained the model" in page
+    assert f"{ATTACKS['smoothing'].title}, since a curve would cost too many queries" in page
 
-    run(*arguments)
+    run(*arguments, "--held-out")
     assert server.received <= 3000
+    assert "may have trained the model" not in Path("audit/report.html").read_text()
     pd.testing.assert_frame_equal(pd.read_csv("audit/results.csv"), table)
     client = MlflowClient(store)
     experiments = [client.get_experiment_by_name("extractlab").experiment_id]
@@ -164,8 +173,9 @@ def test_an_audit_pays_for_shared_rows_once_and_invents_nothing(mock_server, use
 
 
 def test_an_audit_of_a_labels_only_endpoint_that_refuses_random_inputs_says_what_it_left_out(
-    mock_server, user_files
+    mock_server, user_files, attackers
 ):
+    attackers("soft", "hard", "boundary")
     largest = np.abs(user_files.x).max()
     server = mock_server(outputs={"label": "label"}, metadata={"parameters": {}}, largest_value=largest)
     audit = extractlab.audit(url=server.url, data=(user_files.x, user_files.y), max_queries=10**6, quick=True)
@@ -174,30 +184,31 @@ def test_an_audit_of_a_labels_only_endpoint_that_refuses_random_inputs_says_what
     assert table.calibration_error.isna().all()
     assert {each["serving"] for each in audit.summary["prices"]} == {"labels"}
     assert audit.summary["prices_without_data"] == []
-    assert "not tested by cryptanalytic extraction" in audit.report_path.read_text()
+    not_tested = audit.summary["not_tested"]
+    assert any(each.startswith(ATTACKS["cryptanalytic"].title) and "refuses" in each for each in not_tested)
 
 
 def test_an_endpoint_is_priced_from_shared_answers_and_its_own_queries_are_counted(
     mock_server, user_files, monkeypatch
 ):
-    monkeypatch.setattr(
-        pricing, "ATTACKS", {name: ATTACKS[name] for name in ("linear", "linear_odds", "boundary", "fitting")}
-    )
     server = mock_server(outputs={"scores": "logits"})
     arguments = {"url": server.url, "data": user_files.data, "max_queries": 4000, "quick": True, "out": "out"}
     summary = extractlab.audit(**arguments).summary
     curves, sent = pd.read_csv("out/curves.csv"), json.loads(Path("out/queries.json").read_text())
     assert sent["queries"] == server.received <= 4000
+    excused = {name for names in read_findings(Path("out")).price_list.not_run.values() for name in names}
+    for_pictures = {name for name, kind in ATTACKS.items() if Offer.BACKBONE in kind.needs}
+    assert set(ATTACKS) - set(curves.attack) - for_pictures == excused
+    assert excused == {"sharpen", "smoothing", "denoiser", "fitting_wary"}
     own = curves[curves.attack == "boundary"].groupby(["attacker_has", "seed"]).queries.max()
-    assert sent["purposes"]["boundary"] == own.sum() == 400
+    assert sent["purposes"]["boundary"] == own.sum() > 0
     fitted = curves[curves.attack == "fitting"].groupby("serving").queries.max()
-    assert list(fitted.index) == ["ads-c", "probabilities"]
-    assert fitted.max() < sent["purposes"]["fitting"] < fitted.sum() <= 800  # both start with the same rows
+    assert list(fitted.index) == ["ads-c", "ads-clipped", "coarse", "probabilities"]
+    assert fitted.max() < sent["purposes"]["fitting"] < fitted.sum() <= 800  # all start with the same rows
     best = curves[curves.attack == "linear_odds"].groupby(["attacker_has", "serving"]).agreement.max()
     assert best["data", "ads-c"] < best["data", "probabilities"]
     assert best["nothing", "probabilities"] > 0.85
-    assert [each["serving"] for each in summary["prices"][::3]] == ["probabilities", "ads-c", "labels"]
-    assert extractlab.audit(**arguments).summary["prices"] == summary["prices"]
+    assert {each["serving"] for each in summary["prices"]} == {*fitted.index, "labels"}
     monkeypatch.setattr(ATTACKS["boundary"], "version", 2)
     stored = set(Path("out/curves").iterdir())
     assert extractlab.audit(**arguments).summary["prices"] == summary["prices"]
@@ -207,8 +218,11 @@ def test_an_endpoint_is_priced_from_shared_answers_and_its_own_queries_are_count
     assert server.received <= 4000
 
 
-def test_a_required_price_is_tested_on_the_endpoint_as_it_is_and_a_cut_run_never_passes(mock_server):
+def test_a_required_price_is_tested_on_the_endpoint_as_it_is_and_a_cut_run_never_passes(
+    mock_server, attackers
+):
     """Its model is linear, so a few probabilities give it away, and only many labels do."""
+    attackers("hard", "linear", "linear_odds")
     server, x = mock_server(), FRESH[:1600]
     server.weights = [np.eye(3, 8), np.zeros(3)]
     arguments = {"url": server.url, "data": (x, server.label(x)), "quick": True, "workers": 0, "out": "out"}

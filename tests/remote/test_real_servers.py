@@ -27,7 +27,8 @@ def test_a_recorded_server_is_understood_and_every_row_is_counted(server, case):
     assert any("could not be told" in warning for warning in found.warnings) == hides_nothing
 
 
-def test_an_audit_through_mlflow_counts_every_row_and_prices_as_a_local_one(store, monkeypatch):
+def test_an_audit_through_mlflow_counts_every_row_and_prices_as_a_local_one(ray_cluster, store, attackers, monkeypatch):
+    attackers("soft", "hard", "linear")
     monkeypatch.setattr(Recipe, "for_rows", partial(Recipe.for_rows, min_steps=200, min_epochs=4))
     options = {"data": table("category"), "target": TARGET, "quick": True, "workers": 0, "max_queries": 3000}
     with running("on_mlflow.py", "/ping", "category") as url, Relay(url) as relay:

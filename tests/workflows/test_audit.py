@@ -1,55 +1,28 @@
-"""Small audits on real Ray and MLflow."""
+"""One real audit, with every attacker, on real Ray and MLflow. The tests that judge prices share it."""
 
 import json
-import os
-import signal
-import subprocess
-import sys
+import math
+import shutil
 from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
 
-import numpy as np
 import pandas as pd
 import pytest
-import ray
 from mlflow import MlflowClient
-from sklearn.datasets import load_wine
-from sklearn.neural_network import MLPClassifier
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 from typer.testing import CliRunner
 
 import extractlab
-from extractlab.attacks.registry import ATTACKS
 from extractlab.cli import app
 from extractlab.defenses.bundle import load_bundle
 from extractlab.models.training import Recipe
-from extractlab.progress import Progress
-from extractlab.workflows.arguments import AttackOptions
-from extractlab.workflows.audit import local, plan
-from extractlab.workflows.audit.local import audit_sources
-from extractlab.workflows.audit.options import PriceOptions
-from extractlab.workflows.opening import Sources
+from extractlab.workflows.audit import effort
 from extractlab.workflows.subject import Networks
 
-BRIEF = replace(plan.QUICK, networks=Networks(recipe=Recipe(epochs=40)))
-DYING_DRIVER = f"""
-import os, signal
-from extractlab import cli
-from extractlab.evaluation import trials
-from extractlab.models.training import Recipe
-from extractlab.workflows.audit import plan
-from extractlab.workflows.audit.effort import Effort, Networks
-
-def write_and_die(result, columns, path, write=trials.write_result):
-    write(result, columns, path)
-    if len(list(path.parent.glob("*.json"))) == 8:
-        os.kill(os.getpid(), signal.SIGKILL)
-
-plan.QUICK, trials.write_result = {BRIEF!r}, write_and_die
-cli.main()
-"""
+# Students are trained briefly. Weight fitting gets enough queries for a clone, since it sets that price.
+EFFORT = replace(
+    effort.QUICK, made_up_queries=320, fitting_queries=10_240, networks=Networks(recipe=Recipe(epochs=40))
+)
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +35,8 @@ def audited(ray_cluster, user_files, new_store, tmp_path_factory):
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(folder)
             patch.setenv("MLFLOW_TRACKING_URI", uri)
-            patch.setattr(plan, "QUICK", BRIEF)
+            patch.setenv("COLUMNS", "80")
+            patch.setattr(effort, "QUICK", EFFORT)
             result = CliRunner().invoke(
                 app, ["audit", "--quick", *files, "--out", out, *options], catch_exceptions=False
             )
@@ -70,8 +44,21 @@ def audited(ray_cluster, user_files, new_store, tmp_path_factory):
         return result.stdout
 
     printed = run("first")
-    table = pd.read_csv(folder / "first/results.csv")
-    return SimpleNamespace(folder=folder, run=run, printed=printed, table=table, client=MlflowClient(uri))
+    summary = json.loads((folder / "first/summary.json").read_text())
+    return SimpleNamespace(
+        folder=folder,
+        run=run,
+        printed=printed,
+        table=pd.read_csv(folder / "first/results.csv"),
+        curves=pd.read_csv(folder / "first/curves.csv"),
+        summary=summary,
+        prices={(each["serving"], each["goal"]): each for each in summary["prices"]},
+        client=MlflowClient(uri),
+    )
+
+
+def rows_on_screen(printed, columns=80):
+    return sum(max(1, math.ceil(len(line) / columns)) for line in printed.splitlines())
 
 
 def tracked(client):
@@ -95,11 +82,29 @@ def test_ads_c_changes_no_label_and_plain_ads_does(audited):
     assert (by_defense.labels_changed["ads"] > 0).all()
 
 
-def test_the_verdict_is_printed_with_the_paths(audited):
-    words = " ".join(audited.printed.split())
-    assert f"{audited.table.queries.iloc[-1]:,} queries" in words
-    assert words.endswith("Report: first/report.html Results: first/results.csv")
-    assert "first/bundle" in words
+def test_every_serving_meets_every_attacker_that_can_read_it(audited):
+    attacks = audited.curves.groupby("serving").attack.agg(set)
+    on_labels = {"hard", "linear", "trees", "kernel", "active", "boundary", "fitting_labels", "cryptanalytic"}
+    assert attacks["labels"] >= on_labels
+    for serving in ("probabilities", "ads-c", "ads-clipped", "coarse"):
+        assert attacks[serving] >= {"soft", "linear_odds", "trees_odds", "kernel_odds", "fitting", *on_labels}
+        assert audited.prices[serving, "clone"]["queries"] <= audited.prices["labels", "clone"]["queries"]
+    assert set(audited.curves.attacker_has) == {"data", "nothing"}
+
+
+def test_the_terminal_ends_with_the_prices_the_commands_and_the_report_in_20_lines(audited):
+    assert rows_on_screen(audited.printed) <= 20
+    row = next(line for line in audited.printed.splitlines() if line.startswith("Probabilities"))
+    assert (
+        row.split()[-1] == f"{float(format(audited.prices['probabilities', 'clone']['queries'], '.2g')):,.0f}"
+    )
+    command = "extractlab serve first/bundle --keys keys.txt"
+    assert f"\n    {command}\n" in audited.printed
+    assert f"\n{command}</pre>" in (audited.folder / "first/report.html").read_text()
+    assert audited.printed.endswith("first/report.html\n")
+
+
+def test_the_report_describes_the_model_and_its_copy(audited):
     assert load_bundle(audited.folder / "first/bundle").victim.input_dim == 8
     page = (audited.folder / "first/report.html").read_text()
     assert "&lt;img src=x&gt;.safetensors" in page
@@ -108,19 +113,18 @@ def test_the_verdict_is_printed_with_the_paths(audited):
     assert "share of 30,000 boundary points on its rarer side" in page
 
 
-def test_the_guard_is_priced_against_the_extraction_and_stored_in_the_bundle(audited):
-    summary = json.loads((audited.folder / "first/summary.json").read_text())
-    prices = {each["serving"]: each for each in summary["prices"] if each["goal"] == "clone"}
-    plain, guarded = prices["labels"], prices[summary["recommendation"]["serving"]]
-    assert plain["attack"] == guarded["attack"] == "cryptanalytic"
-    assert guarded["queries"] > 100 * plain["queries"] and guarded["keys"] > 10
-    assert load_bundle(audited.folder / "first/bundle").guard.unit > 0
-    command = "extractlab serve first/bundle --keys keys.txt"
-    assert f"\n    {command}\n" in audited.printed
-    assert f"\n{command}</pre>" in (audited.folder / "first/report.html").read_text()
+def test_the_guard_is_priced_against_the_cheapest_attacker_and_stored_in_the_bundle(audited):
+    chosen = audited.summary["recommendation"]["serving"]
+    plain, guarded = (audited.prices[each, "clone"] for each in (chosen.removesuffix("+guard"), chosen))
+    # Against the label-only extraction alone, the guard would seem to cost a thief a thousand times as much.
+    assert plain["queries"] < audited.table.queries.iloc[-1]
+    assert 2 <= guarded["queries"] / plain["queries"] < 100 and guarded["keys"] > 1
+    bundle = load_bundle(audited.folder / "first/bundle")
+    assert (bundle.guard.unit > 0, bundle.advice.guard) == (True, "suspend")
 
 
-def test_the_report_is_drawn_again_from_the_folder_alone(audited, redrawn):
+def test_the_report_is_drawn_again_from_the_folder_alone(audited, redrawn, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
     assert audited.printed.startswith(redrawn(audited.folder / "first").partition("Report:")[0])
 
 
@@ -149,84 +153,26 @@ def test_each_row_is_one_finished_child_run(audited):
     }
 
 
-def test_a_killed_audit_repeats_only_what_is_missing_and_gets_the_same_numbers(
-    audited, user_files, new_store
-):
-    uri, trials = new_store(audited.folder / "killed.db"), audited.folder / "resumed/trials"
-    files = ["--model", user_files.model, "--data", user_files.data]
-    driver = subprocess.run(
-        [sys.executable, "-c", DYING_DRIVER, "audit", "--quick", *files, "--out", "resumed"],
-        cwd=audited.folder,
-        env={**os.environ, "RAY_ADDRESS": ray.get_runtime_context().gcs_address, "MLFLOW_TRACKING_URI": uri},
-    )
-    written = {path: path.stat().st_mtime_ns for path in trials.glob("*.json")}
-    assert (driver.returncode, len(written)) == (-signal.SIGKILL, 8)
-    audited.run("resumed", "--workers", "0", uri=uri)
-    assert {path: path.stat().st_mtime_ns for path in written} == written
-    again = pd.read_csv(audited.folder / "resumed/results.csv")
+def test_a_rerun_repeats_only_what_is_missing_and_shows_the_earlier_prices(audited, store):
+    again = shutil.copytree(audited.folder / "first", audited.folder / "again")
+    for pattern in ("trials/hard_ads-c_*_seed1.json", "curves/linear_odds_data_ads-c_*.json"):
+        min(again.glob(pattern)).unlink()
+    kept = {path: path.stat().st_mtime_ns for path in (*again.glob("trials/*"), *again.glob("curves/*odds*"))}
+
+    printed = audited.run("again", "--baseline", "first", uri=store)
+
+    assert {path: path.stat().st_mtime_ns for path in kept} == kept
+    table = pd.read_csv(again / "results.csv")
     pd.testing.assert_frame_equal(
-        again.drop(columns="seconds"), audited.table.drop(columns="seconds"), check_exact=True
+        table.drop(columns="seconds"), audited.table.drop(columns="seconds"), check_exact=True
     )
-    assert (audited.folder / "resumed/curves.csv").read_text() == (
-        audited.folder / "first/curves.csv"
-    ).read_text()
-    kinds = Counter((run.data.tags["extractlab.kind"], run.info.status) for run in tracked(MlflowClient(uri)))
-    del kinds["superseded", "KILLED"]
-    assert kinds == {("audit", "FINISHED"): 1, ("trial", "FINISHED"): len(again)}
+    pd.testing.assert_frame_equal(pd.read_csv(again / "curves.csv"), audited.curves, check_exact=True)
+    row = next(line for line in printed.splitlines() if line.startswith("Probabilities"))
+    now, _, then = row.split()[-3:]
+    assert (row.count("(was "), then) == (3, f"{now})")
 
 
 def test_too_many_workers_are_refused_before_any_trial(audited, store):
     with pytest.raises(extractlab.InputError, match="can never run here"):
         audited.run("crowded", "--workers", "99999", uri=store)
     assert not (audited.folder / "crowded/trials").exists()
-
-
-def test_a_thorough_audit_ranks_every_defense_and_attacks_moved_boundaries(
-    ray_cluster, user_files, store, tmp_path, monkeypatch
-):
-    effort = replace(
-        plan.THOROUGH,
-        seeds=1,
-        quantiles=(),
-        networks=Networks(recipe=Recipe(epochs=5)),
-    )
-    monkeypatch.setattr(
-        local, "students", lambda adaptive: [ATTACKS[name]() for name in ("soft", "hard", "smoothing")]
-    )
-    audit = audit_sources(
-        Sources(user_files.model, user_files.data),
-        tmp_path / "out",
-        effort,
-        AttackOptions(0, 3000, 0),
-        PriceOptions(),
-        Progress(),
-    )
-    table = pd.read_csv(audit.results_path).fillna({"variant": ""})
-    rivals = {"rounding", "top-k", "noise", "reverse-sigmoid", "mad", "modelguard-w"}
-    assert set(table.defense) == {"none", "ads", "ads-c", *rivals}
-    assert (table.queries <= table.max_queries).all()
-    assert table.served_kl.between(0, 1e6).all()
-    copies = table[table.attack == "cryptanalytic"]
-    assert [variant.partition("=")[0] for variant in copies.variant] == ["", "min_strength", "input_step"]
-    # A line for each setting, and the heading. Top-1 stands as labels only.
-    (ranking,) = (part.splitlines() for part in audit.in_brief if part.startswith("Rank"))
-    assert len(ranking) == len(table.groupby(["defense", "strength", "variant"])) + 1
-    page = audit.report_path.read_text()
-    assert page.count("moves the boundary") == 2
-    assert "ModelGuard-W with ε = 1" in page
-
-
-def test_a_scikit_learn_model_is_audited_on_a_csv_and_class_names_stay_text(ray_cluster, store, monkeypatch):
-    monkeypatch.setattr(plan, "QUICK", BRIEF)
-    x, y = load_wine(return_X_y=True, as_frame=True)
-    kinds = np.array(["=1+1", "=<script>", "@SUM(A1)"])[y]
-    model = make_pipeline(StandardScaler(), MLPClassifier((8,), solver="lbfgs", random_state=0)).fit(x, kinds)
-    x.assign(kind=kinds).to_csv("wine.csv", sep=";", decimal=",", index=False)
-    audit = extractlab.audit(model, "wine.csv", target="kind", quick=True, max_queries=3000, workers=0)
-    table = pd.read_csv(audit.results_path)
-    assert (table.victim_accuracy == 1).all()
-    assert set(table.worst_class) <= {"'=1+1", "'=<script>", "'@SUM(A1)"}
-    assert any("may have trained the model" in warning for warning in audit.warnings)
-    page = audit.report_path.read_text()
-    assert "<script" not in page
-    assert "=&lt;script&gt;" in page

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from mlflow import MlflowClient
+from sklearn.linear_model import LogisticRegression
 from typer.testing import CliRunner
 
 from extractlab.analysis.defense_cost import predict_cost
@@ -20,9 +21,10 @@ from extractlab.defenses.bundle import Bundle, load_bundle
 from extractlab.defenses.guard.buckets import BANDS
 from extractlab.defenses.registry import make_defense
 from extractlab.defenses.secret import find_secret
+from extractlab.defenses.serving import AS_IT_IS, DECISION, LABELS, Serving
 from extractlab.errors import InputError
 from extractlab.evaluation.goals import Baseline
-from extractlab.evaluation.task import Metric, Task
+from extractlab.evaluation.task import Metric, Task, TaskOptions
 from extractlab.models.victim import Victim
 from extractlab.progress import Progress
 from extractlab.tracking.bundles import locate_bundle
@@ -178,12 +180,9 @@ def test_wrong_options_are_refused(owner, options, words):
 
 def bundle_for(serving, subject, penalty, folder):
     """What an audit that recommends `serving` says of its bundle."""
-    prices = PriceList(
-        points=(), baseline=Baseline(subject.task, None, None), servings=(serving,), strength=7.0
-    )
-    return with_bundle(
-        Findings(page=Page.AUDIT, results=(), price_list=prices), subject, penalty, folder
-    ).bundle
+    prices = PriceList(points=(), baseline=Baseline(subject.task, None, None), servings=(serving.name,))
+    findings = Findings(page=Page.AUDIT, results=(), price_list=prices)
+    return with_bundle(findings, subject, [serving], penalty, folder).bundle
 
 
 def test_a_function_is_refused_before_training_and_costs_an_audit_only_its_bundle(owner, user_files, capsys):
@@ -191,7 +190,7 @@ def test_a_function_is_refused_before_training_and_costs_an_audit_only_its_bundl
     with pytest.raises(InputError, match="cannot be stored in a bundle"):
         defend_sources(sources, choose_protection(None, None, {}, False, None), Path("never"), Progress())
     assert "Training" not in capsys.readouterr().err
-    said = bundle_for("labels", prepare(sources, Networks(), 0, Progress()), None, Path("never"))
+    said = bundle_for(LABELS, prepare(sources, Networks(), 0, Progress()), None, Path("never"))
     assert said.startswith("This audit left no bundle")
     assert "as its own file" in said
     assert not Path("never").exists()
@@ -204,19 +203,33 @@ def test_an_audit_bundles_its_recommendation_with_the_datas_names(owner, user_fi
         kind=np.array(list("xyz"))[user_files.y]
     )
     subject = prepare(Sources(user_files.model, table, "kind"), Networks(), 0, Progress())
-    penalty = load_bundle(Path("first")).penalty
-    said = bundle_for("ads-c", subject, penalty, tmp_path)
+    penalty, ads_c = load_bundle(Path("first")).penalty, Serving(make_defense("ads-c", 7.0))
+    said = bundle_for(ads_c, subject, penalty, tmp_path)
     assert f"is in {tmp_path}/bundle, and serves ADS-C at strength 7" in said
     bundle = load_bundle(tmp_path / "bundle")
     assert bundle.defense == make_defense("ads-c", 7.0, floor=bundle.defense.floor)
     assert bundle.defense.floor <= bundle.guard.unit * BANDS[1]
     assert (bundle.class_names, bundle.feature_names) == ((*"xyz",), (*"abcdefgh",))
     assert bundle.id != load_bundle(Path("first")).id
-    assert bundle_for("ads-c", subject, penalty, tmp_path) == said
-    for other, serves in (("labels", "labels only"), ("probabilities", "probabilities")):
-        assert f"bundle-{other}, and serves {serves}." in bundle_for(other, subject, penalty, tmp_path)
-        assert load_bundle(tmp_path / f"bundle-{other}").labels_only == (other == "labels")
+    assert bundle_for(ads_c, subject, penalty, tmp_path) == said
+    for other, serves in ((LABELS, "labels only"), (AS_IT_IS, "probabilities")):
+        assert f"bundle-{other.name}, and serves {serves}." in bundle_for(other, subject, penalty, tmp_path)
+        assert load_bundle(tmp_path / f"bundle-{other.name}").labels_only == (other == LABELS)
     assert load_bundle(tmp_path / "bundle").id == bundle.id
+
+
+def test_the_bundle_of_decisions_gives_only_the_decision_at_the_threshold(user_files, tmp_path):
+    x, y = user_files.x, (user_files.y == 0).astype(int)
+    model = LogisticRegression().fit(x, y)
+    subject = prepare(Sources(model, (x, y), task=TaskOptions(threshold=0.2)), Networks(), 0, Progress())
+
+    assert "serves decisions only" in bundle_for(DECISION, subject, None, tmp_path)
+
+    answers = load_bundle(tmp_path / "bundle").answer(torch.from_numpy(x))
+    assert answers.probabilities is None
+    assert (
+        answers.labels.tolist() == (model.predict_proba(x)[:, 1] >= 0.2).tolist() != model.predict(x).tolist()
+    )
 
 
 def test_any_setting_can_be_given_by_name(store, user_files):

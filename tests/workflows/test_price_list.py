@@ -1,4 +1,4 @@
-"""The price list as programs read it: of a fraud model, with every attacker, on real Ray and MLflow."""
+"""The price list as programs read it: its metric, its threshold and its gate, with few attackers."""
 
 import json
 import math
@@ -8,32 +8,43 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from bs4 import BeautifulSoup
 from mlflow import MlflowClient
+from sklearn.datasets import load_wine
 from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.neural_network import MLPClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from typer.testing import CliRunner
 
 import extractlab
 from extractlab.analysis.comparison import MAX_ACCURACY_COST
 from extractlab.cli import app
+from extractlab.defenses.bundle import load_bundle
 from extractlab.errors import RunError
+from extractlab.evaluation.task import TaskOptions
 from extractlab.models.training import Recipe
-from extractlab.workflows.audit import plan
+from extractlab.workflows.audit import effort
+from extractlab.workflows.audit.options import PriceOptions
 from extractlab.workflows.subject import Networks
 
 BRIEF = replace(
-    plan.QUICK, seeds=1, made_up_queries=160, fitting_queries=160, networks=Networks(recipe=Recipe(epochs=5))
+    effort.QUICK,
+    seeds=1,
+    made_up_queries=160,
+    fitting_queries=160,
+    networks=Networks(recipe=Recipe(epochs=5)),
 )
 
 
 @pytest.fixture(autouse=True)
-def brief(monkeypatch):
-    monkeypatch.setattr(plan, "QUICK", BRIEF)
+def brief(monkeypatch, attackers):
+    attackers("soft", "hard", "linear", "linear_odds")
+    monkeypatch.setattr(effort, "QUICK", BRIEF)
 
 
-def test_a_fraud_model_is_priced_in_its_own_metric_and_keeps_its_probabilities(
-    ray_cluster, store, every_attacker
-):
+def test_a_fraud_model_is_priced_in_its_own_metric_and_at_its_threshold(ray_cluster, store):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(9000, 6))
     y = (rng.random(9000) < 1 / (1 + np.exp(5 - 1.5 * x[:, 0] - 2 * (x[:, 1] > 1)))).astype(int)
@@ -47,12 +58,17 @@ def test_a_fraud_model_is_priced_in_its_own_metric_and_keeps_its_probabilities(
     assert summary == report.summary
     assert (summary["metric"], summary["recommendation"]["serving"]) == ("roc-auc", "probabilities")
     assert summary["model_score"] == pytest.approx(extractlab.check(model, "fraud.npz").score)
-    assert set(curves.attack) >= {"soft", "hard", "linear", "trees_odds", "kernel", "active", "boundary"}
-    assert set(curves.serving[curves.attack == "fitting"]) == {"probabilities", "ads-c"}
-    assert set(curves.attacker_has) == {"data", "nothing"}
     assert curves.never_predicts.eq(1).any()
     prices = {(each["serving"], each["goal"]): each for each in summary["prices"]}
-    assert len(prices) == 9
+    assert {"probabilities", "ads-c", "decision", "labels"} <= {serving for serving, _ in prices}
+    best = curves[curves.attack == "linear"].groupby("serving").agreement.max()
+    assert best["decision"] > best["labels"]  # since a copy is to repeat the decisions
+    labels = load_bundle(report.folder / "bundle").answer(torch.from_numpy(x)).labels
+    assert labels.tolist() == (model.predict_proba(x)[:, 1] >= 0.2).tolist()
+    later = PriceOptions.parse(None, None, None, None, report.folder)
+    assert later.task(TaskOptions()) == TaskOptions("roc-auc", 0.2)
+    with pytest.raises(extractlab.InputError, match=r"had --threshold 0\.2"):
+        later.task(TaskOptions(threshold=0.3))
     useful = prices["probabilities", "useful"]
     good = curves[
         (curves.serving == "probabilities") & (curves.score >= 0.5 + 0.95 * (summary["model_score"] - 0.5))
@@ -85,17 +101,21 @@ def test_json_is_all_that_is_printed_and_a_low_price_fails_a_release(ray_cluster
             app, ["audit", "--quick", *files, "--workers", "0", "--out", "out", *options]
         )
 
-    failed = audit("--json", "--require", "clone=1", "--require", "Useful = 1e6")
+    failed = audit(
+        "--json", "--metric", "balanced-accuracy", "--require", "clone=1", "--require", "Useful = 1e6"
+    )
     summary = json.loads(failed.stdout)
     assert (failed.exit_code, summary) == (3, json.loads(Path("out/summary.json").read_text()))
     assert "--require useful=1000000 is not met" in failed.stderr
 
     assert [each["met"] for each in summary["requirements"]] == [True, False]
+    assert (summary["metric"], summary["constant_score"]) == ("balanced-accuracy", pytest.approx(1 / 3))
 
     # A linear student never copies this network, and has 300 rows.
     written = {path: path.stat().st_mtime_ns for path in Path("out/curves").iterdir()}
-    passed = audit("--require", "clone=3000")
+    passed = audit("--baseline", "out", "--require", "clone=3000")
     assert (passed.exit_code, "--require clone=3000 is met" in passed.stdout) == (0, True)
+    assert json.loads(Path("out/summary.json").read_text())["metric"] == "balanced-accuracy"
     curves = pd.read_csv("out/curves.csv")
     assert curves.query("serving == 'labels' and attack == 'linear'").queries.max() == 3000
     assert {path: path.stat().st_mtime_ns for path in written} == written
@@ -104,16 +124,31 @@ def test_json_is_all_that_is_printed_and_a_low_price_fails_a_release(ray_cluster
         [client.get_experiment_by_name("extractlab").experiment_id], "tags.`extractlab.kind` = 'audit'"
     )
     assert run.data.tags["extractlab.gate"] == "passed"
-    assert audit().exit_code == 0  # what the requirement found stays evidence
+    assert audit("--baseline", "out").exit_code == 0  # what the requirement found stays evidence
     assert len(pd.read_csv("out/curves.csv")) == len(curves)
 
-    other = json.loads(audit("--json", "--metric", "balanced-accuracy").stdout)
-    assert (other["metric"], other["constant_score"]) == ("balanced-accuracy", pytest.approx(1 / 3))
-    assert len(list(Path("out/curves").iterdir())) > len(written)
+
+def test_a_scikit_learn_model_is_audited_on_a_csv_and_class_names_stay_text(ray_cluster, store, attackers):
+    attackers("soft", "hard", "linear")
+    x, y = load_wine(return_X_y=True, as_frame=True)
+    kinds = np.array(["=1+1", "=<script>", "@SUM(A1)"])[y]
+    model = make_pipeline(StandardScaler(), MLPClassifier((8,), solver="lbfgs", random_state=0)).fit(x, kinds)
+    x.assign(kind=kinds).to_csv("wine.csv", sep=";", decimal=",", index=False)
+    audit = extractlab.audit(model, "wine.csv", target="kind", quick=True, max_queries=500, workers=0)
+    table = pd.read_csv(audit.results_path)
+    assert (table.victim_accuracy == 1).all()
+    assert set(table.worst_class) <= {"'=1+1", "'=<script>", "'@SUM(A1)"}
+    assert any("may have trained the model" in warning for warning in audit.warnings)
+    page = audit.report_path.read_text()
+    assert "<script" not in page
+    assert "=&lt;script&gt;" in page
 
 
-def test_an_audit_whose_attackers_learn_nothing_fails_and_leaves_no_bundle(ray_cluster, store, monkeypatch):
-    monkeypatch.setattr(plan, "QUICK", replace(BRIEF, seeds=2))
+def test_an_audit_whose_attackers_learn_nothing_fails_and_leaves_no_bundle(
+    ray_cluster, store, attackers, monkeypatch
+):
+    attackers("soft", "hard")
+    monkeypatch.setattr(effort, "QUICK", replace(BRIEF, seeds=2))
 
     def scrambled(rows):  # its classes follow the eighth decimal, which no student can learn
         return np.eye(4)[(np.asarray(rows, dtype=float)[:, 0] * 1e8).astype(int) % 4]
@@ -137,6 +172,7 @@ def test_an_audit_whose_attackers_learn_nothing_fails_and_leaves_no_bundle(ray_c
         ({"require": {"clone": 0}}, "from 1"),
         ({"price_per_1000": math.nan}, "--price-per-1000"),
         ({"client_queries": 0}, "client_queries"),
+        ({"baseline": "absent"}, "--baseline must be a finished audit"),
         ({"threshold": 0.2}, "is for two classes"),
         ({"backbone": "resnet18"}, "is for pictures"),
     ],

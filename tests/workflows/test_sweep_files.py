@@ -10,6 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from typer.testing import CliRunner
 
 from extractlab.attacks.interface import Family
+from extractlab.attacks.planning import Allowance, Situation
 from extractlab.attacks.registry import attacks_of
 from extractlab.cli import app
 from extractlab.defenses.registry import usual_defenses
@@ -86,7 +87,7 @@ def test_the_recipes_are_the_papers(name):
     tiny = data == "tiny-imagenet"
     assert (spec.data.name, spec.data.train_rows, spec.data.test_rows) == (data, None, None)
     assert (spec.epsilon, spec.holdout) == (None, 0.1)  # calibrated, since the paper's suits only TF32
-    assert {trial.seed for trial in distillation_trials(spec)} == {92, 786, 1337}
+    assert {seed for run in distillation_trials(spec) for seed in run.seeds} == {92, 786, 1337}
     defenders = {"warmup_epochs": 5, "crop_padding": 8 if tiny else 4, "flip": True}
     for role, (architecture, *numbers) in zip(("teacher", "proxy", "student"), TABLE_4[data], strict=True):
         if role == "proxy" and spec.proxy.learns_from == "teacher":
@@ -98,7 +99,7 @@ def test_the_recipes_are_the_papers(name):
 
 @pytest.mark.parametrize("data", TABLE_4)
 def test_the_main_experiment_has_the_papers_grid(data):
-    defenses = {trial.defense for trial in distillation_trials(read_spec(TUNE / data / "main.yaml"))}
+    defenses = {run.serving.defense for run in distillation_trials(read_spec(TUNE / data / "main.yaml"))}
     strengths = {
         name: {each.strength for each in defenses if each.name == name} for name in ("none", "ads", "ads-c")
     }
@@ -109,12 +110,14 @@ def test_the_main_experiment_has_the_papers_grid(data):
 
 
 def test_every_rival_meets_every_attacker():
-    pairs = {(each.defense, each.attack) for each in distillation_trials(read_spec(TUNE / "rivals.yaml"))}
+    runs = distillation_trials(read_spec(TUNE / "rivals.yaml"))
+    pairs = {(run.serving.defense, run.attack) for run in runs}
+    situation = Situation(Allowance(100, 100), rows=100, adaptive=True)
     assert pairs >= {
         (defense, attack)
         for defense in usual_defenses()
         for attack in attacks_of(Family.STUDENT)
-        if attack.compares_defenses
+        if attack.plan(situation).compared_at
     }
 
 
