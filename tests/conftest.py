@@ -27,15 +27,15 @@ os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 collect_less_often()
 
 SLOWEST_FIRST = (
+    "plugins",
     "workflows",
     "gpu",
-    "production",
     "release",
-    "serve",
-    "plugins",
-    "cluster",
-    "tests",
     "remote",
+    "cluster",
+    "serve",
+    "production",
+    "tests",
     "cryptanalysis",
 )
 

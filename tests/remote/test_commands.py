@@ -11,9 +11,9 @@ from mlflow import MlflowClient
 from typer.testing import CliRunner
 
 import extractlab
-from extractlab.analysis.findings import read_findings
 from extractlab.analysis.report import REPORTED
 from extractlab.attacks.cryptanalysis.settings import CryptanalysisSettings
+from extractlab.attacks.interface import PAYS_AGAIN
 from extractlab.attacks.registry import ATTACKS
 from extractlab.cli import app
 from extractlab.errors import InputError, RunError
@@ -156,7 +156,7 @@ def test_an_audit_pays_for_shared_rows_once_and_invents_nothing(
     page = Path("audit/report.html").read_text()
     assert "<script>" not in page
     assert "may have trained the model" in page
-    assert f"{ATTACKS['smoothing'].title}, since a curve would cost too many queries" in page
+    assert f"{ATTACKS['smoothing'].title}, since {PAYS_AGAIN}" in page
 
     run(*arguments, "--held-out")
     assert server.received <= 3000
@@ -196,10 +196,11 @@ def test_an_endpoint_is_priced_from_shared_answers_and_its_own_queries_are_count
     summary = extractlab.audit(**arguments).summary
     curves, sent = pd.read_csv("out/curves.csv"), json.loads(Path("out/queries.json").read_text())
     assert sent["queries"] == server.received <= 4000
-    excused = {name for names in read_findings(Path("out")).price_list.not_run.values() for name in names}
     for_pictures = {name for name, kind in ATTACKS.items() if Offer.BACKBONE in kind.needs}
-    assert set(ATTACKS) - set(curves.attack) - for_pictures == excused
-    assert excused == {"sharpen", "smoothing", "denoiser", "fitting_wary"}
+    excuses = {"sharpen": "undo a defense", "smoothing": "undo a defense", "denoiser": "undo a defense"}
+    excuses["fitting_wary"] = "The guard."
+    assert set(ATTACKS) - set(curves.attack) - for_pictures == set(excuses)
+    assert all(any(excuse in each for each in summary["not_tested"]) for excuse in excuses.values())
     own = curves[curves.attack == "boundary"].groupby(["attacker_has", "seed"]).queries.max()
     assert sent["purposes"]["boundary"] == own.sum() > 0
     fitted = curves[curves.attack == "fitting"].groupby("serving").queries.max()

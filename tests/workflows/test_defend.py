@@ -68,7 +68,7 @@ def test_the_cost_is_printed_and_logged(owner):
     assert metrics["served_accuracy"] < metrics["victim_accuracy"]
     assert f"Accuracy {metrics['victim_accuracy']:.1%} {metrics['served_accuracy']:.1%}" in words
     assert f"Served KL 0.000 {metrics['served_kl']:.3f}" in words
-    for phrase in ("by the bounds", "by the relaxation", "Calibration error", "below 0.9 confidence"):
+    for phrase in ("by the bounds", "by the defense", "Calibration error", "below 0.9 confidence"):
         assert phrase in words
     assert "ADS-C does nothing against label-only attackers" in words
 

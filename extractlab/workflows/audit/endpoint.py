@@ -145,7 +145,6 @@ def _measure(job: AuditJob, session: Session, data: Data, sources: Sources, stud
         price_list=replace(
             prices,
             missing=(*prices.missing, *missing),
-            not_run=auditor.without_curves(findings),
             gaps=(*_gaps(endpoint.refusal, auditor.untested, offers), *prices.gaps, *missing),
             most_queries=prices.most_queries if auditor.takes_variations else prices.rows,
             is_unchecked=UNCHECKED in session.warnings,

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
-from extractlab.analysis.findings import Findings, Page
+from extractlab.analysis.findings import Page
 from extractlab.attacks.interface import Attack, Family
 from extractlab.attacks.planning import Allowance, AttackerHas, Situation
-from extractlab.attacks.registry import ATTACKS, LABEL_EXTRACTION, attacks_of
+from extractlab.attacks.registry import LABEL_EXTRACTION, attacks_of
 from extractlab.defenses.interface import Defense
 from extractlab.evaluation.runs import Outcome, Run, Trial
 from extractlab.executor import ThreadExecutor
 from extractlab.targets.endpoint.client import InputsRejected
 from extractlab.targets.endpoint.target import EndpointTarget
 from extractlab.targets.meter import FAILED_REQUESTS
-from extractlab.targets.offers import REFUSES_OTHER_INPUTS, Offer
+from extractlab.targets.offers import REFUSES_OTHER_INPUTS
 from extractlab.targets.oracle import BudgetSpent
 from extractlab.workflows.audit.auditor import Auditor
 from extractlab.workflows.audit.planning import Planner
@@ -104,25 +104,6 @@ class EndpointAuditor(Auditor):
             else:
                 self.copies.append(copy)
                 runner.log_copy(run, copy)
-
-    def without_curves(self, findings: Findings) -> dict[str, tuple[str, ...]]:
-        """The attacks that set no price, by the reason. Any that the report names elsewhere is left out."""
-        prices, compared = findings.price_list, {each.attack for each in findings.results}
-        assert prices is not None
-        reasons = {name: reason for reason, names in prices.not_run.items() for name in names}
-        named = {*reasons, *self.untested, *self.missing, *(point.attack for point in prices.points)}
-        for name, kind in ATTACKS.items():
-            if name in named or Offer.BACKBONE in kind.needs:
-                continue
-            if name in compared:
-                reasons[name] = "a curve would cost too many queries, so only results.csv has such a copy"
-            elif kind.adaptive and not self.job.effort.adaptive_at_endpoint:
-                reasons[name] = "--quick leaves out the attackers that undo a defense"
-            else:
-                reasons[name] = "an audit of an endpoint has no run for that"
-        return {
-            reason: tuple(name for name in reasons if reasons[name] == reason) for reason in reasons.values()
-        }
 
     def _outcome(self, runner: Runner, run: Run) -> Outcome:
         session, attack = self.target.session, run.attack
