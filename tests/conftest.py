@@ -2,6 +2,7 @@ import os
 import re
 import shutil
 from contextlib import chdir
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,7 +18,8 @@ from extractlab.models.architectures.mlp import mlp
 from extractlab.models.training import Recipe, train
 from extractlab.runtime import ray_session
 from extractlab.runtime.environment import collect_less_often
-from extractlab.workflows.audit import planning
+from extractlab.workflows.audit import effort, planning
+from extractlab.workflows.subject import Networks
 
 # Tests run side by side, and on a busy machine PyTorch's threads spend their time waiting for each other.
 torch.set_num_threads(1)
@@ -69,6 +71,15 @@ def attackers(monkeypatch):
     The label-only extraction still runs, within --max-queries.
     """
     return lambda *names: monkeypatch.setattr(planning, "ATTACKS", {name: ATTACKS[name] for name in names})
+
+
+@pytest.fixture
+def brief_effort(monkeypatch):
+    """Makes --quick train its networks for moments, and make up few inputs."""
+    networks = Networks(recipe=Recipe(epochs=5))
+    brief = replace(effort.QUICK, made_up_queries=160, fitting_queries=160, networks=networks)
+    monkeypatch.setattr(effort, "QUICK", brief)
+    return brief
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,6 @@ A command without --out must find its folder, so these tests also hold the defau
 """
 
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +11,6 @@ import pytest
 from safetensors import safe_open
 
 import extractlab
-from extractlab.models.training import Recipe
-from extractlab.workflows.audit import effort
-from extractlab.workflows.subject import Networks
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -29,10 +25,9 @@ def remove(folder, *names):
 
 
 def test_an_audit_takes_over_its_folder_and_keeps_the_copy(
-    stored_run, attackers, assert_same_trials, assert_files_kept, monkeypatch
+    stored_run, attackers, brief_effort, assert_same_trials, assert_files_kept
 ):
-    attackers("soft", "hard")  # these two lines only save time
-    monkeypatch.setattr(effort, "QUICK", replace(effort.QUICK, networks=Networks(recipe=Recipe(epochs=5))))
+    attackers("soft", "hard")
     _, folder = stored_run("audit")
     remove(folder, "trials/soft_ads-c_26_seed1.json", "findings.json", "results.csv")
 

@@ -220,7 +220,7 @@ def test_an_endpoint_is_priced_from_shared_answers_and_its_own_queries_are_count
 
 
 def test_a_required_price_is_tested_on_the_endpoint_as_it_is_and_a_cut_run_never_passes(
-    mock_server, attackers
+    mock_server, attackers, brief_effort
 ):
     """Its model is linear, so a few probabilities give it away, and only many labels do."""
     attackers("hard", "linear", "linear_odds")

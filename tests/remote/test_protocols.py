@@ -221,7 +221,7 @@ def test_a_header_reaches_the_server_and_no_file_or_message(api, monkeypatch):
     ] == []
 
 
-def test_an_audit_goes_on_past_rows_that_the_model_rejects(api, attackers):
+def test_an_audit_goes_on_past_rows_that_the_model_rejects(api, attackers, brief_effort):
     attackers("hard", "linear", "boundary")
     known = {tuple(row) for row in X[X[:, 0] < 2].tolist()}
 
@@ -242,7 +242,7 @@ def test_an_audit_goes_on_past_rows_that_the_model_rejects(api, attackers):
     )
 
 
-def test_a_function_is_held_to_its_budget_and_told_its_rows(api, attackers):
+def test_a_function_is_held_to_its_budget_and_told_its_rows(api, attackers, brief_effort):
     attackers("hard", "linear_odds", "boundary")
     sent = []
 

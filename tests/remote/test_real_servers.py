@@ -1,7 +1,6 @@
 """MLflow's server runs here. MLServer and KServe need their own environments, so they are replayed."""
 
 import json
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,7 +9,6 @@ from hosting import Relay, running
 from served_models import CASES, TARGET, fitted, table
 
 import extractlab
-from extractlab.models.training import Recipe
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -27,9 +25,10 @@ def test_a_recorded_server_is_understood_and_every_row_is_counted(server, case):
     assert any("could not be told" in warning for warning in found.warnings) == hides_nothing
 
 
-def test_an_audit_through_mlflow_counts_every_row_and_prices_as_a_local_one(ray_cluster, store, attackers, monkeypatch):
+def test_an_audit_through_mlflow_counts_every_row_and_prices_as_a_local_one(
+    ray_cluster, store, attackers, brief_effort
+):
     attackers("soft", "hard", "linear")
-    monkeypatch.setattr(Recipe, "for_rows", partial(Recipe.for_rows, min_steps=200, min_epochs=4))
     options = {"data": table("category"), "target": TARGET, "quick": True, "workers": 0, "max_queries": 3000}
     with running("on_mlflow.py", "/ping", "category") as url, Relay(url) as relay:
         remote = extractlab.audit(url=f"{relay.url}/invocations", out="remote", **options)

@@ -34,6 +34,9 @@ def test_a_spent_budget_is_reported_and_a_larger_one_finishes_the_copy(extract, 
     copied = load_victim(tmp_path / "copy/model.safetensors").logits(x).argmax(dim=1)
     assert (copied == user_files.network(x).argmax(dim=1)).double().mean() >= 0.9999
 
+    printed = CliRunner().invoke(app, ["report", "copy"], catch_exceptions=False).stdout
+    assert "Hidden layer 1: 6 of 6 neurons found, 0 with the wrong sign" in printed
+
     assert extract(*data) == result
     client = MlflowClient(store)
     (run,) = client.search_runs([client.get_experiment_by_name("extractlab").experiment_id])

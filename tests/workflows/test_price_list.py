@@ -24,24 +24,14 @@ from extractlab.cli import app
 from extractlab.defenses.bundle import load_bundle
 from extractlab.errors import RunError
 from extractlab.evaluation.task import TaskOptions
-from extractlab.models.training import Recipe
 from extractlab.workflows.audit import effort
 from extractlab.workflows.audit.options import PriceOptions
-from extractlab.workflows.subject import Networks
-
-BRIEF = replace(
-    effort.QUICK,
-    seeds=1,
-    made_up_queries=160,
-    fitting_queries=160,
-    networks=Networks(recipe=Recipe(epochs=5)),
-)
 
 
 @pytest.fixture(autouse=True)
-def brief(monkeypatch, attackers):
+def brief(monkeypatch, attackers, brief_effort):
     attackers("soft", "hard", "linear", "linear_odds")
-    monkeypatch.setattr(effort, "QUICK", BRIEF)
+    monkeypatch.setattr(effort, "QUICK", replace(brief_effort, seeds=1))
 
 
 def test_a_fraud_model_is_priced_in_its_own_metric_and_at_its_threshold(ray_cluster, store):
@@ -148,7 +138,7 @@ def test_an_audit_whose_attackers_learn_nothing_fails_and_leaves_no_bundle(
     ray_cluster, store, attackers, monkeypatch
 ):
     attackers("soft", "hard")
-    monkeypatch.setattr(effort, "QUICK", replace(BRIEF, seeds=2))
+    monkeypatch.setattr(effort, "QUICK", replace(effort.QUICK, seeds=2))
 
     def scrambled(rows):  # its classes follow the eighth decimal, which no student can learn
         return np.eye(4)[(np.asarray(rows, dtype=float)[:, 0] * 1e8).astype(int) % 4]
