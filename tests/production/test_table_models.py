@@ -24,6 +24,7 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, OrdinalEnc
 
 import extractlab
 from extractlab.attacks.interface import Knowledge, Workspace
+from extractlab.attacks.planning import Allowance, AttackerHas, Situation
 from extractlab.attacks.registry import ATTACKS
 from extractlab.defenses.bundle import load_bundle
 from extractlab.errors import InputError
@@ -376,7 +377,8 @@ def test_an_attack_asks_only_about_allowed_rows_and_uses_the_categories_or_does_
         assert_allowed(victim.table, x := torch.from_numpy(x))
         return victim.logits(x).softmax(dim=1)
 
-    for known in (knowledge, knowledge.without_rows())[: len(attack.starts_from)]:
+    without_data = attack.plan(Situation(Allowance(440, 440), AttackerHas.NOTHING, rows=440)).budgets
+    for known in (knowledge, knowledge.without_rows()) if without_data else (knowledge,):
         (copy,) = attack.run(Oracle(answer, 440), known, [440], Workspace())
         # Without its categories, the model itself agrees on under 80%.
         assert (

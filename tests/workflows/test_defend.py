@@ -70,7 +70,7 @@ def test_the_cost_is_printed_and_logged(owner):
     assert f"Served KL 0.000 {metrics['served_kl']:.3f}" in words
     for phrase in ("by the bounds", "by the defense", "Calibration error", "below 0.9 confidence"):
         assert phrase in words
-    assert "ADS-C does nothing against label-only attackers" in words
+    assert "Label-only attackers get the same labels as honest clients" in words
 
 
 def test_the_bundle_has_a_guard_and_none_of_the_rows(owner, user_files):
