@@ -1,106 +1,75 @@
-"""Runs the default audit and two extractions beside an earlier commit, with the same seeds.
+"""Runs an audit with this code and with an earlier commit, and compares their times and their prices.
 
-An audit uses every core, so the two take turns. Their extractions run at the same time, on a core each.
+Any further arguments go to both audits, such as --model and --data with absolute paths. The default is the
+demo. An audit uses every core, so the two take turns. Exits with 1 on a miss.
 """
 
 import argparse
 import json
+import math
 import os
 import subprocess
 import sys
 import tarfile
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
-from victims import build
+import psutil
 
-ROOT, RELEASE = Path(__file__).parents[1], "22c5606"
-CASES = ("balanced", "digits")
-MOST_QUERIES, MOST_AUDIT_TIME = 1.05, 2.5  # as ratios to the earlier commit's
-# It uses only the public function, so that it runs on any commit.
-EXTRACT = """
-import json, sys, time, numpy, torch, extractlab
-torch.set_num_threads(1)
-stored, extract = dict(numpy.load(sys.argv[1])), extractlab.extract
-inputs, parts = stored.pop("inputs", None), list(stored.values())
-def label(x):
-    for weight, bias in zip(parts[:-2:2], parts[1:-2:2]):
-        x = numpy.maximum(x @ weight.T + bias, 0)
-    return (x @ parts[-2].T + parts[-1]).argmax(axis=1)
-started = time.process_time()
-result = extract(label, parts[0].shape[1], seed=int(sys.argv[2]), inputs=inputs)
-print(json.dumps({"queries": result.queries, "seconds": time.process_time() - started}))
-"""
+ROOT, RELEASE = Path(__file__).parents[1], "b8b2644"
+STEPS_PER_DOUBLING, MOST_STEPS = 4, 2  # of a budget, by which a price may lie above the earlier one
+SAMPLE_SECONDS = 0.5
 
 
-def python(code: Path, folder: Path, *arguments: object) -> str:
-    """Run Python in `folder` with the package in `code`, and return what it prints."""
+def audit(code: Path, folder: Path, arguments: list[str]) -> tuple[float, float, dict]:
+    """The seconds and the processor seconds of an audit by the package in `code`, and its prices."""
     environment = {k: v for k, v in os.environ.items() if k not in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI")}
-    environment["PYTHONPATH"] = str(code)
-    command = [sys.executable, *map(str, arguments)]
-    return subprocess.check_output(command, cwd=folder, env=environment, text=True, stderr=subprocess.DEVNULL)
-
-
-def audits(sides: dict[str, Path], seeds: list[int], scratch: Path) -> bool:
-    """Print the audits' times, and return whether those and the accuracies are within bounds."""
-    seconds, within = dict.fromkeys(sides, 0.0), True
-    for turn, seed in enumerate(seeds):
-        accuracies = {}
-        for side in reversed(sides) if turn % 2 else sides:
-            (folder := scratch / f"{side}-{seed}").mkdir()
-            started = time.perf_counter()
-            python(sides[side], folder, "-m", "extractlab", "audit", "--seed", seed, "--out", "audit")
-            seconds[side] += (took := time.perf_counter() - started)
-            print(f"Default audit, seed {seed}, {side}: {took:.0f} s", flush=True)
-            table = pd.read_csv(folder / "audit/results.csv")
-            accuracies[side] = table.groupby(["attack", "defense", "strength"]).student_accuracy
-        before = accuracies["before"]
-        difference = (accuracies["now"].mean() - before.mean()).abs()
-        within &= bool((difference <= before.max() - before.min()).all())
-        print(f"  The mean accuracies differ by at most {100 * difference.max():.2f} points.")
-    print(f"The audits take {seconds['now'] / seconds['before']:.2f} times as long.\n")
-    return within and seconds["now"] <= MOST_AUDIT_TIME * seconds["before"]
-
-
-def extractions(sides: dict[str, Path], case: str, seeds: list[int], scratch: Path) -> bool:
-    """Print the ratios of queries and of processor time, and return whether the queries are within bounds."""
-    runs = []
-    for seed in seeds:
-        subject, path = build(case, seed), scratch / f"{case}-{seed}.npz"
-        inputs = {} if subject.examples is None else {"inputs": subject.examples.numpy()}
-        np.savez(path, *(part.numpy() for part in subject.victim.network.state_dict().values()), **inputs)
-        with ThreadPoolExecutor() as pool:
-            pair = {
-                side: pool.submit(python, code, scratch, "-c", EXTRACT, path, seed)
-                for side, code in sides.items()
-            }
-        runs += ({"side": side, **json.loads(future.result())} for side, future in pair.items())
-    totals = pd.DataFrame(runs).groupby("side").sum()
-    queries, seconds = totals.loc["now"] / totals.loc["before"]
-    print(f"{case}: {queries:.3f} times the queries, and {seconds:.2f} times the processor time", flush=True)
-    return queries <= MOST_QUERIES
+    subprocess.run([sys.executable, "-m", "compileall", "-q", code / "extractlab"], check=True)
+    command = [sys.executable, "-m", "extractlab", "audit", *arguments, "--out", "audit"]
+    folder.mkdir()
+    started, used = time.perf_counter(), {}
+    # Ray ends its workers without waiting for them, so their time is sampled while they live.
+    with psutil.Popen(command, cwd=folder, env=environment | {"PYTHONPATH": str(code)}) as process:
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                for each in [process, *process.children(recursive=True)]:
+                    with suppress(psutil.Error):
+                        used[each.pid] = sum(each.cpu_times()[:2])
+            time.sleep(SAMPLE_SECONDS)
+    if process.returncode:
+        sys.exit(f"The audit ended with status {process.returncode}.")
+    prices = json.loads((folder / "audit/summary.json").read_text())["prices"]
+    queries = {(each["serving"], each["goal"]): each["queries"] for each in prices}
+    return time.perf_counter() - started, sum(used.values()), queries
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--commit", default=RELEASE, help="the earlier commit")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1])
-    options = parser.parse_args()
+    parser.add_argument("--most-time", type=float, default=1.0, help="as a ratio of processor times")
+    parser.add_argument("--keep", type=Path, help="a new folder in which both audits stay")
+    options, arguments = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         subprocess.run(["git", "archive", "-o", scratch / "code.tar", options.commit], cwd=ROOT, check=True)
         with tarfile.open(scratch / "code.tar") as archive:
             archive.extractall(scratch / "code", filter="data")
-        sides = {"before": scratch / "code", "now": ROOT}
-        for code in sides.values():  # so that neither is timed while its modules are compiled
-            python(code, scratch, "-m", "compileall", "-q", code / "extractlab")
-        passed = [extractions(sides, case, options.seeds, scratch) for case in CASES]
-        passed.append(audits(sides, options.seeds, scratch))
-    return int(not all(passed))
+        (folder := options.keep or scratch).mkdir(parents=True, exist_ok=True)
+        wall_before, used_before, before = audit(scratch / "code", folder / "before", arguments)
+        wall, used, now = audit(ROOT, folder / "now", arguments)
+    print(f"Time: {wall:.0f} s against {wall_before:.0f} s, {wall / wall_before:.2f} times")
+    print(f"Processor time: {used:.0f} s against {used_before:.0f} s, {used / used_before:.2f} times")
+    passed = used <= options.most_time * used_before
+    for key, queries in now.items():
+        line = f"{' '.join(key):<28}{queries or '-':>9}"
+        if earlier := before.get(key):
+            steps = round(STEPS_PER_DOUBLING * math.log2(queries / earlier)) if queries else math.inf
+            line += f"  was {earlier}: {steps:+} steps"
+            passed &= steps <= MOST_STEPS
+        print(line)
+    return int(not passed)
 
 
 if __name__ == "__main__":
