@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import extractlab
+from extractlab.attacks.fitting.clean import bisect_to_clean
 from extractlab.attacks.fitting.extraction import run_fitting
 from extractlab.attacks.fitting.from_probabilities import ProbabilityFit
 from extractlab.attacks.fitting.settings import ProbabilitySettings
@@ -147,6 +148,22 @@ def test_it_notices_ads_c_and_copies_from_the_clean_answers():
     result = extracted(api, 8, max_queries=5000)
     assert "ADS-C with a floor of 0.08" in result.reason
     assert agreement(result, network, gaussian(20_000, 8)) > 0.999
+
+
+def test_under_a_low_floor_a_bisection_settles_for_answers_that_are_nearly_clean():
+    network, penalty = victim((8, 6, 5)), balanced((8, 16, 5), 7).double().requires_grad_(False)
+    near, far = gaussian(4000, 8).chunk(2)
+    labels = network(near).argmax(dim=1)
+    apart = labels != network(far).argmax(dim=1)
+
+    def ask(x):
+        return extractlab.ads_c(network(x), penalty(x), 100.0, floor=1e-5)
+
+    pairs = near[apart], far[apart], labels[apart]
+    clean, _ = bisect_to_clean(ask, *pairs, 1e-5, 10, 10**6)
+    x, served = bisect_to_clean(ask, *pairs, 1e-5, 10, 10**6, settles=True)
+    assert len(x) > max(apart.sum() / 2, 10 * len(clean))
+    assert (served.log() - network(x).log_softmax(dim=1)).abs().amax(dim=1).quantile(0.9) < 0.05
 
 
 def test_a_granted_architecture_gives_a_convolutional_copy_that_can_be_stored(tmp_path):

@@ -18,6 +18,7 @@ from extractlab.targets.oracle import Oracle
 # Beyond that, no budget of an audit's buys as many numbers as the first layer has weights.
 MOST_FEATURES = 1024
 ADS_C = "ads-c"  # the one defense that it notices and gets through
+NEARLY_CLEAN = 0.02  # with over twice as much, the demo's copy stays short of a clone
 
 
 def copies(fit: Fit, oracle: Oracle, budgets: Budgets, workspace: Workspace) -> Iterator[Snapshot]:
@@ -48,6 +49,7 @@ class _Fitting(Attack):
 
 class Fitting(_Fitting):
     name = "fitting"
+    version = 2
     title = "Weight fitting"
     needs = (Offer.PROBABILITIES, Offer.CONTINUOUS, Offer.ANY_INPUT)
     avoids_boundary: ClassVar[bool] = False
@@ -59,6 +61,8 @@ class Fitting(_Fitting):
         yield BlindSpot("Luckier runs of the attack that solves for the weights: it ran once.")
         if ADS_C in coverage.servings and coverage.classes == 2:
             yield BlindSpot("Solving for the weights through ADS-C: our attack needs three classes or more.")
+        if "ads-clipped" in coverage.servings:
+            yield BlindSpot("Solving for the weights through clipped ADS: our attack finds no clean answers.")
         if "coarse" in coverage.servings:
             yield BlindSpot(
                 "Searching for the places where coarse scores jump, which the guard does not see."
@@ -67,7 +71,7 @@ class Fitting(_Fitting):
     def run(
         self, oracle: Oracle, knowledge: Knowledge, budgets: Budgets, workspace: Workspace
     ) -> Iterator[Snapshot]:
-        settings = ProbabilitySettings(avoids_boundary=self.avoids_boundary)
+        settings = ProbabilitySettings(nearly_clean=NEARLY_CLEAN, avoids_boundary=self.avoids_boundary)
         fit = ProbabilityFit(
             oracle.probabilities, InputSpace.of(knowledge), knowledge.seed, settings, workspace
         )
@@ -109,6 +113,7 @@ class FittingExtraction(Fitting):
     """What `extract` runs. It ends by itself, checks its copy, and takes any number of features."""
 
     family = Family.EXTRACTION
+    version = 1
     resumes = True
 
     def applies(self, offers: Offers, knowledge: Knowledge) -> str | None:

@@ -14,6 +14,9 @@ SAME_GAP = 1e-5  # in log-units: above what a float32 answer loses, and far belo
 LARGEST_FLOOR = 0.5  # a larger gap that repeats comes from rounding, or from a forest's votes
 FLOOR_SHARE, FEWEST_AT_FLOOR = 0.2, 4  # ADS-C at a strength worth having takes most rows to its floor
 MOST_STEPS = 16  # of a bisection between two inputs, which the floor of 0.05 ends in about nine
+SETTLING_STEPS = 11  # of one that settles for a nearly clean answer
+SPARE_STEPS = 2  # beyond those that a bisection needs as a rule
+SETTLING_SHARE = 0.1  # of a guided bisection's reach: the margin for which it settles at most
 ERROR_MARGINS = 2.5  # a guided bisection looks this many of the student's errors to either side
 
 
@@ -63,25 +66,44 @@ def bisect_to_clean(
     floor: float,
     steps: int,
     budget: int,
+    settles: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The inputs with clean answers that lie between `near` and `far`, (n, d), and those answers.
 
     `labels`, (n,), are those of `near`. Each pair takes at most `steps` queries, and all at most `budget`.
+    If it `settles`, a pair that encloses the boundary in its last steps gives its nearly clean end.
     """
-    found = []
-    for _ in range(steps):
-        near, far, labels = near[:budget], far[:budget], labels[:budget]
-        if not len(near):
+    found, answers = [], None
+    ends = torch.stack([near, far], dim=1)
+    for step in range(steps):
+        ends, labels = ends[:budget], labels[:budget]
+        if not len(ends):
             break
-        served, budget = ask(middle := (near + far) / 2), budget - len(near)
-        clean, same = are_clean(served, floor), (served.argmax(dim=1) == labels)[:, None]
-        found.append((middle[clean], served[clean]))
-        near, far, labels = (
-            each[~clean] for each in (middle.where(same, near), far.where(same, middle), labels)
-        )
+        served, budget = ask(middle := (ends[:, 0] + ends[:, 1]) / 2), budget - len(ends)
+        answers = served.new_zeros(len(ends), 2, served.shape[1]) if answers is None else answers[: len(ends)]
+        moved = torch.arange(len(ends), device=ends.device), (served.argmax(dim=1) != labels).long()
+        ends[moved], answers[moved], done = middle, served, are_clean(served, floor)
+        found.append((middle[done], served[done]))
+        if settles and step >= steps - 1 - SPARE_STEPS:
+            encloses = ~done & answers.any(dim=2).all(dim=1)
+            taken = encloses[:, None] & _nearly_clean(answers)
+            found.append((ends[taken], answers[taken]))
+            done = done | encloses
+        ends, answers, labels = ends[~done], answers[~done], labels[~done]
     return torch.cat([x for x, _ in found]), torch.cat([served for _, served in found])
+
+
+def _nearly_clean(answers: Tensor) -> Tensor:
+    """Which of two answers on either side of a boundary, (n, 2, K), got next to no penalty: (n, 2).
+
+    On one side, the class across the boundary reaches the floor first and stays the runner-up. The penalty
+    there is as small as the true margin. On the other side, the penalty pushes that class away.
+    """
+    top, second = answers.topk(2).indices.unbind(dim=2)
+    stays = second == top.flip(1)
+    return stays & ~stays.flip(1)
 
 
 def guided_steps(reach: float, floor: float) -> int:
     """The queries after which a segment of that reach, in log-units, is taken to have missed the boundary."""
-    return math.ceil(math.log2(2 * reach / floor)) + 2
+    return math.ceil(math.log2(2 * reach / floor)) + SPARE_STEPS

@@ -22,6 +22,7 @@ from extractlab.models.architectures.stages import Shape
 from extractlab.seeds import derive_seed
 
 MEASURED_ROWS = 4000
+FORGOTTEN_SHARE, FORGETTING_ERROR = 0.15, 0.3  # of a round's nearly clean answers; in log-units
 
 
 @dataclass
@@ -77,6 +78,8 @@ class ProbabilityFit(Fit):
             return
         if self.network:
             self._measure(self.network, Logits.of(x, served, self.scale))
+            if floor is not None and floor < self._settings.nearly_clean:
+                self._forget_worst(self.network, int(FORGOTTEN_SHARE * len(x)))
         self.keep(x, served)
         if self.fits_exactly and self.history.worst < self._settings.solved_below:
             self.history.confirmed += len(x)
@@ -123,6 +126,14 @@ class ProbabilityFit(Fit):
         first, second = residuals.gather(1, answers.logs.topk(2).indices).T
         # A guided search finds only the boundaries that lie within its reach, so this errs on the low side.
         self.history.margin_error = self.scale * float((first - second).square().mean().sqrt())
+
+    def _forget_worst(self, network: Network, count: int) -> None:
+        """Drop the answers that it fits worst, once it is good enough to tell those that are least clean."""
+        if self.history.margin_error < FORGETTING_ERROR:
+            old = Logits.of(self.x, self.answers, self.scale)
+            ranked = old.residuals(network(old.x)).norm(dim=1).argsort()
+            kept = ranked[: max(1, len(old) - count)].sort().values
+            self.x, self.answers = self.x[kept], self.answers[kept]
 
     def _search(self, answers: Logits, new: int) -> Search:
         """The replicas that this round may try. Its `new` answers come last."""

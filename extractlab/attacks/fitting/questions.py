@@ -119,18 +119,21 @@ class Questioner:
         """Clean answers between random points whose served labels differ."""
         fresh = max(1, round(END_SHARE * budget))
         x, served = self._random(fresh)
-        first, second = pairs_across(self._end_labels, 1 + budget // clean.MOST_STEPS, self._source)
+        settles = floor < self._settings.nearly_clean
+        steps = clean.SETTLING_STEPS if settles else clean.MOST_STEPS
+        first, second = pairs_across(self._end_labels, 1 + budget // steps, self._source)
         if not len(first) or budget == fresh:
             return x[:0], served[:0]
         ends = self._ends[first], self._ends[second], self._end_labels[first]
-        return clean.bisect_to_clean(self._ask, *ends, floor, clean.MOST_STEPS, budget - fresh)
+        return clean.bisect_to_clean(self._ask, *ends, floor, steps, budget - fresh, settles)
 
     def _guided(self, budget: int, guide: Guide, reach: float, floor: float) -> tuple[Tensor, Tensor] | None:
         """Clean answers near the student's own boundary, if it has one that is close to the victim's."""
         across = max(floor, clean.ERROR_MARGINS * guide.margin_error)
         if across >= MOST_REACH:
             return None
-        steps, aim = clean.guided_steps(across, floor), 0.0
+        enough = max(floor, min(self._settings.nearly_clean, clean.SETTLING_SHARE * across))
+        steps, aim = clean.guided_steps(across, enough), 0.0
         if self._settings.avoids_boundary:
             aim = WARY_AIM * floor
             if across <= floor:  # one question on each side is enough, and a third would hit the boundary
@@ -147,7 +150,7 @@ class Questioner:
             return None
         x, step, labels = onto_boundary(guide.network, onto_boundary(guide.network, x)[0])
         near, far = (self._space.clip(x + (aim + side) * step) for side in (across, -across))
-        return clean.bisect_to_clean(self._ask, near, far, labels, floor, steps, budget)
+        return clean.bisect_to_clean(self._ask, near, far, labels, floor, steps, budget, enough > floor)
 
 
 def _rarity(network: Network, seen: Tensor, x: Tensor) -> Tensor:

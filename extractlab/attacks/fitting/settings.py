@@ -36,6 +36,9 @@ class ProbabilitySettings(StudentSettings):
     unsure_share: float = 0.5  # of a round. The rest is random, and measures the error
     missed_above: float = 30.0  # times the median residual: a point around which it asks again
     candidates: int = 4  # for each such question
+    # Through ADS-C with a lower floor, it also learns from answers whose true margin is under this, in
+    # log-units. They are off by about as much, which a clone can bear and an exact copy cannot.
+    nearly_clean: float = 0.0
     avoids_boundary: bool = False  # through ADS-C, it aims just inside the floor, where the guard meters less
     # Far out, a smooth activation is all but a ReLU or a step, which hides its weights, so ask nearer.
     reaches: Mapping[str, float] = field(default_factory=lambda: {"tanh": 0.3, "gelu": 0.5, "silu": 0.5})
