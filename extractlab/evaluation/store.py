@@ -41,16 +41,16 @@ class Store:
 
     def curve_path(self, run: Run) -> Path:
         """The name holds a hash of all that the curve's points depend on."""
-        experiment, defense = self.experiment, run.serving.defense
+        experiment, defense, task = self.experiment, run.serving.defense, self.experiment.task
         knowledge = experiment.knowledge_for(run.attack, run.attacker_has)
         identity: Sequence[object] = (
             *(run.seeds, run.budgets, None if defense == UNDEFENDED else defense.description),
-            *asdict(experiment.task).values(),
+            *(task.metric, task.threshold, task.positive),
             experiment.target.reference_rows,
             None if knowledge.rows is None else len(knowledge.rows),
             experiment.backbone if Offer.BACKBONE in run.attack.needs else "",
             *([f"{unit:.3g}"] if (unit := experiment.target.guard_unit) else []),
-            *filter(None, [run.attack.revision, "goes on" * run.goes_on]),
+            *filter(None, [run.attack.revision, "goes on" * run.goes_on, "served" * task.is_served]),
             *defense.revision,
         )
         digest = hashlib.sha256(" ".join(map(str, identity)).encode(errors="replace")).hexdigest()[:8]
