@@ -214,16 +214,17 @@ class PriceWording:
             )
             return f"{COPIES[goal]} takes {about((after or 0) // (before or 1))} times as many queries"
 
-        return f"Then {listed(map(factor, chosen.raises))}." if chosen.raises else ""
+        text = f"Then {listed(map(factor, chosen.raises))}." if chosen.raises else ""
+        raised = (prices.price(chosen.serving, goal) for goal in chosen.raises)
+        if past := [each for each in raised if each.is_past_the_others]:
+            shortest = min(past, key=lambda each: each.tested)
+            text += f" Other attacks stopped at {_tested(shortest)} queries, and may pay far less."
+        return text
 
     def why(self) -> str:
         prices, chosen = self.prices, self.prices.recommendation
         if chosen.raises:
             text = self.gain()
-            raised = (prices.price(chosen.serving, goal) for goal in chosen.raises)
-            if past := [each for each in raised if each.is_past_the_others]:
-                shortest = min(past, key=lambda each: each.tested)
-                text += f" Other attacks stopped at {_tested(shortest)} queries, and may pay far less."
             if (serving := unguarded(chosen.serving)) == prices.servings[0]:
                 return f"{text} No answer changes."
             if serving in _UNDEFENDED:

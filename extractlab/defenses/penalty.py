@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call, grad, jvp
+from torch.func import functional_call, jvp
 from torch.nn.functional import cross_entropy
 
 from extractlab.defenses.signals import Signal
@@ -136,19 +136,17 @@ def calibrate(
     return Calibration(at(best.epsilon), best.relative_error, gradient_norm, curve)
 
 
+@torch.enable_grad()  # `torch.func.grad` would take a second to import PyTorch's compiler
 def holdout_gradient(proxy: nn.Module, x: Tensor, victim_logits: Tensor) -> Parameters:
     """The gradient of the mean KL(victim ‖ proxy) over `x`, for each of the proxy's parameters."""
-
-    def loss(parameters: Parameters, rows: Tensor, logits: Tensor) -> Tensor:
-        predicted = functional_call(proxy, parameters, (as_input(proxy, rows),)).double()
-        return cross_entropy(predicted, logits.to(predicted).softmax(dim=1), reduction="sum") / len(x)
-
-    parameters: Parameters = dict(proxy.named_parameters())
-    total = {name: torch.zeros_like(parameter) for name, parameter in parameters.items()}
+    parameters = {name: each.detach().requires_grad_() for name, each in proxy.named_parameters()}
+    for each in parameters.values():
+        each.grad = torch.zeros_like(each)
     for rows, logits in zip(x.split(chunk_rows(x)), victim_logits.split(chunk_rows(x)), strict=True):
-        for name, part in grad(loss)(parameters, rows, logits).items():
-            total[name] += part
-    return total
+        predicted = functional_call(proxy, parameters, (as_input(proxy, rows),)).double()
+        loss = cross_entropy(predicted, logits.to(predicted).softmax(dim=1), reduction="sum") / len(x)
+        loss.backward(inputs=list(parameters.values()))
+    return {name: each.grad for name, each in parameters.items() if each.grad is not None}
 
 
 def exact_penalty(proxy: nn.Module, direction: Parameters, x: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, StrEnum, auto
-from functools import partial
+from functools import cache, partial
 from statistics import median_low
 
 from extractlab.attacks.budgets import fine_budgets, floor_budget
@@ -310,15 +310,19 @@ def refinements(runs: Sequence[Run], points: Sequence[Point], baseline: Baseline
     """The `runs` again, at the finer budgets that could still change a price, its range or its limit."""
     curves = {each.first.curve: each for each in attack_curves(points)}
     without_data = [each for each in points if each.attacker_has is AttackerHas.NOTHING]
+
+    @cache
+    def price(has: AttackerHas, serving: str, goal: Goal) -> Price:
+        return price_of(points if has is AttackerHas.DATA else without_data, serving, goal, baseline)
+
     finer = []
     for run in runs:
         budgets: set[int] = set()
         if (curve := curves.get(run.curve)) is None or run.attack.incremental:
             continue
-        rivals = points if run.attacker_has is AttackerHas.DATA else without_data
         for goal in Goal:
             plain, padded = (
-                price_of(rivals, serving, goal, baseline)
+                price(run.attacker_has, serving, goal)
                 for serving in (run.serving.name, guarded(run.serving.name))
             )
             ceiling = max(

@@ -72,15 +72,17 @@ def run_grid(
     trainable = tune.with_parameters(TrialActor, function=function, shared=shared, settings=dict(settings))
     trainable = tune.with_resources(trainable, {"cpu": need.cpus, "gpu": need.gpus})
     trainable.__qualname__ = "Trial"  # Ray's dashboard would show the name of Tune's wrapper
-    alone = capacity.alone and not need.gpus
-    search = BasicVariantGenerator(max_concurrent=alone * math.ceil(len(settings) / SHORT_TRIALS_PER_WORKER))
+    # Tune asks for a worker for each waiting trial, which starts in vain when the grid ends. 0 is no bound.
+    cores = capacity.room(need) if capacity.alone and not need.gpus else 0
+    at_first = min(cores, math.ceil(len(settings) / SHORT_TRIALS_PER_WORKER))
+    search = BasicVariantGenerator(max_concurrent=at_first)
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
     with (
         temporary_environment(_TUNE_ENVIRONMENT),
         scratch_folder("tune") as scratch,
         closing(TrialMonitor(folder)) as monitor,
     ):
-        forwarder = _ResultForwarder(folder, monitor, search, need, on_result, on_table)
+        forwarder = _ResultForwarder(folder, monitor, search, cores, need, on_result, on_table)
         tune.Tuner(
             trainable,
             param_space={"name": tune.grid_search(list(settings)), "title": folder.resolve().parent.name},
@@ -139,11 +141,12 @@ class _ResultForwarder(tune.Callback, tune.Stopper):
         folder: Path,
         monitor: TrialMonitor,
         search: BasicVariantGenerator,
+        cores: int,
         need: Resources,
         on_result: Callable[[str, TrialMetrics], None],
         on_table: Callable[[Table], None],
     ) -> None:
-        self._folder, self._monitor, self._search = folder, monitor, search
+        self._folder, self._monitor, self._search, self._cores = folder, monitor, search, cores
         self._on_result, self._on_table = on_result, on_table
         self._need, self._shown, self._checked = need, 0.0, time.monotonic()
         self._patience = Patience()
@@ -197,7 +200,7 @@ class _ResultForwarder(tune.Callback, tune.Stopper):
             self._shown = time.monotonic()
             self._on_table(self._monitor.table())
             if self._monitor.longest_seconds > LONG_SECONDS:
-                self._search.max_concurrent = 0
+                self._search.max_concurrent = self._cores
         if time.monotonic() - self._checked >= CAPACITY_SECONDS:  # the last node that fits may have died
             self._checked = time.monotonic()
             capacity, need = read_capacity(), self._need

@@ -16,12 +16,12 @@ from extractlab.workflows.audit.effort import Effort
 from extractlab.workflows.subject import Subject
 
 TIMED_BATCHES = 4
-START_SECONDS = 45  # Ray, its workers and the report
-TRIAL_SECONDS = 1.0  # queries, scoring and tracking
+START_SECONDS = 20  # Ray, its workers and the report
+TRIAL_SECONDS = 0.2  # queries, scoring and tracking
 THOROUGH_STUDENTS = 150  # for each seed, with the networks that the denoiser trains beside its student
 PROXY_TRAININGS = 2  # its training, then its calibration and the penalty of every row
 CURVE_TRAININGS = 20  # of the students on the curves, for each seed, in trainings on all the rows
-CURVE_SECONDS = 1.5  # of the other attackers, for each seed, times the root of the number of rows
+CURVE_SECONDS = 0.2  # of the other attackers, for each seed, times the root of the number of rows
 FITTING_SECONDS = 20  # of weight fitting against all servings, for each doubling of its budget from 1,000
 ATTACK_SECONDS_PER_QUERY = 4e-5  # of the extraction's own work, for layers of a few dozen neurons
 
