@@ -284,6 +284,10 @@ class PriceWording:
             sentences.append(f"No limit protects against {copies}, since {needs}.")
         if narrow := [f"{each.limit:,} against {COPIES[each.goal]}" for each in limited if each not in cheap]:
             sentences.append(f"A safe limit is {listed(narrow)}, but {needs}.")
+        if limited and chosen.limit is None:
+            sentences.append(
+                "What is left is to serve as little as clients need, and to watch the guard's alerts."
+            )
         if unknown := [COPIES[each.goal] for each in left if each not in limited]:
             sentences.append(f"This audit has no evidence for a limit against {listed(unknown, 'or')}.")
         return " ".join(sentences)
@@ -318,8 +322,8 @@ class PriceWording:
             else ""
         )
         return (
-            f"{hardly}It does not stop a student that asks about real rows, a thief who reads clean "
-            "probabilities far from the boundary, or one with many keys."
+            f"{hardly}It does not stop a student that asks about real rows, a thief who reads clean or "
+            "coarse probabilities far from the boundary, or one with many keys."
         )
 
     def doubts(self) -> list[str]:

@@ -46,6 +46,9 @@ class Defense(BaseModel):
     # Either of these two may be a property, where it depends on the settings.
     needs: ClassVar[frozenset[Signal]] = frozenset()  # the signals that it reads, beside the logits
     keeps_top_class: ClassVar[bool] = False  # `serve` promises the top class of the logits that it is given
+    # Its answers do not show where a margin crosses any level but 0. Otherwise a thief can search at another
+    # level, which the guard does not meter, and an audit credits the guard with nothing.
+    hides_margins: ClassVar[bool] = False
     # A thorough audit tries each of these, and `defend` takes the first unless it is given one.
     usual_strengths: ClassVar[tuple[float, ...]] = ()
     # Harm stops growing with the strength, so `defend` may choose one at which every row is at its limit.

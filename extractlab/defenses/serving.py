@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from extractlab.defenses.interface import Defense
 from extractlab.defenses.methods.none import UNDEFENDED
+from extractlab.defenses.registry import DEFENSES
 
 _GUARD = "+guard"
 
@@ -51,3 +52,10 @@ def unguarded(serving: str) -> str:
 
 def has_guard(serving: str) -> bool:
     return serving.endswith(_GUARD)
+
+
+def forces_padding(serving: str) -> bool:
+    """Whether it has the guard, and shows a thief only the boundary that the guard meters."""
+    name = unguarded(serving)
+    hides_margins = DEFENSES[name].hides_margins if name in DEFENSES else name in (DECISION.name, LABELS.name)
+    return has_guard(serving) and hides_margins

@@ -10,7 +10,7 @@ from statistics import median_low
 
 from extractlab.attacks.budgets import fine_budgets, floor_budget
 from extractlab.attacks.planning import AttackerHas
-from extractlab.defenses.serving import guarded, has_guard, unguarded
+from extractlab.defenses.serving import forces_padding, guarded, unguarded
 from extractlab.evaluation.goals import CLONE_AGREEMENT, FAITHFUL_AGREEMENT, Baseline, CopyScores, Goal
 from extractlab.evaluation.runs import Point, Run
 
@@ -174,9 +174,9 @@ class Price:
 
 def readable(points: Iterable[Point], serving: str) -> list[Point]:
     """The points of the attacks that work against `serving`."""
-    if has_guard(serving):
-        return [_padded(each) for each in readable(points, unguarded(serving))]
-    return [each for each in points if each.serving == serving or serving in each.also_against]
+    name = unguarded(serving)
+    found = [each for each in points if each.serving == name or name in each.also_against]
+    return [_padded(each) for each in found] if forces_padding(serving) else found
 
 
 def _padded(point: Point) -> Point:
@@ -197,7 +197,7 @@ def attack_curves(points: Iterable[Point]) -> list[AttackCurve]:
 def price_of(points: Sequence[Point], serving: str, goal: Goal, baseline: Baseline) -> Price:
     plain = _price(points, unguarded(serving), goal, baseline)
     # Padding adds queries to a curve, but does not extend the tested range of a goal that was not reached.
-    if not has_guard(serving) or plain.queries is None:
+    if not forces_padding(serving) or plain.queries is None:
         return replace(plain, serving=serving)
     price = _price(points, serving, goal, baseline)
     copies = (

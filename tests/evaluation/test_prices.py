@@ -278,20 +278,42 @@ def watched(points, share):
 def test_the_guard_is_priced_in_padding_and_in_keys_and_recommended_unless_it_suspends_honest_rows():
     prober = watched(curve("boundary", "labels", (40,) * 3, (1280,) * 3), 0.1)
     prices = price_list(prober, guard=GuardCheck(None, 500))
-    useful, faithful, clone = (prices.prices["probabilities+guard", goal] for goal in Goal)
+    useful, faithful, clone = (prices.prices["ads-c+guard", goal] for goal in Goal)
     assert (useful.queries, useful.keys) == (40, None)  # its four rows are within the burst
     needed = (128 - BURST) / 50e-6  # rows that earn the narrowest band's tokens
     assert needed / 1.19 < faithful.queries <= needed
     assert (faithful.keys, faithful.queries_over_keys) == (11, 1280)
     assert (clone.queries, clone.tested) == (None, 20_480)  # padding vouches for nothing
     words = PriceWording(prices)
-    assert words.deploy() == "Keep serving probabilities, with the guard on."
+    assert words.deploy() == "Serve with ADS-C, with the guard on."
     assert "does not double the price of a useful copy." in words.guard_gaps()
 
     jumpy = replace(prices, guard=GuardCheck(None, 500, suspensions=1))
     assert jumpy.recommendation.serving == "probabilities"
     assert "would cost honest clients too much" in PriceWording(jumpy).why()
     assert replace(prices, guard=GuardCheck("its margins jump", 500)).listed == SERVINGS
+
+
+@pytest.mark.parametrize("serving", ["probabilities", "coarse", "a-plug-in"])
+def test_the_guard_raises_no_price_where_a_thief_can_search_at_another_margin(serving):
+    prober = watched(curve("boundary", "labels", (40,) * 3, (1280,) * 3), 0.1)
+    servings = tuple(dict.fromkeys(("probabilities", serving, "labels")))
+    prices = price_list(prober, servings=servings, guard=GuardCheck(None, 500))
+    guarded = prices.price(f"{serving}+guard", Goal.FAITHFUL)
+    assert replace(guarded, serving=serving) == prices.price(serving, Goal.FAITHFUL)
+    assert prices.recommendation.serving == "labels+guard"
+
+
+def test_the_terminal_says_when_a_gain_lies_past_what_the_other_attacks_tried():
+    prober = watched(curve("boundary", "labels", (40,) * 3, (1280,) * 3), 0.1)
+    lines = in_brief(PriceWording(price_list(prober, guard=GuardCheck(None, 500))), "")
+    assert any("Other attacks stopped at 20,000 queries" in line for line in lines)
+
+
+def test_there_is_a_next_step_where_clients_need_more_queries_than_any_copy_costs():
+    points = curve("hard", "labels", (40,) * 3, (1280,) * 3)
+    assert "watch the guard's alerts" in PriceWording(price_list(points)).protection()
+    assert "alerts" not in PriceWording(price_list(points, terms=Terms(client_queries=100))).protection()
 
 
 def test_an_attack_that_keeps_its_distance_sets_the_price_under_the_guard():

@@ -21,6 +21,7 @@ class AdsC(Ads):
     name = "ads-c"
     title = "ADS-C"
     saturates = True
+    hides_margins = True
     priced = "always"
 
     floor: float = Field(

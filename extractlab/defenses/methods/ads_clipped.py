@@ -16,6 +16,7 @@ class AdsClipped(Defense):
     title = "Clipped ADS"
     needs = frozenset({"penalty"})
     keeps_top_class = True
+    hides_margins = True
     saturates = True
 
     floor: float = Field(default=DEFAULT_FLOOR, ge=1e-6, description="a finite number, 1e-6 or more")
