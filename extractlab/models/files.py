@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 from extractlab.errors import InputError
@@ -40,6 +41,12 @@ def reading(path: object, what: str) -> Iterator[None]:
         raise InputError(
             f"{path} is damaged or not {what} ({first_line(error)}). Copy or save it again."
         ) from error
+
+
+def require_extra(model: object, library: str, *modules: str) -> None:
+    """Refuse `model` unless the `modules` are installed. The first has the name of the `library`'s extra."""
+    if not all(map(find_spec, modules)):
+        raise InputError(f"{model} needs {library}. Install it with: pip install 'extractlab[{modules[0]}]'")
 
 
 def untrusted(path: object, what: str, instead: str) -> InputError:

@@ -51,13 +51,6 @@ def load_victim(
     return read_path(path, options, name).fit(options, sample)
 
 
-def wrap_victim(
-    model: object, options: ModelOptions = _DEFAULTS, sample: ExampleRows | None = None
-) -> Victim:
-    """A model in memory, fitted to rows like `sample`. The object itself is left unchanged."""
-    return read_object(model, options).fit(options, sample)
-
-
 def read_path(path: Path | str, options: ModelOptions, name: str | None = None) -> ReadModel:
     source = source_at(path)
     own_name = source.name if isinstance(source, ModelName) else source.path.name or str(path)

@@ -16,7 +16,7 @@ from extractlab.models.architectures.mlp import mlp
 from extractlab.models.architectures.resnets import CifarResNet
 from extractlab.models.files import MAX_MODEL_BYTES
 from extractlab.models.image import Image
-from extractlab.models.loading import load_victim, wrap_victim
+from extractlab.models.loading import load_victim, read_object
 from extractlab.models.options import ModelOptions
 from extractlab.models.preprocessing import ExampleRows
 from extractlab.models.storage.networks import save_network
@@ -193,7 +193,7 @@ def test_a_whole_module_needs_trust(load):
 
 def test_a_state_dict_in_memory_is_copied():
     state = mlp((5, 4, 3), dtype=torch.float64).state_dict()
-    victim = wrap_victim(state)
+    victim = read_object(state, ModelOptions()).fit(ModelOptions(), None)
     state["0.weight"].zero_()
     assert torch.equal(victim.logits(X), NETWORK(X))
 

@@ -14,7 +14,7 @@ from extractlab.errors import InputError
 from extractlab.models.architectures.mlp import mlp
 from extractlab.models.formats.interface import ModelFolder, ModelName, ModelObject
 from extractlab.models.formats.registry import MODEL_FORMATS, format_of
-from extractlab.models.loading import load_victim, source_at, wrap_victim
+from extractlab.models.loading import read_object, read_path, source_at
 from extractlab.models.options import ModelOptions
 from extractlab.models.preprocessing import ExampleRows
 from extractlab.models.storage.victims import StoredVictim, restore_victim, store_victim
@@ -88,7 +88,7 @@ class Example:
     def victim(self, seed=0, **options):
         given = self.make(linear(seed), self.folders.mktemp("model")) if seed else self.given
         options = ModelOptions(**{"trust_pickle": self.name in NEED_TRUST, **options})
-        return (load_victim if self.on_disk else wrap_victim)(given, options, ROWS)
+        return (read_path if self.on_disk else read_object)(given, options).fit(options, ROWS)
 
 
 @pytest.fixture(

@@ -20,7 +20,7 @@ from torch import nn
 from extractlab.errors import InputError
 from extractlab.models.architectures.mlp import mlp
 from extractlab.models.image import Image
-from extractlab.models.loading import wrap_victim
+from extractlab.models.loading import read_object
 from extractlab.models.options import ModelOptions
 from extractlab.models.preprocessing import ExampleRows
 
@@ -36,7 +36,8 @@ WINES = ExampleRows(torch.from_numpy(WINE), "wine")
 
 
 def wrap(model, sample=ROWS, **options):
-    return wrap_victim(model, ModelOptions(**options), sample)
+    given = ModelOptions(**options)
+    return read_object(model, given).fit(given, sample)
 
 
 def said(victim, words):

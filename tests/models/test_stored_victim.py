@@ -18,7 +18,7 @@ from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.architectures.mlp import mlp
 from extractlab.models.architectures.resnets import CifarResNet
 from extractlab.models.image import Image
-from extractlab.models.loading import load_victim, wrap_victim
+from extractlab.models.loading import load_victim, read_object
 from extractlab.models.options import ModelOptions
 from extractlab.models.preprocessing import ExampleRows
 from extractlab.models.storage.networks import save_network
@@ -39,6 +39,11 @@ KINDS = np.array(["no", "perhaps", "yes"])[TABLE.x[:, :3].argmax(dim=1)]
 @pytest.fixture(autouse=True)
 def own_home(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "home"))
+
+
+def wrap_victim(model, options=None, sample=None):
+    options = options or ModelOptions()
+    return read_object(model, options).fit(options, sample)
 
 
 def read_back(victim, sample, tolerance=0.0):

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Mapping
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from extractlab.errors import InputError
+from extractlab.models.files import require_extra
 from extractlab.models.fingerprint import fingerprint
 from extractlab.models.formats.interface import (
     LoadedModel,
@@ -44,7 +44,7 @@ class LightGBMFormat(ModelFormat):
     def load(self, source: ModelFile | ModelObject, options: ModelOptions) -> list[LoadedModel]:
         if isinstance(source, ModelObject):
             return [_from_text(source.model.model_to_string(), source.origin)]
-        _require_library(source.path)
+        require_extra(source.path, "LightGBM", "lightgbm")
         return [_from_text(source.path.read_text(encoding="utf-8-sig"), source.path)]
 
     def store(self, module: nn.Module) -> dict[str, bytes]:
@@ -52,7 +52,7 @@ class LightGBMFormat(ModelFormat):
         return {"txt": module.stored}
 
     def restore(self, files: Mapping[str, bytes]) -> Reopened:
-        _require_library("The bundle's victim")
+        require_extra("The bundle's victim", "LightGBM", "lightgbm")
         module = Reopened(files["txt"], _predictor)
         module.open()
         return module
@@ -70,11 +70,6 @@ def table_input_of(booster: Any) -> TableInput:
     if len(lists) == len(places):
         return TableInput(dict(zip(sorted(places), lists, strict=True)))
     return TableInput(dict.fromkeys(places, ()), unplaced=tuple(lists))
-
-
-def _require_library(model: object) -> None:
-    if not find_spec("lightgbm"):
-        raise InputError(f"{model} needs LightGBM. Install it with: pip install 'extractlab[lightgbm]'")
 
 
 def _booster(text: str) -> Any:

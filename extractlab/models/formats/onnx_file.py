@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from extractlab.errors import InputError
-from extractlab.models.files import check_size, reading
+from extractlab.models.files import check_size, reading, require_extra
 from extractlab.models.fingerprint import fingerprint
 from extractlab.models.formats.interface import (
     LoadedModel,
@@ -48,7 +47,7 @@ class OnnxFormat(ModelFormat):
         return {"onnx": module.stored}
 
     def restore(self, files: Mapping[str, bytes]) -> Reopened:
-        _require_runtime("The bundle's victim")
+        require_extra("The bundle's victim", "ONNX Runtime", "onnx", "onnxruntime")
         import onnx
 
         if _refers_outside(onnx.load_from_string(files["onnx"])):
@@ -65,7 +64,7 @@ class OnnxFormat(ModelFormat):
 
 
 def _from_file(path: Path, scores: str | None) -> LoadedModel:
-    _require_runtime(path)
+    require_extra(path, "ONNX Runtime", "onnx", "onnxruntime")
     import onnx
 
     model = onnx.load(path, format="protobuf", load_external_data=False)
@@ -118,11 +117,6 @@ def _refers_outside(message: Any) -> bool:
     fields = [value for field, value in message.ListFields() if field.message_type]
     parts = (part for value in fields for part in ([value] if hasattr(value, "ListFields") else value))
     return any(map(_refers_outside, parts))
-
-
-def _require_runtime(model: object) -> None:
-    if not (find_spec("onnx") and find_spec("onnxruntime")):
-        raise InputError(f"{model} needs ONNX Runtime. Install it with: pip install 'extractlab[onnx]'")
 
 
 def _dtype(code: int) -> np.dtype[Any]:

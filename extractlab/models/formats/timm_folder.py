@@ -3,12 +3,12 @@
 import json
 import math
 from collections.abc import Mapping
-from importlib.util import find_spec
 from typing import Any
 
 from torch import nn
 
 from extractlab.errors import InputError
+from extractlab.models.files import require_extra
 from extractlab.models.formats.interface import LoadedModel, ModelFolder, ModelFormat, ModelSource
 from extractlab.models.formats.picture_networks import CONFIG, WEIGHTS, PictureNetwork, config_in
 from extractlab.models.options import ModelOptions
@@ -58,8 +58,7 @@ class TimmFormat(ModelFormat):
 
 def _library(model: object, config: Mapping[str, Any]) -> Any:
     """timm, once `config` is found to name nothing but one of its architectures."""
-    if not find_spec("timm"):
-        raise InputError(f"{model} needs timm. Install it with: pip install 'extractlab[timm]'")
+    require_extra(model, "timm", "timm")
     import timm
 
     if ":" in (name := config["architecture"]) or not timm.is_model(name):

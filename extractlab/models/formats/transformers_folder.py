@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ import PIL.Image
 from torch import nn
 
 from extractlab.errors import InputError
-from extractlab.models.files import MULTI_LABEL
+from extractlab.models.files import MULTI_LABEL, require_extra
 from extractlab.models.formats.interface import LoadedModel, ModelFolder, ModelFormat, ModelSource
 from extractlab.models.formats.picture_networks import CONFIG, WEIGHTS, PictureNetwork, config_in, read_json
 from extractlab.models.options import ModelOptions
@@ -94,10 +93,7 @@ def check_config(config: Mapping[str, Any], model: object) -> None:
 
 
 def _library(model: object) -> Any:
-    if not find_spec("transformers"):
-        raise InputError(
-            f"{model} needs transformers. Install it with: pip install 'extractlab[transformers]'"
-        )
+    require_extra(model, "transformers", "transformers")
     import transformers
 
     transformers.logging.set_verbosity_error()

@@ -4,7 +4,6 @@ import json
 import re
 import warnings
 from collections.abc import Callable, Mapping
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from extractlab.errors import InputError
-from extractlab.models.files import MULTI_LABEL, first_line
+from extractlab.models.files import MULTI_LABEL, first_line, require_extra
 from extractlab.models.fingerprint import fingerprint
 from extractlab.models.formats.interface import (
     LoadedModel,
@@ -49,7 +48,7 @@ class XGBoostFormat(ModelFormat):
     def load(self, source: ModelFile | ModelObject, options: ModelOptions) -> list[LoadedModel]:
         if isinstance(source, ModelObject):
             return [_from_booster(source.model, source.origin)]
-        _require_library(source.path)
+        require_extra(source.path, "XGBoost", "xgboost")
         try:
             booster = _booster(source.path.read_bytes().removeprefix(b"\xef\xbb\xbf").lstrip())
         except ValueError as error:
@@ -65,7 +64,7 @@ class XGBoostFormat(ModelFormat):
         return {"ubj": module.stored}
 
     def restore(self, files: Mapping[str, bytes]) -> Reopened:
-        _require_library("The bundle's victim")
+        require_extra("The bundle's victim", "XGBoost", "xgboost")
         module = Reopened(files["ubj"], _predictor)
         module.open()
         return module
@@ -94,11 +93,6 @@ def _beyond_ascii(values: Any) -> bytes:
     """
     text = values.buffers()[2].to_pybytes() if values is not None and len(values.buffers()) > 2 else b""
     return b"" if text.isascii() else bytes(text)
-
-
-def _require_library(model: object) -> None:
-    if not find_spec("xgboost"):
-        raise InputError(f"{model} needs XGBoost. Install it with: pip install 'extractlab[xgboost]'")
 
 
 def _booster(stored: bytes) -> Any:
