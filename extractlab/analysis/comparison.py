@@ -70,10 +70,6 @@ class Comparison:
         return self.options[0]
 
     @property
-    def labels_only(self) -> Option:
-        return self.options[1]
-
-    @property
     def ads_settings(self) -> list[list[Option]]:
         """The options of plain ADS and those of ADS-C, weakest first, and without relaxations."""
         plain = [each for each in self.options if not each.defense.variant]

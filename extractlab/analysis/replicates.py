@@ -77,10 +77,6 @@ class Replicates:
         return self.mean("student_accuracy")
 
     @property
-    def agreement(self) -> float:
-        return self.mean("agreement")
-
-    @property
     def cost(self) -> float:
         """The accuracy that honest clients lose. It is negative if they gain."""
         return fmean(each.number("victim_accuracy") - each.number("served_accuracy") for each in self.results)

@@ -66,12 +66,6 @@ class Pipeline:
         """The scores, (n, K), whose boundary clients can find. A defense that changes labels moves it."""
         return signals.logits if self.defense.keeps_top_class else served.log_probabilities
 
-    def labels(self, x: Tensor) -> Tensor:
-        """The served labels: (n, d) -> (n,). A defense that keeps the top class need not run for them."""
-        if self.defense.keeps_top_class:
-            return self.signals(x, frozenset()).logits.argmax(dim=1)
-        return self.serve(x).probabilities.argmax(dim=1)
-
     def signals(self, x: Tensor, needs: frozenset[Signal] | None = None) -> Signals:
         """The logits of the raw rows `x`, (n, d), and the signals in `needs`: by default, the defense's."""
         needs = self.defense.needs if needs is None else needs

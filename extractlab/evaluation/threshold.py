@@ -1,6 +1,5 @@
 """Lets an attacker on labels learn the decisions at the clients' threshold, which probabilities give away."""
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -18,9 +17,9 @@ from extractlab.targets.oracle import Oracle
 
 def at_threshold(attack: Attack, task: Task) -> Attack:
     """`attack`, taking the `task`'s decisions for the labels. Unless those are served, it reads scores."""
-    assert task.threshold is not None
+    assert task.rule is not None
     shift = torch.zeros(2, dtype=torch.float64)
-    shift[task.positive] = math.log(task.threshold / (1 - task.threshold))
+    shift[task.positive] = task.rule.log_odds
 
     class AtThreshold(type(attack)):  # type: ignore[misc]
         needs: ClassVar[tuple[Offer, ...]] = (*attack.needs, *[Offer.PROBABILITIES] * (not task.is_served))
