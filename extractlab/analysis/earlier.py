@@ -1,7 +1,7 @@
 """An earlier audit's prices, beside which a new audit shows its own."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ class EarlierAudit:
     metric: Metric
     threshold: float | None
     prices: Mapping[str, Mapping[Goal, int | None]]  # by serving. None: the goal was not reached
+    settings: Mapping[str, str] = field(default_factory=dict)  # the description of each serving's defense
 
 
 def read_earlier(path: Path) -> EarlierAudit:
@@ -35,7 +36,8 @@ def read_earlier(path: Path) -> EarlierAudit:
             queries = price["queries"] and int(price["queries"])
             prices.setdefault(price["serving"], {})[Goal(price["goal"])] = queries
         threshold = summary["threshold"] and float(summary["threshold"])
-        found = EarlierAudit(str(file.parent), Metric(summary["metric"]), threshold, prices)
+        settings = dict(summary.get("defenses") or {})
+        found = EarlierAudit(str(file.parent), Metric(summary["metric"]), threshold, prices, settings)
         return None if summary.get("failed") else found
 
     try:

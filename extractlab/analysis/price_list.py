@@ -95,7 +95,6 @@ class PriceList:
             frozenset(each.attack for each in self.points if self.baseline.reaches(Goal.CLONE, each.scores)),
             self.servings,
             max((seen.classes for each in self.points if (seen := each.scores.agreement)), default=0),
-            self.is_endpoint,
         )
         return [spot for kind in ATTACKS.values() for spot in kind.blind_spots(coverage)]
 

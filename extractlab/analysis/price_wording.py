@@ -139,10 +139,12 @@ class PriceWording:
 
     def was(self, price: Price) -> str:
         """The same price in the earlier audit, if that had this serving."""
-        earlier = self.prices.earlier.prices.get(price.serving) if self.prices.earlier else None
-        if earlier is None:
+        earlier, serving = self.prices.earlier, unguarded(price.serving)
+        if earlier is None or price.serving not in earlier.prices:
             return ""
-        return f"was {about(queries)}" if (queries := earlier.get(price.goal)) else "was not reached"
+        queries, now = earlier.prices[price.serving].get(price.goal), self.prices.settings.get(serving)
+        was = f"was {about(queries)}" if queries else "was not reached"
+        return was if earlier.settings.get(serving, now) == now else f"{was} at another setting"
 
     def money(self, queries: int | None) -> str:
         if (amount := self.prices.terms.money(queries)) is None:

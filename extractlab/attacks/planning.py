@@ -53,7 +53,6 @@ class Coverage:
     cloned: frozenset[str]  # the attacks that made a clone
     servings: tuple[str, ...]
     classes: int
-    is_endpoint: bool
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Carries out the runs that a folder does not hold yet, on Ray Tune or in this process, and tracks each."""
 
+import math
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -37,6 +39,7 @@ class Ended:
 
     outcomes: tuple[Outcome, ...]  # of those that finished, in order
     failures: Mapping[str, str]  # the cause for each of the others
+    seconds_per_run: float = 0.0  # of one core, for those that were not finished before
 
     @property
     def points(self) -> list[Point]:
@@ -98,11 +101,13 @@ class Runner:
             )
 
         cores = max(1, int(ray.cluster_resources().get("CPU", 0)))
+        started = time.monotonic()
         failures = carry_out(batches(pending, self.store.experiment.knowledge, BATCHES_PER_CORE * cores))
         # One student's error ends its whole batch. Alone, the others finish, and the cause gets its own name.
         failures = {run.name: failures[run.name] for run in pending if run.name in failures}
         failures |= carry_out([[run] for run in pending if run.name not in done and run.name not in failures])
-        return Ended(tuple(done[run.name] for run in runs if run.name in done), failures)
+        seconds = (time.monotonic() - started) / math.ceil(len(pending) / cores) if pending else 0.0
+        return Ended(tuple(done[run.name] for run in runs if run.name in done), failures, seconds)
 
     def here(self, run: Run) -> Outcome:
         """Carry out `run` in this process, unless it is finished."""

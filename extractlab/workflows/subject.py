@@ -145,12 +145,12 @@ def _leaks(splits: Splits) -> list[str]:
     found = []
     if not splits.from_test:
         found.append(
-            "The evaluation rows may have trained the model. If so, its accuracy here is too high, and "
+            "The held-out rows may have trained the model. If so, its accuracy here is too high, and "
             "copies look worse beside it than they are. Give --test-data, or --held-out if they did not."
         )
     if splits.repeated > NOTABLE_REPEATS * len(splits.evaluation):
         found.append(
-            f"{splits.repeated:,} of the {len(splits.evaluation):,} evaluation rows also occur among the "
+            f"{splits.repeated:,} of the {len(splits.evaluation):,} held-out rows also occur among the "
             "others, so they may have trained the model."
         )
     return found

@@ -546,6 +546,14 @@ def test_four_servings_at_most_are_shown_with_the_recommended_one_in_a_few_lines
     assert len(in_brief(PriceWording(prices), COMMANDS)) == 12
 
 
+def test_an_earlier_price_at_another_setting_is_marked():
+    before = {"ads-c": {Goal.USEFUL: 20}}
+    earlier = EarlierAudit("old", Metric.ACCURACY, None, before, {"ads-c": "weak"})
+    for setting, text in (("weak", "was 20"), ("strong", "was 20 at another setting")):
+        prices = price_list(curve("hard", "labels", (40,) * 3), earlier=earlier, settings={"ads-c": setting})
+        assert PriceWording(prices).was(prices.price("ads-c", Goal.USEFUL)) == text
+
+
 def test_the_terminal_has_the_metric_the_prices_beside_the_earlier_ones_the_advice_and_the_commands():
     earlier = {"probabilities": {Goal.USEFUL: 80, Goal.FAITHFUL: 1522, Goal.CLONE: None}}
     prices = price_list(

@@ -34,9 +34,6 @@ class Predictions:
     labels: NDArray[np.int64]  # (n,)
     scores: NDArray[np.float64] | None  # (n, K): probabilities, their logarithms, or logits
 
-    def first(self, rows: int) -> "Predictions":
-        return Predictions(self.labels[:rows], None if self.scores is None else self.scores[:rows])
-
 
 @dataclass(frozen=True)
 class ReadingHints:

@@ -60,6 +60,7 @@ from extractlab.workflows.runner import Ended, Runner
 from extractlab.workflows.subject import Subject, build_penalty, prepare
 
 GPU_SHARE = 0.25  # for a student of images. One for a table is faster on a core
+BRIEF_SECONDS = 15  # a later round that takes less runs in this process, since new workers are slow to start
 OUTPUTS = (*REPORTED, EXTRACTION_FOLDER, TRIALS_FOLDER, CURVES_FOLDER, TUNE_FOLDER)
 
 
@@ -118,6 +119,7 @@ class LocalAuditor(Auditor):
     subject: Subject
     target: LocalTarget  # as in the experiment, but with no guard watching
     shifting: Sequence[Defense]  # those that move the decision boundary, and so meet the extractions too
+    seconds_per_run: float = 0.0  # in the first round on Ray's workers
 
     @classmethod
     def of(cls, job: AuditJob, subject: Subject, penalty: Penalty) -> "LocalAuditor":
@@ -164,7 +166,11 @@ class LocalAuditor(Auditor):
 
     def carry_out(self, runner: Runner, runs: Sequence[Run]) -> Ended:
         """A price list without its best attacker would flatter a defense, so one failure ends the audit."""
+        is_brief = 0 < self.seconds_per_run * len(runs) < BRIEF_SECONDS
+        if is_brief and not any(run.attack.incremental for run in runs):  # such a one may go on for long
+            return Ended(tuple(map(runner.here, runs)), {})
         ended = runner.on_tune(runs, _gpu_share(self.subject))
+        self.seconds_per_run = self.seconds_per_run or ended.seconds_per_run
         if ended.failures:
             findings = Findings(
                 page=Page.INCOMPLETE,
