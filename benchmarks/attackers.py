@@ -1,13 +1,16 @@
-"""Prints the accuracy of every attacker's student on digits under strong defenses: the mean over seeds."""
+"""Prints the accuracy of each distilling attacker on digits under strong defenses: the mean over seeds."""
 
 import argparse
 import statistics
 
 import torch
 
-from extractlab.attacks.interface import Attack, Family, Knowledge
-from extractlab.attacks.registry import attacks_of
+from extractlab.attacks.interface import Attack, Knowledge
+from extractlab.attacks.students.denoiser import Denoiser
+from extractlab.attacks.students.hard import Hard
+from extractlab.attacks.students.sharpen import Sharpen
 from extractlab.attacks.students.smoothing import Smoothing
+from extractlab.attacks.students.soft import Soft
 from extractlab.data.public.catalog import load_named
 from extractlab.defenses.interface import Defense
 from extractlab.defenses.methods.none import UNDEFENDED
@@ -27,10 +30,8 @@ DEFENSES = {
     "ADS-C, λ = 30, q = 0.6": make_defense("ads-c", 30.0, enforcement=0.6),
     "Reverse Sigmoid, β = 1": make_defense("reverse-sigmoid", 1.0),
 }
-ATTACKS = [
-    *((attack, 1) for attack in attacks_of(Family.STUDENT)),
-    (Smoothing(), 8),
-]  # each with its queries per row
+# Each with its queries per row
+ATTACKS = [(Soft(), 1), (Hard(), 1), (Sharpen(), 1), (Smoothing(), 1), (Denoiser(), 1), (Smoothing(), 8)]
 STUDENT = Blueprint(recipe=Recipe(epochs=30))
 
 
