@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from extractlab import ads_c
 from extractlab.actors import ray_executor
 from extractlab.attacks.fitting import clean
-from extractlab.attacks.fitting.clean import rounding_error
 from extractlab.attacks.fitting.from_labels import LabelFit
 from extractlab.attacks.fitting.replicas import Search
 from extractlab.attacks.fitting.settings import ProbabilitySettings
@@ -21,8 +20,6 @@ from extractlab.attacks.fitting.student.pruning import pruned, widened
 from extractlab.attacks.fitting.student.signs import unflipped
 from extractlab.attacks.students.boundary import LIGHT
 from extractlab.defenses.composition import ads_clipped_log_probabilities
-from extractlab.defenses.methods.coarse import Coarse
-from extractlab.defenses.signals import Signals
 from extractlab.executor import InProcessExecutor
 from extractlab.models.architectures.stages import ConvStage, Shape
 from extractlab.models.image import Image
@@ -141,12 +138,3 @@ def test_a_label_that_the_student_had_ruled_out_draws_questions_around_it(seed):
         fit.learn(300)
     assert on_island(rounds[4]).sum() <= 2
     assert on_island(rounds[6]).sum() >= 15
-
-
-@pytest.mark.parametrize("classes", [2, 10])
-def test_the_rounding_of_coarse_scores_is_read_from_the_answers(classes):
-    logits = 5 * torch.randn(2000, classes, generator=generator(0, "logits"), dtype=torch.float64)
-    served = Coarse(strength=0.5)(Signals(logits)).probabilities
-    own_error = float(Logits.of(logits, served, 1.0).residuals(logits).square().mean().sqrt())
-    assert rounding_error(served.float().double()) == pytest.approx(own_error, rel=0.1)
-    assert rounding_error(logits.softmax(dim=1)) < 1e-4

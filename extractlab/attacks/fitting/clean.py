@@ -12,6 +12,7 @@ from torch import Tensor
 
 SAME_GAP = 1e-5  # in log-units: above what a float32 answer loses, and far below any floor
 LARGEST_FLOOR = 0.5  # a larger gap that repeats comes from rounding, or from a forest's votes
+GRID_VALUES, GRID_TOLERANCE = 2000, 1e-3  # how many margins suggest a grid, and how far off it any may lie
 FLOOR_SHARE, FEWEST_AT_FLOOR = 0.2, 4  # ADS-C at a strength worth having takes most rows to its floor
 MOST_STEPS = 16  # of a bisection between two inputs, which the floor of 0.05 ends in about nine
 SETTLING_STEPS = 11  # of one that settles for a nearly clean answer
@@ -26,15 +27,15 @@ def gaps(served: Tensor) -> Tensor:
     return logs[:, :1] - logs[:, 1:]
 
 
-def rounding_error(served: Tensor) -> float:
-    """The error, in log-units, that even the victim has on answers, (n, K), whose log-odds are rounded.
-
-    The step is the smallest difference between two gaps, which is all but 0 without rounding.
-    """
-    behind, classes = gaps(served), served.shape[1]
-    steps = behind[behind.isfinite()].sort().values.diff()
-    steps = steps[steps > SAME_GAP]
-    return float(steps.min()) / 12**0.5 * (classes - 1) / classes if len(steps) else 0.0
+def grid_step(served: Tensor) -> float:
+    """The step in whose middles all margins of `served`, (n, K), lie. It is 0 if there is none."""
+    margins = gaps(served).flatten()
+    rises = margins[:GRID_VALUES].sort().values.diff()
+    # Most margins on a grid repeat another one.
+    if not 1 <= len(steps := rises[rises > GRID_TOLERANCE]) < len(rises) / 2:
+        return 0.0
+    step = float(steps.min())
+    return step if ((margins / step).frac() - 0.5).abs().max() < 10 * GRID_TOLERANCE else 0.0
 
 
 def find_floor(served: Tensor) -> float | None:

@@ -7,7 +7,7 @@ answers.
 import math
 from dataclasses import dataclass, replace
 
-from extractlab.attacks.fitting.clean import rounding_error
+from extractlab.attacks.fitting.clean import grid_step
 from extractlab.attacks.fitting.fit import Ask, Fit, logit_spread
 from extractlab.attacks.fitting.questions import Guide, Questioner
 from extractlab.attacks.fitting.replicas import Search
@@ -181,7 +181,7 @@ class ProbabilityFit(Fit):
         due = answers >= max(settings.first_search, growth * before)
         if not due or self.error <= settings.least_error or self.gained(settings.fast_gain, growth=1.4):
             return False
-        rounding = rounding_error(self.answers[-MEASURED_ROWS:]) / self.scale
+        rounding = grid_step(self.answers[-MEASURED_ROWS:]) / 12**0.5 / self.scale  # of a uniform error
         return not before or self.error > settings.explained_by_rounding * rounding
 
     @property

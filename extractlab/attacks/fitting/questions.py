@@ -9,7 +9,7 @@ from extractlab.attacks.fitting import clean
 from extractlab.attacks.fitting.fit import Ask
 from extractlab.attacks.fitting.settings import ProbabilitySettings
 from extractlab.attacks.fitting.space import InputSpace
-from extractlab.attacks.fitting.student.answers import SMALLEST, grid_step
+from extractlab.attacks.fitting.student.answers import SMALLEST
 from extractlab.attacks.fitting.student.boundary import (
     FEWEST_DRAWN,
     near_boundary,
@@ -72,7 +72,7 @@ class Questioner:
                 found.append(self._random(min(left, FLOOR_ROWS - self.asked)))
                 self._first.append(found[-1][1])
                 first = torch.cat(self._first)  # coarse scores repeat a margin too, and hide no clean answers
-                self.floor = None if grid_step(first) else clean.find_floor(first)
+                self.floor = None if clean.grid_step(first) else clean.find_floor(first)
                 found = found if self.floor is None else [(x[:0], served[:0]) for x, served in found]
             else:
                 x = self._draw(left, reach) if guide is None else self._chosen(left, guide, reach)

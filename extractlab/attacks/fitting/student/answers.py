@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softshrink
 
-from extractlab.attacks.fitting.clean import gaps
+from extractlab.attacks.fitting.clean import grid_step
 
 # An entry's weight falls once its rounding is this large in log-units, which is about a good fit's error.
 TOLERATED_ROUNDING = 0.01
@@ -14,7 +14,6 @@ SMALLEST = 1e-300  # below it, float64 itself loses digits
 LEAST_LOGIT = -30.0  # below the top one. Lower ones would give denormal gradients, which are slow
 # Of an interval, the share in its middle in which a logit counts as right. Aiming within it leaves a margin.
 INSIDE = 0.8
-GRID_VALUES, GRID_TOLERANCE = 2000, 1e-3  # how many margins suggest a grid, and how far off it any may lie
 
 
 @dataclass(frozen=True)
@@ -114,17 +113,6 @@ class Labels:
         # Transposed, because along short rows a softmax is several times slower.
         behind = (logits - logits.gather(1, self.y[:, None])).T.contiguous() * self.sharpness
         return behind.clamp(min=LEAST_LOGIT).logsumexp(dim=0).mean() / self.sharpness
-
-
-def grid_step(served: Tensor) -> float:
-    """The step in whose middles all margins of `served`, (n, K), lie. It is 0 if there is none."""
-    margins = gaps(served).flatten()
-    rises = margins[:GRID_VALUES].sort().values.diff()
-    # Most margins on a grid repeat another one.
-    if not 1 <= len(steps := rises[rises > GRID_TOLERANCE]) < len(rises) / 2:
-        return 0.0
-    step = float(steps.min())
-    return step if ((margins / step).frac() - 0.5).abs().max() < 10 * GRID_TOLERANCE else 0.0
 
 
 def _taken(values: Tensor, rows: Tensor | slice) -> Tensor:
