@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from extractlab.attacks.interface import Knowledge
-from extractlab.attacks.planning import AttackerHas, Plan, Situation
 from extractlab.attacks.students.learner import Composed, Function, Learner, as_logits, plain_features
 from extractlab.attacks.students.linear import ridge
 from extractlab.targets.offers import Offer
@@ -70,10 +69,6 @@ class Trees(Learner):
 
     def budgets(self, most: int, growth: int = 4) -> tuple[int, ...]:
         return super().budgets(most, growth)
-
-    def plan(self, situation: Situation) -> Plan:
-        """Without data it has one seed: trees are slow, and seldom the best learner on random inputs."""
-        return Plan(self.budgets(situation.rows), one_seed=situation.has is AttackerHas.NOTHING)
 
     def features(self, rows: Tensor, knowledge: Knowledge) -> Function:
         return plain_features(rows, knowledge, COMPONENTS, COMPONENTS)
