@@ -19,6 +19,7 @@ from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.pipeline import Pipeline
 from extractlab.defenses.signals import Signals
 from extractlab.models.image import Image
+from extractlab.models.refusals import answers_all
 from extractlab.models.threshold import DecisionThreshold
 from extractlab.models.victim import Victim
 from extractlab.seeds import generator
@@ -199,12 +200,9 @@ def _answers_any_input(victim: Victim, examples: Tensor) -> bool:
     x = random_inputs(rows, victim.input_dim, examples, generator(0, "probe"), schema=victim.table)
     far = x[::2] + PROBE_SPREAD * (x[::2] - x.nanmean(dim=0))
     x[::2] = victim.table.nearest(far, x[::2]) if victim.table else far
-    return answers_all(victim, x)
+    return takes_all(victim, x)
 
 
-def answers_all(victim: Victim, x: Tensor) -> bool:
-    """Whether the model takes every row of `x`, (n, d)."""
-    try:
-        return victim.can_answer(x)
-    except Exception:  # the user's own code, which may raise anything
-        return False
+def takes_all(victim: Victim, x: Tensor) -> bool:
+    """Whether the model gives every row of `x`, (n, d), probabilities, with no error and no overflow."""
+    return answers_all(lambda rows: victim.logits(rows).softmax(dim=1), x)

@@ -32,7 +32,7 @@ from extractlab.progress import Progress
 from extractlab.runtime import ray_session
 from extractlab.runtime.capacity import read_capacity
 from extractlab.targets.interface import HeldOut
-from extractlab.targets.local import LocalTarget, answers_all
+from extractlab.targets.local import LocalTarget, takes_all
 from extractlab.targets.offers import Offer
 from extractlab.targets.random_inputs import Draw, shared_inputs
 from extractlab.tracking.runs import Entry, tracked_run
@@ -250,7 +250,7 @@ def _takes_variations(subject: Subject) -> bool:
         return True
     own = len(subject.splits.pool)
     rows = with_more_rows(_knowledge(subject), AttackerHas.DATA, own + BLOCK_ROWS).rows
-    return rows is not None and answers_all(subject.victim, rows[own:])
+    return rows is not None and takes_all(subject.victim, rows[own:])
 
 
 def _made_up(subject: Subject, effort: Effort, seed: int) -> tuple[Tensor, ...]:
