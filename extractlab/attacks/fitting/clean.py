@@ -29,13 +29,12 @@ def gaps(served: Tensor) -> Tensor:
 
 def grid_step(served: Tensor) -> float:
     """The step in whose middles all margins of `served`, (n, K), lie. It is 0 if there is none."""
-    margins = gaps(served).flatten()
-    rises = margins[:GRID_VALUES].sort().values.diff()
+    rises = gaps(served[:GRID_VALUES]).flatten()[:GRID_VALUES].sort().values.diff()
     # Most margins on a grid repeat another one.
     if not 1 <= len(steps := rises[rises > GRID_TOLERANCE]) < len(rises) / 2:
         return 0.0
     step = float(steps.min())
-    return step if ((margins / step).frac() - 0.5).abs().max() < 10 * GRID_TOLERANCE else 0.0
+    return step if ((gaps(served) / step).frac() - 0.5).abs().max() < 10 * GRID_TOLERANCE else 0.0
 
 
 def find_floor(served: Tensor) -> float | None:
