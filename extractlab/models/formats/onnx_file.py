@@ -20,6 +20,7 @@ from extractlab.models.formats.interface import (
     TableInput,
 )
 from extractlab.models.formats.onnx_categories import listed_categories
+from extractlab.models.formats.onnx_pairs import score_each_class
 from extractlab.models.options import ModelOptions
 from extractlab.models.portable import Reopened
 
@@ -88,7 +89,7 @@ def _from_file(path: Path, scores: str | None) -> LoadedModel:
     class_names = _class_names(graph)
     labelled = class_names and "label" in graph.output[0].name
     predict = Reopened(model.SerializeToString(), _session) if labelled else None
-    notes = _keep_scores(graph, path, scores)
+    notes = (*_keep_scores(graph, path, scores), *score_each_class(model, path))
     stored = model.SerializeToString()
     module = Reopened(stored, _session)
     module.open()
