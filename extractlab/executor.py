@@ -80,6 +80,28 @@ class InProcessExecutor:
 
 
 @dataclass(frozen=True)
+class DeferredExecutor:
+    """Runs the tasks in the calling thread for as long as other work fills the cores that `later` needs."""
+
+    later: Executor  # it must have no GPUs, or else a result would depend on when its task came
+    is_busy: Callable[[], bool]
+    has_gpus = False
+
+    def map(
+        self,
+        function: Callable[..., Output],
+        shared: Any,
+        tasks: Sequence[Any],
+        *,
+        role: Role = WORKER,
+        oracle: Oracle | None = None,
+        max_queries: Sequence[int] = (),
+    ) -> list[Output]:
+        executor = InProcessExecutor() if self.is_busy() else self.later
+        return executor.map(function, shared, tasks, role=role, oracle=oracle, max_queries=max_queries)
+
+
+@dataclass(frozen=True)
 class ThreadExecutor:
     """Runs tasks that send queries on threads, for an endpoint, where they mostly wait for answers.
 

@@ -2,6 +2,8 @@
 
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import TracebackType
 from typing import Self
 
@@ -21,6 +23,7 @@ class Progress:
         self._started = self._last_line = time.monotonic()
         self._step = self._detail = ""
         self._table: RenderableType | None = None
+        self._aside: Progress | None = None
         self._spinner = Spinner("dots", style="status.spinner")
         self._live = Live(console=self._console, get_renderable=self._display, transient=True)
         self._ended = threading.Event()
@@ -51,17 +54,35 @@ class Progress:
         """Say how far the current step has come. Only a terminal shows the table."""
         self._detail, self._table = text, table
 
+    def end_step(self) -> None:
+        """Take the current step off the display."""
+        self._step, self._detail, self._table = "", "", None
+
     def note(self, text: str) -> None:
         """Print a line that stays on a terminal too, such as a warning."""
         self._last_line = time.monotonic()
         self._console.print(self._timed(text), soft_wrap=True)
 
+    @contextmanager
+    def aside(self) -> Iterator["Progress"]:
+        """Keep the current step on display while others begin. Its updates go to what this yields."""
+        self._aside = Progress(self._console)
+        self._aside._step = self._step
+        self.end_step()
+        try:
+            yield self._aside
+        finally:
+            self._step, self._aside = self._aside._step, None
+
     def _status(self) -> str:
-        return ": ".join(filter(None, (self._step, self._detail))) or "Starting"
+        steps = (self, aside) if (aside := self._aside) else (self,)
+        lines = (": ".join(filter(None, (each._step, each._detail))) for each in steps)
+        return "; ".join(filter(None, lines)) or "Starting"
 
     def _display(self) -> RenderableType:
         self._spinner.update(text=self._timed(self._status()))
-        return self._spinner if (table := self._table) is None else Group(self._spinner, table)
+        table = (self._aside or self)._table
+        return self._spinner if table is None else Group(self._spinner, table)
 
     def _keep_log_alive(self) -> None:
         while not self._ended.wait(self._last_line + self._quiet_seconds - time.monotonic()):

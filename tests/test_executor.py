@@ -3,7 +3,7 @@ import threading
 import pytest
 import torch
 
-from extractlab.executor import InProcessExecutor, ThreadExecutor
+from extractlab.executor import DeferredExecutor, InProcessExecutor, ThreadExecutor
 from extractlab.targets.oracle import BudgetSpent, Oracle
 
 
@@ -35,6 +35,16 @@ def test_tasks_that_could_pass_the_budget_or_its_reserve_do_not_run(executor):
     with oracle.keeping(3), pytest.raises(BudgetSpent):
         executor.map(ask_until_spent, 0, [0, 1], oracle=oracle, max_queries=[4, 4])
     assert oracle.queries == 0
+
+
+def test_a_deferred_executor_gets_tasks_only_once_the_other_work_has_ended():
+    def place(_shared, _task, _oracle):
+        return threading.current_thread()
+
+    executor = DeferredExecutor(ThreadExecutor(2, lambda: None), iter([True, False]).__next__)
+    early, late = (executor.map(place, 0, [0, 1], oracle=Oracle(len), max_queries=[1, 1]) for _ in range(2))
+    assert set(early) == {threading.current_thread()}
+    assert threading.current_thread() not in late
 
 
 def test_an_error_on_one_thread_interrupts_the_others():

@@ -34,6 +34,21 @@ def test_a_quiet_log_is_told_how_far_the_step_has_come():
     assert "trial" not in log.getvalue()
 
 
+def test_a_step_that_goes_on_aside_is_shown_with_the_next_one():
+    log = io.StringIO()
+    with Progress(Console(file=log, force_terminal=False), quiet_seconds=0.01) as progress:
+        progress.step("Pricing")
+        with progress.aside() as aside:
+            progress.step("Copying")
+            progress.update("Round 2")
+            aside.update("3 runs done")
+            wait_for(" Copying: Round 2; Pricing: 3 runs done\n", log)
+            progress.end_step()
+            aside.update("4 runs done")
+            wait_for(" Pricing: 4 runs done\n", log)
+    assert "Round 2; Pricing: 4" not in log.getvalue()
+
+
 def test_a_terminal_has_one_display_and_keeps_only_the_notes(monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     screen = io.StringIO()

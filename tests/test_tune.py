@@ -1,6 +1,7 @@
 import os
 import resource
 import struct
+import threading
 import time
 from dataclasses import dataclass
 
@@ -54,6 +55,28 @@ def test_trials_show_live_numbers_outlast_their_process_and_fail_alone(ray_clust
     assert "shared / setting" in (folder / "zero/error.txt").read_text()
     assert set(scalars(folder / "[two]")) == {("loss", 0.25), ("value", 6)}
     assert all("(raylet)" in line for line in capsys.readouterr().out.splitlines())  # it tells of the crash
+
+
+def test_the_driver_works_beside_the_trials_and_ctrl_c_there_stops_them(ray_cluster, tmp_path):
+    @dataclass
+    class Slept:
+        seconds: int
+
+    def sleep(_shared, seconds, _watch):
+        time.sleep(seconds)
+        return Slept(seconds)
+
+    def meanwhile(is_running):
+        while is_running() and not results:
+            time.sleep(0.05)
+        assert is_running()
+        raise KeyboardInterrupt
+
+    results, settings = {}, {"short": 0, "endless": 600}
+    with pytest.raises(KeyboardInterrupt):
+        run_grid(sleep, None, settings, folder=tmp_path, on_result=results.__setitem__, meanwhile=meanwhile)
+    assert results == {"short": {"seconds": 0}}
+    assert "extractlab-tune" not in {thread.name for thread in threading.enumerate()}
 
 
 def test_a_disk_that_fills_while_a_trial_runs_is_an_error_and_no_hang(tmp_path):

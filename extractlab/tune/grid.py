@@ -3,8 +3,10 @@
 import logging
 import math
 import os
+import threading
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -21,6 +23,7 @@ from extractlab.runtime import temporary_environment
 from extractlab.runtime.capacity import Capacity, Resources, read_capacity
 from extractlab.runtime.patience import Patience
 from extractlab.runtime.ray_internals import announce_trial
+from extractlab.runtime.watchdog import while_ray_lives
 from extractlab.scratch import scratch_folder
 from extractlab.storage import write_atomic
 from extractlab.tune.monitor import TrialMonitor
@@ -28,6 +31,8 @@ from extractlab.tune.trainable import ERROR, LIVE, RESULT, TRACE, MetricsCallbac
 
 Shared = TypeVar("Shared")
 Setting = TypeVar("Setting")
+# Work for the driver while the trials run. Its argument says whether they still do.
+Meanwhile = Callable[[Callable[[], bool]], None]
 
 # A new worker spends the time of several short trials on importing PyTorch, and holds a copy of it. So on one
 # machine, workers are few until a trial turns out to be long.
@@ -56,6 +61,7 @@ def run_grid(
     on_result: Callable[[str, TrialMetrics], None],
     on_table: Callable[[Table], None] = lambda _: None,
     gpu_share: float = 0.0,
+    meanwhile: Meanwhile | None = None,
 ) -> dict[str, str]:
     """Call `function(shared, setting, watch)` for each named setting, on the connected Ray.
 
@@ -63,6 +69,9 @@ def run_grid(
     output folder or to MLflow. `shared` crosses the object store once. Each trial reserves a core and, if the
     cluster has GPUs or can get them, `gpu_share` of one. The result is the cause of each trial that failed,
     by name.
+
+    `meanwhile` runs in the calling thread, if there are any settings. `on_result` and `on_table` are then
+    called from another thread.
     """
     if not settings:
         return {}
@@ -83,7 +92,7 @@ def run_grid(
         closing(TrialMonitor(folder)) as monitor,
     ):
         forwarder = _ResultForwarder(folder, monitor, search, cores, need, on_result, on_table)
-        tune.Tuner(
+        tuner = tune.Tuner(
             trainable,
             param_space={"name": tune.grid_search(list(settings)), "title": folder.resolve().parent.name},
             tune_config=tune.TuneConfig(
@@ -101,7 +110,11 @@ def run_grid(
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 failure_config=tune.FailureConfig(max_failures=RESTARTS),
             ),
-        ).fit()
+        )
+        if meanwhile is None:
+            tuner.fit()
+        else:
+            _fit_beside(tuner, forwarder, meanwhile)
     if forwarder.error:
         raise forwarder.error
     return {
@@ -117,6 +130,27 @@ def reservation(capacity: Capacity, gpu_share: float) -> Resources:
     if reason := capacity.shortfall("A trial", need):
         raise InputError(reason)
     return need
+
+
+def _fit_beside(tuner: tune.Tuner, forwarder: "_ResultForwarder", meanwhile: Meanwhile) -> None:
+    """Tune gets the new thread: it can be told to stop, while only this one can be interrupted by Ctrl-C."""
+    fitted: Future[object] = Future()
+
+    def fit() -> None:
+        try:
+            fitted.set_result(tuner.fit())
+        except BaseException as error:
+            fitted.set_exception(error)
+
+    thread = threading.Thread(target=fit, name="extractlab-tune", daemon=True)
+    thread.start()
+    try:
+        meanwhile(thread.is_alive)
+        fitted.result()
+    except BaseException as error:
+        forwarder.error = error
+        while_ray_lives(thread.join)
+        raise
 
 
 def _within_reservation(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -152,7 +186,7 @@ class _ResultForwarder(tune.Callback, tune.Stopper):
         self._patience = Patience()
         self.done: set[str] = set()
         self.causes: dict[str, str] = {}
-        self.error: Exception | None = None
+        self.error: BaseException | None = None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         # Tune pickles its callbacks for Tuner.restore, and `on_result` may hold a database connection.

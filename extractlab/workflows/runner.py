@@ -1,13 +1,12 @@
 """Carries out the runs that a folder does not hold yet, on Ray Tune or in this process, and tracks each."""
 
-import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter
 from threadpoolctl import threadpool_limits
@@ -20,12 +19,15 @@ from extractlab.evaluation.experiment import Experiment, ScoredCopy
 from extractlab.evaluation.result import Result
 from extractlab.evaluation.runs import Outcome, Point, Run, Trial
 from extractlab.evaluation.store import Store
-from extractlab.executor import Executor
+from extractlab.executor import DeferredExecutor, Executor
 from extractlab.models.training import best_device, one_thread
 from extractlab.progress import Progress
 from extractlab.tracking.entries import copy_entry, result_entry
 from extractlab.tracking.runs import Entry, TrackedRun
 from extractlab.workflows.folder import TUNE_FOLDER
+
+if TYPE_CHECKING:
+    from extractlab.tune.grid import Meanwhile
 
 SMALL_INPUT = 128  # features
 NAMED_FAILURES = 5  # in the message; the report has all
@@ -39,7 +41,7 @@ class Ended:
 
     outcomes: tuple[Outcome, ...]  # of those that finished, in order
     failures: Mapping[str, str]  # the cause for each of the others
-    seconds_per_run: float = 0.0  # of one core, for those that were not finished before
+    seconds_per_run: float = 0.0  # of processor time, for those that were not finished before
 
     @property
     def points(self) -> list[Point]:
@@ -70,8 +72,13 @@ class Runner:
     tracked: TrackedRun
     progress: Progress
 
-    def on_tune(self, runs: Sequence[Run], gpu_share: float = 0.0) -> Ended:
-        """Carry out the unfinished `runs` side by side, on the connected Ray."""
+    def on_tune(
+        self, runs: Sequence[Run], gpu_share: float = 0.0, meanwhile: "Meanwhile | None" = None
+    ) -> Ended:
+        """Carry out the unfinished `runs` side by side, on the connected Ray.
+
+        If there are any, this process does `meanwhile` instead of only waiting.
+        """
         import ray  # it takes seconds to import
 
         from extractlab.tune.grid import run_grid
@@ -79,12 +86,14 @@ class Runner:
         done = {run.name: self._logged(run, found) for run in runs if (found := self.store.finished(run))}
         pending = [run for run in runs if run.name not in done]
         owners = {trial.name: run for run in pending for trial in run.trials}
+        seconds: list[float] = []
 
-        def carry_out(groups: Sequence[Sequence[Run]]) -> dict[str, str]:
+        def carry_out(groups: Sequence[Sequence[Run]], beside: "Meanwhile | None" = None) -> dict[str, str]:
             named = {_batch_name(batch): batch for batch in groups}
 
             def save(name: str, fields: Mapping[str, Any]) -> None:
                 outcome = _OUTCOME.validate_python(fields["outcome"])
+                seconds.append(fields["processor_seconds"])
                 # Trials of an incremental attack went as one run, and are stored as they were listed.
                 listed = {owners[each].name: owners[each] for each in outcome.results}
                 for run in listed.values() or named[name]:
@@ -98,16 +107,17 @@ class Runner:
                 on_result=save,
                 on_table=lambda table: self.progress.update(f"{len(done)} of {len(runs)} runs done", table),
                 gpu_share=gpu_share,
+                meanwhile=beside,
             )
 
         cores = max(1, int(ray.cluster_resources().get("CPU", 0)))
-        started = time.monotonic()
-        failures = carry_out(batches(pending, self.store.experiment.knowledge, BATCHES_PER_CORE * cores))
+        groups = batches(pending, self.store.experiment.knowledge, BATCHES_PER_CORE * cores)
+        failures = carry_out(groups, meanwhile)
         # One student's error ends its whole batch. Alone, the others finish, and the cause gets its own name.
         failures = {run.name: failures[run.name] for run in pending if run.name in failures}
         failures |= carry_out([[run] for run in pending if run.name not in done and run.name not in failures])
-        seconds = (time.monotonic() - started) / math.ceil(len(pending) / cores) if pending else 0.0
-        return Ended(tuple(done[run.name] for run in runs if run.name in done), failures, seconds)
+        outcomes = tuple(done[run.name] for run in runs if run.name in done)
+        return Ended(outcomes, failures, sum(seconds) / max(1, len(pending)))
 
     def here(self, run: Run) -> Outcome:
         """Carry out `run` in this process, unless it is finished."""
@@ -121,15 +131,21 @@ class Runner:
                 )
         return self._logged(run, outcome)
 
-    def extract(self, run: Run, executor: AbstractContextManager[Executor]) -> ScoredCopy:
-        """Carry out an extraction in this process, unless it is finished. Only then is `executor` entered."""
+    def extract(
+        self, run: Run, executor: AbstractContextManager[Executor], is_busy: Callable[[], bool] | None = None
+    ) -> ScoredCopy:
+        """Carry out an extraction in this process, unless it is finished. Only then is `executor` entered.
+
+        The executor gets no tasks while the cluster `is_busy` with other runs.
+        """
         if copy := self.store.finished_copy(run):
             return copy
         # On a small victim, geometry is thousands of tiny steps, each of which would wait for the GPU.
         is_large = self.store.experiment.knowledge.input_dim > SMALL_INPUT
         device = best_device() if is_large or run.attack.reads_probabilities() else "cpu"
         with executor as entered:
-            return self.store.extract(run, Workspace(entered, device, progress=self.progress.update))
+            chosen = DeferredExecutor(entered, is_busy) if is_busy else entered
+            return self.store.extract(run, Workspace(chosen, device, progress=self.progress.update))
 
     def log_copy(self, run: Run, copy: ScoredCopy) -> None:
         """Record an extraction as a child of the command's MLflow run."""
@@ -157,6 +173,7 @@ class _Finished:
     """What a worker returns. Tune's table and TensorBoard show its numbers, which are of the last trial."""
 
     outcome: Outcome
+    processor_seconds: float
     queries: int | None = None
     student_accuracy: float | None = None
     agreement: float | None = None
@@ -164,8 +181,10 @@ class _Finished:
 
 @one_thread()  # a trial has reserved one core
 def _on_worker(experiment: Experiment, batch: Sequence[Run], watch: Watch) -> _Finished:
+    started = time.process_time()
     outcome = experiment.carry_out(batch, Workspace(device=best_device(), watch=watch))
+    seconds = time.process_time() - started
     if not outcome.results:
-        return _Finished(outcome)
+        return _Finished(outcome, seconds)
     *_, last = outcome.results.values()
-    return _Finished(outcome, last.queries, last.student_accuracy, last.agreement)
+    return _Finished(outcome, seconds, last.queries, last.student_accuracy, last.agreement)

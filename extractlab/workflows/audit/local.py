@@ -1,6 +1,6 @@
 """The audit of a local model: its runs go to Ray, the guard watches them, and it leaves a bundle."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -120,6 +120,7 @@ class LocalAuditor(Auditor):
     target: LocalTarget  # as in the experiment, but with no guard watching
     shifting: Sequence[Defense]  # those that move the decision boundary, and so meet the extractions too
     seconds_per_run: float = 0.0  # in the first round on Ray's workers
+    has_extracted: bool = False
 
     @classmethod
     def of(cls, job: AuditJob, subject: Subject, penalty: Penalty) -> "LocalAuditor":
@@ -169,7 +170,10 @@ class LocalAuditor(Auditor):
         is_brief = 0 < self.seconds_per_run * len(runs) < BRIEF_SECONDS
         if is_brief and not any(run.attack.incremental for run in runs):  # such a one may go on for long
             return Ended(tuple(map(runner.here, runs)), {})
-        ended = runner.on_tune(runs, _gpu_share(self.subject))
+        # A GPU changes an extraction's last digits, so there its tasks cannot move between driver and actors.
+        meanwhile = None if self.has_extracted or read_capacity().has_gpus else self.extract
+        with runner.progress.aside() as progress:
+            ended = replace(runner, progress=progress).on_tune(runs, _gpu_share(self.subject), meanwhile)
         self.seconds_per_run = self.seconds_per_run or ended.seconds_per_run
         if ended.failures:
             findings = Findings(
@@ -181,14 +185,19 @@ class LocalAuditor(Auditor):
             ended.check(self.job.folder, publish(findings, self.job.folder))
         return ended
 
-    def extract(self) -> None:
+    def extract(self, is_busy: Callable[[], bool] | None = None) -> None:
+        """This is first called beside a round of runs, if there is one on Ray, which then `is_busy`."""
+        if self.has_extracted:
+            return
+        self.has_extracted = True
         for attack in attacks_of(Family.EXTRACTION):
             if reason := attack.applies(self.target.offers, self.experiment.knowledge):
                 self.untested[attack.name] = reason
                 continue
-            self.copies.append(copy := self._extracted(attack, UNDEFENDED))
+            self.copies.append(copy := self._extracted(attack, UNDEFENDED, is_busy))
             if copy.result.modelled:  # or else the others would only compare students
-                self.copies += [self._extracted(attack, defense) for defense in self.shifting]
+                self.copies += [self._extracted(attack, defense, is_busy) for defense in self.shifting]
+        self.job.progress.end_step()
 
     def guard_tally(self, copy: ScoredCopy) -> GuardTally | None:
         watched = replace(self.target, guard_unit=self.experiment.target.guard_unit)
@@ -221,7 +230,7 @@ class LocalAuditor(Auditor):
             },
         )
 
-    def _extracted(self, attack: Attack, defense: Defense) -> ScoredCopy:
+    def _extracted(self, attack: Attack, defense: Defense, is_busy: Callable[[], bool] | None) -> ScoredCopy:
         """Copy what is served under `defense`, and score the copy against the undefended model."""
         options, progress, plain = self.job.options, self.job.progress, defense == UNDEFENDED
         trial = Trial(trial_name(attack, defense, options.seed), options.seed, options.max_queries, defense)
@@ -235,7 +244,7 @@ class LocalAuditor(Auditor):
             Run.of_trial(attack, trial, folder),
             self.runner(replace(self.experiment, target=self.target)),
         )
-        copy = runner.extract(run, local_executor(options.workers, progress.update))
+        copy = runner.extract(run, local_executor(options.workers, progress.update), is_busy)
         runner.log_copy(run, copy)
         return copy
 
