@@ -43,6 +43,11 @@ class Resize:
     interpolation: str = "bilinear"
     channels: int = 0  # 1 or 3. 0: grey if all pictures are
     processor: str = ""  # the settings, as JSON, of a Hugging Face image processor that does it all instead
+    bgr: bool = False  # that processor puts blue first, which is undone, so that rows are always RGB
+    transform: str = (
+        ""  # the settings, as JSON, of timm's transform for evaluation, which does it all instead
+    )
+    optional: bool = False  # the model also takes arrays that are not bytes, as they are
 
     def __post_init__(self) -> None:
         if not all(0 < side <= LARGEST_SIDE for side in (self.height, self.width, *self.scaled)):
@@ -62,10 +67,15 @@ class Resize:
             raise InputError(f"--size {text} cuts out more than it has. Give the larger number first.")
         return cls(height, width, (int(match[1]),) if match[1] else ())
 
+    @property
+    def is_models_own(self) -> bool:
+        """Whether the model's library does the work, and not --size."""
+        return bool(self.processor or self.transform)
+
     def __str__(self) -> str:
         size = f"{self.height}×{self.width}"
-        if self.processor:
-            return f"brought to {size} by the model's image processor"
+        if self.is_models_own:
+            return f"brought to {size} by the model's {'image processor' if self.processor else 'transform'}"
         if self.scaled in ((), (self.height, self.width)):
             return f"stretched to {size} ({self.interpolation})"
         first = "×".join(map(str, self.scaled)) + " on the shorter side" * (len(self.scaled) == 1)
@@ -76,7 +86,9 @@ class Resize:
         if self.processor:
             raw = {"do_rescale": False, "do_normalize": False, "return_tensors": "pt"}
             values = image_processor(self.processor)(picture, **raw)["pixel_values"][0]
-            return np.asarray(values.float().round().clamp(0, 255).byte())
+            return np.asarray((values.flip(0) if self.bgr else values).float().round().clamp(0, 255).byte())
+        if self.transform:
+            return np.asarray(_timm_transform(self.transform)(picture))
         from torchvision.transforms import InterpolationMode, functional
 
         size = list(self.scaled or (self.height, self.width))
@@ -94,6 +106,14 @@ def image_processor(settings: str) -> Any:
     if not issubclass(kind, transformers.ImageProcessingMixin):
         raise ValueError(f"{kind.__name__} is no image processor")
     return kind.from_dict(fields)
+
+
+@lru_cache(maxsize=8)
+def _timm_transform(settings: str) -> Any:
+    """timm's transform for evaluation, up to where it leaves bytes."""
+    from timm.data.transforms_factory import transforms_imagenet_eval
+
+    return transforms_imagenet_eval(**json.loads(settings), normalize=False)
 
 
 def as_bytes(picture: PIL.Image.Image) -> NDArray[np.uint8]:
@@ -137,7 +157,10 @@ def opened(
             if picture.width * picture.height > most:
                 raise InputError(too_large)
             if picture.mode.startswith(("I", "F")):
-                raise InputError(f"{name} has more than 8 bits a channel. Give such pictures as arrays.")
+                raise InputError(
+                    f"{name} has more than 8 bits a channel. Save it with 8 bits, scaled as the model's "
+                    "training pictures were: for example, divide 16-bit values by 257."
+                )
             yield picture
     except (InputError, PermissionError):
         raise

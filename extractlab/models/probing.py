@@ -65,6 +65,8 @@ def fit_to_rows(
     """The model as a victim on rows like `sample`, called in the first of the `candidates` that answers."""
     if sample is None or not len(sample.x):
         sample = _random_rows(candidates[0], name, sample)
+    if sample.x.dtype != torch.uint8:  # a library's own preprocessing is for bytes
+        candidates = [each for each in candidates if not (each.resize and each.resize.optional)]
     table = table_of(sample.schema)
     if table and table.has_categories and (options.mean or options.std or options.scale not in (None, 1)):
         raise InputError(

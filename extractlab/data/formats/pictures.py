@@ -31,7 +31,7 @@ def read_pictures(folder: Path, labelled: bool, resize: Resize | None = None) ->
     names = sorted({name for files in parts for _, name in files})
     if labelled and all(map(str.isdecimal, names)) and names != sorted(names, key=int):
         notes.append(f"The folders are sorted as text, as ImageFolder sorts them: {listed(names)}.")
-    notes += [f"The pictures were {resize}."] if resize else []
+    notes += [resized_note(resize)] if resize else []
     loaded = tuple(
         Part(
             _pixels(files, shape, resize), np.array([name for _, name in files], object) if labelled else None
@@ -39,6 +39,11 @@ def read_pictures(folder: Path, labelled: bool, resize: Resize | None = None) ->
         for files in parts
     )
     return Contents(loaded, notes=tuple(notes))
+
+
+def resized_note(resize: Resize) -> str:
+    """The note of data whose pictures went through `resize` as they were read."""
+    return f"The pictures were {resize}."
 
 
 def _hidden(name: str) -> bool:

@@ -10,7 +10,7 @@ from extractlab.errors import InputError
 from extractlab.models.files import first_line
 from extractlab.models.formats.interface import ModelFolder, ModelFormat, ModelName, ModelSource
 from extractlab.models.formats.picture_networks import CONFIG, config_in
-from extractlab.models.formats.transformers_folder import PROCESSOR, check_config
+from extractlab.models.formats.transformers_folder import PROCESSOR_FILES, check_config
 from extractlab.models.options import ModelOptions
 
 _PREFIX = re.compile(r"hf[-_]hub:|hf://")
@@ -44,7 +44,7 @@ class HubFormat(ModelFormat):
         folder = _download(name, CONFIG)
         if "architecture" not in (config := config_in(folder)):
             check_config(config, name)  # before gigabytes of another kind of model
-        _download(name, PROCESSOR, "model*.safetensors", "model.safetensors.index.json")
+        _download(name, *PROCESSOR_FILES, "model*.safetensors", "model.safetensors.index.json")
         # Both libraries read such a file as tensors alone.
         return folder if any(folder.path.glob("*.safetensors")) else _download(name, "pytorch_model.bin")
 

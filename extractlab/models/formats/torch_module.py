@@ -64,20 +64,25 @@ class TorchModuleFormat(NetworkFormat):
     def load(self, source: ModelObject, options: ModelOptions) -> list[LoadedModel] | ModelObject:
         if (inner := unwrapped(source.model)) is not source.model:
             return replace(source, model=inner)
-        # Its first weight shows the type of its input, unless it has none or casts for itself.
-        loaded = from_module(_copied(inner))
-        other = replace(loaded, dtype=torch.float32 if loaded.dtype == torch.float64 else torch.float64)
-        if HALF_NOTE not in loaded.notes:
-            return [loaded, other]
-        # One that casts its input to half precision must keep its weights so.
-        half = replace(from_module(_copied(inner), keeps_half=True), chain=None)
-        return [loaded, other, half]
+        return module_candidates(inner)
 
     def mlflow_path(self, folder: Path, flavour: Mapping[str, Any]) -> Path:
         path = folder / flavour["model_data"]
         if not path.is_dir():
             return path
         return path / "model.pth" if (path / "model.pth").exists() else path / "model.pt2"
+
+
+def module_candidates(module: nn.Module) -> list[LoadedModel]:
+    """The ways to call a copy of the user's `module`."""
+    # Its first weight shows the type of its input, unless it has none or casts for itself.
+    loaded = from_module(copied(module))
+    other = replace(loaded, dtype=torch.float32 if loaded.dtype == torch.float64 else torch.float64)
+    if HALF_NOTE not in loaded.notes:
+        return [loaded, other]
+    # One that casts its input to half precision must keep its weights so.
+    half = replace(from_module(copied(module), keeps_half=True), chain=None)
+    return [loaded, other, half]
 
 
 def from_module(module: nn.Module, kind: str = "a PyTorch module", keeps_half: bool = False) -> LoadedModel:
@@ -123,7 +128,7 @@ def from_chain(network: nn.Sequential, notes: tuple[str, ...] = ()) -> LoadedMod
     )
 
 
-def _copied(module: nn.Module) -> nn.Module:
+def copied(module: nn.Module) -> nn.Module:
     """A copy of `module`, so that the user's own keeps its mode, its device and its statistics."""
     with suppress(Exception):
         return copy.deepcopy(module)

@@ -113,7 +113,8 @@ def _other_options(
             "no --mean and --std, as for data that is normalised already",
             replace(given, mean=None, std=None),
         )
-    if sample.image is not None and not isinstance(getattr(victim.network, "model", None), PictureNetwork):
+    normalises_itself = any(isinstance(part, PictureNetwork) for part in victim.network.modules())
+    if sample.image is not None and not normalises_itself:
         for mean, std in USUAL_NORMALISATIONS.get(sample.image.channels, ()):
             flags = " ".join(f"--{k} {','.join(map(str, v))}" for k, v in (("mean", mean), ("std", std)))
             yield f"the normalisation {flags}", replace(given, mean=mean, std=std)
