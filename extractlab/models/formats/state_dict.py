@@ -1,7 +1,8 @@
 """State dicts: weights without an architecture, which --arch names or their keys show."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -25,14 +26,18 @@ from extractlab.models.formats.interface import (
     ModelSource,
 )
 from extractlab.models.formats.scikit_learn import is_estimator
+from extractlab.models.formats.stored_extras import (
+    AVERAGE,
+    beside_averages,
+    by_first_name,
+    extra_keys,
+    with_masks_applied,
+)
 from extractlab.models.formats.torch_module import HALF_NOTE, NetworkFormat, from_chain, from_module
 from extractlab.models.options import ModelOptions
 
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model", "model_state", "net", "network", "weights")
-_LOSS = re.compile(r"(^|\.)_?(criterion|(\w+_)?loss(_\w+)?|\w*metrics?)\.")  # as Lightning stores them too
 _LONGEST_LIST = 100  # of state dicts. A longer one holds losses or the like
-_AVERAGE = re.compile(r"_?(\w+_)?(ema|swa|averaged?)(_\w+)?", re.IGNORECASE)
-_AVERAGE_COUNTS = ("n_averaged", "initted", "step", "num_updates")  # of AveragedModel and its kin
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,7 @@ class StateDict:
     tensors: Mapping[str, Tensor]
     ordered: bool  # whether the file keeps the order in which the layers were defined
     notes: tuple[str, ...] = ()
+    whole: Mapping[str, Tensor] | None = None  # as it was stored, for a factory that builds the extras too
 
 
 class StateDictFormat(NetworkFormat):
@@ -61,7 +67,19 @@ class StateDictFormat(NetworkFormat):
             weights = find_weights(weights, path, options.weights)
         if isinstance(weights, nn.Module):
             return ModelObject(weights, path)
-        return [_with_architecture(weights, options, path)]
+        try:
+            return [_with_architecture(weights, options, path)]
+        except InputError as error:
+            if weights.whole and options.arch and is_factory(options.arch):
+                with suppress(InputError):
+                    whole = StateDict(checked_tensors(weights.whole, path), weights.ordered)
+                    return [_with_architecture(whole, options, path)]
+            if len(parts := _networks_in(weights.tensors)) > 1 and _are_alike(parts.values()):
+                listed = ", ".join(map(repr, parts))
+                raise InputError(
+                    f"{error} If one of its parts is the whole model, give --weights one of: {listed}."
+                ) from error
+            raise
 
 
 def find_weights(loaded: object, path: Path, wanted: str | None = None) -> StateDict | nn.Module:
@@ -69,17 +87,25 @@ def find_weights(loaded: object, path: Path, wanted: str | None = None) -> State
 
     `wanted` is their key, as --weights gives it.
     """
-    found = _candidates(loaded, "")
+    stored = _candidates(loaded, "")
+    found: dict[str, Mapping[str, Tensor] | nn.Module] = {}
+    for key, each in stored.items():
+        found |= {key: each} if isinstance(each, nn.Module) else beside_averages(each, key)
     if not found:
         empty = isinstance(loaded, Mapping) and not loaded
         cause = "it is empty" if empty else "it is not a plain state dict, and has none inside"
         raise InputError(f"{path} holds no weights: {cause}. {SAVE_HINT}")
     usual = [key for name in _USUAL_KEYS for key in found if key.rpartition("/")[2] == name]
-    plain = [key for key in found if not _AVERAGE.fullmatch(key.rpartition("/")[2])]
+    plain = [key for key in found if not AVERAGE.fullmatch(key.rpartition("/")[2])]
     usual = usual or (plain if len(plain) == 1 else [])
     listed = ", ".join(repr(key.lstrip("/")) for key in found)
     if wanted is not None:
-        if not (usual := [key for key in found if key.lstrip("/") == wanted]):
+        for key, each in stored.items():
+            parts = {} if isinstance(each, nn.Module) else _networks_in(each)
+            found = {f"{key}/{name}": part for name, part in parts.items()} | found
+        exact = [key for key in found if key.lstrip("/") == wanted]
+        by_last_name = [key for key in found if key.rpartition("/")[2] == wanted]
+        if not (usual := exact or by_last_name * (len(by_last_name) == 1)):
             raise InputError(f"{path} has no weights under {wanted!r}. Give --weights one of: {listed}.")
     elif len(found) > 1 and (not usual or len({key.rpartition("/")[0] for key in usual}) > 1):
         raise InputError(f"{path} holds several sets of weights: {listed}. Name one with --weights.")
@@ -89,35 +115,31 @@ def find_weights(loaded: object, path: Path, wanted: str | None = None) -> State
     others = [repr(other.lstrip("/")) for other in found if other not in (key, "")]
     notes = []
     if others and wanted is None:
-        notes.append(
-            f"The weights under {key.lstrip('/')!r} were used, not {' or '.join(others)}. Name others with "
-            "--weights."
-        )
-    return state_dict_of(weights, path, True, *notes)
+        used = f"weights under {key.lstrip('/')!r}" if key else "plain weights"
+        notes.append(f"The {used} were used, not {' or '.join(others)}. Name others with --weights.")
+    whole = stored.get(key, stored.get(key.rpartition("/")[0]))
+    return replace(
+        state_dict_of(weights, path, True, *notes), whole=whole if isinstance(whole, Mapping) else None
+    )
+
+
+def _networks_in(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    """The parts of a state dict that may each be a network, as a teacher and its student are."""
+    parts = by_first_name(tensors)
+    return {name: part for name, part in parts.items() if sum(t.ndim > 1 for t in part.values()) > 1}
+
+
+def _are_alike(parts: Iterable[Mapping[str, Tensor]]) -> bool:
+    """Whether the parts all take the same input, which a network's consecutive stages seldom do."""
+    return len({next(t.shape[1:] for t in part.values() if t.ndim > 1) for part in parts}) == 1
 
 
 def state_dict_of(tensors: Mapping[str, Tensor], path: Path, ordered: bool, *notes: str) -> StateDict:
     """The network's own tensors, without those of a loss, and without the counters of an average."""
-    extra = [
-        key for key in tensors if key in _AVERAGE_COUNTS or (_LOSS.search(key) and tensors[key].ndim < 2)
-    ]
+    extra = extra_keys(tensors)
     left = (f"These are no part of the network, and were left out: {', '.join(extra[:5])}.",) if extra else ()
     own = {key: tensor for key, tensor in tensors.items() if key not in extra}
-    return StateDict(checked_tensors(own, path), ordered, (*notes, *left))
-
-
-def _beside_average(tensors: Mapping[str, Tensor], key: str) -> dict[str, Mapping[str, Tensor]]:
-    """A state dict by its key, or its two parts if it holds a network and a running average of that."""
-    parts: dict[str, dict[str, Tensor]] = {}
-    for name, tensor in tensors.items():
-        first, _, rest = name.partition(".")
-        parts.setdefault(first, {})[rest] = tensor
-    shapes = {name: sorted(t.shape for t in part.values() if t.ndim > 1) for name, part in parts.items()}
-    networks = [name for name in parts if shapes[name]]
-    twins = len(networks) == 2 and shapes[networks[0]] == shapes[networks[1]]
-    if not twins or not any(map(_AVERAGE.fullmatch, networks)):
-        return {key: tensors}
-    return {f"{key}/{name}": parts[name] for name in networks}
+    return StateDict(with_masks_applied(checked_tensors(own, path)), ordered, (*notes, *left))
 
 
 def _candidates(value: object, key: str) -> dict[str, Mapping[str, Tensor] | nn.Module]:
@@ -141,7 +163,7 @@ def _candidates(value: object, key: str) -> dict[str, Mapping[str, Tensor] | nn.
     if any(item.ndim > 1 for item in tensors.values()) and (
         not found or any("." in name for name in tensors)
     ):
-        found |= _beside_average(tensors, key)
+        found[key] = tensors
     return found
 
 
