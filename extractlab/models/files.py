@@ -1,5 +1,8 @@
 """Limits and messages for reading a file that anyone may have written."""
 
+import re
+import sys
+import sysconfig
 import textwrap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -14,6 +17,7 @@ MULTI_LABEL = (
     "Multi-label models are not supported. To audit one tag, give a function that returns its column alone."
 )
 SAVE_HINT = "Save it with torch.save(model.state_dict(), 'model.pt')."
+_MODULE = re.compile(r"module '([\w.]+)'")  # where an error says that a module lacks a name
 
 
 def check_size(source: object, size: int, limit: int = MAX_MODEL_BYTES) -> None:
@@ -57,11 +61,40 @@ def untrusted(path: object, what: str, instead: str) -> InputError:
     )
 
 
-def missing_code(path: Path, error: Exception) -> InputError:
-    """The refusal of a trusted pickle that names code which cannot be imported."""
-    return InputError(
-        f"{path} needs code that cannot be imported here: {error}. "
-        "Run from the folder that holds it, or save the state dict and give --arch."
+@contextmanager
+def importing(path: Path, instead: str = "") -> Iterator[None]:
+    """Refuse the trusted file `path` if the block cannot import the code that it names, and say what helps.
+
+    `instead` is a way to save the model that needs no code.
+    """
+    try:
+        yield
+    except (ImportError, AttributeError) as error:
+        named = _MODULE.search(str(error))
+        module = named[1] if named else error.name if isinstance(error, ImportError) else None
+        if module is None:
+            raise
+        cause = re.sub(r"<(module '\S+').*>", r"\1", first_line(error))
+        advice = " ".join(filter(None, (_how_to_import(module), instead)))
+        raise InputError(f"{path} needs code that cannot be imported here: {cause}. {advice}") from error
+
+
+def _how_to_import(module: str) -> str:
+    package = module.partition(".")[0]
+    if package in ("__main__", "__mp_main__"):
+        return (
+            "That code was defined in the training script or notebook, and the file holds only its name. "
+            "Move it to a module of its own, import it from there, and save the model again. Then run "
+            "extractlab beside that module. Or give the model itself to extractlab.audit in that script."
+        )
+    if (file := getattr(sys.modules.get(package), "__file__", None)) is None:
+        return f"Install the package that has {package!r}, or run from the folder that holds it."
+    if "-packages" not in file and not file.startswith(sysconfig.get_path("stdlib")):
+        return f"Use the version of {file} with which the model was saved."
+    version = getattr(sys.modules[package], "__version__", "")
+    return (
+        f"It was probably saved with another version than this {f'{package} {version}'.strip()}. Install "
+        "that version, or train and save the model again with this one."
     )
 
 

@@ -17,6 +17,7 @@ from extractlab.models.formats.interface import (
     ModelSource,
 )
 from extractlab.models.formats.registry import by_precedence, format_of
+from extractlab.models.library_warnings import noting_warnings, repeated_in_refusal
 from extractlab.models.options import ModelOptions
 from extractlab.models.preprocessing import ExampleRows
 from extractlab.models.probing import fit_to_rows
@@ -38,7 +39,8 @@ class ReadModel:
     format: str
 
     def fit(self, options: ModelOptions, sample: ExampleRows | None) -> Victim:
-        return replace(fit_to_rows(self.candidates, self.name, options, sample), format=self.format)
+        with repeated_in_refusal(self.candidates[0].notes):
+            return replace(fit_to_rows(self.candidates, self.name, options, sample), format=self.format)
 
 
 def load_victim(
@@ -90,13 +92,21 @@ def _archive_members(path: Path) -> frozenset[str]:
 
 
 def _read(source: ModelSource, name: str, options: ModelOptions) -> ReadModel:
+    with noting_warnings() as warned:
+        model = _read_by_format(source, name, options)
+    return replace(
+        model, candidates=[replace(each, notes=(*each.notes, *warned)) for each in model.candidates]
+    )
+
+
+def _read_by_format(source: ModelSource, name: str, options: ModelOptions) -> ReadModel:
     if (model_format := format_of(source)) is None:
         raise _unrecognised(source)
     on_disk = source.path if isinstance(source, ModelFile | ModelFolder) else None
     with reading(on_disk, f"in the format {model_format.name}") if on_disk else nullcontext():
         loaded = model_format.load(source, options)
     if isinstance(loaded, ModelSource):  # what a container holds
-        return _read(loaded, name, options)
+        return _read_by_format(loaded, name, options)
     if not model_format.uses_arch:
         given = [f"--{flag}" for flag in ("arch", "activation") if getattr(options, flag) is not None]
         unused = [f"The model has its own architecture, so {flag} was not used." for flag in given]

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from extractlab.models.files import SAVE_HINT, missing_code, reading, untrusted
+from extractlab.models.files import SAVE_HINT, importing, reading, untrusted
 from extractlab.models.formats.interface import ModelFile, ModelFormat, ModelObject, ModelSource
 from extractlab.models.options import ModelOptions
 from extractlab.models.portable import importable
@@ -25,8 +25,5 @@ class PickleFormat(ModelFormat):
             )
         import joblib
 
-        with importable(Path()), reading(path, "a pickle"):
-            try:
-                return ModelObject(joblib.load(path), path)
-            except (ImportError, AttributeError) as error:
-                raise missing_code(path, error) from error
+        with importable(Path()), reading(path, "a pickle of the library versions here"), importing(path):
+            return ModelObject(joblib.load(path), path)

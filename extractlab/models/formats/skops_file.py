@@ -1,12 +1,11 @@
 """skops files, which hold a scikit-learn model and list the types that reading them would build."""
 
 import re
-import warnings
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from extractlab.models.files import reading, untrusted
+from extractlab.models.files import importing, reading, untrusted
 from extractlab.models.formats.interface import ModelFile, ModelFormat, ModelObject, ModelSource
 from extractlab.models.options import ModelOptions
 from extractlab.models.portable import importable
@@ -45,8 +44,7 @@ def from_skops(data: bytes) -> Any:
     """What a skops file holds, whatever its types."""
     from skops import io
 
-    with warnings.catch_warnings(action="ignore"):
-        return io.loads(data, trusted=io.get_untrusted_types(data=data))
+    return io.loads(data, trusted=io.get_untrusted_types(data=data))
 
 
 class SkopsFormat(ModelFormat):
@@ -67,5 +65,5 @@ class SkopsFormat(ModelFormat):
             if (unknown := foreign_types(data := path.read_bytes())) and not options.trust_pickle:
                 what = f"a skops file with types that skops does not vouch for ({', '.join(unknown[:3])})"
                 raise untrusted(path, what, "")
-            with importable(Path()) if options.trust_pickle else nullcontext():
+            with importable(Path()) if options.trust_pickle else nullcontext(), importing(path):
                 return ModelObject(from_skops(data), path)

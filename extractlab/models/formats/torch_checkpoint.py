@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from extractlab.models.files import SAVE_HINT, missing_code, reading, untrusted
+from extractlab.models.files import SAVE_HINT, importing, reading, untrusted
 from extractlab.models.formats.interface import (
     ModelFile,
     ModelFormat,
@@ -63,9 +63,10 @@ class _Ignored:
 
 def _read(path: Path, trust_pickle: bool) -> object:
     """Whatever torch.save wrote."""
-    with reading(path, "a PyTorch checkpoint"), warnings.catch_warnings(action="ignore"):
+    with reading(path, "a PyTorch checkpoint"):
         try:
-            with torch.serialization.safe_globals([(_Ignored, name) for name in _IGNORED_TYPES]):
+            ignored = torch.serialization.safe_globals([(_Ignored, name) for name in _IGNORED_TYPES])
+            with ignored, warnings.catch_warnings(action="ignore"):  # of pickle protocols that it may lack
                 return torch.load(path, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError as error:
             if not trust_pickle:
@@ -73,7 +74,5 @@ def _read(path: Path, trust_pickle: bool) -> object:
                 named = re.search(r"GLOBAL (\S+)", str(error)) if zipfile.is_zipfile(path) else None
                 what = f"a pickle that names {named[1]}" if named else "damaged, or holds more than tensors"
                 raise untrusted(path, what, SAVE_HINT) from error
-        try:
+        with importing(path, "A PyTorch model can also be given as its state dict, with --arch."):
             return torch.load(path, map_location="cpu", weights_only=False)
-        except (ImportError, AttributeError) as error:
-            raise missing_code(path, error) from error

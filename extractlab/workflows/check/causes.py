@@ -8,10 +8,12 @@ from functools import cache
 import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from extractlab.analysis.wording import percent
 from extractlab.data.dataset import Data, Dataset
 from extractlab.evaluation.metrics import agreement, share
+from extractlab.evaluation.task import Metric, Task
 from extractlab.models.architectures.mlp import feature_scales
 from extractlab.models.formats.picture_networks import PictureNetwork
 from extractlab.models.options import ModelOptions
@@ -23,6 +25,7 @@ from extractlab.workflows.opening import Sources
 FEWEST_ROWS, MOST_ROWS, TRIED_VALUES = 96, 2000, 2**18
 SIGMAS = 3.0  # of a paired test, by which another reading must be better: about a dozen are tried
 ENOUGH = 0.25  # a reading that leaves this share of the errors ends the search
+BETTER_RANKING = 0.005  # in ROC AUC
 MOST_MATCHED_CLASSES, MOST_OUTPUTS = 2000, 4
 SATURATED = 100.0  # log-units between the top two classes. Training leaves a few dozen at most
 ACTIVATIONS = ("relu", "leaky-relu", "tanh", "sigmoid", "gelu")
@@ -32,15 +35,16 @@ USUAL_NORMALISATIONS = {
 }
 
 
-def likely_cause(sources: Sources, victim: Victim, data: Dataset, labels: Tensor) -> str | None:
-    """The reading under which the model does best, if that is clearly better. `labels` are its own now."""
+def likely_cause(sources: Sources, victim: Victim, data: Dataset, logits: Tensor) -> str | None:
+    """The reading under which the model does best, if that is clearly better. `logits` are its own now."""
     count = min(MOST_ROWS, max(FEWEST_ROWS, TRIED_VALUES // data.x.shape[1]))
     rows = torch.randperm(len(data), generator=generator(0, "check"))[:count]
-    sample, right = data.take(rows), labels[rows] == data.y[rows]
-    advice, best = "", right
-    for text, found in _readings(sources, victim, sample, labels[rows]):
-        if (found == sample.y).sum() > best.sum():
-            advice, best = text, found == sample.y
+    sample, own = data.take(rows), logits[rows]
+    advice, best = "", (right := own.argmax(dim=1) == sample.y)
+    for text, other in _readings(sources, victim, sample, own):
+        found = other.argmax(dim=1) == sample.y
+        if found.sum() > best.sum() and not _only_trades_errors(own, other, sample.y):
+            advice, best = text, found
         if share(~best) <= ENOUGH * share(~right):
             break
     gained, lost = int((best & ~right).sum()), int((right & ~best).sum())
@@ -53,15 +57,28 @@ def likely_cause(sources: Sources, victim: Victim, data: Dataset, labels: Tensor
     return f"With {advice}, it gets {better} of {len(sample):,} rows right, not {now}."
 
 
+def _only_trades_errors(own: Tensor, other: Tensor, y: Tensor) -> bool:
+    """Whether the `other` logits are more accurate than the model's `own` only by favouring another class.
+
+    A model that was trained with class weights gives up accuracy on purpose, and any reading that shifts its
+    scores wins some back. Such a reading does not rank the rows better.
+    """
+    answers = [logits.nan_to_num().softmax(dim=1) for logits in (own, other)]
+    before, after = (Task(Metric.BALANCED_ACCURACY).score(each, y) or 0 for each in answers)
+    if after <= before or own.shape[1] != 2 or other.shape[1] != 2:
+        return after <= before
+    ranked, reranked = (Task(Metric.ROC_AUC).score(each, y) or 0 for each in answers)
+    is_constant = len(own.argmax(dim=1).unique()) == 1
+    return reranked - ranked < BETTER_RANKING and 1 - after > ENOUGH * (1 - before) and not is_constant
+
+
 def _readings(
-    sources: Sources, victim: Victim, sample: Dataset, labels: Tensor
+    sources: Sources, victim: Victim, sample: Dataset, logits: Tensor
 ) -> Iterator[tuple[str, Tensor]]:
-    """The model's labels for `sample` under each other reading that it can take."""
+    """The model's logits for `sample` under each other reading that it can take."""
     if victim.classes <= MOST_MATCHED_CLASSES:
-        yield (
-            "its classes in another order than the data's labels",
-            _relabelled(labels, sample.y, victim.classes),
-        )
+        labels = _relabelled(logits.argmax(dim=1), sample.y, victim.classes)
+        yield "its classes in another order than the data's labels", one_hot(labels, victim.classes).double()
     if victim.table:  # such a model prepares its columns itself
         return
     read = cache(lambda **needed: read_model(sources.model, replace(sources.options, **needed)))
@@ -71,10 +88,10 @@ def _readings(
             if (
                 other := fit_model(model, options, Data(sample), sources.as_numbers)[0]
             ).fingerprint != victim.fingerprint:
-                yield advice, other.logits(sample.x).argmax(dim=1)
+                yield advice, other.logits(sample.x)
     for advice, x in _other_rows(sample):
         with suppress(Exception):
-            yield advice, victim.logits(x).argmax(dim=1)
+            yield advice, victim.logits(x)
 
 
 def unscaled_bytes(sources: Sources, victim: Victim, data: Dataset, logits: Tensor) -> str | None:

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import asdict, dataclass, replace
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from extractlab.data.dataset import Data
 from extractlab.errors import InputError
 from extractlab.evaluation.metrics import agreement
 from extractlab.evaluation.task import Metric, Task, TaskOptions
+from extractlab.models.library_warnings import warns_of_version
 from extractlab.models.victim import Victim
 from extractlab.workflows.check.causes import likely_cause, unscaled_bytes
 from extractlab.workflows.counting import CountedFunction
@@ -94,7 +96,7 @@ def check_sources(sources: Sources) -> tuple[Victim, Data, Check]:
     cause, untried = None, tuple[str, ...]()
     counted = sources.model if isinstance(sources.model, CountedFunction) else None  # its rows may cost money
     if near_chance or accuracy < DOUBTFUL or (seconds_per_row < CHEAP_SECONDS_PER_ROW and not counted):
-        cause = likely_cause(sources, victim, scored, labels)
+        cause = likely_cause(sources, victim, scored, logits)
     elif not victim.table:
         untried = (
             "Other readings, such as another normalisation, were not tried, since the model is costly to "
@@ -114,7 +116,7 @@ def check_sources(sources: Sources) -> tuple[Victim, Data, Check]:
         data=f"{data.rows.name}: {parts} of {scored.schema.summary if scored.schema else f'{shape} values'}",
         outputs=victim.outputs,
         notes=(
-            *victim.notes,
+            *filterfalse(warns_of_version, victim.notes),
             *data.notes,
             *untried,
             *_threshold_note(task, probabilities, scored.class_names),
@@ -126,7 +128,10 @@ def check_sources(sources: Sources) -> tuple[Victim, Data, Check]:
         classes=victim.classes,
         class_names=scored.class_names,
         deterministic=wavering is None,
-        warnings=tuple(filter(None, (cause and f"The model may be misread. {cause}", wavering))),
+        warnings=(
+            *filter(None, (cause and f"The model may be misread. {cause}", wavering)),
+            *filter(warns_of_version, victim.notes),
+        ),
         seconds_per_row=seconds_per_row,
         metric=task.metric,
         score=task.score(probabilities, scored.y),
@@ -138,17 +143,24 @@ def check_sources(sources: Sources) -> tuple[Victim, Data, Check]:
 
 
 def _near_chance(probabilities: Tensor, y: Tensor, default: Task) -> str | None:
-    """How the model is near chance, if it is in accuracy and in the data's default metric too.
+    """How the model is near chance, if it is so in every metric that suits the data.
 
-    A good model of a rare class may hardly ever give that class, and so be no more accurate than a constant.
+    A good model may be no more accurate than a constant: it may hardly ever give a rare class, or give it
+    often because its classes were weighted in training. A good ranking is no excuse for a constant label.
     """
+    metrics = [Metric.ACCURACY, default.metric, Metric.BALANCED_ACCURACY]
+    if probabilities.shape[1] == 2 and len(probabilities.argmax(dim=1).unique()) == 2:
+        metrics.append(Metric.ROC_AUC)
     figures = []
-    for task in dict.fromkeys((replace(default, metric=Metric.ACCURACY), default)):
+    for task in dict.fromkeys(replace(default, metric=metric) for metric in metrics):
         score, constant = task.score(probabilities, y), task.constant_score(y)
         if score is not None and constant is not None:
             if score - constant >= MIN_SKILL * (1 - constant):
                 return None
-            figures.append(f"{score_text(task.metric, score)}, against {score_text(task.metric, constant)}.")
+            if task.metric in (Metric.ACCURACY, default.metric):
+                figures.append(
+                    f"{score_text(task.metric, score)}, against {score_text(task.metric, constant)}."
+                )
     return " ".join(
         [
             f"Its accuracy is near chance: {figures[0]}",
