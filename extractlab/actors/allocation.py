@@ -16,7 +16,6 @@ class Allocation:
     """A number of actors that fit on the cluster together."""
 
     workers: int
-    extras: int  # actors of a second role
     need: Resources  # of each
 
 
@@ -35,9 +34,10 @@ def check_workers(capacity: Capacity, workers: int) -> None:
 
 
 def allocate(capacity: Capacity, workers: int, extras: int) -> Allocation:
-    """Find the largest shares at which all fit. A cluster that has lost nodes gets fewer workers.
+    """Find the largest shares at which all fit, with `extras` actors of a second role.
 
-    All actors take a GPU or none does: otherwise a result's last digits would depend on who ran its task.
+    A cluster that has lost nodes gets fewer workers. All actors take a GPU or none does: otherwise a
+    result's last digits would depend on who ran its task.
     """
     if reason := capacity.shortfall(WHO, _least(capacity)):
         raise RunError(f"{reason} The same command resumes from the last round.")
@@ -48,7 +48,7 @@ def allocate(capacity: Capacity, workers: int, extras: int) -> Allocation:
         need = Resources(min(CPU_SHARE, share), min(GPU_SHARE, share) if capacity.has_gpus else 0.0)
         if capacity.room(need) >= workers + extras:
             break
-    return Allocation(workers, extras, need)
+    return Allocation(workers, need)
 
 
 def _least(capacity: Capacity) -> Resources:

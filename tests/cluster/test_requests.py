@@ -87,7 +87,7 @@ def test_all_actors_fit_at_once_unless_the_request_is_refused(shapes, workers):
     room = sum(
         min(int(cpus / need.cpus), gpus * int(1 / need.gpus) if has_gpus else 999) for cpus, gpus in shapes
     )
-    assert room >= plan.workers + plan.extras
+    assert room >= plan.workers + min(3, plan.workers)
 
 
 def test_promised_workers_that_never_come_end_the_wait_with_the_reason(monkeypatch):
