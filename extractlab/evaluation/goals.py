@@ -1,8 +1,10 @@
 """The three goals of a copy, the scores that decide them, and what the held-out rows can show."""
 
+import math
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cache
+from statistics import NormalDist
 
 from torch import Tensor
 
@@ -24,12 +26,11 @@ class Goal(StrEnum):
 
 @cache
 def wilson(rate: float, rows: float) -> tuple[float, float]:
-    """Wilson's 95% interval of a share of so many rows."""
-    from scipy.stats import binomtest
-
-    rows = max(1, round(rows))
-    low, high = binomtest(round(rate * rows), rows).proportion_ci(CONFIDENCE, "wilson")
-    return min(float(low), rate), max(float(high), rate)
+    """Wilson's 95% interval of a share of so many rows. SciPy's would take a second of each audit."""
+    rows, z = max(1, round(rows)), NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
+    hits, total = round(rate * rows), rows + z**2
+    centre, half = (hits + z**2 / 2) / total, z * math.sqrt(hits * (rows - hits) / rows + z**2 / 4) / total
+    return min(centre - half if hits else 0.0, rate), max(centre + half if hits < rows else 1.0, rate)
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,9 @@ class Baseline:
 
     def needed(self, goal: Goal) -> float | None:
         """The `figure` that `goal` takes."""
-        return {Goal.FAITHFUL: FAITHFUL_AGREEMENT, Goal.CLONE: CLONE_AGREEMENT}.get(goal, self.useful_score)
+        if goal is Goal.USEFUL:
+            return self.useful_score
+        return FAITHFUL_AGREEMENT if goal is Goal.FAITHFUL else CLONE_AGREEMENT
 
     def reaches(self, goal: Goal, scores: CopyScores) -> bool:
         figure, needed = self.figure(goal, scores), self.needed(goal)

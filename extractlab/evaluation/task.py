@@ -1,5 +1,6 @@
 """The user's task: the metric by which answers are scored, and the threshold at which clients decide."""
 
+import math
 from dataclasses import dataclass
 from enum import StrEnum
 from numbers import Real
@@ -93,13 +94,28 @@ class Task:
             return float((y.bincount(weights=right) / rows)[rows > 0].mean())
         if len(y.unique()) < 2:
             return None
-        from sklearn.metrics import average_precision_score, roc_auc_score  # it takes a second to import
+        is_positive, scores = (y == self.positive).cpu(), probabilities[:, self.positive].cpu()
+        if metric is Metric.ROC_AUC:
+            return _roc_auc(is_positive, scores)
+        from sklearn.metrics import average_precision_score  # it takes a second to import
 
-        measure = roc_auc_score if metric is Metric.ROC_AUC else average_precision_score
-        return float(measure((y == self.positive).cpu(), probabilities[:, self.positive].cpu()))
+        return float(average_precision_score(is_positive, scores))
 
     def constant_score(self, y: Tensor) -> float | None:
         """The score of always answering with the most common of the true labels, (n,)."""
         constant = torch.zeros(len(y), max(2, int(y.max()) + 1), dtype=torch.float64)
         constant[:, y.bincount().argmax()] = 1
         return self.score(constant, y)
+
+
+def _roc_auc(is_positive: Tensor, scores: Tensor) -> float:
+    """The share of pairs in which the positive row has the higher score. A tie counts as half.
+
+    An audit takes about a thousand of these, and scikit-learn's would cost it two seconds.
+    """
+    if not scores.isfinite().all():
+        raise ValueError("A score is NaN or infinity.")
+    positive, negative = scores[is_positive].sort().values, scores[~is_positive]
+    lower = sum(int(torch.searchsorted(positive, negative, right=each).sum()) for each in (False, True))
+    pairs = 2 * len(positive) * len(negative)
+    return (pairs - lower) / pairs if pairs else math.nan

@@ -1,5 +1,6 @@
 """Process-wide settings: variables, signals and the garbage collector."""
 
+import atexit
 import gc
 import os
 import signal
@@ -56,5 +57,9 @@ def exit_on_signal(number: int, _frame: FrameType | None) -> None:
 
 
 def collect_less_often() -> None:
-    """Make garbage collection rarer in a process of ours: it takes a quarter of PyTorch's import."""
+    """Make garbage collection rarer in a process of ours, and skip it at the exit.
+
+    It takes a quarter of PyTorch's import, and a second at the exit.
+    """
     gc.set_threshold(YOUNG_OBJECTS)
+    atexit.register(gc.freeze)

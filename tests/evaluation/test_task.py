@@ -6,12 +6,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn.metrics import balanced_accuracy_score
+from scipy.stats import binomtest
+from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 from typer.testing import CliRunner
 
 import extractlab
 from extractlab.cli import app
 from extractlab.errors import InputError
+from extractlab.evaluation.goals import wilson
 from extractlab.evaluation.task import Metric, Task, TaskOptions
 from extractlab.models.architectures.mlp import mlp
 from extractlab.models.storage.networks import save_network
@@ -67,6 +69,18 @@ def test_balanced_accuracy_is_scikit_learns(pairs):
 def test_the_order_of_two_classes_changes_no_score(metric):
     first, second = Task(metric, 0.2, positive=1), Task(metric, 0.2, positive=0)
     assert first.score(ANSWERS, Y) == pytest.approx(second.score(ANSWERS.flip(1), 1 - Y))
+
+
+@given(st.lists(st.tuples(st.integers(0, 1), st.integers(0, 5)), max_size=30))
+def test_roc_auc_is_scikit_learns_also_with_ties(pairs):
+    y, fifths = torch.tensor([(0, 2), (1, 3), *pairs]).T
+    answers = torch.stack([5 - fifths, fifths], dim=1).double() / 5
+    assert Task(Metric.ROC_AUC).score(answers, y) == pytest.approx(roc_auc_score(y, fifths))
+
+
+@pytest.mark.parametrize(("hits", "rows"), [(0, 1), (0, 40), (7, 40), (40, 40), (9_990, 10_000)])
+def test_the_interval_of_a_share_is_scipys(hits, rows):
+    assert wilson(hits / rows, rows) == pytest.approx(binomtest(hits, rows).proportion_ci(0.95, "wilson"))
 
 
 def test_rows_of_one_class_have_no_ranking():
