@@ -1,7 +1,8 @@
 """Carries out runs against a target, and scores each copy. Every command's numbers come from here."""
 
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Container, Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -102,11 +103,11 @@ class Experiment:
         """
         points: dict[tuple[object, ...], Point] = {}
         copies: dict[str, ScoredCopy] = {}
-        steps, trials = runs[0].steps, sum(len(run.trials) for run in runs)
+        steps, ended = runs[0].steps, set[str]()
         scorer = self.scorer(runs[0].attack.family is Family.EXTRACTION)
-        with self._in_step(runs, steps, workspace) as rounds:
+        with self._in_step(runs, steps, workspace, ended) as rounds:
             for budget, made in zip(steps, rounds, strict=True):
-                are_done = []
+                are_done = defaultdict(list)
                 for each in made:
                     for trial in each.run.trials:
                         if (trial.seed, trial.max_queries) == (each.seed, budget):
@@ -120,9 +121,13 @@ class Experiment:
                         seen = scorer(each.snapshot.model), self.target.guard_tally(each.oracle)
                         points[key] = Point(*each.run.curve, *key[1:], *seen)
                     reached = all(self.baseline.reaches(goal, points[key].scores) for goal in Goal)
-                    are_done.append(has_stopped or reached)
-                is_stalled = all(each.snapshot.stalled for each in made)
-                if len(copies) == trials and are_done and (all(are_done) or is_stalled):
+                    are_done[each.run.name].append(has_stopped or reached)
+                for run in runs:
+                    is_stalled = all(each.snapshot.stalled for each in made if each.run is run)
+                    has_trials, done = all(each.name in copies for each in run.trials), are_done[run.name]
+                    if has_trials and done and (all(done) or is_stalled):
+                        ended.add(run.name)
+                if len(ended) == len(runs):
                     break
         return sorted(points.values(), key=lambda point: (point.seed, point.queries)), copies
 
@@ -135,9 +140,9 @@ class Experiment:
 
     @contextmanager
     def _in_step(
-        self, runs: Sequence[Run], budgets: Budgets, workspace: Workspace
+        self, runs: Sequence[Run], budgets: Budgets, workspace: Workspace, ended: Container[str]
     ) -> Iterator[Iterator[list[_Made]]]:
-        """For each of the rising `budgets`, a copy from each seed of each run.
+        """For each of the rising `budgets`, a copy from each seed of each run that has not `ended` by then.
 
         The queries are counted here, and an oracle refuses any beyond the budget of the copy being made.
         """
@@ -152,7 +157,11 @@ class Experiment:
                         (each for each in (budget, most) if each is not None), default=None
                     )
                 start = time.perf_counter()
-                made = [(run, seed, next(copies), oracle) for run, seed, copies, oracle in started]
+                made = [
+                    (run, seed, next(copies), oracle)
+                    for run, seed, copies, oracle in started
+                    if run.name not in ended
+                ]
                 trainer.finish()
                 seconds += (time.perf_counter() - start) / len(made)
                 yield [_Made(*each, seconds) for each in made]

@@ -73,11 +73,12 @@ class Store:
         for trial in run.trials:
             if self._current(run, trial) is None:
                 write_result(outcome.results[trial.name], self.columns, self.trial_path(trial))
+        points = tuple(point for point in outcome.points if point.curve == run.curve)
         if run.budgets:
-            points = [asdict(point) for point in outcome.points]
-            write_record(self.curve_path(run), CURVE_FORMAT, {"budgets": run.budgets, "points": points})
+            fields = {"budgets": run.budgets, "points": [asdict(point) for point in points]}
+            write_record(self.curve_path(run), CURVE_FORMAT, fields)
         results = {trial.name: read_result(self.trial_path(trial), self.columns) for trial in run.trials}
-        return Outcome(outcome.points, results)
+        return Outcome(points, results)
 
     def earlier(self, run: Run, trial: Trial) -> Result | None:
         """A trial's stored result, even for another budget, unless the attack has changed."""

@@ -1,6 +1,5 @@
 """Carries out the runs that a folder does not hold yet, on Ray Tune or in this process, and tracks each."""
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -12,15 +11,15 @@ from pydantic import TypeAdapter
 from threadpoolctl import threadpool_limits
 
 from extractlab.analysis.report import Report
-from extractlab.attacks.interface import Watch, Workspace
+from extractlab.attacks.interface import Workspace
 from extractlab.errors import RunError
-from extractlab.evaluation.batches import batches
-from extractlab.evaluation.experiment import Experiment, ScoredCopy
+from extractlab.evaluation.batches import batch_name, batches, carry_out_batch
+from extractlab.evaluation.experiment import ScoredCopy
 from extractlab.evaluation.result import Result
 from extractlab.evaluation.runs import Outcome, Point, Run, Trial
 from extractlab.evaluation.store import Store
 from extractlab.executor import DeferredExecutor, Executor
-from extractlab.models.training import best_device, one_thread
+from extractlab.models.training import best_device
 from extractlab.progress import Progress
 from extractlab.tracking.entries import copy_entry, result_entry
 from extractlab.tracking.runs import Entry, TrackedRun
@@ -89,18 +88,19 @@ class Runner:
         seconds: list[float] = []
 
         def carry_out(groups: Sequence[Sequence[Run]], beside: "Meanwhile | None" = None) -> dict[str, str]:
-            named = {_batch_name(batch): batch for batch in groups}
+            named = {batch_name(batch): batch for batch in groups}
 
             def save(name: str, fields: Mapping[str, Any]) -> None:
                 outcome = _OUTCOME.validate_python(fields["outcome"])
                 seconds.append(fields["processor_seconds"])
                 # Trials of an incremental attack went as one run, and are stored as they were listed.
                 listed = {owners[each].name: owners[each] for each in outcome.results}
-                for run in listed.values() or named[name]:
+                curves = [run for run in named[name] if run.budgets]
+                for run in curves or listed.values() or named[name]:
                     done[run.name] = self._logged(run, self.store.save(run, outcome))
 
             return run_grid(
-                _on_worker,
+                carry_out_batch,
                 self.store.experiment,
                 named,
                 folder=self.store.folder / TUNE_FOLDER,
@@ -127,7 +127,7 @@ class Runner:
             import_module("sklearn")  # only a library that is loaded can be limited
             with threadpool_limits(1):
                 outcome = self.store.save(
-                    run, _on_worker(self.store.experiment, [run], lambda _: None).outcome
+                    run, carry_out_batch(self.store.experiment, [run], lambda _: None).outcome
                 )
         return self._logged(run, outcome)
 
@@ -159,32 +159,3 @@ class Runner:
 
     def _log(self, trial: Trial, result: Result, more: Entry) -> None:
         self.tracked.log_trial(trial.name, result_entry(result, self.store.columns) | more)
-
-
-def _batch_name(batch: Sequence[Run]) -> str:
-    """A name that no run has, unless the batch is that run alone."""
-    first = batch[0]
-    others = 0 if first.budgets else len(batch) * len(first.steps) - 1
-    return first.name + (f"_and_{others}_more" if others else "")
-
-
-@dataclass(frozen=True)
-class _Finished:
-    """What a worker returns. Tune's table and TensorBoard show its numbers, which are of the last trial."""
-
-    outcome: Outcome
-    processor_seconds: float
-    queries: int | None = None
-    student_accuracy: float | None = None
-    agreement: float | None = None
-
-
-@one_thread()  # a trial has reserved one core
-def _on_worker(experiment: Experiment, batch: Sequence[Run], watch: Watch) -> _Finished:
-    started = time.process_time()
-    outcome = experiment.carry_out(batch, Workspace(device=best_device(), watch=watch))
-    seconds = time.process_time() - started
-    if not outcome.results:
-        return _Finished(outcome, seconds)
-    *_, last = outcome.results.values()
-    return _Finished(outcome, seconds, last.queries, last.student_accuracy, last.agreement)

@@ -121,6 +121,21 @@ def test_the_budgets_of_an_attack_in_rounds_share_one_run_and_equal_their_own(se
         assert replace(together[run.name], seconds=0) == replace(alone, seconds=0)
 
 
+def test_curves_of_small_students_train_together_and_each_ends_where_it_would_alone(setup):
+    class Stalling(ATTACKS["soft"]):
+        name = "stalling"
+
+        def run(self, *arguments):
+            return (replace(each, stalled=True) for each in super().run(*arguments))
+
+    experiment = Experiment(*setup)
+    runs = [Run(kind(), seeds=(0, 1), budgets=(10, 40)) for kind in (Stalling, ATTACKS["hard"])]
+    assert batches(runs, experiment.knowledge, 2) == [runs]
+    together = experiment.carry_out(runs, Workspace()).points
+    stalled, whole = (experiment.carry_out([run], Workspace()).points for run in runs)
+    assert (len(stalled), len(whole), set(together)) == (2, 4, {*stalled, *whole})
+
+
 def test_no_attack_can_spend_a_later_budget_on_an_earlier_copy(setup):
     class Greedy(Attack):
         name = title = "greedy"
