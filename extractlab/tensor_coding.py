@@ -21,7 +21,7 @@ DATATYPES: dict[str, np.dtype[Any]] = {
     **{f"INT{bits}": np.dtype(f"<i{bits // 8}") for bits in (64, 32, 16, 8)},
     **{f"UINT{bits}": np.dtype(f"<u{bits // 8}") for bits in (64, 32, 16, 8)},
 }
-BYTES, BOOL = "BYTES", "BOOL"
+BYTES, BOOL, BF16 = "BYTES", "BOOL", "BF16"
 _NAMES = {dtype: name for name, dtype in DATATYPES.items()}
 JSON_KINDS = {bool: "a boolean", str: "a string", type(None): "null", dict: "an object", list: "a list"}
 _MOST_AXES = 16
@@ -147,6 +147,21 @@ def encode(name: str, array: NDArray[Any], binary: bool) -> tuple[dict[str, Any]
     if binary:
         return tensor | {"parameters": {"binary_data_size": array.nbytes}}, array.tobytes()
     return tensor | {"data": array.ravel().tolist()}, b""
+
+
+def encode_cells(
+    name: str, datatype: str, shape: Sequence[int], cells: list[Any], binary: bool
+) -> tuple[dict[str, Any], bytes]:
+    """As `encode`, for one value in each row, which may also be BYTES, BOOL or, in JSON, None."""
+    tensor = {"name": name, "datatype": datatype, "shape": list(shape)}
+    if not binary:
+        return tensor | {"data": cells}, b""
+    if datatype == BYTES:
+        values = (each if isinstance(each, bytes) else each.encode() for each in cells)
+        data = b"".join(len(each).to_bytes(4, "little") + each for each in values)
+    else:
+        data = np.array(cells, np.uint8 if datatype == BOOL else DATATYPES[datatype]).tobytes()
+    return tensor | {"parameters": {"binary_data_size": len(data)}}, data
 
 
 def join_body(message: Mapping[str, Any], binary: Sequence[bytes]) -> tuple[bytes, dict[str, str]]:

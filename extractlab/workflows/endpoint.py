@@ -10,27 +10,26 @@ from torch import Tensor
 
 from extractlab.attacks.interface import Family, Knowledge
 from extractlab.attacks.registry import ATTACKS, extraction_attack
-from extractlab.data.dataset import Data, Dataset
+from extractlab.data.dataset import Data
 from extractlab.data.matching import match_labels
-from extractlab.data.table_matching import match_table, require_numbers
 from extractlab.errors import InputError
 from extractlab.evaluation.experiment import ROUNDS_FOLDER, Experiment
-from extractlab.models.formats.interface import TableInput
 from extractlab.models.options import ModelOptions
-from extractlab.models.schema import Column, Schema
 from extractlab.progress import Progress
 from extractlab.targets.endpoint.client import Endpoint
 from extractlab.targets.endpoint.handshake import ROWS
 from extractlab.targets.endpoint.http import Connection
-from extractlab.targets.endpoint.protocols.interface import RemoteModel, RowForm, RowLayout
-from extractlab.targets.endpoint.reading import ReadingHints
+from extractlab.targets.endpoint.protocols.interface import RemoteModel
+from extractlab.targets.endpoint.reading.settling import ReadingHints
 from extractlab.targets.endpoint.session import TRAINING, Samples, Session, open_session
 from extractlab.targets.endpoint.target import EndpointTarget
 from extractlab.workflows.arguments import AttackOptions
+from extractlab.workflows.endpoint_inputs import fitted_to, row_layout
 from extractlab.workflows.folder import Identity, content_hash, default_folder
 from extractlab.workflows.opening import Sources
 from extractlab.workflows.remote import Remote
 
+READING = ("size", "layout", "scale", "mean", "std", "scores", "outputs")
 SEARCHED_ROWS = 100_000  # of the data, for one of each class
 
 
@@ -50,7 +49,12 @@ class OpenEndpoint:
         y = self.data.rows.y[:SEARCHED_ROWS]
         order = y.argsort(stable=True)
         turn = torch.arange(len(y)) - torch.searchsorted(y[order], y[order])
-        return order[turn.argsort(stable=True)][:ROWS]
+        places = order[turn.argsort(stable=True)]
+        if self.model.input.schema:  # servers differ in how a missing value is written, so one is sent early
+            gaps = self.data.rows.x[places].isnan().any(dim=1)
+            first = int(gaps.int().argmax())
+            places = torch.cat([places[first : first + 1], places[:first], places[first + 1 :]])
+        return places[:ROWS]
 
     def first_rows(self) -> Tensor:
         return self.data.rows.x[self.first_places()] if self.data else torch.zeros(0, self.model.input_dim)
@@ -60,7 +64,8 @@ class OpenEndpoint:
         model, parts = self.model, self.data.parts if self.data else ()
         # Run folders hold the hash of exactly this text.
         tensor = "Input(name={0.name!r}, datatype={0.datatype!r}, shape={0.shape!r}, batched={0.batched!r})"
-        described = f"({tensor.format(model.input)}, {model.class_names!r}, {model.feature_names!r})"
+        spec = model.known_as or model.input
+        described = f"({tensor.format(spec)}, {model.class_names!r}, {model.feature_names!r})"
         return {
             "command": command,
             "endpoint": content_hash((), described),
@@ -101,11 +106,11 @@ def open_endpoint(
     """Find the model, and check all that can be checked without a query."""
     reading = sources.options
     if sources.model is not None or reading != ModelOptions(
-        size=reading.size, scores=reading.scores, outputs=reading.outputs
+        **{name: getattr(reading, name) for name in READING}
     ):
         raise InputError(
             "Give --url without --model. Of the options that say how to read a model, an endpoint takes only "
-            "--size, --scores and --outputs."
+            f"{', '.join(f'--{name}' for name in READING)}."
         )
     if options.max_queries is None:
         raise InputError("--url needs --max-queries: the most rows that may be sent to the endpoint.")
@@ -114,57 +119,20 @@ def open_endpoint(
     connection, protocol = remote.connect(reading.scores)
     with closing(connection):
         data = None if sources.data is None else sources.load_data(labelled, sources.options.size)
-        model = protocol.discover(connection, _layout(data.rows) if data else None)
-        if data:
-            model, data = _matched(model, data)
-        names = (None, None) if protocol.picks_outputs else (reading.scores, remote.label)
+        model = protocol.discover(connection, row_layout(data.rows) if data else None)
+        model, data = fitted_to(model, data, reading)
+        scores, label = reading.scores, remote.label
+        if protocol.picks_outputs:
+            scores, label = scores and "scores", label and "label"
         classes = _labels_of(data) if data and labelled else ()
-        hints = ReadingHints(*names, reading.outputs, classes, model.class_names or ())
+        features = data.rows.feature_names or () if data else ()
+        hints = ReadingHints(scores, label, reading.outputs, classes, model.class_names or (), features)
         yield OpenEndpoint(connection, model, data, options.max_queries, hints)
-
-
-def _layout(rows: Dataset) -> RowLayout:
-    columns = rows.table.schema if rows.table and (rows.feature_names or rows.schema) else None
-    if columns is None and rows.feature_names:
-        columns = Schema(tuple(map(Column, rows.feature_names)))
-    is_picture = rows.image is not None and rows.image.channels in (1, 3) and rows.x.dtype == torch.uint8
-    return RowLayout(rows.shape or (rows.x.shape[1],), columns, rows.image if is_picture else None)
 
 
 def _labels_of(data: Data) -> tuple[str, ...]:
     labels = torch.cat([part.y for part in data.parts]).unique().tolist()
     return data.rows.class_names or tuple(map(str, labels))
-
-
-def _matched(model: RemoteModel, data: Data) -> tuple[RemoteModel, Data]:
-    """The data in the model's columns, and the model with any further categories of the data's."""
-    if (schema := model.input.schema) and model.is_described:
-        lists = {k: each.categories for k, each in enumerate(schema.columns) if each.is_category}
-        data = match_table(data, schema.names, TableInput(lists, always=True))
-    else:
-        data = match_table(data, model.feature_names, None)
-    if model.input.columns:
-        spec = replace(model.input, columns=_layout(data.rows).columns, shape=(data.rows.x.shape[1],))
-        model = replace(model, input=spec)
-    else:
-        require_numbers(
-            data, f"{model.name} takes one tensor of numbers. Fill in and encode these as its clients do."
-        )
-    if model.input.schema and not model.protocol.has_text_tensors:
-        model = replace(model, forms=(RowForm.COLUMNS,))
-    rows = data.rows
-    if rows.x.shape[1] != model.input_dim:
-        raise InputError(
-            f"{model.name} takes {model.input_dim} features, but each row of {rows.name} has "
-            f"{rows.x.shape[1]}. Check that the endpoint and the data belong together."
-        )
-    own, taken = ([size for size in shape if size > 1] for shape in (rows.shape, model.input.shape))
-    if min(len(own), len(taken)) > 1 and own != taken:
-        raise InputError(
-            f"{model.name} takes rows of shape {model.input.shape}, but those of {rows.name} have "
-            f"{rows.shape}. Store them in the endpoint's order."
-        )
-    return model, data
 
 
 def numbered(endpoint: Endpoint, data: Data, served: Tensor, width: int | None) -> tuple[Data, int]:

@@ -1,14 +1,19 @@
-"""A small Open Inference Protocol server on loopback. It shares no code with ours, and fails to order."""
+"""Servers on loopback that share no code with ours: one that fails to order, and one for any API."""
 
 import json
 import threading
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
 from scipy.special import softmax
+
+from extractlab.models.training import Recipe
+from extractlab.targets.endpoint import http
 
 HEADER = "Inference-Header-Content-Length"
 TYPES = {"FP64": "<f8", "FP32": "<f4"}
@@ -142,3 +147,56 @@ def mock_server(user_files):
     for listener in listeners:
         listener.shutdown()
         listener.server_close()
+
+
+class AnyHandler(BaseHTTPRequestHandler):
+    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+    def do_GET(self):
+        metadata = self.server.metadata
+        metadata = metadata(self.path) if callable(metadata) else metadata
+        self.reply(200 if metadata else 404, metadata)
+
+    def do_POST(self):
+        request = body = self.rfile.read(int(self.headers["Content-Length"]))
+        if not self.headers["Content-Type"].startswith("image/"):
+            request = json.loads(body[: (end := int(self.headers.get(HEADER, len(body))))])
+            for tensor in request["inputs"] if HEADER in self.headers else ():
+                tensor["bytes"] = body[end : (end := end + tensor["parameters"]["binary_data_size"])]
+        self.server.seen.append((request, self.headers))
+        try:
+            self.reply(200, self.server.answer(request))
+        except (KeyError, TypeError, ValueError) as error:
+            self.reply(500, {"error": repr(error), "headers": dict(self.headers)})
+
+    def reply(self, status, answer):
+        is_raw = isinstance(answer, bytes)
+        body = answer if is_raw else json.dumps(answer, default=lambda each: each.tolist()).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def api(store, monkeypatch):
+    """`api(answer)` serves a function from JSON to JSON. Whatever that raises is a status 500.
+
+    A binary tensor gets the field `bytes`. The `metadata` may be a function of the path.
+    """
+    monkeypatch.setattr(http, "BACKOFF", (0.0,) * 3)
+    monkeypatch.setattr(Recipe, "for_rows", partial(Recipe.for_rows, min_steps=200, min_epochs=4))
+    with ExitStack() as stack:
+
+        def start(answer, metadata=None):
+            server = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), AnyHandler))
+            server.answer, server.metadata, server.seen = answer, metadata, []
+            server.url = f"http://127.0.0.1:{server.server_port}"
+            threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+            stack.callback(server.shutdown)
+            return server
+
+        yield start

@@ -93,6 +93,7 @@ def test_a_throttle_is_waited_out_for_a_bounded_time_and_costs_no_budget(mock_se
         ('{"message": "Too Many Requests"}', True),
         ('{"message": "API rate limit exceeded"}', True),
         ("Quota exceeded for quota metric 'Requests' and limit 'Requests per minute'", True),
+        ("Resource has been exhausted (e.g. check quota).", True),
         ('{"error": "This key\'s query budget has 4 rows left, and the request has 5."}', False),
         ('{"message":"Limit Exceeded"}', False),
         ('{"error": {"code": "insufficient_quota"}}', False),

@@ -3,10 +3,6 @@
 import base64
 import io
 import json
-import threading
-from contextlib import ExitStack
-from functools import partial
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +15,6 @@ from typer.testing import CliRunner
 import extractlab
 from extractlab.cli import app
 from extractlab.errors import InputError, RunError
-from extractlab.models.training import Recipe
-from extractlab.targets.endpoint import http
 
 SECRET = "s3cret-token"
 SOURCE = np.random.default_rng(0)
@@ -42,49 +36,6 @@ def margin(rows):
 
 def frame(y=None):
     return pd.DataFrame(X, columns=list("abcd")).assign(y=label(X) if y is None else y)
-
-
-class Handler(BaseHTTPRequestHandler):
-    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
-
-    def do_GET(self):
-        self.reply(200 if self.server.metadata else 404, self.server.metadata)
-
-    def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.seen.append((request, self.headers))
-        try:
-            self.reply(200, self.server.answer(request))
-        except (KeyError, TypeError, ValueError) as error:
-            self.reply(500, {"error": repr(error), "headers": dict(self.headers)})
-
-    def reply(self, status, answer):
-        body = json.dumps(answer, default=lambda each: each.tolist()).encode()
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def api(store, monkeypatch):
-    """`api(answer)` serves a function from JSON to JSON. Whatever that raises is a status 500."""
-    monkeypatch.setattr(http, "BACKOFF", (0.0,) * 3)
-    monkeypatch.setattr(Recipe, "for_rows", partial(Recipe.for_rows, min_steps=200, min_epochs=4))
-    with ExitStack() as stack:
-
-        def start(answer, metadata=None):
-            server = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Handler))
-            server.answer, server.metadata, server.seen = answer, metadata, []
-            server.url = f"http://127.0.0.1:{server.server_port}"
-            threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-            stack.callback(server.shutdown)
-            return server
-
-        yield start
 
 
 def ranked(x):
@@ -181,7 +132,7 @@ def test_a_picture_goes_as_a_png_file(api):
         ({"request": '{"x": {{e}}}'}, "row, record, a, b, c, d"),
         ({"request": "missing.json"}, "missing.json"),
         ({"request": '{"x": {{rows}}}', "scores": "a[["}, "no JMESPath"),
-        ({"protocol": "grpc"}, "v2, mlflow, v1, extractlab or json"),
+        ({"protocol": "grpc"}, "v2, mlflow, v1, torchserve, extractlab or json"),
         ({"protocol": "json"}, "needs --request"),
         ({"headers": {"X-Key": f"Bearer {SECRET}"}}, "Never give the value"),
         ({"headers": {"X-Key": "NOT_SET_ANYWHERE"}}, "is not set"),

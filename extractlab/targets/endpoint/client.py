@@ -1,23 +1,27 @@
 """The oracle that calls an endpoint. Every row that it sends is charged to one budget first."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
+from extractlab.data.formats.contents import listed
 from extractlab.errors import InputError, RunError
 from extractlab.targets.endpoint.budget import Budget, RequestCost
 from extractlab.targets.endpoint.http import BAD_INPUT, Connection, Reply, check_access
 from extractlab.targets.endpoint.protocols.interface import (
+    Dialect,
     MalformedAnswer,
     NamedOutputs,
     Question,
     RemoteModel,
     RowForm,
 )
-from extractlab.targets.endpoint.reading import AnswerReader, Predictions, ReadingHints
+from extractlab.targets.endpoint.reading.reader import AnswerReader
+from extractlab.targets.endpoint.reading.roles import Roles
+from extractlab.targets.endpoint.reading.settling import ReadingHints
+from extractlab.targets.endpoint.reading.style import Predictions
 from extractlab.targets.meter import FAILED_REQUESTS
 from extractlab.targets.oracle import Answer, BudgetSpent, Oracle
 
@@ -29,16 +33,6 @@ REJECTIONS = 3  # of one row alone, each followed by another row's answer, befor
 
 class InputsRejected(InputError):
     """The endpoint will not take the first of the rows that have no answer yet."""
-
-
-@dataclass(frozen=True)
-class Dialect:
-    """How one model is asked. Run folders store it."""
-
-    form: RowForm
-    hidden_output: str | None = None
-    usual_outputs: tuple[str, ...] = ()
-    tried_all: bool = False  # a handshake has asked for every hidden output of the protocol
 
 
 class Endpoint:
@@ -58,13 +52,17 @@ class Endpoint:
         self.batch = model.input.fixed_rows or max(1, min(limits))
         self._largest_answered, self._classes = 0, model.classes
 
-    @property
-    def doubt_about_scores(self) -> str | None:
-        """For an endpoint that has given only labels: why it may give scores all the same, if it may."""
+    def doubt_about_scores(self, has_scores: bool) -> str | None:
+        """Why it may give a thief more than was read from it, if it may."""
         model = self.model
-        if model.is_described or (model.outputs and self.dialect.tried_all):
+        if unread := self.reader.roles.unread:
+            return self.connection.clean(f"The endpoint also gives {listed(unread)}") + (
+                ", which could not be read as the scores of its labels. If a thief can, copies cost less "
+                "than this report says. Name the scores with --scores, in a new --out."
+            )
+        if has_scores or model.is_described or (model.outputs and self.dialect.tried_all):
             return None
-        names = " or ".join(model.protocol.hidden_outputs)
+        names = " or ".join(model.hidden_outputs)
         tried = f", and asking for {names} brought none" if names and self.dialect.tried_all else ""
         return (
             f"It could not be told whether probabilities are served: "
@@ -75,19 +73,30 @@ class Endpoint:
     @property
     def notes(self) -> tuple[str, ...]:
         """How it is asked and read, where that had to be found out."""
-        names, style, hidden = self.reader.names, self.reader.style, self.dialect.hidden_output
+        spec, style, dialect = self.model.input, self.reader.style, self.dialect
         if self.model.is_described or style is None:
             return ()
-        notes = [f"Rows are sent as {self.dialect.form}."]
-        if names:
+        notes = [f"Rows are sent as {dialect}."]
+        is_real = dialect.form is RowForm.TENSOR and spec.datatype.startswith("FP") and not dialect.whole
+        if spec.picture and is_real and spec.scaling is None:
+            notes.append(
+                "Pixels are sent from 0 to 255. If the model takes others, give --scale, --mean and --std."
+            )
+        if names := self.reader.roles.names:
             readings = (f"{own!r} is read as the {role}" for role, own in names.items())
             notes.append(f"In its answers, {' and '.join(readings)}.")
-        if hidden:
-            notes.append(f"It gives only labels unasked, but {hidden} to any client that names it.")
-        if style.confidence:
+        if dialect.hidden_output:
+            notes.append(
+                f"It gives only labels unasked, but {dialect.hidden_output} to any client that names it."
+            )
+        if style.confidence or (style.single and style.side == "label"):
             notes.append("Its one score is read as the probability of the class that it names.")
         elif style.single:
-            notes.append(f"Its one score is read as the second class's, on the scale of {style.single}.")
+            notes.append(
+                f"Its one score is read as the {style.side} class's, on the scale of {style.single}."
+            )
+        if style.total != 1:
+            notes.append(f"Its scores are read as shares of {style.total:g}.")
         return tuple(map(self.connection.clean, notes))
 
     def answers(
@@ -134,17 +143,15 @@ class Endpoint:
             self.budget, purpose, len(rows), padding, free, retries or purpose == FAILED_REQUESTS
         )
         filled = np.pad(rows, ((0, padding), (0, 0)), "edge") if padding else rows
-        question = Question(filled, dialect.form, scores, dialect.hidden_output, dialect.usual_outputs)
+        roles = self.reader.roles
+        needs_more = roles != Roles() and roles.label != model.label_output
+        question = Question(filled, dialect, scores or needs_more)
         return model.protocol.ask(self.connection, model, question, cost)
 
     def outputs(self, reply: Reply, rows: int) -> NamedOutputs:
         """The outputs of a reply about so many `rows`, each (rows, k). It raises MalformedAnswer."""
         sent = self.model.input.fixed_rows or rows
-        return {
-            name: values.reshape(sent, -1)[:rows]
-            for name, values in self.model.protocol.outputs(reply, sent).items()
-            if values.size and (values.shape[:1] == (sent,) or sent == 1)
-        }
+        return {name: values[:rows] for name, values in self.model.protocol.outputs(reply, sent).items()}
 
     def unreadable(self, error: MalformedAnswer, reply: Reply) -> RunError:
         clean = self.connection.clean

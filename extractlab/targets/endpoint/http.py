@@ -44,7 +44,10 @@ _UNSENT = (httpx.ConnectError, httpx.ConnectTimeout)  # those that come before a
 _SPENT = re.compile(
     rb'budget|quota|credit|billing|daily|monthly|per.?(day|month)|(^|")limit exceeded', re.IGNORECASE
 )
-_SHORT_WINDOW = re.compile(rb"per.?(sec|min)|concurren", re.IGNORECASE)  # Google calls that a quota too
+# Google calls a limit for each minute a quota too, and tells a client that it throttles to check its quota.
+_SHORT_WINDOW = re.compile(
+    rb"per.?(sec|min)|concurren|check quota|try again (later|in)|slow down", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -163,6 +166,17 @@ class Connection:
 
     def get(self, url: str) -> Reply:
         return self._exchange(url, None, {}, None)
+
+    def optional(self, url: str) -> dict[str, Any]:
+        """The JSON object at a route that a server or its gateway need not have, or else an empty one."""
+        passing = retry_if_result(
+            lambda reply: (reply.is_throttle or reply.status == 503) and _can_wait(reply)
+        )
+        try:
+            reply = self._retrying(passing)(self._attempt, url, None, {}, None)
+        except _NO_REPLY:
+            return {}
+        return (json_object(reply.body) if reply.status == 200 else None) or {}
 
     def post(self, url: str, body: bytes, headers: Mapping[str, str], cost: RequestCost) -> Reply:
         return self._exchange(url, body, headers, cost)

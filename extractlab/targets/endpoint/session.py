@@ -13,11 +13,13 @@ from extractlab.errors import InputError
 from extractlab.models.schema import Schema
 from extractlab.storage import read_record, write_record
 from extractlab.targets.endpoint.budget import Budget
-from extractlab.targets.endpoint.client import Dialect, Endpoint
+from extractlab.targets.endpoint.client import Endpoint
 from extractlab.targets.endpoint.handshake import shake_hands
 from extractlab.targets.endpoint.http import Connection
-from extractlab.targets.endpoint.protocols.interface import RemoteModel, RowForm
-from extractlab.targets.endpoint.reading import AnswerReader, AnswerStyle, ReadingHints
+from extractlab.targets.endpoint.protocols.interface import Dialect, RemoteModel, RowForm
+from extractlab.targets.endpoint.reading.reader import AnswerReader
+from extractlab.targets.endpoint.reading.settling import ReadingHints
+from extractlab.targets.endpoint.reading.style import AnswerStyle
 from extractlab.targets.endpoint.receipts import Receipts
 from extractlab.targets.endpoint.samples import Sample
 from extractlab.targets.meter import (

@@ -22,6 +22,7 @@ from extractlab.evaluation.store import CURVES_FOLDER, TRIALS_FOLDER
 from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.progress import Progress
 from extractlab.targets.endpoint.client import InputsRejected
+from extractlab.targets.endpoint.reading.agreement import remarks
 from extractlab.targets.endpoint.samples import buy_in_step
 from extractlab.targets.endpoint.session import (
     ANSWERS_FOLDER,
@@ -117,8 +118,11 @@ def _measure(job: AuditJob, session: Session, data: Data, sources: Sources, stud
     width = None if samples.pool.scores is None else samples.pool.scores.shape[1]
     data, classes = numbered(endpoint, data, torch.cat([samples.pool.labels, samples.held_out.labels]), width)
     splits, task = split(data.rows, job.options.seed, data.test), task_of(sources.task, data, classes)
-    doubt = endpoint.doubt_about_scores if width is None else None
-    warnings = (*session.warnings, *filter(None, [doubt]), *_rejections(samples))
+    doubt, served = endpoint.doubt_about_scores(width is not None), samples.pool.scores
+    notes, disagreements = (
+        ([], []) if served is None else remarks(samples.pool.labels.numpy(), served.numpy())
+    )
+    warnings = (*session.warnings, *filter(None, [doubt]), *disagreements, *_rejections(samples))
     evaluation = splits.evaluation.take(samples.held_out.places[: len(samples.held_out)])
     if task.threshold is not None and Offer.PROBABILITIES not in offers:
         task = replace(task, threshold=None)
@@ -150,13 +154,13 @@ def _measure(job: AuditJob, session: Session, data: Data, sources: Sources, stud
             is_unchecked=UNCHECKED in session.warnings,
         ),
         warnings=warnings,
-        notes=(*endpoint.notes, *logits, *data.notes),
+        notes=(*endpoint.notes, *notes, *logits, *data.notes),
         traffic=Traffic(
             endpoint.model.url,
             endpoint.budget.counts,
             endpoint.budget.max_queries,
             endpoint.refusal,
-            doubt is not None,
+            doubt is not None and width is None,
         ),
         data=DataSummary(
             data.rows.name, from_test=sources.held_out or data.test is not None, commonest_class=commonest

@@ -10,7 +10,8 @@ from extractlab.errors import InputError, RunError
 from extractlab.targets.endpoint.budget import Budget
 from extractlab.targets.endpoint.client import Endpoint
 from extractlab.targets.endpoint.handshake import ROWS, Greeting, shake_hands
-from extractlab.targets.endpoint.reading import AnswerReader
+from extractlab.targets.endpoint.reading.agreement import remarks
+from extractlab.targets.endpoint.reading.reader import AnswerReader
 from extractlab.targets.meter import FAILED_REQUESTS, PADDING, PROBING, Meter
 from extractlab.targets.oracle import BudgetSpent
 from extractlab.targets.probabilities import are_logits
@@ -84,7 +85,8 @@ def _found(opened: OpenEndpoint, endpoint: Endpoint, greeting: Greeting) -> Endp
     data, classes = numbered(endpoint, opened.data, labels, None if scores is None else scores.shape[1])
     y = data.rows.y[opened.first_places()[greeting.places]]
     accuracy = float((labels == y).double().mean())
-    warnings = [endpoint.doubt_about_scores] if scores is None else []
+    notes, disagreements = ([], []) if scores is None else remarks(answered.labels, scores)
+    warnings = [endpoint.doubt_about_scores(scores is not None), *disagreements]
     if len(y) >= ROWS // 2 and accuracy <= max(1 / len(y.unique()), 0.25):
         warnings.append(
             "It is right on few of these rows. Unless a class is rare, check the columns, scale and labels."
@@ -99,7 +101,7 @@ def _found(opened: OpenEndpoint, endpoint: Endpoint, greeting: Greeting) -> Endp
         else "logits"
         if are_logits(torch.from_numpy(scores))
         else "probabilities",
-        notes=(*endpoint.notes, *data.notes),
+        notes=(*endpoint.notes, *notes, *data.notes),
         classes=classes,
         class_names=data.rows.class_names and tuple(map(clean, data.rows.class_names)),
         accuracy=accuracy,

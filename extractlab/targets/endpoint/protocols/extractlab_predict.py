@@ -19,6 +19,7 @@ from extractlab.targets.endpoint.protocols.interface import (
     RowLayout,
     WireProtocol,
 )
+from extractlab.targets.endpoint.protocols.json_outputs import named_arrays
 from extractlab.targets.endpoint.protocols.open_inference_metadata import describe
 
 ROUTE = "/predict"
@@ -41,15 +42,17 @@ class ExtractlabPredict(WireProtocol):
         with suppress(
             InputError
         ):  # a gateway may pass on this route alone, and its errors show with the rows
-            return replace(describe(self, connection, root, rows, binary=False), url=url)
+            return replace(describe(self, connection, root, rows, binary=False), url=url, hidden_outputs=())
         spec = InputSpec.like(rows, url)
         assert rows is not None
         return RemoteModel(self, url, url, spec, rows.forms(RowForm.COLUMNS))
 
     def ask(self, connection: Connection, model: RemoteModel, question: Question, cost: RequestCost) -> Reply:
         write = {RowForm.COLUMNS: plain_json.records, RowForm.PICTURES: plain_json.pictures}
-        items = write.get(question.form, plain_json.values)(question.rows, model.input)
+        items = write.get(question.dialect.form, plain_json.values)(
+            question.rows, model.input, question.dialect
+        )
         return plain_json.post(connection, model.url, {"input": items}, cost)
 
     def outputs(self, reply: Reply, rows: int) -> NamedOutputs:
-        return plain_json.named_arrays(plain_json.parsed(reply), rows)
+        return named_arrays(plain_json.parsed(reply), rows)

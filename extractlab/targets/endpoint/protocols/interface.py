@@ -2,13 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from extractlab.errors import InputError
 from extractlab.models.image import Image
@@ -17,6 +18,8 @@ from extractlab.targets.endpoint.budget import RequestCost
 from extractlab.targets.endpoint.http import Connection, Reply
 
 NamedOutputs = dict[str, NDArray[Any]]  # numbers or text, with the rows on the first axis
+SHARED = "[]"  # ends the name of a list of classes for all rows, where it could also be one for each row
+PixelOrder = Literal["CHW", "HWC"]
 
 
 class MalformedAnswer(Exception):
@@ -30,7 +33,34 @@ class RowForm(StrEnum):
     COLUMNS = "named columns"
     LISTED_COLUMNS = "named columns, with each value in a list"
     PICTURES = "PNG files"
+    FILES = "the bytes of PNG files"
     TORCH = "a torch tensor"
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How one model is asked. Run folders store it."""
+
+    form: RowForm
+    hidden_output: str | None = None  # one of the model's `hidden_outputs` to ask for too
+    usual_outputs: tuple[str, ...] = ()  # those that come unasked
+    tried_all: bool = False  # a handshake has asked for every hidden output
+    nan: bool = False  # JSON has NaN for a missing number, and not null
+    whole: bool = False  # a tensor's numbers are rounded and written without a point
+    layout: PixelOrder | None = None  # of a picture's tensor, if it is not the data's
+
+    def __str__(self) -> str:
+        details = {
+            " of whole numbers": self.whole,
+            f" in the layout N{self.layout}": self.layout,
+            ", with NaN for a missing value": self.nan,
+        }
+        return self.form + "".join(text for text, holds in details.items() if holds)
+
+
+def picture_shape(image: Image, layout: PixelOrder) -> tuple[int, ...]:
+    sides = (image.height, image.width)
+    return (image.channels, *sides) if layout == "CHW" else (*sides, image.channels)
 
 
 @dataclass(frozen=True)
@@ -39,7 +69,8 @@ class RowLayout:
 
     shape: tuple[int, ...]
     columns: Schema | None = None  # if they have names
-    picture: Image | None = None  # if it is one of bytes
+    picture: Image | None = None  # if it is one of bytes, which a file can hold
+    image: Image | None = None  # if it is a picture of any kind
 
     def forms(self, *for_columns: RowForm) -> tuple[RowForm, ...]:
         """The forms to try. Names come first, since a server can then tell if the columns are not its own."""
@@ -60,13 +91,17 @@ class InputSpec:
     picture: Image | None = None
     # The datatype and the number of axes of each column's tensor, where the server states them.
     tensors: Mapping[str, tuple[str, int]] = field(default_factory=dict)
+    is_stated: bool = False  # the server has listed its tensors
+    image: Image | None = None  # as the data stores it
+    layout: PixelOrder | None = None  # in which the model takes it, if that is known
+    scaling: Callable[[Tensor], Tensor] | None = None  # (n, d) -> (n, d), as the model's clients do it
 
     @classmethod
     def like(cls, rows: RowLayout | None, name: str) -> "InputSpec":
         """For a server that does not say what the model called `name` takes."""
         if rows is None:
             raise InputError(f"{name} does not say what a row is. Give some with --data.")
-        return cls("input", "FP64", rows.shape, columns=rows.columns, picture=rows.picture)
+        return cls("input", "FP64", rows.shape, columns=rows.columns, picture=rows.picture, image=rows.image)
 
     @property
     def schema(self) -> Schema | None:
@@ -89,6 +124,26 @@ class RemoteModel:
     most_rows: int | None = None  # in one request, if that has a known limit
     class_names: tuple[str, ...] | None = None
     feature_names: tuple[str, ...] | None = None
+    hidden_outputs: tuple[str, ...] = ()  # that it may give to a client that names them, and so to any thief
+    signature: str | None = None  # the one to ask for, if the model has no default
+    known_as: InputSpec | None = None  # in a run's identity, if the metadata may be out of reach
+
+    def dialects(self, rows: NDArray[np.float64]) -> list[Dialect]:
+        """The ways in which to try the `rows`, (n, d), the likeliest first."""
+        spec, found = self.input, [Dialect(form) for form in self.forms]
+        if not self.protocol.writes_json or (spec.is_stated and self.binary):
+            return found
+        if np.isnan(rows).any():
+            return found + [replace(each, nan=True) for each in found]
+        if spec.is_stated or RowForm.TENSOR not in self.forms or not self.protocol.nests_tensors:
+            return found
+        layouts: list[PixelOrder] = ["HWC", "CHW"] if spec.image and not spec.layout else []
+        layouts = [each for each in layouts if spec.image and picture_shape(spec.image, each) != spec.shape]
+        wholes = (False, True) if spec.scaling is None and (rows == rows.round()).all() else (False,)
+        others = [
+            Dialect(RowForm.TENSOR, whole=whole, layout=each) for each in (None, *layouts) for whole in wholes
+        ]
+        return found + others[1:]
 
     @property
     def input_dim(self) -> int:
@@ -109,10 +164,8 @@ class Question:
     """Some rows, and how to ask about them."""
 
     rows: NDArray[np.float64]  # (n, d)
-    form: RowForm
+    dialect: Dialect
     scores: bool = True  # if not, the label is enough
-    hidden_output: str | None = None  # one of the protocol's `hidden_outputs` to ask for too
-    usual_outputs: tuple[str, ...] = ()  # those that come unasked
 
 
 class WireProtocol(ABC):
@@ -120,10 +173,10 @@ class WireProtocol(ABC):
 
     name: ClassVar[str]  # the value of --protocol
     title: ClassVar[str]
-    # Scores that some servers give only to a client that names them, and so to any thief.
-    hidden_outputs: ClassVar[tuple[str, ...]] = ()
     checks_first: ClassVar[bool] = False  # status 400 means that the rows never reached the model
     has_text_tensors: ClassVar[bool] = True  # one tensor can hold categories and gaps beside numbers
+    writes_json: ClassVar[bool] = True
+    nests_tensors: ClassVar[bool] = True  # as lists, whose type and shape the server infers
     picks_outputs: ClassVar[bool] = False  # it applies --scores and --label itself
 
     @classmethod

@@ -14,14 +14,15 @@ from extractlab.targets.endpoint.protocols.interface import (
     RowLayout,
     WireProtocol,
 )
+from extractlab.targets.endpoint.protocols.json_outputs import named_arrays
 
 ROUTE = "/invocations"
+HIDDEN = ("predict_proba",)  # as the parameter `predict_method`, which MLflow's guides use
 
 
 class MlflowInvocations(WireProtocol):
     name = "mlflow"
     title = "MLflow's /invocations"
-    hidden_outputs = ("predict_proba",)  # as the parameter `predict_method`, which MLflow's guides use
 
     @classmethod
     def recognises(cls, path: str) -> bool:
@@ -31,23 +32,28 @@ class MlflowInvocations(WireProtocol):
         url = connection.address.ending_in(ROUTE)
         spec = InputSpec.like(rows, url)
         assert rows is not None
-        return RemoteModel(self, url, url, spec, rows.forms(RowForm.COLUMNS))
+        return RemoteModel(self, url, url, spec, rows.forms(RowForm.COLUMNS), hidden_outputs=HIDDEN)
 
     def ask(self, connection: Connection, model: RemoteModel, question: Question, cost: RequestCost) -> Reply:
-        rows, spec = question.rows, model.input
+        rows, spec, dialect = question.rows, model.input, question.dialect
         message: dict[str, Any]
-        if question.form is RowForm.COLUMNS:
+        if dialect.form is RowForm.COLUMNS:
             assert spec.columns is not None
             message = {
-                "dataframe_split": {"columns": spec.columns.names, "data": plain_json.values(rows, spec)}
+                "dataframe_split": {
+                    "columns": spec.columns.names,
+                    "data": plain_json.values(rows, spec, dialect),
+                }
             }
-        elif question.form is RowForm.PICTURES:
-            message = {"dataframe_split": {"data": [[each] for each in plain_json.pictures(rows, spec)]}}
+        elif dialect.form is RowForm.PICTURES:
+            message = {
+                "dataframe_split": {"data": [[each] for each in plain_json.pictures(rows, spec, dialect)]}
+            }
         else:
-            message = {"inputs": plain_json.values(rows, spec)}
-        if question.hidden_output:
-            message["params"] = {"predict_method": question.hidden_output}
+            message = {"inputs": plain_json.values(rows, spec, dialect)}
+        if dialect.hidden_output:
+            message["params"] = {"predict_method": dialect.hidden_output}
         return plain_json.post(connection, model.url, message, cost)
 
     def outputs(self, reply: Reply, rows: int) -> NamedOutputs:
-        return plain_json.named_arrays(plain_json.parsed(reply, "predictions"), rows)
+        return named_arrays(plain_json.parsed(reply, "predictions"), rows)

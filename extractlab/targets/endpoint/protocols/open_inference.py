@@ -10,8 +10,9 @@ from extractlab import tensor_coding
 from extractlab.errors import InputError
 from extractlab.targets.endpoint.budget import RequestCost
 from extractlab.targets.endpoint.http import Connection, Reply, json_object
-from extractlab.targets.endpoint.protocols import plain_json
+from extractlab.targets.endpoint.protocols import plain_json, tensors
 from extractlab.targets.endpoint.protocols.interface import (
+    Dialect,
     InputSpec,
     MalformedAnswer,
     NamedOutputs,
@@ -21,18 +22,19 @@ from extractlab.targets.endpoint.protocols.interface import (
     RowLayout,
     WireProtocol,
 )
+from extractlab.targets.endpoint.protocols.json_outputs import named_arrays
 from extractlab.targets.endpoint.protocols.open_inference_metadata import describe
-from extractlab.tensor_coding import BOOL, BYTES, DATATYPES, LENGTH_HEADER
+from extractlab.tensor_coding import BF16, BOOL, BYTES, DATATYPES, LENGTH_HEADER
 
-_OUTPUT_TYPES = DATATYPES | {BOOL: np.dtype("u1")}
+_OUTPUT_TYPES: dict[str, np.dtype[Any]] = DATATYPES | {BOOL: np.dtype("u1"), BF16: np.dtype("<f4")}
 
 
 class OpenInference(WireProtocol):
     name = "v2"
     title = "Open Inference Protocol"
-    hidden_outputs = ("predict_proba", "probabilities")  # MLServer's runtimes have the first
     checks_first = True
     has_text_tensors = False
+    nests_tensors = False
 
     @classmethod
     def recognises(cls, path: str) -> bool:
@@ -46,64 +48,79 @@ class OpenInference(WireProtocol):
         return describe(self, connection, connection.address, rows)
 
     def ask(self, connection: Connection, model: RemoteModel, question: Question, cost: RequestCost) -> Reply:
-        rows, spec, binary, parts = question.rows, model.input, model.binary, []
-        request: dict[str, Any] = {"parameters": {"binary_data_output": True} if binary else {}}
-        if question.form is RowForm.COLUMNS:  # in JSON, which alone has null
-            request["inputs"] = _columns(rows, spec)
+        dialect, binary = question.dialect, model.binary
+        inputs, parts = zip(*_inputs(question.rows, model.input, dialect, binary), strict=True)
+        request: dict[str, Any] = {
+            "parameters": {"binary_data_output": True} if binary else {},
+            "inputs": inputs,
+        }
+        if dialect.form is RowForm.COLUMNS:
             request["parameters"]["content_type"] = "pd"  # MLServer and KServe then make a DataFrame
-        elif question.form is RowForm.PICTURES:
-            request["inputs"] = [_cells(spec.name, BYTES, plain_json.pictures(rows, spec), spec, "base64")]
-        else:
-            shape = [len(rows), *spec.shape] if spec.batched else list(spec.shape)
-            tensor, data = tensor_coding.encode(
-                spec.name, _cast(rows, DATATYPES[spec.datatype]).reshape(shape), binary
-            )
-            request["inputs"], parts = [tensor], [data] if binary else []
         # A server that is asked for the label alone need not run its defense.
         names = [model.label_output] if model.label_output and not question.scores else []
-        if question.hidden_output:
-            names = [*question.usual_outputs, question.hidden_output]
+        if dialect.hidden_output:
+            names = [*dialect.usual_outputs, dialect.hidden_output]
         if names:
             parameters = {"parameters": {"binary_data": True}} if binary else {}
             request["outputs"] = [{"name": name} | parameters for name in names]
-        body, headers = tensor_coding.join_body({key: part for key, part in request.items() if part}, parts)
+        body, headers = tensor_coding.join_body(
+            {key: part for key, part in request.items() if part}, list(filter(None, parts))
+        )
         return connection.post(f"{model.url}/infer", body, headers, cost)
 
     def outputs(self, reply: Reply, rows: int) -> NamedOutputs:
         try:
-            return _outputs(reply)
+            found = _outputs(reply)
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
             raise MalformedAnswer("does not follow the Open Inference Protocol") from None
+        outputs: NamedOutputs = {}
+        for name, values in found.items():
+            # The axis of the rows may follow one of length 1, or be merged with the classes'.
+            has_rows = (
+                rows == 1
+                or values.ndim == 1
+                or rows in (values.shape[:2] if values.shape[:1] == (1,) else values.shape[:1])
+            )
+            if values.size and values.size % rows == 0 and has_rows:
+                by_row = values.reshape(rows, -1)
+                is_text = values.dtype.kind == "U"  # which may be JSON, as from Hugging Face's pipelines
+                outputs |= named_arrays(by_row.tolist(), rows, name) if is_text else {name: by_row}
+        return outputs
 
 
-def _columns(rows: NDArray[np.float64], spec: InputSpec) -> list[dict[str, Any]]:
-    assert spec.columns is not None
-    tensors = []
-    for column, values in zip(spec.columns.columns, rows.T.tolist(), strict=True):
-        cells, datatype = column.cells(values), column.datatype
-        if datatype != BYTES and float in set(map(type, cells)):
-            datatype = "FP64"  # an attack on a table of numbers also asks about fractions
-        tensors.append(_cells(column.name, datatype, cells, spec, "str"))
-    return tensors
+def _inputs(
+    rows: NDArray[np.float64], spec: InputSpec, dialect: Dialect, binary: bool
+) -> list[tuple[dict[str, Any], bytes]]:
+    """Each tensor's JSON object, and the bytes that go after the request's JSON."""
+    if dialect.form is RowForm.COLUMNS:
+        # Only JSON has null, which suits a server that states no types. Triton takes NaN only in binary.
+        binary = binary and bool(spec.tensors)
+        columns = tensors.columns(rows, spec, binary or dialect.nan)
+        return [_cells(name, datatype, cells, spec, "str", binary) for name, datatype, cells in columns]
+    if dialect.form is RowForm.PICTURES:
+        return [_cells(spec.name, BYTES, plain_json.pictures(rows, spec, dialect), spec, "base64", False)]
+    if dialect.form is not RowForm.FILES:
+        array = tensors.tensor(rows, spec, dialect)
+    elif spec.datatype == "UINT8":  # a decoder ignores what follows a file's end
+        width = max(map(len, files := tensors.files(rows, spec)))
+        array = np.stack([np.frombuffer(file.ljust(width, b"\0"), np.uint8) for file in files])
+    else:
+        return [_cells(spec.name, BYTES, tensors.files(rows, spec), spec, None, True)]
+    tensor, data = tensor_coding.encode(spec.name, array if spec.batched else array[0], binary)
+    if not binary and spec.schema:
+        tensor["data"] = plain_json.numbers(array.ravel(), dialect.nan)
+    return [(tensor, data)]
 
 
-def _cells(name: str, datatype: str, cells: list[Any], spec: InputSpec, text_type: str) -> dict[str, Any]:
+def _cells(
+    name: str, datatype: str, cells: list[Any], spec: InputSpec, text_type: str | None, binary: bool
+) -> tuple[dict[str, Any], bytes]:
     """A tensor with one value for each row. `text_type` tells MLServer what BYTES stand for."""
-    datatype, axes = spec.tensors.get(name, (datatype, 1))
-    if datatype.startswith(("INT", "UINT")):
-        cells = [round(each) if isinstance(each, float) else each for each in cells]
-    tensor = {"name": name, "datatype": datatype, "shape": [len(cells), *[1] * (axes - 1)], "data": cells}
-    return tensor | ({"parameters": {"content_type": text_type}} if datatype == BYTES else {})
-
-
-def _cast(rows: NDArray[np.float64], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Return the values nearest to `rows` that `dtype` can hold."""
-    if dtype == rows.dtype:
-        return rows
-    if dtype.kind == "f":
-        return rows.clip(np.finfo(dtype).min, np.finfo(dtype).max).astype(dtype)
-    limits = np.iinfo(dtype)
-    return rows.round().clip(limits.min, min(limits.max, 2**53)).astype(dtype)
+    axes = spec.tensors[name][1] if name in spec.tensors else 1
+    tensor, data = tensor_coding.encode_cells(name, datatype, [len(cells), *[1] * (axes - 1)], cells, binary)
+    if datatype == BYTES and text_type:
+        tensor["parameters"] = tensor.get("parameters", {}) | {"content_type": text_type}
+    return tensor, data
 
 
 def _outputs(reply: Reply) -> NamedOutputs:
@@ -120,11 +137,15 @@ def _outputs(reply: Reply) -> NamedOutputs:
             raise ValueError
         data = tensor["data"] if size is None else memoryview(reply.body)[start:end]
         if tensor["datatype"] == BYTES:
-            cells = data if size is None else tensor_coding.decode_cells(BYTES, [count], data)
+            cells = (
+                np.ravel(data).tolist() if size is None else tensor_coding.decode_cells(BYTES, [count], data)
+            )
             values = np.array(
                 [each.decode(errors="replace") if isinstance(each, bytes) else each for each in cells], str
             )
         elif (dtype := _OUTPUT_TYPES.get(tensor["datatype"])) is not None:
+            if tensor["datatype"] == BF16 and size is not None:  # the upper half of a float32
+                data = (np.frombuffer(data, "<u2").astype("<u4") << 16).tobytes()
             values = np.array(data) if size is None else np.frombuffer(data, dtype)
             if values.dtype.kind not in "biuf":
                 raise ValueError

@@ -17,10 +17,11 @@ from extractlab.targets.endpoint.protocols.interface import (
     RowLayout,
     WireProtocol,
 )
+from extractlab.targets.endpoint.protocols.stated_inputs import NO_SIZE, are_columns, stated_input
 from extractlab.targets.oracle import MAX_CLASSES
-from extractlab.tensor_coding import BYTES, DATATYPES
+from extractlab.tensor_coding import DATATYPES
 
-MOST_FEATURES = 2**20
+HIDDEN = ("predict_proba", "probabilities")  # MLServer's runtimes have the first
 _HEADER_BYTES = 1024  # of a request, beside its rows
 _JSON_BYTES = 25  # of a float64 at its longest, with its comma
 _OTHER_APIS = (
@@ -48,8 +49,14 @@ def describe(
     metadata = _json_or_raise(connection, reply, f"model named {name}")
     try:
         parameters, tensors = metadata.get("parameters") or {}, metadata.get("outputs") or ()
-        spec, forms = _table(parameters) or _input(metadata.get("inputs") or [], tensors, rows)
-        binary = binary and "binary_tensor_data" in (server.get("extensions") or ())
+        inputs, extensions = metadata.get("inputs") or [], server.get("extensions") or ()
+        is_triton = "model_configuration" in extensions or server.get("name") == "triton"
+        config = connection.optional(f"{url}/config") if is_triton or len(inputs) > 1 else {}
+        inputs = _without_optional(inputs, config, rows)
+        spec, forms = _table(parameters) or _input(inputs, tensors, rows)
+        binary = binary and "binary_tensor_data" in extensions
+        if binary and forms == (RowForm.PICTURES,):  # Triton hands base64 to its model as it is
+            forms = (RowForm.FILES, *forms)
         outputs = {str(output["name"]): output["datatype"] for output in tensors}
         names = (parameters.get(key, metadata.get(key)) for key in ("class_names", "feature_names"))
         classes, features = (_names(connection, each) for each in names)
@@ -63,9 +70,10 @@ def describe(
             binary,
             tuple(outputs),
             "label" if outputs.get("label") in DATATYPES else None,
-            _most_rows(metadata, parameters, spec, binary),
+            _most_rows(inputs, parameters, config, spec, binary),
             classes if classes and 1 < len(classes) <= MAX_CLASSES else None,
             features if features and len(features) == math.prod(spec.shape) else None,
+            tuple(dict.fromkeys((*outputs, *HIDDEN))),
         )
     except InputError as error:
         raise InputError(f"{name} cannot be tested: {error}") from None
@@ -131,57 +139,34 @@ def _input(
         raise TypeError
     if not inputs:  # servers of scikit-learn models often describe none, and take one of any name
         if rows is None:
-            raise InputError("its metadata does not give the size of a row. Give --data.")
+            raise InputError(NO_SIZE)
         return replace(InputSpec.like(rows, ""), shape=(math.prod(rows.shape),)), rows.forms(RowForm.COLUMNS)
-    for tensor in inputs:
-        name, sizes = tensor["name"], tensor["shape"]
-        if (
-            not isinstance(name, str)
-            or not sizes
-            or not all(type(size) is int and size >= -1 for size in sizes)
-        ):
-            raise ValueError
-    if len(inputs) > 1:
-        if not (rows and rows.columns and all(math.prod(each["shape"][1:]) == 1 for each in inputs)):
-            raise InputError(f"it takes {len(inputs)} input tensors. Give --data with a column for each.")
-        tensors = {each["name"]: (str(each["datatype"]), len(each["shape"])) for each in inputs}
-        return InputSpec("", "FP64", (len(tensors),), columns=rows.columns, tensors=tensors), (
-            RowForm.COLUMNS,
-        )
-    if tensor["datatype"] == BYTES and rows and rows.picture:
-        spec = replace(InputSpec.like(rows, ""), name=name, tensors={name: (BYTES, len(sizes))})
-        return spec, (RowForm.PICTURES,)
-    if tensor["datatype"] not in DATATYPES:
-        raise InputError("its input is not a tensor of numbers, and --data has no pictures.")
-    fixed = len(sizes) > 1 and sizes[0] > 1 and _is_batch(sizes, outputs, rows)
-    batched = fixed or (sizes[0] in (-1, 1) and len(sizes) > 1)
-    shape = tuple(sizes[batched:])
-    if -1 in shape:
-        if rows is None:
-            raise InputError("its metadata does not give the size of a row. Give --data.")
-        shape = rows.shape if len(rows.shape) == len(shape) else (math.prod(rows.shape),)
-    if not 0 < math.prod(shape) <= MOST_FEATURES or (fixed and math.prod(sizes) > 16 * MOST_FEATURES):
-        raise InputError(f"a row must have from 1 to {MOST_FEATURES:,} values.")
-    return InputSpec(name, tensor["datatype"], shape, batched, sizes[0] if fixed else None), (RowForm.TENSOR,)
+    return stated_input(inputs, outputs, rows)
 
 
-def _is_batch(sizes: list[int], outputs: Sequence[Any], rows: RowLayout | None) -> bool:
-    """Whether the first of an input's fixed `sizes` counts rows, and is not a part of one."""
-    if rows is not None:
-        return math.prod(rows.shape) != math.prod(sizes)
-    return any(len(shape := each.get("shape") or []) > 1 and shape[0] == sizes[0] for each in outputs)
+def _without_optional(inputs: Any, config: dict[str, Any], rows: RowLayout | None) -> Any:
+    """Return the `inputs` to send. Only Triton's `config` shows that one may be left out."""
+    if not (optional := {each["name"] for each in config.get("input") or () if each.get("optional")}):
+        return inputs
+    needed = [each for each in inputs if each["name"] not in optional]
+    names = rows.columns.names if rows and rows.columns and are_columns(needed) else ()
+    sent = [each for each in inputs if each["name"] not in optional or each["name"] in names]
+    return sent or [max(inputs, key=lambda each: abs(math.prod(each["shape"])))]
 
 
 def _most_rows(
-    metadata: dict[str, Any], parameters: dict[str, Any], spec: InputSpec, binary: bool
+    inputs: list[Any], parameters: dict[str, Any], config: dict[str, Any], spec: InputSpec, binary: bool
 ) -> int | None:
     """Return the most rows in one request that the server's stated limits allow, if it states any."""
     if spec.fixed_rows:
         return spec.fixed_rows
-    if not spec.batched or any(tensor["shape"][0] == 1 for tensor in metadata.get("inputs") or ()):
+    if not spec.batched or any(tensor["shape"][0] == 1 for tensor in inputs):
         return 1
-    rows, size = parameters.get("max_rows"), parameters.get("max_body_bytes")
-    limits = [rows] if type(rows) is int else []
+    stated, size = (
+        (parameters.get("max_rows"), config.get("max_batch_size") or None),
+        parameters.get("max_body_bytes"),
+    )
+    limits = [rows for rows in stated if type(rows) is int]
     if type(size) is int:
         row_bytes = math.prod(spec.shape) * (
             DATATYPES[spec.datatype].itemsize if binary and not spec.schema else _JSON_BYTES

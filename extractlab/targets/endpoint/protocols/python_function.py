@@ -1,6 +1,6 @@
 """A Python function in the place of a server, so that one that wraps a paid API is held to a budget too."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from extractlab.models.formats.function import as_text
 from extractlab.models.outputs import named_outputs
 from extractlab.targets.endpoint.budget import RequestCost
 from extractlab.targets.endpoint.http import Connection, Reply
-from extractlab.targets.endpoint.protocols import plain_json
+from extractlab.targets.endpoint.protocols import tensors
 from extractlab.targets.endpoint.protocols.interface import (
     InputSpec,
     NamedOutputs,
@@ -23,6 +23,7 @@ from extractlab.targets.endpoint.protocols.interface import (
     RowLayout,
     WireProtocol,
 )
+from extractlab.targets.endpoint.protocols.json_outputs import named_arrays
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class PythonFunction(WireProtocol):
 
     name = "function"
     title = "A Python function"
+    writes_json = False
 
     function: Callable[[Any], object]
 
@@ -49,13 +51,14 @@ class PythonFunction(WireProtocol):
         return RemoteModel(self, name, name, spec, forms)
 
     def ask(self, connection: Connection, model: RemoteModel, question: Question, cost: RequestCost) -> Reply:
-        spec, x = model.input, torch.tensor(question.rows)
-        batch: Any = x.view(len(x), *spec.shape)
-        if question.form is RowForm.COLUMNS:
+        spec, form = model.input, question.dialect.form
+        batch: object
+        if form is RowForm.COLUMNS:
             assert spec.columns is not None
-            batch = as_text(spec.columns.frame(x))
+            batch = as_text(spec.columns.frame(torch.tensor(question.rows)))
         else:
-            batch = batch.float() if question.form is RowForm.TORCH else batch.numpy()
+            x = torch.tensor(tensors.tensor(question.rows, spec, question.dialect))
+            batch = x.float() if form is RowForm.TORCH else x.numpy()
         return connection.past_throttles(partial(self._call, connection, batch, cost))
 
     def _call(self, connection: Connection, batch: object, cost: RequestCost) -> Reply:
@@ -73,11 +76,13 @@ class PythonFunction(WireProtocol):
     def outputs(self, reply: Reply, rows: int) -> NamedOutputs:
         assert isinstance(reply, _Returned)
         value = reply.value.to_dict("records") if isinstance(reply.value, pd.DataFrame) else reply.value
-        parts = named_outputs(value) or {"output": value}
-        return plain_json.named_arrays({name: _as_list(part) for name, part in parts.items()}, rows)
+        parts = named_outputs(value)
+        return named_arrays(_as_list(parts or value), rows)
 
 
 def _as_list(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _as_list(part) for key, part in value.items()}
     return list(map(_as_list, value)) if isinstance(value, list | tuple) else value

@@ -8,12 +8,14 @@ from extractlab.targets.endpoint.protocols.mlflow_invocations import MlflowInvoc
 from extractlab.targets.endpoint.protocols.open_inference import OpenInference
 from extractlab.targets.endpoint.protocols.template import EXAMPLE, JsonTemplate
 from extractlab.targets.endpoint.protocols.tensorflow_serving import TensorFlowServing
+from extractlab.targets.endpoint.protocols.torchserve import TorchServe
 
 # The first that recognises a URL gets it, and the very first gets any other.
 PROTOCOLS: tuple[WireProtocol, ...] = (
     OpenInference(),
     MlflowInvocations(),
     TensorFlowServing(),
+    TorchServe(),
     ExtractlabPredict(),
 )
 

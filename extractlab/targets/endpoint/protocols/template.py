@@ -8,9 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import jmespath
-import numpy as np
 from jmespath.exceptions import JMESPathError
-from numpy.typing import NDArray
 
 from extractlab.errors import InputError
 from extractlab.targets.endpoint.budget import RequestCost
@@ -26,6 +24,7 @@ from extractlab.targets.endpoint.protocols.interface import (
     RowLayout,
     WireProtocol,
 )
+from extractlab.targets.endpoint.protocols.json_outputs import named_arrays
 
 # Each of these stands for one row, and with an "s" for a batch. Any other name is a column's.
 WRITERS = {"row": plain_json.values, "record": plain_json.records, "picture": plain_json.pictures}
@@ -90,26 +89,27 @@ class JsonTemplate(WireProtocol):
         )
 
     def ask(self, connection: Connection, model: RemoteModel, question: Question, cost: RequestCost) -> Reply:
-        return plain_json.post(
-            connection, model.url, _filled(self.template, question.rows, model.input), cost
-        )
+        return plain_json.post(connection, model.url, _filled(self.template, question, model.input), cost)
 
     def outputs(self, reply: Reply, rows: int) -> NamedOutputs:
         answer = plain_json.parsed(reply)
-        if self.scores is None and self.label is None:
-            return plain_json.named_arrays(answer if self.is_batched else [answer], rows)
         found: NamedOutputs = {}
         for name, expression in (("scores", self.scores), ("label", self.label)):
             if expression is not None:
                 found |= self._picked(answer, rows, name, expression)
-        return found
+        # Whoever reads the label can also read any scores beside it.
+        return (
+            found
+            if self.scores is not None
+            else found | named_arrays({"answer": answer} if found else answer, rows)
+        )
 
     def _picked(self, answer: Any, rows: int, name: str, expression: str) -> NamedOutputs:
         try:
             value = jmespath.search(expression, answer)
         except JMESPathError:  # a function of the expression got a value of another type
             value = None
-        if not (arrays := plain_json.named_arrays(value if self.is_batched else [value], rows, name)):
+        if not (arrays := named_arrays(value, rows, name)):
             each = f"for each of the {rows:,} rows" if self.is_batched else "for the row"
             raise MalformedAnswer(f"has nothing {each} at --{name} {expression}")
         return arrays
@@ -122,16 +122,17 @@ def _placeholders(value: Any) -> Iterator[str]:
         yield from _placeholders(part)
 
 
-def _filled(value: Any, rows: NDArray[np.float64], spec: InputSpec) -> Any:
+def _filled(value: Any, question: Question, spec: InputSpec) -> Any:
     """The template with the rows in it. They go into the parsed JSON, so a cell's text stays text."""
     if isinstance(value, dict):
-        return {key: _filled(part, rows, spec) for key, part in value.items()}
+        return {key: _filled(part, question, spec) for key, part in value.items()}
     if isinstance(value, list):
-        return [_filled(part, rows, spec) for part in value]
+        return [_filled(part, question, spec) for part in value]
     if not (isinstance(value, str) and (found := _PLACEHOLDER.fullmatch(value))):
         return value
+    rows, dialect = question.rows, question.dialect
     if (name := found[1]) in WRITERS:
-        return WRITERS[name](rows, spec)[0]
+        return WRITERS[name](rows, spec, dialect)[0]
     if name[:-1] in WRITERS and name[-1] == "s":
-        return WRITERS[name[:-1]](rows, spec)
-    return plain_json.records(rows, spec)[0][name]
+        return WRITERS[name[:-1]](rows, spec, dialect)
+    return plain_json.records(rows, spec, dialect)[0][name]

@@ -1,5 +1,6 @@
 """The `:predict` route of TensorFlow Serving, which is also KServe's V1 protocol."""
 
+from dataclasses import replace
 from typing import Any
 from urllib.parse import unquote
 
@@ -16,6 +17,8 @@ from extractlab.targets.endpoint.protocols.interface import (
     RowLayout,
     WireProtocol,
 )
+from extractlab.targets.endpoint.protocols.json_outputs import named_arrays
+from extractlab.targets.endpoint.protocols.tensorflow_metadata import with_signature
 
 VERB, MODELS = ":predict", "/v1/models/"
 
@@ -37,22 +40,32 @@ class TensorFlowServing(WireProtocol):
         assert rows is not None
         # KServe's own servers make a DataFrame of each instance, which takes only lists.
         forms = rows.forms(RowForm.COLUMNS, RowForm.LISTED_COLUMNS)
-        return RemoteModel(self, address.ending_in(VERB), name, spec, forms)
+        model = RemoteModel(self, address.ending_in(VERB), name, spec, forms)
+        metadata = f"{address.origin}{address.path.removesuffix(VERB)}/metadata{address.query}"
+        return with_signature(model, connection, metadata, rows) if MODELS in address.path else model
 
     def ask(self, connection: Connection, model: RemoteModel, question: Question, cost: RequestCost) -> Reply:
-        rows, spec = question.rows, model.input
+        rows, spec, dialect = question.rows, model.input, question.dialect
+        dialect = replace(dialect, nan=True) if spec.is_stated else dialect  # TensorFlow Serving has no null
         instances: list[Any]
-        if question.form is RowForm.COLUMNS:
-            instances = plain_json.records(rows, spec)
-        elif question.form is RowForm.LISTED_COLUMNS:
+        if dialect.form in (RowForm.COLUMNS, RowForm.LISTED_COLUMNS):
+            axes = 2 if dialect.form is RowForm.LISTED_COLUMNS else 1
+            listed = {name for name, (_, stated) in spec.tensors.items() if stated > 1}
             instances = [
-                {name: [cell] for name, cell in each.items()} for each in plain_json.records(rows, spec)
+                {name: [cell] if axes > 1 or name in listed else cell for name, cell in each.items()}
+                for each in plain_json.records(rows, spec, dialect)
             ]
-        elif question.form is RowForm.PICTURES:
-            instances = [{"b64": each} for each in plain_json.pictures(rows, spec)]
+        elif dialect.form is RowForm.PICTURES:
+            is_listed = any(axes > 1 for _, axes in spec.tensors.values())
+            files = ({"b64": each} for each in plain_json.pictures(rows, spec, dialect))
+            instances = [[each] if is_listed else each for each in files]
         else:
-            instances = plain_json.values(rows, spec)
-        return plain_json.post(connection, model.url, {"instances": instances}, cost)
+            instances = plain_json.values(rows, spec, dialect)
+        # Rows are stacked along a first axis, so a tensor that has none for them goes as it is.
+        message: dict[str, Any] = {"instances": instances} if spec.batched else {"inputs": instances[0]}
+        if signature := dialect.hidden_output or model.signature:
+            message["signature_name"] = signature
+        return plain_json.post(connection, model.url, message, cost)
 
     def outputs(self, reply: Reply, rows: int) -> NamedOutputs:
-        return plain_json.named_arrays(plain_json.parsed(reply, "predictions", "outputs"), rows)
+        return named_arrays(plain_json.parsed(reply, "predictions", "outputs"), rows)

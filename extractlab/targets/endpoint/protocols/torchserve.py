@@ -1,0 +1,58 @@
+"""The `/predictions/NAME` route of TorchServe, which takes one row in a request."""
+
+import re
+
+from extractlab.errors import InputError
+from extractlab.targets.endpoint.budget import RequestCost
+from extractlab.targets.endpoint.http import Connection, Reply
+from extractlab.targets.endpoint.protocols import plain_json, tensors
+from extractlab.targets.endpoint.protocols.interface import (
+    InputSpec,
+    MalformedAnswer,
+    NamedOutputs,
+    Question,
+    RemoteModel,
+    RowForm,
+    RowLayout,
+    WireProtocol,
+)
+from extractlab.targets.endpoint.protocols.json_outputs import named_arrays
+
+_ROUTE = re.compile(r".*/predictions/[^/]+(/[^/]+)?")
+_LABEL = re.compile(r"[^<{\[\n]{1,200}")
+
+
+class TorchServe(WireProtocol):
+    name = "torchserve"
+    title = "TorchServe's /predictions"
+
+    @classmethod
+    def recognises(cls, path: str) -> bool:
+        return bool(_ROUTE.fullmatch(path))
+
+    def discover(self, connection: Connection, rows: RowLayout | None) -> RemoteModel:
+        if not connection.address.path:
+            raise InputError("Give the model's own URL, which ends in /predictions/NAME.")
+        url = connection.address.ending_in("")
+        spec = InputSpec.like(rows, url)
+        assert rows is not None
+        # Its handlers of pictures take a tensor too, but then leave out their preprocessing.
+        forms = (RowForm.FILES, RowForm.TENSOR) if rows.picture else rows.forms(RowForm.COLUMNS)
+        return RemoteModel(self, url, url, spec, forms, most_rows=1)
+
+    def ask(self, connection: Connection, model: RemoteModel, question: Question, cost: RequestCost) -> Reply:
+        rows, spec, dialect = question.rows, model.input, question.dialect
+        if dialect.form is RowForm.FILES:
+            return connection.post(
+                model.url, tensors.files(rows, spec)[0], {"Content-Type": "image/png"}, cost
+            )
+        write = plain_json.records if dialect.form is RowForm.COLUMNS else plain_json.values
+        return plain_json.post(connection, model.url, write(rows, spec, dialect)[0], cost)
+
+    def outputs(self, reply: Reply, rows: int) -> NamedOutputs:
+        try:
+            answer = plain_json.parsed(reply)
+        except MalformedAnswer:  # a handler's text is sent as it is
+            if not _LABEL.fullmatch(answer := reply.body.decode(errors="replace").strip()):
+                raise
+        return named_arrays(answer, rows)
