@@ -1,7 +1,8 @@
-"""Audits four models through real MLServer, KServe and `mlflow models serve`, and locally.
+"""Audits four models through real MLServer, KServe, Triton and `mlflow models serve`, and locally.
 
-MLServer and KServe each need an environment of their own, with scikit-learn and pandas:
-`pip install mlserver mlserver-sklearn`, and `pip install kserve`. `--record` renews what the tests replay.
+The first three each need an environment of their own, with scikit-learn and pandas:
+`pip install mlserver mlserver-sklearn`, `pip install kserve`, and `pip install nvidia-pytriton pillow`.
+`--record` renews what the tests replay.
 """
 
 import argparse
@@ -35,6 +36,9 @@ def endpoints(arguments: argparse.Namespace) -> Iterator[tuple[str, str, str, st
             for case in arguments.cases:
                 yield "kserve-v2", case, url, f"/v2/models/{case}"
                 yield "kserve-v1", case, url, f"/v1/models/{case}:predict"
+    if arguments.triton:
+        with running("on_triton.py", "/v2/models/columns/ready", python=arguments.triton) as url:
+            yield from (("triton", case, url, f"/v2/models/{case}") for case in arguments.cases)
     for case in arguments.cases if arguments.mlflow else ():
         with running("on_mlflow.py", "/ping", case) as url:
             yield "mlflow", case, url, "/invocations"
@@ -70,6 +74,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mlserver", type=os.path.abspath, help="the Python of its environment")
     parser.add_argument("--kserve", type=os.path.abspath, help="the same")
+    parser.add_argument("--triton", type=os.path.abspath, help="the same")
     parser.add_argument("--mlflow", action="store_true")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--max-queries", type=int, default=FULL_BUDGET)

@@ -1,5 +1,6 @@
 """Starts a real model server, with a relay before it that counts the rows and can record the exchanges."""
 
+import base64
 import json
 import os
 import socket
@@ -8,7 +9,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -18,6 +19,7 @@ import psutil
 
 QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": "", "OMP_NUM_THREADS": "1"}
 START_SECONDS = 300
+LENGTH = "Inference-Header-Content-Length"  # of the JSON before binary tensors
 
 
 @contextmanager
@@ -75,28 +77,43 @@ class Relay(ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
 
-    def exchange(self, path: str, body: bytes) -> dict:
-        request = json.loads(body) if body else None
-        self.rows += rows_in(request) if request else 0
+    def exchange(self, path: str, body: bytes, headers: Mapping[str, str]) -> dict:
+        """An exchange has the bytes after the JSON of its request or its answer in base64."""
+        is_file = headers.get("Content-Type", "").startswith("image/")
+        text, tensors = _split(body, 0 if is_file else headers.get(LENGTH))
+        asked = {"path": path, "request": json.loads(text) if text else None, **_named("tensors", tensors)}
+        self.rows += rows_in(asked["request"]) if text else is_file
         if not self.client:
-            same = (each for each in self.exchanges if (each["path"], each["request"]) == (path, request))
+            same = (each for each in self.exchanges if asked.items() <= each.items())
             return next(same, {"status": 418, "answer": "This request was not recorded."})
-        reply = self.client.request(
-            "POST" if body else "GET", path, content=body, headers={"Content-Type": "application/json"}
-        )
-        self.exchanges.append(
-            {"path": path, "request": request, "status": reply.status_code, "answer": reply.text}
-        )
-        return self.exchanges[-1]
+        passed = {name: headers[name] for name in ("Content-Type", LENGTH) if name in headers}
+        reply = self.client.request("POST" if body else "GET", path, content=body, headers=passed)
+        text, tensors = _split(reply.content, reply.headers.get(LENGTH))
+        found = asked | {"status": reply.status_code, "answer": text.decode(), **_named("outputs", tensors)}
+        self.exchanges.append(found)
+        return found
+
+
+def _split(body: bytes, length: int | str | None) -> tuple[bytes, bytes]:
+    end = len(body) if length is None else int(length)
+    return body[:end], body[end:]
+
+
+def _named(name: str, data: bytes) -> dict[str, str]:
+    return {name: base64.b64encode(data).decode()} if data else {}
 
 
 class _Handler(BaseHTTPRequestHandler):
     protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
 
     def do_POST(self) -> None:
-        found = self.server.exchange(self.path, self.rfile.read(int(self.headers.get("Content-Length", 0))))
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        found = self.server.exchange(self.path, body, self.headers)
+        text, tensors = found["answer"].encode(), base64.b64decode(found.get("outputs", ""))
         self.send_response(found["status"])
-        self.send_header("Content-Length", str(len(body := found["answer"].encode())))
+        self.send_header("Content-Length", str(len(body := text + tensors)))
+        if tensors:
+            self.send_header(LENGTH, str(len(text)))
         self.end_headers()
         self.wfile.write(body)
 

@@ -1,4 +1,4 @@
-"""MLflow's server runs here. MLServer and KServe need their own environments, so they are replayed."""
+"""MLflow's server runs here. The others need their own environments, so they are replayed."""
 
 import json
 from pathlib import Path
@@ -12,7 +12,7 @@ import extractlab
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("server", ["mlserver", "kserve-v2", "kserve-v1", "mlflow"])
+@pytest.mark.parametrize("server", ["mlserver", "kserve-v2", "kserve-v1", "mlflow", "triton"])
 def test_a_recorded_server_is_understood_and_every_row_is_counted(server, case):
     recording = json.loads((RECORDINGS / f"{server}_{case}.json").read_text())
     with Relay(None, recording["exchanges"]) as relay:
@@ -22,7 +22,9 @@ def test_a_recorded_server_is_understood_and_every_row_is_counted(server, case):
     assert found.outputs == ("labels" if hides_nothing else "probabilities")
     assert (found.accuracy, found.classes) == (1, table(case)[TARGET].nunique())
     assert found.rows_sent == relay.rows
-    assert any("could not be told" in warning for warning in found.warnings) == hides_nothing
+    assert any("could not be told" in warning for warning in found.warnings) == (
+        hides_nothing and server != "triton"  # which lists its outputs
+    )
 
 
 def test_an_audit_through_mlflow_counts_every_row_and_prices_as_a_local_one(
