@@ -2,6 +2,7 @@ import json
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest.mock import MagicMock, Mock
 
 import numpy as np
 import pandas as pd
@@ -16,13 +17,15 @@ from extractlab.attacks.cryptanalysis.settings import CryptanalysisSettings
 from extractlab.attacks.interface import PAYS_AGAIN
 from extractlab.attacks.registry import ATTACKS
 from extractlab.cli import app
+from extractlab.defenses.registry import make_defense
 from extractlab.errors import InputError, RunError
 from extractlab.evaluation.copy_record import saved_copy
 from extractlab.models.storage.networks import load_network
 from extractlab.models.training import Recipe
 from extractlab.targets.endpoint import http
-from extractlab.targets.offers import Offer
-from extractlab.workflows.audit import effort
+from extractlab.targets.endpoint.target import EndpointTarget
+from extractlab.targets.offers import Client, Offer
+from extractlab.workflows.audit import effort, endpoint
 
 KEY = "s3cret-key"
 FRESH = np.random.default_rng(5).normal(size=(20_000, 8))
@@ -254,3 +257,31 @@ def test_probabilities_are_fitted_through_a_spent_key_and_labels_alone_are_refus
     labels_only = mock_server(key=KEY, outputs={"label": "label"})
     with pytest.raises(InputError, match="serves only labels"):
         run("extract", "--url", labels_only.url, "--max-queries", 100, "--reads", "probabilities")
+
+
+def test_weights_are_fitted_even_if_no_spare_row_has_scores(
+    mock_server, user_files, attackers, brief_effort, monkeypatch
+):
+    attackers("hard", "fitting")
+    monkeypatch.setattr(endpoint, "SPARE_SHARE", 0)
+    extractlab.audit(url=mock_server().url, data=user_files.data, max_queries=2000, quick=True, out="out")
+    assert "fitting" in set(pd.read_csv("out/curves.csv").attack)
+
+
+def test_a_label_attack_gets_the_labels_that_a_tried_defense_would_serve():
+    x, defense = FRESH[:200, :3], make_defense("noise", 1)
+    served = torch.from_numpy(x).softmax(dim=1)
+    session = Mock()
+    session.endpoint.budget.counts, session.samples.pool = (
+        {},
+        MagicMock(scores=served, __len__=lambda _: len(x)),
+    )
+    session.receipts.scores.return_value, session.receipts.labels.return_value = served, served.argmax(dim=1)
+    target = EndpointTarget(session, held_out=None).behind(defense)
+    with (
+        target.oracle(Client("hard")) as labels,
+        target.oracle(Client("soft", (Offer.PROBABILITIES,))) as scores,
+    ):
+        seen = labels.labels(torch.from_numpy(x)).numpy()
+        assert (seen == scores.probabilities(torch.from_numpy(x)).numpy().argmax(axis=1)).all()
+    assert (seen != x.argmax(axis=1)).any()

@@ -85,6 +85,10 @@ WHOLE = {
     "scores of features": (DIGITS, lambda p: {"label": top(p), "feature_scores": noise(p, 6), "y": p}),
     "a label as a real number": (DIGITS, lambda p: {"prediction": float(top(p)), "proba": p}),
     "bookkeeping": (DIGITS, lambda p: {"prediction_id": int(p[0] * 1e6), "num_classes": 3, "probs": p}),
+    "constants that name a class": (
+        SIDES,
+        lambda p: {"status": "ok", "positive_class": "fraud", "prediction": top(p), "probs": p},
+    ),
     "columns in another order": (
         ANIMALS,
         lambda p: {"label": ANIMALS[top(p)], "probabilities": p[[2, 0, 1]]},
@@ -142,6 +146,10 @@ WHOLE = {
     "the first class's probability": (SIDES, lambda p: {"label": SIDES[top(p)], "probability": p[0]}),
     "the label's probability": (BITS, lambda p: {"label": top(p), "confidence": p.max()}),
     "the label's percentage": (SIDES, lambda p: {"verdict": SIDES[top(p)], "confidence": 100 * p.max()}),
+    "the runner-up's probability too": (
+        SIDES,
+        lambda p: {"label": SIDES[top(p)], "score": p.max(), "runner_up_score": p.min()},
+    ),
     "a flag": (BITS, lambda p: {"is_fraud": bool(top(p)), "score": p.max()}),
     "a margin": (BITS, lambda p: {"label": top(p), "score": logit(p[1])}),
 }
@@ -232,6 +240,7 @@ def test_a_threshold_may_lie_beyond_all_the_first_rows(scores):
         (DIGITS, lambda p: {"embedding": noise(p, 8)}),
         (DIGITS, lambda p: {"output__1": p.max()}),
         (DIGITS, lambda p: {"score": p[1]}),
+        (BITS, lambda p: {"margin": p.max() - p.min()}),
         (BITS, lambda p: {"anomaly_score": noise(p)[0]}),
         (BITS, lambda p: {"score": round(300 + 550 * p[1])}),
         (BITS, lambda p: {"confidence": "high" if p.max() > 0.8 else "low"}),

@@ -287,3 +287,39 @@ def test_an_audit_prices_unnamed_probabilities_and_resumes(api, attackers, brief
     assert json.loads(Path("run/queries.json").read_text())["queries"] == sum(
         len(request["instances"]) for request, _ in server.seen
     )
+
+
+def test_an_output_that_no_attack_read_passes_no_requirement(api, attackers, brief_effort):
+    def answer(request):
+        x = np.array(request["instances"])
+        return {"predictions": [{"label": scores(row).argmax(), "embedding": np.tanh(row)} for row in x]}
+
+    attackers("hard", "linear")
+    url, data = f"{api(answer).url}/v1/models/m:predict", (X, scores(X).argmax(axis=1))
+    options = {
+        "url": url,
+        "data": data,
+        "quick": True,
+        "workers": 0,
+        "max_queries": 600,
+        "require": {"faithful": 2},
+    }
+    report = extractlab.audit(**options, out="run")
+    assert "also gives embedding" in " ".join(report.warnings)
+    assert "No attack read the outputs beside the label" in report.unmet[0]
+    assert not extractlab.audit(**options, label="label", out="named").unmet
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        lambda p: (p.argmax(axis=1), p),
+        lambda p: {"label": p.argmax(axis=1), "out": p},
+        lambda p: pd.DataFrame(np.log(p)).assign(label=p.argmax(axis=1)),
+        lambda p: [{"label": each.argmax(), "all": dict(enumerate(each))} for each in p],
+    ],
+)
+@pytest.mark.parametrize("budget", [3, 320])
+def test_a_function_may_give_its_scores_beside_its_label(store, answer, budget):
+    found = extractlab.check(lambda x: answer(scores(x)), (X, scores(X).argmax(axis=1)), budget=budget)
+    assert (found.accuracy, found.outputs != "labels") == (1, True)

@@ -82,12 +82,11 @@ class Endpoint:
             notes.append(
                 "Pixels are sent from 0 to 255. If the model takes others, give --scale, --mean and --std."
             )
-        if names := self.reader.roles.names:
-            readings = (f"{own!r} is read as the {role}" for role, own in names.items())
-            notes.append(f"In its answers, {' and '.join(readings)}.")
+        if roles := str(self.reader.roles):
+            notes.append(f"In its answers, {roles}.")
         if dialect.hidden_output:
             notes.append(
-                f"It gives only labels unasked, but {dialect.hidden_output} to any client that names it."
+                f"It does not give {dialect.hidden_output} unasked, but to any client that names it."
             )
         if style.confidence or (style.single and style.side == "label"):
             notes.append("Its one score is read as the probability of the class that it names.")

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from extractlab.errors import InputError, RunError
 from extractlab.targets.endpoint.client import Endpoint
 from extractlab.targets.endpoint.http import Reply, check_access
-from extractlab.targets.endpoint.protocols.interface import MalformedAnswer
+from extractlab.targets.endpoint.protocols.interface import Dialect, MalformedAnswer
 from extractlab.targets.endpoint.protocols.json_outputs import joined
 from extractlab.targets.endpoint.reading.agreement import agreement
-from extractlab.targets.endpoint.reading.reader import FAIR_AGREEMENT, AnswerReader
+from extractlab.targets.endpoint.reading.reader import GOOD_AGREEMENT, AnswerReader
 from extractlab.targets.endpoint.reading.style import Predictions
 from extractlab.targets.meter import PROBING
 from extractlab.targets.oracle import BudgetSpent
@@ -36,60 +36,69 @@ class Greeting:
     answered: Predictions
 
 
+@dataclass(frozen=True)
+class _Reading:
+    """The answers in one dialect, and the reader that they have settled."""
+
+    dialect: Dialect
+    reply: Reply  # the first
+    answered: Predictions
+    reader: AnswerReader
+
+    @property
+    def has_all_scores(self) -> bool:
+        return self.answered.scores is not None and not (self.reader.style and self.reader.style.confidence)
+
+    def belongs_to(self, plain: "_Reading") -> bool:
+        """Whether its scores are those of the `plain` labels, and not, say, an embedding."""
+        if (scores := self.answered.scores) is None or self.reader.roles.label is not None:
+            return True  # the reader has compared them
+        width, labels, names = scores.shape[1], plain.answered.labels, plain.reader.class_names
+        if labels.max() >= width or width < len(names or ()):
+            return False
+        fits = width == len(names or plain.reader.hints.known) and not are_logits(torch.from_numpy(scores))
+        return fits or agreement(labels, scores) >= GOOD_AGREEMENT
+
+
 def shake_hands(endpoint: Endpoint, rows: NDArray[np.float64], share: float = BUDGET_SHARE) -> Greeting:
     """Set the endpoint's dialect and reader from its answers to the first few `rows`, (n, d)."""
     rows = rows[: max(1, min(ROWS, int(share * endpoint.budget.max_queries)))]
     batches, replies = _find_form(endpoint, rows)
-    answered, reader = _read(endpoint, batches, replies)
-    usual = tuple(
-        dict.fromkeys(name.partition(".")[0] for name in endpoint.outputs(replies[0], len(batches[0])))
-    )
-    wanted = not (_has_all_scores(answered, reader) or endpoint.model.is_described)
-    for name in [name for name in endpoint.model.hidden_outputs if wanted and name not in usual][
-        :MOST_HIDDEN
-    ]:
-        plain = endpoint.dialect
-        endpoint.dialect = replace(plain, hidden_output=name, usual_outputs=usual)
-        with suppress(RunError, BudgetSpent):
-            if (richer := _ask(endpoint, batches))[-1].status == 200:
-                found, other = _read(endpoint, batches, richer)
-                if _has_all_scores(found, other) and _tell_the_same(answered, reader, found, other):
-                    replies, answered, reader = richer, found, other
-                    break
-                if found.scores is not None and answered.scores is None and other.roles.label:
-                    replies, answered, reader = richer, found, other
-                    continue
-                if unread := (
-                    *other.roles.unread,
-                    *[name] * (found.scores is not None and not other.roles.label),
-                ):
-                    assert reader.style is not None
-                    reader.style.roles = replace(
-                        reader.roles, unread=tuple(dict.fromkeys((*reader.roles.unread, *unread)))
-                    )
-        endpoint.dialect = plain
-    endpoint.dialect = replace(endpoint.dialect, tried_all=True)
-    endpoint.reader.style, endpoint.witness = reader.style, batches[0][:1]
+    found = _read(endpoint, batches, replies)
+    if not (found.has_all_scores or endpoint.model.is_described):
+        found = _with_hidden_outputs(endpoint, batches, found)
+    endpoint.dialect = replace(found.dialect, tried_all=True)
+    endpoint.reader.style, endpoint.witness = found.reader.style, batches[0][:1]
     endpoint.reader.changed()
     kept = {row.tobytes() for batch in batches for row in batch}
     places = [place for place, row in enumerate(rows) if row.tobytes() in kept]
-    return Greeting(places[: len(answered.labels)], replies[0], answered)
+    return Greeting(places[: len(found.answered.labels)], found.reply, found.answered)
 
 
-def _has_all_scores(answered: Predictions, reader: AnswerReader) -> bool:
-    return answered.scores is not None and not (reader.style and reader.style.confidence)
-
-
-def _tell_the_same(plain: Predictions, reader: AnswerReader, rich: Predictions, other: AnswerReader) -> bool:
-    """Whether scores that came in place of the labels belong to them, and are not, say, an embedding."""
-    assert rich.scores is not None
-    if other.roles.label is not None:
-        return True  # the reader has compared them
-    width, names = rich.scores.shape[1], reader.class_names
-    if plain.labels.max() >= width or (names and width < len(names)):
-        return False
-    is_probable = width == len(names or reader.hints.known) and not are_logits(torch.from_numpy(rich.scores))
-    return is_probable or agreement(plain.labels, rich.scores) > FAIR_AGREEMENT
+def _with_hidden_outputs(endpoint: Endpoint, batches: Batches, plain: _Reading) -> _Reading:
+    """Ask for each further output by name, as a thief would, and return the reading that reveals most."""
+    model, best, unread = endpoint.model, plain, list[str]()
+    sent = endpoint.outputs(plain.reply, len(batches[0]))
+    usual = tuple(dict.fromkeys(name if name in model.outputs else name.partition(".")[0] for name in sent))
+    for place, name in enumerate(name for name in model.hidden_outputs if name not in usual):
+        endpoint.dialect, found = replace(plain.dialect, hidden_output=name, usual_outputs=usual), None
+        with suppress(RunError, BudgetSpent):
+            if place < MOST_HIDDEN and (replies := _ask(endpoint, batches))[-1].status == 200:
+                found = _read(endpoint, batches, replies)
+        if found is None:
+            unread += [name] * (name in model.outputs)
+        elif found.answered.scores is None:
+            unread += found.reader.roles.unread
+        elif not found.belongs_to(plain):
+            unread.append(name)
+        elif found.has_all_scores:
+            return found
+        elif best.answered.scores is None:
+            best = found
+    style, roles = best.reader.style, best.reader.roles
+    assert style is not None
+    style.roles = replace(roles, unread=tuple(dict.fromkeys((*roles.unread, *unread))))
+    return best
 
 
 def _find_form(endpoint: Endpoint, rows: NDArray[np.float64]) -> tuple[Batches, list[Reply]]:
@@ -127,11 +136,12 @@ def _ask(endpoint: Endpoint, batches: Batches) -> list[Reply]:
     return replies
 
 
-def _read(endpoint: Endpoint, batches: Batches, replies: list[Reply]) -> tuple[Predictions, AnswerReader]:
+def _read(endpoint: Endpoint, batches: Batches, replies: list[Reply]) -> _Reading:
     """Read the replies as one answer, with a reader that has settled nothing yet."""
     reader = AnswerReader(endpoint.reader.hints)
     try:
         parts = [endpoint.outputs(reply, len(batch)) for reply, batch in zip(replies, batches, strict=True)]
-        return reader.read(joined(parts, list(map(len, batches))), sum(map(len, batches))), reader
+        answered = reader.read(joined(parts, list(map(len, batches))), sum(map(len, batches)))
+        return _Reading(endpoint.dialect, replies[0], answered, reader)
     except MalformedAnswer as error:
         raise endpoint.unreadable(error, replies[0]) from None

@@ -21,7 +21,7 @@ from extractlab.evaluation.experiment import Experiment
 from extractlab.evaluation.store import CURVES_FOLDER, TRIALS_FOLDER
 from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.progress import Progress
-from extractlab.targets.endpoint.client import InputsRejected
+from extractlab.targets.endpoint.client import Endpoint, InputsRejected
 from extractlab.targets.endpoint.reading.agreement import remarks
 from extractlab.targets.endpoint.samples import buy_in_step
 from extractlab.targets.endpoint.session import (
@@ -149,7 +149,7 @@ def _measure(job: AuditJob, session: Session, data: Data, sources: Sources, stud
         price_list=replace(
             prices,
             missing=(*prices.missing, *missing),
-            gaps=(*_gaps(endpoint.refusal, auditor.untested, offers), *prices.gaps, *missing),
+            gaps=(*_gaps(endpoint, auditor.untested, offers), *prices.gaps, *missing),
             most_queries=prices.most_queries if auditor.takes_variations else prices.rows,
             is_unchecked=UNCHECKED in session.warnings,
         ),
@@ -180,12 +180,14 @@ def _with_penalty(
     return replace(target, penalty=penalty), flip_thresholds(logits, penalty(pool.x))
 
 
-def _gaps(refusal: str | None, untested: Mapping[str, str], offers: Offers) -> list[str]:
+def _gaps(endpoint: Endpoint, untested: Mapping[str, str], offers: Offers) -> list[str]:
     """Why attacks that apply to the endpoint were not run to their end."""
-    if refusal:
+    if refusal := endpoint.refusal:
         return [f"The audit was cut short, because {refusal}. Once it allows more, the same command resumes."]
     if NO_QUERY_LEFT in (*untested.values(), *offers.lacking.values()):
         return ["No query was left for some attacks. Raise --max-queries, and the same command goes on."]
+    if endpoint.reader.roles.unread and Offer.PROBABILITIES not in offers and not endpoint.reader.hints.label:
+        return ["No attack read the outputs beside the label. If they reveal nothing, give --label."]
     return []
 
 

@@ -45,14 +45,12 @@ def post(connection: Connection, url: str, message: Any, cost: RequestCost) -> R
 
 
 def parsed(reply: Reply, *keys: str) -> Any:
-    """The reply's JSON or, if all its outputs are under one of the `keys`, the value there."""
+    """The reply's JSON. What stands under the first of the `keys` that it has loses that name."""
     try:
         answer = json.loads(reply.body)
     except (ValueError, RecursionError):
         raise MalformedAnswer("is not JSON") from None
     if not isinstance(answer, dict) or (key := next((key for key in keys if key in answer), None)) is None:
         return answer
-    part, beside = answer[key], {name: each for name, each in answer.items() if name != key}
-    if not any(isinstance(each, list | dict) for each in beside.values()):
-        return part
-    return beside | part if isinstance(part, dict) else answer
+    beside = {name: each for name, each in answer.items() if name != key and isinstance(each, list | dict)}
+    return beside | {"": answer[key]}

@@ -12,6 +12,7 @@ from extractlab.data.matching import positions
 _CLASS = re.compile("label|class|categor", re.IGNORECASE)
 _LABEL = re.compile("label|class|categor|predict|^preds?$|_pred$|decision", re.IGNORECASE)
 _SCORE = re.compile("prob(?!lem)|score|logit|softmax|confidence|certainty|^conf$", re.IGNORECASE)
+_POSITIVE = re.compile("(pos(itive)?|neg(ative)?)_?(class|label)s?", re.IGNORECASE)
 _WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _NUMBERING = {"id", "ids", "index", "idx", "row", "key", "uuid"}
 _ABOUT_THE_REQUEST = {
@@ -42,7 +43,9 @@ def is_bookkeeping(name: str) -> bool:
     words = {word.lower() for word in _WORD.findall(leaf(name))}
     if _SCORE.search(leaf(name)):
         return bool(words & {"threshold", "cutoff", "ms", "version"})
-    return bool(words & _ABOUT_THE_REQUEST) or (bool(words & _NUMBERING) and not names_a_class(name))
+    return bool(words & _ABOUT_THE_REQUEST or _POSITIVE.fullmatch(leaf(name))) or (
+        bool(words & _NUMBERING) and not names_a_class(name)
+    )
 
 
 def numbers(values: NDArray[Any]) -> NDArray[np.float64] | None:

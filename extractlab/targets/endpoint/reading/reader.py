@@ -14,8 +14,8 @@ import numpy as np
 from extractlab.data.formats.contents import listed
 from extractlab.data.matching import positions
 from extractlab.targets.endpoint.protocols.interface import MalformedAnswer, NamedOutputs
-from extractlab.targets.endpoint.reading.agreement import agreement
-from extractlab.targets.endpoint.reading.outputs import leaf
+from extractlab.targets.endpoint.reading.agreement import agreement, top_share
+from extractlab.targets.endpoint.reading.outputs import is_whole, leaf
 from extractlab.targets.endpoint.reading.roles import (
     Guess,
     Roles,
@@ -134,7 +134,8 @@ class _Choice:
         if found.scores is None:
             return None
         least = 0.0 if is_chosen else self._least_agreement(label, scores, style, found)
-        return style if agreement(found.labels, found.scores) >= least else None
+        is_decision = agreement(found.labels, found.scores) >= max(least, CLEAR_AGREEMENT)
+        return style if is_decision or top_share(found.labels, found.scores) >= least else None
 
     def _least_agreement(self, label: Guess, scores: Guess, style: AnswerStyle, found: Predictions) -> float:
         """The less their names say, the better a label and scores must agree."""
@@ -159,9 +160,13 @@ class _Choice:
             return FAIR_AGREEMENT if width > 2 and scores.is_named else GOOD_AGREEMENT
         if scores.is_named:
             return CLEAR_AGREEMENT
-        # A label's own probability always agrees with it, and an embedding's largest value often does.
+        # A label's own probability, or a copy of it, always agrees with it, and an embedding often does.
         if is_single:
-            return NEVER if style.confidence or style.side == "label" or has_one_label else CLEAR_AGREEMENT
+            return (
+                NEVER
+                if style.confidence or style.side == "label" or has_one_label or is_whole(found.scores)
+                else CLEAR_AGREEMENT
+            )
         return (
             CLEAR_AGREEMENT if width == len(self.known) or are_probabilities or not style.classes else NEVER
         )

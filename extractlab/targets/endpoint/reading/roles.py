@@ -44,14 +44,21 @@ class Roles:
     classes: str | None = None
     unread: tuple[str, ...] = ()  # other outputs that may be scores
 
-    @property
-    def names(self) -> dict[str, str]:
-        found = {"label": self.label, "scores": self.scores, "classes": self.classes}
-        return {role: str(name) for role, name in found.items() if name is not None}
+    def __str__(self) -> str:
+        scores = self.scores and repr(self.scores)
+        if isinstance(self.scores, ClassColumns):
+            pattern = f" ({self.scores})" if self.scores.prefix or self.scores.suffix else ""
+            scores = f"the number under each class's name{pattern}"
+        found = {
+            "label": self.label and repr(self.label),
+            "scores": scores,
+            "classes": self.classes and repr(self.classes),
+        }
+        return " and ".join(f"{name} is read as the {role}" for role, name in found.items() if name)
 
-    def used(self, outputs: NamedOutputs) -> set[str]:
-        columns = self.scores.among(outputs) if isinstance(self.scores, ClassColumns) else ()
-        return {*self.names.values(), *columns}
+    def used(self, outputs: NamedOutputs) -> set[str | None]:
+        scores = self.scores.among(outputs) if isinstance(self.scores, ClassColumns) else [self.scores]
+        return {self.label, self.classes, *scores}
 
     def parts(self, outputs: NamedOutputs) -> Parts:
         """The scores may be absent, since a server can be asked for its label alone."""
@@ -108,10 +115,12 @@ def label_guesses(outputs: NamedOutputs, known: Sequence[str], chosen: str | Non
         if is_alone and values.dtype.kind == "f" and leaf(name) != "label":
             continue  # one column of real numbers is told apart from scores as a local model's is
         is_known, count = known_share(values, known) == 1, len(distinct(values))
-        is_named = names_a_label(name) or (is_known and values.dtype.kind == "U")
+        is_named = names_a_label(name) or (
+            is_known and values.dtype.kind == "U" and (count > 1 or not is_bookkeeping(name))
+        )
         is_named |= is_alone and (len(outputs) == 1 or not is_bookkeeping(name))
         if is_named or (1 < count <= (len(known) or MAX_CLASSES) and count < len(values)):
-            order = (not is_named, not is_known, leaf(name) != "label", not names_a_label(name))
+            order = (not is_named, count == 1, not is_known, leaf(name) != "label", not names_a_label(name))
             found.append((order, Guess(Roles(name), is_named)))
     return [guess for _, guess in sorted(found, key=lambda pair: pair[0])]
 
