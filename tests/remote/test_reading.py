@@ -136,6 +136,11 @@ WHOLE = {
             "confidences": p[ranks(p)],
         },
     ),
+    "sorted names for numbered classes": (
+        DIGITS,
+        lambda p: [{"name": ANIMALS[k], "score": p[k]} for k in ranks(p)],
+    ),
+    "the top features beside them": (DIGITS, lambda p: {"probs": p, "top_features": noise(p, 3).argsort()}),
     "pairs": (ANIMALS, lambda p: [[ANIMALS[k], p[k]] for k in ranks(p)]),
     "topk": (DIGITS, lambda p: {"output__0": p[ranks(p)], "output__1": ranks(p)}),
     "JSON in a text": (DIGITS, lambda p: {"body": json.dumps({"label": top(p), "probs": p.tolist()})}),
@@ -268,6 +273,8 @@ def test_bookkeeping_and_echoed_columns_are_neither_read_nor_flagged():
         (lambda p: {"label": top(noise(p, 3)), "probabilities": p}, "does not agree with the scores"),
         (lambda p: {"a": p, "b": softmax(noise(p, 3))}, "Name the right one"),
         (lambda p: [top(p), p.max()], "a class and its score"),
+        (lambda p: [[k, p[k]] for k in ranks(p, 2)], "a class and its score"),
+        (lambda p: p[ranks(p)], "sorted scores"),
         (lambda p: {"confidence": p.max()}, "one score for a row"),
     ],
 )
@@ -283,3 +290,17 @@ def test_outputs_that_the_user_names_are_read_and_their_disagreement_is_shown():
     p, labels, scores, _ = read(answer, DIGITS, label="label", scores="by_class")
     assert np.allclose(scores, p)
     assert "labels and scores disagree" in remarks(labels, scores)[1][0]
+
+
+@pytest.mark.parametrize("hints", [{"scores": "top"}, {"scores": "value", "label": "tag"}])
+def test_the_user_may_name_a_list_of_classes_with_scores(hints):
+    def answer(p):
+        return {"top": [{"tag": ANIMALS[k], "value": p[k]} for k in ranks(p)], "other": noise(p, 3)}
+
+    p, _, scores, _ = read(answer, ANIMALS, **hints)
+    assert np.allclose(scores, p)
+
+
+def test_quantised_probabilities_are_read():
+    p, _, scores, _ = read(lambda p: (255 * p).round().astype(int), DIGITS)
+    assert np.allclose(scores, p, atol=0.01)

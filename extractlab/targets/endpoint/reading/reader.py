@@ -121,6 +121,8 @@ class _Choice:
     def _together(self, label: Guess, scores: Guess) -> AnswerStyle | None:
         """The style of this label with these scores, if they agree well enough to belong together."""
         roles = replace(scores.roles, label=label.roles.label)
+        if roles.label == roles.classes:  # the user has named the list of classes
+            return self._settled(scores.roles)
         if roles.label in scores.roles.used(self.outputs):
             return None
         is_chosen = bool(self.hints.scores and self.hints.label)

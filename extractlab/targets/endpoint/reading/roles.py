@@ -103,9 +103,11 @@ class Guess:
 def label_guesses(outputs: NamedOutputs, known: Sequence[str], chosen: str | None) -> list[Guess]:
     """The outputs that may be the label, the likeliest first."""
     if chosen is not None:
-        if not (names := _called(chosen, outputs)):
+        if names := _called(chosen, outputs):
+            return [Guess(Roles(names[0]), True)]
+        if not (guesses := label_guesses(_within(chosen, outputs), known, None)):
             raise _no_output("--label", chosen, outputs)
-        return [Guess(Roles(names[0]), True)]
+        return [Guess(guesses[0].roles, True)]
     found = []
     for name, values in outputs.items():
         is_listing = name + SHARED in outputs and leaf(name).lower() not in ("label", "labels", "class")
@@ -135,11 +137,19 @@ def ranking_guess(outputs: NamedOutputs, known: Sequence[str]) -> Guess | None:
 def score_guesses(outputs: NamedOutputs, known: Sequence[str], chosen: str | None) -> list[Guess]:
     """The outputs that may be the scores, the most revealing and the likeliest first."""
     rankings, groups = _rankings(outputs, known), list(class_columns(outputs, known))
+    listings = [
+        each
+        for each in rankings
+        if names_a_class(each) or any(_ranks(each, name, outputs, known) for name in outputs)
+    ]
     if chosen is None:
-        names = [name for name, values in outputs.items() if _may_be_scores(name, values, rankings)]
+        names = [name for name, values in outputs.items() if _may_be_scores(name, values, listings)]
     else:
         names = _called(chosen, outputs)
         groups = [each for each in groups if not names and f".{chosen}." in f".{each.prefix}"]
+        if not names and not groups:
+            within = _within(chosen, outputs).items()
+            names = [name for name, values in within if _may_be_scores(name, values, listings)]
         if not names and not groups:
             raise _no_output("--scores", chosen, outputs)
     found = []
@@ -158,9 +168,7 @@ def score_guesses(outputs: NamedOutputs, known: Sequence[str], chosen: str | Non
         )
     for name in names:
         values = outputs[name]
-        ranked = next(
-            (each for each in rankings if each != name and outputs[each].shape == values.shape), None
-        )
+        ranked = next((each for each in rankings if _ranks(each, name, outputs, known)), None)
         roles = Roles(scores=name, classes=ranked and ranked.removesuffix(SHARED))
         is_single, is_named = values.shape[1] == 1, names_scores(name) or bool(chosen or ranked)
         misfits = not is_single and not _fits(values, known, ranked is not None)
@@ -193,12 +201,12 @@ def _fits(scores: NDArray[Any], known: Sequence[str], is_top: bool) -> bool:
     return is_top or len(known) in (0, scores.shape[1])
 
 
-def _may_be_scores(name: str, values: NDArray[Any], rankings: Sequence[str]) -> bool:
+def _may_be_scores(name: str, values: NDArray[Any], listings: Sequence[str]) -> bool:
     if values.shape[1] == 1 and is_absent(values).any():
         return False
     if names_scores(name):
         return numbers(values) is not None and values.dtype.kind != "b"
-    if is_bookkeeping(name) or values.dtype.kind in "bU" or (name in rankings and values.dtype.kind != "f"):
+    if is_bookkeeping(name) or values.dtype.kind in "bU" or name in listings:
         return False
     return values.dtype.kind == "f" or values.shape[1] > 1
 
@@ -206,15 +214,18 @@ def _may_be_scores(name: str, values: NDArray[Any], rankings: Sequence[str]) -> 
 def _rankings(outputs: NamedOutputs, known: Sequence[str]) -> list[str]:
     """The outputs that list different classes in each row. Those with the data's spelling come first."""
     shares = {name: known_share(values, known) for name, values in _without_repeats(outputs)}
-    return sorted(
-        (
-            name
-            for name, share in shares.items()
-            if names_a_class(name)
-            or (share > 0 if outputs[name].dtype.kind == "U" else _are_places(name, outputs))
-        ),
-        key=lambda name: -shares[name],
-    )
+    return sorted(shares, key=lambda name: (-shares[name], not names_a_class(name), is_bookkeeping(name)))
+
+
+def _ranks(ranking: str, name: str, outputs: NamedOutputs, known: Sequence[str]) -> bool:
+    """Whether `ranking` has the class of each score in `name`. If it is not plain, sorted scores show it."""
+    classes, scores = outputs[ranking], numbers(outputs[name])
+    if ranking == name or scores is None or classes.shape != scores.shape:
+        return False
+    if names_a_class(ranking) or (classes.dtype.kind == "U" and known_share(classes, known) > 0):
+        return True
+    steps = np.diff(scores, axis=1)
+    return not ((steps > 0).any() and (steps < 0).any()) and not is_whole(scores)
 
 
 def _without_repeats(outputs: NamedOutputs) -> Iterator[tuple[str, NDArray[Any]]]:
@@ -225,15 +236,12 @@ def _without_repeats(outputs: NamedOutputs) -> Iterator[tuple[str, NDArray[Any]]
                 yield name, values
 
 
-def _are_places(name: str, outputs: NamedOutputs) -> bool:
-    """Whether whole numbers stand beside as many real ones, as the two outputs of `topk` do."""
-    values = outputs[name]
-    beside = (each for each in outputs.values() if each.shape == values.shape and not is_whole(each))
-    return 0 <= np.nanmin(values) <= np.nanmax(values) < MAX_CLASSES and next(beside, None) is not None
-
-
 def _called(chosen: str, outputs: NamedOutputs) -> list[str]:
     return [chosen] if chosen in outputs else [name for name in outputs if name.endswith(f".{chosen}")]
+
+
+def _within(chosen: str, outputs: NamedOutputs) -> NamedOutputs:
+    return {name: values for name, values in outputs.items() if f".{chosen}." in f".{name}"}
 
 
 def _no_output(flag: str, chosen: str, outputs: NamedOutputs) -> MalformedAnswer:

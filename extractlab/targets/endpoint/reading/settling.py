@@ -16,12 +16,13 @@ from extractlab.models.outputs import SUM_TOLERANCE, LabelsOnlyError, infer_outp
 from extractlab.targets.endpoint.protocols.interface import MalformedAnswer
 from extractlab.targets.endpoint.reading.agreement import agreement, top_share
 from extractlab.targets.endpoint.reading.outputs import distinct, is_whole, known_share, leaf, numbers, texts
-from extractlab.targets.endpoint.reading.roles import Parts, Roles
+from extractlab.targets.endpoint.reading.roles import Parts, Roles, is_distribution
 from extractlab.targets.endpoint.reading.style import AnswerStyle, Side, as_indices, two_columns
 from extractlab.targets.oracle import MAX_CLASSES
 
 CLEAR_AGREEMENT = 0.9
 LARGEST_LOGIT = 40.0  # beyond it, a probability is 0 or 1 even in float64
+MANY_ROWS = 8  # whose scores are not all in one order by chance
 PERCENT, QUANTISED = 100.0, 255.0
 _NUMBERED = re.compile(r"(|(?:label|class)[ _-]?)(\d{1,6})", re.IGNORECASE)  # such as LABEL_0
 _PROBABILITY = re.compile("prob|conf|certainty|percent|pct", re.IGNORECASE)
@@ -63,6 +64,10 @@ def settle(roles: Roles, parts: Parts, hints: ReadingHints) -> AnswerStyle:
             "seems to hold a class and its score in one list. Pick them apart with --request, --label and "
             "--scores, or give --outputs logits"
         )
+    elif _are_sorted(scores) and hints.outputs is None:
+        raise MalformedAnswer(
+            "seems to have sorted scores, but no classes. If they are in the classes' order, give --outputs"
+        )
     else:
         style = AnswerStyle()
     return replace(style, total=total, roles=roles)
@@ -85,10 +90,16 @@ def _total(name: str, parts: Parts, known: Sequence[str]) -> float:
     return PERCENT if is_partial and looks_so and sums.max() <= PERCENT * (1 + SUM_TOLERANCE) else 1.0
 
 
+def _are_sorted(scores: NDArray[np.float64]) -> bool:
+    is_telling = scores.shape[1] > 2 and len(np.unique(scores, axis=0)) >= MANY_ROWS
+    return is_telling and bool((scores[:, 1:] < scores[:, :-1]).all())
+
+
 def _is_class_and_score(scores: NDArray[np.float64]) -> bool:
-    first, second = scores[:, 0], scores[:, -1]
-    is_share = 0 <= second.min() <= second.max() <= 1 and not is_whole(second)
-    return scores.shape[1] == 2 and len(scores) > 1 and is_whole(first) and is_share
+    classes, shares = scores[:, ::2], scores[:, 1::2]
+    are_shares = 0 <= shares.min() <= shares.max() <= 1 and not is_whole(shares)
+    are_pairs = classes.shape == shares.shape and is_whole(classes) and are_shares
+    return are_pairs and len(scores) > 1 and not is_distribution(scores)
 
 
 def _count_from_0(known: Sequence[str]) -> bool:
