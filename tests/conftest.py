@@ -2,7 +2,7 @@ import os
 import re
 import shutil
 from contextlib import chdir
-from dataclasses import replace
+from dataclasses import asdict, replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -50,6 +50,23 @@ def ray_cluster():
     """One private Ray for the whole test run: starting it takes seconds."""
     with ray_session():
         yield
+
+
+@pytest.fixture
+def without_workers(ray_cluster, monkeypatch):
+    """Carries out a command's runs in this process, in a test of other things than Tune.
+
+    Each of Tune's workers takes seconds to start. What they would get is still pickled as Ray does it.
+    """
+    from ray import cloudpickle
+
+    def run_grid(function, shared, settings, *, on_result, **_):
+        function, shared, settings = cloudpickle.loads(cloudpickle.dumps((function, shared, settings)))
+        for name, setting in settings.items():
+            on_result(name, asdict(function(shared, setting, lambda _: None)))
+        return {}
+
+    monkeypatch.setattr("extractlab.tune.grid.run_grid", run_grid)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -39,6 +39,7 @@ from extractlab.runtime.watchdog import while_ray_lives
 def clean_up():
     while True:
         ray.experimental.internal_kv._internal_kv_put(b"key", b"value")
+        time.sleep(0.02)
 
 with ray_session():
     try:

@@ -12,7 +12,7 @@ from safetensors import safe_open
 
 import extractlab
 
-pytestmark = pytest.mark.usefixtures("ray_cluster")
+pytestmark = pytest.mark.usefixtures("without_workers")
 
 
 def read(path):

@@ -28,7 +28,7 @@ def test_a_recorded_server_is_understood_and_every_row_is_counted(server, case):
 
 
 def test_an_audit_through_mlflow_counts_every_row_and_prices_as_a_local_one(
-    ray_cluster, store, attackers, brief_effort
+    without_workers, store, attackers, brief_effort
 ):
     attackers("soft", "hard", "linear")
     options = {"data": table("category"), "target": TARGET, "quick": True, "workers": 0, "max_queries": 3000}

@@ -34,7 +34,7 @@ def brief(monkeypatch, attackers, brief_effort):
     monkeypatch.setattr(effort, "QUICK", replace(brief_effort, seeds=1))
 
 
-def test_a_fraud_model_is_priced_in_its_own_metric_and_at_its_threshold(ray_cluster, store):
+def test_a_fraud_model_is_priced_in_its_own_metric_and_at_its_threshold(without_workers, store):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(9000, 6))
     y = (rng.random(9000) < 1 / (1 + np.exp(5 - 1.5 * x[:, 0] - 2 * (x[:, 1] > 1)))).astype(int)
@@ -84,7 +84,7 @@ def test_a_fraud_model_is_priced_in_its_own_metric_and_at_its_threshold(ray_clus
         assert run.data.metrics[f"price.{serving}.{goal}"] == expected
 
 
-def test_json_is_all_that_is_printed_and_a_low_price_fails_a_release(ray_cluster, store, user_files):
+def test_json_is_all_that_is_printed_and_a_low_price_fails_a_release(without_workers, store, user_files):
     def audit(*options):
         files = ["--model", str(user_files.model), "--data", str(user_files.data), "--max-queries", "4000"]
         return CliRunner().invoke(
@@ -135,7 +135,7 @@ def test_a_scikit_learn_model_is_audited_on_a_csv_and_class_names_stay_text(ray_
 
 
 def test_an_audit_whose_attackers_learn_nothing_fails_and_leaves_no_bundle(
-    ray_cluster, store, attackers, monkeypatch
+    without_workers, store, attackers, monkeypatch
 ):
     attackers("soft", "hard")
     monkeypatch.setattr(effort, "QUICK", replace(effort.QUICK, seeds=2))

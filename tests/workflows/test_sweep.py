@@ -86,7 +86,7 @@ def test_a_wrong_file_is_refused_before_anything_is_written(sweep, tmp_path, rig
     assert [path.name for path in tmp_path.iterdir()] == ["spec.yaml"]
 
 
-def test_a_smoke_test_is_small_and_says_that_it_is_no_result(ray_cluster, store, sweep):
+def test_a_smoke_test_is_small_and_says_that_it_is_no_result(without_workers, store, sweep):
     table = sweep(
         SPEC.replace("seeds: 0", "attack: cryptanalytic, seeds: [0, 1]").replace("[2e3]", "[1e9]"), "--smoke"
     )

@@ -78,7 +78,7 @@ def test_a_smoke_test_of_a_paper_experiment_on_files_in_cifars_format(ray_cluste
     assert artifacts == {"results.csv", "curves.csv", "report.html", "diagnosis.json", "sweep.json"}
 
 
-def test_a_sweep_resumes_grows_and_shares_its_networks(ray_cluster, store, sweep, monkeypatch):
+def test_a_sweep_resumes_grows_and_shares_its_networks(without_workers, store, sweep, monkeypatch):
     first = sweep(SPEC, "--cache", "cache")
     assert list(first.queries) == [300, 40]
     assert min(first.victim_accuracy[0], first.student_accuracy[0]) > 0.7 > first.majority_share[0]
@@ -102,7 +102,7 @@ def test_a_sweep_resumes_grows_and_shares_its_networks(ray_cluster, store, sweep
         sweep(SPEC, out="other")
 
 
-def test_a_teacher_from_a_file_is_scored_on_rows_that_nobody_else_gets(ray_cluster, store, sweep, user_files):
+def test_a_teacher_from_a_file_is_scored_on_rows_that_nobody_else_gets(without_workers, store, sweep, user_files):
     spec = SPEC.replace("teacher: {recipe: {epochs: 10}}", f"teacher: {{model: '{user_files.model}'}}")
     table = sweep(spec.replace("proxy: {", "proxy: {learns_from: teacher, ").replace("[300, 40]", "300"))
     data = load_sweep_data(read_spec(Path("spec.yaml")))
