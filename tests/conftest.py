@@ -3,6 +3,7 @@ import re
 import shutil
 from contextlib import chdir
 from dataclasses import asdict, replace
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -24,7 +25,7 @@ from extractlab.workflows.subject import Networks
 # Tests run side by side, and on a busy machine PyTorch's threads spend their time waiting for each other.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
-# Ray's workers would otherwise yield to the other test process, and starve.
+# Ray's workers would otherwise yield to the other test processes, and starve.
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 collect_less_often()
 
@@ -36,8 +37,8 @@ SLOWEST_FIRST = (
     "remote",
     "cluster",
     "serve",
-    "production",
     "tests",
+    "production",
     "cryptanalysis",
 )
 
@@ -97,6 +98,12 @@ def brief_effort(monkeypatch):
     brief = replace(effort.QUICK, made_up_queries=160, fitting_queries=160, networks=networks)
     monkeypatch.setattr(effort, "QUICK", brief)
     return brief
+
+
+@pytest.fixture
+def brief_students(monkeypatch):
+    """Trains this process's networks for a tenth of the usual steps, and leaves every budget as it is."""
+    monkeypatch.setattr(Recipe, "for_rows", partial(Recipe.for_rows, min_steps=100, min_epochs=2))
 
 
 @pytest.fixture(scope="session")
@@ -160,6 +167,6 @@ def redrawn(tmp_path_factory):
 
 
 def pytest_collection_modifyitems(items):
-    """The slow folders go first, so that both test processes end together."""
+    """The slow folders go first, so that the test processes end together."""
     order = {name: place for place, name in enumerate(SLOWEST_FIRST)}
     items.sort(key=lambda item: order.get(item.path.parent.name, len(order)))

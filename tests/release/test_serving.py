@@ -205,7 +205,7 @@ def against_endpoint(endpoint, stored_run, cli, monkeypatch):
 
 
 def test_a_finished_audit_of_a_url_buys_no_answer_again(
-    against_endpoint, released, assert_same_trials, assert_files_kept
+    against_endpoint, released, assert_same_trials, assert_files_kept, brief_students
 ):
     folder, sent = against_endpoint("audit-url")
 

@@ -130,7 +130,7 @@ def test_wrong_options_cost_no_query_and_write_nothing(mock_server, options, cau
 
 
 def test_an_audit_pays_for_shared_rows_once_and_invents_nothing(
-    mock_server, user_files, store, attackers, monkeypatch
+    mock_server, user_files, store, attackers, brief_students, monkeypatch
 ):
     attackers("soft", "hard", "sharpen", "smoothing", "denoiser")
     monkeypatch.setattr(effort, "STANDARD", replace(effort.STANDARD, seeds=2))
@@ -192,7 +192,7 @@ def test_an_audit_of_a_labels_only_endpoint_that_refuses_random_inputs_says_what
 
 
 def test_an_endpoint_is_priced_from_shared_answers_and_its_own_queries_are_counted(
-    mock_server, user_files, monkeypatch
+    mock_server, user_files, brief_students, monkeypatch
 ):
     server = mock_server(outputs={"scores": "logits"})
     arguments = {"url": server.url, "data": user_files.data, "max_queries": 4000, "quick": True, "out": "out"}
