@@ -95,6 +95,14 @@ def set_process_title(title: str) -> None:
     setproctitle(title)
 
 
+def end_trial(trial: Any) -> None:
+    """End a Tune trial's actor at once. Tune's own way to stop it waits for the trial's next report."""
+    import ray
+
+    if actor := trial.temporary_state.ray_actor:
+        ray.kill(actor)
+
+
 def announce_trial(trial: Any, name: str) -> None:
     """List an empty task called `name` under a Tune trial's actor. Tune does not hand out that actor."""
     if actor := trial.temporary_state.ray_actor:

@@ -22,7 +22,7 @@ from extractlab.errors import InputError, RunError
 from extractlab.runtime import temporary_environment
 from extractlab.runtime.capacity import Capacity, Resources, read_capacity
 from extractlab.runtime.patience import Patience
-from extractlab.runtime.ray_internals import announce_trial
+from extractlab.runtime.ray_internals import announce_trial, end_trial
 from extractlab.runtime.watchdog import while_ray_lives
 from extractlab.scratch import scratch_folder
 from extractlab.storage import write_atomic
@@ -183,7 +183,7 @@ class _ResultForwarder(tune.Callback, tune.Stopper):
         self._folder, self._monitor, self._search, self._cores = folder, monitor, search, cores
         self._on_result, self._on_table = on_result, on_table
         self._need, self._shown, self._checked = need, 0.0, time.monotonic()
-        self._patience = Patience()
+        self._patience, self._is_stopping = Patience(), False
         self.done: set[str] = set()
         self.causes: dict[str, str] = {}
         self.error: BaseException | None = None
@@ -196,7 +196,12 @@ class _ResultForwarder(tune.Callback, tune.Stopper):
         return False
 
     def stop_all(self) -> bool:
-        return self.error is not None
+        return self._is_stopping
+
+    def on_step_begin(self, iteration: int, trials: list[TuneTrial], **info: Any) -> None:
+        self._is_stopping = self.error is not None
+        for trial in trials if self._is_stopping else ():
+            end_trial(trial)
 
     def on_trial_start(self, iteration: int, trials: list[TuneTrial], trial: TuneTrial, **info: Any) -> None:
         self._monitor.start(_trial_name(trial))
