@@ -137,14 +137,14 @@ class PriceWording:
             return _UNDEFENDED[serving][1]
         return "altered probabilities" if serving in self.prices.settings else ""
 
-    def was(self, price: Price) -> str:
-        """The same price in the earlier audit, if that had this serving."""
+    def was(self, price: Price, mark: str = " at another setting") -> str:
+        """The same price in the earlier audit, if that had this serving. Another setting adds `mark`."""
         earlier, serving = self.prices.earlier, unguarded(price.serving)
         if earlier is None or price.serving not in earlier.prices:
             return ""
         queries, now = earlier.prices[price.serving].get(price.goal), self.prices.settings.get(serving)
         was = f"was {about(queries)}" if queries else "was not reached"
-        return was if earlier.settings.get(serving, now) == now else f"{was} at another setting"
+        return was if earlier.settings.get(serving, now) == now else was + mark
 
     def money(self, queries: int | None) -> str:
         if (amount := self.prices.terms.money(queries)) is None:

@@ -3,6 +3,9 @@
 from extractlab.analysis.price_wording import COPIES, PriceWording, listed, serving_name
 from extractlab.analysis.wording import score_text
 from extractlab.evaluation.goals import Goal
+from extractlab.evaluation.prices import Price
+
+COLUMNS, MARK = 80, "*"
 
 
 def in_brief(words: PriceWording, bundle: str) -> tuple[str, ...]:
@@ -33,13 +36,27 @@ def in_brief(words: PriceWording, bundle: str) -> tuple[str, ...]:
 
 
 def _table(words: PriceWording) -> list[str]:
-    def cell(serving: str, goal: Goal) -> str:
-        price = words.prices.price(serving, goal)
-        beside = [each for each in (words.money(price.queries), words.was(price)) if each]
-        return words.short(price) + (f" ({', '.join(beside)})" if beside else "")
+    """A price's cost and its earlier price stand beside it or, if that would be too wide, below it."""
+
+    def note(price: Price) -> str:
+        parts = [each for each in (words.money(price.queries), words.was(price, MARK)) if each]
+        return f"({', '.join(parts)})" if parts else ""
 
     has_money = words.prices.terms.price_per_1000 is not None
-    rows = [[f"Queries{' (cost)' * has_money} for", *(COPIES[goal] for goal in Goal)]]
-    rows += ([serving_name(each), *(cell(each, goal) for goal in Goal)] for each in words.prices.shown)
+    head = [f"Queries{' (cost)' * has_money} for", *(COPIES[goal] for goal in Goal)]
+    beside, below = [head], [head]
+    for serving in words.prices.shown:
+        prices = [words.prices.price(serving, goal) for goal in Goal]
+        beside.append(
+            [serving_name(serving), *(f"{words.short(each)} {note(each)}".strip() for each in prices)]
+        )
+        below += [serving_name(serving), *map(words.short, prices)], ["", *map(note, prices)]
+    lines = _aligned(beside)
+    if max(map(len, lines)) > COLUMNS:
+        lines = _aligned([row for row in below if any(row)])
+    return lines + [f"{MARK} At another setting of the defense"] * any(f"{MARK})" in line for line in lines)
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows]
+    return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in rows]

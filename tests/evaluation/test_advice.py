@@ -295,6 +295,9 @@ def test_an_earlier_price_at_another_setting_is_marked():
     for setting, text in (("weak", "was 20"), ("strong", "was 20 at another setting")):
         prices = price_list(curve("hard", "labels", (40,) * 3), earlier=earlier, settings={"ads-c": setting})
         assert PriceWording(prices).was(prices.price("ads-c", Goal.USEFUL)) == text
+    printed = "\n".join(in_brief(PriceWording(prices), COMMANDS))
+    assert "(was 20*)" in printed
+    assert "\n* At another setting" in printed
 
 
 def test_the_terminal_has_the_metric_the_prices_beside_the_earlier_ones_the_advice_and_the_commands():
@@ -308,7 +311,8 @@ def test_the_terminal_has_the_metric_the_prices_beside_the_earlier_ones_the_advi
     assert [" ".join(line.split()) for line in in_brief(PriceWording(prices), COMMANDS) if line] == [
         "Accuracy: 90.0%, against 10.0% for a constant answer.",
         "Queries for a useful copy a faithful copy a clone",
-        "Probabilities 40 (was 80) 640 (was 1,500) Not within 20,000 (was not reached)",
+        "Probabilities 40 640 Not within 20,000",
+        "(was 80) (was 1,500) (was not reached)",  # beside the prices, these would pass 80 columns
         "Labels only 40 5,100 Not within 20,000",
         "Serve labels only. Then a faithful copy takes 8 times as many queries.",
         "Limit each customer to 1,200 queries in all, over all their keys. "

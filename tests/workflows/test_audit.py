@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 from collections import Counter
 from dataclasses import replace
@@ -167,9 +168,10 @@ def test_a_rerun_repeats_only_what_is_missing_and_shows_the_earlier_prices(audit
         table.drop(columns="seconds"), audited.table.drop(columns="seconds"), check_exact=True
     )
     pd.testing.assert_frame_equal(pd.read_csv(again / "curves.csv"), audited.curves, check_exact=True)
-    row = next(line for line in printed.splitlines() if line.startswith("Probabilities"))
-    now, _, then = row.split()[-3:]
-    assert (row.count("(was "), then) == (3, f"{now})")
+    row = re.search(r"^Probabilities.*(\n .*)?", printed, re.MULTILINE)[0]
+    now = re.sub(r"\(was .*?\)", "", row).split()[-1]
+    assert (row.count("(was "), row.split()[-1]) == (3, f"{now})")
+    assert max(map(len, row.splitlines())) <= 80
 
 
 def test_too_many_workers_are_refused_before_any_trial(audited, store):

@@ -102,7 +102,9 @@ def test_a_sweep_resumes_grows_and_shares_its_networks(without_workers, store, s
         sweep(SPEC, out="other")
 
 
-def test_a_teacher_from_a_file_is_scored_on_rows_that_nobody_else_gets(without_workers, store, sweep, user_files):
+def test_a_teacher_from_a_file_is_scored_on_rows_that_nobody_else_gets(
+    without_workers, store, sweep, user_files
+):
     spec = SPEC.replace("teacher: {recipe: {epochs: 10}}", f"teacher: {{model: '{user_files.model}'}}")
     table = sweep(spec.replace("proxy: {", "proxy: {learns_from: teacher, ").replace("[300, 40]", "300"))
     data = load_sweep_data(read_spec(Path("spec.yaml")))
