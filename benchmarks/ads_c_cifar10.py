@@ -47,7 +47,7 @@ TRIALS = ((Soft(), UNDEFENDED), (Soft(), AdsC(strength=3.0)), (Hard(), AdsC(stre
 def blueprint(role: str, rows: Dataset, options: argparse.Namespace) -> Blueprint:
     recipe = Recipe(**PAPER[role]["recipe"])
     epochs = getattr(options, f"{role}_epochs") or recipe.epochs
-    return Blueprint(PAPER[role]["architecture"], rows.image, replace(recipe, epochs=epochs))
+    return Blueprint(PAPER[role]["architecture"], rows.inputs, replace(recipe, epochs=epochs))
 
 
 def trained(role: str, rows: Dataset, test: Dataset, options: argparse.Namespace) -> nn.Module:

@@ -15,8 +15,8 @@ from extractlab.defenses.pipeline import Pipeline
 from extractlab.defenses.registry import make_defense, usual_defenses
 from extractlab.defenses.signals import Signals
 from extractlab.models.architectures.blueprint import Blueprint
-from extractlab.models.image import Image
 from extractlab.models.victim import Victim
+from extractlab.rows.pictures import Image, Pictures
 
 TARGET = 1.1
 CIFAR, CLASSES, SERVED_ROWS = Image(3, 32, 32), 10, 4096
@@ -35,7 +35,7 @@ def resnet_batch(rows: int, repeats: int) -> float:
     """Returns the larger of the two median ratios. Weights do not change the time, so they are random."""
     x = torch.randint(256, (rows, CIFAR.size)).float()
     teacher, plus, minus = (
-        Blueprint(name, CIFAR).build(x, CLASSES, seed).eval()
+        Blueprint(name, Pictures(CIFAR)).build(x, CLASSES, seed).eval()
         for seed, name in enumerate(("resnet56", "resnet20", "resnet20"))
     )
     pipeline = Pipeline(

@@ -78,14 +78,14 @@ def measure(case: str, repeats: int) -> str:
     name, architecture, rows, epochs = CASES[case]
     train, test = load_named(name)
     train, test = train.take(torch.arange(rows)), test.take(torch.arange(min(len(test), 1000)))
-    blueprint = Blueprint(architecture, train.image, Recipe(epochs))
+    blueprint = Blueprint(architecture, train.inputs, Recipe(epochs))
     victim = Victim(blueprint.fit(train.x, train.y, 10, seed=0), "victim")
     seconds: dict[str, list[float]] = {"ours": [], "toolbox": []}
     accuracy: dict[str, list[float]] = {"ours": [], "toolbox": []}
     for attack in (ours, toolbox):  # the first call of each pays for imports
         attack(
             victim,
-            Knowledge.of_rows(train.x[:256], 10, student=Blueprint(architecture, train.image, Recipe(1))),
+            Knowledge.of_rows(train.x[:256], 10, student=Blueprint(architecture, train.inputs, Recipe(1))),
         )
     for seed in range(repeats):
         np.random.seed(seed)

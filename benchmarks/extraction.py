@@ -24,9 +24,9 @@ import extractlab
 from extractlab.attacks.recovery import StageCost
 from extractlab.evaluation.alignment import LayerAlignment, align
 from extractlab.evaluation.metrics import Agreement, agreement, predict
+from extractlab.rows.numbers import NUMBERS
 from extractlab.seeds import generator
 from extractlab.targets.local import RANDOM_ROWS
-from extractlab.targets.random_inputs import random_inputs
 
 FORMAT_VERSION = 1
 BATCH_ROWS = 10_000
@@ -110,7 +110,7 @@ def measure(
 
 
 def _unseen(case: Case, subject: Subject, source: torch.Generator) -> Tensor:
-    return random_inputs(BATCH_ROWS, case.widths[0], subject.examples, source, case.bounds)
+    return NUMBERS.sample(BATCH_ROWS, case.widths[0], subject.examples, source, case.bounds)
 
 
 def describe(run: Run) -> str:

@@ -25,9 +25,9 @@ from extractlab.attacks.recovery import Extraction
 from extractlab.evaluation.alignment import align
 from extractlab.evaluation.metrics import agreement, predict
 from extractlab.executor import InProcessExecutor
+from extractlab.rows.numbers import NUMBERS
 from extractlab.seeds import generator
 from extractlab.targets.oracle import Oracle
-from extractlab.targets.random_inputs import random_inputs
 from extractlab.workflows.arguments import checked_box
 from extractlab.workflows.extract.api import extract
 
@@ -103,7 +103,7 @@ def measure(name: str, arguments: argparse.Namespace) -> None:
     )
     source, labels = generator(arguments.seed, "benchmark"), []
     for _ in range(SCORED_BATCHES):
-        unseen = random_inputs(BATCH_ROWS, victim.input_dim, subject.examples, source, bounds)
+        unseen = NUMBERS.sample(BATCH_ROWS, victim.input_dim, subject.examples, source, bounds)
         labels.append(torch.stack([predict(result.model, unseen), predict(victim.logits, unseen)]))
     score = agreement(*torch.cat(labels, 1))
     found = ", ".join(

@@ -36,9 +36,9 @@ from extractlab.evaluation.metrics import predict
 from extractlab.models.architectures.mlp import mlp
 from extractlab.models.architectures.stages import Shape, shape_of
 from extractlab.progress import Progress
+from extractlab.rows.numbers import NUMBERS, moments
 from extractlab.seeds import generator
 from extractlab.targets.oracle import Oracle
-from extractlab.targets.random_inputs import moments, random_inputs
 from extractlab.workflows.opening import Sources
 from extractlab.workflows.subject import Networks, build_penalty, prepare
 
@@ -144,7 +144,7 @@ def run(case: str, seed: int, mnist: Path) -> bool:
     torch.set_num_threads(1)
     target, setting = TARGETS[case], setting_of(case, seed, mnist)
     dim, granted = setting.rows.shape[1], setting.granted
-    x = random_inputs(RANDOM_ROWS, dim, setting.examples, generator(seed, "scoring")).float()
+    x = NUMBERS.sample(RANDOM_ROWS, dim, setting.examples, generator(seed, "scoring")).float()
     truth, reached, scoring = predict(setting.network, x), {}, 0.0
 
     def agreement(model: nn.Module) -> float:

@@ -34,10 +34,10 @@ from extractlab.executor import InProcessExecutor
 from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.architectures.stages import ConvStage, Shape
 from extractlab.models.architectures.synthetic import balanced
-from extractlab.models.image import Image
 from extractlab.models.inference import outputs
 from extractlab.models.training import Recipe, best_device, one_thread
 from extractlab.models.victim import Victim
+from extractlab.rows.pictures import Image, Pictures
 from extractlab.seeds import generator, seeded
 from extractlab.targets.interface import HeldOut
 from extractlab.targets.local import LocalTarget
@@ -102,7 +102,7 @@ def trained(architecture: str, size: Size, device: str) -> Outcome:
     patterns = rows(3, IMAGE.size, "patterns") + torch.arange(3)[:, None]
     x = (patterns[y] + rows(len(y), IMAGE.size)).float()
     recipe = Recipe(epochs=size.epochs, learning_rate=0.02, crop_padding=1, flip=True)
-    network = Blueprint(architecture, IMAGE, recipe).fit(x[::2], y[::2], 3, 0, device=device)
+    network = Blueprint(architecture, Pictures(IMAGE), recipe).fit(x[::2], y[::2], 3, 0, device=device)
     return compared(network, x[1::2], y[1::2])
 
 

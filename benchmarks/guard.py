@@ -24,9 +24,9 @@ from extractlab.defenses.guard.buckets import BANDS, BURST, GuardSignal
 from extractlab.defenses.guard.watch import GuardWatch
 from extractlab.evaluation.metrics import predict
 from extractlab.progress import Progress
+from extractlab.rows.numbers import moments
 from extractlab.runtime.environment import temporary_environment
 from extractlab.seeds import generator
-from extractlab.targets.random_inputs import moments
 from extractlab.workflows.defend import choose_protection, defend_sources
 from extractlab.workflows.opening import Sources
 from extractlab.workflows.subject import Networks, prepare

@@ -24,7 +24,7 @@ from extractlab.data.loading import load_data
 
 GROWTH = 10
 TARGET = 12
-PANDAS_TARGET = 2
+PANDAS_TIME, PANDAS_MEMORY = 1.3, 2
 FEATURES = 64
 CLASSES = 10
 WARM_UP_ROWS = 20
@@ -129,11 +129,11 @@ def main() -> int:
             beside_pandas[name] = big_t / median(t for t, _ in theirs), big_m / median(m for _, m in theirs)
     for name, (seconds, memory) in beside_pandas.items():
         print(
-            f"\n{name}: {seconds:.2f} times pandas' time, {memory:.2f} times its memory (target: "
-            f"{PANDAS_TARGET})"
+            f"\n{name}: {seconds:.2f} times pandas' time (target: {PANDAS_TIME}), and {memory:.2f} times its "
+            f"memory (target: {PANDAS_MEMORY})"
         )
     print(f"\nThe largest ratio is {worst:.1f}. The target is at most {TARGET}.")
-    return int(worst > TARGET or any(max(each) > PANDAS_TARGET for each in beside_pandas.values()))
+    return int(worst > TARGET or any(t > PANDAS_TIME or m > PANDAS_MEMORY for t, m in beside_pandas.values()))
 
 
 if __name__ == "__main__":

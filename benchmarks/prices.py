@@ -75,7 +75,7 @@ def fashion(root: Path, out: Path) -> dict:
     """A CNN, and a sample of Fashion-MNIST of which it has seen no row."""
     train, test = load_named("fashion-mnist", root)
     seen = slice(FASHION_ROWS, 20_000)
-    network = Blueprint("cnn", train.image).fit(train.x[seen], train.y[seen], 10, seed=0)
+    network = Blueprint("cnn", train.inputs).fit(train.x[seen], train.y[seen], 10, seed=0)
     parts = {
         "train": train.take(torch.arange(FASHION_ROWS)),
         "test": test.take(torch.arange(FASHION_TEST_ROWS)),

@@ -48,7 +48,7 @@ def bare_seconds(path: Path) -> list[float]:
     """Of training one student on one core, with no oracle, defense, scoring, Ray or MLflow."""
     spec = read_spec(path)
     data = load_sweep_data(spec)
-    student, seconds = spec.student.blueprint(data.train.image), []
+    student, seconds = spec.student.blueprint(data.train.inputs), []
     for seed in range(1 + BARE_REPEATS):
         started = time.perf_counter()
         student.fit(data.train.x, data.train.y, data.classes, seed)

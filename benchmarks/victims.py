@@ -11,12 +11,13 @@ from sklearn.datasets import load_breast_cancer, make_classification
 from torch import Tensor, nn
 
 from extractlab.data.public.catalog import load_digits, load_named
-from extractlab.models.architectures.mlp import feature_scales, mlp
+from extractlab.models.architectures.mlp import mlp
 from extractlab.models.architectures.synthetic import balanced
 from extractlab.models.loading import load_victim
 from extractlab.models.storage.networks import load_network, save_network
 from extractlab.models.training import one_thread
 from extractlab.models.victim import Victim
+from extractlab.rows.numbers import feature_scales
 from extractlab.seeds import generator
 
 FASHION_FOLDER = Path("/usr/share/datasets/fashion-mnist")

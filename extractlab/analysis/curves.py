@@ -9,8 +9,8 @@ from extractlab.analysis.wording import NOT_TESTED, agreement_phrase, input_name
 from extractlab.attacks.registry import LABEL_EXTRACTION
 from extractlab.evaluation.metrics import Agreement
 from extractlab.evaluation.result import Result, attack_column
+from extractlab.rows.interface import Box
 from extractlab.targets.local import RANDOM_ROWS
-from extractlab.targets.random_inputs import Box
 
 _SHORT_TITLES = {LABEL_EXTRACTION: "Extraction", HARD: "Student"}  # the two that the page explains
 

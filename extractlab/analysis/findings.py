@@ -23,8 +23,8 @@ from extractlab.evaluation.result import (
 )
 from extractlab.migrations.findings import migrated
 from extractlab.models.victim import Victim
+from extractlab.rows.interface import Box
 from extractlab.storage import read_record, write_record
-from extractlab.targets.random_inputs import Box
 
 FINDINGS_FILE, FINDINGS_FORMAT = "findings.json", 3
 DIAGNOSIS_FILE, DIAGNOSIS_FORMAT = "diagnosis.json", 1  # beside the results of a distillation sweep
@@ -85,7 +85,7 @@ class DataSummary:
             proxy,
             holdout,
             splits.from_test,
-            is_table=bool(splits.pool.schema),
+            is_table=not splits.pool.inputs.is_continuous,
         )
 
 

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from extractlab.models.victim import Victim
 from extractlab.seeds import generator
-from extractlab.targets.random_inputs import random_inputs
 
 BOUNDARY_POINTS = 30_000
 # The rule of three: what was not seen in N independent draws has probability under 3/N, at 95% confidence.
@@ -114,7 +113,7 @@ def measure_switching(
         return None
     source, found = generator(seed, "switching"), 0
     for _ in range(0, _MAX_PAIRS_PER_POINT * points, _BATCH_PAIRS):
-        x = random_inputs(2 * _BATCH_PAIRS, victim.input_dim, examples, source)
+        x = victim.inputs.sample(2 * _BATCH_PAIRS, victim.input_dim, examples, source)
         # The first layer is linear along a segment, so its outputs can be bisected in place of wide inputs.
         values = _bisect(rest, *first(x.to(next(first.parameters()))).chunk(2))[: points - found]
         found += len(values)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from extractlab.evaluation.copy_record import CopyRecord
 from extractlab.evaluation.metrics import Agreement
 from extractlab.evaluation.task import Metric, Task
-from extractlab.targets.random_inputs import Box
+from extractlab.rows.interface import Box
 
 NOT_TESTED = "not tested by cryptanalytic extraction"
 

@@ -18,10 +18,10 @@ from extractlab.executor import Executor, InProcessExecutor
 from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.architectures.stages import Shape
 from extractlab.models.joint_training import JointTrainer
-from extractlab.models.schema import Schema
+from extractlab.rows.interface import Box, Rows
+from extractlab.rows.numbers import moments
 from extractlab.targets.offers import Offer, Offers
 from extractlab.targets.oracle import Oracle
-from extractlab.targets.random_inputs import Box, moments
 
 Budgets = Sequence[int | None]  # rising numbers of queries, each counted from the start. None is no limit
 Watch = Callable[[Mapping[str, Any]], None]  # takes an attack's latest numbers, as often as it likes
@@ -61,9 +61,13 @@ class Knowledge:
         return cls(rows.shape[1], classes, rows, rows, **more)
 
     @property
-    def schema(self) -> Schema | None:
-        """What a row may hold, if that is more than numbers. Every row that it makes up must follow it."""
-        return self.student.schema
+    def inputs(self) -> Rows:
+        """What a row is. Every row that the attacker makes up must be of that kind."""
+        return self.student.inputs
+
+    def sample(self, count: int, source: torch.Generator) -> Tensor:
+        """Made-up rows, (count, d), that are within the bounds or else have the spread of the examples."""
+        return self.inputs.sample(count, self.input_dim, self.examples, source, self.bounds)
 
     @property
     def box(self) -> tuple[Tensor, Tensor] | None:

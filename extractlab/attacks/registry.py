@@ -16,8 +16,11 @@ from extractlab.attacks.students.pretrained import Pretrained, PretrainedActive,
 from extractlab.attacks.students.sharpen import Sharpen
 from extractlab.attacks.students.smoothing import Smoothing
 from extractlab.attacks.students.soft import Soft
+from extractlab.attacks.students.table_extraction import TableExtraction, TableScoreExtraction
 from extractlab.attacks.students.trees import Trees, TreesOdds
 from extractlab.registry import Registry
+from extractlab.rows.interface import Rows
+from extractlab.rows.numbers import NUMBERS
 
 ATTACKS: Registry[type[Attack]] = Registry(
     "attack",
@@ -33,8 +36,10 @@ LABEL_EXTRACTION = Cryptanalysis.name  # its copy is the one in an audit's extra
 MOST_FEATURES = SubspaceSettings.most_inputs  # that it takes
 
 
-def extraction_attack(reads: Reads, cross_layer: bool = True) -> Attack:
+def extraction_attack(reads: Reads, cross_layer: bool = True, inputs: Rows = NUMBERS) -> Attack:
     """The attack that `extract` runs."""
+    if not inputs.is_continuous:
+        return TableExtraction() if reads == "labels" else TableScoreExtraction()
     return Cryptanalysis(cross_layer=cross_layer) if reads == "labels" else FittingExtraction()
 
 

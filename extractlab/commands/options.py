@@ -97,7 +97,7 @@ class Reading:
     ) -> "Sources":
         from extractlab.evaluation.task import TaskOptions
         from extractlab.models.options import ModelOptions
-        from extractlab.models.photos import Resize
+        from extractlab.rows.photos import Resize
         from extractlab.workflows.opening import Sources
 
         options = asdict(self)
@@ -115,7 +115,9 @@ class Connecting:
     url: Annotated[
         str | None, _endpoint("In place of --model: a served model. Its key is EXTRACTLAB_API_KEY.")
     ] = None
-    protocol: Annotated[str | None, _endpoint("v2, mlflow, v1, extractlab or json.", "by the URL")] = None
+    protocol: Annotated[
+        str | None, _endpoint("v2, mlflow, v1, torchserve, extractlab or json.", "by the URL")
+    ] = None
     request: Annotated[
         str | None,
         _endpoint("For any JSON API: its request or a file of it, such as '{\"data\": {{rows}}}'."),

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,49 +11,80 @@ import torch
 from numpy.typing import NDArray
 
 from extractlab.data.dataset import Data, Dataset, Names
-from extractlab.data.formats.contents import (
-    Contents,
-    Part,
-    Table,
-    check_size,
-    listed,
-    loaded_size,
-)
+from extractlab.data.formats.contents import Contents, Part, check_size, loaded_size
+from extractlab.data.formats.frames import read_frame
+from extractlab.data.names import listed
+from extractlab.data.tables.fitting import fit_table
+from extractlab.data.tables.sheet import RowPlaces, Sheet
 from extractlab.errors import InputError
-from extractlab.models.image import Image
-from extractlab.models.schema import Column, Schema
+from extractlab.rows.descriptions import TableInput
+from extractlab.rows.interface import Rows
+from extractlab.rows.numbers import Numbers
+from extractlab.rows.pictures import Image, Pictures
+from extractlab.rows.tables import Table
 
 MAX_CHANNELS = 4  # an axis that is longer is taken for a side of the picture
 _LARGEST_LABEL = np.iinfo(np.int32).max  # a larger label is a name, and no output's number
 _WHOLE = re.compile(r"0|[1-9][0-9]{0,8}")
 
 
-def assemble(contents: Contents, name: str) -> Data:
-    """Check a reader's arrays, flatten their rows and number their labels. `name` is for messages."""
-    parts = contents.parts
-    check_size(sum(loaded_size(p.x.size, p.x.ndim, p.x.dtype) for p in parts), f"The rows of {name}")
-    shape = parts[0].x.shape[1:]
-    image = _image(shape)
-    rows = [part.x if contents.table and part.x.size else _rows(part, image, name) for part in parts]
-    if parts[-1].x.shape[1:] != shape or rows[-1].dtype != rows[0].dtype:
-        kinds = " and ".join(f"{part.x_name} has {part.x.dtype} rows of {part.x.shape[1:]}" for part in parts)
-        raise InputError(f"In {name}, {kinds}. Store both in the same way.")
-    counts = [len(x) for x in rows]
+def assemble(contents: Contents, name: str, takes: TableInput, target: str | None, labelled: bool) -> Data:
+    """Check what a reader found, make flat rows of it, and number the labels. `name` is for messages."""
+    parts, notes, origin = list(contents.parts), list(contents.notes), None
+    inputs: Rows
+    if not all(isinstance(part.x, Sheet) for part in parts):
+        parts, inputs = _of_arrays(parts, name, takes, notes)
+    if sheets := [part.x for part in parts if isinstance(part.x, Sheet)]:
+        found = fit_table(sheets, takes, target, labelled)
+        inputs, origin, notes = found.table, found.origin, [*notes, *found.notes]
+        parts = [
+            replace(part, x=x, y=part.y if y is None else y)
+            for part, x, y in zip(parts, found.xs, found.ys, strict=True)
+        ]
+    counts = [len(part.x) for part in parts]
     if parts[0].y is None:
         labels, class_names = np.zeros(sum(counts), np.int64), None
     else:
         labels, class_names = _number_labels(parts, contents.class_names, name)
         _check_spellings(class_names or (), name)
-    stored = shape if len(shape) > 1 else ()
-    table = contents.table or (None if stored else _with_gaps(rows, contents.feature_names, name))
     first, *others = (
-        Dataset(torch.from_numpy(x), y, name, image, class_names, stored, contents.feature_names, table)
-        for x, y in zip(rows, torch.from_numpy(labels).split(counts), strict=True)
+        Dataset(torch.from_numpy(part.x), y, name, inputs, class_names)
+        for part, y in zip(parts, torch.from_numpy(labels).split(counts), strict=True)
     )
-    notes = contents.notes
+    return Data(first, others[0] if others else None, tuple(notes), origin)
+
+
+def _of_arrays(
+    parts: Sequence[Part], name: str, takes: TableInput, notes: list[str]
+) -> tuple[list[Part], Rows]:
+    """The parts with flat rows, and what those are. Rows become sheets if their columns need any care."""
+    arrays = [part.x for part in parts if not isinstance(part.x, Sheet)]
+    if len(arrays) < len(parts):
+        raise InputError("Only one of the training and the test rows is a table. Give both in the same form.")
+    check_size(sum(loaded_size(x.size, x.ndim, x.dtype) for x in arrays), f"The rows of {name}")
+    shape = arrays[0].shape[1:]
+    image = _image(shape)
+    rows = [_rows(x, image, f"In {name}, {part.x_name}") for part, x in zip(parts, arrays, strict=True)]
+    named = all(part.feature_names for part in parts)
+    if (arrays[-1].shape[1:] != shape and not named) or rows[-1].dtype != rows[0].dtype:
+        kinds = (
+            f"{p.x_name} has {x.dtype} rows of {x.shape[1:]}" for p, x in zip(parts, arrays, strict=True)
+        )
+        raise InputError(f"In {name}, {' and '.join(kinds)}. Store both in the same way.")
+    flat = [replace(part, x=x) for part, x in zip(parts, rows, strict=True)]
     if image and len(shape) == 3 and 1 < shape[0] == shape[2]:
-        notes += (f"Rows of {shape} can have their channels first or last. Last was assumed.",)
-    return Data(first, others[0] if others else None, notes)
+        notes.append(f"Rows of {shape} can have their channels first or last. Last was assumed.")
+    if len(shape) > 1:
+        return flat, Pictures(image, rows[0].dtype == np.uint8, shape=shape) if image else Numbers(
+            shape=shape
+        )
+    if parts[0].feature_names or takes.has_categories or any(np.isnan(x.sum()) for x in rows):
+        for k, (part, x) in enumerate(zip(parts, rows, strict=True)):
+            sheet = read_frame(pd.DataFrame(x, columns=part.feature_names, copy=False), name)
+            flat[k] = replace(
+                part, x=replace(sheet, origin=RowPlaces(name, of_arrays=True), has_labels=False)
+            )
+    return flat, Table.of_names(takes.names) if takes.names and shape == (len(takes.names),) else Numbers()
 
 
 def _image(shape: tuple[int, ...]) -> Image | None:
@@ -66,9 +98,8 @@ def _image(shape: tuple[int, ...]) -> Image | None:
     return Image(*shape) if shape[0] < shape[2] else Image(shape[2], shape[0], shape[1], "HWC")
 
 
-def _rows(part: Part, image: Image | None, name: str) -> NDArray[Any]:
+def _rows(x: NDArray[Any], image: Image | None, where: str) -> NDArray[Any]:
     """Return a part's checked rows: (n, d) float64, or uint8 for pictures that are stored so."""
-    x, where = part.x, f"In {name}, {part.x_name}"
     if x.ndim and not len(x):
         raise InputError(f"{where} has no rows. Give one row of features for each example.")
     if x.ndim < 2 or x.size == 0:
@@ -88,15 +119,6 @@ def _rows(part: Part, image: Image | None, name: str) -> NDArray[Any]:
             "rows."
         )
     return rows
-
-
-def _with_gaps(parts: Sequence[NDArray[Any]], names: Names, source: str) -> Table | None:
-    """Return the columns of arrays, if they hold NaN: a model may take that for a missing value."""
-    if not any(np.isnan(x.sum()) for x in parts):
-        return None
-    gaps = np.any([np.isnan(x).any(axis=0) for x in parts], axis=0).tolist()
-    columns = (Column(names[k] if names else str(k), gaps=each) for k, each in enumerate(gaps))
-    return Table(Schema(tuple(columns)), source, of_arrays=True)
 
 
 def _check_spellings(names: Sequence[str], source: str) -> None:

@@ -6,37 +6,29 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from extractlab.data.formats.contents import Table
+from extractlab.data.tables.sheet import RowPlaces
 from extractlab.errors import InputError
-from extractlab.models.image import Image
-from extractlab.models.schema import Schema, table_of
+from extractlab.rows.interface import Rows
+from extractlab.rows.numbers import NUMBERS
 
-Names = tuple[str, ...] | None  # of classes or of features, where they have names
+Names = tuple[str, ...] | None  # of classes, where they have names
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """n labelled rows of d values, and what is known of their shape and names."""
+    """n labelled rows of d values, and what those values stand for."""
 
-    x: Tensor  # (n, d), the user's numbers in the user's order: float64, or uint8 for pictures
+    x: Tensor  # (n, d): float64, or uint8 for pictures
     y: Tensor  # (n,) int64
     name: str
-    image: Image | None = None  # how a row is read, if it is a picture
+    inputs: Rows = NUMBERS  # what a row is
     class_names: Names = None  # by label
-    shape: tuple[int, ...] = ()  # of one row as stored, such as (32, 32, 3); () stands for (d,)
-    feature_names: Names = None  # by column
-    table: Table | None = None  # the columns of a table. Arrays have one only if they hold NaN
-
-    @property
-    def schema(self) -> Schema | None:
-        """The columns, if any has categories or gaps."""
-        return table_of(self.table.schema if self.table else None)
 
     def __len__(self) -> int:
         return len(self.x)
 
     def take(self, rows: Tensor) -> "Dataset":
-        return replace(self, x=self.x[rows], y=self.y[rows])
+        return replace(self, x=self.x[rows].contiguous(), y=self.y[rows])
 
 
 @dataclass(frozen=True)
@@ -46,6 +38,7 @@ class Data:
     rows: Dataset  # all of them, or the training part where there is a test part
     test: Dataset | None = None
     notes: tuple[str, ...] = ()  # what was assumed
+    origin: RowPlaces | None = None  # of a table's rows
 
     @property
     def parts(self) -> tuple[Dataset, ...]:
@@ -54,7 +47,7 @@ class Data:
     def changed(self, change: Callable[[Dataset], Dataset], *notes: str) -> "Data":
         """Return this data with `change` made to each part, and `notes` added."""
         test = None if self.test is None else change(self.test)
-        return Data(change(self.rows), test, (*self.notes, *notes))
+        return replace(self, rows=change(self.rows), test=test, notes=(*self.notes, *notes))
 
 
 def check_labels(data: Dataset, classes: int) -> None:

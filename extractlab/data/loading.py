@@ -1,8 +1,9 @@
 """Loads whatever a user gives as data: a path, a public data set's name, or a Python object."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,33 +15,62 @@ from extractlab.data.formats.paths import read_path
 from extractlab.data.joining import joined
 from extractlab.data.public.catalog import DATASETS, known_name, load_named, named_in
 from extractlab.data.resizing import resized
-from extractlab.data.table_matching import require_numbers
 from extractlab.errors import InputError
-from extractlab.models.photos import Resize
+from extractlab.rows.descriptions import ANY_TABLE, TableInput
+from extractlab.rows.photos import Resize
+from extractlab.rows.pictures import Pictures
 
 
-def load_data(
+@dataclass(frozen=True)
+class ReadData:
+    """Data that was read, and is not yet fitted to a model. A table still has all its cells as they were."""
+
+    found: Contents | Data
+    name: str
+    target: str | None = None
+    labelled: bool = True
+    resize: Resize | None = None
+
+    @property
+    def is_spaced(self) -> bool:
+        """Whether it is a text file with a space after each separator."""
+        return isinstance(self.found, Contents) and getattr(self.found.parts[0].x, "spaced", False)
+
+    def fit(self, takes: TableInput = ANY_TABLE) -> Data:
+        """The rows, with a table's columns as a model `takes` them."""
+        data = self.found
+        if isinstance(data, Contents):
+            data = assemble(data, self.name, takes, self.target, self.labelled)
+        return data if self.resize is None else resized(data, self.resize)
+
+
+def read_data(
     source: object,
     target: str | None = None,
     *,
     test: object = None,
     labelled: bool = True,
     resize: Resize | None = None,
-) -> Data:
+) -> ReadData:
     """Read a path, a public data set's name, (x, y), a DataFrame or a torch Dataset.
 
     `test` is a second source, which becomes the test part. `target` names a table's column of labels. If not
-    `labelled`, that column is left out and y is zeros. Picture files always go through `resize`, and pictures
-    in arrays if they have another size.
+    `labelled`, that column is left out and y is zeros. Pictures go through `resize`.
     """
+    found: Contents | Data
     if test is None and (public := _public_set(source)):
-        data = _public(*public, labelled)
+        found = _public(*public, labelled)
     else:
-        contents = _read(source, "--data", target, labelled, resize)
+        found = _read(source, "--data", target, labelled, resize)
         if test is not None:
-            contents = joined(contents, _read(test, "--test-data", target, labelled, resize))
-        data = assemble(contents, _name(source))
-    return data if resize is None else resized(data, resize)
+            found = joined(found, _read(test, "--test-data", target, labelled, resize))
+    is_pending = not (isinstance(found, Contents) and found.are_resized)
+    return ReadData(found, _name(source), target, labelled, resize if is_pending else None)
+
+
+def load_data(source: object, target: str | None = None, **options: Any) -> Data:
+    """Read data that no model describes. The `options` are those of `read_data`."""
+    return read_data(source, target, **options).fit()
 
 
 def _path(source: object) -> Path | None:
@@ -76,17 +106,9 @@ def _public(name: str, root: Path | None, labelled: bool) -> Data:
     """Load a public data set, with its pictures' shape, and without its labels if they are not wanted."""
 
     def finish(part: Dataset) -> Dataset:
-        if part.image and part.x.dtype == torch.uint8:
-            part = replace(part, shape=(part.image.channels, part.image.height, part.image.width))
+        if isinstance(inputs := part.inputs, Pictures) and inputs.are_bytes:
+            shape = (inputs.image.channels, inputs.image.height, inputs.image.width)
+            part = replace(part, inputs=replace(inputs, shape=shape))
         return part if labelled else replace(part, y=torch.zeros_like(part.y), class_names=None)
 
     return Data(*load_named(name, root)).changed(finish)
-
-
-def load_dataset(path: Path) -> Dataset:
-    """Read a sweep's file as flat float64 rows. The sweep says how to divide them, and any picture size."""
-    data = assemble(read_path(path, None, labelled=True), path.name)
-    require_numbers(data, "A sweep takes only numbers. Audit the model instead, or fill in and encode these.")
-    if data.test is not None:
-        raise InputError(f"{path} has training and test rows, and a sweep divides one set. Give x and y.")
-    return replace(data.rows, x=data.rows.x.double(), image=None)

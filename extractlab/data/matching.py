@@ -1,22 +1,18 @@
-"""Fits labels, columns and categories to a model's own."""
+"""Fits the labels to a model's own classes."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import lru_cache
 
 import torch
 
-from extractlab.data.dataset import Data, Dataset, Names
-from extractlab.data.formats.cells import MISSING_NUMBER
-from extractlab.data.formats.contents import LISTED, folded, listed
+from extractlab.data.dataset import Data, Names
+from extractlab.data.names import LISTED, listed, positions
 from extractlab.errors import InputError
-from extractlab.models.schema import Category, Schema
+from extractlab.rows.spellings import number_in
 
 # A sample can miss a class or two. Labels that run without a gap and then stop at this share of the model's
 # classes, or earlier, belong to another task.
 SHORT_SHARE = 0.75
-_MARKS = ("?", "-", ".")  # pandas reads these as text, unless it is told otherwise
 
 
 def match_labels(
@@ -46,7 +42,12 @@ def match_labels(
         ]
     if None not in found and len(set(texts)) == len(texts) and len(set(found)) > 1:
         outputs, names, notes = [k for k in found if k is not None], class_names, []
-    elif None in found and class_names and not numbered and (own or any(map(is_number_name, class_names))):
+    elif (
+        None in found
+        and class_names
+        and not numbered
+        and (own or any(number_in(each) is not None for each in class_names))
+    ):
         unknown = [text for text, k in zip(texts, found, strict=True) if k is None]
         raise InputError(
             f"{name} has the labels {listed(unknown)}, which are not among the model's {classes} classes: "
@@ -87,79 +88,3 @@ def _by_order(present: list[int], own: Names, classes: int, name: str) -> list[i
         f"but the model has {classes}. Check --target, and that the model and the data belong together. "
         f"Label k stands for the model's output k, from 0 to {classes - 1}."
     )
-
-
-def match_features(data: Data, feature_names: Names) -> Data:
-    """Put the columns in the model's order, where both name them."""
-    own = data.rows.feature_names
-    if not own or not feature_names or own == feature_names:
-        return data
-    found = positions(feature_names, own)
-    columns = [k for k in found if k is not None]
-    extra = [own[k] for k in sorted(set(range(len(own))) - set(columns))]
-    if missing := [name for name, k in zip(feature_names, found, strict=True) if k is None]:
-        raise InputError(
-            f"{data.rows.name} lacks columns that the model was trained on: {listed(missing)}. "
-            f"Its other columns are: {listed(extra)}. Name the columns as in training, and check --target."
-        )
-    notes = [f"Columns that the model does not take were left out: {listed(extra)}."] if extra else []
-    if columns != sorted(columns):
-        notes.append("The columns were put in the model's order.")
-
-    def reorder(part: Dataset) -> Dataset:
-        if table := part.table:
-            named = (
-                replace(table.schema.columns[k], name=name)
-                for k, name in zip(columns, feature_names, strict=True)
-            )
-            table = replace(table, schema=Schema(tuple(named)))
-        return replace(
-            part, x=part.x[:, columns], feature_names=feature_names, image=None, shape=(), table=table
-        )
-
-    return data.changed(reorder, *notes)
-
-
-def positions(wanted: Sequence[str], names: Sequence[object]) -> list[int | None]:
-    """Return where each wanted name is in `names`: as spelled, or else its only other spelling."""
-    exact, loose = _spellings(tuple(map(str, names)))
-    return [exact.get(text, loose.get(_key(text))) for text in wanted]
-
-
-def category_codes(
-    values: Sequence[Category], found: Sequence[int | None], known: Sequence[Category], marks_gaps: bool
-) -> tuple[list[float], tuple[Category, ...]]:
-    """Return a code for each of the `values`, and the `known` categories with the new ones after them.
-
-    `found` are the values' `positions`. With `marks_gaps`, an unknown one such as NA is missing, and is NaN.
-    """
-    categories, codes = {each: k for k, each in enumerate(known)}, list[float]()
-    for value, place in zip(values, found, strict=True):
-        mark = str(value).strip().lower()
-        if place is None and marks_gaps and mark in MISSING_NUMBER and (known or mark not in _MARKS):
-            codes.append(math.nan)
-        else:
-            codes.append(categories.setdefault(value, len(categories)) if place is None else place)
-    return codes, tuple(categories)
-
-
-@lru_cache(maxsize=256)  # a server asks about the same categories in request after request
-def _spellings(names: tuple[str, ...]) -> tuple[dict[str, int], dict[str | float, int | None]]:
-    """Return each name's place, by its spelling and by its `_key`. A key that names share has no place."""
-    exact = {name: k for k, name in enumerate(names)}
-    loose: dict[str | float, int | None] = {}
-    for text, k in exact.items():
-        loose[_key(text)] = None if _key(text) in loose else k
-    return exact, loose
-
-
-def _key(text: str) -> str | float:
-    """Return what all spellings of a name share. 1, 1.0 and True are one class."""
-    try:
-        return float({"false": "0", "true": "1"}.get(folded(text), text))
-    except ValueError:
-        return folded(text)
-
-
-def is_number_name(text: str) -> bool:
-    return isinstance(_key(text), float)

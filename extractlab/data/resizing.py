@@ -8,10 +8,9 @@ import torch
 
 from extractlab.data.dataset import Data, Dataset
 from extractlab.data.formats.contents import check_size
-from extractlab.data.formats.pictures import resized_note
 from extractlab.errors import InputError
-from extractlab.models.image import Image
-from extractlab.models.photos import Resize, pixels
+from extractlab.rows.photos import Resize, pixels
+from extractlab.rows.pictures import Image, Pictures, image_of
 
 
 def resized(data: Data, resize: Resize) -> Data:
@@ -19,11 +18,13 @@ def resized(data: Data, resize: Resize) -> Data:
 
     A model's library also crops a picture that has the size already, and so does this. --size leaves it.
     """
-    name, image = data.rows.name, data.rows.image
-    if image is None or any(resized_note(resize) in note for note in data.notes):
+    name, image = data.rows.name, image_of(data.rows.inputs)
+    if image is None:
         return data
     if resize.is_models_own and not resize.optional and all(map(_holds_bytes, data.parts)):
-        data = data.changed(lambda part: replace(part, x=part.x.byte()))
+        data = data.changed(
+            lambda part: replace(part, x=part.x.byte(), inputs=Pictures(image, True, shape=part.inputs.shape))
+        )
     wanted = Image(resize.channels or (1 if image.channels < 3 else 3), resize.height, resize.width)
     fits, are_bytes = replace(image, layout="CHW") == wanted, data.rows.x.dtype == torch.uint8
     if (fits and not resize.is_models_own) or (resize.optional and not are_bytes):
@@ -47,7 +48,8 @@ def resized(data: Data, resize: Resize) -> Data:
             x[row] = pixels(PIL.Image.fromarray(values), wanted.channels, resize, f"Picture {row} of {name}")
         if fits:  # the rows keep their layout, in which a bundle's clients send them
             return replace(part, x=image.flatten(torch.from_numpy(x)))
-        return replace(part, x=wanted.flatten(torch.from_numpy(x)), image=wanted, shape=x.shape[1:])
+        inputs = Pictures(wanted, are_bytes=True, shape=x.shape[1:])
+        return replace(part, x=wanted.flatten(torch.from_numpy(x)), inputs=inputs)
 
     if not fits:
         return data.changed(change, f"The {image} pictures were {resize}.")

@@ -58,11 +58,11 @@ def split_rows(rows: int, seed: int) -> tuple[Tensor, Tensor]:
 def split_inputs(data: Dataset, seed: int, test: Dataset | None = None) -> tuple[Tensor, Tensor]:
     """Return an extraction's shuffled rows, each (n, d): those that score the copy, and the attacker's."""
     evaluation, pool = split_rows(len(data), seed)
-    held_out = data.x[evaluation]
+    held_out = data.take(evaluation).x
     if test:
-        held_out = test.x[_shuffled(len(test), seed)[:MAX_EVALUATION_ROWS]]
+        held_out = test.take(_shuffled(len(test), seed)[:MAX_EVALUATION_ROWS]).x
         pool = _shuffled(len(data), seed)[:MAX_POOL_ROWS]
-    return held_out, data.x[pool[apart(data.x[pool], held_out)]]
+    return held_out, data.take(pool[apart(data.x[pool], held_out)]).x
 
 
 def apart(pool: Tensor, evaluation: Tensor) -> Tensor:

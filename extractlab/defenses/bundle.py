@@ -28,15 +28,16 @@ from extractlab.defenses.penalty import Penalty
 from extractlab.defenses.pipeline import UNANSWERABLE, Pipeline
 from extractlab.defenses.signals import Served
 from extractlab.errors import InputError
-from extractlab.models.architectures.tables import TableFeatures
 from extractlab.models.files import reading
-from extractlab.models.schema import Schema
 from extractlab.models.storage.networks import build_layers, describe_layers
 from extractlab.models.storage.records import pack, unpack
 from extractlab.models.storage.victims import restore_victim, store_victim
-from extractlab.models.storage.vocabulary import own_schema
+from extractlab.models.storage.vocabulary import own_table
 from extractlab.models.threshold import DecisionThreshold
 from extractlab.models.victim import Victim
+from extractlab.rows.interface import Rows
+from extractlab.rows.table_features import TableFeatures
+from extractlab.rows.tables import Table
 
 # A matrix product rounds a few rows otherwise than many. In float32 that would change a label near a tie,
 # and ADS-C's probabilities with it, so such a network always gets blocks of one size.
@@ -61,9 +62,7 @@ class Bundle:
     penalty: Penalty | None  # None where the defense needs no proxy
     labels_only: bool = False
     bounds: tuple[float, float] | None = None  # inputs are clipped to it, and then rounded by the defense
-    shape: tuple[int, ...] = ()  # of one row as the user stores it; () stands for (input_dim,)
     class_names: tuple[str, ...] | None = None
-    feature_names: tuple[str, ...] | None = None
     origin: Origin = field(default_factory=dict)  # the settings and content hashes that it was made from
     id: str = field(default_factory=lambda: uuid.uuid4().hex)  # finds its secret and its run, wherever it is
     guard: Guard | None = None
@@ -76,9 +75,9 @@ class Bundle:
             raise InputError(f"{self.defense.name} needs a proxy, and the bundle has none.")
         check_numbers_only(self.victim, self.defense, self.bounds)
         width, classes = self.victim.input_dim, self.victim.classes
-        if self.shape and math.prod(self.shape) != width:
-            raise InputError(f"A row of the shape {self.shape} does not have the model's {width} values.")
-        for names, count in ((self.class_names, classes), (self.feature_names, width)):
+        if (shape := self.victim.inputs.shape) and math.prod(shape) != width:
+            raise InputError(f"A row of the shape {shape} does not have the model's {width} values.")
+        for names, count in ((self.class_names, classes), (self.victim.inputs.names, width)):
             if names is not None and len(names) != count:
                 raise InputError(f"The bundle has {len(names)} names where the model needs {count}.")
         if self.threshold and classes != 2:
@@ -126,12 +125,12 @@ class Bundle:
         probabilities = served.probabilities
         return self.threshold.decisions(probabilities) if self.threshold else probabilities.argmax(dim=1)
 
-    def for_rows(self, x: Tensor, schema: Schema | None) -> tuple["Bundle", Tensor]:
+    def for_rows(self, x: Tensor, inputs: Rows) -> tuple["Bundle", Tensor]:
         """The bundle with room for the categories of the rows `x`, (n, d), and those rows in its codes."""
-        if schema is None or self.victim.schema is None:
+        if not (isinstance(inputs, Table) and isinstance(own := self.victim.inputs, Table)):
             return self, x
-        joined = self.victim.schema.joined(schema)
-        return replace(self, victim=self.victim.with_schema(joined)), joined.recoded(x, schema)
+        joined = own.joined(inputs)
+        return replace(self, victim=self.victim.with_table(joined)), joined.recoded(x, inputs)
 
     def to(self, device: torch.device | str) -> "Bundle":
         """The bundle with its networks on `device`. An ONNX model stays on the CPU."""
@@ -164,8 +163,10 @@ def check_bounds(bounds: tuple[float, float] | None) -> None:
 
 
 def check_numbers_only(victim: Victim, defense: Defense, bounds: tuple[float, float] | None) -> None:
-    if victim.table and victim.table.has_categories and (bounds or defense.input_step):
-        raise InputError(f"--bounds and --input-step are for numbers, and {victim.name} takes categories.")
+    if victim.table and not victim.table.has_only_numbers and (bounds or defense.input_step):
+        raise InputError(
+            f"--bounds and --input-step are for numbers, and {victim.name} takes categories or dates."
+        )
 
 
 def _moved(network: nn.Module, device: torch.device | str) -> nn.Module:
@@ -180,16 +181,19 @@ def save_bundle(bundle: Bundle, folder: Path, rows: Tensor | None = None) -> Non
     only the data had are left out: a client who sends one gets the model's answer for it all the same.
     """
     victim, files = store_victim(bundle.victim, rows)
-    given, kept = bundle.victim.schema, own_schema(bundle.victim, files.values(), rows)
-    victim, proxy = victim.model_copy(update={"columns": kept and kept.columns}), None
+    inputs, given, proxy = bundle.victim.inputs, bundle.victim.table, None
+    if kept := given and own_table(bundle.victim, given, files.values(), rows):
+        victim = victim.model_copy(update={"columns": kept.columns})
     if bundle.penalty is not None:
         clones = copy.deepcopy(nn.ModuleDict({"plus": bundle.penalty.plus, "minus": bundle.penalty.minus}))
         for layer in clones.modules():
             if isinstance(layer, TableFeatures) and given and kept:
-                layer.recode(given, kept)
+                layer.recode(given.columns, kept.columns)
         proxy = Proxy(epsilon=bundle.penalty.epsilon, architecture=describe_layers(clones["plus"]))
         files[PROXY_FILE] = pack(clones.state_dict())
-    manifest = Manifest.of(files, victim=victim, proxy=proxy, **_settings(bundle))
+    manifest = Manifest.of(
+        files, victim=victim, proxy=proxy, shape=inputs.shape, feature_names=inputs.names, **_settings(bundle)
+    )
     write_folder(folder, manifest, files)
 
 
@@ -198,7 +202,7 @@ def load_bundle(folder: Path) -> Bundle:
     manifest = read_manifest(folder)
     files, penalty = read_files(folder, manifest), None
     with reading(folder / MANIFEST_FILE, "the manifest of these weights"):
-        victim = restore_victim(manifest.victim, files)
+        victim = restore_victim(manifest.victim, files, manifest.shape, manifest.feature_names)
         if (proxy := manifest.proxy) is not None:
             plus, minus = (
                 build_layers(proxy.architecture, unpack(files[PROXY_FILE], prefix))
@@ -214,5 +218,5 @@ def load_bundle(folder: Path) -> Bundle:
 
 
 def _settings(source: Bundle | Manifest) -> dict[str, Any]:
-    names = ("id", "origin", "defense", "labels_only", "bounds", "shape", "class_names", "feature_names")
+    names = ("id", "origin", "defense", "labels_only", "bounds", "class_names")
     return {name: getattr(source, name) for name in (*names, "guard", "threshold", "advice")}

@@ -11,7 +11,7 @@ from extractlab.defenses.methods.ads_c import AdsC
 from extractlab.defenses.methods.none import UNDEFENDED, NoDefense
 from extractlab.defenses.registry import DEFENSES, usual_defenses
 from extractlab.defenses.strengths import strength_grid
-from extractlab.models.architectures.mlp import feature_scales
+from extractlab.rows.numbers import feature_scales
 
 # The paper's shallowest relaxations, and its most telling softeners.
 ENFORCEMENT, TEMPERATURE, GATE, SACRIFICE = 0.9, 4.0, 0.5, 1.0

@@ -14,9 +14,10 @@ from torch.nn.functional import cross_entropy
 
 from extractlab.defenses.signals import Signal
 from extractlab.errors import InputError
-from extractlab.models.architectures.mlp import Standardise, is_plain, lean_forward
+from extractlab.models.architectures.mlp import is_plain, lean_forward
 from extractlab.models.inference import as_input, chunk_rows, outputs
 from extractlab.models.placement import DeviceCopies
+from extractlab.rows.numbers import Standardise
 
 Parameters = dict[str, Tensor]
 

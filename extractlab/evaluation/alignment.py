@@ -8,8 +8,9 @@ import scipy  # its parts load on first use, so a worker that only trains studen
 import torch
 from torch import Tensor, nn
 
-from extractlab.models.architectures.mlp import feature_scales, is_plain, slope_of
+from extractlab.models.architectures.mlp import is_plain, slope_of
 from extractlab.models.architectures.mlp_weights import ACTIVATIONS
+from extractlab.rows.numbers import feature_scales
 
 # Two neurons are one if their pre-activations, each in units of its own spread, differ by less than this in
 # root mean square. That is a correlation above 0.9987, and switching surfaces that lie together too.

@@ -15,11 +15,12 @@ from extractlab.evaluation.alignment import LayerAlignment, align, is_chain
 from extractlab.evaluation.metrics import Agreement, agreement_on
 from extractlab.models.architectures.mlp_weights import ACTIVATIONS
 from extractlab.models.storage.networks import load_network, save_network
+from extractlab.rows.interface import Box, Rows
+from extractlab.rows.numbers import NUMBERS
 from extractlab.seeds import generator
 from extractlab.storage import read_record, write_record
 from extractlab.targets.interface import Reference
 from extractlab.targets.meter import FAILED_REQUESTS, PADDING, PROBING, RESUMING, SCORING
-from extractlab.targets.random_inputs import Box, random_inputs
 
 RECORD_FILE, RECORD_FORMAT = "result.json", 1
 MODEL_FILE = "model.safetensors"
@@ -105,7 +106,7 @@ def record_copy(
     true = victim and (victim.mlp or (victim.network if extraction.reads == "probabilities" else None))
     if victim and is_chain(true) and is_chain(model):
         source = generator(knowledge.seed, "alignment")
-        sample = random_inputs(ALIGNMENT_ROWS, victim.input_dim, knowledge.examples, source, knowledge.bounds)
+        sample = knowledge.sample(ALIGNMENT_ROWS, source)
         alignment = align(model, true, sample)
     return CopyRecord(
         **_scores(model, extraction.status, extraction.reason, reference),
@@ -173,13 +174,13 @@ def saved_copy(folder: Path) -> SavedCopy | None:
     return SavedCopy(model, record, folder)
 
 
-def save_copy(model: nn.Sequential, record: CopyRecord, folder: Path) -> None:
+def save_copy(model: nn.Sequential, record: CopyRecord, folder: Path, inputs: Rows = NUMBERS) -> None:
     """Write the copy and its record.
 
     The record goes first and comes last, so that it always describes the model beside it.
     """
     (folder / RECORD_FILE).unlink(missing_ok=True)
-    save_network(model, folder / MODEL_FILE)
+    save_network(model, folder / MODEL_FILE, inputs=inputs)
     write_record(folder / RECORD_FILE, RECORD_FORMAT, asdict(record))
 
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from extractlab.defenses.signals import Served
 from extractlab.models.inference import chunk_rows
 from extractlab.models.victim import Victim
+from extractlab.rows.interface import Box
 from extractlab.targets.interface import Labelled
 from extractlab.targets.local import RANDOM_ROWS, labelled_random_inputs
-from extractlab.targets.random_inputs import Box
 
 CONFIDENT = 0.9  # a common threshold at which clients act on an answer
 CALIBRATION_BINS = 15  # the usual choice, from Guo et al. 2017

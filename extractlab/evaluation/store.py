@@ -118,7 +118,7 @@ class Store:
         self._claim(run, run.folder)
         (copy,) = self.experiment.measure([run], workspace, saved_copy(run.folder))[1].values()
         if copy.record and isinstance(copy.model, nn.Sequential):
-            save_copy(copy.model, copy.record, run.folder)
+            save_copy(copy.model, copy.record, run.folder, self.experiment.knowledge.inputs)
         else:  # any other kind of copy is scored, but not kept
             write_result(copy.result, self.columns, self.trial_path(run.trials[0]))
         return copy

@@ -13,7 +13,7 @@ from extractlab.models.inference import CPU_IMAGE_BATCH_VALUES, DENSE_BATCH_VALU
 from extractlab.models.options import Outputs
 from extractlab.models.outputs import as_logits, scores
 from extractlab.models.preprocessing import Preprocess
-from extractlab.models.schema import Schema
+from extractlab.rows.tables import Table
 
 # An unknown model's hidden layers may be far wider than its input.
 _MOST_ROWS = 2**14
@@ -29,7 +29,7 @@ class Adapter(nn.Module):
     Probing settles how its answers are read. Its repr enters a victim's fingerprint, so it must not change.
     """
 
-    def __init__(self, loaded: LoadedModel, preprocess: Preprocess, schema: Schema | None = None) -> None:
+    def __init__(self, loaded: LoadedModel, preprocess: Preprocess, table: Table | None = None) -> None:
         super().__init__()
         self.preprocess, self.model = preprocess, loaded.module
         self.input_dtype, self.least_rows = loaded.dtype, max(loaded.least_rows, 1)
@@ -42,28 +42,34 @@ class Adapter(nn.Module):
         self.precision = torch.float64 if double else torch.float32
         self.identity, self.arch = loaded.identity, loaded.arch
         self.swaps = False  # its two columns
-        self.schema = schema if loaded.table else None  # with it, the model gets DataFrames
+        self.table = table  # with it, the model gets DataFrames
+        self._is_function = loaded.identity is None
         self.scores: str | None = None  # which of several outputs is read
 
     def extra_repr(self) -> str:
-        more = f", {fingerprint(repr(self.schema), self.scores)}" if self.schema or self.scores else ""
+        table = self.table if self.table and (self._is_function or not self.table.is_continuous) else None
+        more = (
+            f", {fingerprint(table.identity if table else 'None', self.scores)}"
+            if table or self.scores
+            else ""
+        )
         return f"{self.input_dtype}, {self.outputs}, {self.swaps}, {self.identity}{more}"
 
-    def with_schema(self, schema: Schema) -> "Adapter":
-        """The same model, for rows with more categories."""
+    def with_table(self, table: Table) -> "Adapter":
+        """The same model, for rows with other categories or types."""
         other = copy.copy(self)
-        other.schema = schema if self.schema else None
+        other.table = table if self.table else None
         return other
 
     def prepared(self, x: Tensor) -> object:
         """Raw rows, (n, d), as the model takes them, and as many more as it needs."""
         rows, batch = len(x), self.preprocess(x)
         if rows < self.least_rows:
-            blank = self.schema.usual() if self.schema else batch.new_zeros(1, *batch.shape[1:])
+            blank = self.table.usual() if self.table else batch.new_zeros(1, *batch.shape[1:])
             filler = batch[-1:] if rows else blank
             batch = torch.cat([batch, filler.expand(self.least_rows - rows, *batch.shape[1:])])
-        if self.schema:
-            return self.schema.frame(batch)
+        if self.table:
+            return self.table.frame(batch)
         if not self.input_dtype.is_floating_point:
             limits = torch.iinfo(self.input_dtype)
             batch = batch.round().clamp(limits.min, limits.max)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from extractlab.errors import InputError
-from extractlab.models.image import Image
+from extractlab.rows.pictures import Image
 
 # Tried in this order. On CIFAR-10, a head on the first is ten points more accurate than on the second.
 DEFAULT_BACKBONES = ("vit_small_patch14_dinov2.lvd142m", "resnet18.a1_in1k")

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from extractlab.models.architectures.mlp import Standardise
+from extractlab.rows.numbers import Standardise
 
 # Input values in a batch. A convolution's maps are many times larger than its input, and should stay cached.
 DENSE_BATCH_VALUES = 2**24

@@ -22,6 +22,7 @@ from extractlab.models.options import ModelOptions
 from extractlab.models.preprocessing import ExampleRows
 from extractlab.models.probing import fit_to_rows
 from extractlab.models.victim import Victim
+from extractlab.rows.descriptions import ONLY_NUMBERS, TableInput
 
 _START_BYTES = 4096  # that every format sees of a file
 _ZIP_START = b"PK\x03\x04"
@@ -37,6 +38,21 @@ class ReadModel:
     candidates: Sequence[LoadedModel]  # the ways to call it
     name: str
     format: str
+    signature: TableInput | None = None  # what its container says of its columns, by their names
+    as_numbers: bool = False  # the rows are scaled, clipped or rounded, so an encoder's numbers stay numbers
+
+    @property
+    def takes(self) -> TableInput:
+        """What it says of a table's columns. A model without a description takes only numbers."""
+        first = self.candidates[0]
+        table = next((each.table for each in self.candidates if each.table), ONLY_NUMBERS)
+        if self.as_numbers:
+            columns = {k: each for k, each in table.columns.items() if each.dtype or not each.wants_numbers}
+            table = replace(table, columns=columns)
+        width = first.takes[0] if first.takes and len(first.takes) == 1 else None
+        names = first.feature_names
+        table = replace(table, names=names, width=len(names) if names else width)
+        return table.with_signature(self.signature) if self.signature else table
 
     def fit(self, options: ModelOptions, sample: ExampleRows | None) -> Victim:
         with repeated_in_refusal(self.candidates[0].notes):

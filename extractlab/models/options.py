@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from extractlab.errors import InputError
-from extractlab.models.photos import Resize
+from extractlab.rows.photos import Resize
 
 Layout = Literal["NCHW", "NHWC", "flat"]
 Outputs = Literal["logits", "log-probabilities", "probabilities"]
@@ -37,6 +37,10 @@ class ModelOptions:
         for name, known in (("layout", get_args(Layout)), ("outputs", get_args(Outputs))):
             if (value := getattr(self, name)) not in (None, *known):
                 raise InputError(f"--{name} cannot be {value!r}. Use one of {', '.join(known)}.")
+
+    @property
+    def rescales(self) -> bool:
+        return bool(self.mean or self.std or self.scale not in (None, 1))
 
 
 # A sweep's file has no keys for preprocessing, so its model gets the rows as they are stored.

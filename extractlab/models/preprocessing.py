@@ -10,9 +10,10 @@ from extractlab.errors import InputError
 from extractlab.models.formats.interface import (
     LoadedModel,
 )
-from extractlab.models.image import Image
 from extractlab.models.options import ModelOptions
-from extractlab.models.schema import Schema
+from extractlab.rows.interface import Rows
+from extractlab.rows.numbers import NUMBERS
+from extractlab.rows.pictures import Image, image_of
 
 BYTE_RANGE = 255.0
 # Deviations of pictures in [0, 1] are about 0.25, and of those in [0, 255] about 60.
@@ -25,9 +26,11 @@ class ExampleRows:
 
     x: Tensor  # (n, d), flat and raw
     name: str
-    image: Image | None = None
-    shape: tuple[int, ...] = ()  # of a row as it was stored
-    schema: Schema | None = None  # of a table
+    inputs: Rows = NUMBERS
+
+    @property
+    def image(self) -> Image | None:
+        return image_of(self.inputs)
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ def input_forms(loaded: LoadedModel, sample: ExampleRows, options: ModelOptions)
         fits = replace(stored, layout=loaded.picture.layout) == loaded.picture and size == stored.size
         return [InputForm((size,), stored, loaded.picture.layout)] if fits else []
     own = image.layout if image else None
-    found = [InputForm(sample.shape or (size,), image, own), InputForm((size,), image, own)]
+    found = [InputForm(sample.inputs.shape or (size,), image, own), InputForm((size,), image, own)]
     pictures = [image] if image else _squares(size)
     shaped = [form for picture in pictures for form in _picture_forms(picture)]
     if options.layout == "flat":

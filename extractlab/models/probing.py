@@ -18,7 +18,6 @@ from extractlab.models.fingerprint import fingerprint
 from extractlab.models.formats.interface import (
     LoadedModel,
 )
-from extractlab.models.image import Image
 from extractlab.models.options import ModelOptions
 from extractlab.models.outputs import as_logits, infer_outputs, named_outputs, output_notes, usual_output
 from extractlab.models.preprocessing import (
@@ -29,8 +28,11 @@ from extractlab.models.preprocessing import (
     scale_for,
 )
 from extractlab.models.refusals import refused_cells
-from extractlab.models.schema import Column, Schema, table_of
 from extractlab.models.victim import Victim
+from extractlab.rows.columns import Column, ColumnType
+from extractlab.rows.numbers import Numbers
+from extractlab.rows.pictures import Image, Pictures
+from extractlab.rows.tables import Table, mixed_table
 from extractlab.seeds import generator
 
 PROBE_ROWS = 64
@@ -49,13 +51,13 @@ class CellsRefused(InputError):
     def __init__(
         self,
         name: str,
-        schema: Schema,
+        table: Table,
         gaps: Sequence[int],
         texts: Sequence[int],
         categories: Sequence[tuple[int, int]] = (),
     ) -> None:
         self.gaps, self.texts, self.categories = gaps, texts, categories
-        names = ", ".join(schema.names[k] for k in sorted({*gaps, *texts, *(k for k, _ in categories)}))
+        names = ", ".join(table.titles[k] for k in sorted({*gaps, *texts, *(k for k, _ in categories)}))
         super().__init__(f"{name} refuses the missing values or the text in: {names}.")
 
 
@@ -67,10 +69,10 @@ def fit_to_rows(
         sample = _random_rows(candidates[0], name, sample)
     if sample.x.dtype != torch.uint8:  # a library's own preprocessing is for bytes
         candidates = [each for each in candidates if not (each.resize and each.resize.optional)]
-    table = table_of(sample.schema)
-    if table and table.has_categories and (options.mean or options.std or options.scale not in (None, 1)):
+    table = mixed_table(sample.inputs)
+    if table and not table.has_only_numbers and options.rescales:
         raise InputError(
-            "--mean, --std and --scale are for numbers, and these rows have categories. Leave them out."
+            "--mean, --std and --scale are for numbers, and these rows have text or dates. Leave them out."
         )
     count = max(_FIRST_ROWS, min(PROBE_ROWS, _PROBE_VALUES // sample.x.shape[1]))
     rows = sample.x[torch.linspace(0, len(sample.x) - 1, count, dtype=torch.float64).long()].double()
@@ -103,8 +105,11 @@ def fit_to_rows(
             "Give a classifier with one score for each class: one that scores pairs of classes, as an SVC "
             "can, needs probability=True."
         )
-    notes += _compare_labels(loaded, adapter, sample.x)
+    notes += _threshold_note(loaded) + _compare_labels(loaded, adapter, sample.x)
     direct = loaded.module is loaded.chain and not adapter.preprocess.changes_rows
+    inputs = sample.inputs
+    if isinstance(inputs, Pictures):
+        inputs = replace(inputs, resize=options.size or loaded.resize)
     return Victim(
         loaded.module if direct else adapter,
         name,
@@ -113,10 +118,8 @@ def fit_to_rows(
         classes=logits.shape[1],
         outputs=adapter.outputs,
         class_names=loaded.class_names,
-        feature_names=sample.schema.names if sample.schema and loaded.feature_names else loaded.feature_names,
-        schema=sample.schema,
-        picture=sample.image if sample.x.dtype == torch.uint8 else None,
-        resize=options.size or loaded.resize,
+        feature_names=loaded.feature_names and (sample.inputs.names or loaded.feature_names),
+        inputs=inputs,
         class_aliases=loaded.class_aliases,
         threshold=loaded.threshold,
         mlp=chain,
@@ -127,19 +130,20 @@ def fit_to_rows(
 def _random_rows(loaded: LoadedModel, name: str, empty: ExampleRows | None) -> ExampleRows:
     """N(0, 1) rows, in the shape that the model states."""
     stated = tuple(filter(None, loaded.takes)) if loaded.takes and all(loaded.takes) else loaded.usual
-    shape = (empty.shape or empty.x.shape[1:]) if empty else stated
-    if loaded.table and (loaded.table.categories or loaded.table.unplaced):
+    shape = (empty.inputs.shape or empty.x.shape[1:]) if empty else stated
+    if loaded.table and loaded.table.has_categories:
         raise RowsNeeded(f"{name} takes a table with categories. Give some rows with --data.")
     if not shape:
         raise RowsNeeded(f"{name} does not show the shape of its input. Give some rows with --data.")
     x = torch.randn(PROBE_ROWS, math.prod(shape), generator=generator(0, "probe"), dtype=torch.float64)
     if empty:
         return replace(empty, x=x)
-    image = None
+    inputs = Table.of_names(loaded.feature_names) if loaded.feature_names else Numbers(shape=tuple(shape))
     if len(shape) == 3:
         last = shape[2] < shape[0]
         image = Image(shape[2], shape[0], shape[1], "HWC") if last else Image(shape[0], shape[1], shape[2])
-    return ExampleRows(x, "random input", image, tuple(shape))
+        inputs = Pictures(image, shape=tuple(shape))
+    return ExampleRows(x, "random input", inputs)
 
 
 def _first_for_table(
@@ -147,12 +151,12 @@ def _first_for_table(
     name: str,
     options: ModelOptions,
     sample: ExampleRows,
-    table: Schema,
+    table: Table,
     rows: Tensor,
 ) -> tuple[LoadedModel, Adapter, Tensor]:
-    """As `_first_that_answers`, for rows with categories or gaps. It names those that the model refuses."""
-    texts = [k for k, column in enumerate(table.columns) if column.is_text]
-    able = [each for each in candidates if each.table or not table.has_categories]
+    """As `_first_that_answers`, for rows with more than numbers. It names the cells that are refused."""
+    texts = [k for k, column in enumerate(table.columns) if column.datatype == "BYTES"]
+    able = [each for each in candidates if each.table or table.has_only_numbers]
     failure = None
     for usual in (table.usual(sample.x), table.usual()) if able else ():
         try:
@@ -178,18 +182,24 @@ def _wanted_as_numbers(
     name: str,
     options: ModelOptions,
     sample: ExampleRows,
-    table: Schema,
+    table: Table,
     texts: Sequence[int],
 ) -> list[int]:
     """The columns of text that the model lists no categories for, if it answers once they hold numbers."""
-    listed = {k for each in candidates if each.table for k in each.table.categories}
+    listed = {
+        k
+        for each in candidates
+        if each.table
+        for k, own in each.table.columns.items()
+        if own.type is ColumnType.CATEGORY
+    }
     if not (others := [k for k in texts if k not in listed]):
         return []
     columns = (Column(each.name, gaps=True) if k in others else each for k, each in enumerate(table.columns))
-    numbers = Schema(tuple(columns))
+    numbers = replace(table, columns=tuple(columns))
     with suppress(InputError):
         _first_that_answers(
-            candidates, name, options, replace(sample, schema=numbers), numbers.usual().repeat(_FIRST_ROWS, 1)
+            candidates, name, options, replace(sample, inputs=numbers), numbers.usual().repeat(_FIRST_ROWS, 1)
         )
         return others
     return []
@@ -203,13 +213,15 @@ def _first_that_answers(
     failures: list[InputError] = []
     for loaded in candidates:
         always = loaded.table is not None and loaded.table.always
-        schema = sample.schema if always else table_of(sample.schema)
-        for form in () if always and schema is None else input_forms(loaded, sample, options):
-            if loaded.table and schema and len(form.shape) > 1:
+        table = sample.inputs if isinstance(sample.inputs, Table) and loaded.table else None
+        takes_codes = loaded.table is not None and loaded.table.takes_codes
+        table = table if (always or mixed_table(sample.inputs)) and not takes_codes else None
+        for form in () if always and table is None else input_forms(loaded, sample, options):
+            if table and len(form.shape) > 1:
                 continue
             try:
                 adapter = Adapter(
-                    loaded, Preprocess(form, scale_for(loaded, sample, options), options), schema
+                    loaded, Preprocess(form, scale_for(loaded, sample, options), options), table
                 )
                 adapter.scores = options.scores
             except InputError as error:
@@ -230,7 +242,8 @@ def _first_that_answers(
         raise failures[0]
     takes = candidates[0].takes or ()
     wanted = f"{takes[0]} features" if len(takes) == 1 else "×".join(str(size or "any") for size in takes)
-    shape = "×".join(map(str, sample.shape)) if len(takes) > 1 and sample.shape else sample.x.shape[1]
+    own = sample.inputs.shape
+    shape = "×".join(map(str, own)) if len(takes) > 1 and own else sample.x.shape[1]
     layout = f", which does not fit --layout {options.layout}" if options.layout else ""
     raise InputError(
         f"{name} takes {candidates[0].picture or wanted or 'pictures'}, but each row of {sample.name} "
@@ -249,7 +262,7 @@ def _choice_of_output(adapter: Adapter, rows: Tensor) -> list[str]:
     ]
 
 
-def _probe(adapter: Adapter, rows: Tensor, table: Schema | None) -> tuple[Tensor, Tensor]:
+def _probe(adapter: Adapter, rows: Tensor, table: Table | None) -> tuple[Tensor, Tensor]:
     """`rows` and, if the model takes them, others far from the data; then its answers to all of those."""
     try:
         answers = adapter.answers(rows)
@@ -266,6 +279,16 @@ def _probe(adapter: Adapter, rows: Tensor, table: Schema | None) -> tuple[Tensor
         usable = more.double().amax(dim=1).isfinite()
         return torch.cat([rows, far[usable]]), torch.cat([answers, more[usable]])
     return rows, answers
+
+
+def _threshold_note(loaded: LoadedModel) -> list[str]:
+    if (threshold := loaded.threshold) is None:
+        return []
+    name = loaded.class_names[threshold.positive] if loaded.class_names else threshold.positive
+    return [
+        f"It decides for {name} from a probability of {threshold.probability:g} on. That is the threshold "
+        "here, unless you give --threshold."
+    ]
 
 
 def _compare_labels(loaded: LoadedModel, adapter: Adapter, x: Tensor) -> list[str]:

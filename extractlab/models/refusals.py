@@ -1,4 +1,4 @@
-"""Finds the gaps and categories that a model refuses, by putting each alone into a row that it answers."""
+"""Finds the missing values and categories that a model refuses, by trying each alone in a usual row."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from extractlab.models.schema import Schema
+from extractlab.rows.tables import Table
 
 Scoring = Callable[[Tensor], Tensor]  # from rows, (n, d), to scores
 
@@ -20,12 +20,12 @@ def answers_all(answer: Scoring, x: Tensor) -> bool:
         return False
 
 
-def refused_cells(answer: Scoring, schema: Schema, x: Tensor) -> Iterator[tuple[int, float]]:
+def refused_cells(answer: Scoring, table: Table, x: Tensor) -> Iterator[tuple[int, float]]:
     """A column's place and a value of it in `x`, (n, d), that the model refuses: NaN, or a category's index.
 
     Each column gives at most one of each. There is none if the model refuses the usual row too.
     """
-    rows = (schema.usual(x), schema.usual())
+    rows = (table.usual(x), table.usual())
     usual = next((row for row in rows if answers_all(answer, row)), None)
     if usual is None:
         return
@@ -35,7 +35,7 @@ def refused_cells(answer: Scoring, schema: Schema, x: Tensor) -> Iterator[tuple[
         rows[:, place] = values
         return answers_all(answer, rows)
 
-    for place, column in enumerate(schema.columns):
+    for place, column in enumerate(table.columns):
         gaps = x[:, place].isnan()
         if gaps.any() and not takes(place, torch.tensor([torch.nan])):
             yield place, torch.nan

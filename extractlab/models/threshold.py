@@ -26,6 +26,11 @@ class DecisionThreshold:
                 f"{self.probability:g} for class {self.positive}."
             )
 
+    @classmethod
+    def of_model(cls, probability: float, positive: int) -> "DecisionThreshold":
+        """A model's own. A tuned one can be the lowest or the highest score, which for a forest is 0 or 1."""
+        return cls(min(max(probability, math.ulp(0)), math.nextafter(1, 0)), positive)
+
     @property
     def log_odds(self) -> float:
         return math.log(self.probability / (1 - self.probability))

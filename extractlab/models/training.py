@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 
 from extractlab.errors import InputError, RunError
 from extractlab.models.descent import Batch, Nesterov, cosine, minimise
-from extractlab.models.image import Image, augment
+from extractlab.rows.pictures import Image, augment
 from extractlab.seeds import generator
 
 # Called after each epoch with the epochs done, the epochs in all, and that epoch's mean loss.

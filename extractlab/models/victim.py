@@ -14,14 +14,15 @@ from extractlab.models.adapter import Adapter
 from extractlab.models.architectures.mlp import is_plain, layer_widths, mlp, slope_of
 from extractlab.models.fingerprint import fingerprint
 from extractlab.models.formats.torch_module import TorchModuleFormat
-from extractlab.models.image import Image, Pixels
 from extractlab.models.inference import batch_rows, outputs
 from extractlab.models.options import Outputs
-from extractlab.models.photos import Resize
 from extractlab.models.placement import DeviceCopies
-from extractlab.models.schema import Schema, table_of
 from extractlab.models.threshold import DecisionThreshold
 from extractlab.models.training import Recipe, one_thread, train
+from extractlab.rows.interface import Rows
+from extractlab.rows.numbers import NUMBERS
+from extractlab.rows.pictures import Pixels
+from extractlab.rows.tables import Table, mixed_table
 from extractlab.seeds import derive_seed
 
 DEMO_HIDDEN = (32, 32)
@@ -40,13 +41,11 @@ class Victim:
     classes: int = 0  # 0: read from the last linear layer
     outputs: Outputs = "logits"  # what the model itself answers
     class_names: tuple[str, ...] | None = None  # by label, where the model names them
-    feature_names: tuple[str, ...] | None = None
+    feature_names: tuple[str, ...] | None = None  # where the model names them
     mlp: nn.Sequential | None = None  # the same function as a plain chain on raw rows, where it is one
     kind: str = ""  # for people to read, such as "an ONNX model"
     format: str = TorchModuleFormat.name  # of the model format that loaded it, and that stores it
-    schema: Schema | None = None  # of its rows, if they are a table's
-    picture: Image | None = None  # how a row is read, if it is a picture of bytes, as a file holds them
-    resize: Resize | None = None  # how a picture of another size becomes a row
+    inputs: Rows = NUMBERS  # what a row is
     class_aliases: Mapping[str, int] = field(default_factory=dict)
     threshold: DecisionThreshold | None = None  # at which the model itself decides
     takes_gpu: bool = False  # a large network runs on this process's GPU, even for rows on the CPU
@@ -64,14 +63,14 @@ class Victim:
             object.__setattr__(self, "mlp", self.network)
 
     @property
-    def table(self) -> Schema | None:
-        """Its schema, if its rows have categories or gaps."""
-        return table_of(self.schema)
+    def table(self) -> Table | None:
+        """Its columns, if they hold more than real numbers."""
+        return mixed_table(self.inputs)
 
-    def with_schema(self, schema: Schema) -> "Victim":
-        """The same model, for rows whose columns have further categories."""
-        network = self.network.with_schema(schema) if isinstance(self.network, Adapter) else self.network
-        return replace(self, network=network, schema=schema)
+    def with_table(self, table: Table) -> "Victim":
+        """The same model, for rows whose columns have other categories or types."""
+        network = self.network.with_table(table) if isinstance(self.network, Adapter) else self.network
+        return replace(self, network=network, inputs=table)
 
     @property
     def is_mlp(self) -> bool:

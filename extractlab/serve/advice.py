@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from extractlab.data.formats.contents import listed
+from extractlab.data.names import listed
 from extractlab.defenses.bundle import Bundle
 from extractlab.defenses.guard.buckets import GuardMode
 from extractlab.errors import InputError

@@ -3,17 +3,18 @@
 import math
 import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import NoneType
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from extractlab.data.formats.cells import clean, number_text
-from extractlab.data.matching import category_codes, is_number_name, positions
 from extractlab.errors import InputError
-from extractlab.models.schema import Category, Column, ColumnType, Schema
+from extractlab.rows import dates
+from extractlab.rows.columns import Column, ColumnType
+from extractlab.rows.spellings import Category, number_in, shortest
+from extractlab.rows.tables import Table
 from extractlab.tensor_coding import JSON_KINDS
 
 LONGEST_TEXT = 1024  # characters of a category that the bundle does not list
@@ -21,18 +22,18 @@ _WANTED = {str: "a string", bool: "a boolean", int: "a number", float: "a number
 
 
 @dataclass(frozen=True)
-class Rows:
+class RequestRows:
     """A request's checked rows."""
 
     x: NDArray[np.float64]  # (n, d)
-    schema: Schema | None = None  # if they came as fields. It has their new categories too
+    table: Table | None = None  # if they came as fields. Their new categories are added to it
     sent: Sequence[Sequence[Any]] = ()  # each column's values, as the client wrote them
     unknown: Mapping[str, int] = field(default_factory=dict)  # values that are no known category, by column
 
 
-def columns_of_records(schema: Schema, records: Sequence[Any]) -> list[list[Any]]:
+def columns_of_records(table: Table, records: Sequence[Any]) -> list[list[Any]]:
     """The values of each column, from an object or a list for each row. Other fields are not read."""
-    names, rows = schema.names, []
+    names, rows = table.titles, []
     for place, record in enumerate(records):
         if isinstance(record, dict):
             if missing := [name for name in names if name not in record]:
@@ -48,19 +49,35 @@ def columns_of_records(schema: Schema, records: Sequence[Any]) -> list[list[Any]
     return [[row[k] for row in rows] for k in range(len(names))]
 
 
-def rows_of_columns(schema: Schema, columns: Sequence[Sequence[Any]], largest: float) -> Rows:
+def rows_of_columns(table: Table, columns: Sequence[Sequence[Any]], largest: float) -> RequestRows:
     """Check and number the values of each column. A new category is kept, as the model may take it."""
-    x, extended, unknown = np.empty((len(columns[0]), len(columns))), list[Column](), dict[str, int]()
-    for place, (column, values) in enumerate(zip(schema.columns, columns, strict=True)):
+    x = np.empty((len(columns[0]), len(columns)))
+    added, unknown = dict[int, tuple[Category, ...]](), dict[str, int]()
+    for place, (column, values) in enumerate(zip(table.columns, columns, strict=True)):
         if not column.is_category:
-            x[:, place] = _numbers(column, values, largest)
-            extended.append(column)
+            x[:, place] = _numbers(column, values, largest) if column.is_number else _dates(column, values)
             continue
-        x[:, place], categories = _codes(column, values, largest)
-        extended.append(column.with_categories(categories) if categories != column.categories else column)
-        if column.categories and (count := int((x[:, place] >= len(column.categories)).sum())):
-            unknown[column.name] = count
-    return Rows(x, Schema(tuple(extended)), columns, unknown)
+        x[:, place], new = _codes(column, values, largest)
+        if new:
+            added[place] = new
+        if new and column.categories:
+            unknown[column.name] = int((x[:, place] >= len(column.categories)).sum())
+    return RequestRows(x, replace(table, added=added) if added else table, columns, unknown)
+
+
+def _dates(column: Column, values: Sequence[Any]) -> list[float]:
+    times = dict.fromkeys((None, ""), math.nan)
+    for row, value in enumerate(values):
+        try:
+            if value not in times:
+                times[value] = dates.from_text(value, column.dtype)
+        except (TypeError, ValueError, OverflowError):
+            zone = "" if "," in column.dtype else ", without a time zone"
+            raise InputError(
+                f"The field {column.name!r} of row {row} must be a date in ISO 8601{zone}, such as "
+                "2024-01-31 or 2024-01-31T09:30:00."
+            ) from None
+    return [times[value] for value in values]
 
 
 def _numbers(column: Column, values: Sequence[Any], largest: float) -> NDArray[np.float64]:
@@ -80,46 +97,39 @@ def _numbers(column: Column, values: Sequence[Any], largest: float) -> NDArray[n
 
 
 def _codes(column: Column, values: Sequence[Any], largest: float) -> tuple[list[float], tuple[Category, ...]]:
-    """Each value's place among the column's categories, which are returned with any new ones after them."""
-    known, wanted = column.categories, column.kinds or {str}
+    """Each value's place among the column's categories, and the new ones, whose places follow those."""
+    spellings, wanted = column.spellings, column.kinds or {str}
     if wanted & {int, float}:
         wanted = wanted | {int, float}
     _check_types(column, values, set(_WANTED), wanted)
-    codes: dict[Category | None, float] = {each: place for place, each in enumerate(known)}
-    others = [
-        each for each in dict.fromkeys(values) if each not in codes and each is not None and each == each
-    ]
-    if not others:
-        return [codes.get(each, math.nan) for each in values], known
-    # Whether a value is refused must not depend on the categories, or a client could list them for free.
-    is_other_kind = not wanted.issuperset(map(type, others))
-    takes_numbers = is_other_kind and (str not in wanted or any(is_number_name(str(each)) for each in known))
-    own: list[Category] = []
-    for value in others:
-        if len(value) > LONGEST_TEXT if type(value) is str else abs(value) > largest:
-            raise _too_large(column, values.index(value), largest)
-        read = value if type(value) in wanted else _as_kind(value, wanted) if takes_numbers else None
-        if read is None:
-            raise _wrong_type(column, values, values.index(value), wanted)
-        own.append(read)
-    found = positions([clean(str(each)) for each in own], known)
-    # A mark such as NA is a missing value only where the data had some, and the model lists no such name.
-    own_codes, categories = category_codes(own, found, known, marks_gaps=column.gaps and bool(known))
-    codes.update(zip(others, own_codes, strict=True))
-    return [codes.get(each, math.nan) for each in values], categories
+    codes, new = dict[Category | None, float](), dict[Category, int]()
+    for value in dict.fromkeys(values):
+        if value is None or value != value:
+            continue
+        if (place := spellings.exact.get(value)) is None:
+            if len(value) > LONGEST_TEXT if type(value) is str else abs(value) > largest:
+                raise _too_large(column, values.index(value), largest)
+            # Whether a value is refused must not depend on the categories, or a client could list them.
+            takes_numbers = type(value) in wanted or str not in wanted or spellings.may_have_numbers
+            if not takes_numbers or (read := _as_kind(value, wanted)) is None:
+                raise _wrong_type(column, values, values.index(value), wanted)
+            if (place := spellings.exact.get(read, spellings.find(value))) is None:
+                place = new.setdefault(read, len(column.categories) + len(new))
+        codes[value] = place
+    return [codes.get(each, math.nan) for each in values], tuple(new)
 
 
 def _as_kind(value: Category, wanted: set[type]) -> Category | None:
-    """A number as a value of the `wanted` types, as in a file: 1234 can be the postcode "01234"."""
-    if str in wanted:
-        return number_text(value) if type(value) is float else str(value)
-    try:
-        number = float(value)
-    except ValueError:
+    """A value in one of the `wanted` types, if it has one or is a number."""
+    if type(value) in wanted:
+        return value
+    if (number := number_in(value)) is None:
         return None
+    if str in wanted:
+        return str(value) if type(value) is bool else shortest(number)
     if int not in wanted:
         return bool(number) if number in (0, 1) else None
-    return None if not math.isfinite(number) else int(number) if number.is_integer() else number
+    return int(number) if number == int(number) else float(number)
 
 
 def _check_types(column: Column, values: Sequence[Any], allowed: set[type], wanted: set[type]) -> None:
@@ -134,5 +144,5 @@ def _wrong_type(column: Column, values: Sequence[Any], row: int, wanted: set[typ
 
 
 def _too_large(column: Column, row: int, largest: float) -> InputError:
-    limit = f"{LONGEST_TEXT} characters" if column.is_text else f"±{largest:g}"
+    limit = f"{LONGEST_TEXT} characters" if str in column.kinds else f"±{largest:g}"
     return InputError(f"The field {column.name!r} of row {row} is too large, beyond {limit}.")

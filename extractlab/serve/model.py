@@ -14,10 +14,12 @@ from extractlab.defenses.bundle import Bundle
 from extractlab.defenses.guard.buckets import GuardReading
 from extractlab.errors import InputError
 from extractlab.models.refusals import refused_cells
-from extractlab.models.schema import Column, Schema
+from extractlab.rows.columns import Column
+from extractlab.rows.pictures import Pictures
+from extractlab.rows.tables import Table, named_table
 from extractlab.serve import pictures
 from extractlab.serve.errors import OverBudget, RequestError
-from extractlab.serve.fields import Rows, rows_of_columns
+from extractlab.serve.fields import RequestRows, rows_of_columns
 
 INPUT, LABEL, PROBABILITIES = "input", "label", "probabilities"
 VERSION = "1"
@@ -48,7 +50,7 @@ class ServedModel:
 
     @property
     def row_shape(self) -> tuple[int, ...]:
-        return self.bundle.shape or (self.bundle.victim.input_dim,)
+        return self.bundle.victim.inputs.shape or (self.bundle.victim.input_dim,)
 
     @property
     def max_rows(self) -> int:
@@ -59,16 +61,15 @@ class ServedModel:
         return max(1, min(self.max_rows, pictures.MOST_VALUES // self.bundle.victim.input_dim))
 
     @property
-    def schema(self) -> Schema | None:
+    def table(self) -> Table | None:
         """Its columns, if clients can send them by name."""
-        names, schema = self.bundle.feature_names, self.bundle.victim.schema
-        if schema and (names or not schema.is_plain):
-            return schema
-        return Schema(tuple(map(Column, names))) if names else None
+        return named_table(self.bundle.victim.inputs)
 
     @property
-    def takes_pictures(self) -> bool:
-        return (picture := self.bundle.victim.picture) is not None and picture.channels in (1, 3)
+    def pictures(self) -> Pictures | None:
+        """Its pictures, if clients can send them as files."""
+        inputs = self.bundle.victim.inputs
+        return inputs if isinstance(inputs, Pictures) and inputs.can_be_files else None
 
     def metadata(self, max_body_bytes: int, to_operator: bool = False) -> dict[str, Any]:
         """Return the model's metadata, in which nothing depends on the defense or the architecture."""
@@ -77,19 +78,18 @@ class ServedModel:
             {"name": LABEL, "datatype": "INT64", "shape": [-1]},
             {"name": PROBABILITIES, "datatype": "FP64", "shape": [-1, classes]},
         ]
-        features: dict[str, Any] = {"feature_names": bundle.feature_names} if bundle.feature_names else {}
+        names = bundle.victim.inputs.names
+        features: dict[str, Any] = {"feature_names": names} if names else {}
         inputs = [{"name": INPUT, "datatype": "FP64", "shape": [-1, *self.row_shape]}]
-        if schema := self.schema:
+        if table := self.table:
             listing = to_operator or self.shows_categories
-            features["columns"] = [_described(each, listing) for each in schema.columns]
-        if schema and not schema.is_plain:
-            inputs = [
-                {"name": each.name, "datatype": each.datatype, "shape": [-1]} for each in schema.columns
-            ]
-        if self.takes_pictures:
+            features["columns"] = [_described(each, listing) for each in table.columns]
+        if table and not table.is_continuous:
+            inputs = [{"name": each.name, "datatype": each.datatype, "shape": [-1]} for each in table.columns]
+        if self.pictures:
             features["pictures"] = {
                 "formats": pictures.MEDIA_TYPES,
-                "any_size": bundle.victim.resize is not None,
+                "any_size": self.pictures.resize is not None,
                 "max_pictures": self.max_pictures,
                 "max_pixels": pictures.MOST_PIXELS,
                 "max_request_pixels": pictures.MOST_REQUEST_PIXELS,
@@ -120,19 +120,18 @@ class ServedModel:
         if self.rows_left is not None and rows > self.rows_left:
             raise OverBudget(rows)
 
-    def rows_of_columns(self, columns: Sequence[Sequence[Any]]) -> Rows:
-        assert self.schema is not None
+    def rows_of_columns(self, columns: Sequence[Sequence[Any]]) -> RequestRows:
+        assert self.table is not None
         largest = np.finfo(np.float64).max if self.bundle.bounds else LARGEST_INPUT
-        return rows_of_columns(self.schema, columns, float(largest))
+        return rows_of_columns(self.table, columns, float(largest))
 
-    def rows_of_pictures(self, files: Sequence[bytes]) -> Rows:
-        victim = self.bundle.victim
-        if victim.picture is None or not self.takes_pictures:
+    def rows_of_pictures(self, files: Sequence[bytes]) -> RequestRows:
+        if self.pictures is None:
             raise InputError(f"{self.name} takes no picture files. Send numbers, as /docs shows.")
         self.check_count(len(files), self.max_pictures)
-        return Rows(pictures.rows_of_pictures(files, victim.picture, victim.resize))
+        return RequestRows(pictures.rows_of_pictures(files, self.pictures.image, self.pictures.resize))
 
-    def rows(self, array: NDArray[Any]) -> Rows:
+    def rows(self, array: NDArray[Any]) -> RequestRows:
         """Return a checked (n, d) copy of an input that is (n, d) or (n, *row_shape), of any type."""
         self.check_shape(array.shape)
         self.check_count(len(array))
@@ -145,28 +144,30 @@ class ServedModel:
             finite = np.isfinite(x[row]).all()
             cause = f"a value too large, beyond ±{largest:g}" if finite else "NaN or infinity"
             raise InputError(f"Row {row} of the input holds {cause}.")
-        return Rows(x)
+        return RequestRows(x)
 
-    def answer_and_read(self, rows: Rows, probabilities: bool) -> tuple[OutputArrays, GuardReading | None]:
+    def answer_and_read(
+        self, rows: RequestRows, probabilities: bool
+    ) -> tuple[OutputArrays, GuardReading | None]:
         """Answer n rows with (n,) int64 labels and, if asked for and served, (n, K) float64.
 
         If it is `guarded` and there are rows, also return what the guard sees in them.
         """
-        bundle, schema = self.bundle, rows.schema
-        if schema is None:
+        bundle, table = self.bundle, rows.table
+        if table is None:
             return self._answer(bundle, rows.x, probabilities)
-        if schema != self.schema:
-            bundle = replace(bundle, victim=bundle.victim.with_schema(schema))
+        if table.added:
+            bundle = replace(bundle, victim=bundle.victim.with_table(table))
         try:
             return self._answer(bundle, rows.x, probabilities)
         except Exception:  # the user's model may raise anything for a value that it does not take
             x = torch.from_numpy(rows.x)
-            for place, value in refused_cells(bundle.victim.logits, schema, x):
+            for place, value in refused_cells(bundle.victim.logits, table, x):
                 what = "a missing value"
                 if not math.isnan(value):  # in the client's spelling, since the bundle's is the owner's data
                     sent = rows.sent[place][int((rows.x[:, place] == value).argmax())]
                     what = f"the category {reprlib.repr(sent)}"
-                raise InputError(f"The model refuses {what} in the field {schema.names[place]!r}.") from None
+                raise InputError(f"The model refuses {what} in the field {table.titles[place]!r}.") from None
             raise
 
     def _answer(

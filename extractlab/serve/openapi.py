@@ -6,7 +6,8 @@ from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
-from extractlab.models.schema import Category, Column
+from extractlab.rows.columns import Column, ColumnType
+from extractlab.rows.spellings import Category
 from extractlab.serve.model import INPUT, VERSION, ServedModel
 from extractlab.serve.protocol import InferenceRequest, PredictRequest
 from extractlab.serve.service import Service
@@ -26,7 +27,7 @@ _KEY_ERRORS = {
 }
 _LONGEST_EXAMPLE = 4096  # values: a browser stalls on a row of a large image
 _ANY_COLUMN = Column("a column of the model's metadata")
-_MADE_UP: dict[str, Category] = {"BYTES": "text", "BOOL": True, "INT64": 1, "FP64": 1.0}
+_MADE_UP: dict[str, Category] = {"BYTES": "text", "BOOL": True, "INT64": 1, "UINT64": 1, "FP64": 1.0}
 
 
 def complete(document: dict[str, Any], service: Service) -> None:
@@ -65,14 +66,18 @@ def _example(model: ServedModel, named: bool) -> tuple[list[dict[str, Any]], obj
     if (table := model.bundle.victim.table) is None:
         row = [0] * min(math.prod(model.row_shape), _LONGEST_EXAMPLE)
         return [{"name": INPUT, "shape": [1, len(row)], "datatype": "FP64", "data": row}], row
-    cells = [
-        (each, each.categories[0] if each.categories and model.shows_categories else _MADE_UP[each.datatype])
-        for each in (table.columns if named else (_ANY_COLUMN,))
-    ]
+    columns = table.columns if named else (_ANY_COLUMN,)
+    cells = [(each, _made_up(each, model.shows_categories)) for each in columns]
     tensors = [
         {"name": each.name, "shape": [1], "datatype": each.datatype, "data": [cell]} for each, cell in cells
     ]
     return tensors, {each.name: cell for each, cell in cells}
+
+
+def _made_up(column: Column, shows_categories: bool) -> Category:
+    if column.categories and shows_categories:
+        return column.categories[0]
+    return "2024-01-31" if column.type is ColumnType.DATE else _MADE_UP[column.datatype]
 
 
 def _json(schema: str, **more: Any) -> dict[str, Any]:

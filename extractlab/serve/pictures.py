@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 
 from extractlab.errors import InputError
-from extractlab.models.image import Image
-from extractlab.models.photos import Resize, opened, pixels
+from extractlab.rows.photos import Resize, opened, pixels
+from extractlab.rows.pictures import Image
 from extractlab.serve.errors import RequestError
 
 FORMATS, MEDIA_TYPES = ("JPEG", "PNG"), ("image/jpeg", "image/png")

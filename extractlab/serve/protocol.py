@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from extractlab.errors import InputError
-from extractlab.serve.fields import Rows, columns_of_records
+from extractlab.serve.fields import RequestRows, columns_of_records
 from extractlab.serve.model import INPUT, LABEL, PROBABILITIES, VERSION, ServedModel
 from extractlab.serve.pictures import MEDIA_TYPES, from_base64, is_encoded
 from extractlab.tensor_coding import (
@@ -31,7 +31,7 @@ _Message = TypeVar("_Message", bound=BaseModel)
 class ParsedRequest:
     """A request that was understood, and has not yet reached the model."""
 
-    rows: Rows
+    rows: RequestRows
     probabilities: bool  # whether they are wanted
     write: Callable[[Mapping[str, NDArray[Any]]], tuple[bytes, dict[str, str]]]  # outputs -> body, headers
 
@@ -76,18 +76,18 @@ class InferenceRequest(_StrictMessage):
 def read_infer(model: ServedModel, body: bytes, headers: Mapping[str, str]) -> ParsedRequest:
     """Parse and check the body of an Open Inference Protocol request."""
     # A column's values may each be in a list of their own.
-    fields, binary = split_body(body, headers.get(LENGTH_HEADER), (1,) if model.schema else model.row_shape)
+    fields, binary = split_body(body, headers.get(LENGTH_HEADER), (1,) if model.table else model.row_shape)
     request = _validated(InferenceRequest, fields)
     wanted, data = _wanted_outputs(model, request), _input_data(request.inputs, binary)
     first, *others = request.inputs
-    if model.schema and (others or first.name != INPUT or model.schema.names == (INPUT,)):
+    if model.table and (others or first.name != INPUT or model.table.titles == (INPUT,)):
         rows = _rows_of_tensors(model, request.inputs, data)
     elif others or first.name != INPUT:
         raise InputError(
             f"'inputs' must hold one tensor, named '{INPUT}', not "
             f"{reprlib.repr([each.name for each in request.inputs])}."
         )
-    elif first.datatype == BYTES and model.takes_pictures:
+    elif first.datatype == BYTES and model.pictures:
         model.check_count(first.shape[0] if first.shape else 0, model.max_pictures)
         cells = decode_cells(BYTES, first.shape, data[0])
         rows = model.rows_of_pictures(
@@ -112,26 +112,26 @@ def read_infer(model: ServedModel, body: bytes, headers: Mapping[str, str]) -> P
 
 def _rows_of_tensors(
     model: ServedModel, tensors: list[RequestInput], data: list[list[Any] | memoryview]
-) -> Rows:
+) -> RequestRows:
     """Read a tensor for each column. Tensors of other names are not read."""
-    assert model.schema is not None
+    assert model.table is not None
     places, columns = {tensor.name: place for place, tensor in enumerate(tensors)}, list[list[Any]]()
     if len(places) < len(tensors):
         raise InputError("Two input tensors have the same name.")
-    if missing := [name for name in model.schema.names if name not in places]:
-        whole = f", or else one named '{INPUT}'" * model.schema.is_plain
+    if missing := [name for name in model.table.titles if name not in places]:
+        whole = f", or else one named '{INPUT}'" * model.table.is_continuous
         raise InputError(
             f"The request lacks the input {', '.join(map(repr, missing[:20]))}. Send a tensor for each "
             f"column{whole}."
         )
-    for column in model.schema.columns:
+    for column in model.table.columns:
         tensor = tensors[place := places[column.name]]
         model.check_count(tensor.shape[0] if tensor.shape else 0)
         try:
             cells = decode_cells(tensor.datatype, tensor.shape, data[place])
             if tensor.datatype == BYTES:  # the binary form has no null
                 texts = (each.decode() if isinstance(each, bytes) else each for each in cells)
-                cells = [None if each == "" and "" not in column.categories else each for each in texts]
+                cells = [None if each == "" and "" not in column.spellings.exact else each for each in texts]
         except (InputError, UnicodeDecodeError) as error:
             cause = error if isinstance(error, InputError) else "Its text is not UTF-8."
             raise InputError(f"In the input {column.name!r}: {cause}") from None
@@ -206,14 +206,14 @@ def read_predict(model: ServedModel, body: bytes, headers: Mapping[str, str]) ->
     return ParsedRequest(rows, True, write)
 
 
-def _rows_of_items(model: ServedModel, items: list[Any]) -> Rows:
-    if items and model.takes_pictures and is_encoded(items[0]):
+def _rows_of_items(model: ServedModel, items: list[Any]) -> RequestRows:
+    if items and model.pictures and is_encoded(items[0]):
         model.check_count(len(items), model.max_pictures)
         return model.rows_of_pictures([from_base64(item, place) for place, item in enumerate(items)])
-    if items and model.schema and (isinstance(items[0], dict) or not model.schema.is_plain):
+    if items and model.table and (isinstance(items[0], dict) or not model.table.is_continuous):
         records = items if isinstance(items[0], dict | list) else [items]
         model.check_count(len(records))
-        return model.rows_of_columns(columns_of_records(model.schema, records))
+        return model.rows_of_columns(columns_of_records(model.table, records))
     array = from_lists(items, "FP64")
     if array.ndim == 1:
         array = array[None] if len(array) else array.reshape(0, *model.row_shape)

@@ -18,10 +18,11 @@ from extractlab.defenses.interface import Defense
 from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.pipeline import Pipeline
 from extractlab.defenses.signals import Signals
-from extractlab.models.image import Image
 from extractlab.models.refusals import answers_all
 from extractlab.models.threshold import DecisionThreshold
 from extractlab.models.victim import Victim
+from extractlab.rows.interface import Box
+from extractlab.rows.pictures import Pictures
 from extractlab.seeds import generator
 from extractlab.targets.interface import HeldOut, Labelled, Reference
 from extractlab.targets.meter import metering
@@ -34,7 +35,7 @@ from extractlab.targets.offers import (
     Offers,
 )
 from extractlab.targets.oracle import Answer, Oracle, TensorLabels
-from extractlab.targets.random_inputs import Box, Draw, fitting_in_memory, random_inputs, shared_inputs
+from extractlab.targets.random_inputs import Draw, fitting_in_memory, shared_inputs
 
 RANDOM_ROWS, RANDOM_BATCH_ROWS = 100_000, 5_000  # of a precise reference
 # Enough for a student, which is never near 100%. On wide inputs, more would take longer than its training.
@@ -81,7 +82,7 @@ class LocalTarget:
         """The target with all computed that each student of `rows`, (n, d), or of `more` would need."""
         # An audit of its endpoint scores copies on the same random inputs, so that the prices agree.
         draw = Draw.SCORING if Offer.ANY_INPUT in self.offers else Draw.SHUFFLED
-        x = shared_inputs(draw, rows, self.seed, self.bounds, self.victim.table)
+        x = shared_inputs(draw, rows, self.seed, self.bounds, self.victim.inputs)
         x = x[: _student_rows(rows.shape[1])].to(torch.float64, copy=True)
         pipeline = self.pipeline.caching(rows, self.held_out.x, *more, progress=progress)
         return replace(self, pipeline=pipeline, student_inputs=(x, self.victim.logits(x).argmax(dim=1)))
@@ -173,13 +174,13 @@ def labelled_random_inputs(
     """The random inputs that score a copy, with the victim's labels, a batch at a time."""
     source = generator(seed, "scoring")
     for start in range(0, rows, RANDOM_BATCH_ROWS):
-        x = random_inputs(
-            min(RANDOM_BATCH_ROWS, rows - start), victim.input_dim, examples, source, bounds, victim.table
+        x = victim.inputs.sample(
+            min(RANDOM_BATCH_ROWS, rows - start), victim.input_dim, examples, source, bounds
         )
         yield x, victim.logits(x).argmax(dim=1)
 
 
-def probe_offers(victim: Victim, examples: Tensor | None, image: Image | None) -> Offers:
+def probe_offers(victim: Victim, examples: Tensor | None) -> Offers:
     """What the owner can tell beforehand about which attacks apply. Without `examples`, no input is tried."""
     lacking = {}
     if examples is not None and not _answers_any_input(victim, examples):
@@ -189,7 +190,7 @@ def probe_offers(victim: Victim, examples: Tensor | None, image: Image | None) -
     if victim.mlp is None:
         if any(isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d) for layer in victim.network.modules()):
             lacking[Offer.FULLY_CONNECTED] = "it has convolutions"
-        elif image is not None and image.size > MOST_PIXELS_UNSEEN:
+        elif isinstance(victim.inputs, Pictures) and victim.input_dim > MOST_PIXELS_UNSEEN:
             lacking[Offer.FULLY_CONNECTED] = "it reads large images, and is not known to be fully connected"
     return Offers(lacking)
 
@@ -197,9 +198,9 @@ def probe_offers(victim: Victim, examples: Tensor | None, image: Image | None) -
 def _answers_any_input(victim: Victim, examples: Tensor) -> bool:
     """Whether the model takes random inputs. One that takes logarithms does not."""
     rows = PROBE_ROWS if victim.table is None else TABLE_PROBE_ROWS
-    x = random_inputs(rows, victim.input_dim, examples, generator(0, "probe"), schema=victim.table)
+    x = victim.inputs.sample(rows, victim.input_dim, examples, generator(0, "probe"))
     far = x[::2] + PROBE_SPREAD * (x[::2] - x.nanmean(dim=0))
-    x[::2] = victim.table.nearest(far, x[::2]) if victim.table else far
+    x[::2] = victim.inputs.nearest(far, x[::2])
     return takes_all(victim, x)
 
 

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from pathlib import Path
 
 REFUSES_OTHER_INPUTS = "it refuses inputs that are unlike its data"
-NOT_CONTINUOUS = "it takes categories or missing values, and the attack needs continuous inputs"
+NOT_CONTINUOUS = "it takes categories, dates or missing values, and the attack needs continuous inputs"
 # On larger pictures, a model whose layers cannot be seen is all but surely convolutional, and slow to ask.
 MOST_PIXELS_UNSEEN = 1024
 

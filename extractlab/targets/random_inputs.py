@@ -5,38 +5,12 @@ from enum import StrEnum
 import torch
 from torch import Tensor
 
-from extractlab.models.architectures.mlp import feature_scales, without_gaps
-from extractlab.models.schema import Schema
+from extractlab.rows.interface import Box, Rows
+from extractlab.rows.numbers import NUMBERS
 from extractlab.seeds import generator
 
-_EXAMPLE_VALUES, _FEWEST_EXAMPLES = 2**24, 500  # more would not change the means and spreads
 _HELD_VALUES, _FEWEST_HELD = 2**23, 40
 _SAMPLE_ROWS, _FEWEST_SAMPLE_ROWS, _SAMPLE_VALUES = 10_000, 500, 2**22  # they resolve 0.01%, unless wide
-
-Box = tuple[float, float]  # the lowest and the highest value of every feature
-
-
-def random_inputs(
-    rows: int,
-    dim: int,
-    examples: Tensor | None,
-    source: torch.Generator,
-    bounds: Box | None = None,
-    schema: Schema | None = None,
-) -> Tensor:
-    """Inputs, (rows, dim): uniform in `bounds`, else Gaussian with the spread of `examples`, or N(0, 1).
-
-    With a `schema`, they are only rows that it allows.
-    """
-    if schema is not None:
-        return schema.randomised(random_inputs(rows, dim, examples, source, bounds), source)
-    if bounds is not None:
-        return torch.empty(rows, dim, dtype=torch.float64).uniform_(*bounds, generator=source)
-    noise = torch.randn((rows, dim), generator=source, dtype=torch.float64)
-    if examples is None:
-        return noise
-    centre, spread = moments(examples)
-    return centre + spread * noise
 
 
 class Draw(StrEnum):
@@ -48,7 +22,7 @@ class Draw(StrEnum):
 
 
 def shared_inputs(
-    draw: Draw, pool: Tensor, seed: int, bounds: Box | None = None, schema: Schema | None = None
+    draw: Draw, pool: Tensor, seed: int, bounds: Box | None = None, inputs: Rows = NUMBERS
 ) -> Tensor:
     """A sample, (m, d), like the `pool`, (n, d), which may be empty.
 
@@ -60,18 +34,12 @@ def shared_inputs(
         return pool.gather(
             0, torch.randint(max(1, len(pool)), (count * bool(len(pool)), dim), generator=source)
         )
-    return random_inputs(count, dim, pool if len(pool) else None, source, bounds, schema)
+    return inputs.sample(count, dim, pool if len(pool) else None, source, bounds)
 
 
 def fitting_in_memory(rows: int, dim: int) -> int:
     """That many random inputs, or fewer if they are large pictures."""
     return min(rows, max(_FEWEST_HELD, _HELD_VALUES // dim))
-
-
-def moments(examples: Tensor) -> tuple[Tensor, Tensor]:
-    """Each feature's mean and spread in `examples`: (n, d) -> (d,), (d,)."""
-    examples = examples[: max(_FEWEST_EXAMPLES, _EXAMPLE_VALUES // examples.shape[1])].double()
-    return without_gaps(examples).mean(dim=0), feature_scales(examples)
 
 
 def inside(x: Tensor, bounds: Box | None) -> Tensor:

@@ -1,5 +1,6 @@
 """Finds the model file behind an MLflow URI. MLflow's own loaders are not used: they unpickle by default."""
 
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -13,12 +14,23 @@ import yaml
 from extractlab.errors import InputError
 from extractlab.models.files import check_size, first_line, reading
 from extractlab.models.formats.registry import MODEL_FORMATS
+from extractlab.rows.columns import ColumnType
+from extractlab.rows.descriptions import ColumnInput, TableInput
 from extractlab.runtime import temporary_environment
 from extractlab.scratch import scratch_folder
 from extractlab.tracking.store import database_file, quiet_mlflow, tracking_uri
 
 MANIFEST = "MLmodel"
 _URI = re.compile(r"(runs|models|mlflow-artifacts|file):/")
+_COLUMNS = {  # by the name of their type in a signature
+    "string": ColumnInput(ColumnType.CATEGORY, is_text=True),
+    "boolean": ColumnInput(ColumnType.BOOLEAN),
+    "integer": ColumnInput(ColumnType.INTEGER, dtype="int32"),
+    "long": ColumnInput(ColumnType.INTEGER, dtype="int64"),
+    "float": ColumnInput(ColumnType.NUMBER, dtype="float32"),
+    "double": ColumnInput(ColumnType.NUMBER, dtype="float64"),
+    "datetime": ColumnInput(ColumnType.DATE),
+}
 
 
 @dataclass(frozen=True)
@@ -27,6 +39,7 @@ class LoggedModel:
 
     file: Path
     code: Path | None = None  # the folder of modules that were logged with it
+    signature: TableInput | None = None  # of its inputs, if they are named columns
 
 
 def is_mlflow_model(source: str) -> bool:
@@ -86,7 +99,8 @@ def _in_folder(folder: Path, source: str) -> LoggedModel:
         raise InputError(f"{source} has no {MANIFEST} file. Give the URI that log_model returned.")
     with reading(f"The {MANIFEST} file of {source}", "MLflow's"):
         check_size(source, (folder / MANIFEST).stat().st_size)
-        flavours: dict[str, Any] = yaml.safe_load((folder / MANIFEST).read_bytes())["flavors"]
+        manifest = yaml.safe_load((folder / MANIFEST).read_bytes())
+        flavours: dict[str, Any] = manifest["flavors"]
         formats = {each.mlflow_flavour: each for each in MODEL_FORMATS.values() if each.mlflow_flavour}
         name = next((name for name in formats if name in flavours), None)
         if name is None:
@@ -96,7 +110,18 @@ def _in_folder(folder: Path, source: str) -> LoggedModel:
                 f"{last}, or load it and give extractlab.audit a function for scores."
             )
         file, code = formats[name].mlflow_path(folder, flavours[name]), flavours[name].get("code")
-        logged = LoggedModel(file, folder / code if code else None)
+        logged = LoggedModel(file, folder / code if code else None, _signature(manifest))
     if ".." in file.parts[len(folder.parts) :] or not file.is_relative_to(folder) or not file.exists():
         raise InputError(f"{source} is damaged: its model file, {file.name}, is not in it. Log it again.")
     return logged
+
+
+def _signature(manifest: dict[str, Any]) -> TableInput | None:
+    """The columns in the signature of an MLmodel file. That of a tensor, or of nameless columns, has none."""
+    inputs = json.loads((manifest.get("signature") or {}).get("inputs") or "[]")
+    if not inputs or not all(
+        isinstance(each.get("name"), str) and each["type"] != "tensor" for each in inputs
+    ):
+        return None
+    columns = {place: _COLUMNS.get(each["type"], ColumnInput()) for place, each in enumerate(inputs)}
+    return TableInput(columns, names=tuple(each["name"] for each in inputs))

@@ -14,8 +14,8 @@ from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.registry import DEFENSES, make_defense, setting_names
 from extractlab.models.architectures.blueprint import ARCHITECTURES, PRETRAINED, Blueprint
 from extractlab.models.backbone import DEFAULT_BACKBONES
-from extractlab.models.image import Image
 from extractlab.models.training import Recipe
+from extractlab.rows.interface import Rows
 from extractlab.tune.attack_grid import AttackGrid
 from extractlab.tune.fields import Axis, Count, Real, Section, Seed, Whole, one_of
 
@@ -41,6 +41,7 @@ class DataSpec(Section):
     root: Path | None = None
     download: StrictBool = False
     file: Path | None = None
+    target: str | None = None  # the column of labels, if the file is a table
     image: ImageSpec | None = None  # how a row of the file is read
     test_share: Share = 0.25  # of the file's rows
     train_rows: Count | None = None
@@ -50,7 +51,9 @@ class DataSpec(Section):
     def _is_one_source(self) -> Self:
         if (self.name is None) == (self.file is None):
             raise ValueError("give exactly one of name and file")
-        other, its_keys = ("file", {"image", "test_share"}) if self.name else ("name", {"root", "download"})
+        other, its_keys = (
+            ("file", {"target", "image", "test_share"}) if self.name else ("name", {"root", "download"})
+        )
         if stray := sorted(its_keys & self.model_fields_set):
             raise ValueError(f"{stray[0]} goes only with {other}")
         return self
@@ -88,9 +91,9 @@ class NetworkSpec(Section):
             raise ValueError(f"weights goes only with {PRETRAINED}")
         return self
 
-    def blueprint(self, image: Image | None) -> Blueprint:
+    def blueprint(self, inputs: Rows) -> Blueprint:
         recipe = Recipe(**self.recipe.model_dump()) if self.recipe else None
-        return Blueprint(self.architecture, image, recipe, self.weights)
+        return Blueprint(self.architecture, inputs, recipe, self.weights)
 
 
 class TeacherSpec(NetworkSpec):

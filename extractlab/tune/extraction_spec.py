@@ -17,6 +17,7 @@ class VictimSpec(Section):
     demo: Literal["digits"] | None = None
     balanced: Annotated[list[Count], Field(min_length=3)] | None = None  # widths, input first
     data: Path | None = None
+    target: str | None = None  # the column of labels, if the data is a table
     persistent: dict[Count, Count] = Field(default={})  # hidden layer, from 1 -> neurons that are always on
     bounds: tuple[Real, Real] | None = None
     seed: Seed = 0  # of the victim, the split of its data and the inputs that score every copy
@@ -27,6 +28,8 @@ class VictimSpec(Section):
             raise ValueError("give exactly one of model, demo and balanced")
         if self.data and not self.model:
             raise ValueError("data goes only with model")
+        if self.target and not self.data:
+            raise ValueError("target goes only with data")
         if self.balanced and self.balanced[-1] < 2:
             raise ValueError("the last width of balanced is the number of classes, so it must be 2 or more")
         hidden = dict(enumerate((self.balanced or [])[1:-1], 1))

@@ -11,8 +11,8 @@ from extractlab.analysis.report import Report
 from extractlab.errors import InputError
 from extractlab.evaluation.task import TaskOptions
 from extractlab.models.options import ModelOptions
-from extractlab.models.photos import Resize
 from extractlab.progress import Progress
+from extractlab.rows.photos import Resize
 from extractlab.workflows.arguments import AttackOptions, checked_count
 from extractlab.workflows.audit.command import run_audit
 from extractlab.workflows.audit.effort import choose_effort

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from extractlab.attacks.recovery import Reads
 from extractlab.errors import InputError
-from extractlab.models.image import Image
 from extractlab.models.victim import Victim
+from extractlab.rows.interface import Box
+from extractlab.rows.pictures import Image
 from extractlab.targets.oracle import Answer
 from extractlab.targets.probabilities import are_logits
-from extractlab.targets.random_inputs import Box
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from extractlab.models.backbone import (
     BackboneMissing,
     load_backbone,
 )
-from extractlab.models.image import Image
 from extractlab.models.training import best_device
 from extractlab.progress import Progress
+from extractlab.rows.pictures import Image
 from extractlab.targets.interface import Reference
 
 NONE = "none"  # as --backbone

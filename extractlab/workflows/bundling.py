@@ -84,9 +84,7 @@ def make_bundle(subject: Subject, protection: Protection, penalty: Penalty | Non
         _in_float64(penalty) if penalty and protection.defense.needs_proxy else None,
         protection.labels_only,
         protection.bounds,
-        rows.shape,
         _as_text(rows.class_names or victim.class_names),
-        _as_text(rows.feature_names or victim.feature_names),
         origin,
         threshold=subject.task.rule,
     )

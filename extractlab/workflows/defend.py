@@ -156,7 +156,7 @@ def _build(subject: Subject, protection: Protection, origin: Origin, seed: int, 
 
 def _cost(bundle: Bundle, subject: Subject) -> Cost:
     rows, secret = subject.splits.evaluation, find_secret(bundle.id) if bundle.needs_secret else b""
-    bundle, x = bundle.for_rows(rows.x, subject.victim.schema)
+    bundle, x = bundle.for_rows(rows.x, subject.victim.inputs)
     return predict_cost(bundle, replace(rows, x=x), secret, subject.task)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,6 +17,7 @@ from extractlab.errors import InputError
 from extractlab.evaluation.experiment import ROUNDS_FOLDER, Experiment
 from extractlab.models.options import ModelOptions
 from extractlab.progress import Progress
+from extractlab.rows.numbers import NUMBERS
 from extractlab.targets.endpoint.client import Endpoint
 from extractlab.targets.endpoint.handshake import ROWS
 from extractlab.targets.endpoint.http import Connection
@@ -24,7 +26,7 @@ from extractlab.targets.endpoint.reading.settling import ReadingHints
 from extractlab.targets.endpoint.session import TRAINING, Samples, Session, open_session
 from extractlab.targets.endpoint.target import EndpointTarget
 from extractlab.workflows.arguments import AttackOptions
-from extractlab.workflows.endpoint_inputs import fitted_to, row_layout
+from extractlab.workflows.endpoint_inputs import discovered
 from extractlab.workflows.folder import Identity, content_hash, default_folder
 from extractlab.workflows.opening import Sources
 from extractlab.workflows.remote import Remote
@@ -50,7 +52,7 @@ class OpenEndpoint:
         order = y.argsort(stable=True)
         turn = torch.arange(len(y)) - torch.searchsorted(y[order], y[order])
         places = order[turn.argsort(stable=True)]
-        if self.model.input.schema:  # servers differ in how a missing value is written, so one is sent early
+        if not self.model.input.inputs.is_continuous:  # servers write a missing value in different ways
             gaps = self.data.rows.x[places].isnan().any(dim=1)
             first = int(gaps.int().argmax())
             places = torch.cat([places[first : first + 1], places[:first], places[first + 1 :]])
@@ -85,7 +87,8 @@ class OpenEndpoint:
             kind() for kind in ATTACKS.values() if kind.makes_inputs() or kind.family is Family.EXTRACTION
         )
         homes: dict[str, Path | None] = dict.fromkeys(attack.purpose for attack in attacks)
-        homes[extraction_attack("labels").purpose] = extraction / ROUNDS_FOLDER
+        for inputs in (NUMBERS, self.model.input.inputs):
+            homes[extraction_attack("labels", inputs=inputs).purpose] = extraction / ROUNDS_FOLDER
         first = self.first_rows() if self.data else samples.random.rows
         with open_session(
             self.connection, self.model, self.max_queries, folder, samples, homes, self.hints, first
@@ -118,14 +121,13 @@ def open_endpoint(
         raise InputError("--target names a column of --data. Give both.")
     connection, protocol = remote.connect(reading.scores)
     with closing(connection):
-        data = None if sources.data is None else sources.load_data(labelled, sources.options.size)
-        model = protocol.discover(connection, row_layout(data.rows) if data else None)
-        model, data = fitted_to(model, data, reading)
+        read = None if sources.data is None else sources.read_data(labelled, reading.size)
+        model, data = discovered(partial(protocol.discover, connection), read, reading)
         scores, label = reading.scores, remote.label
         if protocol.picks_outputs:
             scores, label = scores and "scores", label and "label"
         classes = _labels_of(data) if data and labelled else ()
-        features = data.rows.feature_names or () if data else ()
+        features = data.rows.inputs.names or () if data else ()
         hints = ReadingHints(scores, label, reading.outputs, classes, model.class_names or (), features)
         yield OpenEndpoint(connection, model, data, options.max_queries, hints)
 

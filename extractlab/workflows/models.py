@@ -7,10 +7,9 @@ from pathlib import Path
 
 import torch
 
-from extractlab.data.dataset import Data, Dataset
-from extractlab.data.table_matching import cell_error, match_table
+from extractlab.data.dataset import Data
+from extractlab.data.tables.refusals import cell_error, refuse_free_text
 from extractlab.errors import InputError
-from extractlab.models.formats.scikit_learn import ScikitLearnFormat
 from extractlab.models.loading import ReadModel, read_object, read_path
 from extractlab.models.options import ModelOptions
 from extractlab.models.portable import importable
@@ -18,15 +17,6 @@ from extractlab.models.preprocessing import ExampleRows
 from extractlab.models.probing import CellsRefused
 from extractlab.models.victim import Victim
 from extractlab.tracking.models import is_mlflow_model, logged_model
-
-
-def open_model(source: str | Path | object, options: ModelOptions, sample: Dataset | None) -> Victim:
-    """The user's model as a victim. `source` is a path, a name, an MLflow URI, or a model in memory.
-
-    `sample` gives the shape of a row, and rows on which to tell what the outputs are.
-    """
-    model = read_model(source, options)
-    return model.fit(options, None) if sample is None else fit_model(model, options, Data(sample))[0]
 
 
 def read_model(source: str | Path | object, options: ModelOptions) -> ReadModel:
@@ -38,28 +28,19 @@ def read_model(source: str | Path | object, options: ModelOptions) -> ReadModel:
     with logged_model(location) as logged:
         try:
             with importable(logged.code) if logged.code and options.trust_pickle else nullcontext():
-                return read_path(logged.file, options, name=location)
+                return replace(read_path(logged.file, options, name=location), signature=logged.signature)
         except InputError as error:  # a downloaded file's path would mean nothing to the user
             raise InputError(str(error).replace(str(logged.file), location)) from error
 
 
-def fit_model(
-    model: ReadModel, options: ModelOptions, data: Data, as_numbers: bool = False
-) -> tuple[Victim, Data]:
-    """The victim, and the data in its columns and categories.
-
-    With `as_numbers`, a table of numbers stays one, even if a pipeline takes some of them for categories.
-    """
-    takes = next((each.table for each in model.candidates if each.table), None)
-    as_numbers = as_numbers or bool(options.mean or options.std or options.scale not in (None, 1))
-    if takes and as_numbers and model.format == ScikitLearnFormat.name and data.rows.schema is None:
-        takes = replace(takes, categories={})
-    data = match_table(data, model.candidates[0].feature_names, takes)
+def fit_model(model: ReadModel, options: ModelOptions, data: Data) -> Victim:
+    """The model as a victim on these rows. A refusal names the cells of a table that it does not take."""
     rows = data.rows
-    # The test rows may have gaps or categories of their own, which the model must take too.
-    x = rows.x if rows.schema is None else torch.cat([part.x for part in data.parts])
+    if any(each.table for each in model.candidates):
+        refuse_free_text(data)
+    # The test rows may have missing values or categories of their own, which the model must take too.
+    x = rows.x if rows.inputs.is_continuous or not data.test else torch.cat([rows.x, data.test.x])
     try:
-        sample = ExampleRows(x, rows.name, rows.image, rows.shape, rows.table.schema if rows.table else None)
-        return model.fit(options, sample), data
+        return model.fit(options, ExampleRows(x, rows.name, rows.inputs))
     except CellsRefused as error:
         raise cell_error(data, error.gaps, error.texts, error.categories) from error

@@ -8,16 +8,18 @@ from pathlib import Path
 import torch
 
 from extractlab.data.dataset import Data, Dataset
-from extractlab.data.loading import load_data
+from extractlab.data.loading import ReadData, read_data
 from extractlab.data.matching import match_labels
-from extractlab.data.table_matching import require_numbers
 from extractlab.errors import InputError
 from extractlab.evaluation.task import Task, TaskOptions
 from extractlab.models.options import AS_STORED, ModelOptions
-from extractlab.models.photos import Resize
 from extractlab.models.threshold import DecisionThreshold
 from extractlab.models.victim import Victim
-from extractlab.workflows.models import fit_model, read_model
+from extractlab.rows.descriptions import ANY_TABLE
+from extractlab.rows.photos import Resize
+from extractlab.rows.pictures import Pictures
+from extractlab.workflows.models import read_model
+from extractlab.workflows.tables import fit_together
 
 TRIED_ROWS = 8
 
@@ -40,8 +42,8 @@ class Sources:
         if self.data is None and (flags := [flag for flag in given if given[flag]]):
             raise InputError(f"{flags[0]} goes with --data. Give both.")
 
-    def load_data(self, labelled: bool, resize: Resize | None) -> Data:
-        return load_data(self.data, self.target, test=self.test_data, labelled=labelled, resize=resize)
+    def read_data(self, labelled: bool, resize: Resize | None) -> ReadData:
+        return read_data(self.data, self.target, test=self.test_data, labelled=labelled, resize=resize)
 
 
 def open_sources(sources: Sources, *, labelled: bool = True) -> tuple[Victim, Data | None]:
@@ -49,7 +51,7 @@ def open_sources(sources: Sources, *, labelled: bool = True) -> tuple[Victim, Da
     model = data = victim = None
     options = sources.options
     with _collecting(problems):
-        model = read_model(sources.model, options)
+        model = replace(read_model(sources.model, options), as_numbers=sources.as_numbers or options.rescales)
     if sources.data is not None:
         resize = options.size or (model.candidates[0].resize if model else None)
         if (
@@ -61,14 +63,15 @@ def open_sources(sources: Sources, *, labelled: bool = True) -> tuple[Victim, Da
         ):
             resize = replace(resize, channels=takes[0])
         with _collecting(problems, first=True):
-            data = sources.load_data(labelled, resize)
+            read = sources.read_data(labelled, resize)
+            data = read.fit(model.takes if model else ANY_TABLE)
     elif sources.target is not None:
         problems.append("--target names a column of --data. Give both.")
     if model is not None and data is not None:
         with _collecting(problems, data.notes):
-            victim, data = fit_model(model, options, data, sources.as_numbers)
+            victim, data = fit_together(model, options, read, data)
             victim.check_inputs(scored_rows(data).x[:TRIED_ROWS], data.rows.name)
-        if options.size and data.rows.image is None:
+        if options.size and not isinstance(data.rows.inputs, Pictures):
             problems.append(
                 f"--size is for pictures, and the rows of {data.rows.name} are none. Leave it out."
             )
@@ -82,10 +85,10 @@ def open_sources(sources: Sources, *, labelled: bool = True) -> tuple[Victim, Da
     return victim, data
 
 
-def open_for_sweep(model: Path, data: Data) -> tuple[Victim, Data]:
+def open_for_sweep(path: Path, read: ReadData) -> tuple[Victim, Data]:
     """A sweep file's model, which gets rows as they are stored, and the data in its columns and classes."""
-    victim, data = fit_model(read_model(model, AS_STORED), AS_STORED, data, as_numbers=True)
-    require_numbers(data, "A sweep takes only numbers. Audit the model instead.")
+    model = read_model(path, AS_STORED)
+    victim, data = fit_together(model, AS_STORED, read, read.fit(model.takes))
     for part in data.parts:
         victim.check_inputs(part.x, part.name)
     return victim, match_labels(data, victim.classes, victim.class_names)

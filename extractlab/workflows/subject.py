@@ -13,11 +13,13 @@ from extractlab.defenses.penalty import Calibration, calibrate
 from extractlab.errors import InputError
 from extractlab.evaluation.task import Task
 from extractlab.models.architectures.blueprint import POOLED, Blueprint, NetworkFamily
-from extractlab.models.image import Image
-from extractlab.models.schema import Schema
 from extractlab.models.training import Recipe, best_device, one_thread
 from extractlab.models.victim import Victim, train_demo_victim
 from extractlab.progress import Progress
+from extractlab.rows.interface import Rows
+from extractlab.rows.numbers import NUMBERS
+from extractlab.rows.pictures import Pictures, image_of
+from extractlab.rows.tables import mixed_table
 from extractlab.seeds import derive_seed
 from extractlab.targets.local import probe_offers
 from extractlab.targets.offers import Offers
@@ -38,15 +40,14 @@ class Networks:
     proxy: str | None = None  # None: the student's, as in the paper
     recipe: Recipe | None = None  # of both; None picks one for the architecture
 
-    def blueprints(
-        self, image: Image | None, schema: Schema | None = None, resized: bool = False
-    ) -> tuple[Blueprint, Blueprint]:
-        """The student and the proxy. A plain CNN takes hours on photos `resized` for a large model."""
-        large = image is not None and resized and min(image.height, image.width) > POOLED_ABOVE
-        student = self.student or ("mlp" if image is None else POOLED if large else "cnn")
-        first, second = (
-            Blueprint(each, image, self.recipe, schema=schema) for each in (student, self.proxy or student)
-        )
+    def blueprints(self, inputs: Rows) -> tuple[Blueprint, Blueprint]:
+        """The student and the proxy. A plain CNN takes hours on photos that are resized for a large model."""
+        usual = "mlp"
+        if isinstance(inputs, Pictures):
+            is_large = inputs.resize and min(inputs.image.height, inputs.image.width) > POOLED_ABOVE
+            usual = POOLED if is_large else "cnn"
+        student = self.student or usual
+        first, second = (Blueprint(each, inputs, self.recipe) for each in (student, self.proxy or student))
         return first, second
 
 
@@ -69,7 +70,7 @@ class Subject:
 
 def prepare(sources: Sources, networks: Networks, seed: int, progress: Progress) -> Subject:
     if sources.model is None and sources.data is None:
-        digits, (student, proxy) = load_digits(), networks.blueprints(None)
+        digits, (student, proxy) = load_digits(), networks.blueprints(NUMBERS)
         classes = int(digits.y.max()) + 1
         task = sources.task.for_labels(digits.y, classes)
         progress.step("Training a demo network on scikit-learn's digits")
@@ -79,9 +80,9 @@ def prepare(sources: Sources, networks: Networks, seed: int, progress: Progress)
     progress.update("Checking the model on the data")
     victim, data, check = check_sources(sources)
     victim, splits = replace(victim, takes_gpu=True), split(data.rows, seed, data.test)
-    student, proxy = networks.blueprints(data.rows.image, victim.table, victim.resize is not None)
+    student, proxy = networks.blueprints(victim.inputs)
     _check_portable(victim)
-    offers = probe_offers(victim, splits.pool.x, data.rows.image)
+    offers = probe_offers(victim, splits.pool.x)
     warnings = (*check.warnings, *(() if sources.held_out else _leaks(splits)))
     for line in check.lines():
         progress.step(line)
@@ -126,9 +127,8 @@ def penalty_for(proxy: Blueprint, splits: Splits, holdout_logits: Tensor, seed: 
 
 def _data_hash(rows: Dataset, test: Dataset | None = None) -> str:
     tensors = [rows.x, rows.y, *((test.x, test.y) if test else ())]
-    return content_hash(
-        tensors, repr((rows.image, rows.class_names, *([rows.schema] if rows.schema else [])))
-    )
+    columns = f", {table.identity}" if (table := mixed_table(rows.inputs)) else ""
+    return content_hash(tensors, f"({image_of(rows.inputs)!r}, {rows.class_names!r}{columns})")
 
 
 def _check_portable(victim: Victim) -> None:

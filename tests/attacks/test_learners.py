@@ -19,10 +19,10 @@ from extractlab.attacks.students import kernel, linear_boundary
 from extractlab.attacks.students.student import Student
 from extractlab.data.public.catalog import load_digits
 from extractlab.models.architectures.blueprint import Blueprint
-from extractlab.models.image import Image
 from extractlab.models.joint_training import JointTrainer
 from extractlab.models.training import Recipe
 from extractlab.progress import Progress
+from extractlab.rows.pictures import Image
 from extractlab.targets.oracle import Oracle
 from extractlab.workflows.backbone import open_backbone
 

@@ -17,9 +17,9 @@ from extractlab.defenses.registry import make_defense
 from extractlab.errors import InputError, RunError
 from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.architectures.mlp import mlp
-from extractlab.models.image import Image
 from extractlab.models.training import Recipe, one_thread, train
 from extractlab.models.victim import Victim
+from extractlab.rows.pictures import Image, Pictures
 from extractlab.seeds import derive_seed
 from extractlab.targets.offers import Offer
 from extractlab.targets.oracle import Oracle
@@ -150,7 +150,11 @@ def test_copies_of_byte_images_are_images():
         sent.append(torch.from_numpy(rows))
         return (sent[-1][:, :3] / 50).softmax(dim=1)
 
-    distil("smoothing", Oracle(answer, 120), knowing(x, 3, 0, Blueprint("cnn", Image(1, 4, 4), Recipe(1))))
+    distil(
+        "smoothing",
+        Oracle(answer, 120),
+        knowing(x, 3, 0, Blueprint("cnn", Pictures(Image(1, 4, 4)), Recipe(1))),
+    )
     assert torch.equal(torch.cat(sent), torch.cat(sent).byte().double())
     assert len(torch.cat(sent).unique(dim=0)) == 120
 

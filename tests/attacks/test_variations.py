@@ -8,11 +8,12 @@ from extractlab.attacks.interface import Knowledge
 from extractlab.attacks.planning import AttackerHas
 from extractlab.attacks.variations import with_more_rows
 from extractlab.models.architectures.blueprint import Blueprint
-from extractlab.models.image import Image
-from extractlab.models.schema import Column, ColumnType, Schema
+from extractlab.rows.columns import Column, ColumnType
+from extractlab.rows.pictures import Image, Pictures
+from extractlab.rows.tables import Table
 from extractlab.seeds import generator
 
-SCHEMA = Schema(
+SCHEMA = Table(
     (
         Column("amount", gaps=True),
         Column("age", ColumnType.INTEGER),
@@ -24,7 +25,7 @@ SCHEMA = Schema(
 def table(seed):
     x = torch.rand(50, 3, generator=generator(seed, "rows"), dtype=torch.float64)
     x[:, 1], x[:, 2], x[::7, 0] = (18 + 60 * x[:, 1]).round(), 4 * x[:, 2].round(), torch.nan
-    return Knowledge.of_rows(x, 2, student=Blueprint(schema=SCHEMA))
+    return Knowledge.of_rows(x, 2, student=Blueprint(inputs=SCHEMA))
 
 
 @given(st.integers(0, 99), st.integers(51, 600), st.sampled_from(AttackerHas))
@@ -47,6 +48,6 @@ def test_new_rows_of_a_table_hold_only_what_its_columns_allow(seed):
 
 def test_new_pictures_keep_their_type_and_repeat_none():
     x = torch.randint(256, (20, 3 * 16 * 16), generator=generator(0, "pictures"), dtype=torch.uint8)
-    knowledge = Knowledge.of_rows(x, 2, student=Blueprint("cnn", Image(3, 16, 16)))
+    knowledge = Knowledge.of_rows(x, 2, student=Blueprint("cnn", Pictures(Image(3, 16, 16))))
     rows = with_more_rows(knowledge, AttackerHas.DATA, 100).rows
     assert (rows.dtype, len(rows.unique(dim=0))) == (torch.uint8, 100)

@@ -89,7 +89,7 @@ def test_digits_have_one_fixed_division():
     train, test = load_named("digits")
     torch.rand(1)
     assert torch.equal(test.x, load_named("digits")[1].x)
-    assert (len(train), len(test), train.image.size, train.class_names[3]) == (1348, 449, 64, "3")
+    assert (len(train), len(test), train.inputs.image.size, train.class_names[3]) == (1348, 449, 64, "3")
     assert len(torch.cat([train.x, test.x]).unique(dim=0)) == 1797
 
 
@@ -98,7 +98,7 @@ def test_fashion_mnist(tmp_path, place, suffix):
     write_fashion(tmp_path / place, suffix)
     train, test = load_named("fashion-mnist", tmp_path)
     assert train.x.dtype == torch.uint8
-    assert np.array_equal(train.image.unflatten(torch.cat([train.x, test.x]))[:, 0], GREY)
+    assert np.array_equal(train.inputs.image.unflatten(torch.cat([train.x, test.x]))[:, 0], GREY)
     assert (train.y.tolist(), test.y.tolist(), test.class_names[9]) == (LABELS[:4], LABELS[4:], "Ankle boot")
 
 
@@ -140,7 +140,7 @@ def test_tiny_imagenet(tmp_path):
     assert (train.y.tolist(), test.y.tolist()) == ([0, 0, 1, 1], [1, 0])
     assert train.class_names == ("goldfish, Carassius auratus", "rock")
     for data in (train, test):
-        colours = data.image.unflatten(data.x).float().mean(dim=(2, 3))
+        colours = data.inputs.image.unflatten(data.x).float().mean(dim=(2, 3))
         assert torch.allclose(colours, torch.tensor([[250.0, 0, 0], [90, 90, 90]])[data.y], atol=2)
 
 

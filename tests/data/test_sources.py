@@ -13,10 +13,11 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import PILToTensor
 
 from extractlab.data.formats import contents, pictures
-from extractlab.data.loading import load_data
-from extractlab.data.matching import match_features, match_labels
+from extractlab.data.loading import load_data, read_data
+from extractlab.data.matching import match_labels
 from extractlab.errors import InputError
-from extractlab.models.image import Image
+from extractlab.rows.descriptions import TableInput
+from extractlab.rows.pictures import Image
 
 X, Y = np.arange(24.0).reshape(6, 4), np.array([0, 1, 2, 0, 1, 2])
 CIFAR = Path(__file__).parents[3] / "shared/data/cifar10-sample.npz"
@@ -39,7 +40,7 @@ def test_pictures_keep_their_bytes_and_their_order(tmp_path, shape, image):
     x = noise(6, *shape)
     np.savez(tmp_path / "d.npz", X_train=x[:4], Y_train=Y[:4], testX=x[4:], test_labels=Y[4:], other=Y)
     data = load_data(tmp_path / "d.npz")
-    assert (data.rows.image, data.rows.shape, data.rows.x.dtype) == (image, shape, torch.uint8)
+    assert (data.rows.inputs.image, data.rows.inputs.shape, data.rows.x.dtype) == (image, shape, torch.uint8)
     assert data.rows.x.numpy().tobytes() + data.test.x.numpy().tobytes() == x.tobytes()
     assert (data.test.y.tolist(), data.notes) == ([1, 2], ("Not read: other.",))
 
@@ -47,7 +48,7 @@ def test_pictures_keep_their_bytes_and_their_order(tmp_path, shape, image):
 @pytest.mark.skipif(not CIFAR.exists(), reason="needs a sample of CIFAR-10")
 def test_a_real_sample():
     data = load_data(CIFAR)
-    assert (len(data.rows), len(data.test), data.test.image) == (2000, 1000, Image(3, 32, 32, "HWC"))
+    assert (len(data.rows), len(data.test), data.test.inputs.image) == (2000, 1000, Image(3, 32, 32, "HWC"))
 
 
 @pytest.mark.parametrize(
@@ -100,7 +101,7 @@ def test_a_folder_reads_as_torchvision_reads_it(tmp_path):
     data, theirs = load_data(tmp_path), ImageFolder(tmp_path / "Val", PILToTensor())
     assert data.test.class_names == tuple(theirs.classes) == ("10", "2", "train")
     for rows in (data.test, load_data(theirs).rows, load_data(tmp_path / "Val").rows):
-        assert torch.equal(rows.image.unflatten(rows.x), torch.stack([x for x, _ in theirs]))
+        assert torch.equal(rows.inputs.image.unflatten(rows.x), torch.stack([x for x, _ in theirs]))
         assert (rows.y.tolist(), rows.class_names) == (theirs.targets, data.test.class_names)
 
 
@@ -111,7 +112,7 @@ def test_a_picture_is_turned_upright(tmp_path, suffix):
     save(tmp_path / "a" / "1.png", upright)
     save(tmp_path / "b" / f"1.{suffix}", np.rot90(upright), exif=exif)
     rows = load_data(tmp_path).rows
-    assert (rows.shape, rows.x.tolist()) == ((1, 4, 6), [upright.ravel().tolist()] * 2)
+    assert (rows.inputs.shape, rows.x.tolist()) == ((1, 4, 6), [upright.ravel().tolist()] * 2)
 
 
 def test_bad_pictures_are_named(tmp_path, monkeypatch):
@@ -165,7 +166,7 @@ def test_a_public_set_is_found_by_its_name_or_its_folder(tmp_path, monkeypatch):
         (raw / f"{part}-labels-idx1-ubyte").write_bytes(np.array([2049, 2], ">u4").tobytes() + bytes([7, 3]))
     for source in ("MNIST", "data", "data/MNIST", raw):
         test = load_data(source).test
-        assert (test.name, test.shape, test.y.tolist()) == ("MNIST", (1, 28, 28), [7, 3])
+        assert (test.name, test.inputs.shape, test.y.tolist()) == ("MNIST", (1, 28, 28), [7, 3])
         assert test.x.numpy().tobytes() == x.tobytes()
 
 
@@ -211,7 +212,7 @@ def test_labels_that_do_not_fit_are_refused(labels, classes, model, cause):
 
 
 def test_columns_are_put_in_the_models_order():
-    data = load_data((pd.DataFrame(X, columns=["a", "Sepal Length", "c", "d"]), Y))
-    assert match_features(data, ("d", "sepal_length", "a")).rows.x.tolist() == X[:, [3, 1, 0]].tolist()
+    data = read_data((pd.DataFrame(X, columns=["a", "Sepal Length", "c", "d"]), Y))
+    assert data.fit(TableInput(names=("d", "sepal_length", "a"))).rows.x.tolist() == X[:, [3, 1, 0]].tolist()
     with pytest.raises(InputError, match="trained on: e, f"):
-        match_features(data, ("a", "e", "f"))
+        data.fit(TableInput(names=("a", "e", "f")))

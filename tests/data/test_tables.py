@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from extractlab.data.loading import load_data
-from extractlab.data.table_matching import require_numbers
+from extractlab.data.tables.refusals import require_numbers
 from extractlab.errors import InputError
 
 CLEAN = "mass,pH,proline,kind\n0.1,3.25,1065,Rosé\n-2e-05,0.30000000000000004,520,red\n7,1.5,1480,Rosé\n"
@@ -56,14 +56,14 @@ SAVED = {
 def test_a_table_as_people_save_it_reads_as_the_clean_one(tmp_path, form):
     rows = load(tmp_path, SAVED[form]).rows
     assert (rows.x.tolist(), rows.y.tolist()) == (X, [0, 1, 0])
-    assert (rows.feature_names, rows.class_names) == (("mass", "pH", "proline"), ("Rosé", "red"))
+    assert (rows.inputs.names, rows.class_names) == (("mass", "pH", "proline"), ("Rosé", "red"))
 
 
 @pytest.mark.parametrize(("name", "cell", "value"), [("Δt", "1.3", 1.3), ("b", "−1.3", -1.3)])
 def test_one_sign_outside_ascii_among_many_numbers_is_read_as_utf8(tmp_path, name, cell, value):
     rows = "".join(f"{k % 7}.5,{k % 3}.3,{k % 2}\n" for k in range(20))
     data = load(tmp_path, f"a,{name},kind\n0.5,{cell},0\n{rows}")
-    assert (data.rows.feature_names, data.rows.x[0].tolist(), data.notes) == (("a", name), [0.5, value], ())
+    assert (data.rows.inputs.names, data.rows.x[0].tolist(), data.notes) == (("a", name), [0.5, value], ())
 
 
 @settings(max_examples=25)
@@ -79,11 +79,11 @@ def test_every_float_comes_back_bit_for_bit(tmp_path_factory, values, marks):
 
 
 def test_all_problems_are_named_by_line_and_column_in_one_message(tmp_path):
-    text = 'Title\n\na,b,kind\n1.5,,"two\nlines"\nabout 3,inf,x\n1,2\n1,"2,5",\n2024_01,NA,x\n'
+    text = 'Title\n\na,b,kind\n1.5,0.5,"two\nlines"\ninf,,x\n1,2\n1,"2,5",\n2,NA,x\n'
     with pytest.raises(InputError) as caught:
         load(tmp_path, text)
     for problem in (
-        "column b is infinite at line 6",
+        "column a is infinite at line 6",
         "2 fields instead of 3 at line 7",
         "column b has another decimal mark at line 8",
         "column kind has a missing value at line 8",
@@ -93,7 +93,7 @@ def test_all_problems_are_named_by_line_and_column_in_one_message(tmp_path):
 
 def test_gaps_and_text_are_kept_with_their_lines_for_a_model_that_refuses_them(tmp_path):
     data = load(tmp_path, 'Title\n\na,b,kind\n1.5,,"two\nlines"\nabout 3,2,x\n2024_01,NA,x\n')
-    assert [(each.categories, each.gaps) for each in data.rows.schema.columns] == [
+    assert [(each.categories, each.gaps) for each in data.rows.inputs.columns] == [
         (("1.5", "2024_01", "about 3"), False),
         ((), True),
     ]
@@ -150,7 +150,7 @@ def test_an_unclear_table_is_refused_with_the_cause(tmp_path, text, target, caus
 def test_no_row_or_column_is_taken_for_a_header_or_an_index(tmp_path, text, target, names):
     data = load(tmp_path, text, target)
     assert (data.rows.x.tolist(), data.rows.y.tolist()) == ([[1.5, 2], [3, 4]], [0, 1])
-    assert data.rows.feature_names == names
+    assert data.rows.inputs.names == names
     assert data.notes
 
 
@@ -192,3 +192,48 @@ def test_class_numbers_keep_their_order_however_they_are_spelt(tmp_path):
 def test_what_only_looks_like_a_number_is_refused(data, target, cause):
     with pytest.raises(InputError, match=cause):
         require_numbers(load_data(data, target), "Mend them.")
+
+
+def cells(data):
+    return {each.name: each.cells(x) for each, x in zip(data.rows.inputs.columns, data.rows.x.T, strict=True)}
+
+
+def test_without_a_model_a_cell_keeps_its_spelling(tmp_path):
+    text = (
+        "zip,region,id,n,kind\n01234,NA,1234567890123456789,NA,a\n90210,EU,1234567890123456788,2,b\n7,,,3,a\n"
+    )
+    assert cells(load(tmp_path, text)) == {
+        "zip": ["01234", "90210", "7"],
+        "region": ["NA", "EU", None],
+        "id": [1234567890123456789, 1234567890123456788, None],
+        "n": [None, 2, 3],
+    }
+
+
+@pytest.mark.parametrize("separator", [",", "\t"])
+def test_one_columns_comma_is_no_decimal_mark_for_another(tmp_path, separator):
+    frame = pd.DataFrame({"sizes": ["1,2", "3,4", "5"], "price": ["1.100", "2.250", "3"], "kind": [0, 1, 0]})
+    found = cells(load(tmp_path, frame.to_csv(sep=separator, index=False)))
+    assert found == {"sizes": ["1,2", "3,4", "5"], "price": [1.1, 2.25, 3]}
+
+
+def test_between_semicolons_one_such_column_leaves_the_other_in_doubt(tmp_path):
+    with pytest.raises(InputError, match=r"line 2 has 1\.100, and nothing in the file shows"):
+        load(tmp_path, "sizes;price;kind\n1,2;1.100;0\n3,4;2.250;1\n")
+
+
+def test_a_workbook_names_its_rows_and_a_far_cell_is_refused_quickly(tmp_path):
+    frame = pd.DataFrame({"a": [1.5, "n/a", 3], "b": ["01", "02", None], "kind": ["u", "v", None]})
+    frame[:2].to_excel(path := tmp_path / "d.xlsx", index=False)
+    assert cells(load_data(path, "kind")) == {"a": [1.5, None], "b": ["01", "02"]}
+    frame.to_excel(path, index=False)
+    with pytest.raises(InputError, match="kind has a missing value at row 4"):
+        load_data(path, "kind")
+    with pd.ExcelWriter(path) as book:
+        frame.to_excel(book)
+        book.sheets["Sheet1"]["XFD1048576"] = 1
+    with pytest.raises(InputError, match="reach XFD1048576"):
+        load_data(path, "kind")
+    path.write_text(CLEAN)
+    with pytest.raises(InputError, match="not a workbook"):
+        load_data(path, "kind")

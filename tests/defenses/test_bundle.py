@@ -19,12 +19,14 @@ from extractlab.errors import InputError
 from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.architectures.mlp import mlp
 from extractlab.models.victim import Victim
+from extractlab.rows.numbers import Numbers
 
 SECRET = b"a secret"
 ROWS = torch.randn(64, 4, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
 VICTIM = Victim(mlp((4, 8, 3), seed=1, dtype=torch.float64), "tiny")
 PENALTY = Penalty(*(Blueprint().build(ROWS, 3, seed, torch.float64).eval() for seed in (1, 2)), 0.1)
-BUNDLE = Bundle(VICTIM, make_defense("ads-c", 3.0), PENALTY, False, (-2.0, 2.0), (2, 2), ("a", "b", "<c>"))
+SHAPED = replace(VICTIM, inputs=Numbers(shape=(2, 2)))
+BUNDLE = Bundle(SHAPED, make_defense("ads-c", 3.0), PENALTY, False, (-2.0, 2.0), ("a", "b", "<c>"))
 DEFENSES = (
     *(
         UNDEFENDED,
@@ -115,7 +117,8 @@ def folder(tmp_path):
 
 def test_a_moved_bundle_keeps_its_settings_and_names(folder, tmp_path):
     bundle = load_bundle(shutil.move(folder, tmp_path / "moved")).to("cpu")
-    assert replace(bundle, victim=VICTIM, penalty=PENALTY) == BUNDLE
+    assert replace(bundle, victim=SHAPED, penalty=PENALTY) == BUNDLE
+    assert bundle.victim.inputs == SHAPED.inputs
     assert next(bundle.to("meta").penalty.minus.parameters()).is_meta
     assert torch.equal(bundle.answer(ROWS).probabilities, BUNDLE.answer(ROWS).probabilities)
 

@@ -22,7 +22,7 @@ from extractlab.attacks.students.boundary import LIGHT
 from extractlab.defenses.composition import ads_clipped_log_probabilities
 from extractlab.executor import InProcessExecutor
 from extractlab.models.architectures.stages import ConvStage, Shape
-from extractlab.models.image import Image
+from extractlab.rows.pictures import Image
 from extractlab.seeds import generator
 
 SPACE, SEEDS = InputSpace.around(6, None, None), st.integers(0, 10**6)

@@ -6,8 +6,8 @@ import torch
 from extractlab.attacks.cryptanalysis.arrays import add_at
 from extractlab.models import training
 from extractlab.models.architectures.blueprint import Blueprint
-from extractlab.models.image import Image
 from extractlab.models.training import Recipe, best_device
+from extractlab.rows.pictures import Image, Pictures
 from extractlab.seeds import generator
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -23,7 +23,7 @@ def test_replayed_training_gives_the_weights_and_losses_of_plain_training(archit
 
     def fit():
         losses, targets = [], served if soft else served.argmax(dim=1)
-        network = Blueprint(architecture, image, recipe).fit(
+        network = Blueprint(architecture, Pictures(image), recipe).fit(
             x, targets, 3, 0, device=best_device(), progress=lambda *epoch: losses.append(epoch)
         )
         return losses, network.state_dict()

@@ -34,12 +34,13 @@ from pretend_gpu import DEVICE, Counts, MixedDevices
 from extractlab.defenses.penalty import Penalty
 from extractlab.models import placement
 from extractlab.models.architectures.blueprint import Blueprint
-from extractlab.models.image import Image
+from extractlab.rows.pictures import Image, Pictures
 from extractlab.models.victim import Victim
 
 placement.best_device = lambda: str(DEVICE)
 x = torch.rand(8, 64)
-plus, minus = (Blueprint("cnn", Image(1, 8, 8)).build(x, 3, seed, torch.float32).eval() for seed in (0, 1))
+cnn = Blueprint("cnn", Pictures(Image(1, 8, 8)))
+plus, minus = (cnn.build(x, 3, seed, torch.float32).eval() for seed in (0, 1))
 found = {}
 for takes_gpu in (False, True):
     victim, proxy = Victim(plus, "cnn", takes_gpu=takes_gpu), Penalty(plus, minus, 0.1, takes_gpu)

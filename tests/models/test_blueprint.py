@@ -13,11 +13,11 @@ from extractlab.errors import InputError
 from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.architectures.mlp import mlp
 from extractlab.models.architectures.resnets import CifarResNet, adapted_resnet
-from extractlab.models.image import Image, Pixels, augment
 from extractlab.models.inference import outputs
 from extractlab.models.storage.networks import load_network, save_network
 from extractlab.models.training import Recipe, train
 from extractlab.models.victim import Victim
+from extractlab.rows.pictures import Image, Pictures, Pixels, augment
 
 PUBLISHED = Path(__file__).parents[3] / "shared" / "data"
 
@@ -37,7 +37,10 @@ def pictures(image, rows=6):
     ],
 )
 def test_a_network_trains_on_bytes_and_comes_back_from_its_file(tmp_path, architecture, image, dtype):
-    x, blueprint = pictures(image), Blueprint(architecture, image, Recipe(1, crop_padding=1, flip=True))
+    x, blueprint = (
+        pictures(image),
+        Blueprint(architecture, Pictures(image), Recipe(1, crop_padding=1, flip=True)),
+    )
     network = blueprint.fit(x, torch.arange(6) % 3, 3, seed=0, dtype=dtype)
     save_network(network, tmp_path / "network.safetensors", blueprint.stored_name)
     victim = Victim(load_network(tmp_path / "network.safetensors"), "victim")
@@ -65,7 +68,7 @@ def test_a_column_far_from_zero_keeps_its_digits_in_a_float32_network():
 def test_the_cnn_learns_digits_and_reports_progress():
     rows, test = load_named("digits")
     seen = []
-    blueprint = Blueprint("cnn", rows.image, Recipe(3))
+    blueprint = Blueprint("cnn", rows.inputs, Recipe(3))
     network = blueprint.fit(rows.x, rows.y, 10, 0, progress=lambda *step: seen.append(step))
     assert (outputs(network, test.x).argmax(dim=1) == test.y).double().mean() > 0.85
     assert [step[:2] for step in seen] == [(1, 3), (2, 3), (3, 3)]
@@ -112,11 +115,11 @@ def test_the_rate_rises_linearly_and_falls_as_a_cosine(epochs, warmup, expected)
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: Blueprint("resnet21", Image(1, 8, 8)), "no architecture"),
+        (lambda: Blueprint("resnet21", Pictures(Image(1, 8, 8))), "no architecture"),
         (lambda: Blueprint("cnn"), "needs images"),
         (lambda: Blueprint(recipe=Recipe(1, flip=True)), "Only images"),
         (lambda: Blueprint(weights=Path("w")), "Only resnet50-pretrained"),
-        (lambda: Blueprint("cnn", Image(1, 8, 8)).build(torch.eye(9), 2, 0), "each row has 9"),
+        (lambda: Blueprint("cnn", Pictures(Image(1, 8, 8))).build(torch.eye(9), 2, 0), "each row has 9"),
         (lambda: Recipe(0), "epochs must be"),
         (lambda: Recipe(1, learning_rate=math.nan), "learning_rate must be"),
         (lambda: Image(0, 8, 8), "1 or more"),
@@ -164,7 +167,7 @@ def test_pretrained_weights_that_cannot_be_had_say_what_to_do(tmp_path, monkeypa
     (tmp_path / "junk.pth").write_text("junk")
     image = Image(3, 8, 8)
     with pytest.raises(InputError, match=r"could not be fetched: no route.*use resnet50"):
-        Blueprint("resnet50-pretrained", image).build(pictures(image), 2, 0)
+        Blueprint("resnet50-pretrained", Pictures(image)).build(pictures(image), 2, 0)
     for name, message in {"other.pth": "does not hold", "junk.pth": "damaged", "none": "no file"}.items():
         with pytest.raises(InputError, match=message):
             adapted_resnet("resnet18", 2, pretrained=True, weights=tmp_path / name)

@@ -15,18 +15,18 @@ from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.architectures.mlp import mlp
 from extractlab.models.architectures.resnets import CifarResNet
 from extractlab.models.files import MAX_MODEL_BYTES
-from extractlab.models.image import Image
 from extractlab.models.loading import load_victim, read_object
 from extractlab.models.options import ModelOptions
 from extractlab.models.preprocessing import ExampleRows
 from extractlab.models.storage.networks import save_network
+from extractlab.rows.pictures import Image, Pictures
 from extractlab.seeds import seeded
 
 SHARED = Path(__file__).parents[3] / "shared/data"
 SOURCE = torch.Generator().manual_seed(0)
 X = torch.randn(20, 5, generator=SOURCE, dtype=torch.float64)
 PIXELS = torch.randint(256, (6, 8, 8, 3), generator=SOURCE, dtype=torch.uint8)
-PICTURES = ExampleRows(PIXELS.flatten(1), "pictures", Image(3, 8, 8, "HWC"), (8, 8, 3))
+PICTURES = ExampleRows(PIXELS.flatten(1), "pictures", Pictures(Image(3, 8, 8, "HWC"), True, shape=(8, 8, 3)))
 NETWORK = mlp((5, 4, 3), dtype=torch.float64)
 FACTORY = """
 import torch
@@ -142,7 +142,9 @@ def test_the_published_resnet_reads_pictures_in_any_form():
         x, y = torch.from_numpy(file["x_test"][:40]), torch.from_numpy(file["y_test"][:40])
     options = ModelOptions(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
     for rows, layout in ((x, "HWC"), (x.permute(0, 3, 1, 2), "CHW"), (x.double() / 255, "HWC")):
-        sample = ExampleRows(rows.flatten(1), "CIFAR-10", Image(3, 32, 32, layout), tuple(rows.shape[1:]))
+        sample = ExampleRows(
+            rows.flatten(1), "CIFAR-10", Pictures(Image(3, 32, 32, layout), True, shape=tuple(rows.shape[1:]))
+        )
         victim = load_victim(SHARED / "resnet56-4bfd9763.th", options, sample)
         assert (victim.logits(sample.x).argmax(dim=1) == y).sum() >= 35
 
@@ -177,7 +179,7 @@ def test_a_factory_in_the_working_folder_travels_with_its_code(ray_cluster, load
 
 
 def test_a_network_from_a_sweep_takes_raw_pictures_in_either_layout(tmp_path):
-    blueprint, x = Blueprint("cnn", Image(3, 8, 8)), PIXELS.permute(0, 3, 1, 2).flatten(1)
+    blueprint, x = Blueprint("cnn", Pictures(Image(3, 8, 8))), PIXELS.permute(0, 3, 1, 2).flatten(1)
     network = blueprint.build(x, 3, seed=0).eval()
     save_network(network, tmp_path / "teacher.safetensors", blueprint.stored_name)
     victim = load_victim(tmp_path / "teacher.safetensors", sample=PICTURES)

@@ -72,7 +72,7 @@ EXAMPLES = {
     "torch-export": file("m.pt2", lambda net, path: torch.export.save(torch.export.export(net, (X,)), path)),
 }
 # These cannot hold a linear network of four features. tests/production has their examples.
-OF_TREES_OR_PICTURES = {"xgboost", "lightgbm", "timm", "transformers", "hub"}
+OF_TREES_OR_PICTURES = {"xgboost", "lightgbm", "catboost", "timm", "transformers", "hub"}
 NEED_TRUST = {"pickle", "torchscript", "torch-export"}
 NEED_PICKLE = {"function", "torchscript", "torch-export"}  # so a bundle refuses them
 

@@ -5,6 +5,7 @@ import joblib
 import numpy as np
 import pytest
 import torch
+from opened_models import open_model
 from sklearn.datasets import load_wine
 from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPClassifier
@@ -17,7 +18,6 @@ from extractlab.data.dataset import Dataset
 from extractlab.errors import InputError
 from extractlab.models.architectures.mlp import mlp
 from extractlab.models.options import ModelOptions
-from extractlab.workflows.models import open_model
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

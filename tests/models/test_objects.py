@@ -19,10 +19,10 @@ from torch import nn
 
 from extractlab.errors import InputError
 from extractlab.models.architectures.mlp import mlp
-from extractlab.models.image import Image
 from extractlab.models.loading import read_object
 from extractlab.models.options import ModelOptions
 from extractlab.models.preprocessing import ExampleRows
+from extractlab.rows.pictures import Image, Pictures
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -155,7 +155,9 @@ def test_pictures_reach_the_model_in_its_layout_and_units(stored, takes, flat):
     )
     prepared = prepared.permute(0, 3, 1, 2) if takes == "NCHW" else prepared
     rows = PIXELS if stored == "CHW" else PIXELS.permute(0, 2, 3, 1)
-    sample = ExampleRows(rows.flatten(1), "pictures", Image(3, 4, 6, stored), tuple(rows.shape[1:]))
+    sample = ExampleRows(
+        rows.flatten(1), "pictures", Pictures(Image(3, 4, 6, stored), shape=tuple(rows.shape[1:]))
+    )
 
     def strict(x):
         assert x.shape[1:] == prepared.shape[1:]

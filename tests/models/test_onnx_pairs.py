@@ -3,6 +3,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+from opened_models import open_model
 from sklearn.datasets import make_blobs
 from sklearn.multiclass import OneVsOneClassifier, OneVsRestClassifier
 from sklearn.svm import SVC, NuSVC
@@ -10,7 +11,6 @@ from sklearn.svm import SVC, NuSVC
 from extractlab.data.dataset import Dataset
 from extractlab.errors import InputError
 from extractlab.models.options import ModelOptions
-from extractlab.workflows.models import open_model
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import ray
 import torch
+from opened_models import open_model
 from typer.testing import CliRunner
 
 import extractlab
@@ -22,7 +23,6 @@ from extractlab.models.formats.registry import MODEL_FORMATS
 from extractlab.models.loading import load_victim, source_at
 from extractlab.models.options import ModelOptions
 from extractlab.models.storage.victims import restore_victim, store_victim
-from extractlab.workflows.models import open_model
 
 NETWORK = mlp((4, 3), dtype=torch.float64).requires_grad_(False)
 X = 3 * torch.randn(200, 4, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
@@ -101,7 +101,7 @@ def test_an_object_goes_to_the_added_format_first_also_out_of_a_pickle(path, reg
 def test_an_mlflow_flavour(path, toy, monkeypatch):
     (path.parent / "MLmodel").write_text(f"flavors: {{toy: {{data: {path.name}}}}}")
     with pytest.raises(
-        InputError, match=r"Log it with mlflow\.sklearn, mlflow\.pytorch, .* or mlflow\.lightgbm, or"
+        InputError, match=r"Log it with mlflow\.sklearn, mlflow\.pytorch, .* or mlflow\.catboost, or"
     ):
         opened(path.parent)
     monkeypatch.setattr(toy.ToyFormat, "mlflow_flavour", "toy")
@@ -110,7 +110,7 @@ def test_an_mlflow_flavour(path, toy, monkeypatch):
 
 def test_the_refusal_of_an_unknown_file_lists_it(toy, tmp_path):
     (tmp_path / "notes.md").write_text("No model.")
-    with pytest.raises(InputError, match=r"a toy, LightGBM, .*, skops or joblib file, "):
+    with pytest.raises(InputError, match=r"a toy, CatBoost, LightGBM, .*, skops or joblib file, "):
         load_victim(tmp_path / "notes.md")
 
 

@@ -10,9 +10,9 @@ from safetensors.torch import save_file
 from extractlab.errors import InputError
 from extractlab.models.architectures.blueprint import Blueprint, NetworkFamily
 from extractlab.models.architectures.mlp import mlp
-from extractlab.models.image import Image
 from extractlab.models.loading import load_victim
 from extractlab.models.storage.networks import load_network, read_network_file, save_network
+from extractlab.rows.pictures import Image, Pictures
 
 IMAGE = Image(3, 8, 8, "HWC")
 X = torch.randint(256, (6, IMAGE.size), generator=torch.Generator().manual_seed(0)).double()
@@ -51,7 +51,7 @@ def test_a_plain_mlp_keeps_its_documented_keys(tmp_path, slope):
     ],
 )
 def test_a_network_that_was_stored_by_its_blueprint_still_opens(tmp_path, name, family, precision):
-    blueprint = Blueprint(name, IMAGE)
+    blueprint = Blueprint(name, Pictures(IMAGE))
     assert blueprint.family is family
     network = blueprint.build(X, 3, 0, getattr(torch, precision)).eval()
     metadata = {"blueprint": name, "image": json.dumps(asdict(IMAGE)), "input_dim": "192", "classes": "3"}

@@ -17,20 +17,19 @@ from extractlab.errors import InputError
 from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.architectures.mlp import mlp
 from extractlab.models.architectures.resnets import CifarResNet
-from extractlab.models.image import Image
 from extractlab.models.loading import load_victim, read_object
 from extractlab.models.options import ModelOptions
 from extractlab.models.preprocessing import ExampleRows
 from extractlab.models.storage.networks import save_network
 from extractlab.models.storage.victims import StoredVictim, restore_victim, store_victim
+from extractlab.rows.pictures import Image, Pictures
 
 _SOURCE = torch.Generator().manual_seed(0)
 TABLE = ExampleRows(torch.randn(60, 4, generator=_SOURCE, dtype=torch.float64), "rows")
 PICTURES = ExampleRows(
     torch.randint(256, (6, 192), generator=_SOURCE, dtype=torch.uint8),
     "pictures",
-    Image(3, 8, 8, "HWC"),
-    (8, 8, 3),
+    Pictures(Image(3, 8, 8, "HWC"), True, shape=(8, 8, 3)),
 )
 NORMALISED = {"mean": (0.4, 0.5, 0.6), "std": (0.2, 0.3, 0.4)}
 KINDS = np.array(["no", "perhaps", "yes"])[TABLE.x[:, :3].argmax(dim=1)]
@@ -78,7 +77,7 @@ def test_a_torchvision_model():
 
 @pytest.mark.parametrize("name", ["mlp", "cnn", "resnet8"])
 def test_a_network_from_a_sweep(name, tmp_path):
-    blueprint = Blueprint(name, PICTURES.image)
+    blueprint = Blueprint(name, PICTURES.inputs)
     save_network(blueprint.build(PICTURES.x, 3, 0), tmp_path / "net.safetensors", name)
     read_back(load_victim(tmp_path / "net.safetensors", sample=PICTURES), PICTURES)
 

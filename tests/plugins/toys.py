@@ -14,15 +14,15 @@ from extractlab.attacks.recovery import Extraction, StageCost
 from extractlab.defenses.hashing import uniforms
 from extractlab.defenses.interface import Defense
 from extractlab.defenses.signals import Served
+from extractlab.rows.numbers import NUMBERS
 from extractlab.targets.offers import Offer
-from extractlab.targets.random_inputs import random_inputs
 
 
 def rows_to_ask(knowledge, count):
     if knowledge.rows is not None:
         return knowledge.rows[:count].double()
     source = torch.Generator().manual_seed(knowledge.seed)
-    return random_inputs(count, knowledge.input_dim, knowledge.examples, source, knowledge.bounds)
+    return NUMBERS.sample(count, knowledge.input_dim, knowledge.examples, source, knowledge.bounds)
 
 
 class Centroids(Attack):
@@ -50,7 +50,7 @@ class LinearFit(Attack):
 
     def run(self, oracle, knowledge, budgets, workspace):
         source = torch.Generator().manual_seed(knowledge.seed)
-        rows = random_inputs(40, knowledge.input_dim, knowledge.examples, source)
+        rows = NUMBERS.sample(40, knowledge.input_dim, knowledge.examples, source)
         logs = torch.zeros(0, knowledge.classes, dtype=torch.float64)
         for budget in budgets:
             if len(x := rows[:budget]) > len(logs):

@@ -45,8 +45,7 @@ def served(tmp_path):
     def start(model, data, target=None, **options):
         victim, data = open_sources(Sources(model, data, target, ModelOptions(**options)))
         rows, folder = data.rows, tmp_path / f"bundle{len(list(tmp_path.glob('bundle*')))}"
-        names = {"class_names": rows.class_names, "feature_names": rows.feature_names}
-        bundle = Bundle(victim, UNDEFENDED, None, shape=rows.shape, **names)
+        bundle = Bundle(victim, UNDEFENDED, None, class_names=rows.class_names)
         guard = calibrate_guard(bundle, rows.x[::2], rows.x[1::2])
         save_bundle(replace(bundle, guard=guard), folder, rows.x)
         tracker = UsageTracker(["m"], None)

@@ -222,23 +222,21 @@ SAVED = {
 
 
 @pytest.mark.parametrize("form", SAVED)
-def test_a_large_file_reads_as_a_small_one_does(form, payments, tmp_path, monkeypatch):
+def test_arrow_reads_a_file_as_the_csv_module_does(form, payments, tmp_path, monkeypatch):
     text = payments[0].assign(label=payments[1]).to_csv(index=False)
     (path := tmp_path / "d.csv").write_bytes(SAVED[form](text).encode())
-    small = load_data(path)
-    monkeypatch.setattr(delimited, "LARGE_BYTES", 6000)
+    with monkeypatch.context() as without:
+        without.setattr(delimited, "_by_arrow", lambda table: None)
+        slow = load_data(path)
     monkeypatch.setattr(delimited, "_BLOCK_BYTES", 3000)
     if form != "quotes after spaces":
-        monkeypatch.setattr(delimited, "_csv_blocks", None)
-    large = load_data(path)
-    odd = 3 if "late word" in form else None  # where 50.0 is then spelt 50
-    for k, (first, second) in enumerate(
-        zip(large.rows.schema.columns, small.rows.schema.columns, strict=True)
-    ):
-        cells = [each.cells(data.rows.x[:, k].tolist()) for each, data in ((first, large), (second, small))]
-        assert (first, cells[0]) == (second, cells[1]) or (
-            k == odd and cells[0][-1] == cells[1][-1] == "unknown"
-        )
-    assert (large.rows.y.tolist(), large.notes) == (small.rows.y.tolist(), small.notes)
-    assert large.rows.table.lines.tolist() == small.rows.table.lines.tolist()
-    assert small.rows.schema.columns[4].categories == ("Café", "crypto", "fuel", "travel")
+        monkeypatch.setattr(delimited, "_by_csv", None)
+    fast = load_data(path)
+    assert (fast.rows.inputs, fast.rows.y.tolist(), fast.notes) == (
+        slow.rows.inputs,
+        slow.rows.y.tolist(),
+        slow.notes,
+    )
+    torch.testing.assert_close(fast.rows.x, slow.rows.x, rtol=0, atol=0, equal_nan=True)
+    assert fast.origin.lines.tolist() == slow.origin.lines.tolist()
+    assert slow.rows.inputs.columns[4].categories == ("Café", "crypto", "fuel", "travel")

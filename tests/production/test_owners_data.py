@@ -26,8 +26,9 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, OrdinalEnc
 import extractlab
 from extractlab.defenses.bundle import load_bundle
 from extractlab.errors import InputError
-from extractlab.models.schema import Column, ColumnType, Schema
 from extractlab.progress import Progress
+from extractlab.rows.columns import Column, ColumnType
+from extractlab.rows.tables import Table
 from extractlab.serve.model import ServedModel
 from extractlab.workflows.defend import choose_protection, defend_sources
 from extractlab.workflows.opening import Sources
@@ -51,7 +52,7 @@ def one_hot():
 
 def unlisted():
     """Its first step could change any value, so the encoder's categories are not taken for the column's."""
-    return make_pipeline(FunctionTransformer(), one_hot())
+    return make_pipeline(FunctionTransformer(pd.DataFrame.copy), one_hot())
 
 
 def typed(x):
@@ -67,7 +68,7 @@ def defended(model, data, folder, defense):
 def answers(bundle, plans):
     """The probabilities for `DATA` with these plans, of which new ones are numbered as they come."""
     codes, categories = pd.factorize(pd.Series(plans))
-    schema = Schema((Column("spend"), Column("plan", ColumnType.CATEGORY, tuple(categories))))
+    schema = Table((Column("spend"), Column("plan", ColumnType.CATEGORY, tuple(categories))))
     bundle, x = bundle.for_rows(torch.tensor(np.c_[DATA.spend, codes]), schema)
     return bundle.answer(x).probabilities.numpy()
 
@@ -86,7 +87,7 @@ def test_a_bundle_keeps_the_models_categories_and_answers_for_the_datas(name, st
 
     bundle = defended(model, DATA, tmp_path / "b", "none")
 
-    assert bundle.victim.schema.columns[1].categories == PLANS
+    assert bundle.victim.inputs.columns[1].categories == PLANS
     stored = b"".join(path.read_bytes() for path in (tmp_path / "b").iterdir())
     assert b"example.com" not in stored
     np.testing.assert_allclose(answers(bundle, DATA.plan), model.predict_proba(prepare(DATA)))
@@ -97,7 +98,7 @@ def test_a_value_of_the_data_is_not_kept_for_being_part_of_a_text_in_the_models_
 
     bundle = defended(unlisted().fit(X, Y), data, tmp_path / "b", "none")
 
-    assert bundle.victim.schema.columns[1].categories == PLANS
+    assert bundle.victim.inputs.columns[1].categories == PLANS
 
 
 # As in the census table, whose cells start with a space. A CSV file is read without it.
@@ -162,9 +163,9 @@ def test_a_bundle_that_has_only_the_datas_spelling_answers_the_models_own(
     with monkeypatch.context() as earlier:  # as bundles of format 2 were made
         earlier.setattr("extractlab.models.formats.onnx_file.listed_categories", lambda model: {})
         earlier.setattr("extractlab.models.formats.estimator_columns._ENSEMBLES", ())
-        earlier.setattr("extractlab.models.storage.vocabulary._recognised", lambda *given: given[3])
+        earlier.setattr("extractlab.models.storage.vocabulary._known", lambda *given: given[3])
         made = defended(source, PADDED.assign(plan=X.plan), tmp_path / "b", "none")
-    assert made.victim.schema.columns[1].categories == PLANS
+    assert made.victim.inputs.columns[1].categories == PLANS
 
     served = ServedModel("m", load_bundle(tmp_path / "b"))
 
@@ -197,7 +198,7 @@ def test_a_booster_that_knows_categories_only_by_their_order_keeps_them(store, t
 
     bundle = defended(booster, X, tmp_path / "b", "none")
 
-    assert bundle.victim.schema.columns[1].categories == PLANS
+    assert bundle.victim.inputs.columns[1].categories == PLANS
 
 
 def test_only_the_owner_can_read_a_bundle(store, tmp_path):
@@ -213,13 +214,13 @@ categories = st.lists(st.text(max_size=2) | st.integers(2, 9), unique=True, max_
 
 @given(categories, categories.filter(len))
 def test_recoded_rows_have_the_same_cells(own, others):
-    first, second = (Schema((Column("c", ColumnType.CATEGORY, each),)) for each in (own, others))
+    first, second = (Table((Column("c", ColumnType.CATEGORY, each),)) for each in (own, others))
     x = torch.tensor([*range(len(others)), torch.nan]).double()[:, None]
 
     (joined,) = first.joined(second).columns
 
     assert joined.categories[: len(own)] == own
-    assert joined.cells(Schema((joined,)).recoded(x, second)[:, 0].tolist()) == [*others, None]
+    assert joined.cells(Table((joined,)).recoded(x, second)[:, 0].tolist()) == [*others, None]
     assert joined.with_categories(()).datatype == joined.datatype
 
 
@@ -239,7 +240,7 @@ def reading_text(encoder):
         (reading_text(make_union(HashingVectorizer(n_features=8), make_pipeline(TfidfVectorizer()))), 10),
         (CalibratedClassifierCV(reading_text(TfidfVectorizer()), cv=2), 10),
         (VotingClassifier([("a", reading_text(TfidfVectorizer()))], voting="soft"), 10),
-        (make_pipeline(FunctionTransformer(), reading_text(TfidfVectorizer())), 300),
+        (make_pipeline(FunctionTransformer(pd.DataFrame.copy), reading_text(TfidfVectorizer())), 300),
     ],
 )
 def test_a_column_of_free_text_is_refused_by_name(model, rows):

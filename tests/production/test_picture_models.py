@@ -17,7 +17,7 @@ import extractlab
 from extractlab.errors import InputError
 from extractlab.models.formats.interface import ModelName
 from extractlab.models.formats.registry import format_of
-from extractlab.models.photos import Resize
+from extractlab.rows.photos import Resize
 from extractlab.serve import pictures
 from extractlab.workflows.opening import Sources, open_sources
 

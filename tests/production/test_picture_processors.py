@@ -15,8 +15,8 @@ from extractlab.errors import InputError
 from extractlab.models.formats.image_processors import steps_of
 from extractlab.models.formats.picture_networks import PictureNetwork
 from extractlab.models.options import ModelOptions
-from extractlab.models.photos import Resize
 from extractlab.models.storage.victims import StoredVictim, restore_victim, store_victim
+from extractlab.rows.photos import Resize
 from extractlab.workflows.opening import Sources, open_sources
 
 timm, transformers = pytest.importorskip("timm"), pytest.importorskip("transformers")
@@ -97,7 +97,7 @@ def assert_reads(model, data, logits, **options):
     restored = restore_victim(StoredVictim.model_validate_json(stored.model_dump_json(), strict=True), kept)
     for each in (pickle.loads(pickle.dumps(victim)), restored):
         torch.testing.assert_close(each.logits(data.rows.x).float(), logits.detach(), atol=2e-4, rtol=1e-4)
-    assert restored.resize == victim.resize
+    assert stored.picture is None or restored.inputs.resize == victim.inputs.resize
     return victim, data
 
 
@@ -148,7 +148,7 @@ def test_hugging_face_models_read_files_and_arrays_as_their_library(name, settin
     _, data = assert_reads(model, photos, logits(in_rgb(photos)))
     assert data.rows.y.tolist() == [LABELS.index(path.parent.name) for path in files(photos)]
     _, data = assert_reads(model, (BYTES, CLASSES), logits([*map(PIL.Image.fromarray, BYTES)]))
-    assert data.rows.shape == BYTES.shape[1:]
+    assert data.rows.inputs.shape == BYTES.shape[1:]
     assert any("--size 32x32" in note for note in data.notes) == (settings is CROPPED)
 
 

@@ -30,11 +30,11 @@ from extractlab.defenses.bundle import load_bundle
 from extractlab.errors import InputError
 from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.options import ModelOptions
-from extractlab.models.schema import Column, ColumnType, Schema
+from extractlab.rows.columns import Column, ColumnType
+from extractlab.rows.tables import Table
 from extractlab.seeds import generator
 from extractlab.targets.local import probe_offers
 from extractlab.targets.oracle import Oracle
-from extractlab.targets.random_inputs import random_inputs
 from extractlab.workflows.opening import Sources, open_sources
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -339,11 +339,11 @@ def assert_allowed(schema, x):
 )
 def test_random_rows_follow_any_schema(kinds):
     columns = (
-        Column(str(k), kind, tuple("abcde"[:n]) * (kind == "category"), gaps)
+        Column(str(k), kind, tuple("abcde"[:n]) * (kind == "category"), gaps, keeps_type=True)
         for k, (kind, n, gaps) in enumerate(kinds)
     )
-    schema = Schema(tuple(columns))
-    x = random_inputs(200, len(kinds), None, generator(0, "test"), schema=schema)
+    schema = Table(tuple(columns))
+    x = schema.sample(200, len(kinds), None, generator(0, "test"))
     assert_allowed(schema, x)
     assert x.isnan().any(dim=0).tolist() == [gaps for *_, gaps in kinds]
 
@@ -368,9 +368,9 @@ def test_an_attack_asks_only_about_allowed_rows_and_uses_the_categories_or_does_
 ):
     victim, data = open_sources(Sources(pipeline, payments, options=ModelOptions()))
     rows, attack = data.rows.x, ATTACKS[name]()
-    knowledge = Knowledge.of_rows(rows[:450], 2, student=Blueprint(schema=victim.table))
+    knowledge = Knowledge.of_rows(rows[:450], 2, student=Blueprint(inputs=victim.table))
     if name in ("fitting", "boundary", "cryptanalytic"):
-        assert "needs continuous inputs" in attack.applies(probe_offers(victim, rows, None), knowledge)
+        assert "needs continuous inputs" in attack.applies(probe_offers(victim, rows), knowledge)
         return
 
     def answer(x):

@@ -1,5 +1,6 @@
 """A table's categories at the endpoint: how they are matched, and who may see them. No Ray is started."""
 
+import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 import uvicorn
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,15 +16,17 @@ from sklearn.compose import make_column_transformer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
+from typer.testing import CliRunner
 
 import extractlab
-from extractlab.data.loading import load_data
-from extractlab.data.table_matching import match_table
+from extractlab.cli import app
+from extractlab.data.loading import read_data
 from extractlab.defenses.bundle import Bundle
 from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.errors import InputError
-from extractlab.models.formats.interface import TableInput
-from extractlab.models.schema import Column, ColumnType, Schema
+from extractlab.rows.columns import Column, ColumnType
+from extractlab.rows.descriptions import ColumnInput, TableInput
+from extractlab.rows.tables import Table
 from extractlab.serve.fields import rows_of_columns
 from extractlab.serve.keys import add_key
 from extractlab.workflows.opening import Sources, open_sources
@@ -45,9 +49,9 @@ def bundle_of(table, unknown):
     columns = make_column_transformer((encoder, ["employer", "postcode"]), remainder="passthrough")
     model = make_pipeline(columns, LogisticRegression()).fit(x, y)
     victim, _ = open_sources(Sources(model, table))
-    years, employer, postcode = victim.schema.columns
-    schema = Schema((years, employer.with_categories((*employer.categories, ONLY_IN_DATA)), postcode))
-    return Bundle(victim.with_schema(schema), UNDEFENDED, None, feature_names=tuple(x))
+    years, employer, postcode = victim.inputs.columns
+    schema = Table((years, employer.with_categories((*employer.categories, ONLY_IN_DATA)), postcode))
+    return Bundle(victim.with_table(schema), UNDEFENDED, None)
 
 
 @pytest.fixture(scope="module")
@@ -79,20 +83,24 @@ NAMES = st.sampled_from(
 CELLS = st.builds("{}{}{}".format, st.sampled_from(["", " "]), NAMES, st.sampled_from(["", "  "]))
 
 
+def read_by_server(known, cells):
+    rows = rows_of_columns(
+        Table((Column("c", ColumnType.CATEGORY, tuple(known), dtype="object"),)), [cells], 1e30
+    )
+    return rows.table.frame(torch.from_numpy(rows.x)).c.tolist()
+
+
 @given(st.lists(NAMES, min_size=1, unique=True), st.lists(CELLS, min_size=1, max_size=8))
-def test_the_server_reads_a_cell_as_a_file_does(tmp_path_factory, known, cells):
+def test_the_server_matches_a_cell_as_a_file_does(tmp_path_factory, known, cells):
     cells, path = ["other", *cells], tmp_path_factory.getbasetemp() / "cells.csv"
     pd.DataFrame({"c": cells, "n": 1.5}).to_csv(path, index=False)
-    data = match_table(load_data(path, None, labelled=False), ("c", "n"), TableInput({0: tuple(known)})).rows
-    column = data.schema.columns[0]
-    stored = Schema((column.with_categories(known),))
-    rows = rows_of_columns(stored, [cells], 1e30)
-    in_file, served = column.cells(data.x[:, 0].tolist()), rows.schema.columns[0].cells(rows.x[:, 0])
-    for cell, read, answered in zip(cells, in_file, served, strict=True):
-        if cell in known:  # a client can send spaces, which a text file cannot
-            assert answered == cell
-        else:
-            assert answered == (read if read in (*known, None) else cell)
+    takes = TableInput({0: ColumnInput(ColumnType.CATEGORY, tuple(known))}, names=("c", "n"))
+    data = read_data(path, labelled=False).fit(takes).rows
+    in_file = data.inputs.columns[0].cells(data.x[:, 0].numpy())
+    for cell, read, answered in zip(cells, in_file, read_by_server(known, cells), strict=True):
+        # JSON has types, so a client's text is never a missing value, nor a number that lost its zeros.
+        is_retyped = read is None or (cell.strip(), read) == ("1", "01")
+        assert answered == (cell if is_retyped else read)
 
 
 @pytest.mark.parametrize(
@@ -104,12 +112,10 @@ def test_the_server_reads_a_cell_as_a_file_does(tmp_path_factory, known, cells):
     ],
 )
 def test_a_number_is_taken_as_the_columns_kind_whether_or_not_it_is_known(known, sent, read):
-    schema = Schema((Column("c", ColumnType.CATEGORY, known),))
-    rows = rows_of_columns(schema, [sent], 1e30)
-    assert repr(rows.schema.columns[0].cells(rows.x[:, 0])) == repr(read)
+    assert repr(read_by_server(known, sent)) == repr(read)
     for wrong in ("ten", "inf") if "x" not in known else ([1],):
         with pytest.raises(InputError, match="'c' of row 1 must be"):
-            rows_of_columns(schema, [[None, wrong]], 1e30)
+            read_by_server(known, [None, wrong])
 
 
 def test_no_route_shows_a_category_but_to_an_operator(local_endpoint, table, tmp_path):
@@ -148,7 +154,18 @@ def on_loopback(app):
 
 def test_the_client_takes_the_categories_from_its_own_data(local_endpoint, lenient, table, workdir):
     x, y = table
-    x.replace("Private", "private").assign(label=y).to_csv("rows.csv", index=False)  # 01234 is read as 1234
+    x.replace("Private", "private").assign(label=y).to_csv("rows.csv", index=False)
     with on_loopback(local_endpoint(lenient).app) as url:
         served = extractlab.check(url=url, data="rows.csv")
     assert served.accuracy > 0.95
+
+
+@pytest.mark.parametrize("reads", ["labels", "probabilities"])
+def test_a_served_table_is_extracted_within_the_budget(reads, local_endpoint, lenient, table, store, workdir):
+    table[0].to_csv("rows.csv", index=False)
+    with on_loopback(local_endpoint(lenient).app) as url:
+        line = f"extract --url {url} --data rows.csv --reads {reads} --max-queries 600 --out copy"
+        CliRunner().invoke(app, line.split(), catch_exceptions=False)
+    record = json.loads((workdir / "copy/result.json").read_text())
+    assert record["queries"] <= 600 and record["status"] == ("exact" if reads != "labels" else "approximate")
+    assert extractlab.check("copy/model.safetensors", table).accuracy > 0.93

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import ExifTags, ImageOps
 
 from extractlab.errors import InputError
-from extractlab.models.photos import as_bytes, opened, pixels
+from extractlab.rows.photos import as_bytes, opened, pixels
 from extractlab.serve.pictures import FORMATS
 
 PICTURE = PIL.Image.fromarray(np.random.default_rng(0).integers(256, size=(4, 6, 3), dtype=np.uint8))

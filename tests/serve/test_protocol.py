@@ -22,6 +22,7 @@ from extractlab.defenses.registry import make_defense, usual_defenses
 from extractlab.models.architectures.mlp import mlp
 from extractlab.models.threshold import DecisionThreshold
 from extractlab.models.victim import Victim
+from extractlab.rows.numbers import Numbers
 from extractlab.serve import bodies, service
 from extractlab.serve.errors import RequestError
 from extractlab.serve.keys import add_key
@@ -77,7 +78,7 @@ def test_a_tensor_survives_either_encoding_exactly(array, binary):
 
 
 def test_health_and_metadata(local_endpoint, bundle):
-    client = local_endpoint(replace(bundle, shape=(2, 4)))
+    client = local_endpoint(replace(bundle, victim=replace(bundle.victim, inputs=Numbers(shape=(2, 4)))))
     assert client.get("/v2").json()["models"] == ["tiny"]
     assert client.get("/v2/health/live").json() == {"live": True}
     assert client.get("/v2/models/tiny/versions/1/ready").json() == {"name": "tiny", "ready": True}
@@ -92,7 +93,7 @@ def test_health_and_metadata(local_endpoint, bundle):
 
 @pytest.mark.parametrize("datatype", DATATYPES)
 def test_every_datatype_and_layout_gets_the_bundles_answer(local_endpoint, bundle, datatype):
-    client = local_endpoint(replace(bundle, shape=(2, 4)))
+    client = local_endpoint(replace(bundle, victim=replace(bundle.victim, inputs=Numbers(shape=(2, 4)))))
     x = np.random.default_rng(0).integers(5, size=(6, 2, 4)).astype(DATATYPES[datatype])
     expected = bundle.answer(torch.from_numpy(x.reshape(6, 8).astype(float))).probabilities.numpy()
     nested = client.post(INFER, json=message(shape=[6, 2, 4], datatype=datatype, data=x.tolist()))

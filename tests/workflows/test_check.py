@@ -105,8 +105,7 @@ def test_an_order_of_many_classes_is_not_fitted_to_noise():
     assert "another order" not in warning
 
 
-@pytest.mark.parametrize(("as_numbers", "cause"), [(True, "refuses inputs"), (False, "takes categories")])
-def test_a_pipeline_with_categories_gets_its_own_columns_and_no_input_that_it_refuses(as_numbers, cause):
+def test_a_pipeline_with_categories_gets_its_own_columns_and_no_input_that_it_refuses():
     x, y = load_wine(return_X_y=True, as_frame=True)
     x = x.assign(cellar=np.arange(len(x)) % 3)
     encode = make_column_transformer(
@@ -115,8 +114,8 @@ def test_a_pipeline_with_categories_gets_its_own_columns_and_no_input_that_it_re
     model = make_pipeline(encode, GaussianNB()).fit(x, y)
     table = x[x.columns[::-1]].assign(price=1.5, kind=y)
     assert check(model, table, target="kind").accuracy == model.score(x, y)
-    subject = prepare(Sources(model, table, "kind", as_numbers=as_numbers), Networks(), 0, Progress())
-    assert cause in subject.offers.why_not([Offer.ANY_INPUT, Offer.CONTINUOUS])
+    subject = prepare(Sources(model, table, "kind"), Networks(), 0, Progress())
+    assert "takes categories" in subject.offers.why_not([Offer.ANY_INPUT, Offer.CONTINUOUS])
     victim, pool, held_out = subject.victim, subject.splits.pool.x, HeldOut.of(subject.splits.evaluation)
     target = LocalTarget(victim, Pipeline(victim.logits), held_out, pool, 0, offers=subject.offers)
     random, _ = target.for_students(pool).student_inputs
@@ -167,7 +166,7 @@ def test_a_test_file_gets_the_columns_categories_and_classes_of_the_data(tmp_pat
     data = load_data(tmp_path / "a.csv", test=tmp_path / "b.csv")
 
     def cells(part):
-        return [column.cells(part.x[:, k].tolist()) for k, column in enumerate(part.schema.columns)]
+        return [column.cells(part.x[:, k].tolist()) for k, column in enumerate(part.inputs.columns)]
 
     assert cells(data.rows) == [["basic", "max", "pro"], [1, 2, 3], ["a7", "7", "8"]]
     assert cells(data.test) == [["pro", "free"], [0.5, None], ["8", "9"]]
@@ -189,7 +188,7 @@ def test_test_labels_follow_the_class_names_of_the_data():
         ("--data a.csv --test-data gone.csv", "gone.csv. Check the path given to --test-data"),
         ("--data a.csv --test-data b.csv", "lacks these columns of --data: second"),
         ("--data a.csv --test-data a.npz", "Only one of --data and --test-data is a table"),
-        ("--data a.npz --test-data b.npz", "a row of --test-data has"),
+        ("--data a.npz --test-data b.npz", r"x of --test-data has float64 rows of \(3,\)"),
         ("--data both.npz --test-data a.npz", "--data has a test part of its own"),
         ("--data digits --test-data a.npz", "digits has a test part of its own"),
         ("--held-out", "--held-out goes with --data"),

@@ -209,7 +209,7 @@ def test_an_audit_bundles_its_recommendation_with_the_datas_names(owner, user_fi
     bundle = load_bundle(tmp_path / "bundle")
     assert bundle.defense == make_defense("ads-c", 7.0, floor=bundle.defense.floor)
     assert bundle.defense.floor <= bundle.guard.unit * BANDS[1]
-    assert (bundle.class_names, bundle.feature_names) == ((*"xyz",), (*"abcdefgh",))
+    assert (bundle.class_names, bundle.victim.inputs.names) == ((*"xyz",), (*"abcdefgh",))
     assert bundle.id != load_bundle(Path("first")).id
     assert bundle_for(ads_c, subject, penalty, tmp_path) == said
     for other, serves in ((LABELS, "labels only"), (AS_IT_IS, "probabilities")):

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from extractlab.attacks.interface import Knowledge
-from extractlab.models.image import Image, augment
-from extractlab.targets.random_inputs import moments
+from extractlab.rows.numbers import moments
+from extractlab.rows.pictures import Image, augment
 
 # Of the data's. Further out, neurons that rarely switch on the data are seen on both sides.
 LEAST_SPREAD, MOST_SPREAD = 1.0, 3.0

@@ -14,7 +14,6 @@ from extractlab.models.descent import Adam, Batch, cosine, minimise
 from extractlab.models.training import check_finite
 from extractlab.seeds import derive_seed, generator
 from extractlab.targets.oracle import Oracle
-from extractlab.targets.random_inputs import random_inputs
 
 FEWEST_STEPS, MOST_STEPS, LABELS_PER_STEP = 500, 8000, 10
 BATCH = 256
@@ -50,13 +49,9 @@ def _streamed_students(
     seed, source = derive_seed(knowledge.seed, "student"), generator(knowledge.seed, "student queries")
     shuffle, student = generator(seed, "batches"), None
 
-    def draw(rows: int) -> Tensor:
-        dim = knowledge.input_dim
-        return random_inputs(rows, dim, knowledge.examples, source, knowledge.bounds, knowledge.schema)
-
     def batches(x: Tensor, sizes: list[int], steps: int) -> Iterator[Batch]:
         for index, size in enumerate(sizes):
-            x = draw(size) if index else x
+            x = knowledge.sample(size, source) if index else x
             y, parts = oracle.labels(x), min(steps, math.ceil(size / BATCH))
             workspace.watch({"queries": oracle.queries})
             for step in range(steps):
@@ -68,7 +63,7 @@ def _streamed_students(
         rounds = min(labels, math.ceil(labels * knowledge.input_dim / MOST_VALUES))
         sizes = [labels // rounds + (index < labels % rounds) for index in range(rounds)]
         steps = math.ceil(min(MOST_STEPS, FEWEST_STEPS + labels // LABELS_PER_STEP) / rounds)
-        first = draw(sizes[0])
+        first = knowledge.sample(sizes[0], source)
         network = student or knowledge.student.build(first, knowledge.classes, seed)
         minimise(
             lambda x, y: cross_entropy(network(x), y),

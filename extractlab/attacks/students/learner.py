@@ -11,9 +11,8 @@ from torch import Tensor
 from extractlab.attacks.interface import Budgets, Knowledge, Snapshot, Workspace
 from extractlab.attacks.planning import Plan, Situation
 from extractlab.attacks.students.student import AsksRows, QueryPool, TrainingSet
-from extractlab.models.architectures.mlp import Standardise
-from extractlab.models.architectures.tables import TableFeatures
 from extractlab.models.inference import chunk_rows
+from extractlab.rows.numbers import Standardise
 from extractlab.seeds import derive_seed, seeded
 from extractlab.targets.oracle import Oracle
 
@@ -81,8 +80,8 @@ def plain_features(
     rows: Tensor, knowledge: Knowledge, most: int = MOST_PIXELS, components: int = COMPONENTS
 ) -> Function:
     """Standardised features, or the principal `components` of a picture that has over `most` values."""
-    if knowledge.schema:
-        return TableFeatures.like(rows, knowledge.schema, torch.float64)
+    if not knowledge.inputs.is_continuous:
+        return knowledge.inputs.features(rows, torch.float64)
     scaled = standardiser(rows)
     if knowledge.student.image is None or rows.shape[1] <= most:
         return scaled

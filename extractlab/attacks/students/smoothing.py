@@ -9,8 +9,8 @@ from torch import Tensor
 from extractlab.attacks.interface import Knowledge
 from extractlab.attacks.students.sharpen import choose_power, sharpened
 from extractlab.attacks.students.student import QueryPool, Student, TrainingSet
-from extractlab.models.architectures.mlp import feature_scales, without_gaps
-from extractlab.models.schema import Schema
+from extractlab.rows.interface import Rows
+from extractlab.rows.numbers import feature_scales, without_gaps
 from extractlab.seeds import generator
 from extractlab.targets.offers import Offer
 from extractlab.targets.probabilities import normalised
@@ -45,7 +45,7 @@ class Smoothing(Student):
             rows, served = pool.take(chosen), normalised(pool.answers(chosen))
             vote, copier, labels = (
                 _Vote(served),
-                _Copier(rows, knowledge.schema, source),
+                _Copier(rows, knowledge.inputs, source),
                 served.argmax(dim=1),
             )
             votes = votes if len(votes) else served.new_zeros(len(pool.rows), served.shape[1])
@@ -95,14 +95,11 @@ def _margins(served: Tensor) -> Tensor:
 class _Copier:
     """Adds Gaussian noise, and keeps to what an API would take: each feature's range, and its type."""
 
-    def __init__(self, rows: Tensor, schema: Schema | None, source: torch.Generator) -> None:
+    def __init__(self, rows: Tensor, inputs: Rows, source: torch.Generator) -> None:
         self._scales = feature_scales(rows[:: 1 + len(rows) // _SCALE_ROWS].double())
         self._low, self._high = (bound.double() for bound in without_gaps(rows).aminmax(dim=0))
-        self._schema, self._source = schema, source
+        self._inputs, self._source = inputs, source
 
     def __call__(self, x: Tensor, noise: float) -> Tensor:
         change = noise * self._scales * torch.randn(x.shape, generator=self._source).to(x.device)
-        copies = (x + change).clamp(self._low, self._high)
-        if self._schema:
-            return self._schema.nearest(copies, x)
-        return copies if x.is_floating_point() else copies.round()
+        return self._inputs.nearest((x + change).clamp(self._low, self._high), x)

@@ -14,7 +14,6 @@ from extractlab.seeds import derive_seed, generator
 from extractlab.targets.offers import Offer, Offers
 from extractlab.targets.oracle import BATCH_ROWS, Oracle
 from extractlab.targets.probabilities import normalised
-from extractlab.targets.random_inputs import random_inputs
 
 MOST_VALUES = 2**23  # of made-up inputs that are held at a time: 64 MiB
 
@@ -130,6 +129,4 @@ def made_up_rows(knowledge: Knowledge, budget: int | None) -> Tensor:
     most = max(1, MOST_VALUES // knowledge.input_dim)
     source = generator(knowledge.seed, "student queries")
     count = most if budget is None else min(budget, most)
-    return random_inputs(
-        count, knowledge.input_dim, knowledge.examples, source, knowledge.bounds, knowledge.schema
-    )
+    return knowledge.sample(count, source)

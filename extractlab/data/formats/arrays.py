@@ -4,13 +4,16 @@ import math
 import zipfile
 import zlib
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from extractlab.data.formats.contents import Contents, Part, check_size, folded, listed, loaded_size
+from extractlab.data.formats.contents import Contents, Part, check_size, loaded_size
+from extractlab.data.names import folded, listed
+from extractlab.data.tables.sheet import Sheet
 from extractlab.errors import InputError
 
 # Each in the order of preference, and folded.
@@ -110,7 +113,10 @@ def read_arrays(
     second = [part for part in _TESTS if find(_ROWS, part)][:1]
     parts = tuple(map(pair, first + second or [""]))
     class_names, feature_names = texts(_CLASS_NAMES) if labelled else None, texts(_FEATURE_NAMES)
-    if feature_names and len(feature_names) != (width := math.prod(parts[0].x.shape[1:])):
+    rows = parts[0].x
+    assert not isinstance(rows, Sheet)
+    if feature_names and len(feature_names) != (width := math.prod(rows.shape[1:])):
         raise InputError(f"{source} names {len(feature_names):,} features, but a row has {width:,}.")
     unused = [key for key in keys if key not in used]
-    return Contents(parts, class_names, feature_names, (f"Not read: {listed(unused)}.",) if unused else ())
+    parts = tuple(replace(part, feature_names=feature_names) for part in parts)
+    return Contents(parts, class_names, (f"Not read: {listed(unused)}.",) if unused else ())

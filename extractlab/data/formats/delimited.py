@@ -1,15 +1,12 @@
-"""Reads CSV and its kin.
+"""Reads the cells of a CSV file or its kin, as text.
 
-The csv module alone knows the line of each cell, and reads all that people save. Arrow is ten times as fast,
-so it reads a large file, unless that is irregular in any way.
+Arrow reads a file that has one row on each line. The csv module, which is ten times slower, reads any other,
+since it alone knows the line on which each row starts.
 """
 
-import codecs
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,176 +14,113 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyarrow import csv
 
-from extractlab.data.formats.cells import MISSING, MISSING_NUMBER, CellParser, clean
-from extractlab.data.formats.columns import TableProblems, assign_roles
-from extractlab.data.formats.contents import MAX_TEXT_BYTES, Contents, Part, Table, check_size
-from extractlab.data.formats.notation import COMMA, POINT, Notation, TextRow, find_notation, is_number
-from extractlab.data.formats.text_table import TOP_ROWS, TextTable, could_be_index, open_table
+from extractlab.data.formats.contents import MAX_TEXT_BYTES, check_size
+from extractlab.data.formats.layout import TOP_ROWS, TextTable, open_table
+from extractlab.data.tables.notation import is_number, is_text, trimmed
+from extractlab.data.tables.sheet import Problems, RowPlaces, Sheet, Text
 from extractlab.errors import InputError
-from extractlab.models.schema import Schema
 
-LARGE_BYTES = 2**20  # of a file that Arrow reads. Its layout is found in that many
-_BLOCK_BYTES, _BLOCK_CELLS = 2**21, 2**20
-
-_CellBlock = tuple[Sequence[pa.Array], NDArray[np.int64]]  # some rows' cells by column, and their lines
+_BLOCK_BYTES, _BLOCK_CELLS = 2**23, 2**20
 
 
-class _Irregular(Exception):
-    """Arrow might read the file otherwise than the csv module."""
-
-
-def read_delimited(path: Path, target: str | None, labelled: bool) -> Contents:
-    """Read a table and its labels. One error lists all the cells that are wrong."""
-    check_size(size := path.stat().st_size, f"The text of {path}", MAX_TEXT_BYTES)
-    if size > LARGE_BYTES:
-        with suppress(_Irregular, InputError, pa.ArrowInvalid):
-            return _read_large(path, target, labelled)
-    table, problems = open_table(path.read_bytes(), path, target), TableProblems("line")
-    most = 1 + table.data.count(b"\n") + table.data.count(b"\r") - table.data.count(b"\r\n")
-    return _read(table, _csv_blocks(table, problems), most, problems, target, labelled)
-
-
-def _read_large(path: Path, target: str | None, labelled: bool) -> Contents:
-    with path.open("rb") as file:
-        head = file.read(LARGE_BYTES).rpartition(b"\n")[0]
-        file.seek(0)
-        most = 1 + sum(part.count(b"\n") for part in iter(lambda: file.read(_BLOCK_BYTES), b""))
-    table = open_table(head, path, target)
-    whole = len(list(islice(table.records(), TOP_ROWS))) == TOP_ROWS
-    if table.data != head.removeprefix(codecs.BOM_UTF8) or table.separator == " " or not whole:
-        raise _Irregular
-    if table.separator == ";" and b"," not in head and b"." not in head:  # its decimal mark is still open
-        raise _Irregular
-    contents = _read(table, _arrow_blocks(path, table), most, TableProblems("line"), target, labelled)
-    assert contents.table is not None
-    texts = [each for column in contents.table.schema.columns for each in column.categories]
-    if (y := contents.parts[0].y) is not None and y.dtype.kind == "O":
-        texts += set(y)
-    if pc.any(pc.match_substring_regex(pa.array(texts, pa.large_string()), '^"|[\r\n]')).as_py():
-        raise _Irregular
-    return contents
-
-
-def _arrow_blocks(path: Path, table: TextTable) -> Iterator[_CellBlock]:
-    names, line = list(map(str, range(len(table.names)))), table.start
-    reading = csv.ReadOptions(
-        use_threads=False, block_size=_BLOCK_BYTES, skip_rows=table.start - 1, column_names=names
+def read_delimited(path: Path, target: str | None) -> Sheet:
+    """Read a table. `target`, the name of its labels, may show which line is the header."""
+    check_size(path.stat().st_size, f"The text of {path}", MAX_TEXT_BYTES)
+    table, problems = open_table(path.read_bytes(), path, target), Problems()
+    cells, lines = _by_arrow(table) or _by_csv(table, problems)
+    blank = _rows_where(cells.columns, lambda column: pc.equal(trimmed(column), ""))
+    if len(dropped := np.union1d(blank, _remarks(cells, lines, problems))):
+        kept = np.delete(np.arange(len(lines)), dropped)
+        cells, lines = cells.take(kept), lines[kept]
+    header = table.header
+    origin = RowPlaces(
+        f"{path}{'' if header.found else ' (no header, so columns count from 1)'}", lines, "line"
     )
-    parsing = csv.ParseOptions(delimiter=table.separator, ignore_empty_lines=False)
-    texts = csv.ConvertOptions(
-        column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True
-    )
-    with path.open("rb") as file:
-        for batch in csv.open_csv(file, reading, parsing, texts):
-            lines, line = np.arange(line, line + len(batch)), line + len(batch)
-            if all(column.null_count for column in batch.columns):
-                filled = np.any([column.is_valid().to_numpy(False) for column in batch.columns], axis=0)
-                batch, lines = batch.filter(filled), lines[filled]
-            yield batch.columns, lines
-
-
-def _csv_blocks(table: TextTable, problems: TableProblems) -> Iterator[_CellBlock]:
-    rows, width = _whole_rows(table, problems), len(table.names)
-    while block := list(islice(rows, max(TOP_ROWS, _BLOCK_CELLS // width))):
-        columns = islice(zip(*(record.cells for record in block), strict=False), width)
-        cells = [pa.array([cell or None for cell in column], pa.string()) for column in columns]
-        yield cells, np.array([record.line for record in block])
-
-
-def _whole_rows(table: TextTable, problems: TableProblems) -> Iterator[TextRow]:
-    """Yield the records that are rows of the table."""
-    width = len(table.names)
-    top = [record.cells for record in islice(table.records(), TOP_ROWS) if len(record.cells) >= width]
-    numeric = [k for k in range(width) if 2 * sum(is_number(cells[k]) for cells in top) > len(top)]
-    for record in table.records():
-        cells = record.cells
-        if len(cells) != width and (len(cells) < width or any(map(str.strip, cells[width:]))):
-            fix = "Remove lines that are not rows, and quote fields that hold the separator, as 1,5 can."
-            problems.add(f"a row has {len(cells)} fields instead of {width}", fix, record.line)
-        elif len(numeric) > 2 and _is_remark(cells[k] for k in numeric):
-            fix = "Remove units, repeated headers and remarks."
-            problems.add("a row has no number at all", fix, record.line, cells[0])
-        else:
-            yield record
-
-
-def _is_remark(cells: Iterator[str]) -> bool:
-    has_text = False
-    for cell in cells:
-        if is_number(cell):
-            return False
-        has_text |= cell.strip().lower() not in MISSING_NUMBER
-    return has_text
-
-
-def _read(
-    table: TextTable,
-    blocks: Iterator[_CellBlock],
-    most: int,
-    problems: TableProblems,
-    target: str | None,
-    labelled: bool,
-) -> Contents:
-    """Read the `blocks`, which hold at `most` that many rows."""
-    if not (top := list(islice(table.records(), TOP_ROWS))):
-        raise InputError(f"{table.source} has a header but no rows. Give one row for each example.")
-    source = table.source if table.named else f"{table.source} (no header, so columns count from 1)"
-    roles = assign_roles(table.names, target, labelled, source, lambda k: could_be_index(top, k))
-    label = roles.target if labelled else None
-    titles = [name or f"{k + 1} (no name)" for k, name in enumerate(table.names)]
-    whole = (record for record in table.records() if len(record.cells) > roles.features[-1])
-    features = (TextRow(record.line, [record.cells[k] for k in roles.features]) for record in whole)
-    notation = find_notation(features, table.separator, table.source)
-    parsers = [CellParser(titles[k], problems, notation) for k in roles.features]
-    x, lines, labels, rows = np.empty((most, len(parsers))), np.empty(most, np.int64), [], 0
-    for cells, at in blocks:
-        if rows + len(at) > most:
-            raise _Irregular
-        block = np.zeros((len(parsers), len(at)))
-        for k, parser, out in zip(roles.features, parsers, block, strict=True):
-            parser.add(cells[k], at, out)
-        x[rows : rows + len(at)], lines[rows : rows + len(at)] = block.T, at
-        labels += [] if label is None else [cells[label]]
-        rows += len(at)
-    x, lines, y = x[:rows], lines[:rows], None
-    if label is not None and rows:
-        y = _labels(pa.concat_arrays(labels).fill_null(""), lines, titles[label], notation, problems)
-    problems.refuse(source)
-    names = tuple(table.names[k] for k in roles.features)
-    columns = (
-        parser.column(name, x[:, k]) for k, (name, parser) in enumerate(zip(names, parsers, strict=True))
-    )
-    found = Table(Schema(tuple(columns)), source, lines)
-    notes = ["Commas were read as decimal marks."] if notation is COMMA else []
-    notes += islice(filter(None, (parser.grouped for parser in parsers)), 1)
-    # Numbers for names, as pandas gives to nameless columns, say nothing of the features.
-    named = table.named and names != tuple(map(str, range(len(names))))
-    return Contents(
-        (Part(x, y),), None, names if named else None, (*table.notes, *roles.notes, *notes), found
+    if not len(lines):
+        empty = InputError(f"{path} has a header but no rows. Give one row for each example.")
+        raise problems.error(origin) if problems.counts else empty
+    return Sheet(
+        origin,
+        header.names,
+        lambda place: Text(cells.column(place), untyped=True),
+        len(lines),
+        header.names_features,
+        separator=table.separator,
+        spaced=table.spaced,
+        notes=(*table.notes, *header.notes),
+        problems=problems,
     )
 
 
-def _labels(
-    cells: pa.Array, lines: NDArray[np.int64], column: str, notation: Notation, problems: TableProblems
-) -> NDArray[Any]:
-    """Return each row's label, (n,)."""
-    encoded = cells.dictionary_encode()
-    texts, codes = [clean(cell) for cell in encoded.dictionary.to_pylist()], encoded.indices.to_numpy()
-    # The features may be whole numbers, which say nothing of the decimal mark.
-    values = [_in_any_notation(text, notation) for text in texts]
-    numeric = all(v is not None or t.lower() in MISSING_NUMBER for t, v in zip(texts, values, strict=True))
-    missing = np.array([text.lower() in (MISSING_NUMBER if numeric else MISSING) for text in texts], bool)
-    for row in np.flatnonzero(missing[codes]):
-        problems.missing_label(column, lines[row], texts[codes[row]])
-    if all(text.lower() in ("true", "false") for text in texts):
-        return np.array(values, bool)[codes]
-    if not numeric:
-        return np.array(texts, object)[codes]
-    y = np.array(values, np.float64)[codes]
-    for row in np.flatnonzero(np.isfinite(y) & (y != np.round(y))):
-        problems.fraction(column, lines[row], texts[codes[row]])
-    return y
+def _by_arrow(table: TextTable) -> tuple[pa.Table, NDArray[np.int64]] | None:
+    """The cells and their lines, unless Arrow might read them otherwise than the csv module."""
+    data, start, names = table.data, table.header.start, list(map(str, range(len(table.header.names))))
+    has_quotes = b'"' in data
+    if table.separator == " " or (has_quotes and (data.count(b'"') % 2 or table.has_spaced_quotes)):
+        return None
+    try:
+        cells = csv.read_csv(
+            pa.BufferReader(data),
+            csv.ReadOptions(
+                use_threads=False, block_size=_BLOCK_BYTES, skip_rows=start - 1, column_names=names
+            ),
+            csv.ParseOptions(delimiter=table.separator, ignore_empty_lines=False),
+            csv.ConvertOptions(
+                column_types=dict.fromkeys(names, pa.string()),
+                null_values=[""],
+                strings_can_be_null=True,
+                check_utf8=False,
+            ),
+        )
+    except (pa.ArrowInvalid, ValueError):  # rows of other lengths, or a separator that is not ASCII
+        return None
+    if has_quotes and start - 1 + len(cells) != data.count(b"\n") + (not data.endswith(b"\n")):
+        return None
+    return cells, np.arange(start, start + len(cells))
 
 
-def _in_any_notation(text: str, notation: Notation) -> float | None:
-    return next((v for each in (notation, COMMA, POINT) if (v := each.read(text)) is not None), None)
+def _by_csv(table: TextTable, problems: Problems) -> tuple[pa.Table, NDArray[np.int64]]:
+    width, records = len(table.header.names), table.records()
+    schema = pa.schema((str(k), pa.string()) for k in range(width))
+    batches, lines = [], []
+    while block := list(islice(records, max(TOP_ROWS, _BLOCK_CELLS // width))):
+        rows = []
+        for line, cells in block:
+            if len(cells) < width or any(map(str.strip, cells[width:])):
+                fix = "Remove lines that are not rows, and quote fields that hold the separator, as 1,5 can."
+                problems.add(f"a row has {len(cells)} fields instead of {width}", fix, [line])
+            else:
+                rows.append(cells)
+                lines.append(line)
+        columns = [[cells[k] or None for cells in rows] for k in range(width)]
+        batches.append(pa.record_batch(columns, schema=schema))
+    return pa.Table.from_batches(batches, schema), np.array(lines, np.int64)
+
+
+def _remarks(cells: pa.Table, lines: NDArray[np.int64], problems: Problems) -> NDArray[np.int64]:
+    """Find and report the rows that have text, and no number, in all the columns of numbers."""
+    tops = [(column, column[:TOP_ROWS].drop_null().to_pylist()) for column in cells.columns]
+    numeric = [column for column, top in tops if 2 * sum(map(is_number, top)) > min(TOP_ROWS, len(cells))]
+    if len(numeric) <= 2:
+        return np.zeros(0, np.int64)
+    found = _rows_where(
+        numeric, lambda column: pc.invert(pc.match_substring_regex(column, r"^\s*[+−-]?[.,]?\d"))
+    )
+    rows = zip(found, *(column.take(found).fill_null("").to_pylist() for column in numeric), strict=True)
+    remarks = np.array(
+        [row for row, *own in rows if any(map(is_text, own)) and not any(map(is_number, own))], np.int64
+    )
+    fix = "Remove units, repeated headers and remarks."
+    problems.add("a row has no number at all", fix, lines[remarks], cells.column(0).take(remarks).to_pylist())
+    return remarks
+
+
+def _rows_where(
+    columns: Sequence[pa.ChunkedArray], test: Callable[[pa.ChunkedArray], pa.ChunkedArray]
+) -> NDArray[np.int64]:
+    """The rows in which the cell of every column is empty or passes the `test`."""
+    rows = np.flatnonzero(test(columns[0]).fill_null(True))
+    for column in columns[1:]:
+        if len(rows):
+            rows = rows[np.asarray(test(column.take(rows)).fill_null(True), bool)]
+    return rows

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Subse
 
 from extractlab.data.formats.arrays import read_arrays
 from extractlab.data.formats.contents import Contents, Part, check_size, loaded_size
-from extractlab.data.formats.frames import read_features, read_frame
+from extractlab.data.formats.frames import read_frame
 from extractlab.errors import InputError
 
 NAME = "the data"
@@ -23,7 +23,7 @@ _REREAD = 16  # items, of which a random flip leaves all unchanged once in 65,53
 def read_object(source: object, target: str | None, labelled: bool) -> Contents:
     """Read a DataFrame, a DataLoader, a torch Dataset, a dictionary of arrays, or (x, y) once or twice."""
     if isinstance(source, pd.DataFrame):
-        return read_frame(source, target, labelled, NAME)
+        return Contents((Part(read_frame(source, NAME)),))
     if isinstance(source, DataLoader):
         return _read_loader(source, labelled)
     if isinstance(source, Dataset):
@@ -33,38 +33,24 @@ def read_object(source: object, target: str | None, labelled: bool) -> Contents:
         return read_arrays(keys, lambda key: _array(source[key], key), NAME, target, labelled)
     if isinstance(source, tuple | list) and len(source) == 2:
         if all(isinstance(pair, tuple) and len(pair) == 2 and hasattr(pair[0], "shape") for pair in source):
-            return _read_pairs(source[0], source[1], labelled)
-        return _read_pair(source[0], source[1], labelled)
+            return Contents(tuple(_pair(x, y, labelled) for x, y in source))
+        return Contents((_pair(source[0], source[1], labelled),))
     if not labelled and hasattr(source, "shape"):
-        return _read_pair(source, None, labelled)
+        return Contents((_pair(source, None, labelled),))
     raise InputError(
         f"A {type(source).__name__} cannot be read as labelled data. "
         "Give a path, (x, y), a DataFrame with target, or a torch Dataset."
     )
 
 
-def _read_pair(x: object, y: object, labelled: bool) -> Contents:
+def _pair(x: object, y: object, labelled: bool) -> Part:
     labels = _array(y, "y") if labelled else None
     if not isinstance(x, pd.DataFrame):
         x = _array(x, "x")
         if x.dtype.kind != "O" or x.ndim != 2:
-            return Contents((Part(x, labels),))
+            return Part(x, labels)
         x = pd.DataFrame(x).infer_objects()  # a table of mixed types, as DataFrame.to_numpy gives it
-    features = read_features(x, "x")
-    return replace(features, parts=(replace(features.parts[0], y=labels),))
-
-
-def _read_pairs(train: tuple[Any, Any], test: tuple[Any, Any], labelled: bool) -> Contents:
-    """Read the training and the test pair. Two frames are read as one, to share their categories."""
-    (first, _), (second, _) = pairs = train, test
-    if list(getattr(first, "columns", ())) != list(getattr(second, "columns", ())):
-        raise InputError("The training and the test rows have other columns. Give both the same.")
-    if not any(isinstance(x, pd.DataFrame) or str(getattr(x, "dtype", "")) == "object" for x, _ in pairs):
-        return Contents(tuple(_read_pair(x, y, labelled).parts[0] for x, y in pairs))
-    both = read_features(pd.concat(map(pd.DataFrame, (first, second))).infer_objects(), "both x together")
-    rows = np.split(both.parts[0].x, [len(first)])
-    parts = (Part(x, _array(y, "y") if labelled else None) for x, (_, y) in zip(rows, pairs, strict=True))
-    return replace(both, parts=tuple(parts))
+    return Part(replace(read_frame(x, "x"), has_labels=False), labels)
 
 
 def _read_loader(loader: DataLoader[Any], labelled: bool) -> Contents:
@@ -108,7 +94,7 @@ def _read_dataset(dataset: Dataset[Any], labelled: bool) -> Contents:
     # torchvision's sets list their classes, which a transform of the labels makes void.
     names = None if getattr(dataset, "target_transform", None) else getattr(dataset, "classes", None)
     class_names = tuple(map(str, names)) if isinstance(names, list | tuple) else None
-    return Contents((Part(np.array(xs), _array(ys, "y") if labelled else None),), class_names, None, notes)
+    return Contents((Part(np.array(xs), _array(ys, "y") if labelled else None),), class_names, notes)
 
 
 def _varies(dataset: Dataset[Any], xs: list[NDArray[Any]]) -> bool:

@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 import PIL.Image
 
-from extractlab.data.formats.contents import Contents, Part, check_size, listed
+from extractlab.data.formats.contents import Contents, Part, check_size
+from extractlab.data.names import listed
 from extractlab.errors import InputError
-from extractlab.models.photos import MAX_PIXELS, Resize, opened, orientation, pixels
+from extractlab.rows.photos import MAX_PIXELS, Resize, opened, orientation, pixels
 
 SUFFIXES = frozenset({".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"})
 _TRAIN, _TESTS = ("train", "training"), ("test", "testing", "val", "valid", "validation")
@@ -31,19 +32,14 @@ def read_pictures(folder: Path, labelled: bool, resize: Resize | None = None) ->
     names = sorted({name for files in parts for _, name in files})
     if labelled and all(map(str.isdecimal, names)) and names != sorted(names, key=int):
         notes.append(f"The folders are sorted as text, as ImageFolder sorts them: {listed(names)}.")
-    notes += [resized_note(resize)] if resize else []
+    notes += [f"The pictures were {resize}."] if resize else []
     loaded = tuple(
         Part(
             _pixels(files, shape, resize), np.array([name for _, name in files], object) if labelled else None
         )
         for files in parts
     )
-    return Contents(loaded, notes=tuple(notes))
-
-
-def resized_note(resize: Resize) -> str:
-    """The note of data whose pictures went through `resize` as they were read."""
-    return f"The pictures were {resize}."
+    return Contents(loaded, notes=tuple(notes), are_resized=resize is not None)
 
 
 def _hidden(name: str) -> bool:

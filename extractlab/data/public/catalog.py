@@ -9,12 +9,12 @@ from zipfile import BadZipFile
 import torch
 
 from extractlab.data.dataset import Dataset
-from extractlab.data.formats.contents import folded
+from extractlab.data.names import folded
 from extractlab.data.public.cifar import CIFAR10, CIFAR100
 from extractlab.data.public.mnist import DIGIT_NAMES, FASHION_NAMES, KANA_NAMES, read_mnist
 from extractlab.data.public.tiny_imagenet import read_tiny_imagenet
 from extractlab.errors import InputError
-from extractlab.models.image import Image
+from extractlab.rows.pictures import Image, Pictures
 from extractlab.seeds import generator
 
 DEFAULT_ROOT = Path("data")
@@ -120,7 +120,7 @@ def _letters(text: str) -> str:
 
 def _digits() -> tuple[Dataset, Dataset]:
     """Divide the digits into training and test rows, in one way for every run and seed."""
-    data = replace(load_digits(), image=Image(1, 8, 8), class_names=DIGIT_NAMES)
+    data = replace(load_digits(), inputs=Pictures(Image(1, 8, 8)), class_names=DIGIT_NAMES)
     order = torch.randperm(len(data), generator=generator(0, "digits"))
     test_rows = round(DIGITS_TEST_SHARE * len(data))
     return data.take(order[test_rows:]), data.take(order[:test_rows])

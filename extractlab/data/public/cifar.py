@@ -12,7 +12,7 @@ from torch import Tensor
 
 from extractlab.data.dataset import Dataset
 from extractlab.data.public.files import checked_labels, reading
-from extractlab.models.image import Image
+from extractlab.rows.pictures import Image, Pictures
 
 IMAGE = Image(3, 32, 32)
 
@@ -43,7 +43,13 @@ class Cifar:
             except RuntimeError as error:
                 raise ValueError("a file is missing, or does not have the published checksum") from error
         x = torch.from_numpy(data.data).permute(0, 3, 1, 2).flatten(1)
-        return Dataset(x, torch.tensor(data.targets), f"CIFAR-{self.classes}", IMAGE, tuple(data.classes))
+        return Dataset(
+            x,
+            torch.tensor(data.targets),
+            f"CIFAR-{self.classes}",
+            Pictures(IMAGE, are_bytes=True),
+            tuple(data.classes),
+        )
 
     def _binary(self, folder: Path, train: bool) -> Dataset:
         with reading(path := folder / self.names):
@@ -53,7 +59,9 @@ class Cifar:
         x, y = zip(
             *(self._batch(folder / file) for file in (self.train if train else [self.test])), strict=True
         )
-        return Dataset(torch.cat(x), torch.cat(y), f"CIFAR-{self.classes}", IMAGE, names)
+        return Dataset(
+            torch.cat(x), torch.cat(y), f"CIFAR-{self.classes}", Pictures(IMAGE, are_bytes=True), names
+        )
 
     def _batch(self, path: Path) -> tuple[Tensor, Tensor]:
         with reading(path):

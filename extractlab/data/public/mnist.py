@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from extractlab.data.dataset import Dataset
 from extractlab.data.public.files import checked_labels, reading
-from extractlab.models.image import Image
+from extractlab.rows.pictures import Image, Pictures
 
 FASHION_NAMES = (
     "T-shirt/top",
@@ -41,7 +41,7 @@ def _read_part(folder: Path, part: str, name: str, classes: tuple[str, ...]) -> 
             raise ValueError(f"its images are not {IMAGE.height}×{IMAGE.width}")
     with reading(path := _plain_or_gzipped(folder / f"{part}-labels-idx1-ubyte")):
         y = checked_labels(_read_idx(path, dimensions=1), len(images), len(classes))
-    return Dataset(torch.tensor(images).flatten(1), y, name, IMAGE, classes)
+    return Dataset(torch.tensor(images).flatten(1), y, name, Pictures(IMAGE, are_bytes=True), classes)
 
 
 def _plain_or_gzipped(path: Path) -> Path:

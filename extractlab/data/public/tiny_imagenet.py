@@ -9,7 +9,7 @@ import torch
 
 from extractlab.data.dataset import Dataset
 from extractlab.data.public.files import reading
-from extractlab.models.image import Image
+from extractlab.rows.pictures import Image, Pictures
 
 IMAGE = Image(3, 64, 64)
 
@@ -61,4 +61,4 @@ def _decode(files: Sequence[tuple[Path, int]], names: tuple[str, ...]) -> Datase
                 raise ValueError(f"it is not {IMAGE.width}×{IMAGE.height}")
             x[row] = np.asarray(picture.convert("RGB")).transpose(2, 0, 1)  # some are grey
     y = torch.tensor([label for _, label in files])
-    return Dataset(torch.from_numpy(x).flatten(1), y, "Tiny-ImageNet", IMAGE, names)
+    return Dataset(torch.from_numpy(x).flatten(1), y, "Tiny-ImageNet", Pictures(IMAGE, are_bytes=True), names)

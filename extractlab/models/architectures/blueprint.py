@@ -1,7 +1,7 @@
 """A network by name: how it is built for raw rows, and how it is trained."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
 
@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from extractlab.errors import InputError
 from extractlab.models.architectures.cnn import cnn
-from extractlab.models.architectures.mlp import STUDENT_HIDDEN, Standardise, mlp
+from extractlab.models.architectures.mlp import STUDENT_HIDDEN, mlp
 from extractlab.models.architectures.resnets import CifarResNet, adapted_resnet
-from extractlab.models.architectures.tables import TableFeatures
-from extractlab.models.image import Image, Pixels
 from extractlab.models.inference import chunk_rows
-from extractlab.models.schema import Schema
 from extractlab.models.training import EpochCallback, Recipe, train
+from extractlab.rows.interface import Rows
+from extractlab.rows.numbers import NUMBERS
+from extractlab.rows.pictures import Image, Pixels, image_of
 from extractlab.seeds import seeded
 
 PRETRAINED = "resnet50-pretrained"
@@ -40,13 +40,12 @@ class NetworkFamily(Enum):
 
 @dataclass(frozen=True)
 class Blueprint:
-    """A network to build and train. Its repr enters the identity of runs and caches: do not change it."""
+    """A network to build and train."""
 
     architecture: str = "mlp"  # one of ARCHITECTURES, or a CIFAR ResNet of another depth, such as resnet8
-    image: Image | None = None
+    inputs: Rows = NUMBERS
     recipe: Recipe | None = None  # None: a default for the architecture and the number of rows
     weights: Path | None = None  # of resnet50-pretrained, in place of torchvision's download
-    schema: Schema | None = field(default=None, repr=False)  # of rows with categories or gaps
 
     def __post_init__(self) -> None:
         if self.architecture not in ARCHITECTURES and self._cifar_depth is None:
@@ -59,6 +58,10 @@ class Blueprint:
             raise InputError("Only images can be cropped and flipped. Train these rows without that.")
         if self.weights is not None and self.architecture != PRETRAINED:
             raise InputError(f"Only {PRETRAINED} starts from a file of weights, not {self.architecture}.")
+
+    @property
+    def image(self) -> Image | None:
+        return image_of(self.inputs)
 
     @property
     def family(self) -> NetworkFamily:
@@ -102,10 +105,9 @@ class Blueprint:
         # Pictures held as bytes would take eight times the memory as float64.
         sample = x if x.is_floating_point() else x[:: 1 + x.numel() // _SAMPLE_VALUES]
         if self.image is None or self.architecture in _MLPS:
-            table = self.schema and TableFeatures.like(sample, self.schema, dtype)
-            widths = (table.width if table else x.shape[1], *_MLPS[self.architecture], classes)
-            body = mlp(widths, seed=seed, dtype=dtype)
-            return nn.Sequential(table or Standardise(sample, dtype), body).to(x.device)
+            features = self.inputs.features(sample, dtype).to(x.device)
+            widths = (features(sample[:1]).shape[1], *_MLPS[self.architecture], classes)
+            return nn.Sequential(features, mlp(widths, seed=seed, dtype=dtype)).to(x.device)
         with seeded(seed, "weights"):
             convolutions = self._convolutions(self.image, classes).to(dtype)
         return nn.Sequential(Pixels.like(sample, self.image, dtype), convolutions).to(x.device)

@@ -4,7 +4,7 @@ import math
 
 from torch import nn
 
-from extractlab.models.image import Image
+from extractlab.rows.pictures import Image
 
 LARGEST_MAP = 8  # pixels along the longer side of what the dense layers read
 FEWEST_STAGES = 2

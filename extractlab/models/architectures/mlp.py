@@ -1,6 +1,5 @@
 """Fully connected networks, and the input scaling that lets one recipe train them on any table."""
 
-import math
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -51,20 +50,6 @@ def slope_of(network: nn.Module) -> float:
     return next((layer.negative_slope for layer in network.modules() if isinstance(layer, nn.LeakyReLU)), 0.0)
 
 
-def without_gaps(x: Tensor) -> Tensor:
-    """The rows, (n, d), with each NaN replaced by its column's mean, or by 0 if it has none."""
-    gaps = x.isnan()
-    return x.nanmean(dim=0).nan_to_num().where(gaps, x) if gaps.any() else x
-
-
-def feature_scales(x: Tensor) -> Tensor:
-    """Each column's standard deviation, (n, d) -> (d,). A constant column gets the median of the others."""
-    x = without_gaps(x)
-    varies = x.amax(dim=0) > x.amin(dim=0)
-    spread = x.std(dim=0, correction=0)
-    return torch.where(varies, spread, spread[varies].median() if varies.any() else 1.0)
-
-
 def lean_forward(network: nn.Sequential, x: Tensor) -> Tensor:
     """A plain network's outputs, to rounding and without gradients, in under half the time.
 
@@ -83,25 +68,3 @@ def _columns_forward(network: nn.Sequential, x: Tensor) -> Tensor:
         else:
             x = x.relu_() if isinstance(layer, nn.ReLU) else layer(x)
     return x
-
-
-class Standardise(nn.Module):
-    """Centres and scales each column as `x`, (n, d), suggests. It works in float64, then casts to `dtype`."""
-
-    centre: Tensor
-    scale: Tensor
-
-    def __init__(self, x: Tensor, dtype: torch.dtype) -> None:
-        super().__init__()
-        x = x.double()
-        spread = feature_scales(x)
-        # A column that is rarely set, such as a corner pixel, has a tiny deviation. Dividing by it would
-        # turn its few values into outliers, so its range may widen the scale, up to fourfold.
-        quarter_range = (x.amax(dim=0) - x.amin(dim=0)) / 4
-        self.register_buffer("centre", x.mean(dim=0))
-        self.register_buffer("scale", quarter_range.clamp(spread, 4 * spread))
-        self.output_dtype = dtype
-
-    def forward(self, x: Tensor) -> Tensor:
-        # A client may leave a gap where the rows had none, if the model takes that.
-        return (x - self.centre).div_(self.scale).nan_to_num_(0.0, math.inf, -math.inf).to(self.output_dtype)

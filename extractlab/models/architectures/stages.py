@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from extractlab.errors import InputError
-from extractlab.models.image import Image
+from extractlab.rows.pictures import Image
 
 NO_CHAIN = (
     "Only the architecture of a PyTorch module that is a chain of Conv2d layers, with any pooling, and then "

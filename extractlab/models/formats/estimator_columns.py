@@ -1,16 +1,19 @@
-"""What a fitted scikit-learn estimator shows of its columns: which are categories, and which it drops."""
+"""What a fitted scikit-learn estimator shows of its columns, found by following each through its steps."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from extractlab.models.formats.interface import TableInput
-from extractlab.models.formats.lightgbm_file import table_input_of
-from extractlab.models.formats.xgboost_file import categories_of
-from extractlab.models.schema import Category
+from extractlab.models.formats import catboost_file, lightgbm_file, xgboost_file
+from extractlab.rows.columns import CODES, ColumnType
+from extractlab.rows.descriptions import NUMBER, ColumnInput, TableInput, UnplacedColumn
+from extractlab.rows.spellings import Category
 
+# For each input or output of a step, the table's column that it is. None: it is computed.
+_Places = Sequence[int | None]
 # Each of their members gets all the columns.
 _ENSEMBLES = ("VotingClassifier", "StackingClassifier", "OneVsRestClassifier")
 
@@ -21,96 +24,187 @@ def steps_of(estimator: Any) -> list[Any]:
         return steps_of(estimator.best_estimator_)
     if type(estimator).__name__ == "FrozenEstimator":
         return steps_of(estimator.estimator)
-    if type(estimator).__name__ == "Pipeline":
-        parts = [step for _, step in estimator.steps if step not in (None, "passthrough")]
-        return [step for part in parts for step in steps_of(part)]
-    return [estimator]
+    if any(kind.__name__ == "Pipeline" for kind in type(estimator).__mro__):
+        return [step for _, part in estimator.steps for step in steps_of(part)]
+    # A sampler of imbalanced-learn acts only in training.
+    return [] if estimator in (None, "passthrough") or hasattr(estimator, "fit_resample") else [estimator]
 
 
-def table_input(estimator: Any, features: int | None) -> TableInput:
-    """Where this finds no categories, the data's are given to the estimator as they are spelt there."""
-    first, unused = steps_of(estimator)[0], frozenset[int]()
-    if hasattr(first, "transformers_") and hasattr(first, "feature_names_in_"):
-        used = Counter(k for _, places in _branches(first) for k in places)
-        unused = frozenset(range(first.n_features_in_)) - set(used)
-    categories: dict[int, tuple[Category, ...]] = {}
-    for place, listed in _categories(estimator, range(features or 0)):  # several encoders may read one column
-        categories[place] = tuple(dict.fromkeys((*categories.get(place, ()), *listed)))
-    return TableInput(categories, unused=unused)
+def inputs_of(estimator: Any) -> tuple[tuple[str, ...] | None, int | None]:
+    """The names of the estimator's columns and their number, as far as it has recorded them."""
+    first: Any = next(iter(steps_of(estimator)), None)
+    if _library(first) == "catboost":
+        return catboost_file.names_of(first), len(first.feature_names_)
+    inner = next((inputs_of(part) for part, _ in _members(first, ())), (None, None))
+    names, width = (getattr(first, name, None) for name in ("feature_names_in_", "n_features_in_"))
+    names = None if names is None else tuple(map(str, names))
+    if type(first).__name__ == "BaggingClassifier":  # its members get only some of the columns
+        return names, width
+    if _library(first) == "lightgbm":
+        names = lightgbm_file.names_of(first.booster_)
+    return names or inner[0], width or inner[1]
 
 
-def _categories(estimator: Any, places: Sequence[int]) -> Iterator[tuple[int, tuple[Category, ...]]]:
-    """The categories that the estimator lists for its inputs, which are the table's columns at `places`."""
-    for step in steps_of(estimator):
-        if getattr(step, "n_features_in_", None) != len(places):
-            return
-        if type(step).__name__ == "SimpleImputer":  # it leaves each column in its place
-            continue
-        library, own = type(step).__module__.partition(".")[0], dict[int, tuple[Category, ...]]()
-        if hasattr(step, "categories_"):
-            own = {k: _plain(values) for k, values in enumerate(step.categories_)}
+@dataclass
+class ColumnTracer:
+    """Collects what an estimator's steps say of the columns that reach them unchanged."""
+
+    said: dict[int, list[ColumnInput]] = field(default_factory=lambda: defaultdict(list))
+    unplaced: list[UnplacedColumn] = field(default_factory=list)
+    texts: set[int] = field(default_factory=set)  # columns that are read word by word
+
+    @classmethod
+    def of(cls, estimator: Any) -> "ColumnTracer":
+        (tracer := cls())._through(estimator, range(inputs_of(estimator)[1] or 0))
+        return tracer
+
+    def table_input(self, estimator: Any) -> TableInput:
+        names, first = inputs_of(estimator)[0], steps_of(estimator)[0]
+        unused = frozenset[int]()
+        if hasattr(first, "transformers_") and names:
+            unused = frozenset(range(len(names))) - {k for *_, places in _branches(first) for k in places}
+        columns = {place: _merged(each) for place, each in self.said.items()}
+        likely = dict(_listed_by_name(estimator))
+        return TableInput(columns, unplaced=tuple(self.unplaced), unused=unused, likely=likely)
+
+    def _through(self, estimator: Any, places: _Places) -> _Places:
+        """The places of the estimator's outputs, or none if they are all computed."""
+        steps = steps_of(estimator)
+        for k, step in enumerate(steps):
+            if (inputs_of(step)[1] or len(places)) != len(places):
+                return ()
+            given, places = places, self._step(step, places)
+            if not places:
+                if any(
+                    type(each).__name__.endswith("Vectorizer") and hasattr(each, "analyzer")
+                    for each in steps[k:]
+                ):
+                    self.texts |= {place for place in given if place is not None}
+                return ()
+        return places
+
+    def _step(self, step: Any, places: _Places) -> _Places:
+        kind, library = type(step).__name__, _library(step)
+        if kind == "FunctionTransformer":
+            return places if step.func is None else ()
+        if hasattr(step, "transformers_"):
+            return self._columns(step, places)
+        if kind == "SimpleImputer" or (library == "sklearn" and hasattr(step, "get_support")):
+            if getattr(step, "missing_values", np.nan) is None:
+                self._say(places, TableInput(others=ColumnInput(dtype="object", gaps_are_none=True)))
+            elif getattr(step, "strategy", "mean") in ("mean", "median"):
+                self._say(places, TableInput(others=NUMBER))
+            names = getattr(step, "feature_names_in_", [f"x{k}" for k in range(len(places))])
+            return list(map(dict(zip(names, places, strict=True)).get, step.get_feature_names_out()))
+        if members := list(_members(step, places)):
+            for member, own in members:
+                self._through(member, own)
+        elif hasattr(step, "categories_"):
+            self._say(places, TableInput(dict(enumerate(map(_of_encoder, step.categories_)))))
         elif library == "xgboost":
-            own = categories_of(step.get_booster())
+            self._say(places, xgboost_file.table_input_of(step.get_booster()))
         elif library == "lightgbm":
-            own = dict(table_input_of(step.booster_).categories)
-        elif hasattr(step, "transformers_"):
-            for branch, taken in _branches(step):
-                yield from _categories(branch, [places[k] for k in taken])
-        else:
-            for part in _parts(step):
-                yield from _categories(part, places)
-        yield from ((places[k], values) for k, values in own.items() if values)
-        return
+            self._say(places, lightgbm_file.table_input_of(step.booster_))
+        elif library == "catboost":
+            self._say(places, catboost_file.table_input_of(step))
+        elif library == "sklearn" and not kind.endswith("Vectorizer"):
+            self._say(places, TableInput(others=NUMBER))
+        return ()
+
+    def _columns(self, step: Any, places: _Places) -> _Places:
+        """Follow the branches of a ColumnTransformer."""
+        spans = step.output_indices_
+        outputs: list[int | None] = [None] * max(span.stop for span in spans.values())
+        for name, branch, taken in _branches(step):
+            if len(own := self._through(branch, [places[k] for k in taken])) == len(outputs[spans[name]]):
+                outputs[spans[name]] = own
+        return outputs
+
+    def _say(self, places: _Places, takes: TableInput) -> None:
+        def as_category(column: ColumnInput) -> ColumnInput:
+            """A booster's own wrapper reads the categories, and not only their codes."""
+            return replace(column, dtype="category") if column.dtype == CODES else column
+
+        for k, place in enumerate(places):
+            if place is not None:
+                self.said[place].append(as_category(takes.column(k)))
+        unplaced = [
+            UnplacedColumn(
+                as_category(each.column), frozenset(p for k in each.possible if (p := places[k]) is not None)
+            )
+            for each in takes.unplaced
+        ]
+        if not self.unplaced and all(each.possible for each in unplaced):
+            self.unplaced = unplaced
 
 
-def text_columns(estimator: Any, places: Sequence[int]) -> Iterator[int]:
-    """Those of the estimator's inputs, the table's columns at `places`, that it reads word by word."""
-    steps = steps_of(estimator)
-    first = next(iter(steps), None)
-    if any(type(step).__name__.endswith("Vectorizer") and hasattr(step, "analyzer") for step in steps):
-        yield from places
-    elif hasattr(first, "transformers_") and getattr(first, "n_features_in_", None) == len(places):
-        for branch, taken in _branches(first):
-            yield from text_columns(branch, [places[k] for k in taken])
-    else:
-        for part in _parts(first):
-            yield from text_columns(part, places)
+def _library(step: Any) -> str:
+    """The library of a step's class. A user's subclass of a booster is still that booster."""
+    libraries = [kind.__module__.partition(".")[0] for kind in type(step).__mro__]
+    return next((each for each in libraries if each in ("xgboost", "lightgbm", "catboost")), libraries[0])
 
 
-def _parts(step: Any) -> list[Any]:
-    """What gets a step's columns as they are: the estimators that it wraps or joins, or its own encoder."""
+def _members(step: Any, places: _Places) -> Iterator[tuple[Any, _Places]]:
+    """The estimators that a step wraps or joins, each with those of its `places` that it is given."""
     kind = type(step).__name__
     if calibrated := getattr(step, "calibrated_classifiers_", None):
-        return [each.estimator for each in calibrated]
-    if kind in _ENSEMBLES:
-        return list(step.estimators_)
-    if kind == "FeatureUnion":
-        return [part for _, part in step.transformer_list]
-    # HistGradientBoosting has a _preprocessor.
-    inner = getattr(step, "estimator_" if "Threshold" in kind else "_preprocessor", None)
-    return [] if inner is None else [inner]
+        yield from ((each.estimator, places) for each in calibrated)
+    elif kind in _ENSEMBLES:
+        yield from ((each, places) for each in step.estimators_)
+    elif kind == "FeatureUnion":
+        yield from ((part, places) for _, part in step.transformer_list if part != "drop")
+    elif kind == "BaggingClassifier" and places:
+        members = zip(step.estimators_, step.estimators_features_, strict=True)
+        yield from ((each, [places[k] for k in own]) for each, own in members)
+    elif kind in ("FixedThresholdClassifier", "TunedThresholdClassifierCV", "SelfTrainingClassifier"):
+        yield getattr(step, "estimator_", step.estimator), places
+    elif getattr(step, "_preprocessor", None) is not None and places:  # of HistGradientBoosting
+        yield step._preprocessor, places
 
 
-def _branches(columns: Any) -> Iterator[tuple[Any, list[int]]]:
-    """Each transformer of a ColumnTransformer that is not dropped, and the places of its columns."""
+def _branches(columns: Any) -> Iterator[tuple[str, Any, list[int]]]:
+    """The name of each transformer of a ColumnTransformer that is not dropped, itself, and its columns."""
     names = {name: k for k, name in enumerate(getattr(columns, "feature_names_in_", ()))}
     every = np.arange(columns.n_features_in_)
-    for _, transformer, chosen in columns.transformers_:
+    for name, transformer, chosen in columns.transformers_:
         if isinstance(transformer, str) and transformer == "drop":
             continue
-        if isinstance(chosen, slice):
-            start, stop = (names.get(end, end) for end in (chosen.start, chosen.stop))
-            stop = (
-                names[chosen.stop] + 1 if isinstance(chosen.stop, str) else stop
-            )  # as pandas slices by name
-            yield transformer, every[start : stop : chosen.step].tolist()
-        else:
-            keys = [names[key] if isinstance(key, str) else key for key in np.atleast_1d(chosen).tolist()]
-            yield transformer, every[keys].tolist()
+        if isinstance(chosen, slice):  # pandas includes the end of a slice by name
+            start = names.get(chosen.start, chosen.start)
+            stop = names[chosen.stop] + 1 if isinstance(chosen.stop, str) else chosen.stop
+            yield name, transformer, every[start : stop : chosen.step].tolist()
+        elif keys := [names[key] if isinstance(key, str) else key for key in np.atleast_1d(chosen).tolist()]:
+            yield name, transformer, every[keys].tolist()
 
 
-def _plain(values: Any) -> tuple[Category, ...]:
-    """An encoder's categories without the one for gaps, if JSON can hold them."""
+def _listed_by_name(estimator: Any) -> Iterator[tuple[str, frozenset[str]]]:
+    """The texts that any encoder lists for a column of each name, whatever comes before that encoder."""
+    for step in steps_of(estimator):
+        if hasattr(step, "categories_"):
+            for name, values in zip(getattr(step, "feature_names_in_", ()), step.categories_, strict=False):
+                yield str(name), frozenset(each for each in values if isinstance(each, str))
+        branches = [branch for _, branch, _ in _branches(step)] if hasattr(step, "transformers_") else []
+        for part in (*branches, *(member for member, _ in _members(step, ()))):
+            yield from _listed_by_name(part)
+
+
+def _of_encoder(values: Any) -> ColumnInput:
+    """What an encoder's categories say of a column. Dates, and others that JSON cannot hold, say nothing."""
     items = [each.item() if isinstance(each, np.generic) else each for each in values]
-    items = [each for each in items if type(each).__name__ not in ("NoneType", "NAType") and each == each]
-    return tuple(items) if all(isinstance(each, Category) for each in items) else ()
+    present = [each for each in items if type(each).__name__ not in ("NoneType", "NAType") and each == each]
+    if values.dtype.kind in "mM" or not present or not all(isinstance(each, Category) for each in present):
+        return ColumnInput()
+    is_none = any(each is None for each in items) and len(items) == len(present) + 1
+    return ColumnInput(ColumnType.CATEGORY, tuple(present), dtype="object" * is_none, gaps_are_none=is_none)
+
+
+def _merged(said: Sequence[ColumnInput]) -> ColumnInput:
+    """What several steps say of one column."""
+    types = {each.type for each in said}
+    return ColumnInput(
+        next((kind for kind in (ColumnType.CATEGORY, ColumnType.NUMBER) if kind in types), None),
+        tuple(dict.fromkeys(value for each in said for value in each.categories)),
+        any(each.is_text for each in said),
+        min((each.dtype for each in said if each.dtype), default=""),  # an encoder takes "category" too
+        any(each.gaps_are_none for each in said),
+    )

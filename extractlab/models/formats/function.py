@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from extractlab.models.formats.interface import LoadedModel, ModelFormat, ModelObject, ModelSource, TableInput
+from extractlab.models.formats.interface import LoadedModel, ModelFormat, ModelObject, ModelSource
 from extractlab.models.options import ModelOptions
 from extractlab.models.portable import UserCode
+from extractlab.rows.descriptions import TableInput
 
 
 class FunctionFormat(ModelFormat):
@@ -34,28 +34,10 @@ class FunctionFormat(ModelFormat):
             for dtype in (torch.float64, torch.float32)
             for library, call in calls.items()
         ]
-        return on_numbers + [
-            LoadedModel(
-                UserCode(call), "a function of DataFrames", torch.float64, table=TableInput(always=True)
-            )
-            for call in (_OnText(source.model), source.model)
-        ]
-
-
-def as_text(frame: Any) -> Any:
-    """The frame with its categories as plain values, as pandas reads them from a file."""
-    plain = frame.copy()
-    for name in frame.columns[frame.dtypes == "category"]:
-        plain[name] = np.asarray(frame[name])
-    return plain
-
-
-@dataclass(frozen=True)
-class _OnText:
-    function: Callable[[Any], object]
-
-    def __call__(self, frame: Any) -> object:
-        return self.function(as_text(frame))
+        on_frames = LoadedModel(
+            UserCode(source.model), "a function of DataFrames", torch.float64, table=TableInput(always=True)
+        )
+        return [*on_numbers, on_frames]
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from extractlab.errors import InputError
 from extractlab.models.files import first_line
-from extractlab.models.photos import Resize
+from extractlab.rows.photos import Resize
 
 _CLOSE = 0.02  # of a byte's step, to which the two halves must repeat what the processor does
 _DIGITS = 6  # of a mean and a deviation

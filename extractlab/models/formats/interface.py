@@ -9,11 +9,12 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from extractlab.models.image import Image
 from extractlab.models.options import ModelOptions, Outputs
-from extractlab.models.photos import Resize
-from extractlab.models.schema import Category
 from extractlab.models.threshold import DecisionThreshold
+from extractlab.rows.descriptions import TableInput
+from extractlab.rows.photos import Resize
+from extractlab.rows.pictures import Image
+from extractlab.rows.spellings import Category
 
 
 @dataclass(frozen=True)
@@ -59,17 +60,6 @@ ModelSource = ModelFile | ModelFolder | ModelName | ModelObject
 
 
 @dataclass(frozen=True)
-class TableInput:
-    """A model takes a pandas DataFrame where rows have categories or gaps. This is what it says of them."""
-
-    # By the column's place. They come first in the frame's category type. (): the model does not list them.
-    categories: Mapping[int, tuple[Category, ...]] = field(default_factory=dict)
-    unplaced: tuple[tuple[Category, ...], ...] = ()  # lists for the data's columns of text, in their order
-    unused: frozenset[int] = frozenset()  # columns that it names, but never reads
-    always: bool = False  # it takes a DataFrame of plain numbers too, in place of a tensor
-
-
-@dataclass(frozen=True)
 class LoadedModel:
     """One way to call a model as the user brought it, before it is fitted to the user's rows."""
 
@@ -100,7 +90,7 @@ class LoadedModel:
     class_names: tuple[str, ...] | None = None
     feature_names: tuple[str, ...] | None = None
     class_aliases: Mapping[str, int] = field(default_factory=dict)  # other names of its outputs
-    table: TableInput | None = None  # None: it takes only tensors, where a gap is NaN
+    table: TableInput | None = None  # None: it takes only tensors, where a missing value is NaN
     resize: Resize | None = None  # how it states that a picture is brought to its size
 
 
@@ -123,6 +113,7 @@ class ModelFormat(ABC):
     file_type: ClassVar[str | None] = None  # completes "a ... file", where a message lists what can be read
     uses_arch: ClassVar[bool] = False  # whether `load` reads --arch and --activation
     mlflow_flavour: ClassVar[str | None] = None  # under which MLflow logs such a model
+    spells_categories: ClassVar[bool] = True  # its stored files hold the text of each category that it knows
     # What a user should do when a model of this format cannot be stored in a bundle.
     conversion: ClassVar[str] = "Export it to ONNX, and give that file."
 

@@ -17,10 +17,11 @@ from extractlab.models.formats.interface import (
     ModelFormat,
     ModelObject,
     ModelSource,
-    TableInput,
 )
 from extractlab.models.options import ModelOptions
 from extractlab.models.portable import Reopened
+from extractlab.rows.columns import CODES, ColumnType
+from extractlab.rows.descriptions import NUMBER, ColumnInput, TableInput, UnplacedColumn
 
 _START = re.compile(rb"(\xef\xbb\xbf)?tree\r?\nversion=v")
 _PROBABILITIES = ("binary", "multiclass", "cross_entropy")
@@ -58,18 +59,38 @@ class LightGBMFormat(ModelFormat):
         return module
 
 
+def names_of(booster: Any) -> tuple[str, ...] | None:
+    """The names of a booster's columns, unless it made them up or they are only the columns' numbers."""
+    names = tuple(booster.feature_name())
+    return None if all(name in (f"Column_{k}", str(k)) for k, name in enumerate(names)) else names
+
+
 def table_input_of(booster: Any) -> TableInput:
-    """What a booster records of its categorical features."""
-    lists = [tuple(each) for each in booster.pandas_categorical or ()]
+    """What a booster records of its categorical features.
+
+    It lists the categories of each column that had pandas' category type, but not which columns those were.
+    An ordered one is not even a categorical feature: the trees split on its codes as on any number.
+    """
     found = re.search(r"^feature_infos=(.*)$", text := booster.model_to_string(1), re.MULTILINE)
     ranges = found[1].split() if found else []
     # A feature that had one value alone shows no kind, but may still be named among the parameters.
     named = re.search(r"^\[categorical_feature: ([\d,]+)\]", text, re.MULTILINE)
     places = {k for k, each in enumerate(ranges) if each != "none" and not each.startswith("[")}
     places |= set(map(int, named[1].split(","))) if named else set()
-    if len(lists) == len(places):
-        return TableInput(dict(zip(sorted(places), lists, strict=True)))
-    return TableInput(dict.fromkeys(places, ()), unplaced=tuple(lists))
+    # The largest value of each feature whose values can be codes.
+    tops = {
+        k: max(map(int, re.findall(r"-?\d+", each)), default=0)
+        for k, each in enumerate(ranges)
+        if k in places or re.fullmatch(r"none|\[\d+:\d+\]", each)
+    }
+    unplaced = (
+        UnplacedColumn(
+            ColumnInput(ColumnType.CATEGORY, tuple(each), dtype=CODES),
+            frozenset(k for k, top in tops.items() if top < max(1, len(each))),
+        )
+        for each in booster.pandas_categorical or ()
+    )
+    return TableInput(dict.fromkeys(places, ColumnInput(ColumnType.CATEGORY)), NUMBER, tuple(unplaced))
 
 
 def _booster(text: str) -> Any:
@@ -96,39 +117,33 @@ def _from_text(text: str, origin: object) -> LoadedModel:
         notes.append("It was trained with an objective of your own, so its scores are read as logits.")
     if objective == _ONE_AGAINST_ALL:
         notes.append("It scores each class against all others, so its scores are scaled to sum to 1.")
-    names = tuple(booster.feature_name())
-    generated = names == tuple(f"Column_{k}" for k in range(len(names)))
     return LoadedModel(
         Reopened(text.encode(), _predictor),
         "a LightGBM model",
         torch.float64,
-        takes=(len(names),),
+        takes=(booster.num_feature(),),
         outputs="logits" if objective == "custom" else "probabilities",
         identity=fingerprint(text.encode()),
         notes=tuple(notes),
-        feature_names=None if generated else names,
+        feature_names=names_of(booster),
         table=table_input_of(booster),
     )
 
 
 def _predictor(stored: bytes) -> Callable[[Any], object]:
     booster = _booster(text := stored.decode())
-    takes, normalises = table_input_of(booster), f"\nobjective={_ONE_AGAINST_ALL}" in text
+    lists, normalises = booster.pandas_categorical or [], f"\nobjective={_ONE_AGAINST_ALL}" in text
 
     def numbers(frame: Any) -> Any:
-        """Categories as their codes. One that it does not know is a gap to LightGBM."""
-        lists, unplaced, columns = dict(takes.categories), list(takes.unplaced), []
-        for k in range(frame.shape[1]):
-            column = frame.iloc[:, k]
-            if unplaced and column.dtype.name == "category" and column.cat.categories.dtype.kind == "O":
-                lists[k] = unplaced.pop(0)
-            if known := lists.get(k):
-                codes = column.cat.codes  # its own categories come first
-                column = codes.where((codes >= 0) & (codes < len(known)))
-            columns.append(column.astype(float))
-        if unplaced:
-            raise ValueError("it was trained on categories, and its file does not show in which columns")
-        return np.stack(columns, axis=1)
+        """Categories as their codes, in the order of the lists. One that it does not know is missing."""
+        columns = [column for _, column in frame.items()]
+        coded = [k for k, column in enumerate(columns) if column.dtype.name == "category"]
+        if len(coded) > len(lists):  # a categorical feature that was given as numbers has no list
+            coded = [k for k in coded if columns[k].cat.categories.dtype.kind == "O"]
+        for k, known in zip(coded, lists, strict=True):
+            codes = columns[k].cat.codes  # its own categories come first
+            columns[k] = codes.where((codes >= 0) & (codes < len(known)))
+        return np.stack([column.astype(float) for column in columns], axis=1)
 
     def predict(x: Any) -> object:
         rows = x.numpy() if isinstance(x, Tensor) else numbers(x)

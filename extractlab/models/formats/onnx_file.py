@@ -17,12 +17,13 @@ from extractlab.models.formats.interface import (
     ModelFile,
     ModelFormat,
     ModelSource,
-    TableInput,
 )
 from extractlab.models.formats.onnx_categories import listed_categories
 from extractlab.models.formats.onnx_pairs import score_each_class
 from extractlab.models.options import ModelOptions
 from extractlab.models.portable import Reopened
+from extractlab.rows.columns import ColumnType
+from extractlab.rows.descriptions import NUMBER, ColumnInput, TableInput
 
 _TEXT_PARTS = {"input_ids", "attention_mask", "Tokenizer", "TfIdfVectorizer"}  # inputs and operators
 MAX_ONNX_BYTES = 2**31 - 1  # of a protocol buffer, in which the model travels to workers
@@ -94,6 +95,12 @@ def _from_file(path: Path, scores: str | None) -> LoadedModel:
     module = Reopened(stored, _session)
     module.open()
     listed = listed_categories(model) if texts else {}
+    wanted = {
+        k: ColumnInput(ColumnType.CATEGORY, listed.get(inputs[k].name, ()), is_text=True) for k in texts
+    }
+    # An encoder of integers must get even the largest exactly, which a tensor of floats would round.
+    has_integers = columns and any(dtype == np.int64 for dtype in types)
+    wanted |= {k: ColumnInput(ColumnType.INTEGER) for k, dtype in enumerate(types) if dtype == np.int64}
     return LoadedModel(
         module,
         "an ONNX model",
@@ -107,7 +114,7 @@ def _from_file(path: Path, scores: str | None) -> LoadedModel:
         notes=notes,
         class_names=class_names,
         feature_names=columns,
-        table=TableInput({k: listed.get(inputs[k].name, ()) for k in texts}) if texts else None,
+        table=TableInput(wanted, NUMBER) if texts or has_integers else None,
     )
 
 
@@ -185,6 +192,10 @@ def _split_from(graph: Any, outputs: list[str]) -> str | None:
     return sources.pop() if len(sources) == 1 else None
 
 
+def _numbers(column: Any) -> Any:
+    return column if column.dtype.kind in "iu" and not column.hasnans else column.astype(float)
+
+
 def _session(stored: bytes) -> Callable[[Tensor], object]:
     """A function that runs the serialised model `stored` on a batch, and gives its first output."""
     import onnx
@@ -205,7 +216,7 @@ def _session(stored: bytes) -> Callable[[Tensor], object]:
         if not isinstance(x, Tensor):  # ONNX has no missing text, and its converters take "" for that
             columns = (x.iloc[:, k] for k in range(x.shape[1]))
             parts = [
-                column.astype(object).fillna("").map(str) if dtype.kind == "O" else column.astype(float)
+                column.astype(object).fillna("").map(str) if dtype.kind == "O" else _numbers(column)
                 for column, dtype in zip(columns, types.values(), strict=True)
             ]
         else:

@@ -14,9 +14,9 @@ from extractlab.models.formats.interface import LoadedModel, ModelFolder, ModelO
 from extractlab.models.formats.torch_module import from_module, module_candidates
 from extractlab.models.options import ModelOptions
 from extractlab.models.outputs import scores
-from extractlab.models.photos import Resize
 from extractlab.models.portable import UserCode
 from extractlab.models.storage.records import pack
+from extractlab.rows.photos import Resize
 
 CONFIG, WEIGHTS = "config.json", "weights.safetensors"  # the latter in a bundle
 _MOST_CONFIG_BYTES = 2**24

@@ -1,5 +1,6 @@
 """The model formats by name, and the one that reads a given source."""
 
+from extractlab.models.formats.catboost_file import CatBoostFormat
 from extractlab.models.formats.function import FunctionFormat
 from extractlab.models.formats.hub import HubFormat
 from extractlab.models.formats.interface import ModelFormat, ModelSource
@@ -37,6 +38,7 @@ MODEL_FORMATS: Registry[ModelFormat] = Registry(
     TorchExportFormat(),
     XGBoostFormat(),
     LightGBMFormat(),
+    CatBoostFormat(),
     TimmFormat(),
     TransformersFormat(),
     HubFormat(),

@@ -10,12 +10,14 @@ from torch import Tensor
 from extractlab.models.architectures.mlp import is_plain, layer_widths, rectifier, slope_of
 from extractlab.models.architectures.mlp_weights import read_mlp
 from extractlab.models.files import reading
+from extractlab.models.fingerprint import fingerprint
 from extractlab.models.formats.interface import LoadedModel, ModelFile, ModelObject, ModelSource
 from extractlab.models.formats.state_dict import StateDict, checked_tensors, find_weights
 from extractlab.models.formats.torch_module import NetworkFormat, from_chain
-from extractlab.models.image import Pixels
 from extractlab.models.options import ModelOptions
-from extractlab.models.storage.networks import PRODUCER, read_network_file, rebuild_network
+from extractlab.models.storage.networks import PRODUCER, read_network_file, rebuild_network, stored_table
+from extractlab.rows.descriptions import TableInput
+from extractlab.rows.pictures import Pixels
 
 
 class SafetensorsFormat(NetworkFormat):
@@ -46,14 +48,13 @@ def _own_network(tensors: Mapping[str, Tensor], metadata: Mapping[str, str], pat
     if is_plain(network):
         chain, _ = read_mlp(network.state_dict(), True, rectifier(slope_of(network)), path)
         return replace(from_chain(chain), raw=True)
-    picture = next((layer.image for layer in network.modules() if isinstance(layer, Pixels)), None)
-    return LoadedModel(
-        network,
-        f"extractlab's {architecture}",
-        torch.float64,
-        takes=(picture.size,) if picture else layer_widths(network)[:1],
-        outputs="logits",
-        raw=True,
-        picture=picture,
-        identity="",
+    loaded = LoadedModel(
+        network, f"extractlab's {architecture}", torch.float64, outputs="logits", raw=True, identity=""
     )
+    if table := stored_table(metadata):
+        takes, identity = TableInput.of_codes(table), fingerprint(table.identity)
+        return replace(
+            loaded, takes=(len(table.columns),), feature_names=table.names, table=takes, identity=identity
+        )
+    picture = next((layer.image for layer in network.modules() if isinstance(layer, Pixels)), None)
+    return replace(loaded, takes=(picture.size,) if picture else layer_widths(network)[:1], picture=picture)

@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import math
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
@@ -19,8 +18,7 @@ from extractlab.errors import InputError
 from extractlab.models.architectures.mlp_weights import LinearLayer, activation_named, as_chain
 from extractlab.models.files import MULTI_LABEL, free_text_error
 from extractlab.models.fingerprint import fingerprint
-from extractlab.models.formats.estimator_columns import steps_of, table_input, text_columns
-from extractlab.models.formats.function import as_text
+from extractlab.models.formats.estimator_columns import ColumnTracer, inputs_of, steps_of
 from extractlab.models.formats.interface import (
     EquivalentNetwork,
     LoadedModel,
@@ -31,9 +29,9 @@ from extractlab.models.formats.interface import (
 from extractlab.models.formats.skops_file import foreign_types, from_skops
 from extractlab.models.options import ModelOptions
 from extractlab.models.portable import UserCode, pickled_with_code
-from extractlab.models.schema import Category
 from extractlab.models.storage.trust import check_trusted, note_trusted
 from extractlab.models.threshold import DecisionThreshold
+from extractlab.rows.spellings import Category
 
 PICKLE = "pickle"
 _METHODS = ("predict_proba", "decision_function", "predict")
@@ -58,9 +56,17 @@ class ScikitLearnFormat(ModelFormat):
         loaded = _from_estimator(owner)
         if not isinstance(scorer := getattr(loaded.module, "inner", None), _Scorer):
             return [loaded]
-        # Encoders take text, but a booster takes only pandas' category type.
-        typed = replace(scorer, categorical=True)
-        return [loaded, replace(loaded, module=UserCode(typed), predict=replace(typed, method="predict"))]
+        assert loaded.table is not None
+        as_is = replace(scorer, categorical=True)
+        on_frames = replace(
+            loaded,
+            module=UserCode(as_is),
+            predict=loaded.predict and replace(as_is, method="predict"),
+            table=replace(loaded.table, always=True),
+        )
+        # One that has counted its features but not named them was fitted on an array.
+        was_on_array = not (scorer.columns or loaded.table.unplaced) and inputs_of(scorer.estimator)[1]
+        return [loaded, on_frames] if was_on_array else [on_frames, loaded]
 
     def store(self, module: nn.Module) -> Mapping[str, bytes] | EquivalentNetwork:
         if not isinstance(module, UserCode):  # an MLPClassifier with ReLU was loaded as a network already
@@ -91,8 +97,8 @@ class ScikitLearnFormat(ModelFormat):
         assert isinstance(module, UserCode)
         assert isinstance(module.inner, _Scorer)
         names = module.inner.columns or ()
-        listed = table_input(module.inner.estimator, len(names)).categories
-        return {names[place]: categories for place, categories in listed.items()}
+        takes = ColumnTracer.of(estimator := module.inner.estimator).table_input(estimator)
+        return {name: takes.column(place).categories for place, name in enumerate(names)}
 
     def mlflow_path(self, folder: Path, flavour: Mapping[str, Any]) -> Path:
         return folder / flavour["pickled_model"]
@@ -106,7 +112,7 @@ class _Scorer:
     method: str
     columns: tuple[str, ...] | None
     used: tuple[str, ...] = ()  # of those, if it drops some. It then takes a table with or without the others
-    categorical: bool = False  # it takes categories in pandas' own type
+    categorical: bool = False  # it gets a DataFrame as that is, and not one with plain values for categories
 
     def __post_init__(self) -> None:
         if self.method not in _METHODS:
@@ -115,8 +121,10 @@ class _Scorer:
     def table(self, x: Any) -> object:
         """The rows as the estimator takes them. One fitted on a DataFrame may pick columns by name."""
         if not isinstance(x, Tensor):
-            frame = x if self.categorical else as_text(x)
-            return frame if self.columns or self.categorical else frame.to_numpy()
+            if self.categorical:
+                return x
+            plain = {name: np.asarray(column) for name, column in x.items() if column.dtype == "category"}
+            return x.assign(**plain) if self.columns else x.to_numpy()
         if self.columns is None:
             return x.cpu().numpy()
         import pandas as pd
@@ -164,14 +172,10 @@ def _from_estimator(estimator: Any) -> LoadedModel:
         raise InputError(
             f"The model is {kind} with neither predict_proba nor decision_function. Give one that has scores."
         )
-    names = getattr(estimator, "feature_names_in_", None)
-    columns = None if names is None else tuple(map(str, names))
-    if columns and columns == tuple(f"Column_{k}" for k in range(len(columns))):  # LightGBM's, for an array
-        columns = None
-    features = getattr(estimator, "n_features_in_", None)
-    if texts := sorted(set(text_columns(estimator, range(features or 0)))):
-        raise free_text_error(columns[k] if columns else str(k) for k in texts)
-    takes = table_input(estimator, features)
+    (columns, features), tracer = inputs_of(estimator), ColumnTracer.of(estimator)
+    if tracer.texts:
+        raise free_text_error(columns[k] if columns else str(k) for k in sorted(tracer.texts))
+    takes = tracer.table_input(estimator)
     used = tuple(name for k, name in enumerate(columns or ()) if takes.unused and k not in takes.unused)
     estimator = copy.deepcopy(estimator)
     last = steps_of(estimator)[-1]
@@ -192,12 +196,11 @@ def _from_estimator(estimator: Any) -> LoadedModel:
         feature_names=columns,
         table=takes,
     )
-    if threshold := _own_threshold(last, method):
-        note = (
-            f"It decides for {classes[threshold.positive]} from a probability of {threshold.probability:g} "
-            "on. That is the threshold here, unless you give --threshold."
-        )
-        loaded = replace(loaded, threshold=threshold, notes=(note,))
+    loaded = replace(loaded, threshold=_own_threshold(last, method))
+    if callable(getattr(last, "objective", None)) and hasattr(last, "booster_"):
+        # LGBMClassifier then gives its raw scores, from `predict` too.
+        note = "It was trained with an objective of your own, so its scores are read as logits."
+        return replace(loaded, outputs="logits", predict=None, notes=(note,))
     if method == "decision_function":
         why = (
             "Its threshold is not for probabilities"
@@ -223,9 +226,7 @@ def _own_threshold(step: Any, method: str) -> DecisionThreshold | None:
     else:
         return None
     probability = float(value if method == "predict_proba" else expit(value))
-    # A tuned threshold can be the lowest or the highest score, which for a forest is 0 or 1.
-    probability = min(max(probability, math.ulp(0)), math.nextafter(1, 0))
-    return DecisionThreshold(probability, 1 if label is None else list(step.classes_).index(label))
+    return DecisionThreshold.of_model(probability, 1 if label is None else list(step.classes_).index(label))
 
 
 def _chain(estimator: Any) -> nn.Sequential | None:

@@ -26,8 +26,8 @@ from extractlab.models.formats.picture_networks import (
 )
 from extractlab.models.formats.torch_module import copied
 from extractlab.models.options import ModelOptions
-from extractlab.models.photos import Resize
 from extractlab.models.storage.records import unpack
+from extractlab.rows.photos import Resize
 
 _LOADING = ("pretrained", "checkpoint", "cache")  # timm's arguments that start so read files or download
 

@@ -4,6 +4,7 @@ import json
 import re
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,11 +20,11 @@ from extractlab.models.formats.interface import (
     ModelFormat,
     ModelObject,
     ModelSource,
-    TableInput,
 )
 from extractlab.models.options import ModelOptions
 from extractlab.models.portable import Reopened
-from extractlab.models.schema import Category
+from extractlab.rows.columns import CODES, ColumnType
+from extractlab.rows.descriptions import NUMBER, ColumnInput, TableInput
 
 # JSON, or UBJSON, in which a key's length comes before it. An older release's binary form starts with "binf".
 _START = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"learner"|\{[iUIlL].{1,8}learner|binf', re.DOTALL)
@@ -70,13 +71,16 @@ class XGBoostFormat(ModelFormat):
         return module
 
 
-def categories_of(booster: Any) -> dict[int, tuple[Category, ...]]:
-    """The categorical features by place, with their categories if the booster has those, as from 3.1 on."""
-    stored = _stored_categories(booster)
-    return {
-        k: () if values is None or _beyond_ascii(values) else tuple(values.to_pylist())
-        for k, values in stored.items()
+def table_input_of(booster: Any) -> TableInput:
+    """The categorical features, with their categories if the booster has those, as from version 3.1 on."""
+    unlisted = ColumnInput(ColumnType.CATEGORY, dtype="category")
+    columns = {
+        k: replace(unlisted, is_text=values is not None)
+        if values is None or _beyond_ascii(values)
+        else ColumnInput(ColumnType.CATEGORY, tuple(values.to_pylist()), dtype=CODES)
+        for k, values in _stored_categories(booster).items()
     }
+    return TableInput(columns, others=NUMBER)
 
 
 def _stored_categories(booster: Any) -> dict[int, Any]:
@@ -98,8 +102,7 @@ def _beyond_ascii(values: Any) -> bytes:
 def _booster(stored: bytes) -> Any:
     import xgboost
 
-    with warnings.catch_warnings(action="ignore"):
-        return xgboost.Booster({"nthread": torch.get_num_threads()}, model_file=bytearray(stored))
+    return xgboost.Booster({"nthread": torch.get_num_threads()}, model_file=bytearray(stored))
 
 
 def _objective(booster: Any) -> str:
@@ -130,7 +133,7 @@ def _from_booster(booster: Any, origin: object) -> LoadedModel:
         notes.append(
             f"Its objective, {objective}, gives no probabilities, so its margins are read as logits."
         )
-    categories, names = categories_of(booster), booster.feature_names
+    names = booster.feature_names
     if unlisted := [
         names[k] if names else str(k) for k, each in _stored_categories(booster).items() if each is None
     ]:
@@ -149,16 +152,16 @@ def _from_booster(booster: Any, origin: object) -> LoadedModel:
         identity=fingerprint(stored),
         notes=tuple(notes),
         feature_names=tuple(names) if names else None,
-        table=TableInput(categories),
+        table=replace(table_input_of(booster), forgets_marker=True),
     )
 
 
 def _predictor(stored: bytes) -> Callable[[Any], object]:
     import xgboost
 
-    booster = _booster(stored)
-    categories, margins = categories_of(booster), _objective(booster) in _MARGINS
-
+    with warnings.catch_warnings(action="ignore"):  # they were shown when the model was first read
+        booster = _booster(stored)
+    categories, margins = table_input_of(booster).columns, _objective(booster) in _MARGINS
     rounds = 0 if (used := _rounds_used(booster)) == booster.num_boosted_rounds() else used  # 0 is all
     garbled = {
         k: (len(each), text)
@@ -167,11 +170,9 @@ def _predictor(stored: bytes) -> Callable[[Any], object]:
     }
 
     def codes(column: Any, place: int) -> Any:
-        if column.dtype.name != "category":
-            return column
-        if place not in categories:
+        if column.dtype.name != "category" or place not in categories:
             return column.astype(float)
-        count, text = garbled.get(place, (len(categories[place]), b""))
+        count, text = garbled.get(place, (len(categories[place].categories), b""))
         if not count:
             numbered = column.cat.codes if column.cat.categories.dtype.kind == "O" else column.astype(float)
             return numbered.where(column.notna())

@@ -13,21 +13,24 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import torch
-from pydantic import Field
+from pydantic import Field, TypeAdapter
 from safetensors import safe_open
 from torch import Tensor, nn
 
 from extractlab.errors import InputError
 from extractlab.models.architectures.blueprint import Blueprint
-from extractlab.models.architectures.mlp import Standardise, is_plain, layer_widths, mlp, slope_of
+from extractlab.models.architectures.mlp import is_plain, layer_widths, mlp, slope_of
 from extractlab.models.architectures.mlp_weights import ACTIVATIONS
 from extractlab.models.architectures.resnets import CifarResNet, adapted_resnet
-from extractlab.models.architectures.tables import TableFeatures
 from extractlab.models.formats.interface import (
     Unstorable,
 )
-from extractlab.models.image import Image, Pixels
 from extractlab.models.storage.records import LARGEST_SIZE, StoredRecord, pack
+from extractlab.rows.interface import Rows
+from extractlab.rows.numbers import NUMBERS, Standardise
+from extractlab.rows.pictures import Image, Pictures, Pixels
+from extractlab.rows.table_features import TableFeatures
+from extractlab.rows.tables import Table, mixed_table
 from extractlab.storage import PRIVATE, check_version, reading_own, write_atomic
 
 PRODUCER = "extractlab"
@@ -44,6 +47,7 @@ _STANDARD: dict[str, type[nn.Module]] = {
     )
 }
 _ADAPTED = {"BasicBlock": "resnet18", "Bottleneck": "resnet50"}
+_TABLE = TypeAdapter(Table)
 _MOST_BLOCKS = 2000  # the deepest ResNet that a Blueprint names has fewer in a stage
 
 _Whole = Annotated[int, Field(ge=-LARGEST_SIZE, le=LARGEST_SIZE)]
@@ -58,14 +62,16 @@ class Layers(StoredRecord):
     layers: tuple[tuple[str, "Layers"], ...] = ()  # of a Sequential, each under its key in the state dict
 
 
-def save_network(network: nn.Module, path: Path, architecture: str = "mlp") -> None:
-    """Write `network` as one safetensors file. `architecture` is what reports will call it."""
+def save_network(network: nn.Module, path: Path, architecture: str = "mlp", inputs: Rows = NUMBERS) -> None:
+    """Write `network`, which takes `inputs`, as one safetensors file. Reports will call it `architecture`."""
     metadata = {
         "producer": PRODUCER,
         "format_version": str(NETWORK_FORMAT),
         "architecture": architecture,
         "layers": describe_layers(network).model_dump_json(),
     }
+    if table := mixed_table(inputs):
+        metadata["table"] = _TABLE.dump_json(table).decode()
     if is_plain(network):
         # These keys are documented for the copy that `extract` leaves, and are all that format 1 needs.
         widths, slope = json.dumps(layer_widths(network)), repr(float(slope_of(network)))
@@ -88,6 +94,11 @@ def read_network_file(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
         return tensors, file.metadata() or {}
 
 
+def stored_table(metadata: Mapping[str, str]) -> Table | None:
+    """The columns whose codes a stored network takes, if its rows are more than real numbers."""
+    return _TABLE.validate_json(metadata["table"], strict=True) if "table" in metadata else None
+
+
 def rebuild_network(
     tensors: Mapping[str, Tensor], metadata: Mapping[str, str], path: Path
 ) -> tuple[nn.Module, str]:
@@ -107,7 +118,7 @@ def _format_1_network(metadata: Mapping[str, str]) -> nn.Module:
         with torch.device("meta"):
             return mlp(json.loads(metadata["widths"]), slope=float(metadata["slope"]))
     image = json.loads(metadata["image"])
-    blueprint = Blueprint(metadata["blueprint"], Image(**image) if image else None)
+    blueprint = Blueprint(metadata["blueprint"], Pictures(Image(**image)) if image else NUMBERS)
     dtype = {"float32": torch.float32, "float64": torch.float64}[metadata["precision"]]
     return blueprint.build(torch.zeros(1, int(metadata["input_dim"])), int(metadata["classes"]), 0, dtype)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -11,27 +12,23 @@ from torch import Tensor, nn
 
 from extractlab.errors import InputError
 from extractlab.models.adapter import Adapter
-from extractlab.models.architectures.mlp import feature_scales
 from extractlab.models.architectures.named import is_factory, torchvision_network
 from extractlab.models.files import first_line
-from extractlab.models.formats.interface import (
-    EquivalentNetwork,
-    LoadedModel,
-    ModelFormat,
-    TableInput,
-    Unstorable,
-)
+from extractlab.models.formats.interface import EquivalentNetwork, LoadedModel, ModelFormat, Unstorable
 from extractlab.models.formats.registry import MODEL_FORMATS
 from extractlab.models.formats.torch_module import TorchModuleFormat
-from extractlab.models.image import Image
 from extractlab.models.options import ModelOptions, Outputs
-from extractlab.models.photos import Resize
 from extractlab.models.preprocessing import InputForm, Preprocess
-from extractlab.models.schema import Column, Schema
 from extractlab.models.storage.factories import StoredFactory, build_factory, describe_factory
 from extractlab.models.storage.networks import Layers, build_layers, describe_layers
 from extractlab.models.storage.records import Size, StoredRecord, pack, unpack
 from extractlab.models.victim import Victim
+from extractlab.rows.columns import Column
+from extractlab.rows.interface import Rows
+from extractlab.rows.numbers import Numbers, feature_scales
+from extractlab.rows.photos import Resize
+from extractlab.rows.pictures import Image, Pictures
+from extractlab.rows.tables import Table
 from extractlab.seeds import generator
 
 _FILE_PREFIX = "victim."
@@ -86,12 +83,22 @@ class StoredVictim(StoredRecord):
     picture: Image | None = None
     resize: Resize | None = None
 
+    def inputs(self, shape: tuple[int, ...], names: tuple[str, ...] | None) -> Rows:
+        """What a row is. A manifest has its `shape` and the `names` of its values beside this record."""
+        if self.picture:
+            return Pictures(self.picture, True, self.resize, shape=shape)
+        if self.columns:
+            return Table(self.columns, named=names is not None, shape=shape)
+        return replace(Table.of_names(names), shape=shape) if names else Numbers(shape=shape)
+
 
 def store_victim(victim: Victim, rows: Tensor | None = None) -> tuple[StoredVictim, dict[str, bytes]]:
     """A victim's record and files, once they are read back and found to answer as it does, also on `rows`."""
     try:
         stored, files = _stored(victim)
-        _check_same_answers(victim, restore_victim(stored, files), rows)
+        _check_same_answers(
+            victim, restore_victim(stored, files, victim.inputs.shape, victim.inputs.names), rows
+        )
     except Exception as error:  # the user's own code runs here, and may raise anything
         cause = str(error) if isinstance(error, InputError) else first_line(error)
         raise InputError(
@@ -115,6 +122,8 @@ def _stored(victim: Victim) -> tuple[StoredVictim, dict[str, bytes]]:
     if adapter is not None:
         steps = _preprocessing(adapter, outputs or adapter.outputs)
         tensors |= {"input.mean": adapter.preprocess.mean, "input.std": adapter.preprocess.std}
+    inputs = victim.inputs
+    pictures = inputs if isinstance(inputs, Pictures) else None
     stored = StoredVictim(
         name=victim.name.encode(errors="replace").decode(),  # a file's name need not be valid text
         kind=victim.kind.rpartition("/")[2],  # without the folder of a factory
@@ -124,9 +133,9 @@ def _stored(victim: Victim) -> tuple[StoredVictim, dict[str, bytes]]:
         feature_names=victim.feature_names,
         preprocessing=steps,
         architecture=architecture,
-        columns=victim.schema.columns if victim.schema else None,
-        picture=victim.picture,
-        resize=victim.resize,
+        columns=inputs.columns if isinstance(inputs, Table) else None,
+        picture=pictures.image if pictures and pictures.are_bytes else None,
+        resize=pictures.resize if pictures else None,
     )
     return stored, {WEIGHTS_FILE: pack(tensors), **files}
 
@@ -159,13 +168,18 @@ def _preprocessing(adapter: Adapter, outputs: Outputs) -> StoredPreprocessing:
             "most_rows": adapter.batch_rows,
             "outputs": outputs,
             "swaps": adapter.swaps,
-            "frames": adapter.schema is not None,
+            "frames": adapter.table is not None,
             "scores": adapter.scores,
         }
     )
 
 
-def restore_victim(stored: StoredVictim, files: Mapping[str, bytes]) -> Victim:
+def restore_victim(
+    stored: StoredVictim,
+    files: Mapping[str, bytes],
+    shape: tuple[int, ...] = (),
+    names: tuple[str, ...] | None = None,
+) -> Victim:
     """The victim that `store_victim` described, from its record and the bundle's files by name."""
     architecture, weights = stored.architecture, unpack(files[WEIGHTS_FILE], "model.")
     if isinstance(architecture, Layers):
@@ -176,14 +190,15 @@ def restore_victim(stored: StoredVictim, files: Mapping[str, bytes]) -> Victim:
         network = torchvision_network(architecture.torchvision, weights, Path(WEIGHTS_FILE))
     else:
         network = _restored_by_format(architecture, files)
-    schema = Schema(stored.columns) if stored.columns else None
-    if schema and isinstance(architecture, str):
-        schema = _with_listed(schema, MODEL_FORMATS[architecture], network)
-    sizes = {len(stored.columns or ()), stored.picture.size if stored.picture else 0}
+    inputs = stored.inputs(shape, names)
+    table = inputs if isinstance(inputs, Table) else None
+    if table and isinstance(architecture, str):
+        inputs = table = _with_listed(table, MODEL_FORMATS[architecture], network)
+    sizes = {len(table.columns) if table else 0, stored.picture.size if stored.picture else 0}
     if sizes - {0, stored.input_dim}:
         raise ValueError(f"its columns or pictures are not those of rows of {stored.input_dim} values")
     if (steps := stored.preprocessing) is not None:
-        network = _adapter(network, steps, stored.input_dim, schema, unpack(files[WEIGHTS_FILE], "input."))
+        network = _adapter(network, steps, stored.input_dim, table, unpack(files[WEIGHTS_FILE], "input."))
     victim = Victim(
         network,
         stored.name,
@@ -193,9 +208,7 @@ def restore_victim(stored: StoredVictim, files: Mapping[str, bytes]) -> Victim:
         class_names=stored.class_names,
         feature_names=stored.feature_names,
         kind=stored.kind,
-        schema=schema,
-        picture=stored.picture,
-        resize=stored.resize,
+        inputs=inputs,
         format=architecture if isinstance(architecture, str) else TorchModuleFormat.name,
     )
     blank = torch.zeros(1, stored.input_dim)  # which a graph or a user's code may refuse, and layers never
@@ -214,24 +227,24 @@ def _restored_by_format(name: str, files: Mapping[str, bytes]) -> nn.Module:
     return MODEL_FORMATS[name].restore({file.removeprefix(_FILE_PREFIX): files[file] for file in own})
 
 
-def _with_listed(schema: Schema, model_format: ModelFormat, model: nn.Module) -> Schema:
-    """The schema with the model's own categories, after those of a column that has only the data's.
+def _with_listed(table: Table, model_format: ModelFormat, model: nn.Module) -> Table:
+    """The table with the model's own categories, after those of a column that has only the data's.
 
     A server would otherwise match a client's right spelling to the data's, which the model may not know.
     """
-    unlisted = {column.name for column in schema.columns if column.is_category and not column.listed}
+    unlisted = {column.name for column in table.columns if column.is_category and not column.listed}
     listed = model_format.categories(model) if unlisted else {}
     own = (
-        each.with_categories(listed.get(each.name, ()) * (each.name in unlisted)) for each in schema.columns
+        each.with_categories(listed.get(each.name, ()) * (each.name in unlisted)) for each in table.columns
     )
-    return schema.joined(Schema(tuple(own)))
+    return table.joined(Table(tuple(own)))
 
 
 def _adapter(
     model: nn.Module,
     steps: StoredPreprocessing,
     width: int,
-    schema: Schema | None,
+    table: Table | None,
     statistics: Mapping[str, Tensor],
 ) -> Adapter:
     if math.prod(steps.shape) != width or (steps.image and steps.image.size != width):
@@ -244,11 +257,9 @@ def _adapter(
         least_rows=steps.least_rows,
         most_rows=steps.most_rows,
         identity="",
-        table=TableInput() if steps.frames else None,
     )
-    adapter = Adapter(
-        loaded, Preprocess(InputForm(steps.shape, steps.image, steps.layout), steps.scale, options), schema
-    )
+    preprocess = Preprocess(InputForm(steps.shape, steps.image, steps.layout), steps.scale, options)
+    adapter = Adapter(loaded, preprocess, table if steps.frames else None)
     adapter.outputs, adapter.swaps, adapter.scores = steps.outputs, steps.swaps, steps.scores
     return adapter
 

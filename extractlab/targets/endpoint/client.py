@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from extractlab.data.formats.contents import listed
+from extractlab.data.names import listed
 from extractlab.errors import InputError, RunError
 from extractlab.targets.endpoint.budget import Budget, RequestCost
 from extractlab.targets.endpoint.http import BAD_INPUT, Connection, Reply, check_access

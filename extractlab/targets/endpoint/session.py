@@ -10,7 +10,8 @@ from pydantic import TypeAdapter
 from torch import Tensor
 
 from extractlab.errors import InputError
-from extractlab.models.schema import Schema
+from extractlab.rows.interface import Box, Rows
+from extractlab.rows.numbers import NUMBERS
 from extractlab.storage import read_record, write_record
 from extractlab.targets.endpoint.budget import Budget
 from extractlab.targets.endpoint.client import Endpoint
@@ -32,7 +33,7 @@ from extractlab.targets.meter import (
     metering,
 )
 from extractlab.targets.oracle import BudgetSpent
-from extractlab.targets.random_inputs import Box, Draw, inside, shared_inputs
+from extractlab.targets.random_inputs import Draw, inside, shared_inputs
 
 ANSWERS_FOLDER, QUERIES_FILE, QUERIES_FORMAT = "answers", "queries.json", 1
 DIALECT_FILE, DIALECT_FORMAT = "dialect.json", 1
@@ -75,7 +76,7 @@ def stored_samples(
     bounds: Box | None,
     *,
     scored: bool = False,
-    schema: Schema | None = None,
+    inputs: Rows = NUMBERS,
 ) -> Samples:
     """The samples, with the answers that `folder` holds.
 
@@ -84,7 +85,7 @@ def stored_samples(
     answers = folder / ANSWERS_FOLDER
 
     def drawn(draw: Draw, purpose: str) -> Sample:
-        rows = shared_inputs(draw, pool, seed, bounds, schema)
+        rows = shared_inputs(draw, pool, seed, bounds, inputs)
         return Sample(rows, purpose, answers / f"{draw}.safetensors", scored)
 
     def given(name: str, purpose: str, rows: Tensor) -> Sample:

@@ -21,6 +21,7 @@ from extractlab.evaluation.experiment import Experiment
 from extractlab.evaluation.store import CURVES_FOLDER, TRIALS_FOLDER
 from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.progress import Progress
+from extractlab.rows.pictures import Pictures, image_of
 from extractlab.targets.endpoint.client import Endpoint, InputsRejected
 from extractlab.targets.endpoint.reading.agreement import remarks
 from extractlab.targets.endpoint.samples import buy_in_step
@@ -76,11 +77,14 @@ def audit_endpoint(
             )
         if model.classes:  # now, so that labels that do not fit cost no query
             match_labels(data, model.classes, model.class_names)
-        check_backbone(pricing.backbone, data.rows.image)
+        inputs = data.rows.inputs
+        if isinstance(inputs, Pictures):
+            inputs = replace(inputs, resize=sources.options.size)
+        check_backbone(pricing.backbone, image_of(inputs))
         task_of(sources.task, data, model.classes or max(int(part.y.max()) for part in data.parts) + 1)
         splits, (student, _) = (
             split(data.rows, options.seed, data.test),
-            effort.networks.blueprints(data.rows.image, data.rows.schema, sources.options.size is not None),
+            effort.networks.blueprints(inputs),
         )
         identity = opened.identity("audit", options.seed) | {
             "effort": effort.name,
@@ -95,7 +99,7 @@ def audit_endpoint(
                 options.seed,
                 None,
                 scored=True,
-                schema=student.schema,
+                inputs=inputs,
             )
             with (
                 opened.session(path, path / EXTRACTION_FOLDER, samples, progress) as session,
@@ -198,9 +202,11 @@ def _buy_samples(session: Session, data: Data) -> tuple[Session, Offers]:
     """
     endpoint, samples = session.endpoint, session.samples
     lacking = {Offer.KNOWN_DEFENSE: "its defense cannot be seen from outside"}
-    if endpoint.model.input.schema:
+    if not data.rows.inputs.is_continuous:
         lacking[Offer.CONTINUOUS] = NOT_CONTINUOUS
-    if large := endpoint.model.input_dim > (MOST_FEATURES if data.rows.image is None else MOST_PIXELS_UNSEEN):
+    if large := endpoint.model.input_dim > (
+        MOST_PIXELS_UNSEEN if image_of(data.rows.inputs) else MOST_FEATURES
+    ):
         lacking[Offer.FULLY_CONNECTED] = "its inputs are large, and it is not known to be fully connected"
     shares = {samples.pool: POOL_SHARE, samples.held_out: HELD_OUT_SHARE, samples.random: RANDOM_SHARE}
     shares[samples.spare] = 0 if large else SPARE_SHARE

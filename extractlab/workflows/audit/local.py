@@ -268,7 +268,7 @@ def _made_up(subject: Subject, effort: Effort, seed: int) -> tuple[Tensor, ...]:
         return ()
     pool = subject.splits.pool.x
     count = min(RANDOM_QUERIES, effort.allowance(*pool.shape).student)
-    return (shared_inputs(Draw.TRAINING, pool, seed, schema=subject.student.schema)[:count].clone(),)
+    return (shared_inputs(Draw.TRAINING, pool, seed, inputs=subject.student.inputs)[:count].clone(),)
 
 
 def _gpu_share(subject: Subject) -> float:

@@ -14,13 +14,15 @@ from extractlab.analysis.wording import percent
 from extractlab.data.dataset import Data, Dataset
 from extractlab.evaluation.metrics import agreement, share
 from extractlab.evaluation.task import Metric, Task
-from extractlab.models.architectures.mlp import feature_scales
 from extractlab.models.formats.picture_networks import PictureNetwork
 from extractlab.models.options import ModelOptions
 from extractlab.models.victim import Victim
+from extractlab.rows.numbers import feature_scales
+from extractlab.rows.pictures import image_of
 from extractlab.seeds import generator
 from extractlab.workflows.models import fit_model, read_model
 from extractlab.workflows.opening import Sources
+from extractlab.workflows.tables import common_markers
 
 FEWEST_ROWS, MOST_ROWS, TRIED_VALUES = 96, 2000, 2**18
 SIGMAS = 3.0  # of a paired test, by which another reading must be better: about a dozen are tried
@@ -79,15 +81,17 @@ def _readings(
     if victim.classes <= MOST_MATCHED_CLASSES:
         labels = _relabelled(logits.argmax(dim=1), sample.y, victim.classes)
         yield "its classes in another order than the data's labels", one_hot(labels, victim.classes).double()
+    for marker in common_markers(sample):
+        with suppress(Exception):  # not every model takes missing values
+            x = sample.x.masked_fill(sample.x == marker, torch.nan)
+            yield f"{marker} as a missing value, for which those cells must be empty", victim.logits(x)
     if victim.table:  # such a model prepares its columns itself
         return
     read = cache(lambda **needed: read_model(sources.model, replace(sources.options, **needed)))
     for advice, options in _other_options(sources.options, victim, sample):
         with suppress(Exception):  # these are guesses, which the user's model may refuse in any way
             model = read(activation=options.activation, scores=options.scores)
-            if (
-                other := fit_model(model, options, Data(sample), sources.as_numbers)[0]
-            ).fingerprint != victim.fingerprint:
+            if (other := fit_model(model, options, Data(sample))).fingerprint != victim.fingerprint:
                 yield advice, other.logits(sample.x)
     for advice, x in _other_rows(sample):
         with suppress(Exception):
@@ -131,8 +135,8 @@ def _other_options(
             replace(given, mean=None, std=None),
         )
     normalises_itself = any(isinstance(part, PictureNetwork) for part in victim.network.modules())
-    if sample.image is not None and not normalises_itself:
-        for mean, std in USUAL_NORMALISATIONS.get(sample.image.channels, ()):
+    if (image := image_of(sample.inputs)) and not normalises_itself:
+        for mean, std in USUAL_NORMALISATIONS.get(image.channels, ()):
             flags = " ".join(f"--{k} {','.join(map(str, v))}" for k, v in (("mean", mean), ("std", std)))
             yield f"the normalisation {flags}", replace(given, mean=mean, std=std)
         for layout in ("NCHW", "NHWC"):
@@ -140,13 +144,13 @@ def _other_options(
     highest = float(sample.x.max())
     for scale in sorted({1.0, 255.0, 1 / 255 if highest <= 1 else highest}):
         yield f"--scale {scale:.6g}", replace(given, scale=scale)
-    if (given.arch is None and sample.image is None) or given.activation:
+    if (given.arch is None and image is None) or given.activation:
         for activation in ACTIVATIONS:
             yield f"--activation {activation}", replace(given, activation=activation)
 
 
 def _other_rows(sample: Dataset) -> Iterator[tuple[str, Tensor]]:
-    x, image = sample.x.double(), sample.image
+    x, image = sample.x.double(), image_of(sample.inputs)
     if image is None:
         low, high = x.aminmax(dim=0)
         scaled = "each feature {}, which --mean and --std can give it"

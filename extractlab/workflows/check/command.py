@@ -109,11 +109,10 @@ def check_sources(sources: Sources) -> tuple[Victim, Data, Check]:
             "the checkpoint was trained on such data."
         )
         cause = f"{near_chance} {cause}"
-    shape = "×".join(map(str, scored.shape or scored.x.shape[1:]))
     parts = f"{len(data.rows):,} rows" + (f" and {len(data.test):,} test rows" if data.test else "")
     check = Check(
         model=f"{victim.name}: {victim.summary}",
-        data=f"{data.rows.name}: {parts} of {scored.schema.summary if scored.schema else f'{shape} values'}",
+        data=f"{data.rows.name}: {parts} of {scored.inputs.summary(victim.input_dim)}",
         outputs=victim.outputs,
         notes=(
             *filterfalse(warns_of_version, victim.notes),

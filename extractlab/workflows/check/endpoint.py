@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from extractlab.data.formats.contents import listed
+from extractlab.data.names import listed
 from extractlab.errors import InputError, RunError
 from extractlab.targets.endpoint.budget import Budget
 from extractlab.targets.endpoint.client import Endpoint

@@ -5,9 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
+import numpy as np
+import pandas as pd
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch import nn
 
 from extractlab.actors import ray_executor
@@ -18,8 +21,11 @@ from extractlab.errors import InputError
 from extractlab.executor import Executor, InProcessExecutor
 from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.architectures.stages import Shape, shape_of
+from extractlab.rows.numbers import NUMBERS
+from extractlab.rows.pictures import Pictures
+from extractlab.rows.tables import Table
 from extractlab.runtime import ray_session
-from extractlab.targets.oracle import Answer, Oracle
+from extractlab.targets.oracle import Oracle
 from extractlab.workflows.arguments import (
     checked_box,
     checked_count,
@@ -29,13 +35,14 @@ from extractlab.workflows.arguments import (
     checked_probabilities,
     checked_reads,
 )
+from extractlab.workflows.extract.frames import TableCopy, mixed_table
 
 Bounds = tuple[ArrayLike, ArrayLike]
 
 
 def extract(
-    label: Answer,
-    input_dim: int,
+    label: Callable[[Any], Any],
+    input_dim: int | None = None,
     *,
     seed: int = 0,
     max_queries: int | None = None,
@@ -60,16 +67,27 @@ def extract(
     With probabilities, `image` is (channels, height, width) if a row is a picture, channel by channel, so
     that convolutions are tried too. The attacker is told the layers of `architecture`, a module for
     flat rows.
+
+    For a table, leave out `input_dim` and give a DataFrame as `inputs`. `label` then gets DataFrames with its
+    columns and types, and the result has `predict_proba` for such frames.
     """
     read = checked_reads(reads, cross_layer, architecture is not None)
     if not callable(label):
         raise InputError(f"`label` must be a function from rows to labels, not {type(label).__name__}.")
+    table = examples = None
+    if input_dim is None and isinstance(inputs, pd.DataFrame):
+        table, examples = mixed_table(inputs)
+        label, input_dim = partial(_on_frames, label, table), len(table.columns)
+        if not table.is_continuous and not (bounds is None and image is None and architecture is None):
+            raise InputError("`bounds`, `image` and `architecture` are for real numbers. Leave them out.")
     input_dim = checked_count("input_dim", input_dim, 1)
+    if examples is None and inputs is not None:
+        examples = checked_inputs(inputs, input_dim)
     knowledge = Knowledge(
         input_dim,
         classes=0,
         seed=checked_count("seed", seed, 0),
-        examples=None if inputs is None else checked_inputs(inputs, input_dim),
+        examples=examples,
         feature_bounds=None if bounds is None else checked_box(bounds, input_dim),
     )
     budget = None if max_queries is None else checked_count("max_queries", max_queries, 0)
@@ -77,12 +95,20 @@ def extract(
     if read == "probabilities":
         label, granted = partial(checked_probabilities, label), _layers_of(architecture, input_dim)
         picture = checked_image(image, input_dim) if image is not None else granted.image if granted else None
-        knowledge = replace(knowledge, student=Blueprint(image=picture), granted=granted)
-    attack = extraction_attack(read, bool(cross_layer))
+        knowledge = replace(
+            knowledge, student=Blueprint(inputs=Pictures(picture) if picture else NUMBERS), granted=granted
+        )
+    if table and not table.is_continuous:
+        knowledge = replace(knowledge, student=Blueprint(inputs=table))
+    attack = extraction_attack(read, bool(cross_layer), knowledge.inputs)
     with local_executor(workers, lambda _: None) as executor:
         (made,) = attack.run(Oracle(label, budget), knowledge, [budget], Workspace(executor, place))
     assert made.extraction is not None
-    return made.extraction
+    return TableCopy(**vars(made.extraction), table=table) if table else made.extraction
+
+
+def _on_frames(answer: Callable[[Any], ArrayLike], table: Table, rows: NDArray[np.float64]) -> Any:
+    return np.asarray(answer(table.frame(torch.tensor(rows))))
 
 
 def _layers_of(architecture: nn.Module | None, input_dim: int) -> Shape | None:

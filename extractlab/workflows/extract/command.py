@@ -10,7 +10,7 @@ from torch import Tensor
 from extractlab.attacks.interface import Knowledge
 from extractlab.attacks.registry import MOST_FEATURES, extraction_attack
 from extractlab.data.dataset import Data
-from extractlab.data.formats.contents import listed
+from extractlab.data.names import listed
 from extractlab.data.splits import split_inputs
 from extractlab.defenses.pipeline import Pipeline
 from extractlab.errors import InputError, RunError
@@ -22,9 +22,11 @@ from extractlab.evaluation.store import Store
 from extractlab.executor import Executor, ThreadExecutor
 from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.architectures.stages import shape_of
-from extractlab.models.image import Pixels
 from extractlab.models.victim import Victim
 from extractlab.progress import Progress
+from extractlab.rows.interface import Rows
+from extractlab.rows.numbers import NUMBERS
+from extractlab.rows.pictures import Pictures, Pixels, image_of
 from extractlab.targets.endpoint.samples import buy_in_step
 from extractlab.targets.endpoint.session import (
     ANSWERS_FOLDER,
@@ -37,7 +39,7 @@ from extractlab.targets.endpoint.target import EndpointTarget
 from extractlab.targets.interface import HeldOut
 from extractlab.targets.local import LocalTarget, probe_offers
 from extractlab.targets.meter import FAILED_REQUESTS, PADDING, PROBING, RESUMING, SCORING
-from extractlab.targets.offers import NOT_CONTINUOUS, Offer
+from extractlab.targets.offers import Offer
 from extractlab.targets.random_inputs import inside
 from extractlab.tracking.entries import copy_entry
 from extractlab.tracking.runs import Entry, TrackedRun, tracked_run
@@ -62,20 +64,20 @@ ANSWERS = {"labels": "labels alone", "probabilities": "its probabilities"}
 def extract_sources(
     sources: Sources, out: Path | None, options: AttackOptions, progress: Progress
 ) -> SavedCopy:
-    victim, data = open_sources(replace(sources, as_numbers=True), labelled=False)
-    if victim.table:
-        raise InputError(f"{victim.name} cannot be extracted: {NOT_CONTINUOUS}. Audit it instead.")
+    victim, data = open_sources(sources, labelled=False)
+    _check_table(victim.name, victim.inputs, options)
     check_bounds_fit(options.bounds, victim)
     examples, held_out = None, _no_rows(victim.input_dim)
     if data is not None:
         held_out, examples = (x.double() for x in split_inputs(data.rows, options.seed, data.test))
         victim.check_inputs(held_out if len(held_out) else examples, data.rows.name)
-    offers = probe_offers(victim, None if options.bounds else examples, data.rows.image if data else None)
+    offers = probe_offers(victim, None if options.bounds else examples)
     if reason := offers.why_not([Offer.ANY_INPUT]):
         raise InputError(f"{victim.name} cannot be extracted: {reason}. Give --bounds, or audit it instead.")
     if (
         options.reads == "labels"
         and options.max_queries is None
+        and not victim.table
         and (reason := offers.why_not([Offer.FULLY_CONNECTED]))
     ):
         raise InputError(
@@ -92,7 +94,9 @@ def extract_sources(
     scored = HeldOut(held_out[inside(held_out, options.bounds)])
     target = LocalTarget(victim, Pipeline(victim.logits), scored, examples, options.seed, options.bounds)
     knowledge = Knowledge(victim.input_dim, victim.classes, examples=examples, bounds=options.bounds)
-    if options.reads == "probabilities":
+    if victim.table:
+        knowledge = replace(knowledge, student=Blueprint(inputs=victim.table))
+    elif options.reads == "probabilities":
         knowledge = _knowing_pictures(knowledge, victim, data, options.grant_architecture)
     with (
         run_folder(out, identity, options.max_queries, OUTPUTS) as folder,
@@ -112,8 +116,10 @@ def extract_endpoint(
 ) -> SavedCopy:
     with open_endpoint(remote, sources, options, labelled=False) as opened:
         model, data = opened.model, opened.data
-        if model.input.schema:
-            raise InputError(f"{model.name} cannot be extracted: {NOT_CONTINUOUS}. Audit it instead.")
+        inputs = data.rows.inputs if data else model.input.inputs
+        _check_table(model.name, inputs, options)
+        if data is None and not inputs.is_continuous:
+            raise InputError(f"{model.name} takes a table. Give some rows with --data.")
         if options.reads == "labels" and model.input_dim > MOST_FEATURES:
             raise InputError(
                 f"{model.name} takes {model.input_dim:,} features, and extraction handles up to "
@@ -130,7 +136,9 @@ def extract_endpoint(
         identity = opened.identity("extract", options.seed) | _identity_of(options)
         path = out or opened.default_folder(identity)
         with run_folder(path, identity, opened.max_queries, ENDPOINT_OUTPUTS) as folder:
-            samples = stored_samples(path, pool, held_out, options.seed, options.bounds, scored=fitting)
+            samples = stored_samples(
+                path, pool, held_out, options.seed, options.bounds, scored=fitting, inputs=inputs
+            )
             with (
                 opened.session(path, path, samples, progress) as session,
                 tracked_run("extract", f"extract {model.name}", folder.id) as run,
@@ -142,13 +150,14 @@ def extract_endpoint(
                     f"Copying {model.url} from {ANSWERS[options.reads]}, "
                     f"within {opened.max_queries:,} queries"
                 )
-                _buy_samples(session, fitting)
+                has_student = fitting or not inputs.is_continuous
+                _buy_samples(session, fitting, has_student)
                 target = EndpointTarget(session, HeldOut(samples.held_out.x))
                 knowledge = replace(knowledge_of(session, options), examples=pool if len(pool) else None)
                 executor = nullcontext(ThreadExecutor(options.workers, opened.connection.interrupt))
                 experiment = with_fallback(target, knowledge, *OVERHEADS)
-                if fitting:  # it always has a student, and buys no rows for another
-                    student = Blueprint(image=data.rows.image if data else None)
+                if has_student:  # so it buys no rows for another
+                    student = Blueprint(inputs=inputs)
                     experiment = Experiment(
                         replace(target, overheads=OVERHEADS), replace(knowledge, student=student)
                     )
@@ -161,12 +170,22 @@ def extract_endpoint(
                 return copy
 
 
-def _buy_samples(session: Session, fitting: bool) -> None:
+def _check_table(name: str, inputs: Rows, options: AttackOptions) -> None:
+    given = {
+        "--bounds": options.bounds,
+        "--grant-architecture": options.grant_architecture,
+        "--no-cross-layer": not options.cross_layer,
+    }
+    if not inputs.is_continuous and (flags := [flag for flag in given if given[flag]]):
+        raise InputError(f"{flags[0]} is for real numbers, and {name} takes a table with more. Leave it out.")
+
+
+def _buy_samples(session: Session, fitting: bool, has_student: bool) -> None:
     endpoint, samples = session.endpoint, session.samples
     scoring, training = (
         max(1, int(share * endpoint.budget.max_queries)) for share in (SCORING_SHARE, TRAINING_SHARE)
     )
-    if fitting:
+    if has_student:
         scoring, training = min(scoring, FITTING_SCORING_ROWS), 0
     wanted = (samples.random, scoring), (samples.pool, training), (samples.held_out, scoring)
     buy_in_step(endpoint, (*wanted, (samples.spare, training)))
@@ -182,10 +201,11 @@ def _buy_samples(session: Session, fitting: bool) -> None:
 def _knowing_pictures(knowledge: Knowledge, victim: Victim, data: Data | None, grant: bool) -> Knowledge:
     """The knowledge with how a row is read as a picture, if it is one, and with the layers if granted."""
     pixels = next((each for each in victim.network.modules() if isinstance(each, Pixels)), None)
-    image = pixels.image if pixels else data.rows.image if data else None
+    image = pixels.image if pixels else image_of(data.rows.inputs) if data else None
     granted = shape_of(victim.network, victim.logits, victim.input_dim) if grant else None
+    image = image or (granted.image if granted else None)
     return replace(
-        knowledge, student=Blueprint(image=image or (granted.image if granted else None)), granted=granted
+        knowledge, student=Blueprint(inputs=Pictures(image) if image else NUMBERS), granted=granted
     )
 
 
@@ -197,7 +217,7 @@ def _extract(
     run: TrackedRun,
     progress: Progress,
 ) -> SavedCopy:
-    attack = extraction_attack(options.reads, options.cross_layer)
+    attack = extraction_attack(options.reads, options.cross_layer, experiment.knowledge.inputs)
     extraction = Run.of_trial(attack, Trial(attack.name, options.seed, options.max_queries), folder)
     Runner(Store(experiment, folder, EXTRACTION_COLUMNS), run, progress).extract(extraction, executor)
     copy = saved_copy(folder)

@@ -1,19 +1,22 @@
 """Who gets which rows in a distillation sweep. The test rows are disjoint from all the others."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from extractlab.data.dataset import Data, Dataset, check_labels
-from extractlab.data.loading import load_dataset
+from extractlab.data.loading import ReadData, read_data
 from extractlab.data.public.catalog import load_named
 from extractlab.data.splits import apart
+from extractlab.data.tables.refusals import require_numbers
 from extractlab.errors import InputError
-from extractlab.models.image import Image
 from extractlab.models.victim import Victim
+from extractlab.rows.numbers import Numbers
+from extractlab.rows.pictures import Image, Pictures
 from extractlab.seeds import generator
-from extractlab.tune.distillation_spec import DataSpec, DistillationSweep
+from extractlab.tune.distillation_spec import DistillationSweep
 from extractlab.workflows.opening import open_for_sweep
 
 MIN_ROWS = 2  # in each part: fewer have no spread to normalise by
@@ -34,13 +37,15 @@ class SweepData:
 
 def load_sweep_data(spec: DistillationSweep) -> SweepData:
     source, seed = spec.data, spec.setup_seed
-    train, test = (
-        load_named(source.name, source.root, source.download) if source.name else _split(source, seed)
-    )
-    teacher, classes = None, int(torch.cat([train.y, test.y]).max()) + 1
-    if spec.teacher.model:
-        teacher, matched = open_for_sweep(spec.teacher.model, Data(train, test))
-        (train, test), classes = matched.parts, teacher.classes
+    if source.name:
+        read = ReadData(Data(*load_named(source.name, source.root, source.download)), source.name)
+    else:
+        assert source.file
+        image = Image(**source.image.model_dump()) if source.image else None
+        read = read_file(source.file, source.target, image)
+    teacher, data = open_for_sweep(spec.teacher.model, read) if spec.teacher.model else (None, read.fit())
+    train, test = data.parts if data.test else _split(data.rows, source.test_share, seed)
+    classes = teacher.classes if teacher else int(torch.cat([train.y, test.y]).max()) + 1
     train = train.take(_shuffled(train, seed, "training rows")[: source.train_rows])
     test = test.take(_shuffled(test, seed, "test rows")[: source.test_rows])
     held = round(spec.holdout * len(train))
@@ -62,22 +67,30 @@ def check_fit(spec: DistillationSweep, data: SweepData) -> None:
         if network.weights and not network.weights.is_file():
             raise InputError(f"There is no file at {network.weights}. Check {role}.weights.")
         try:
-            network.blueprint(data.train.image)
+            network.blueprint(data.train.inputs)
         except InputError as error:
             raise InputError(f"{role}: {error} If the rows are pictures, give data.image.") from error
 
 
-def _split(source: DataSpec, seed: int) -> tuple[Dataset, Dataset]:
-    assert source.file
-    data = load_dataset(source.file)
-    if source.image:
-        image = Image(**source.image.model_dump())
-        if image.size != data.x.shape[1]:
-            raise InputError(
-                f"data.image has {image.size} values, but a row of {data.name} has {data.x.shape[1]}."
-            )
-        data = replace(data, image=image)
-    order, test_rows = _shuffled(data, seed, "splits"), round(source.test_share * len(data))
+def read_file(path: Path, target: str | None, image: Image | None = None) -> ReadData:
+    """Read a sweep's file. Arrays become flat float64 rows, which are pictures only if `image` is given."""
+    read = read_data(path.absolute(), target)
+    if (data := read.fit()).test is not None:
+        raise InputError(f"{path} has training and test rows, and a sweep divides one set. Give x and y.")
+    if image and not data.rows.inputs.is_continuous:
+        require_numbers(data, "data.image says that the rows are pictures, which have only numbers.")
+    if image and image.size != data.rows.x.shape[1]:
+        raise InputError(
+            f"data.image has {image.size} values, but a row of {read.name} has {data.rows.x.shape[1]}."
+        )
+    if not ((shape := data.rows.inputs.shape) or image):
+        return read
+    inputs = Pictures(image, shape=shape) if image else Numbers(shape=shape)
+    return ReadData(data.changed(lambda part: replace(part, x=part.x.double(), inputs=inputs)), read.name)
+
+
+def _split(data: Dataset, test_share: float, seed: int) -> tuple[Dataset, Dataset]:
+    order, test_rows = _shuffled(data, seed, "splits"), round(test_share * len(data))
     train, test = data.take(order[test_rows:]), data.take(order[:test_rows])
     return train.take(apart(train.x, test.x)), test
 

@@ -21,6 +21,8 @@ from extractlab.models.backbone import DEFAULT_BACKBONES, BackboneMissing, load_
 from extractlab.models.training import best_device
 from extractlab.models.victim import Victim
 from extractlab.progress import Progress
+from extractlab.rows.pictures import image_of
+from extractlab.rows.tables import mixed_table
 from extractlab.runtime import ray_session
 from extractlab.runtime.capacity import read_capacity
 from extractlab.seeds import derive_seed
@@ -85,25 +87,25 @@ def _backbone(
     """The backbone, if a trial needs one. A sweep names its attacks, so it cannot go on without."""
     if not (needy := [trial.attack.name for trial in trials if Offer.BACKBONE in trial.attack.needs]):
         return OpenBackbone()
-    if data.train.image is None:
+    if (image := image_of(data.train.inputs)) is None:
         raise InputError(f"The attack {needy[0]} needs pictures, and these rows are not. Give data.image.")
     try:
-        return OpenBackbone(load_backbone(spec.backbone, data.train.image, data.train.x, progress.note))
+        return OpenBackbone(load_backbone(spec.backbone, image, data.train.x, progress.note))
     except BackboneMissing as error:
         raise InputError(f"The attack {needy[0]} needs its backbone, but {error}.") from error
 
 
 def _trained_teacher(spec: DistillationSweep, data: SweepData, store: NetworkStore) -> Victim:
-    blueprint, seed = spec.teacher.blueprint(data.train.image), derive_seed(spec.setup_seed, "teacher")
+    blueprint, seed = spec.teacher.blueprint(data.train.inputs), derive_seed(spec.setup_seed, "teacher")
     network = store.trained(Training("teacher", blueprint, data.train.x, data.train.y, data.classes, seed))
-    return Victim(network, blueprint.architecture)
+    return Victim(network, blueprint.architecture, input_dim=data.train.x.shape[1], inputs=data.train.inputs)
 
 
 def _experiment(
     spec: DistillationSweep, data: SweepData, teacher: Victim, store: NetworkStore, folder: Path
 ) -> Experiment:
     """Build the defense, write its diagnosis, and compute what every trial would otherwise compute again."""
-    image, seed = data.train.image, spec.setup_seed
+    inputs, seed = data.train.inputs, spec.setup_seed
     teacher = replace(
         teacher, network=teacher.network.cpu(), takes_gpu=True
     )  # so that any worker can receive it
@@ -113,7 +115,7 @@ def _experiment(
     proxy = store.trained(
         Training(
             "proxy",
-            spec.proxy.blueprint(image),
+            spec.proxy.blueprint(inputs),
             data.proxy.x,
             targets,
             data.classes,
@@ -136,18 +138,19 @@ def _experiment(
         diagnosis = diagnose(target.pipeline.signals(data.test.x, ALL_SIGNALS), data.test.y)
         record = {"diagnosis": diagnosis.to_json(), "calibration": calibration.to_json()}
         write_record(folder / DIAGNOSIS_FILE, DIAGNOSIS_FORMAT, record)
-    knowledge = Knowledge.of_rows(rows, teacher.classes, student=spec.student.blueprint(image))
+    knowledge = Knowledge.of_rows(rows, teacher.classes, student=spec.student.blueprint(inputs))
     return Experiment(target, knowledge, TaskOptions().for_labels(data.train.y, teacher.classes))
 
 
 def _identity(spec: DistillationSweep, data: SweepData) -> Identity:
     """The sweep's identity, without its grids: a folder can take more trials, as their names differ."""
-    given = data.teacher
+    given, table = data.teacher, mixed_table(data.train.inputs)
     return {
         "name": spec.name,
         "data": data.name,
         "data_hash": content_hash(
-            [data.train.x, data.train.y, data.test.x, data.test.y], repr(data.train.image)
+            [data.train.x, data.train.y, data.test.x, data.test.y],
+            table.identity if table else repr(image_of(data.train.inputs)),
         ),
         "teacher": given.fingerprint if given else _described(spec.teacher),
         "proxy": _described(spec.proxy),

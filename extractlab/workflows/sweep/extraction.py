@@ -1,14 +1,13 @@
 """A sweep of `kind: extraction`: attacks on one undefended victim, over seeds, budgets and settings."""
 
 import json
+from dataclasses import replace
 
 import torch
 
 from extractlab.analysis.findings import Findings, ModelSummary, Page
 from extractlab.analysis.report import Report
 from extractlab.attacks.interface import Knowledge
-from extractlab.data.dataset import Data
-from extractlab.data.loading import load_dataset
 from extractlab.data.public.catalog import load_digits
 from extractlab.data.splits import apart, split_rows
 from extractlab.defenses.pipeline import Pipeline
@@ -16,6 +15,7 @@ from extractlab.errors import InputError
 from extractlab.evaluation.experiment import Experiment
 from extractlab.evaluation.store import Store
 from extractlab.evaluation.task import Metric, Task, TaskOptions
+from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.architectures.synthetic import balanced
 from extractlab.models.options import AS_STORED
 from extractlab.models.victim import Victim, train_demo_victim
@@ -23,14 +23,16 @@ from extractlab.progress import Progress
 from extractlab.runtime import ray_session
 from extractlab.targets.interface import HeldOut
 from extractlab.targets.local import LocalTarget
+from extractlab.targets.offers import NOT_CONTINUOUS, Offer, Offers
 from extractlab.targets.random_inputs import inside
 from extractlab.tune import smoke
 from extractlab.tune.extraction_spec import ExtractionSweep, VictimSpec
 from extractlab.workflows.arguments import check_bounds_fit
 from extractlab.workflows.folder import Identity, content_hash
-from extractlab.workflows.models import open_model
+from extractlab.workflows.models import read_model
 from extractlab.workflows.opening import open_for_sweep
 from extractlab.workflows.runner import Runner
+from extractlab.workflows.sweep.data import read_file
 from extractlab.workflows.sweep.folder import priced, publish_sweep, sweep_folder
 from extractlab.workflows.sweep.plan import SweepOptions, extraction_trials
 
@@ -40,6 +42,8 @@ def sweep_extraction(spec: ExtractionSweep, name: str, options: SweepOptions, pr
     victim, axes = target.victim, {"seeds": spec.grid.seeds, **spec.grid.attack_settings}
     identity |= {f"grid.{key}": json.dumps(sorted(values)) for key, values in axes.items()}
     knowledge = Knowledge(victim.input_dim, victim.classes, examples=target.examples, bounds=target.bounds)
+    if victim.table:
+        knowledge = replace(knowledge, student=Blueprint(inputs=victim.table))
     y = target.held_out.y
     task = TaskOptions().for_labels(y, victim.classes) if y is not None and len(y) else Task(Metric.ACCURACY)
     experiment = Experiment(target, knowledge, task)
@@ -68,15 +72,16 @@ def sweep_extraction(spec: ExtractionSweep, name: str, options: SweepOptions, pr
 
 def load_target(spec: VictimSpec) -> tuple[LocalTarget, Identity]:
     """The victim, with the rows that score copies and those that set the scale of the queries."""
-    data = load_digits() if spec.demo else load_dataset(spec.data) if spec.data else None
+    read = read_file(spec.data, spec.target) if spec.data else None
+    data = load_digits() if spec.demo else read.fit().rows if read and not spec.model else None
     victim = pool = held_out = None
     if spec.balanced:
         victim = Victim(balanced(spec.balanced, spec.seed, persistent=spec.persistent), "a balanced network")
-    elif spec.model and data:
-        victim, matched = open_for_sweep(spec.model, Data(data))
+    elif spec.model and read:
+        victim, matched = open_for_sweep(spec.model, read)
         data = matched.rows
     elif spec.model:
-        victim = open_model(spec.model, AS_STORED, None)
+        victim = read_model(spec.model, AS_STORED).fit(AS_STORED, None)
     if data:
         held_out, pool = map(data.take, split_rows(len(data), spec.seed))
         pool = pool.take(apart(pool.x, held_out.x))
@@ -92,4 +97,7 @@ def load_target(spec: VictimSpec) -> tuple[LocalTarget, Identity]:
     }
     scored = HeldOut.of(held_out) if held_out else HeldOut(torch.zeros(0, victim.input_dim))
     examples = pool.x if pool else None
-    return LocalTarget(victim, Pipeline(victim.logits), scored, examples, spec.seed, spec.bounds), identity
+    offers = Offers({Offer.CONTINUOUS: NOT_CONTINUOUS} if victim.table else {})
+    return LocalTarget(
+        victim, Pipeline(victim.logits), scored, examples, spec.seed, spec.bounds, offers
+    ), identity

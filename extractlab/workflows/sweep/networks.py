@@ -1,6 +1,6 @@
 """A sweep's teacher and proxy: trained once, kept in its folder, and shared through an optional cache."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
@@ -29,7 +29,10 @@ class Training:
     def key(self) -> str:
         blueprint = self.blueprint
         start = blueprint.weights and file_hash(blueprint.weights)
-        spelt_out = replace(blueprint, recipe=blueprint.recipe_for(len(self.x)), weights=None)
+        spelt_out = (  # caches hold the hash of exactly this text
+            f"Blueprint(architecture={blueprint.architecture!r}, image={blueprint.image!r}, "
+            f"recipe={blueprint.recipe_for(len(self.x))!r}, weights=None)"
+        )
         return content_hash([self.x, self.targets], f"{spelt_out} {start} {self.classes} {self.seed}")
 
 
@@ -83,4 +86,4 @@ class NetworkStore:
                 f"Epoch {done} of {epochs}, loss {loss:.3f}"
             ),
         )
-        save_network(network, path, blueprint.stored_name)
+        save_network(network, path, blueprint.stored_name, blueprint.inputs)

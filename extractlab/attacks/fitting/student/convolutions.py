@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from extractlab.attacks.fitting.space import InputSpace
 from extractlab.models.architectures.stages import ConvStage
-from extractlab.models.image import Image, Pixels
+from extractlab.rows.pictures import Image, Pixels
 
 
 @dataclass(frozen=True)

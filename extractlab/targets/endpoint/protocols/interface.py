@@ -12,8 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from extractlab.errors import InputError
-from extractlab.models.image import Image
-from extractlab.models.schema import Schema, table_of
+from extractlab.rows.interface import Rows
+from extractlab.rows.numbers import NUMBERS
+from extractlab.rows.pictures import Image, Pictures, image_of
+from extractlab.rows.tables import Table, named_table
 from extractlab.targets.endpoint.budget import RequestCost
 from extractlab.targets.endpoint.http import Connection, Reply
 
@@ -65,12 +67,25 @@ def picture_shape(image: Image, layout: PixelOrder) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class RowLayout:
-    """What the user's data says of a row."""
+    """What a row is, and its shape in a tensor."""
 
     shape: tuple[int, ...]
-    columns: Schema | None = None  # if they have names
-    picture: Image | None = None  # if it is one of bytes, which a file can hold
-    image: Image | None = None  # if it is a picture of any kind
+    inputs: Rows = field(default=NUMBERS, kw_only=True)
+
+    @property
+    def columns(self) -> Table | None:
+        """Its columns, if they are sent by name."""
+        return named_table(self.inputs)
+
+    @property
+    def image(self) -> Image | None:
+        """How it is read as a picture, in the layout in which the data stores it."""
+        return image_of(self.inputs)
+
+    @property
+    def picture(self) -> Image | None:
+        """The same, if a picture file can hold it."""
+        return self.image if isinstance(self.inputs, Pictures) and self.inputs.can_be_files else None
 
     def forms(self, *for_columns: RowForm) -> tuple[RowForm, ...]:
         """The forms to try. Names come first, since a server can then tell if the columns are not its own."""
@@ -79,20 +94,16 @@ class RowLayout:
 
 
 @dataclass(frozen=True)
-class InputSpec:
+class InputSpec(RowLayout):
     """What a served model takes."""
 
-    name: str
-    datatype: str  # one of DATATYPES
-    shape: tuple[int, ...]  # of one row
+    name: str = ""
+    datatype: str = "FP64"  # one of DATATYPES
     batched: bool = True  # if not, a request holds one row and has no axis for it
     fixed_rows: int | None = None  # a request must hold exactly so many
-    columns: Schema | None = None
-    picture: Image | None = None
     # The datatype and the number of axes of each column's tensor, where the server states them.
     tensors: Mapping[str, tuple[str, int]] = field(default_factory=dict)
     is_stated: bool = False  # the server has listed its tensors
-    image: Image | None = None  # as the data stores it
     layout: PixelOrder | None = None  # in which the model takes it, if that is known
     scaling: Callable[[Tensor], Tensor] | None = None  # (n, d) -> (n, d), as the model's clients do it
 
@@ -101,12 +112,7 @@ class InputSpec:
         """For a server that does not say what the model called `name` takes."""
         if rows is None:
             raise InputError(f"{name} does not say what a row is. Give some with --data.")
-        return cls("input", "FP64", rows.shape, columns=rows.columns, picture=rows.picture, image=rows.image)
-
-    @property
-    def schema(self) -> Schema | None:
-        """The columns, if any has categories or gaps."""
-        return table_of(self.columns)
+        return cls(rows.shape, "input", inputs=rows.inputs)
 
 
 @dataclass(frozen=True)

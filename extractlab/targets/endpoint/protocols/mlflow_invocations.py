@@ -41,7 +41,7 @@ class MlflowInvocations(WireProtocol):
             assert spec.columns is not None
             message = {
                 "dataframe_split": {
-                    "columns": spec.columns.names,
+                    "columns": spec.columns.titles,
                     "data": plain_json.values(rows, spec, dialect),
                 }
             }

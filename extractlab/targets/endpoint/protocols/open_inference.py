@@ -107,7 +107,7 @@ def _inputs(
     else:
         return [_cells(spec.name, BYTES, tensors.files(rows, spec), spec, None, True)]
     tensor, data = tensor_coding.encode(spec.name, array if spec.batched else array[0], binary)
-    if not binary and spec.schema:
+    if not (binary or spec.inputs.is_continuous):
         tensor["data"] = plain_json.numbers(array.ravel(), dialect.nan)
     return [(tensor, data)]
 

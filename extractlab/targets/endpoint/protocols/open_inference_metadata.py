@@ -7,7 +7,9 @@ from typing import Any
 from urllib.parse import unquote
 
 from extractlab.errors import InputError, RunError
-from extractlab.models.schema import Category, Column, ColumnType, Schema, table_of
+from extractlab.rows.columns import Column, ColumnType
+from extractlab.rows.spellings import Category
+from extractlab.rows.tables import Table, mixed_table
 from extractlab.targets.endpoint.address import EndpointAddress
 from extractlab.targets.endpoint.http import Connection, Reply, check_access, json_object
 from extractlab.targets.endpoint.protocols.interface import (
@@ -19,7 +21,7 @@ from extractlab.targets.endpoint.protocols.interface import (
 )
 from extractlab.targets.endpoint.protocols.stated_inputs import NO_SIZE, are_columns, stated_input
 from extractlab.targets.oracle import MAX_CLASSES
-from extractlab.tensor_coding import DATATYPES
+from extractlab.tensor_coding import BYTES, DATATYPES
 
 HIDDEN = ("predict_proba", "probabilities")  # MLServer's runtimes have the first
 _HEADER_BYTES = 1024  # of a request, beside its rows
@@ -53,7 +55,7 @@ def describe(
         is_triton = "model_configuration" in extensions or server.get("name") == "triton"
         config = connection.optional(f"{url}/config") if is_triton or len(inputs) > 1 else {}
         inputs = _without_optional(inputs, config, rows)
-        spec, forms = _table(parameters) or _input(inputs, tensors, rows)
+        spec, forms = _table(parameters, inputs) or _input(inputs, tensors, rows)
         binary = binary and "binary_tensor_data" in extensions
         if binary and forms == (RowForm.PICTURES,):  # Triton hands base64 to its model as it is
             forms = (RowForm.FILES, *forms)
@@ -107,8 +109,8 @@ def _only_model(connection: Connection, about: Reply, server: dict[str, Any]) ->
     return str(models[0])
 
 
-def _table(parameters: dict[str, Any]) -> tuple[InputSpec, tuple[RowForm, ...]] | None:
-    """Return the columns that extractlab's own server lists, if they have categories or gaps.
+def _table(parameters: dict[str, Any], inputs: list[Any]) -> tuple[InputSpec, tuple[RowForm, ...]] | None:
+    """Return the columns that extractlab's own server lists, if they hold more than real numbers.
 
     It lists their categories only to an operator, or if its owner has asked. Otherwise they are the data's.
     """
@@ -116,19 +118,22 @@ def _table(parameters: dict[str, Any]) -> tuple[InputSpec, tuple[RowForm, ...]] 
         isinstance(each, dict) for each in listed
     ):
         return None
+    datatypes = {each["name"]: each["datatype"] for each in inputs}
     columns = tuple(
         Column(
             str(each["name"]),
             ColumnType(each["type"]),
             tuple(each.get("categories", ())),
             bool(each["has_missing_values"]),
+            other_kinds=("str",) if datatypes.get(each["name"]) == BYTES else (),
+            keeps_type=each["name"] in datatypes and len(datatypes) > 1,
         )
         for each in listed
     )
     if not all(isinstance(value, Category) for each in columns for value in each.categories):
         raise ValueError
-    schema = table_of(Schema(columns))
-    return (InputSpec("", "FP64", (len(columns),), columns=schema), (RowForm.COLUMNS,)) if schema else None
+    table = mixed_table(Table(columns))
+    return (InputSpec((len(columns),), inputs=table), (RowForm.COLUMNS,)) if table else None
 
 
 def _input(
@@ -149,7 +154,7 @@ def _without_optional(inputs: Any, config: dict[str, Any], rows: RowLayout | Non
     if not (optional := {each["name"] for each in config.get("input") or () if each.get("optional")}):
         return inputs
     needed = [each for each in inputs if each["name"] not in optional]
-    names = rows.columns.names if rows and rows.columns and are_columns(needed) else ()
+    names = rows.columns.titles if rows and rows.columns and are_columns(needed) else ()
     sent = [each for each in inputs if each["name"] not in optional or each["name"] in names]
     return sent or [max(inputs, key=lambda each: abs(math.prod(each["shape"])))]
 
@@ -169,7 +174,7 @@ def _most_rows(
     limits = [rows for rows in stated if type(rows) is int]
     if type(size) is int:
         row_bytes = math.prod(spec.shape) * (
-            DATATYPES[spec.datatype].itemsize if binary and not spec.schema else _JSON_BYTES
+            DATATYPES[spec.datatype].itemsize if binary and spec.inputs.is_continuous else _JSON_BYTES
         )
         limits.append((size - _HEADER_BYTES) // row_bytes)
     return max(1, min(limits)) if limits else None

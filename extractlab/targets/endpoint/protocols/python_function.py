@@ -9,7 +9,6 @@ import httpx
 import pandas as pd
 import torch
 
-from extractlab.models.formats.function import as_text
 from extractlab.models.outputs import named_outputs
 from extractlab.targets.endpoint.budget import RequestCost
 from extractlab.targets.endpoint.http import Connection, Reply
@@ -46,7 +45,9 @@ class PythonFunction(WireProtocol):
         spec = InputSpec.like(rows, name)
         named = (RowForm.COLUMNS,) if spec.columns else ()
         forms = (
-            named if spec.schema and spec.schema.has_categories else (RowForm.TENSOR, *named, RowForm.TORCH)
+            named
+            if spec.columns and not spec.columns.has_only_numbers
+            else (RowForm.TENSOR, *named, RowForm.TORCH)
         )
         return RemoteModel(self, name, name, spec, forms)
 
@@ -55,7 +56,7 @@ class PythonFunction(WireProtocol):
         batch: object
         if form is RowForm.COLUMNS:
             assert spec.columns is not None
-            batch = as_text(spec.columns.frame(torch.tensor(question.rows)))
+            batch = spec.columns.frame(torch.tensor(question.rows))
         else:
             x = torch.tensor(tensors.tensor(question.rows, spec, question.dialect))
             batch = x.float() if form is RowForm.TORCH else x.numpy()

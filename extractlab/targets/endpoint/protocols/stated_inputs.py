@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from extractlab.errors import InputError
-from extractlab.models.image import Image
+from extractlab.rows.pictures import Image
 from extractlab.targets.endpoint.protocols.interface import InputSpec, RowForm, RowLayout, picture_shape
 from extractlab.tensor_coding import BYTES, DATATYPES
 
@@ -29,12 +29,12 @@ def stated_input(
             or not all(type(size) is int and size >= -1 for size in sizes)
         ):
             raise ValueError
-    names = rows.columns.names if rows and rows.columns else ()
+    names = rows.columns.titles if rows and rows.columns else ()
     if len(inputs) > 1 or (name in names and are_columns(inputs) and sizes[0] <= 1 and len(sizes) > 1):
         if not (rows and rows.columns and are_columns(inputs)):
             raise InputError(f"it takes {len(inputs)} input tensors. Give --data with a column for each.")
         tensors = {each["name"]: (str(each["datatype"]), len(each["shape"])) for each in inputs}
-        spec = InputSpec("", "FP64", (len(tensors),), columns=rows.columns, tensors=tensors, is_stated=True)
+        spec = InputSpec((len(tensors),), inputs=rows.columns, tensors=tensors, is_stated=True)
         return spec, (RowForm.COLUMNS,)
     if tensor["datatype"] == BYTES and rows and rows.picture:
         spec = replace(InputSpec.like(rows, ""), name=name, tensors={name: (BYTES, len(sizes))})
@@ -52,7 +52,7 @@ def stated_input(
         shape = _filled(shape, rows)
     if not 0 < math.prod(shape) <= MOST_FEATURES or (fixed and math.prod(sizes) > 16 * MOST_FEATURES):
         raise InputError(f"a row must have from 1 to {MOST_FEATURES:,} values.")
-    spec = InputSpec(name, tensor["datatype"], shape, batched, sizes[0] if fixed else None, is_stated=True)
+    spec = InputSpec(shape, name, tensor["datatype"], batched, sizes[0] if fixed else None, is_stated=True)
     return spec, (RowForm.TENSOR, RowForm.FILES) if may_be_file else (RowForm.TENSOR,)
 
 

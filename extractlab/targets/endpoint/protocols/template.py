@@ -70,7 +70,7 @@ class JsonTemplate(WireProtocol):
     def discover(self, connection: Connection, rows: RowLayout | None) -> RemoteModel:
         url = connection.address.ending_in("")
         spec, names = InputSpec.like(rows, url), set(_placeholders(self.template))
-        columns = spec.columns.names if spec.columns else ()
+        columns = spec.columns.titles if spec.columns else ()
         kinds = ["row", *["record"] * bool(columns), *["picture"] * bool(spec.picture)]
         allowed = [f"{kind}s" for kind in kinds] if self.is_batched else [*kinds, *columns]
         if wrong := sorted(names - set(allowed)):

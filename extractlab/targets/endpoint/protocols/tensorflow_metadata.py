@@ -41,7 +41,7 @@ def with_signature(model: RemoteModel, connection: Connection, url: str, rows: R
             forms=forms[:1],
             most_rows=1 if is_one else None,
             # Columns are sent by name, so their order is left as it is.
-            feature_names=None if rows.columns and set(names or ()) == set(rows.columns.names) else names,
+            feature_names=None if rows.columns and set(names or ()) == set(rows.columns.titles) else names,
             known_as=model.input,
         )
     return model

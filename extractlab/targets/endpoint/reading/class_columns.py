@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from extractlab.data.matching import positions
+from extractlab.data.names import positions
 from extractlab.models.outputs import SUM_TOLERANCE
 from extractlab.targets.endpoint.protocols.interface import NamedOutputs
 from extractlab.targets.endpoint.reading.outputs import (

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from extractlab.data.matching import positions
+from extractlab.data.names import positions
 
 _CLASS = re.compile("label|class|categor", re.IGNORECASE)
 _LABEL = re.compile("label|class|categor|predict|^preds?$|_pred$|decision", re.IGNORECASE)

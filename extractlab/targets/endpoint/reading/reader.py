@@ -11,8 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from extractlab.data.formats.contents import listed
-from extractlab.data.matching import positions
+from extractlab.data.names import listed, positions
 from extractlab.targets.endpoint.protocols.interface import MalformedAnswer, NamedOutputs
 from extractlab.targets.endpoint.reading.agreement import agreement, top_share
 from extractlab.targets.endpoint.reading.outputs import is_whole, leaf

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from extractlab.data.formats.contents import listed
+from extractlab.data.names import listed
 from extractlab.models.outputs import SUM_TOLERANCE
 from extractlab.targets.endpoint.protocols.interface import SHARED, MalformedAnswer, NamedOutputs
 from extractlab.targets.endpoint.reading.class_columns import ClassColumns, class_columns

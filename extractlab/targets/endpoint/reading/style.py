@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from extractlab.data.formats.contents import listed
-from extractlab.data.matching import positions
+from extractlab.data.names import listed, positions
 from extractlab.models.options import Outputs
 from extractlab.models.outputs import SUM_TOLERANCE, as_logits
 from extractlab.targets.endpoint.protocols.interface import MalformedAnswer

@@ -1,5 +1,6 @@
-"""Flat rows read as pictures: their shape, their normalisation and their augmentation."""
+"""Rows that are pictures: their shape, their normalisation and their augmentation."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,6 +9,11 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from extractlab.errors import InputError
+from extractlab.rows.interface import Rows
+from extractlab.rows.numbers import Numbers, blended, picked
+from extractlab.rows.photos import Resize
+
+MOST_SHIFT = 0.08  # of a varied picture's side
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,34 @@ class Image:
     def flatten(self, images: Tensor) -> Tensor:
         """Pictures as rows: (n, channels, height, width) -> (n, size)."""
         return (images if self.layout == "CHW" else images.permute(0, 2, 3, 1)).flatten(1)
+
+
+@dataclass(frozen=True)
+class Pictures(Numbers):
+    """Pictures of one size."""
+
+    image: Image
+    are_bytes: bool = False  # from 0 to 255, as a file holds them
+    resize: Resize | None = None  # how a picture of another size becomes a row
+
+    @property
+    def can_be_files(self) -> bool:
+        """Whether a row can come from a PNG or JPEG file, and be sent as one."""
+        return self.are_bytes and self.image.channels in (1, 3)
+
+    def vary(self, x: Tensor, count: int, source: torch.Generator) -> Iterator[Tensor]:
+        """Blends of two pictures, each of which is moved a little."""
+        shift = round(MOST_SHIFT * min(self.image.height, self.image.width))
+        while True:
+            first, second = (
+                augment(picked(x, count, source), self.image, shift, False, source) for _ in range(2)
+            )
+            yield self.nearest(blended(first, second, source), x)
+
+
+def image_of(inputs: Rows) -> Image | None:
+    """How a row is read as a picture, if it is one."""
+    return inputs.image if isinstance(inputs, Pictures) else None
 
 
 class Pixels(nn.Module):

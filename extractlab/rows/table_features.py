@@ -1,17 +1,19 @@
 """A table's rows as features for a network: numbers standardised, and a flag for each category and gap."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from extractlab.models.architectures.mlp import Standardise, without_gaps
-from extractlab.models.schema import ColumnType, Schema
+from extractlab.rows.columns import Column
+from extractlab.rows.numbers import Standardise, without_gaps
 
 MOST_CATEGORIES = 100  # of a column, the commonest. Any other sets no flag
 _GAP = -1.0
 
 
 class TableFeatures(Standardise):
-    """(n, d) rows as a schema has them -> (n, f) features. A gap is flagged, and counts as the mean."""
+    """(n, d) rows of a table -> (n, f) features. A gap is flagged, and counts as the mean."""
 
     numbers: Tensor  # the places of the columns that are no categories
     flagged: Tensor  # for each flag, its column's place
@@ -25,16 +27,16 @@ class TableFeatures(Standardise):
         self.register_buffer("codes", torch.zeros(flags, dtype=torch.float64))
 
     @classmethod
-    def like(cls, x: Tensor, schema: Schema, dtype: torch.dtype) -> "TableFeatures":
+    def like(cls, x: Tensor, columns: Sequence[Column], dtype: torch.dtype) -> "TableFeatures":
         """The features for rows like `x`, (n, d)."""
         x, flags = x.double().cpu(), list[tuple[int, float]]()
-        for place, column in enumerate(schema.columns):
+        for place, column in enumerate(columns):
             if column.categories:
                 codes = x[:, place][~x[:, place].isnan()].long().bincount(minlength=len(column.categories))
                 common = codes.argsort(descending=True, stable=True)[:MOST_CATEGORIES].sort().values
                 flags += ((place, code) for code in common.tolist())
             flags += [(place, _GAP)] if column.gaps else []
-        numbers = (~schema.are(ColumnType.CATEGORY)).nonzero()[:, 0]
+        numbers = torch.tensor([not column.is_category for column in columns]).nonzero()[:, 0]
         features, scaled = cls(len(numbers), len(flags), dtype), Standardise(without_gaps(x), dtype)
         features.numbers, features.centre, features.scale = (
             numbers,
@@ -45,13 +47,9 @@ class TableFeatures(Standardise):
         features.codes = torch.tensor([code for _, code in flags], dtype=torch.float64)
         return features
 
-    @property
-    def width(self) -> int:
-        return len(self.numbers) + len(self.flagged)
-
-    def recode(self, old: Schema, new: Schema) -> None:
-        """Take rows of the `new` schema from now on. The flag of a category that it lacks is never set."""
-        for place, (before, after) in enumerate(zip(old.columns, new.columns, strict=True)):
+    def recode(self, old: Sequence[Column], new: Sequence[Column]) -> None:
+        """Take rows of the `new` columns from now on. The flag of a category that they lack is never set."""
+        for place, (before, after) in enumerate(zip(old, new, strict=True)):
             flags = (self.flagged == place) & (self.codes != _GAP)
             self.codes[flags] = after.codes(before.categories).to(self.codes)[self.codes[flags].long()]
 

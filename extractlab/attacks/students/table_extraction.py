@@ -1,0 +1,181 @@
+"""What `extract` runs on a table with categories, dates or missing values, where no geometry applies.
+
+It asks in rounds about the attacker's rows, variations of them and made-up rows. Half of each round is chosen
+near the student's decisions. A model that is linear in the table's features is solved exactly.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save
+from torch import Tensor, nn
+
+from extractlab.attacks.costs import CostCounter
+from extractlab.attacks.interface import Attack, Budgets, Family, Knowledge, Snapshot, Workspace
+from extractlab.attacks.recovery import Extraction, Reads, StageCost, Status, beats_constant
+from extractlab.models.architectures.mlp import layer_widths
+from extractlab.seeds import derive_seed, generator
+from extractlab.storage import PRIVATE, check_version, reading_own, write_atomic
+from extractlab.targets.offers import Offer
+from extractlab.targets.oracle import BudgetSpent, Oracle
+from extractlab.targets.probabilities import normalised
+
+ANSWERS_FILE, ANSWERS_FORMAT = "table.safetensors", 1
+FIRST_ROUND, WITHOUT_BUDGET = 128, 32_768  # queries. Each round doubles their number
+CHECK_QUERIES, CHECK_SHARE = 2000, 0.1  # of the budget
+CONFIRMING_ROWS, SOLVED_BELOW = 200, 1e-5  # new rows whose probabilities an exact copy repeats, and how well
+CANDIDATES = 4  # for each row that is chosen near a decision
+MADE_UP_SHARE = 0.25
+
+
+class TableExtraction(Attack):
+    """Copies a table's model from its labels."""
+
+    name = "table_student"
+    title = "Student of a table"
+    family = Family.EXTRACTION
+    needs: ClassVar[tuple[Offer, ...]] = (Offer.NEARBY_INPUTS,)
+    resumes = True
+
+    def run(
+        self, oracle: Oracle, knowledge: Knowledge, budgets: Budgets, workspace: Workspace
+    ) -> Iterator[Snapshot]:
+        reads: Reads = "probabilities" if self.reads_probabilities() else "labels"
+        for _ in budgets:
+            found = _Rounds(oracle, knowledge, workspace, reads).extraction()
+            yield Snapshot(found.model, found)
+
+
+class TableScoreExtraction(TableExtraction):
+    """Copies a table's model from its probabilities."""
+
+    needs = (Offer.NEARBY_INPUTS, Offer.PROBABILITIES)
+
+
+@dataclass
+class _Rounds:
+    oracle: Oracle
+    knowledge: Knowledge
+    workspace: Workspace
+    reads: Reads
+
+    def __post_init__(self) -> None:
+        self.path = self.workspace.folder and self.workspace.folder / ANSWERS_FILE
+        self.x, self.answers = torch.zeros(0, self.knowledge.input_dim, dtype=torch.float64), torch.zeros(0)
+        self.costs = CostCounter(self.oracle, self._restored(self.path) if self.path else ())
+
+    def extraction(self) -> Extraction:
+        oracle, left = self.oracle, self.oracle.remaining
+        reserve = 0 if left is None else min(CHECK_QUERIES, int(CHECK_SHARE * left))
+        budget = WITHOUT_BUDGET if left is None else len(self.x) + left - reserve
+        solution = self._solution()
+        with suppress(BudgetSpent):
+            while (
+                solution is None and (count := min(max(FIRST_ROUND, len(self.x)), budget - len(self.x))) > 0
+            ):
+                with self.costs.stage("fitting"):
+                    self._ask(self._questions(count))
+                    solution = self._solution()
+                self._save()
+                self.workspace.progress(f"{len(self.x):,} queries")
+        status: Status
+        agreement: float | None
+        if solution is not None:
+            model, status, agreement = solution, "exact", 1.0
+            reason = f"It is linear, and predicted the probabilities of {CONFIRMING_ROWS} new rows."
+        else:
+            with self.costs.stage("fitting"):
+                model = self._student()
+            with self.costs.stage("verification"):
+                status, agreement, reason = self._checked(model)
+            self._save()
+        widths = layer_widths(model)[1:-1]
+        costs = self.costs.totals()
+        return Extraction(
+            model, oracle.queries, status, reason, agreement, costs, widths, 0.0, reads=self.reads
+        )
+
+    def _ask(self, x: Tensor) -> None:
+        if self.reads == "labels":
+            answers = self.oracle.labels(x)
+        else:
+            answers = normalised(self.oracle.probabilities(x))
+        self.x, self.answers = torch.cat([self.x, x]), torch.cat([self.answers.to(answers), answers])
+
+    def _new_rows(self, count: int, purpose: str) -> Tensor:
+        """Variations of the attacker's rows and made-up rows, in random order."""
+        knowledge, source = self.knowledge, generator(self.knowledge.seed, f"{purpose} {len(self.x)}")
+        made_up = knowledge.sample(count, source)
+        if knowledge.examples is None:
+            return made_up
+        varied = next(knowledge.inputs.vary(knowledge.examples, count, source))
+        return made_up.where(torch.rand(count, 1, generator=source) < MADE_UP_SHARE, varied)
+
+    def _questions(self, count: int) -> Tensor:
+        near = count // 2 if len(self.x) > FIRST_ROUND else 0
+        x = self._new_rows(count - near + CANDIDATES * near, "questions")
+        plain, candidates = x.split([count - near, CANDIDATES * near])
+        if not near:
+            return plain
+        first, second = self._student()(candidates).topk(2).values.T
+        return torch.cat([candidates[(first - second).argsort(stable=True)[:near]], plain])
+
+    def _student(self) -> nn.Sequential:
+        x, answers, knowledge = self.x, self.answers, self.knowledge
+        if not len(x):  # nothing was answered, so the copy is one that knows nothing
+            x, answers = self._new_rows(2, "nothing"), torch.arange(2)
+        classes = answers.shape[1] if answers.ndim > 1 else max(2, knowledge.classes, int(answers.max()) + 1)
+        seed = derive_seed(knowledge.seed, "student")
+        features, body = knowledge.student.fit(x, answers, classes, seed, torch.float64).children()
+        return nn.Sequential(features, *body.children()).requires_grad_(False).eval()
+
+    def _solution(self) -> nn.Sequential | None:
+        """The linear model that the earlier answers determine, if it repeats the latest ones."""
+        if self.reads == "labels" or len(self.x) <= CONFIRMING_ROWS:
+            return None
+        features = self.knowledge.inputs.features(self.x, torch.float64)
+        x, served = self.x[:-CONFIRMING_ROWS], self.answers[:-CONFIRMING_ROWS]
+        # A probability near 0 or 1 has lost the digits of its logit.
+        weights = served.amin(dim=1, keepdim=True).sqrt()
+        inputs = nn.functional.pad(features(x), (0, 1), value=1.0)
+        logits = served.log().nan_to_num(neginf=0) - served[:, :1].log().nan_to_num(neginf=0)
+        solved = torch.linalg.lstsq(inputs * weights, logits * weights, driver="gelsd").solution
+        layer = nn.Linear(len(solved) - 1, served.shape[1], dtype=torch.float64)
+        layer.load_state_dict({"weight": solved[:-1].T, "bias": solved[-1]})
+        model = nn.Sequential(features, layer).requires_grad_(False).eval()
+        error = (model(self.x).softmax(dim=1) - self.answers).abs().max()
+        return model if error < SOLVED_BELOW else None
+
+    def _checked(self, model: nn.Module) -> tuple[Status, float | None, str]:
+        """The status of a student, its agreement on new rows, and the reason why it is not exact."""
+        left = self.oracle.remaining
+        stop = f"It is a student of {len(self.x):,} answers"
+        with suppress(BudgetSpent):
+            if count := min(CHECK_QUERIES, CHECK_QUERIES if left is None else left):
+                labels = self.oracle.labels(x := self._new_rows(count, f"check {self.oracle.queries}"))
+                wrong = int((model(x).argmax(dim=1) != labels).sum())
+                is_useful = beats_constant(wrong, count, int(labels.bincount().max()))
+                reason = f"{stop}, and disagrees on {wrong:,} of {count:,} new rows."
+                return "approximate" if is_useful else "failed", 1 - wrong / count, reason
+        return "failed", None, f"{stop}, and no query was left to check it."
+
+    def _save(self) -> None:
+        if self.path:
+            costs = json.dumps(list(map(asdict, self.costs.totals())))
+            metadata = {"format_version": str(ANSWERS_FORMAT), "costs": costs}
+            write_atomic(self.path, save({"x": self.x, "answers": self.answers}, metadata), PRIVATE)
+
+    def _restored(self, path: Path) -> list[StageCost]:
+        """Take up the answers in the file, if there is one, and return what they cost."""
+        if not path.exists():
+            return []
+        with reading_own(path), safe_open(path, framework="pt") as file:
+            check_version(path, int(file.metadata()["format_version"]), ANSWERS_FORMAT)
+            self.x, self.answers = file.get_tensor("x").clone(), file.get_tensor("answers").clone()
+            return [StageCost(**each) for each in json.loads(file.metadata()["costs"])]

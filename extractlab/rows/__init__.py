@@ -1,0 +1,1 @@
+"""The kinds of row that a model can take: numbers, tables and pictures."""

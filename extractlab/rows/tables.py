@@ -1,0 +1,166 @@
+"""Rows that are a table's. The model gets them as a DataFrame, with the types and spelling that they had."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from extractlab.rows import dates
+from extractlab.rows.columns import Column, ColumnType
+from extractlab.rows.interface import Box, Rows
+from extractlab.rows.numbers import Numbers, Standardise
+from extractlab.rows.spellings import Category
+from extractlab.rows.table_features import TableFeatures
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+GAP_SHARE = 0.1  # of the made-up values of a column that has missing values
+
+
+@dataclass(frozen=True)
+class Table(Numbers):
+    """The columns of a row, in order."""
+
+    columns: tuple[Column, ...]
+    named: bool = True  # if not, the columns' names are only their numbers
+    # The new categories of one request, by column. Their codes follow those of the column's own.
+    added: Mapping[int, tuple[Category, ...]] = field(default_factory=dict)
+
+    @classmethod
+    def of_names(cls, names: Sequence[str]) -> "Table":
+        """Columns of real numbers."""
+        return cls(tuple(map(Column, names)))
+
+    @property
+    def titles(self) -> tuple[str, ...]:
+        """What the columns are called in a DataFrame, a request and a message."""
+        return tuple(column.name for column in self.columns)
+
+    @property
+    def names(self) -> tuple[str, ...] | None:
+        return self.titles if self.named else None
+
+    @property
+    def identity(self) -> str:
+        """The text whose hash run folders hold, so it must not change."""
+        return f"Schema(columns={self.columns!r})"
+
+    @cached_property
+    def is_continuous(self) -> bool:
+        """Whole numbers count as real ones, as pixels and counts do, unless the model tells them apart."""
+        return all(each.is_number and not each.gaps and not each.keeps_type for each in self.columns)
+
+    @property
+    def has_only_numbers(self) -> bool:
+        """Whether an array of floats can hold a row, with NaN for a missing value."""
+        return all(column.is_number for column in self.columns)
+
+    def summary(self, dim: int) -> str:
+        """Such as "2 numbers and 1 category, 1 with missing values"."""
+        if self.is_continuous:
+            return super().summary(dim)
+        counts = {kind: sum(column.type is kind for column in self.columns) for kind in ColumnType}
+        *others, last = (
+            f"{count:,} {kind if count == 1 else f'{kind}s'.replace('ys', 'ies')}"
+            for kind, count in counts.items()
+            if count
+        )
+        gaps = sum(column.gaps for column in self.columns)
+        text = f"{', '.join(others)} and {last}" if others else last
+        return f"{text}, {gaps:,} with missing values" if gaps else text
+
+    def sample(
+        self,
+        count: int,
+        dim: int,
+        examples: Tensor | None,
+        source: torch.Generator,
+        bounds: Box | None = None,
+    ) -> Tensor:
+        """Each category is as likely as any other, and some values are missing."""
+        x = super().sample(count, dim, examples, source, bounds)
+        if self.is_continuous:
+            return x
+        choices = torch.tensor([len(each.categories) if each.is_category else 2 for each in self.columns])
+        # One draw, so that fewer rows are the first of more.
+        picks, holes = torch.rand((*x.shape, 2), generator=source, dtype=torch.float64).unbind(dim=2)
+        x = self.nearest(x, (picks * choices).floor())
+        gaps = torch.tensor([column.gaps for column in self.columns])
+        return x.masked_fill((gaps & (holes < GAP_SHARE)) | (choices == 0), torch.nan)
+
+    def nearest(self, noisy: Tensor, x: Tensor) -> Tensor:
+        """The copies keep their rows' categories, and get whole numbers and whole seconds."""
+        if self.is_continuous:
+            return noisy
+        steps = noisy.new_tensor([_step(column) for column in self.columns])
+        noisy = noisy.where(self.are(ColumnType.NUMBER).to(x.device), (noisy / steps).round() * steps)
+        return x.where(self.are(ColumnType.CATEGORY, ColumnType.BOOLEAN).to(x.device), noisy)
+
+    def features(self, x: Tensor, dtype: torch.dtype) -> Standardise:
+        return (
+            super().features(x, dtype) if self.is_continuous else TableFeatures.like(x, self.columns, dtype)
+        )
+
+    def frame(self, x: Tensor) -> "pd.DataFrame":
+        """The rows, (n, d), as the model's own library would get them."""
+        import pandas as pd
+
+        numbers = x.double().cpu().numpy()
+        if all(each.dtype == "float64" and each.is_number for each in self.columns):
+            return pd.DataFrame(np.array(numbers), columns=list(self.titles))
+        series = {
+            place: column.series(numbers[:, place], self.added.get(place, ()))
+            for place, column in enumerate(self.columns)
+        }
+        return pd.DataFrame(series).set_axis(self.titles, axis=1)
+
+    def usual(self, x: Tensor | None = None) -> Tensor:
+        """One full row, (1, d): of the medians of `x`, (n, d), or of ones and first categories."""
+        first = torch.tensor([[float(not column.is_category) for column in self.columns]]).double()
+        medians = first if x is None else x.double().nanmedian(dim=0, keepdim=True).values
+        return medians.where(~medians.isnan(), first)
+
+    def are(self, *types: ColumnType) -> Tensor:
+        """Which columns are of these types: (d,) bool."""
+        return torch.tensor([column.type in types for column in self.columns])
+
+    def with_column(self, place: int, column: Column) -> "Table":
+        return replace(self, columns=(*self.columns[:place], column, *self.columns[place + 1 :]))
+
+    def joined(self, other: "Table") -> "Table":
+        """These columns, with the further categories of the same columns in `other`."""
+        columns = (
+            own.with_categories(dict.fromkeys((*own.categories, *more.categories)))
+            for own, more in zip(self.columns, other.columns, strict=True)
+        )
+        return replace(self, columns=tuple(columns))
+
+    def recoded(self, x: Tensor, source: "Table") -> Tensor:
+        """The rows `x`, (n, d), of the `source` table, as rows of this one, which has their categories."""
+        x = x.to(torch.float64, copy=True)
+        for values, old, new in zip(x.T, source.columns, self.columns, strict=True):
+            if old.categories:
+                present = ~values.isnan()
+                values[present] = new.codes(old.categories).to(x)[values[present].long()]
+        return x
+
+
+def mixed_table(inputs: Rows) -> Table | None:
+    """The rows as a table, if they hold more than real numbers: categories, dates or missing values."""
+    return inputs if isinstance(inputs, Table) and not inputs.is_continuous else None
+
+
+def named_table(inputs: Rows) -> Table | None:
+    """The rows as a table, if a client sends its columns by name. Only plain numbers can do without."""
+    return inputs if isinstance(inputs, Table) and (inputs.named or not inputs.is_continuous) else None
+
+
+def _step(column: Column) -> float:
+    if column.type is not ColumnType.DATE:
+        return 1.0
+    return dates.DAY if column.dtype == dates.DAYS else dates.SECOND
