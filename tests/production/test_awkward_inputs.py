@@ -226,8 +226,9 @@ def test_arrow_reads_a_file_as_the_csv_module_does(form, payments, tmp_path, mon
     text = payments[0].assign(label=payments[1]).to_csv(index=False)
     (path := tmp_path / "d.csv").write_bytes(SAVED[form](text).encode())
     with monkeypatch.context() as without:
-        without.setattr(delimited, "_by_arrow", lambda table: None)
+        without.setattr(delimited, "_by_arrow", lambda *given: None)
         slow = load_data(path)
+    monkeypatch.setattr(delimited, "_HEAD_BYTES", 9000)
     monkeypatch.setattr(delimited, "_BLOCK_BYTES", 3000)
     if form != "quotes after spaces":
         monkeypatch.setattr(delimited, "_by_csv", None)

@@ -93,9 +93,7 @@ def trained(library, x, y, roles, folder):
         return model, x, model.predict_proba(x)
     x = x.drop(columns=dates)
     if library.startswith("catboost"):
-        x = x.assign(
-            **{name: x[name].astype(object).fillna("none") for name in categories if x[name].hasnans}
-        )
+        x = x.assign(**{name: x[name].astype(object).map(str) for name in categories if x[name].hasnans})
         model = catboost.CatBoostClassifier(8, depth=4, verbose=0, thread_count=1, allow_writing_files=False)
         model.fit(x, y, cat_features=categories)
     else:

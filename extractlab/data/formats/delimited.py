@@ -1,10 +1,13 @@
-"""Reads the cells of a CSV file or its kin, as text.
+"""Reads the cells of a CSV file or its kin.
 
 Arrow reads a file that has one row on each line. The csv module, which is ten times slower, reads any other,
 since it alone knows the line on which each row starts.
 """
 
-from collections.abc import Callable, Sequence
+import codecs
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
 from itertools import islice
 from pathlib import Path
 
@@ -16,67 +19,113 @@ from pyarrow import csv
 
 from extractlab.data.formats.contents import MAX_TEXT_BYTES, check_size
 from extractlab.data.formats.layout import TOP_ROWS, TextTable, open_table
-from extractlab.data.tables.notation import is_number, is_text, trimmed
+from extractlab.data.tables.notation import are_fractions, is_number, is_text, trimmed
 from extractlab.data.tables.sheet import Problems, RowPlaces, Sheet, Text
 from extractlab.errors import InputError
 
-_BLOCK_BYTES, _BLOCK_CELLS = 2**23, 2**20
+_HEAD_BYTES, _BLOCK_BYTES, _BLOCK_CELLS = 2**20, 2**22, 2**20
+_REPEATING = pa.dictionary(pa.int32(), pa.string())
 
 
 def read_delimited(path: Path, target: str | None) -> Sheet:
     """Read a table. `target`, the name of its labels, may show which line is the header."""
     check_size(path.stat().st_size, f"The text of {path}", MAX_TEXT_BYTES)
-    table, problems = open_table(path.read_bytes(), path, target), Problems()
-    cells, lines = _by_arrow(table) or _by_csv(table, problems)
+    source: Path | pa.Buffer = path
+    problems, table = Problems(), _top_of_large(path, target)
+    if table is None or (found := _by_arrow(source, table)) is None:
+        table = open_table(path.read_bytes(), path, target)
+        found = _by_arrow(source := pa.py_buffer(table.data), table) or _by_csv(table, problems)
+    (cells, lines), header = found, table.header
     blank = _rows_where(cells.columns, lambda column: pc.equal(trimmed(column), ""))
-    if len(dropped := np.union1d(blank, _remarks(cells, lines, problems))):
-        kept = np.delete(np.arange(len(lines)), dropped)
-        cells, lines = cells.take(kept), lines[kept]
-    header = table.header
-    origin = RowPlaces(
-        f"{path}{'' if header.found else ' (no header, so columns count from 1)'}", lines, "line"
-    )
-    if not len(lines):
+    dropped = np.union1d(blank, _remarks(cells, lines, problems))
+    kept = np.delete(np.arange(len(lines)), dropped)
+    name = f"{path}{'' if header.found else ' (no header, so columns count from 1)'}"
+    origin = RowPlaces(name, lines[kept], "line")
+    if not len(kept):
         empty = InputError(f"{path} has a header but no rows. Give one row for each example.")
         raise problems.error(origin) if problems.counts else empty
+    columns = (cells.take(kept) if len(dropped) else cells).columns
+    numbers = {place: each for place, each in enumerate(columns) if each.type == pa.float64()}
+
+    @cache
+    def column(place: int) -> Text:
+        if place not in numbers:
+            return Text(columns[place], untyped=True)
+        return Text(_parsed(source, table, {place: pa.string()}).column(0).take(kept), untyped=True)
+
     return Sheet(
         origin,
         header.names,
-        lambda place: Text(cells.column(place), untyped=True),
-        len(lines),
+        column,
+        len(kept),
         header.names_features,
         separator=table.separator,
         spaced=table.spaced,
+        numbers=numbers,
         notes=(*table.notes, *header.notes),
         problems=problems,
     )
 
 
-def _by_arrow(table: TextTable) -> tuple[pa.Table, NDArray[np.int64]] | None:
-    """The cells and their lines, unless Arrow might read them otherwise than the csv module."""
-    data, start, names = table.data, table.header.start, list(map(str, range(len(table.header.names))))
-    has_quotes = b'"' in data
-    if table.separator == " " or (has_quotes and (data.count(b'"') % 2 or table.has_spaced_quotes)):
+def _top_of_large(path: Path, target: str | None) -> TextTable | None:
+    """The top of a large file in UTF-8, which then need not be held in memory as a whole."""
+    with path.open("rb") as file, suppress(InputError):
+        head = file.read(_HEAD_BYTES).rpartition(b"\n")[0]
+        if file.read(1):
+            table = open_table(head, path, target)
+            is_whole = len(list(islice(table.records(), TOP_ROWS))) == TOP_ROWS
+            return table if is_whole and table.data == head.removeprefix(codecs.BOM_UTF8) else None
+    return None
+
+
+def _by_arrow(source: Path | pa.Buffer, table: TextTable) -> tuple[pa.Table, NDArray[np.int64]] | None:
+    """The cells and their lines, unless Arrow might read them otherwise than the csv module.
+
+    The top rows show which columns are quicker to read as real numbers, or as text that repeats.
+    """
+    if table.separator == " ":
         return None
-    try:
-        cells = csv.read_csv(
-            pa.BufferReader(data),
-            csv.ReadOptions(
-                use_threads=False, block_size=_BLOCK_BYTES, skip_rows=start - 1, column_names=names
-            ),
+    width, top = len(table.header.names), list(islice(table.records(), TOP_ROWS))
+    tops = ([cell for _, cells in top for cell in cells[k : k + 1] if cell] for k in range(width))
+    likely = {k: pa.float64() if are_fractions(each) else _text_type(each) for k, each in enumerate(tops)}
+    for types in (likely, dict.fromkeys(likely, pa.string())):
+        # Arrow refuses rows of other lengths, text among numbers, and a separator that is not ASCII.
+        with suppress(pa.ArrowInvalid, ValueError):
+            cells = _parsed(source, table, types)
+            if any(map(_is_misquoted, cells.columns)):
+                return None
+            return cells, np.arange(len(cells)) + table.header.start
+    return None
+
+
+def _text_type(top: Sequence[str]) -> pa.DataType:
+    return _REPEATING if any(map(str.isalpha, "".join(top[:8]))) and len(set(top)) < len(top) else pa.string()
+
+
+def _parsed(source: Path | pa.Buffer, table: TextTable, types: Mapping[int, pa.DataType]) -> pa.Table:
+    """The columns that have `types`, with a row for each line below the header."""
+    names, own = list(map(str, range(len(table.header.names)))), {str(k): each for k, each in types.items()}
+    with pa.input_stream(source, compression=None) as stream:
+        return csv.read_csv(
+            stream,
+            csv.ReadOptions(block_size=_BLOCK_BYTES, skip_rows=table.header.start - 1, column_names=names),
             csv.ParseOptions(delimiter=table.separator, ignore_empty_lines=False),
             csv.ConvertOptions(
-                column_types=dict.fromkeys(names, pa.string()),
-                null_values=[""],
-                strings_can_be_null=True,
-                check_utf8=False,
+                column_types=own, include_columns=list(own), null_values=[""], strings_can_be_null=True
             ),
         )
-    except (pa.ArrowInvalid, ValueError):  # rows of other lengths, or a separator that is not ASCII
-        return None
-    if has_quotes and start - 1 + len(cells) != data.count(b"\n") + (not data.endswith(b"\n")):
-        return None
-    return cells, np.arange(start, start + len(cells))
+
+
+def _is_misquoted(column: pa.ChunkedArray) -> bool:
+    """Whether a cell spans lines, or has a quotation mark after a space. Either needs the csv module."""
+    for chunk in column.chunks if column.type != pa.float64() else ():
+        texts = chunk.dictionary if column.type == _REPEATING else chunk
+        text = bytes(texts.buffers()[2] or b"")
+        if b"\n" in text or b"\r" in text:
+            return True
+        if b' "' in text and pc.any(pc.match_substring_regex(texts, '^ +"')).as_py():
+            return True
+    return False
 
 
 def _by_csv(table: TextTable, problems: Problems) -> tuple[pa.Table, NDArray[np.int64]]:
@@ -99,6 +148,8 @@ def _by_csv(table: TextTable, problems: Problems) -> tuple[pa.Table, NDArray[np.
 
 def _remarks(cells: pa.Table, lines: NDArray[np.int64], problems: Problems) -> NDArray[np.int64]:
     """Find and report the rows that have text, and no number, in all the columns of numbers."""
+    if pa.float64() in cells.schema.types:
+        return np.zeros(0, np.int64)
     tops = [(column, column[:TOP_ROWS].drop_null().to_pylist()) for column in cells.columns]
     numeric = [column for column, top in tops if 2 * sum(map(is_number, top)) > min(TOP_ROWS, len(cells))]
     if len(numeric) <= 2:
@@ -119,8 +170,12 @@ def _rows_where(
     columns: Sequence[pa.ChunkedArray], test: Callable[[pa.ChunkedArray], pa.ChunkedArray]
 ) -> NDArray[np.int64]:
     """The rows in which the cell of every column is empty or passes the `test`."""
-    rows = np.flatnonzero(test(columns[0]).fill_null(True))
-    for column in columns[1:]:
-        if len(rows):
-            rows = rows[np.asarray(test(column.take(rows)).fill_null(True), bool)]
+    rows = None
+    for column in sorted(columns, key=lambda each: each.type != pa.float64()):
+        own = column if rows is None else column.take(rows)
+        passes = own.is_null() if own.type == pa.float64() else test(own.cast(pa.string())).fill_null(True)
+        rows = np.flatnonzero(passes) if rows is None else rows[np.asarray(passes, bool)]
+        if not len(rows):
+            break
+    assert rows is not None
     return rows

@@ -15,6 +15,7 @@ from extractlab.errors import InputError
 from extractlab.text import decode
 
 TOP_ROWS = 100  # records at the top, in which the separator and the header are looked for
+_TOP_BYTES = 2**20
 _SEPARATORS = ",;\t| "
 _CELLS = 50  # of each, that are looked at to tell numbers from text
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\s]*$', re.IGNORECASE)  # Excel's
@@ -51,7 +52,7 @@ class TextTable:
     @cached_property
     def has_spaced_quotes(self) -> bool:
         """Whether a quotation mark opens a field after a space, as in `1, "a, b"`."""
-        return f'{self.separator} "'.encode() in self.data
+        return f'{self.separator} "'.encode() in self.data[:_TOP_BYTES]
 
     def _holds_a_row(self, cells: list[str]) -> bool:
         """Return whether a stray quotation mark seems to have made one field of several rows."""

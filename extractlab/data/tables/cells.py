@@ -13,7 +13,15 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from extractlab.data.tables.notation import COMMA, POINT, TRUTH, Notation, is_text, without_marks
+from extractlab.data.tables.notation import (
+    COMMA,
+    POINT,
+    TRUTH,
+    Notation,
+    is_text,
+    may_be_grouped,
+    without_marks,
+)
 from extractlab.data.tables.sheet import Cells, Problems, Sheet, Text, exact_series
 from extractlab.errors import InputError
 from extractlab.rows.columns import ColumnType
@@ -34,6 +42,8 @@ class CellReader:
 
     def read(self, place: int, wanted: ColumnInput) -> Cells:
         """A column with the type that the model wants, or else with the type that its cells suggest."""
+        if place in self.sheet.numbers and not (wanted.wants_text or wanted.likely):
+            return self.sheet.numbers[place].to_pandas()
         cells = self.sheet.column(place)
         may_convert = wanted.reading is CellReading.TIDY and not wanted.categories
         if not isinstance(cells, Text) or (wanted.wants_text and not may_convert):
@@ -53,9 +63,8 @@ class CellReader:
         if may_be_codes and not wanted.likely.isdisjoint(_lossy(text) if wanted.likely else ()):
             return None
         # Arrow reads ordinary numbers itself, many times faster. A column of 1.234 may have other readings.
-        if any("." in each for each in first) <= any(not _may_be_grouped(each) for each in first):
-            with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
-                text.cells[:_FIRST].cast(pa.float64())  # a failure takes as long as its column is
+        if not (any("." in each for each in first) and all(map(may_be_grouped, first))):
+            with suppress(pa.ArrowInvalid):
                 if not pa.types.is_dictionary(text.cells.type):
                     return _converted(text.cells, may_be_codes)
         coded = text.distinct()
@@ -93,7 +102,7 @@ class CellReader:
 
     def _by_other_columns(self, place: int, texts: pa.Array, rows: pa.Array) -> Notation:
         """The notation of a column such as 1.234 or 1,234, which does not show it by itself."""
-        points, commas = (self._columns_in(each) for each in (POINT, COMMA))
+        points, commas = self._columns_in(POINT) or self.sheet.numbers, self._columns_in(COMMA)
         is_semicolons, marked = self.sheet.separator == ";", _marked(texts)
         # Thousands points are absent from small numbers, while a fixed number of decimals is in every one.
         if not points and (self._has_decimal_commas or (commas and is_semicolons and marked.false_count)):
@@ -125,6 +134,8 @@ class CellReader:
         """The notation and the different cells of each column that only one notation reads."""
         found = {}
         for place, wanted in self.wanted.items():
+            if place in self.sheet.numbers:
+                continue
             if (
                 isinstance(cells := self.sheet.column(place), Text)
                 and cells.untyped
@@ -152,12 +163,6 @@ class CellReader:
         return np.flatnonzero(flags.take(rows).fill_null(False))
 
 
-def _may_be_grouped(cell: str) -> bool:
-    """Whether a number that Arrow reads would also be one with a decimal comma."""
-    whole, point, rest = cell.lstrip("+-").partition(".")
-    return not point or (len(rest) == 3 and 0 < len(whole) <= 3 and whole[0] != "0")
-
-
 def _marked(texts: pa.Array) -> pa.Array:
     return pc.match_substring_regex(texts, "[.,]")
 
@@ -170,17 +175,18 @@ def _lossy(text: Text) -> list[str]:
 
 def _converted(texts: pa.Array, may_be_codes: bool, rows: pa.Array | None = None) -> pd.Series | None:
     """Plain numbers in the type that pandas gives them. None for codes, which must keep their digits."""
-    numbers = texts.cast(pa.float64())
-    if may_be_codes and pc.any(pc.and_(pc.greater_equal(texts, "00"), pc.less(texts, "0:"))).as_py():
-        return None
-    for kind in (pa.int64(), pa.uint64()):
+    zeros = texts.filter(pc.starts_with(texts, "0"))
+    if pc.any(pc.match_substring_regex(zeros, "^0[0-9xX]" if may_be_codes else "^0[xX]")).as_py():
+        return None  # Arrow would read 0x1F as a number too
+    for kind in (pa.int64(), pa.uint64(), pa.float64()):
         with suppress(pa.ArrowInvalid):
-            texts[:_FIRST].cast(kind)
+            texts[:_FIRST].cast(kind)  # a failure takes as long as its column is
             numbers = texts.cast(kind)
             break
     else:
-        if may_be_codes and pc.all(pc.ascii_is_decimal(texts)).as_py():  # too long for any integer
-            return None
+        raise pa.ArrowInvalid("they are not all plain numbers")
+    if kind == pa.float64() and may_be_codes and pc.all(pc.ascii_is_decimal(texts)).as_py():
+        return None  # they are too long for any integer
     return exact_series(numbers if rows is None else numbers.take(rows))
 
 

@@ -44,8 +44,13 @@ class ColumnCoder:
         coded = text.distinct()
         texts, rows = coded.dictionary, coded.indices
         if text.untyped and not self.wanted.categories:
-            tidied = self._tidied(texts).dictionary_encode()
-            texts, rows = tidied.dictionary, tidied.indices.take(rows)
+            if not (tidied := self._tidied(texts)).equals(texts):
+                tidied = tidied.dictionary_encode()
+                texts, rows = tidied.dictionary, tidied.indices.take(rows)
+            if without_marks(texts[:_MOST_SORTED]).null_count:
+                self.notes.append(
+                    f"In column {self.name}, only an empty cell is missing. A mark such as NA is text."
+                )
         values, codes = texts.to_numpy(zero_copy_only=False).tolist(), rows.fill_null(-1).to_numpy()
         return self._categories(values, codes, text.dtype, text.untyped)
 
@@ -140,10 +145,6 @@ class ColumnCoder:
         else:
             places[order], categories = np.arange(len(values)), tuple(values[k] for k in order)
         places.take(codes, out=self.out, mode="wrap")
-        if untyped and not known and any(map(marks_missing, categories[:_MOST_SORTED])):
-            self.notes.append(
-                f"In column {self.name}, only an empty cell is a missing value. A mark such as NA is text."
-            )
         gaps = bool(np.isnan(self.out).any())
         return Column(
             self.name, ColumnType.CATEGORY, categories, gaps, len(known), dtype=self.wanted.dtype or dtype

@@ -1,6 +1,7 @@
 """Numbers as people write them: with a decimal point or a decimal comma, and with thousands set apart."""
 
 import re
+from collections.abc import Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -35,6 +36,7 @@ class Notation:
 
 POINT, COMMA = Notation(".", ","), Notation(",", ".")
 _NUMBER = re.compile(f"{POINT.pattern}|{COMMA.pattern.removeprefix('(?i)')}|^(?:true|false|nan)$")
+_PLAIN = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 
 
 def is_number(cell: str) -> bool:
@@ -44,6 +46,17 @@ def is_number(cell: str) -> bool:
 def is_text(cell: str) -> bool:
     """Whether it is neither a number nor a mark for a missing value."""
     return not is_number(cell) and cell.strip().lower() not in MISSING_MARKS
+
+
+def may_be_grouped(cell: str) -> bool:
+    """Whether a number with a decimal point would also be one with a decimal comma, as 1.234 is."""
+    whole, point, rest = cell.lstrip("+-").partition(".")
+    return not point or (len(rest) == 3 and 0 < len(whole) <= 3 and whole[0] != "0")
+
+
+def are_fractions(cells: Sequence[str]) -> bool:
+    """Whether these cells can be read only as real numbers with a decimal point."""
+    return all(map(_PLAIN.fullmatch, cells)) and not all(map(may_be_grouped, cells))
 
 
 def trimmed(texts: pa.Array) -> pa.Array:

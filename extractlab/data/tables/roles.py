@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 
 import numpy as np
-import pandas as pd
 
 from extractlab.data.names import folded, listed, positions
 from extractlab.data.tables.notation import is_number
@@ -153,5 +152,5 @@ def _fit(sheet: Sheet, place: int, spellings: Spellings, wanted: ColumnInput) ->
     """How well a column fits a list of categories. 0 is not at all."""
     cells = [each for each in sheet.top(place, _TOP_ROWS) if isinstance(each, Category)]
     share = np.mean([spellings.find(each, retyped=True) is not None for each in cells] or [False])
-    is_category = isinstance(getattr(sheet.column(place), "dtype", None), pd.CategoricalDtype)
+    is_category = place not in sheet.numbers and sheet.column(place).dtype == "category"
     return float(share + is_category + (wanted.type is ColumnType.CATEGORY) / 2)

@@ -1,6 +1,6 @@
 """A table as a reader found it, before any column is dropped or converted, and what is wrong in it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import repeat
 from typing import Any, TypeAlias
@@ -106,6 +106,8 @@ class Sheet:
     has_labels: bool = True  # they may be among its columns, and so may an index
     separator: str = ""  # of a text file
     spaced: bool = False  # a space follows each separator
+    # Columns of a text file that were read as real numbers at once. `column` reads such a one again, as text.
+    numbers: Mapping[int, pa.ChunkedArray] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     problems: Problems = field(default_factory=Problems)  # that the reader has found
 
@@ -118,7 +120,8 @@ class Sheet:
 
     def top(self, place: int, rows: int) -> list[Any]:
         """The first cells of a column, without the missing ones."""
-        cells = self.column(place)
-        if isinstance(cells, Text):
+        if place in self.numbers:
+            return list(self.numbers[place][:rows].drop_null().to_pylist())
+        if isinstance(cells := self.column(place), Text):
             return list(cells.cells[:rows].drop_null().to_pylist())
         return list(cells.iloc[:rows].dropna().tolist())
