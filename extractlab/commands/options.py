@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from extractlab.workflows.remote import Remote
 
 MODEL_HELP = "A model's file, a timm or Hugging Face folder or name, or an MLflow model URI."
-DATA_HELP = "An .npz, CSV or Parquet file, a folder of images for each class, or a data set's name."
+DATA_HELP = "An .npz, CSV, Excel or Parquet file, a folder of images for each class, or a data set's name."
 
 
 def _reading(text: str, *names: str, default: str | bool = False) -> Any:

@@ -236,7 +236,8 @@ def _first_that_answers(
                     InputError(f"{name} is no classifier of {form} values: {error}. {_ONE_SCORE}")
                 )
             except Exception as error:  # the user's own code, which may raise anything
-                given = f"the rows of {sample.name}, given as {form}"
+                how = "a DataFrame" if table else f"{form} values"
+                given = f"the rows of {sample.name}, given as {how}"
                 failures.append(InputError(f"{name} fails on {given}: {first_line(error)}. {fix}"))
     if failures:
         raise failures[0]

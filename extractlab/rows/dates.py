@@ -1,5 +1,6 @@
 """Dates and times as an attacker holds them: microseconds since 1970, which float64 keeps exactly."""
 
+import re
 from datetime import datetime
 from typing import Any
 
@@ -17,12 +18,23 @@ def dtype_of(series: Any) -> str:
 
     if series.dtype == object:
         return DAYS
-    kind = pa.array(series[:0]).type
+    if pa.types.is_date(kind := pa.array(series[:0]).type):
+        return str(series.dtype)
     return f"datetime64[{kind.unit}{f', {kind.tz}' if kind.tz else ''}]"
+
+
+def are_days(dtype: str) -> bool:
+    """Whether it is a type of Python's or Arrow's without a time of day."""
+    return dtype == DAYS or dtype.startswith(("date32", "date64"))
+
+
+def in_another_unit(dtype: str) -> str:
+    return re.sub(r"\[\w+", "[us" if "[ns" in dtype else "[ns", dtype)
 
 
 def as_numbers(series: Any) -> NDArray[np.float64]:
     """A Series of dates, as microseconds with NaN for a missing value."""
+    series = series.astype(object) if are_days(dtype_of(series)) else series
     times = series.to_numpy(TIMES, na_value=np.datetime64("NaT"))
     return np.where(np.isnat(times), np.nan, times.astype(np.int64))
 
@@ -35,8 +47,9 @@ def as_series(values: NDArray[np.float64], dtype: str) -> Any:
     low, high = np.array(years, TIMES).astype(np.int64)
     whole = np.nan_to_num(values).clip(low, high).astype(np.int64)
     times = pd.Series(whole.astype(TIMES)).mask(np.isnan(values))
-    if dtype == DAYS:
-        return pd.Series(times.to_numpy("datetime64[D]").astype(object), dtype=object)
+    if are_days(dtype):
+        days = pd.Series(times.to_numpy("datetime64[D]").astype(object), dtype=object)
+        return days if dtype == DAYS else days.astype(dtype)
     return (times.dt.tz_localize("UTC") if "," in dtype else times).astype(dtype)
 
 

@@ -3,10 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from typing import Literal
 
 from extractlab.rows.columns import ColumnType
 from extractlab.rows.spellings import Category
 from extractlab.rows.tables import Table
+
+MissingValue = Literal["None", "NaN"]
 
 
 class CellReading(Enum):
@@ -16,6 +19,8 @@ class CellReading(Enum):
     VERBATIM = auto()  # the same, with the space that follows each separator in some files
     TIDY = auto()  # numbers if at all possible. Otherwise text without outer spaces, in which NA is missing
     DATES = auto()  # as usual, but text in ISO 8601 is a date
+    LIKELY = auto()  # text, if the model is likely to list its categories as text. Otherwise as usual
+    CATEGORIES = auto()  # the same, with text in pandas' category type, which a booster needs
 
 
 @dataclass(frozen=True)
@@ -26,13 +31,14 @@ class ColumnInput:
     categories: tuple[Category, ...] = ()  # all that it knows, in its own order
     is_text: bool = False  # it lists no categories, but takes a text file's cells as they are spelt
     dtype: str = ""  # of pandas, if it takes only that
-    gaps_are_none: bool = False  # it was trained with None for a missing value, and not with NaN
-    likely: frozenset[str] = frozenset()  # its part of TableInput.likely
+    missing: frozenset[MissingValue] = frozenset()  # those that it was trained with. Encoders tell them apart
+    likely: frozenset[str] | None = None  # the texts in its part of TableInput.likely
     reading: CellReading = CellReading.USUAL
 
     @property
     def wants_text(self) -> bool:
-        return self.is_text or any(isinstance(each, str) for each in self.categories)
+        is_tried = self.likely is not None and self.reading in (CellReading.LIKELY, CellReading.CATEGORIES)
+        return self.is_text or is_tried or any(isinstance(each, str) for each in self.categories)
 
     @property
     def wants_numbers(self) -> bool:
@@ -40,6 +46,15 @@ class ColumnInput:
         if self.type is ColumnType.CATEGORY:
             return bool(self.categories) and not self.wants_text
         return self.type not in (None, ColumnType.DATE)
+
+    def with_likely(self, likely: "ColumnInput | None") -> "ColumnInput":
+        """The same, with what a step further on suggests, if this says nothing itself."""
+        if likely is None or self.type is not None:
+            return self
+        texts = frozenset(each for each in likely.categories if isinstance(each, str))
+        return replace(
+            self, missing=self.missing or likely.missing, likely=texts if likely.wants_text else None
+        )
 
     def with_stated(self, stated: "ColumnInput") -> "ColumnInput":
         """The same, with the type that a signature states wherever the model leaves that open."""
@@ -73,8 +88,8 @@ class TableInput:
     others: ColumnInput = ColumnInput()  # for every column that is not among those
     unplaced: tuple[UnplacedColumn, ...] = ()  # in the order of their places
     unused: frozenset[int] = frozenset()  # columns that it names, but never reads
-    # By a column's name, the texts that an encoder knows behind code that may have changed the cells.
-    likely: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    # By a column's name, what a step says of it behind code that may have changed its cells.
+    likely: Mapping[str, ColumnInput] = field(default_factory=dict)
     always: bool = False  # it takes a DataFrame of plain numbers too, in place of a tensor
     takes_codes: bool = False  # it is a network of extractlab's, which takes an attacker's numbers instead
     forgets_marker: bool = False  # it may have been trained with a number such as -999 for a missing value

@@ -1,6 +1,6 @@
 """A table's rows as features for a network: numbers standardised, and a flag for each category and gap."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -27,14 +27,22 @@ class TableFeatures(Standardise):
         self.register_buffer("codes", torch.zeros(flags, dtype=torch.float64))
 
     @classmethod
-    def like(cls, x: Tensor, columns: Sequence[Column], dtype: torch.dtype) -> "TableFeatures":
-        """The features for rows like `x`, (n, d)."""
+    def like(
+        cls,
+        x: Tensor,
+        columns: Sequence[Column],
+        dtype: torch.dtype,
+        values: Mapping[int, Tensor] | None = None,
+    ) -> "TableFeatures":
+        """The features for rows like `x`, (n, d). The `values` of a column of numbers get flags too."""
         x, flags = x.double().cpu(), list[tuple[int, float]]()
         for place, column in enumerate(columns):
             if column.categories:
                 codes = x[:, place][~x[:, place].isnan()].long().bincount(minlength=len(column.categories))
                 common = codes.argsort(descending=True, stable=True)[:MOST_CATEGORIES].sort().values
                 flags += ((place, code) for code in common.tolist())
+            if values and place in values:
+                flags += ((place, value) for value in values[place].tolist() if value != _GAP)
             flags += [(place, _GAP)] if column.gaps else []
         numbers = torch.tensor([not column.is_category for column in columns]).nonzero()[:, 0]
         features, scaled = cls(len(numbers), len(flags), dtype), Standardise(without_gaps(x), dtype)

@@ -122,12 +122,24 @@ class Table(Numbers):
     def usual(self, x: Tensor | None = None) -> Tensor:
         """One full row, (1, d): of the medians of `x`, (n, d), or of ones and first categories."""
         first = torch.tensor([[float(not column.is_category) for column in self.columns]]).double()
+        empty = [
+            each.is_category and not each.categories and k not in self.added
+            for k, each in enumerate(self.columns)
+        ]
+        first[:, empty] = torch.nan
         medians = first if x is None else x.double().nanmedian(dim=0, keepdim=True).values
         return medians.where(~medians.isnan(), first)
 
     def are(self, *types: ColumnType) -> Tensor:
         """Which columns are of these types: (d,) bool."""
         return torch.tensor([column.type in types for column in self.columns])
+
+    def with_types_kept(self) -> "Table":
+        """The same, for a model whose integers and booleans must stay what they are."""
+        columns = (
+            replace(each, keeps_type=not each.dtype.lower().startswith("float")) for each in self.columns
+        )
+        return replace(self, columns=tuple(columns))
 
     def with_column(self, place: int, column: Column) -> "Table":
         return replace(self, columns=(*self.columns[:place], column, *self.columns[place + 1 :]))
@@ -163,4 +175,4 @@ def named_table(inputs: Rows) -> Table | None:
 def _step(column: Column) -> float:
     if column.type is not ColumnType.DATE:
         return 1.0
-    return dates.DAY if column.dtype == dates.DAYS else dates.SECOND
+    return dates.DAY if dates.are_days(column.dtype) else dates.SECOND

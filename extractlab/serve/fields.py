@@ -5,11 +5,12 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import NoneType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from extractlab.data.names import positions
 from extractlab.errors import InputError
 from extractlab.rows import dates
 from extractlab.rows.columns import Column, ColumnType
@@ -18,6 +19,8 @@ from extractlab.rows.tables import Table
 from extractlab.tensor_coding import JSON_KINDS
 
 LONGEST_TEXT = 1024  # characters of a category that the bundle does not list
+_MOST_FIELDS = 4096  # among which a name is looked for in another spelling
+_Value = TypeVar("_Value")
 _WANTED = {str: "a string", bool: "a boolean", int: "a number", float: "a number"}
 
 
@@ -36,6 +39,8 @@ def columns_of_records(table: Table, records: Sequence[Any]) -> list[list[Any]]:
     names, rows = table.titles, []
     for place, record in enumerate(records):
         if isinstance(record, dict):
+            if not all(name in record for name in names):
+                record = with_names(record, names)
             if missing := [name for name in names if name not in record]:
                 raise InputError(
                     f"Row {place} lacks the field {', '.join(map(repr, missing[:20]))}. "
@@ -47,6 +52,14 @@ def columns_of_records(table: Table, records: Sequence[Any]) -> list[list[Any]]:
         else:
             raise InputError(f"Row {place} must be an object with the fields {reprlib.repr(names)}.")
     return [[row[k] for row in rows] for k in range(len(names))]
+
+
+def with_names(fields: Mapping[str, _Value], names: Sequence[str]) -> dict[str, _Value]:
+    """The fields that have these `names` in any spelling. LightGBM writes a space as an underscore."""
+    others = list(fields.keys() - set(names)) if len(fields) <= _MOST_FIELDS else []
+    missing = [name for name in names if name not in fields]
+    found = zip(missing, positions(missing, others), strict=True)
+    return {**fields, **{name: fields[others[k]] for name, k in found if k is not None}}
 
 
 def rows_of_columns(table: Table, columns: Sequence[Sequence[Any]], largest: float) -> RequestRows:
@@ -113,7 +126,8 @@ def _codes(column: Column, values: Sequence[Any], largest: float) -> tuple[list[
             takes_numbers = type(value) in wanted or str not in wanted or spellings.may_have_numbers
             if not takes_numbers or (read := _as_kind(value, wanted)) is None:
                 raise _wrong_type(column, values, values.index(value), wanted)
-            if (place := spellings.exact.get(read, spellings.find(value))) is None:
+            # Where the model lists none, it may know both "a" and "A", though the bundle has only one.
+            if (place := spellings.exact.get(read, spellings.find(value) if column.listed else None)) is None:
                 place = new.setdefault(read, len(column.categories) + len(new))
         codes[value] = place
     return [codes.get(each, math.nan) for each in values], tuple(new)

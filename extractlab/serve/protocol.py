@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from extractlab.errors import InputError
-from extractlab.serve.fields import RequestRows, columns_of_records
+from extractlab.serve.fields import RequestRows, columns_of_records, with_names
 from extractlab.serve.model import INPUT, LABEL, PROBABILITIES, VERSION, ServedModel
 from extractlab.serve.pictures import MEDIA_TYPES, from_base64, is_encoded
 from extractlab.tensor_coding import (
@@ -118,6 +118,7 @@ def _rows_of_tensors(
     places, columns = {tensor.name: place for place, tensor in enumerate(tensors)}, list[list[Any]]()
     if len(places) < len(tensors):
         raise InputError("Two input tensors have the same name.")
+    places = with_names(places, model.table.titles)
     if missing := [name for name in model.table.titles if name not in places]:
         whole = f", or else one named '{INPUT}'" * model.table.is_continuous
         raise InputError(

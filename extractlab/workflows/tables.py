@@ -3,19 +3,23 @@
 Its answers then have to show how it wants them: whether a text is a date, or 1 the same as 1.0.
 """
 
+import operator
+import re
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
 import torch
 
-from extractlab.data.dataset import Data, Dataset
+from extractlab.data.dataset import Data
 from extractlab.data.loading import ReadData
-from extractlab.data.names import listed
 from extractlab.errors import InputError
 from extractlab.models.adapter import Adapter
+from extractlab.models.formats.function import FunctionFormat
 from extractlab.models.loading import ReadModel
 from extractlab.models.options import ModelOptions
+from extractlab.models.probing import PROBE_ROWS
 from extractlab.models.recognition import recognised
 from extractlab.models.refusals import answers_all
 from extractlab.models.victim import Victim
@@ -24,31 +28,53 @@ from extractlab.rows.descriptions import NUMBER, CellReading, TableInput
 from extractlab.rows.spellings import clean, marks_missing, number_in
 from extractlab.rows.tables import Table
 from extractlab.workflows.models import fit_model
+from extractlab.workflows.table_doubts import TRIED_ROWS, marker_notes, refuse_untyped
 
-TRIED_ROWS = 1000
-# Numbers that stand for a missing value by custom. Each counts only as the lowest or highest of its column.
-MARKERS = (-99, -999, -9999, -99999, -999999, 999, 9999, 99999, 999999)
-MARKER_SHARE = 0.002  # of the rows
+# What an estimator that was fitted on a DataFrame says of an array, or of columns in another order.
+_OF_NAMES = re.compile("feature[ _]names")
 
 
 def fit_together(model: ReadModel, options: ModelOptions, read: ReadData, data: Data) -> tuple[Victim, Data]:
     """The victim, and the data as it takes that. `data` is the usual reading of what was `read`."""
     if not isinstance(data.rows.inputs, Table):
         return fit_model(model, options, data), data
-    takes = model.takes
     victim, data = _first_accepted(model, options, read, data)
-    if isinstance(victim.network, Adapter) and victim.network.table:
-        _refuse_empty_categories(victim, data)
-        if (respelt := _as_recognised(victim, takes, read, data)) is not data:
-            victim, data = fit_model(model, options, respelt), respelt
+    if not _gets_frames(victim) and (on_frames := _preferring_frames(model, options, victim, data)):
+        model = on_frames
+        victim, data = _first_accepted(model, options, read, data)
+    if _gets_frames(victim):
+        if data.origin and data.origin.is_untyped:
+            if (respelt := _as_recognised(victim, model.takes, read, data)) is not data:
+                victim, data = fit_model(model, options, respelt), respelt
+            refuse_untyped(victim, _table(data), data)
         if (typed := _with_types_kept(victim, data)) is not data:
             victim, data = fit_model(model, options, typed), typed
-    notes = (
-        f"The number {marker} is common in {listed(names)}. An XGBoost booster does not record whether it "
-        f"was trained with missing={marker}. If so, make those cells empty, or give the XGBClassifier itself."
-        for marker, names in (common_markers(data.rows) if takes.forgets_marker else {}).items()
-    )
+    notes = marker_notes(data.rows) if model.takes.forgets_marker else ()
     return victim, replace(data, notes=(*data.notes, *notes))
+
+
+def _gets_frames(victim: Victim) -> bool:
+    return isinstance(victim.network, Adapter) and victim.network.table is not None
+
+
+def _preferring_frames(
+    model: ReadModel, options: ModelOptions, victim: Victim, data: Data
+) -> ReadModel | None:
+    """A function that answers arrays, as one of DataFrames only, if it shows that it is meant for those."""
+    if model.format != FunctionFormat.name or not _table(data).named:
+        return None
+    on_frames, x = (
+        replace(model, candidates=[each for each in model.candidates if each.table]),
+        data.rows.x[:PROBE_ROWS],
+    )
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        own = victim.logits(x).softmax(dim=1)
+    said = [each.message for each in seen]
+    try:
+        other = fit_model(on_frames, options, data).logits(x).softmax(dim=1)
+    except InputError as error:
+        return on_frames if any(_OF_NAMES.search(str(each)) for each in (*said, error)) else None
+    return None if other.shape != own.shape or torch.allclose(other, own, rtol=0, atol=1e-6) else on_frames
 
 
 def _first_accepted(
@@ -67,39 +93,27 @@ def _first_accepted(
 
 
 def _other_readings(takes: TableInput, read: ReadData, data: Data) -> Iterator[Data]:
-    table = _table(data)
-    if not any(column.is_category and not column.listed for column in table.columns):
-        return
-    for described in (
-        takes.read_as(CellReading.DATES),
-        takes.read_as(CellReading.TIDY),
-        replace(takes, others=NUMBER),
-    ):
-        with suppress(InputError):
-            yield read.fit(described)
-    # A booster behind the user's own code takes text only in pandas' category type.
-    columns = (replace(each, dtype="category") if each.dtype == "str" else each for each in table.columns)
-    yield _with_table(data, replace(table, columns=tuple(columns)))
-
-
-def _refuse_empty_categories(victim: Victim, data: Data) -> None:
-    """A text file has an empty cell both for a missing value and for the category that is an empty text."""
-    for place, column in enumerate(_table(data).columns):
-        if column.gaps and "" in column.categories[: column.listed] and _is_from_text(data):
-            x = data.rows.x[:TRIED_ROWS]
-            missing, empty = x.clone(), x.clone()
-            missing[:, place], empty[:, place] = torch.nan, column.categories.index("")
-            if not torch.allclose(victim.logits(missing), victim.logits(empty)):
-                raise InputError(
-                    f"The model knows the empty text as a category of {column.name}, and {data.rows.name} "
-                    "cannot show whether an empty cell is that or a missing value. Save it as Parquet."
-                )
+    if takes.likely or any(column.is_category and not column.listed for column in _table(data).columns):
+        readings = (CellReading.DATES, CellReading.LIKELY, CellReading.TIDY, CellReading.CATEGORIES)
+        for described in (*map(takes.read_as, readings), replace(takes, others=NUMBER)):
+            with suppress(InputError):
+                yield read.fit(described)
 
 
 def _as_recognised(victim: Victim, takes: TableInput, read: ReadData, data: Data) -> Data:
     """The data with each column in another spelling if the model knows only that, as 1234 for "01234"."""
-    doubtful = [k for k, column in enumerate(_table(data).columns) if _has_other_spellings(column, read)]
-    for reading in (CellReading.TIDY, CellReading.VERBATIM) if doubtful and _is_from_text(data) else ():
+    columns = list(enumerate(_table(data).columns))
+    texts = [k for k, column in columns if _has_other_spellings(column, read)]
+    likely = [
+        k for k, column in columns if column.is_number and takes.likely.get(column.name, NUMBER).wants_text
+    ]
+    for reading, doubtful in (
+        (CellReading.TIDY, texts),
+        (CellReading.VERBATIM, texts),
+        (CellReading.LIKELY, likely),
+    ):
+        if not doubtful:
+            continue
         with suppress(InputError):
             other = read.fit(takes.read_as(reading))
             for place in doubtful if _table(other).titles == _table(data).titles else ():
@@ -127,9 +141,9 @@ def _is_better_known(victim: Victim, new: Data, old: Data, place: int) -> bool:
     first, second = (
         table.columns[place].cells(x[:, place].numpy()) for table, x in zip(tables, xs, strict=True)
     )
-    differ = torch.tensor(
-        [str(one) != str(other) or type(one) is bool for one, other in zip(first, second, strict=True)]
-    )
+    # CatBoost takes 7 for "7", so cells whose text differs tell more than those whose type does.
+    differ = torch.tensor([str(one) != str(other) for one, other in zip(first, second, strict=True)])
+    differ = differ if differ.any() else torch.tensor(list(map(operator.ne, first, second)))
     merges = len(set(first)) < len(set(second))  # as for 01 and 1, of which a model may have learnt only one
     if merges or not differ.any() or not answers_all(victim.with_table(tables[0]).logits, xs[0]):
         return False
@@ -140,44 +154,21 @@ def _is_better_known(victim: Victim, new: Data, old: Data, place: int) -> bool:
 def _with_types_kept(victim: Victim, data: Data) -> Data:
     """The data with its integers and booleans marked, if the model does not take them for real numbers."""
     table, x = _table(data), data.rows.x[:TRIED_ROWS]
-    whole = {k for k, each in enumerate(table.columns) if not each.dtype.lower().startswith("float")}
-    if not (table.is_continuous and whole and all(each.dtype for each in table.columns)):
+    if not (table.is_continuous and all(each.dtype for each in table.columns)):
         return data
-
-    def changed(**fields: object) -> Table:
-        columns = (replace(each, **fields) if k in whole else each for k, each in enumerate(table.columns))  # type: ignore[arg-type]
-        return replace(table, columns=tuple(columns))
-
-    loose, own = victim.with_table(changed(dtype="float64")).logits, victim.logits(x).softmax(dim=1)
+    if (kept := table.with_types_kept()).is_continuous:
+        return data
+    floats = (replace(each, dtype="float64") if each.keeps_type else each for each in kept.columns)
+    loose = victim.with_table(replace(kept, columns=tuple(floats))).logits
+    own = victim.logits(x).softmax(dim=1)
     if answers_all(loose, x) and torch.allclose(loose(x).softmax(dim=1), own, rtol=0, atol=1e-6):
         return data
-    return _with_table(data, changed(keeps_type=True))
-
-
-def common_markers(rows: Dataset) -> dict[int, list[str]]:
-    """The numbers in a table that look like markers for missing values, each with its columns."""
-    if not isinstance(table := rows.inputs, Table):
-        return {}
-    x, found = rows.x[: 10 * TRIED_ROWS], {}
-    low, high = x.nan_to_num(0).aminmax(dim=0)
-    for marker in MARKERS:
-        is_common = (x == marker).sum(dim=0) > max(1, MARKER_SHARE * len(x))
-        places = (is_common & ((low if marker < 0 else high) == marker)).nonzero()[:, 0].tolist()
-        found[marker] = [table.columns[k].name for k in places if table.columns[k].is_number]
-    return {marker: names for marker, names in found.items() if names}
+    return data.changed(lambda part: replace(part, inputs=kept))
 
 
 def _table(data: Data) -> Table:
     assert isinstance(data.rows.inputs, Table)
     return data.rows.inputs
-
-
-def _is_from_text(data: Data) -> bool:
-    return data.origin is not None and data.origin.lines is not None
-
-
-def _with_table(data: Data, table: Table) -> Data:
-    return data.changed(lambda part: replace(part, inputs=table))
 
 
 def _with_column_of(other: Data, place: int, data: Data) -> Data:

@@ -62,3 +62,15 @@ def served(tmp_path):
 
     with ExitStack() as stack:
         yield start
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(x, y, form):
+        rows, path = x.assign(label=y), tmp_path / f"rows.{form}"
+        if form == "frame":
+            return rows
+        {"csv": rows.to_csv, "parquet": rows.to_parquet, "xlsx": rows.to_excel}[form](path, index=False)
+        return path
+
+    return save

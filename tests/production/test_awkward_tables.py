@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xgboost
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, example, given, settings
 from hypothesis import strategies as st
 from sklearn.compose import make_column_transformer
 from sklearn.impute import SimpleImputer
@@ -122,8 +122,11 @@ def as_json(x):
 )
 @settings(
     max_examples=8,
+    phases=[Phase.explicit, Phase.generate],  # shrinking would train hundreds of models
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
+@example(columns=[("category", [True, False], "bool"), ("category", ["7", "1.1", "1,2"], "str")], seed=79)
+@example(columns=[("category", ["01234", "1234"], "str")], seed=3)
 @given(columns=st.lists(COLUMNS, min_size=1, max_size=4), seed=st.integers(0, 99))
 def test_the_scores_are_the_librarys_own_from_parquet_from_csv_and_when_served(
     library, columns, seed, served, tmp_path_factory

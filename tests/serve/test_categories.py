@@ -85,7 +85,9 @@ CELLS = st.builds("{}{}{}".format, st.sampled_from(["", " "]), NAMES, st.sampled
 
 def read_by_server(known, cells):
     rows = rows_of_columns(
-        Table((Column("c", ColumnType.CATEGORY, tuple(known), dtype="object"),)), [cells], 1e30
+        Table((Column("c", ColumnType.CATEGORY, tuple(known), listed=len(known), dtype="object"),)),
+        [cells],
+        1e30,
     )
     return rows.table.frame(torch.from_numpy(rows.x)).c.tolist()
 

@@ -8,6 +8,7 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
@@ -20,6 +21,9 @@ from extractlab.attacks.costs import CostCounter
 from extractlab.attacks.interface import Attack, Budgets, Family, Knowledge, Snapshot, Workspace
 from extractlab.attacks.recovery import Extraction, Reads, StageCost, Status, beats_constant
 from extractlab.models.architectures.mlp import layer_widths
+from extractlab.rows.columns import ColumnType
+from extractlab.rows.table_features import TableFeatures
+from extractlab.rows.tables import Table
 from extractlab.seeds import derive_seed, generator
 from extractlab.storage import PRIVATE, check_version, reading_own, write_atomic
 from extractlab.targets.offers import Offer
@@ -31,7 +35,7 @@ FIRST_ROUND, WITHOUT_BUDGET = 128, 32_768  # queries. Each round doubles their n
 CHECK_QUERIES, CHECK_SHARE = 2000, 0.1  # of the budget
 CONFIRMING_ROWS, SOLVED_BELOW = 200, 1e-5  # new rows whose probabilities an exact copy repeats, and how well
 CANDIDATES = 4  # for each row that is chosen near a decision
-MADE_UP_SHARE = 0.25
+MADE_UP_SHARE, MOST_CODES = 0.25, 32
 
 
 class TableExtraction(Attack):
@@ -115,7 +119,22 @@ class _Rounds:
         if knowledge.examples is None:
             return made_up
         varied = next(knowledge.inputs.vary(knowledge.examples, count, source))
-        return made_up.where(torch.rand(count, 1, generator=source) < MADE_UP_SHARE, varied)
+        x = made_up.where(torch.rand(count, 1, generator=source) < MADE_UP_SHARE, varied)
+        for place, values in self._codes.items():
+            x[:, place] = values[(x[:, place, None] - values).abs().argmin(dim=1)].where(
+                ~x[:, place].isnan(), torch.nan
+            )
+        return x
+
+    @cached_property
+    def _codes(self) -> dict[int, Tensor]:
+        """The values of each column of integers that has only a few, and so may be an encoder's codes."""
+        table, rows = self.knowledge.inputs, self.knowledge.examples
+        if rows is None or not isinstance(table, Table):
+            return {}
+        integers = table.are(ColumnType.INTEGER).nonzero()[:, 0].tolist()
+        found = {place: rows[~rows[:, place].isnan(), place].unique() for place in integers}
+        return {place: values for place, values in found.items() if 0 < len(values) <= MOST_CODES}
 
     def _questions(self, count: int) -> Tensor:
         near = count // 2 if len(self.x) > FIRST_ROUND else 0
@@ -139,7 +158,14 @@ class _Rounds:
         """The linear model that the earlier answers determine, if it repeats the latest ones."""
         if self.reads == "labels" or len(self.x) <= CONFIRMING_ROWS:
             return None
-        features = self.knowledge.inputs.features(self.x, torch.float64)
+        table = self.knowledge.inputs
+        assert isinstance(table, Table)
+        tried = (
+            TableFeatures.like(self.x, table.columns, torch.float64, codes) for codes in ({}, self._codes)
+        )
+        return next(filter(None, map(self._linear, tried)), None)
+
+    def _linear(self, features: nn.Module) -> nn.Sequential | None:
         x, served = self.x[:-CONFIRMING_ROWS], self.answers[:-CONFIRMING_ROWS]
         # A probability near 0 or 1 has lost the digits of its logit.
         weights = served.amin(dim=1, keepdim=True).sqrt()

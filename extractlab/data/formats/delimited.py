@@ -40,7 +40,7 @@ def read_delimited(path: Path, target: str | None) -> Sheet:
     dropped = np.union1d(blank, _remarks(cells, lines, problems))
     kept = np.delete(np.arange(len(lines)), dropped)
     name = f"{path}{'' if header.found else ' (no header, so columns count from 1)'}"
-    origin = RowPlaces(name, lines[kept], "line")
+    origin = RowPlaces(name, lines[kept], "line", is_untyped=True)
     if not len(kept):
         empty = InputError(f"{path} has a header but no rows. Give one row for each example.")
         raise problems.error(origin) if problems.counts else empty

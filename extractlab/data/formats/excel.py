@@ -15,6 +15,7 @@ from extractlab.data.names import listed
 from extractlab.data.tables.sheet import Cells, RowPlaces, Sheet, Text
 from extractlab.errors import InputError
 from extractlab.models.files import reading
+from extractlab.rows.spellings import marks_missing
 
 EXCEL_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _LAST_CELL = re.compile(rb'<dimension ref="\w+:([A-Z]+)(\d+)"')
@@ -40,7 +41,7 @@ def read_excel(path: Path, target: str | None) -> Sheet:
     cells, lines = cells[lines >= header.start], lines[lines >= header.start]
     notes = [f"The sheet {first} was read, and not {listed(others)}."] if others else []
     return Sheet(
-        RowPlaces(str(path), lines),
+        RowPlaces(str(path), lines, is_untyped=True),
         header.names,
         lambda place: _typed(cells.iloc[:, place]),
         len(cells),
@@ -50,12 +51,14 @@ def read_excel(path: Path, target: str | None) -> Sheet:
 
 
 def _typed(column: pd.Series) -> Cells:
-    """A column in the one type of its cells. If only some are text, it is read as in a CSV file."""
+    """A column in the one type of its cells. If text is mixed in, or marks such as NA, it is untyped."""
     is_text = np.array([isinstance(cell, str) for cell in column.dropna()], bool)
     if not is_text.any():
         return column.infer_objects()
     texts = pa.array(column.map(str, na_action="ignore").to_numpy(object), pa.string(), from_pandas=True)
-    return Text(pa.chunked_array([texts]), untyped=not is_text.all())
+    return Text(
+        pa.chunked_array([texts]), untyped=not is_text.all() or any(map(marks_missing, set(column.dropna())))
+    )
 
 
 def _check_size(path: Path) -> None:

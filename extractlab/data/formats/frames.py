@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -27,11 +28,15 @@ def read_parquet(path: Path) -> Sheet:
     """Read a file or a folder of parts, with the types that pandas gives its columns."""
     damaged = InputError(f"{path} is damaged or not a Parquet file. Copy or save it again.")
     try:
-        stored = dataset.dataset(path, format="parquet", partitioning="hive").schema
+        found = dataset.dataset(path, format="parquet", partitioning="hive")
+        # A folder's name, such as zip=01234, has no more of a type than a cell of a text file.
+        in_files = next(found.get_fragments()).physical_schema.names if found.files else ()
+        folders = pa.schema((name, pa.string()) for name in found.schema.names if name not in in_files)
+        stored = found.schema
         # Text stays a dictionary, since it can repeat to gigabytes.
         texts = [each.name for each in stored if each.type in (*_STRINGS, pa.binary(), pa.large_binary())]
         form = dataset.ParquetFileFormat(dictionary_columns=texts)
-        parts = dataset.dataset(path, format=form, partitioning="hive")
+        parts = dataset.dataset(path, format=form, partitioning=dataset.partitioning(folders, flavor="hive"))
         groups = [
             each.metadata.row_group(k) for each in parts.get_fragments() for k in range(each.num_row_groups)
         ]
@@ -51,6 +56,8 @@ def read_parquet(path: Path) -> Sheet:
             cells = parts.to_table([name], batch_size=2**24, use_threads=False).column(0)
         except (pa.ArrowException, OSError) as error:
             raise damaged from error
+        if name in folders.names:
+            return Text(cells, untyped=True)
         if kind in _STRINGS:
             return Text(cells, untyped=False, dtype="string" if dtypes.get(name) == "string" else "str")
         with suppress(TypeError):  # pandas' own types, such as Int64, which has missing values
@@ -61,7 +68,8 @@ def read_parquet(path: Path) -> Sheet:
         return cells.to_pandas()
 
     names = [each.name for each in fields]
-    return _sheet(names, column, rows, str(path), names[:2] not in (["0"], ["0", "1"]))
+    sheet = _sheet(names, column, rows, str(path), names[:2] not in (["0"], ["0", "1"]))
+    return replace(sheet, origin=replace(sheet.origin, is_untyped=bool(folders.names)))
 
 
 def _pandas_metadata(schema: pa.Schema) -> tuple[list[object], dict[str, str]]:

@@ -5,7 +5,7 @@ Nothing here refuses text or a missing value: only the model can say whether it 
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -26,6 +26,7 @@ from extractlab.data.tables.sheet import Cells, Problems, Sheet, Text, exact_ser
 from extractlab.errors import InputError
 from extractlab.rows.columns import ColumnType
 from extractlab.rows.descriptions import CellReading, ColumnInput
+from extractlab.rows.spellings import number_in
 
 _FIRST = 64  # cells, which show most columns for what they are
 _FEW = 20  # different cells such as "1,2", which may as well be lists or codes
@@ -45,6 +46,13 @@ class CellReader:
         if place in self.sheet.numbers and not (wanted.wants_text or wanted.likely):
             return self.sheet.numbers[place].to_pandas()
         cells = self.sheet.column(place)
+        if (
+            wanted.likely
+            and wanted.wants_text
+            and self.sheet.origin.is_untyped
+            and isinstance(cells, pd.Series)
+        ):
+            return _spelt(cells, wanted.likely)
         may_convert = wanted.reading is CellReading.TIDY and not wanted.categories
         if not isinstance(cells, Text) or (wanted.wants_text and not may_convert):
             return cells
@@ -52,15 +60,23 @@ class CellReader:
         if wanted.type is ColumnType.DATE or (cells.untyped and wanted.reading is CellReading.DATES):
             found = _dates(cells)
         if found is None and (cells.untyped or wanted.wants_numbers):
-            found = self._numbers(place, cells, wanted)
+            is_tried = wanted.reading is CellReading.TIDY and not wanted.wants_numbers
+            found = (self._tried_numbers if is_tried else self._numbers)(place, cells, wanted)
         return cells if found is None else found
+
+    def _tried_numbers(self, place: int, text: Text, wanted: ColumnInput) -> pd.Series | None:
+        """The same as `_numbers`, but a column that would be refused as numbers stays text."""
+        with suppress(InputError):
+            found = replace(self, problems=Problems())._numbers(place, text, wanted)
+            return None if found is None or found.isin([np.inf, -np.inf]).any() else found
+        return None
 
     def _numbers(self, place: int, text: Text, wanted: ColumnInput) -> pd.Series | None:
         first = [each for each in text.cells[:_FIRST].to_pylist() if each is not None]
         if any(map(is_text, first)):
             return None
         may_be_codes = not wanted.wants_numbers and wanted.reading is not CellReading.TIDY
-        if may_be_codes and not wanted.likely.isdisjoint(_lossy(text) if wanted.likely else ()):
+        if may_be_codes and wanted.likely and not wanted.likely.isdisjoint(_lossy(text)):
             return None
         # Arrow reads ordinary numbers itself, many times faster. A column of 1.234 may have other readings.
         if not (any("." in each for each in first) and all(map(may_be_grouped, first))):
@@ -171,6 +187,15 @@ def _lossy(text: Text) -> list[str]:
     """The cells whose spelling a number would not keep, such as 1.10."""
     texts = text.distinct().dictionary
     return list(texts.filter(pc.match_substring_regex(texts, r"^\+|[eE,]|\.\d*0$|\.$")).to_pylist())
+
+
+def _spelt(cells: pd.Series, likely: frozenset[str]) -> Cells:
+    """A workbook's numbers as the texts that are `likely`. It holds 1 and 1.0 as the same number."""
+    if cells.dtype.kind not in "iuf":
+        return cells
+    spellings = {number_in(text): text for text in sorted(likely)}
+    texts = [None if each != each else spellings.get(number_in(each), str(each)) for each in cells.tolist()]
+    return Text(pa.chunked_array([texts], pa.string()), untyped=False)
 
 
 def _converted(texts: pa.Array, may_be_codes: bool, rows: pa.Array | None = None) -> pd.Series | None:

@@ -38,7 +38,21 @@ class ColumnCoder:
 
     def code(self, cells: Cells) -> Column:
         column = self._text(cells) if isinstance(cells, Text) else self._series(cells)
-        return replace(column, gaps_are_none=column.gaps_are_none or self.wanted.gaps_are_none)
+        if (
+            self.wanted.reading is CellReading.CATEGORIES
+            and self.wanted.type is None
+            and column.dtype == "str"
+        ):
+            return replace(column, dtype="category")
+        if not (missing := self.wanted.missing) or column.dtype == "category":
+            return column
+        if len(missing) > 1 and column.gaps:
+            raise InputError(
+                f"The model takes None and NaN in the column {self.name} for two categories, and a table has "
+                "only one missing value. Train it on a column with only one of them."
+            )
+        is_none = missing == {"None"} and (column.is_category or column.dtype == "object")
+        return replace(column, gaps_are_none=is_none, dtype="object" if is_none else column.dtype)
 
     def _text(self, text: Text) -> Column:
         coded = text.distinct()
@@ -81,6 +95,10 @@ class ColumnCoder:
             own = _OBJECT_TYPES.get(objects or "") or _DTYPE_TYPES.get(dtype.kind)
             if numbers := self._numbers(series, own, "float64" if objects in _REAL else str(dtype)):
                 return numbers
+        if self.wanted.is_text and dtype.kind == "f" and _are_whole(series.to_numpy(float, na_value=np.nan)):
+            dtype = (series := series.astype("Int64" if series.hasnans else "int64")).dtype  # 1.0 is spelt 1
+        elif is_numeric and self.wanted.dtype == "float32":
+            series = series.astype("float32")
         try:
             codes, distinct = series.factorize()
         except TypeError:  # lists and dictionaries
@@ -124,7 +142,9 @@ class ColumnCoder:
         self.out[:], dtype = dates.as_numbers(series), dates.dtype_of(series)
         if "[ns" in dtype and series.dt.nanosecond.any():
             self.notes.append(f"The times in column {self.name} were cut to microseconds.")
-        return Column(self.name, ColumnType.DATE, gaps=bool(series.isna().any()), dtype=dtype)
+        return Column(
+            self.name, ColumnType.DATE, gaps=bool(series.isna().any()), dtype=self.wanted.dtype or dtype
+        )
 
     def _categories(
         self, values: list[Category], codes: NDArray[Any], dtype: str, untyped: bool = False

@@ -115,9 +115,8 @@ def _joined(name: str, readers: Sequence[CellReader], places: Sequence[int], wan
         return readers[0].read(places[0], wanted)
     stored = [reader.sheet.column(place) for reader, place in zip(readers, places, strict=True)]
     typed = next((each for each in stored if not (isinstance(each, Text) and each.untyped)), None)
-    if typed is not None and wanted.type is None:  # a text file follows a typed one
-        kind = "O" if isinstance(typed, Text) else typed.dtype.kind
-        own = ColumnType.DATE if kind == "M" else ColumnType.NUMBER if kind in "biuf" else None
+    if typed is not None and not wanted.categories and not wanted.wants_numbers:  # a text file follows it
+        own = {"M": ColumnType.DATE, "O": None}.get(_kind(typed), ColumnType.NUMBER)
         wanted = replace(wanted, type=own, is_text=own is None)
     parts = [reader.read(place, wanted) for reader, place in zip(readers, places, strict=True)]
     if any(isinstance(each, Text) for each in parts):
@@ -129,12 +128,23 @@ def _joined(name: str, readers: Sequence[CellReader], places: Sequence[int], wan
         )
         return replace(texts[0], cells=cells, untyped=any(each.untyped for each in texts))
     series = [each.cells.to_pandas().astype(each.dtype) if isinstance(each, Text) else each for each in parts]
-    if len({each.dtype.kind in "biuf" for each in series if each.notna().any()}) > 1:
+    if len({_kind(each) in "biuf" for each in series if each.notna().any()}) > 1:
         raise InputError(
             f"The column {name} holds numbers in only one of the training and the test rows. Give it the "
             "same type in both."
         )
-    return pd.concat(series, ignore_index=True)
+    whole = pd.concat(series, ignore_index=True)
+    if not isinstance(first := series[0].dtype, pd.CategoricalDtype):
+        return whole
+    categories = dict.fromkeys((*first.categories, *whole.dropna().unique()))
+    return whole.astype(pd.CategoricalDtype(list(categories), first.ordered))
+
+
+def _kind(cells: Cells) -> str:
+    """NumPy's letter for the kind of a column's values."""
+    if isinstance(cells, Text):
+        return "O"
+    return str(getattr(cells.dtype, "categories", cells).dtype.kind)
 
 
 def _origin(sheets: Sequence[Sheet]) -> RowPlaces:
@@ -143,6 +153,7 @@ def _origin(sheets: Sequence[Sheet]) -> RowPlaces:
         return first
     lines = [each.lines for each in (first, *others) if each.lines is not None and each.unit == first.unit]
     source = " followed by ".join(dict.fromkeys(each.source for each in (first, *others)))
+    is_untyped = any(each.is_untyped for each in (first, *others))
     if len(lines) < len(sheets):
-        return RowPlaces(source, of_arrays=first.of_arrays)
-    return RowPlaces(source, np.concatenate(lines), first.unit)
+        return RowPlaces(source, is_untyped=is_untyped, of_arrays=first.of_arrays)
+    return RowPlaces(source, np.concatenate(lines), first.unit, is_untyped)

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from difflib import get_close_matches
 
 import numpy as np
@@ -127,8 +127,7 @@ def described(sheet: Sheet, features: Sequence[int], takes: TableInput) -> list[
     if len(features) != (takes.width or len(features)):  # the model will say that it takes another number
         return [takes.others] * len(features)
     wanted = [
-        replace(takes.column(k), likely=takes.likely.get(sheet.names[place], frozenset()))
-        for k, place in enumerate(features)
+        takes.column(k).with_likely(takes.likely.get(sheet.names[place])) for k, place in enumerate(features)
     ]
     best: list[tuple[float, tuple[int, ...]]] = [(0.0, ())] * (len(features) + 1)  # among the first k places
     for each in takes.unplaced:
@@ -151,6 +150,8 @@ def described(sheet: Sheet, features: Sequence[int], takes: TableInput) -> list[
 def _fit(sheet: Sheet, place: int, spellings: Spellings, wanted: ColumnInput) -> float:
     """How well a column fits a list of categories. 0 is not at all."""
     cells = [each for each in sheet.top(place, _TOP_ROWS) if isinstance(each, Category)]
-    share = np.mean([spellings.find(each, retyped=True) is not None for each in cells] or [False])
+    share = np.mean(
+        [spellings.find(each, retyped=True) is not None for each in cells] or [not spellings.exact]
+    )
     is_category = place not in sheet.numbers and sheet.column(place).dtype == "category"
     return float(share + is_category + (wanted.type is ColumnType.CATEGORY) / 2)

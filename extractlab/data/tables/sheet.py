@@ -57,6 +57,7 @@ class RowPlaces:
     source: str
     lines: NDArray[np.int64] | None = field(default=None, compare=False)  # of each row in its file
     unit: str = "row"
+    is_untyped: bool = False  # the types of some of its columns were inferred
     of_arrays: bool = False  # its columns have neither names nor types
 
     def places(self, rows: _Places) -> _Places:

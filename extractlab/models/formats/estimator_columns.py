@@ -1,15 +1,18 @@
 """What a fitted scikit-learn estimator shows of its columns, found by following each through its steps."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import date, datetime
 from typing import Any
 
 import numpy as np
 
 from extractlab.models.formats import catboost_file, lightgbm_file, xgboost_file
+from extractlab.rows import dates
 from extractlab.rows.columns import CODES, ColumnType
-from extractlab.rows.descriptions import NUMBER, ColumnInput, TableInput, UnplacedColumn
+from extractlab.rows.descriptions import NUMBER, ColumnInput, MissingValue, TableInput, UnplacedColumn
 from extractlab.rows.spellings import Category
 
 # For each input or output of a step, the table's column that it is. None: it is computed.
@@ -91,7 +94,9 @@ class ColumnTracer:
             return self._columns(step, places)
         if kind == "SimpleImputer" or (library == "sklearn" and hasattr(step, "get_support")):
             if getattr(step, "missing_values", np.nan) is None:
-                self._say(places, TableInput(others=ColumnInput(dtype="object", gaps_are_none=True)))
+                self._say(places, TableInput(others=ColumnInput(missing=frozenset(["None"]))))
+            elif isinstance(marker := getattr(step, "missing_values", None), str):
+                self._say(places, TableInput(others=ColumnInput(ColumnType.CATEGORY, (marker,))))
             elif getattr(step, "strategy", "mean") in ("mean", "median"):
                 self._say(places, TableInput(others=NUMBER))
             names = getattr(step, "feature_names_in_", [f"x{k}" for k in range(len(places))])
@@ -99,14 +104,8 @@ class ColumnTracer:
         if members := list(_members(step, places)):
             for member, own in members:
                 self._through(member, own)
-        elif hasattr(step, "categories_"):
-            self._say(places, TableInput(dict(enumerate(map(_of_encoder, step.categories_)))))
-        elif library == "xgboost":
-            self._say(places, xgboost_file.table_input_of(step.get_booster()))
-        elif library == "lightgbm":
-            self._say(places, lightgbm_file.table_input_of(step.booster_))
-        elif library == "catboost":
-            self._say(places, catboost_file.table_input_of(step))
+        elif takes := _input_of(step):
+            self._say(places, takes)
         elif library == "sklearn" and not kind.endswith("Vectorizer"):
             self._say(places, TableInput(others=NUMBER))
         return ()
@@ -177,34 +176,63 @@ def _branches(columns: Any) -> Iterator[tuple[str, Any, list[int]]]:
             yield name, transformer, every[keys].tolist()
 
 
-def _listed_by_name(estimator: Any) -> Iterator[tuple[str, frozenset[str]]]:
-    """The texts that any encoder lists for a column of each name, whatever comes before that encoder."""
+def _input_of(step: Any) -> TableInput | None:
+    """What an encoder or a booster says of its own columns."""
+    if hasattr(step, "categories_"):
+        return TableInput(dict(enumerate(map(_of_encoder, step.categories_))))
+    if (library := _library(step)) == "xgboost":
+        return xgboost_file.table_input_of(step.get_booster())
+    if library == "lightgbm":
+        return lightgbm_file.table_input_of(step.booster_)
+    return catboost_file.table_input_of(step) if library == "catboost" else None
+
+
+def _listed_by_name(estimator: Any) -> Iterator[tuple[str, ColumnInput]]:
+    """What any encoder or booster says of a column of each name, whatever comes before it."""
     for step in steps_of(estimator):
-        if hasattr(step, "categories_"):
-            for name, values in zip(getattr(step, "feature_names_in_", ()), step.categories_, strict=False):
-                yield str(name), frozenset(each for each in values if isinstance(each, str))
+        if takes := _input_of(step):
+            for k, name in enumerate(inputs_of(step)[0] or ()):
+                yield (
+                    name,
+                    _merged(
+                        [takes.column(k), *(each.column for each in takes.unplaced if k in each.possible)]
+                    ),
+                )
         branches = [branch for _, branch, _ in _branches(step)] if hasattr(step, "transformers_") else []
         for part in (*branches, *(member for member, _ in _members(step, ()))):
             yield from _listed_by_name(part)
 
 
 def _of_encoder(values: Any) -> ColumnInput:
-    """What an encoder's categories say of a column. Dates, and others that JSON cannot hold, say nothing."""
+    """What an encoder's categories say of a column. Those that JSON cannot hold say nothing."""
+    if values.dtype.kind == "M":
+        return ColumnInput(ColumnType.DATE, dtype=str(values.dtype))
     items = [each.item() if isinstance(each, np.generic) else each for each in values]
     present = [each for each in items if type(each).__name__ not in ("NoneType", "NAType") and each == each]
-    if values.dtype.kind in "mM" or not present or not all(isinstance(each, Category) for each in present):
+    if present and all(isinstance(each, date) for each in present):
+        return ColumnInput(ColumnType.DATE, dtype="" if isinstance(present[0], datetime) else dates.DAYS)
+    if values.dtype.kind == "m" or not present or not all(isinstance(each, Category) for each in present):
         return ColumnInput()
-    is_none = any(each is None for each in items) and len(items) == len(present) + 1
-    return ColumnInput(ColumnType.CATEGORY, tuple(present), dtype="object" * is_none, gaps_are_none=is_none)
+    missing: dict[MissingValue, bool] = {
+        "None": any(each is None for each in items),
+        "NaN": any(isinstance(each, float) and math.isnan(each) for each in items),
+    }
+    dtype = "float32" if values.dtype == np.float32 else ""
+    return ColumnInput(
+        ColumnType.CATEGORY, tuple(present), False, dtype, frozenset(filter(missing.get, missing))
+    )
 
 
 def _merged(said: Sequence[ColumnInput]) -> ColumnInput:
     """What several steps say of one column."""
     types = {each.type for each in said}
     return ColumnInput(
-        next((kind for kind in (ColumnType.CATEGORY, ColumnType.NUMBER) if kind in types), None),
+        next(
+            (kind for kind in (ColumnType.CATEGORY, ColumnType.DATE, ColumnType.NUMBER) if kind in types),
+            None,
+        ),
         tuple(dict.fromkeys(value for each in said for value in each.categories)),
         any(each.is_text for each in said),
         min((each.dtype for each in said if each.dtype), default=""),  # an encoder takes "category" too
-        any(each.gaps_are_none for each in said),
+        frozenset(value for each in said for value in each.missing),
     )

@@ -237,7 +237,11 @@ def _with_listed(table: Table, model_format: ModelFormat, model: nn.Module) -> T
     own = (
         each.with_categories(listed.get(each.name, ()) * (each.name in unlisted)) for each in table.columns
     )
-    return table.joined(Table(tuple(own)))
+    # Bundles of formats 1 and 2 state no types, nor which of their categories the model lists.
+    columns = table.joined(Table(tuple(own))).columns
+    return replace(
+        table, columns=tuple(c if c.dtype else replace(c, listed=len(c.categories)) for c in columns)
+    )
 
 
 def _adapter(

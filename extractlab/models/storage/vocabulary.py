@@ -10,7 +10,7 @@ from extractlab.models.formats.registry import MODEL_FORMATS
 from extractlab.models.recognition import recognised
 from extractlab.models.refusals import answers_all
 from extractlab.models.victim import Victim
-from extractlab.rows.spellings import Category, Spellings
+from extractlab.rows.spellings import Category
 from extractlab.rows.tables import Table
 
 _TRIED_ROWS = 16  # on which each category is tried, beside the rows that have it
@@ -45,9 +45,7 @@ def _known(victim: Victim, table: Table, place: int, values: Sequence[Category],
     tried[:, place] = codes.repeat_interleave(len(few))
     tried = torch.cat([tried, x[torch.isin(x[:, place], codes)]])
     told_apart = torch.isin(codes, tried[recognised(victim, table, place, tried), place])
-    known = Spellings([value for value, is_told in zip(values, told_apart.tolist(), strict=True) if is_told])
-    # A server would take any other spelling of a known category for that category.
-    return [value for value in values if known.find(value) is not None]
+    return [value for value, is_told in zip(values, told_apart.tolist(), strict=True) if is_told]
 
 
 def _reads_positions(victim: Victim, table: Table, place: int, x: Tensor) -> bool:

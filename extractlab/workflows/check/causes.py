@@ -22,7 +22,7 @@ from extractlab.rows.pictures import image_of
 from extractlab.seeds import generator
 from extractlab.workflows.models import fit_model, read_model
 from extractlab.workflows.opening import Sources
-from extractlab.workflows.tables import common_markers
+from extractlab.workflows.table_doubts import common_markers
 
 FEWEST_ROWS, MOST_ROWS, TRIED_VALUES = 96, 2000, 2**18
 SIGMAS = 3.0  # of a paired test, by which another reading must be better: about a dozen are tried

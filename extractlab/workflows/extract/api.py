@@ -35,7 +35,7 @@ from extractlab.workflows.arguments import (
     checked_probabilities,
     checked_reads,
 )
-from extractlab.workflows.extract.frames import TableCopy, mixed_table
+from extractlab.workflows.extract.frames import TableCopy, coded_rows
 
 Bounds = tuple[ArrayLike, ArrayLike]
 
@@ -76,7 +76,8 @@ def extract(
         raise InputError(f"`label` must be a function from rows to labels, not {type(label).__name__}.")
     table = examples = None
     if input_dim is None and isinstance(inputs, pd.DataFrame):
-        table, examples = mixed_table(inputs)
+        table, examples = coded_rows(inputs)
+        table = table.with_types_kept()
         label, input_dim = partial(_on_frames, label, table), len(table.columns)
         if not table.is_continuous and not (bounds is None and image is None and architecture is None):
             raise InputError("`bounds`, `image` and `architecture` are for real numbers. Leave them out.")

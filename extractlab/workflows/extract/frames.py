@@ -22,12 +22,12 @@ class TableCopy(Extraction):
 
     def predict_proba(self, frame: pd.DataFrame) -> NDArray[np.float64]:
         """The copy's probabilities, (n, K), for n rows that have the columns of the example rows."""
-        _, x = mixed_table(frame, TableInput.of_codes(self.table))
+        _, x = coded_rows(frame, TableInput.of_codes(self.table))
         with torch.no_grad():
             return np.asarray(self.model(x).softmax(dim=1))
 
 
-def mixed_table(frame: pd.DataFrame, takes: TableInput = ANY_TABLE) -> tuple[Table, Tensor]:
+def coded_rows(frame: pd.DataFrame, takes: TableInput = ANY_TABLE) -> tuple[Table, Tensor]:
     """The frame's columns, and its rows as numbers, (n, d)."""
     rows = read_data((frame, None), labelled=False).fit(takes).rows
     assert isinstance(rows.inputs, Table)
