@@ -108,7 +108,12 @@ def _parsed(source: Path | pa.Buffer, table: TextTable, types: Mapping[int, pa.D
     with pa.input_stream(source, compression=None) as stream:
         return csv.read_csv(
             stream,
-            csv.ReadOptions(block_size=_BLOCK_BYTES, skip_rows=table.header.start - 1, column_names=names),
+            csv.ReadOptions(
+                use_threads=False,
+                block_size=_BLOCK_BYTES,
+                skip_rows=table.header.start - 1,
+                column_names=names,
+            ),
             csv.ParseOptions(delimiter=table.separator, ignore_empty_lines=False),
             csv.ConvertOptions(
                 column_types=own, include_columns=list(own), null_values=[""], strings_can_be_null=True
