@@ -29,6 +29,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Most rows from {{ $labels.name }} are unlike the data: an attack, or drift."
+      - alert: ExtractlabRowsOneCellApart
+        expr: abs(time() - extractlab_key_alert_timestamp_seconds{signal="one_cell"}) < 3600
+        labels: {severity: warning}
+        annotations:
+          summary: "Many rows from {{ $labels.name }} differ in one cell: an attack on trees, or a what-if tool."
       - alert: ExtractlabBudgetSpent
         expr: extractlab_key_remaining_rows == 0 and extractlab_key_rows_total > 0
         labels: {severity: info}

@@ -40,6 +40,7 @@ class GuardCheck:
     rows: int
     suspensions: int = 0
     unlike_alerts: int = 0
+    one_cell_alerts: int | None = None  # None: it has no such signal for these rows
 
 
 @dataclass(frozen=True)

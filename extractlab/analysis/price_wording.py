@@ -307,10 +307,15 @@ class PriceWording:
         check = self.prices.guard
         assert check is not None
         suspensions = "" if check.obstacle else f"{_counted(check.suspensions, 'suspension')} and "
+        alike = (
+            ""
+            if check.one_cell_alerts is None
+            else f", and {check.one_cell_alerts:,} for rows one cell apart"
+        )
         return (
             f"Your {check.rows:,} held-out rows, sent one at a time, together and class by class, caused "
-            f"{suspensions}{_counted(check.unlike_alerts, 'alert')} for rows unlike the data. The guard was "
-            "calibrated on such rows, so watch your real clients with --guard alert first."
+            f"{suspensions}{_counted(check.unlike_alerts, 'alert')} for rows unlike the data{alike}. "
+            "The guard was calibrated on such rows, so watch your real clients with --guard alert first."
         )
 
     def guard_gaps(self) -> str:

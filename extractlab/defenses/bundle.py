@@ -82,7 +82,7 @@ class Bundle:
                 raise InputError(f"The bundle has {len(names)} names where the model needs {count}.")
         if self.threshold and classes != 2:
             raise InputError(f"A threshold is for two classes, and the model has {classes}.")
-        if self.guard and self.guard.profile and max(self.guard.profile.columns, default=width) >= width:
+        if self.guard and max(self.guard.places, default=0) >= width:
             raise InputError(f"The guard does not read a row of the model's {width} values.")
 
     @property

@@ -73,7 +73,7 @@ def _asked_for(bundle: Bundle, source: str, mode: GuardMode, suspend_unlike: boo
             raise InputError(_no_guard(source))
         if bundle.guard.unit is None:
             shortfall = _blind(bundle, source)
-            if bundle.guard.profile is None:
+            if not bundle.guard.sees_rows:
                 raise InputError(f"{shortfall} Use --guard off.")
             if mode == GuardMode.SUSPEND and not suspend_unlike:
                 raise InputError(
@@ -94,6 +94,8 @@ def _blind(bundle: Bundle, source: str) -> str:
     """Why a guard cannot meter the boundary, and what it can still do."""
     assert bundle.guard is not None
     rest = "It watches only rows unlike the data."
-    if bundle.guard.profile is None:
+    if bundle.guard.telling:
+        rest = "It watches only rows unlike the data, and rows that differ in one cell."
+    if not bundle.guard.sees_rows:
         rest = "Nor has it a numeric feature to compare with the data."
     return f"The guard cannot meter the boundary of {source}: {bundle.guard.obstacle}. {rest}"

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from extractlab.defenses.guard.buckets import BURST, Buckets, GuardSignal
+from extractlab.defenses.guard.buckets import BANDS, BURST, Buckets, GuardSignal
 from extractlab.errors import InputError
 from extractlab.serve.keys import UNLIMITED, ApiKey, Period, give_owner
 from extractlab.storage import check_version, write_atomic
@@ -180,7 +180,7 @@ class UsageLedger:
         return _read_buckets(found[0]) if found else Buckets()
 
     def set_buckets(self, key: str, model: str, buckets: Buckets) -> None:
-        tokens = json.dumps([*buckets.boundary, buckets.unlike])
+        tokens = json.dumps([*buckets.boundary, buckets.unlike, buckets.one_cell])
         self._db.execute("INSERT OR REPLACE INTO buckets VALUES (?, ?, ?)", (key, model, tokens))
 
     def boundary_tokens(self, key: str) -> float:
@@ -257,5 +257,5 @@ def _day(now: float) -> date:
 
 
 def _read_buckets(tokens: str) -> Buckets:
-    *boundary, unlike = json.loads(tokens)
-    return Buckets(tuple(boundary), unlike)
+    values = json.loads(tokens)  # a signal whose tokens are absent has a full bucket
+    return Buckets(tuple(values[: len(BANDS)]), *values[len(BANDS) :])

@@ -84,7 +84,7 @@ class UsageTracker:
                 return Charge(False, account)
             suspended, due = False, list[GuardSignal]()
             if reading is not None:
-                new = self._answered.without_repeats(client, reading)
+                new = self._answered.in_context(client, reading)
                 suspended, due = self._judge(ledger, key.hash, model, new, now)
             if not suspended:
                 ledger.add_rows(key.hash, rows, now)

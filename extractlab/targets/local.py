@@ -61,13 +61,17 @@ class LocalTarget:
     offers: Offers = field(default_factory=Offers)
     # Fewer random inputs, labelled once, for scoring students. Without them, every reference is precise.
     student_inputs: Labelled | None = None
-    guard_unit: float | None = None  # if given, the guard watches what each oracle answers in this process
+    guard: Guard | None = None  # if given, it watches what each oracle answers in this process
     threshold: DecisionThreshold | None = None  # at which clients decide. The guard watches there too
     watched_rows: float = math.inf  # a request after that many raises WatchEnded
 
     @property
     def defense(self) -> Defense:
         return self.pipeline.defense
+
+    @property
+    def guard_unit(self) -> float | None:
+        return self.guard.unit if self.guard else None
 
     @property
     def reference_rows(self) -> None:
@@ -126,8 +130,8 @@ class LocalTarget:
         # An attack that makes its own inputs would only miss the cache, and may ask from other processes.
         makes_inputs = Offer.ANY_INPUT in client.needs
         pipeline = replace(self.pipeline, cache=None) if makes_inputs else self.pipeline
-        if self.guard_unit is not None:
-            return _Api(pipeline, GuardWatch(Guard(unit=self.guard_unit)), self.threshold, self.watched_rows)
+        if self.guard is not None:
+            return _Api(pipeline, GuardWatch(self.guard), self.threshold, self.watched_rows)
         if pipeline.cache is None and self.defense == UNDEFENDED and Offer.PROBABILITIES not in client.needs:
             return TensorLabels(self.victim.labels)
         return partial(_serve, pipeline) if makes_inputs else _Api(pipeline)

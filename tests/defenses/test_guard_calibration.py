@@ -104,5 +104,5 @@ def test_margins_are_those_of_the_boundary_that_clients_see(plain, user_files):
 def test_the_memory_of_rows_is_bounded_and_is_each_clients_own():
     answered, reading = AnsweredRows(capacity=2), GuardReading(3, {b"a": 1, b"b": 2, b"c": 3})
     answered.remember("alice", reading)
-    assert answered.without_repeats("alice", reading).near == {b"a": 1}
-    assert answered.without_repeats("bob", reading) == reading
+    assert answered.in_context("alice", reading).near == {b"a": 1}
+    assert answered.in_context("bob", reading) == reading

@@ -10,6 +10,7 @@ from extractlab.attacks.interface import PAYS_AGAIN, Attack, Knowledge, Snapshot
 from extractlab.attacks.planning import Allowance, AttackerHas, Situation
 from extractlab.attacks.registry import ATTACKS
 from extractlab.defenses import choices
+from extractlab.defenses.guard.detectors import Guard
 from extractlab.defenses.interface import Defense
 from extractlab.defenses.methods.ads_c import AdsC
 from extractlab.defenses.methods.coarse import Coarse
@@ -149,7 +150,7 @@ def test_with_a_threshold_an_attack_on_labels_learns_the_decisions_that_are_serv
 
 def test_the_guard_meters_a_search_at_the_threshold(experiment):
     def inside(threshold):
-        target = replace(experiment.target, guard_unit=1.0, threshold=threshold)
+        target = replace(experiment.target, guard=Guard(unit=1.0), threshold=threshold)
         watched = replace(experiment, target=target, task=AT_A_FIFTH)
         run = Run(ATTACKS["fitting_labels"](), DECISION, (0,), (1000,))
         return watched.carry_out([run], Workspace()).points[-1].guard.inside[0]

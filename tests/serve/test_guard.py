@@ -177,8 +177,13 @@ def test_the_audits_meter_trips_where_the_servers_does(local_endpoint, guarded, 
 
 def test_the_alert_rules_name_metrics_that_an_operator_gets(local_endpoint, guarded, near_ties, keys):
     thief, operator = add_key(keys, "thief", 999), add_key(keys, "ops", 0, operator=True)
-    client = local_endpoint(guarded, keys, "suspend")
-    assert ask(client, thief, near_ties[:500]).status_code == 403
+    client = local_endpoint(
+        replace(guarded, guard=guarded.guard.model_copy(update={"telling": (0,)})), keys, "suspend"
+    )
+    one_cell_apart = near_ties[[0] * 400]
+    one_cell_apart[:, 0] = near_ties[:400, 0] + 0.5
+    rows = np.concatenate([near_ties[:500], one_cell_apart])
+    assert ask(client, thief, rows).status_code == 403
     samples = client.get("/metrics", headers={"X-API-Key": operator}).text.splitlines()
     assert 'extractlab_key_state{name="thief",state="suspended"} 1.0' in samples
     (group,) = yaml.safe_load((Path(__file__).parents[2] / "serve/alerts.yaml").read_text())["groups"]

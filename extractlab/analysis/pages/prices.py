@@ -42,6 +42,11 @@ def page_values(findings: Findings) -> dict[str, Any]:
             for curve in curves
         ],
         "watched": [curve.points[-1] for curve in curves if curve.points[-1].guard],
+        "caught": [
+            (point, dict(point.guard.caught))
+            for curve in curves
+            if (point := curve.points[-1]).guard and point.guard.caught is not None
+        ],
         "serving_name": serving_name,
         "attack_title": attack_title,
         "agreement_for": agreement_for,

@@ -11,8 +11,11 @@ from torch import Tensor
 from extractlab.defenses.bundle import Bundle
 from extractlab.defenses.guard.buckets import BANDS, Buckets
 from extractlab.defenses.guard.detectors import DataProfile, Guard
+from extractlab.defenses.guard.neighbours import telling_columns
+from extractlab.defenses.guard.table_profile import table_profile
 from extractlab.defenses.interface import Defense
 from extractlab.defenses.methods.ads_c import AdsC
+from extractlab.rows.tables import Table
 from extractlab.seeds import generator
 
 # Each kind of traffic gets this many rows, or fewer if they are large pictures.
@@ -33,15 +36,18 @@ def calibrate_guard(bundle: Bundle, held_out: Tensor, pool: Tensor, secret: byte
     """The guard for `bundle`, from rows that did not train it, (n, d), and other rows like them, (m, d)."""
     count = max(FEWEST_ROWS, min(MOST_ROWS, MOST_VALUES // held_out.shape[1]))
     table, random = bundle.victim.table, generator(0, "guard")
-    numeric = torch.tensor([not each.is_category for each in table.columns] if table else [True])
+    numeric = torch.tensor([each.is_number for each in table.columns] if table else [True])
     numeric = numeric.expand(held_out.shape[1])
     admit = bundle.pipeline(secret).admit
     x, pool = (rows[:count].double().cpu() for rows in (held_out, pool))
     profile = _profile(admit(pool), admit(x), numeric, random)
     both = torch.cat([x, pool])
     labels, all_margins = _ask(bundle, secret, both)
+    guard = Guard(unit=None, profile=profile)
+    if isinstance(inputs := bundle.victim.inputs, Table):
+        guard = _for_table(guard, inputs, admit(both), labels, len(x))
     if (gap := _gap_at_boundary(bundle, secret, both, labels, numeric, random)) is None:
-        return Guard(unit=None, obstacle=ONE_LABEL, profile=profile)
+        return guard.model_copy(update={"obstacle": ONE_LABEL})
     margins = all_margins[: len(x)]
     # A client may send one class alone, and a rare class, such as fraud, lies close to the boundary.
     classes = (all_margins[labels == label] for label in labels.unique())
@@ -52,10 +58,10 @@ def calibrate_guard(bundle: Bundle, held_out: Tensor, pool: Tensor, secret: byte
     # The traffic that comes nearest to the boundary sets the unit, so that all the others have room.
     unit = min(map(_unit, samples))
     if not gap < unit * BANDS[2] < torch.inf:
-        return Guard(unit=None, obstacle=JUMPS, profile=profile)
+        return guard.model_copy(update={"obstacle": JUMPS})
     if Buckets().after(Guard(unit=unit).read(admit(x), margins)).tripped:
-        return Guard(unit=None, obstacle=TIES, profile=profile)
-    return Guard(unit=unit, profile=profile)
+        return guard.model_copy(update={"obstacle": TIES})
+    return guard.model_copy(update={"unit": unit})
 
 
 def with_metered_floor(defense: Defense, guard: Guard) -> Defense:
@@ -70,6 +76,15 @@ def with_metered_floor(defense: Defense, guard: Guard) -> Defense:
     if defense.floor <= unit * BANDS[0]:
         return defense
     return defense.with_settings(floor=10.0 ** math.floor(math.log10(unit * BANDS[1])))
+
+
+def _for_table(guard: Guard, table: Table, x: Tensor, labels: Tensor, held_out: int) -> Guard:
+    """The guard with its signals for a table, from the rows `x`, of which the first are `held_out`."""
+    # A client may send one class alone, whose rows are more alike.
+    classes = [own for label in labels.unique() if len(own := x[labels == label]) >= FEWEST_ROWS]
+    telling = telling_columns([each.contiguous().numpy() for each in (x, *classes)])
+    tree = table_profile(table, x[held_out:], x[:held_out], labels[:held_out])
+    return guard.model_copy(update={"table": tree, "telling": telling})
 
 
 def _unit(margins: Tensor) -> float:

@@ -8,6 +8,8 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, model_vali
 from torch import Tensor
 
 from extractlab.defenses.guard.buckets import BANDS, GuardReading
+from extractlab.defenses.guard.neighbours import row_hashes
+from extractlab.defenses.guard.table_profile import TableProfile
 from extractlab.defenses.hashing import fingerprints
 from extractlab.models.storage.records import StoredRecord
 
@@ -55,19 +57,45 @@ class Guard(StoredRecord):
     unit: PositiveFloat | None  # at most about a share u of honest rows has a margin under unit * u
     obstacle: str | None = None
     profile: DataProfile | None = None  # None if the rows have no numeric feature
+    table: TableProfile | None = None  # None unless the rows are a table's
+    telling: tuple[NonNegativeInt, ...] = ()  # a table's columns in which honest rows seldom differ alone
 
-    def read(self, x: Tensor, margins: Tensor) -> GuardReading:
-        """Read a request: its rows as the model got them, (n, d), and their margins, (n,)."""
+    def read(self, x: Tensor, margins: Tensor, random: np.random.Generator | None = None) -> GuardReading:
+        """Read a request: its rows as the model got them, (n, d), and their margins, (n,).
+
+        A server gives no `random`, so that a client cannot know which rows of a large request are looked at.
+        """
         near: dict[bytes, int] = {}
         if self.unit is not None and len(places := (margins < self.unit * BANDS[0]).nonzero()[:, 0]):
             depths = (margins[places, None] < self.unit * margins.new_tensor(BANDS)).sum(dim=1)
             near = dict(zip(fingerprints(x[places]), depths.tolist(), strict=True))
-        return GuardReading(len(x), near, self._count_unlike(x))
+        hashes = (
+            row_hashes(x.double().cpu().contiguous().numpy(), self.telling)
+            if self.telling and len(x)
+            else None
+        )
+        return GuardReading(len(x), near, self._count_unlike(x, random), hashes)
 
-    def _count_unlike(self, x: Tensor) -> float:
-        if self.profile is None or not len(x):
+    @property
+    def sees_rows(self) -> bool:
+        """Whether it has any signal beside the meter."""
+        return bool(self.places)
+
+    @property
+    def places(self) -> list[int]:
+        """The values of a row that it reads by their places."""
+        tree = [column.place for column in self.table.columns] if self.table else []
+        return [*(self.profile.columns if self.profile else ()), *tree, *self.telling]
+
+    def _count_unlike(self, x: Tensor, random: np.random.Generator | None) -> float:
+        if not ((self.profile or self.table) and len(x)):
             return 0.0
         sample = x
-        if len(x) > SAMPLED_ROWS:  # unseeded, so that a client cannot know which rows are looked at
-            sample = x[torch.from_numpy(np.random.default_rng().integers(len(x), size=SAMPLED_ROWS))]
-        return len(x) * int((self.profile.distances(sample) > self.profile.limit).sum()) / len(sample)
+        if len(x) > SAMPLED_ROWS:
+            sample = x[torch.from_numpy(np.random.default_rng(random).integers(len(x), size=SAMPLED_ROWS))]
+        unlike = torch.zeros(len(sample), dtype=torch.bool)
+        if self.profile:
+            unlike |= self.profile.distances(sample) > self.profile.limit
+        if self.table:
+            unlike |= self.table.surprise(sample) > self.table.limit
+        return len(x) * int(unlike.sum()) / len(sample)

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,6 +31,8 @@ class GuardTally:
 
     inside: tuple[int, ...]  # the different rows inside each band
     suspended_after: int | None = None  # the rows that were answered before the request that tripped it
+    # Each signal that tripped, with the rows up to the end of that request. None: only the meter watched.
+    caught: tuple[tuple[GuardSignal, int], ...] | None = None
 
     def padded(self, queries: int) -> int:
         """The fewest rows in all with which one key gets these `queries` answered."""
@@ -50,16 +53,18 @@ class GuardWatch:
         self.buckets = Buckets()
         self.tripped: dict[GuardSignal, int] = {}  # the rows before the request that first tripped each
         self._guard, self._answered, self._depths = guard, AnsweredRows(), Counter[int]()
+        self._caught, self._random = dict[GuardSignal, int](), np.random.default_rng(0)
 
     def read(self, x: Tensor, margins: Tensor) -> None:
         """Take a request's tokens: its rows as the model got them, (n, d), and their margins, (n,)."""
-        reading = self._guard.read(x, margins)
-        new = self._answered.without_repeats("", reading)
+        reading = self._guard.read(x, margins, self._random)
+        new = self._answered.in_context("", reading)
         self._answered.remember("", reading)
         self.buckets = self.buckets.after(new)
         self._depths.update(new.near.values())
         for signal in self.buckets.tripped:
             self.tripped.setdefault(signal, self.rows)
+            self._caught.setdefault(signal, self.rows + len(x))
         self.rows += len(x)
 
     @property
@@ -67,7 +72,7 @@ class GuardWatch:
         inside = (
             sum(count for depth, count in self._depths.items() if depth > band) for band in range(len(BANDS))
         )
-        return GuardTally(tuple(inside), self.tripped.get(GuardSignal.BOUNDARY))
+        return GuardTally(tuple(inside), self.tripped.get(GuardSignal.BOUNDARY), tuple(self._caught.items()))
 
 
 def false_alarms(guard: Guard, x: Tensor, margins: Tensor, labels: Tensor) -> Counter[GuardSignal]:
@@ -83,7 +88,7 @@ def false_alarms(guard: Guard, x: Tensor, margins: Tensor, labels: Tensor) -> Co
 def _alarms(readings: list[GuardReading]) -> Counter[GuardSignal]:
     buckets, answered, alarms = Buckets(), AnsweredRows(), Counter[GuardSignal]()
     for reading in readings:
-        buckets = buckets.after(answered.without_repeats("", reading))
+        buckets = buckets.after(answered.in_context("", reading))
         answered.remember("", reading)
         if buckets.tripped:
             alarms.update(buckets.tripped)

@@ -40,7 +40,11 @@ def check_guard(subject: Subject, logits: Tensor) -> tuple[Guard, GuardCheck]:
         guard = Guard(unit=None, obstacle="it does not answer all the rows that calibrate the guard")
     alarms = false_alarms(guard, rows, margins(logits, rule), bundle.labels(logits))
     return guard, GuardCheck(
-        guard.obstacle, len(rows), alarms[GuardSignal.BOUNDARY], alarms[GuardSignal.UNLIKE]
+        guard.obstacle,
+        len(rows),
+        alarms[GuardSignal.BOUNDARY],
+        alarms[GuardSignal.UNLIKE],
+        alarms[GuardSignal.ONE_CELL] if guard.telling else None,
     )
 
 

@@ -142,7 +142,7 @@ class LocalAuditor(Auditor):
             compared += choices.further(thresholds, shifting)
         job.progress.step("Calibrating the guard")
         guard, check = check_guard(subject, target.pipeline.signals(held_out.x).logits)
-        watched = replace(target, guard_unit=guard.unit)
+        watched = replace(target, guard=guard)
         experiment = Experiment(watched, _knowledge(subject), subject.task, next(iter(made_up), None))
         return cls(
             job,
@@ -200,7 +200,7 @@ class LocalAuditor(Auditor):
         self.job.progress.end_step()
 
     def guard_tally(self, copy: ScoredCopy) -> GuardTally | None:
-        watched = replace(self.target, guard_unit=self.experiment.target.guard_unit)
+        watched = replace(self.target, guard=self.guard)
         if watched.guard_unit is None:
             return None
         return watch_extraction(watched, self.experiment.knowledge, copy, self.job.folder)

@@ -213,7 +213,7 @@ def _may_be_scores(name: str, values: NDArray[Any], listings: Sequence[str]) -> 
 
 def _rankings(outputs: NamedOutputs, known: Sequence[str]) -> list[str]:
     """The outputs that list different classes in each row. Those with the data's spelling come first."""
-    shares = {name: known_share(values, known) for name, values in _without_repeats(outputs)}
+    shares = {name: known_share(values, known) for name, values in _in_context(outputs)}
     return sorted(shares, key=lambda name: (-shares[name], not names_a_class(name), is_bookkeeping(name)))
 
 
@@ -228,7 +228,7 @@ def _ranks(ranking: str, name: str, outputs: NamedOutputs, known: Sequence[str])
     return not ((steps > 0).any() and (steps < 0).any()) and not is_whole(scores)
 
 
-def _without_repeats(outputs: NamedOutputs) -> Iterator[tuple[str, NDArray[Any]]]:
+def _in_context(outputs: NamedOutputs) -> Iterator[tuple[str, NDArray[Any]]]:
     for name, values in outputs.items():
         if values.shape[1] > 1 and is_whole(values) and not names_scores(name):
             ordered = np.sort(values, axis=1)

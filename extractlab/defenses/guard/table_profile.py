@@ -1,0 +1,158 @@
+"""What a table's rows can hold: each number's range, and which values of two columns go together.
+
+The model is a Chow-Liu tree: each column is put into bins, and depends on the one column that tells most
+about it. It holds rounded statistics, and none of the rows.
+"""
+
+import math
+from functools import cached_property
+
+import torch
+from pydantic import NonNegativeInt, model_validator
+from torch import Tensor
+
+from extractlab.models.storage.records import StoredRecord
+from extractlab.rows.columns import Column
+from extractlab.rows.tables import Table
+
+MOST_COLUMNS, NUMBER_BINS, CATEGORY_BINS = 64, 8, 30
+FEWEST_ROWS = 100  # fewer do not show that a column is never negative
+PRIOR_ROWS = 0.5  # for each bin, so that a pair that the data lacks is rare and not impossible
+# The limit lets this share of all held-out rows pass, and this share of each class's.
+ALL_SHARE, CLASS_SHARE, CLASS_ROWS = 0.99, 0.9, 20
+
+
+class BinnedColumn(StoredRecord):
+    """One column of the tree. Its last bin is for a missing value."""
+
+    place: NonNegativeInt
+    edges: tuple[float, ...] = ()  # of a number's bins. Each bin includes its upper edge
+    codes: tuple[NonNegativeInt, ...] = ()  # the categories that have bins of their own
+    bounds: tuple[float, float] | None = None  # a number beyond them is impossible
+    parent: NonNegativeInt | None = None  # an earlier column of the tree
+    surprise: tuple[tuple[float, ...], ...] = ()  # -log P(its bin | the parent's bin)
+
+    @property
+    def size(self) -> int:
+        return len(self.edges) + len(self.codes) + 2
+
+    def bins(self, x: Tensor) -> Tensor:
+        """(n, d) -> (n,)."""
+        values = x[:, self.place]
+        found = (values[:, None] > self._edges).sum(dim=1)
+        if self.codes:
+            matches = values[:, None] == self._codes
+            found = matches.long().argmax(dim=1).where(matches.any(dim=1), len(self.codes))
+        return found.masked_fill(values.isnan(), self.size - 1)
+
+    @cached_property
+    def _edges(self) -> Tensor:
+        return torch.tensor(self.edges, dtype=torch.float64)
+
+    @cached_property
+    def _codes(self) -> Tensor:
+        return torch.tensor(self.codes, dtype=torch.float64)
+
+    @cached_property
+    def surprises(self) -> Tensor:
+        return torch.tensor(self.surprise, dtype=torch.float64)
+
+
+class TableProfile(StoredRecord):
+    """Tells a row with an impossible value or an unlikely combination."""
+
+    columns: tuple[BinnedColumn, ...]
+    limit: float  # a row that is more surprising is unlike the data
+
+    @model_validator(mode="after")
+    def _is_a_tree(self) -> "TableProfile":
+        for k, column in enumerate(self.columns):
+            if column.parent is not None and column.parent >= k:
+                raise ValueError("a column comes before its parent")
+            rows = 1 if column.parent is None else self.columns[column.parent].size
+            if list(map(len, column.surprise)) != [column.size] * rows:
+                raise ValueError("its statistics differ in length")
+        return self
+
+    def surprise(self, x: Tensor) -> Tensor:
+        """Each row's negative log-likelihood, which is infinite for an impossible value: (n, d) -> (n,)."""
+        x = x.double().cpu()
+        bins, total = [column.bins(x) for column in self.columns], torch.zeros(len(x), dtype=torch.float64)
+        for column, own in zip(self.columns, bins, strict=True):
+            total += column.surprises[0 if column.parent is None else bins[column.parent], own]
+        places, low, high = self._bounds
+        return total.masked_fill(((x[:, places] < low) | (x[:, places] > high)).any(dim=1), torch.inf)
+
+    @cached_property
+    def _bounds(self) -> tuple[list[int], Tensor, Tensor]:
+        bounded = {column.place: column.bounds for column in self.columns if column.bounds}
+        low, high = torch.tensor(list(bounded.values()), dtype=torch.float64).reshape(-1, 2).T
+        return list(bounded), low, high
+
+
+def table_profile(table: Table, pool: Tensor, held_out: Tensor, labels: Tensor) -> TableProfile | None:
+    """The profile of the rows `pool`, with a limit from the `held_out` rows and their `labels`."""
+    found = (_binned(place, column, pool[:, place]) for place, column in enumerate(table.columns))
+    columns = [each for each in found if each][:MOST_COLUMNS]
+    if len(pool) < FEWEST_ROWS or not columns:
+        return None
+    profile = TableProfile(columns=_tree(columns, [each.bins(pool) for each in columns]), limit=0)
+    surprise = profile.surprise(held_out).nan_to_num(posinf=0)
+    classes = (surprise[labels == label] for label in labels.unique())
+    limits = [
+        surprise.quantile(ALL_SHARE),
+        *(each.quantile(CLASS_SHARE) for each in classes if len(each) >= CLASS_ROWS),
+    ]
+    return profile.model_copy(update={"limit": float(max(limits))})
+
+
+def _binned(place: int, column: Column, values: Tensor) -> BinnedColumn | None:
+    """A column's bins. Only the categories that the model lists have the same codes in every bundle."""
+    present = values[~values.isnan()]
+    if column.is_category:
+        counts = present[present < column.listed].long().bincount()
+        common = counts.argsort(descending=True, stable=True)[:CATEGORY_BINS].sort().values
+        return BinnedColumn(place=place, codes=tuple(common.tolist())) if len(common) else None
+    if not (len(present) and column.is_number):  # honest dates move on
+        return None
+    shares = torch.arange(1, NUMBER_BINS, dtype=torch.float64) / NUMBER_BINS
+    edges = {float(f"{each:.3g}") for each in present.quantile(shares, interpolation="lower").tolist()}
+    low, high = (float(each) for each in present.aminmax())
+    # A long tail can go on far beyond the data's last value.
+    slack = 10.0 ** math.ceil(math.log10(3 * max(high - low, abs(high) / 10, 1e-300)))
+    lowest = 0.0 if low >= 0 else math.floor(low / slack - 1) * slack
+    return BinnedColumn(
+        place=place, edges=tuple(sorted(edges)), bounds=(lowest, math.ceil(high / slack + 1) * slack)
+    )
+
+
+def _tree(columns: list[BinnedColumn], bins: list[Tensor]) -> tuple[BinnedColumn, ...]:
+    """The columns in the order in which Prim's algorithm joins them, each with its parent and its table."""
+
+    def counts(parent: int, child: int) -> Tensor:
+        rows, size = columns[parent].size, columns[child].size
+        return (bins[parent] * size + bins[child]).bincount(minlength=rows * size).view(rows, size).double()
+
+    def information(parent: int, child: int) -> float:
+        """Their mutual information, less what chance alone gives so many bins."""
+        joint = counts(parent, child) / len(bins[0])
+        apart = joint.sum(dim=1, keepdim=True) * joint.sum(dim=0)
+        free = (joint.any(dim=1).sum() - 1) * (joint.any(dim=0).sum() - 1)
+        return float(torch.xlogy(joint, joint / apart).nansum() - free / (2 * len(bins[0])))
+
+    def joined(k: int, table: Tensor, parent: int | None) -> BinnedColumn:
+        marginal = (table.sum(dim=0) + PRIOR_ROWS) / (table.sum() + PRIOR_ROWS * table.shape[1])
+        smoothed = table + PRIOR_ROWS * table.shape[1] * marginal
+        surprise = -(smoothed / smoothed.sum(dim=1, keepdim=True)).log().round(decimals=1)
+        rows = tuple(map(tuple, surprise.tolist()))
+        return columns[k].model_copy(update={"parent": parent, "surprise": rows})
+
+    order, tree = [0], [joined(0, counts(0, 0).sum(dim=0, keepdim=True), None)]
+    best = {k: (information(0, k), 0) for k in range(1, len(columns))}  # by column: its gain, and its parent
+    while best:
+        child = max(best, key=lambda k: best[k][0])
+        _, parent = best.pop(child)
+        tree.append(joined(child, counts(order[parent], child), parent))
+        order.append(child)
+        best = {k: max(own, (information(child, k), len(order) - 1)) for k, own in best.items()}
+    return tuple(tree)
