@@ -117,6 +117,9 @@ class Snapshot:
     model: Copy
     extraction: Extraction | None = None  # what an attack that recovers weights claims of them
     stalled: bool = False  # by the attack's own signals, more queries would buy little
+    stopped: bool = (
+        False  # it has found that it cannot work here, so its curve says nothing of larger budgets
+    )
 
 
 class Attack(BaseModel):

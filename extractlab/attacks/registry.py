@@ -18,6 +18,7 @@ from extractlab.attacks.students.smoothing import Smoothing
 from extractlab.attacks.students.soft import Soft
 from extractlab.attacks.students.table_extraction import TableExtraction, TableScoreExtraction
 from extractlab.attacks.students.trees import Trees, TreesOdds
+from extractlab.attacks.trees.attack import TreeSolving
 from extractlab.registry import Registry
 from extractlab.rows.interface import Rows
 from extractlab.rows.numbers import NUMBERS
@@ -29,6 +30,7 @@ ATTACKS: Registry[type[Attack]] = Registry(
     *(Linear, LinearOdds, Trees, TreesOdds, Kernel, KernelOdds),
     *(Pretrained, PretrainedOdds, PretrainedActive, Active, Boundary, LinearBoundary),
     *(Fitting, WaryFitting, LabelFitting),
+    TreeSolving,
     Cryptanalysis,
 )
 

@@ -119,7 +119,7 @@ class Experiment:
                     has_stopped = key in points and 0 < 2 * each.oracle.queries <= budget
                     if key not in points:
                         seen = scorer(each.snapshot.model), self.target.guard_tally(each.oracle)
-                        points[key] = Point(*each.run.curve, *key[1:], *seen)
+                        points[key] = Point(*each.run.curve, *key[1:], *seen, each.snapshot.stopped)
                     reached = all(self.baseline.reaches(goal, points[key].scores) for goal in Goal)
                     are_done[each.run.name].append(has_stopped or reached)
                 for run in runs:

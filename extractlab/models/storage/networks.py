@@ -22,6 +22,7 @@ from extractlab.models.architectures.blueprint import Blueprint
 from extractlab.models.architectures.mlp import is_plain, layer_widths, mlp, slope_of
 from extractlab.models.architectures.mlp_weights import ACTIVATIONS
 from extractlab.models.architectures.resnets import CifarResNet, adapted_resnet
+from extractlab.models.architectures.rule_sum import RuleSum
 from extractlab.models.formats.interface import (
     Unstorable,
 )
@@ -44,6 +45,7 @@ _STANDARD: dict[str, type[nn.Module]] = {
         *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.PReLU, nn.Flatten, nn.Unflatten, nn.Softmax, nn.LogSoftmax),
         *(nn.BatchNorm1d, nn.BatchNorm2d, nn.LayerNorm, nn.GroupNorm, nn.Dropout, nn.Dropout2d),
         *(nn.MaxPool1d, nn.MaxPool2d, nn.AvgPool1d, nn.AvgPool2d, nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d),
+        RuleSum,
     )
 }
 _ADAPTED = {"BasicBlock": "resnet18", "Bottleneck": "resnet50"}

@@ -14,7 +14,7 @@ from extractlab.executor import ThreadExecutor
 from extractlab.targets.endpoint.client import InputsRejected
 from extractlab.targets.endpoint.target import EndpointTarget
 from extractlab.targets.meter import FAILED_REQUESTS
-from extractlab.targets.offers import REFUSES_OTHER_INPUTS
+from extractlab.targets.offers import REFUSES_OTHER_INPUTS, Offer
 from extractlab.targets.oracle import BudgetSpent
 from extractlab.workflows.audit.auditor import Auditor
 from extractlab.workflows.audit.planning import Planner
@@ -47,6 +47,9 @@ class EndpointAuditor(Auditor):
         situation = Situation(local, is_endpoint=True, adaptive=effort.adaptive_at_endpoint)
         paying = [run for run in planner.runs(situation) if run.attack.makes_inputs()]
         fits = [run for run in paying if run.budgets and run.seeds != planner.seeds]  # they have one seed
+        # A model has either weights to fit or rules to solve for, and the other attack soon stops.
+        solving = sum(Offer.CONTINUOUS not in run.attack.needs for run in fits)
+        most_fits = max(solving, len(fits) - solving)
         students = sum(len(run.seeds) for run in paying if run.budgets and run not in fits)
 
         def each_of(count: int, share: float) -> int:
@@ -54,7 +57,7 @@ class EndpointAuditor(Auditor):
 
         allowance = Allowance(
             min(local.student, each_of(students, STUDENT_SHARE)),
-            min(local.fitting, each_of(len(fits), FITTING_SHARE)),
+            min(local.fitting, each_of(most_fits, FITTING_SHARE)),
             min(local.varied, rows + each_of(1, VARIED_SHARE)),
             min(
                 effort.made_inputs_per_row * rows,

@@ -1,0 +1,159 @@
+"""Changes a known rule to explain a wrong row, which takes a query or two where a new rule takes a dozen.
+
+Weights are real numbers that hardly ever repeat. So an error that equals a weight names the rule at fault.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from extractlab.attacks.trees.bisection import bisect
+from extractlab.attacks.trees.ledger import Asking, Ledger, Overtaken, Row
+from extractlab.attacks.trees.rules import (
+    MISSING,
+    Among,
+    Condition,
+    Rule,
+    Span,
+    both,
+    changed,
+    failing,
+    opposite,
+    toggled,
+    with_cell,
+    with_condition,
+)
+from extractlab.attacks.trees.space import Space
+
+MARGIN = 0.2  # of a row's tolerance, within which its error must equal a weight
+
+
+@dataclass(frozen=True)
+class Mender:
+    """Each rule is tested at its corner, where no other rule that is still unknown can interfere."""
+
+    ledger: Ledger
+    space: Space
+    anchor: Row
+
+    def mend(self, row: Row, tried: set[int]) -> Asking[bool]:
+        """Whether a change to one rule has explained the row. It adds the rules that it tests to `tried`."""
+        for number, sign in self._matches(row):
+            fails = failing(self.ledger.book.rules[number], row)
+            if number not in tried and (sign, len(fails)) in ((-1, 0), (1, 1)):
+                tried.add(number)
+                if (yield from self._widen(number, row, fails[0]) if fails else self._narrow(number, row)):
+                    return True
+        return False
+
+    def enter(self, rule: Rule, corner: Row) -> None:
+        """Add a new rule, whose weight is the error at its corner.
+
+        If the rule beside it has the same weight, then both only mark where a third rule ends. That one
+        takes their place, so that the rows that are past both ends need no rule of their own.
+        """
+        ledger, book = self.ledger, self.ledger.book
+        for number, sign in self._matches(corner):
+            other, start, weight = book.rules[number], book.corners[number], book.weights[number].copy()
+            fails = failing(other, corner)
+            if sign < 0 or len(fails) != 1 or (first := opposite(fails[0])) is None:
+                continue
+            base = changed(start, [first.column], self.anchor)
+            ends = [each for each in rule if corner[each.column] != base[each.column]]
+            if len(ends) != 1 or changed(base, [ends[0].column], corner) != corner:
+                continue
+            wide, second = tuple(each for each in other if each.column != first.column), opposite(ends[0])
+            if second is not None and not failing(narrow := both(both(wide, first), second), base):
+                ledger.add(other, start, -weight)
+                ledger.add(wide, base, weight)
+                ledger.add(narrow, base, -weight)
+                break
+        if ledger.is_wrong(corner):
+            ledger.add(rule, corner, ledger.errors[ledger.place(corner)].copy())
+
+    def _matches(self, row: Row) -> list[tuple[int, int]]:
+        """The rules whose weight is the row's error or its negative, each with that sign."""
+        place, weights = self.ledger.place(row), self.ledger.book.weights
+        error, margin = self.ledger.errors[place], MARGIN * self.ledger.tolerances[place]
+        largest = np.abs(error).argmax()
+        near = (np.abs(np.abs(weights[:, largest]) - abs(error[largest])) < margin).nonzero()[0].tolist()
+        return [
+            (number, sign)
+            for number in near
+            for sign in (1, -1)
+            if np.abs(error - sign * weights[number]).max() < margin
+        ]
+
+    def _belies(self, number: int, rule: Rule, row: Row) -> Asking[bool]:
+        """Whether the answer to a row shows that the rule is wrong about it."""
+        ledger = self.ledger
+        is_wrong = yield from ledger.ask(row)
+        if ledger.book.rules[number] != rule:
+            raise Overtaken
+        place, sign = ledger.place(row), 1 if failing(rule, row) else -1
+        rest = ledger.errors[place] - sign * ledger.book.weights[number]
+        if is_wrong and np.abs(rest).max() > ledger.tolerances[place]:
+            raise Overtaken  # another rule is at fault in this row, which is nearer to the anchor
+        return is_wrong
+
+    def _widen(self, number: int, row: Row, condition: Condition) -> Asking[bool]:
+        """The row should meet the rule, and fails one condition. Its category or its gap may belong there."""
+        book, column = self.ledger.book, condition.column
+        rule, level = book.rules[number], row[column]
+        if level == self.anchor[column] or not (isinstance(condition, Among) or level == MISSING):
+            return False
+        if not (yield from self._belies(number, rule, with_cell(book.corners[number], column, level))):
+            return False
+        self.ledger.replace(number, with_condition(rule, toggled(condition, level)))
+        return True
+
+    def _narrow(self, number: int, row: Row) -> Asking[bool]:
+        """The row meets the rule, and should not. One of its cells is unlike those of the rows that do."""
+        book = self.ledger.book
+        rule, corner = book.rules[number], book.corners[number]
+        suspects = self._suspects(rule, corner, row)
+        columns, is_sure = list(suspects), len(suspects) == 1
+        while len(columns) > 1:
+            half = columns[: len(columns) // 2]
+            is_sure = yield from self._belies(number, rule, changed(corner, half, row))
+            columns = half if is_sure else columns[len(half) :]
+        if not columns or not (
+            is_sure or (yield from self._belies(number, rule, changed(corner, columns, row)))
+        ):
+            return False
+        (column,) = columns
+        level, edge = row[column], suspects[column]
+        condition = next((each for each in rule if each.column == column), None)
+        condition = condition or (Among(column) if self.space.categorical[column] else Span(column))
+        if isinstance(condition, Among) or level == MISSING:
+            condition = toggled(condition, level)
+        else:
+
+            def is_beyond(at: int) -> Asking[bool]:
+                return self._belies(number, rule, with_cell(corner, column, at))
+
+            split = yield from bisect(
+                book, rule, column, len(self.space.values[column]), (edge, level), is_beyond
+            )
+            condition = condition._replace(high=split) if level > edge else condition._replace(low=split + 1)
+        self.ledger.replace(number, with_condition(rule, condition))
+        return True
+
+    def _suspects(self, rule: Rule, corner: Row, row: Row) -> dict[int, int]:
+        """The columns in which the row is unlike all right rows of the rule, with their nearest levels."""
+        places = self.ledger.meeting(rule)
+        members = self.ledger.columns.take(places[~self.ledger.wrong[places]], axis=1)
+        suspects = {}
+        for column, (level, start, own) in enumerate(zip(row, corner, members, strict=True)):
+            if level == start:
+                continue
+            if self.space.categorical[column] or level == MISSING:
+                if level not in own:
+                    suspects[column] = start
+            elif start != MISSING:
+                edge = int(
+                    own[own != MISSING].max(initial=start) if level > start else own.min(initial=start)
+                )
+                if (level - edge) * (level - start) > 0:
+                    suspects[column] = edge
+        return suspects
