@@ -2,7 +2,7 @@
 
 from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
 from extractlab.attacks.cryptanalysis.settings import SubspaceSettings
-from extractlab.attacks.fitting.attack import Fitting, FittingExtraction, LabelFitting, WaryFitting
+from extractlab.attacks.fitting.attack import Fitting, LabelFitting, WaryFitting
 from extractlab.attacks.interface import Attack, Family
 from extractlab.attacks.recovery import Reads
 from extractlab.attacks.students.active import Active
@@ -16,9 +16,10 @@ from extractlab.attacks.students.pretrained import Pretrained, PretrainedActive,
 from extractlab.attacks.students.sharpen import Sharpen
 from extractlab.attacks.students.smoothing import Smoothing
 from extractlab.attacks.students.soft import Soft
-from extractlab.attacks.students.table_extraction import TableExtraction, TableScoreExtraction
+from extractlab.attacks.students.table_extraction import TableExtraction
 from extractlab.attacks.students.trees import Trees, TreesOdds
 from extractlab.attacks.trees.attack import TreeSolving
+from extractlab.attacks.trees.extraction import RulesOrStudent, RulesOrWeights
 from extractlab.registry import Registry
 from extractlab.rows.interface import Rows
 from extractlab.rows.numbers import NUMBERS
@@ -41,8 +42,8 @@ MOST_FEATURES = SubspaceSettings.most_inputs  # that it takes
 def extraction_attack(reads: Reads, cross_layer: bool = True, inputs: Rows = NUMBERS) -> Attack:
     """The attack that `extract` runs."""
     if not inputs.is_continuous:
-        return TableExtraction() if reads == "labels" else TableScoreExtraction()
-    return Cryptanalysis(cross_layer=cross_layer) if reads == "labels" else FittingExtraction()
+        return TableExtraction() if reads == "labels" else RulesOrStudent()
+    return Cryptanalysis(cross_layer=cross_layer) if reads == "labels" else RulesOrWeights()
 
 
 def attacks_of(family: Family) -> list[Attack]:

@@ -156,6 +156,8 @@ def with_overheads(record: CopyRecord, counts: Mapping[str, int]) -> CopyRecord:
 
 def _span_ranks(extraction: Extraction) -> tuple[int | None, ...]:
     """A layer that passes all its inputs through holds the true span, whatever its rank."""
+    if not extraction.layers:
+        return ()
     weights = [layer.weight.detach() for layer in extraction.model if isinstance(layer, nn.Linear)]
     # The attack's first layer reads only the subspace that the victim looks at, not every feature.
     subspace = torch.linalg.matrix_rank(nn.functional.normalize(weights[0]), rtol=RANK_TOLERANCE)

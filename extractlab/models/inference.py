@@ -1,5 +1,7 @@
 """Runs a network on any number of rows, in bounded memory."""
 
+from itertools import chain
+
 import torch
 from torch import Tensor, nn
 
@@ -29,7 +31,7 @@ def batch_rows(network: nn.Module, input_dim: int) -> int:
 
 def as_input(network: nn.Module, x: Tensor) -> Tensor:
     """`x` on the network's device and in its precision. One that standardises first needs all the digits."""
-    weight, first = next(network.parameters()), network
+    weight, first = next(chain(network.parameters(), network.buffers())), network
     while isinstance(first, nn.Sequential):
         first = next(iter(first))
     return x.to(weight.device) if isinstance(first, Standardise) else x.to(weight)

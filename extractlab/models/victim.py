@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 import torch
@@ -86,7 +87,8 @@ class Victim:
     def precision(self) -> str:
         """The precision in which it is evaluated: "float32" or "float64"."""
         network = self.network
-        dtype = network.precision if isinstance(network, Adapter) else next(network.parameters()).dtype
+        weights = chain(network.parameters(), network.buffers())
+        dtype = network.precision if isinstance(network, Adapter) else next(weights).dtype
         return str(dtype).removeprefix("torch.")
 
     @property

@@ -6,13 +6,16 @@ Each function here yields rows to ask about, and is sent their probabilities.
 from collections.abc import Generator
 
 import numpy as np
+import torch
 
 from extractlab.attacks.trees.rules import Floats
 from extractlab.attacks.trees.scale import SMALLEST, Scale, votes_for_averaging
 from extractlab.attacks.trees.space import Space
+from extractlab.rows.numbers import moments
 
 NUDGED_ROWS = 16
 NUDGE = 2e-4  # of a column's spread: too little to cross most thresholds, and enough for float32 to show
+FEW_VALUES = 8  # with a smaller spread, even trees often answer differently for the next whole number
 FEWEST_REPEATED = 0.6  # less one row, so that a few rows do not rule out trees by chance
 FINEST_ROUNDING = 1e-5  # probabilities in larger steps often add up by chance
 SQUARES, MOST_ROUNDS, CLEAR_LEAD = 16, 5, 3
@@ -55,15 +58,12 @@ def find_scale(
 
 def _nudged(space: Space, rows: Floats, rng: np.random.Generator) -> Floats | None:
     """The rows with a few numbers moved a little. None if they have no numbers that could move so little."""
-    lows, highs = (np.array([each[end] if len(each) else 0.0 for each in space.values]) for end in (0, -1))
-    spreads = np.array([each.std() if len(each) else 0.0 for each in space.values]) * ~np.array(
-        space.categorical
-    )
-    towards = np.where(rows < (lows + highs) / 2, 1, -1)
+    examples = torch.from_numpy(space.examples)
+    centres, spreads = (each.numpy() for each in moments(examples))
+    spreads, towards = spreads * ~np.array(space.categorical), np.where(rows < centres, 1, -1)
     moved = space.accepted(rows + NUDGE * spreads * towards, rows)
     if not (np.abs(moved - rows) > 0).any():  # there are only small whole numbers
-        spreads *= np.array([len(each) > 2 for each in space.values])
-        moved = space.accepted(rows + towards * ((spreads == spreads.max()) & (spreads > 0)), rows)
+        moved = space.accepted(rows + towards * ((spreads == spreads.max()) & (spreads > FEW_VALUES)), rows)
     can_move = np.abs(moved - rows) > 0
     few = np.argsort(np.argsort(-rng.random(rows.shape) * can_move, axis=1), axis=1) < 2
     return np.where(few, moved, rows) if can_move.any() else None

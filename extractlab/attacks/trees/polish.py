@@ -9,10 +9,14 @@ from extractlab.attacks.trees.rules import Floats, Row, Span, Split, with_cell
 from extractlab.attacks.trees.scale import Scale
 from extractlab.attacks.trees.space import Space
 
-HALVINGS = 10  # of a step of the grid, which leaves under a ten-millionth of a column's rows in doubt
+# Halvings of a step of the grid. The first leaves about a ten-millionth of a column's rows in doubt. The
+# second goes down to neighbouring floats, since a threshold may be the very value that a real row has.
+FINE, EXACT = 10, 64
 
 
-def polish(space: Space, book: RuleBook, scale: Scale, done: set[Split]) -> Generator[Floats, Floats, None]:
+def polish(
+    space: Space, book: RuleBook, scale: Scale, done: set[Split], halvings: int
+) -> Generator[Floats, Floats, None]:
     """Bisect all splits that are not `done`, in step, each at the corner of its heaviest rule."""
     corners: dict[Split, Row] = {}
     for number in sorted(book.numbers.values(), key=lambda each: np.abs(book.weights[each]).max()):
@@ -31,7 +35,7 @@ def polish(space: Space, book: RuleBook, scale: Scale, done: set[Split]) -> Gene
     ]
     (lows, highs), (below, above) = map(space.rows, sides), map(book.scores, sides)
     cells = np.arange(len(corners)), np.array([column for column, _ in corners])
-    for _ in range(HALVINGS):
+    for _ in range(halvings):
         middles = space.accepted((lows + highs) / 2, lows)
         asked = ((lows[cells] < middles[cells]) & (middles[cells] < highs[cells])).nonzero()[0]
         if not len(asked):
@@ -39,5 +43,6 @@ def polish(space: Space, book: RuleBook, scale: Scale, done: set[Split]) -> Gene
         scores = scale.scores((yield middles[asked]))
         is_below = np.abs(scores - below[asked]).sum(axis=1) < np.abs(scores - above[asked]).sum(axis=1)
         lows[asked[is_below]], highs[asked[~is_below]] = middles[asked[is_below]], middles[asked[~is_below]]
-    for (column, level), cut in zip(corners, (lows[cells] + highs[cells]) / 2, strict=True):
+    cuts = np.minimum((lows[cells] + highs[cells]) / 2, np.nextafter(highs[cells], -np.inf))
+    for (column, level), cut in zip(corners, cuts, strict=True):
         space.cuts[column][level] = cut

@@ -46,7 +46,9 @@ class Questions:
     def plain(self, count: int) -> Floats:
         """Its own rows in a random order, and then others like them."""
         own, self._unasked = self._unasked[:count], self._unasked[count:]
-        return np.vstack([own, self._like_own(count - len(own))]) if len(own) < count else own
+        return (
+            np.vstack([own, self.space.like_own(count - len(own), self._source)]) if len(own) < count else own
+        )
 
     def for_student(self, count: int, rows: Floats, served: Floats) -> Floats:
         """Plain rows, and variations of those answered `rows` that were near a decision."""
@@ -60,18 +62,10 @@ class Questions:
         """Rows to test the rules on: first near the decision, and at random once most of those are right."""
         space, rng, progress = self.space, self.rng, right_share**LATE
         own = rng.permutation(len(self._unasked))[: POOL * count]
-        pool = space.cells(np.vstack([self._unasked[own], self._like_own(POOL * count)]))
+        pool = space.cells(np.vstack([self._unasked[own], space.like_own(POOL * count, self._source)]))
         weights = doubt(predict(pool)) ** DOUBT_POWER + LEAST_DOUBT + progress / POOL
         weights[len(own) :] *= VARIED_WEIGHT
         random = rng.binomial(count, FEWEST_RANDOM + (MOST_RANDOM - FEWEST_RANDOM) * progress)
         chosen = np.argsort(rng.exponential(size=len(pool)) / weights)[: count - random]
         self._unasked = np.delete(self._unasked, own[chosen[chosen < len(own)]], axis=0)
         return rng.permutation(np.vstack([pool[chosen], space.cells(space.random(random, self._source))]))
-
-    def _like_own(self, count: int) -> Floats:
-        space = self.space
-        return (
-            space.varied(space.own, count, self._source)
-            if len(space.own)
-            else space.random(count, self._source)
-        )

@@ -10,7 +10,7 @@ from extractlab.attacks.trees.crew import Crew
 from extractlab.attacks.trees.ledger import Ledger
 from extractlab.attacks.trees.mending import Mender
 from extractlab.attacks.trees.opening import find_scale, is_constant
-from extractlab.attacks.trees.polish import polish
+from extractlab.attacks.trees.polish import EXACT, FINE, polish
 from extractlab.attacks.trees.questions import Questions, anchor_of
 from extractlab.attacks.trees.rules import Cells, Floats, Row, Split
 from extractlab.attacks.trees.scale import Scale
@@ -26,13 +26,13 @@ TOO_MANY_RULES = "the model has too many rules"
 FIRST_ROWS = (5, 64)  # after each, it tests the model. Nearly every network fails the first test
 OPENING_ROWS = 512  # they place the anchor, and train the first students
 # A request holds this share of the queries so far. Searches in step repeat some of each other's work.
-REQUEST_SHARE, SMALLEST_REQUEST, LARGEST_REQUEST = 1 / 256, 16, 2048
+REQUEST_SHARE, SMALLEST_REQUEST, LARGEST_REQUEST = 1 / 512, 16, 2048
 RECENT_ROWS = 256  # the latest new rows, whose errors tell how far the rules have come
 ROUGHLY = 4  # tolerances, within which a spare row counts as right
 FEW_RIGHT = 0.03  # until more spare rows are right, the student gets queries too
-STUDENT_SHARE = 0.25  # of the searches' queries
+STUDENT_SHARE = 0.2  # of the searches' queries
 # After so many queries it gives up, if the last three quarters made under this share of the rows right.
-PATIENCE, LEAST_PROGRESS, NEARLY_ALL = 30_000, 0.02, 0.9
+PATIENCE, LEAST_PROGRESS, NEARLY_ALL = 50_000, 0.02, 0.9
 POLISHED_AT, CLEAN_ROWS = 512, 8192  # new rows in a row that are right. After the second, it is done
 
 
@@ -141,7 +141,7 @@ class Solver:
                 self._recent.append(not is_wrong)
                 clean = 0 if is_wrong else clean + 1
             if clean >= POLISHED_AT:
-                yield from polish(space, ledger.book, scale, polished)
+                yield from polish(space, ledger.book, scale, polished, FINE)
             if (since := self.asked - checked_at) >= max(OPENING_ROWS, self.asked // 8):
                 if self._has_stalled(right := self.spare_right()):
                     self.obstacle = TOO_MANY_RULES
@@ -150,7 +150,7 @@ class Solver:
                     count = int(STUDENT_SHARE * since)
                     yield from self._ask_spare(self._questions.for_student(count, *self._spare))
                 checked_at = self.asked
-        yield from polish(space, ledger.book, scale, polished)
+        yield from polish(space, ledger.book, scale, set(), EXACT)
 
     def _has_stalled(self, right: float) -> bool:
         self._progress[self.asked] = right

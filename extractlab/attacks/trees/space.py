@@ -4,6 +4,7 @@ A number's level is its place in a fine grid that follows the column's values. A
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -27,14 +28,24 @@ class Space:
         made = self.random(EXAMPLES, generator(knowledge.seed, "tree examples"))
         rows = knowledge.rows
         self.own = made[:0] if rows is None else rows[: knowledge.first_rows].double().cpu().numpy()
-        columns = inputs.columns if isinstance(inputs, Table) else ()
-        self.categorical = [each.is_category for each in columns] or [False] * knowledge.input_dim
-        self.values = self._grids(made)  # of each level of each column
+        self.examples = np.vstack([self.own[:EXAMPLES], made])
+        self._columns = inputs.columns if isinstance(inputs, Table) else ()
+        self.categorical = [each.is_category for each in self._columns] or [False] * knowledge.input_dim
+
+    @cached_property
+    def values(self) -> list[Floats]:
+        """Of each level of each column. They are made late, since most models turn out to have no trees."""
+        values = self._grids()
         for place in np.flatnonzero(self.categorical):
             codes = self.own[~np.isnan(self.own[:, place]), place].astype(np.intp)
-            counts = np.bincount(codes, minlength=len(columns[place].categories))
-            self.values[place] = np.argsort(-counts, kind="stable")[: SLOTS - 1].astype(np.float64)
-        self.cuts = [(each[1:] + each[:-1]) / 2 for each in self.values]  # between each two levels
+            counts = np.bincount(codes, minlength=len(self._columns[place].categories))
+            values[place] = np.argsort(-counts, kind="stable")[: SLOTS - 1].astype(np.float64)
+        return values
+
+    @cached_property
+    def cuts(self) -> list[Floats]:
+        """Where each two neighbouring levels of each column meet."""
+        return [(each[1:] + each[:-1]) / 2 for each in self.values]
 
     def cells(self, rows: Floats) -> Cells:
         cells = np.empty(rows.shape, np.uint16)
@@ -61,6 +72,10 @@ class Space:
 
     def varied(self, rows: Floats, count: int, source: torch.Generator) -> Floats:
         return next(self._knowledge.inputs.vary(torch.from_numpy(rows), count, source)).numpy()
+
+    def like_own(self, count: int, source: torch.Generator) -> Floats:
+        """Variations of the attacker's rows, or random rows if it has none."""
+        return self.varied(self.own, count, source) if len(self.own) else self.random(count, source)
 
     def accepted(self, moved: Floats, rows: Floats) -> Floats:
         """The nearest rows to `moved` that the model accepts, with the categories of `rows`."""
@@ -96,9 +111,9 @@ class Space:
         )
         return column, bounds, [missing, not is_empty, False, *[False] * width]
 
-    def _grids(self, made: Floats) -> list[Floats]:
+    def _grids(self) -> list[Floats]:
         """For each column, the examples' values, and those between them that the model accepts."""
-        examples = np.vstack([self.own[:EXAMPLES], made])
+        examples = self.examples
         even = np.stack([_evenly(own[~np.isnan(own)]) for own in examples.T], axis=1)
         grids = []
         for column, between in enumerate(self.accepted(even, even).T):

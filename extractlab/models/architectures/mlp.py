@@ -6,6 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from extractlab.models.architectures.rule_sum import RuleSum
 from extractlab.seeds import seeded
 
 # In the paper the defender's proxy and the attacker's student share one architecture. So do ours.
@@ -30,7 +31,10 @@ def mlp(
 
 
 def layer_widths(network: nn.Module) -> tuple[int, ...]:
-    """The widths of a fully connected network, input first."""
+    """The widths of a fully connected network, input first. A sum of rules has its input and its output."""
+    for layer in network.modules():
+        if isinstance(layer, RuleSum):
+            return layer.features, layer.classes
     linear = [layer for layer in network.modules() if isinstance(layer, nn.Linear)]
     return (linear[0].in_features, *(layer.out_features for layer in linear))
 

@@ -1,0 +1,186 @@
+"""What `extract` runs on probabilities: it solves for the rules if it finds trees, and otherwise hands over.
+
+The solver's questions follow from its seed and its answers, so a checkpoint holds only the answers.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+
+import numpy as np
+import torch
+from safetensors import safe_open
+from safetensors.numpy import save
+from torch import nn
+
+from extractlab.attacks.costs import CostCounter
+from extractlab.attacks.fitting.attack import FittingExtraction
+from extractlab.attacks.interface import Attack, Budgets, Knowledge, Snapshot, Workspace
+from extractlab.attacks.recovery import INTERRUPTED, Extraction, StageCost, Status, beats_constant
+from extractlab.attacks.students.table_extraction import CHECK_QUERIES, CHECK_SHARE, TableScoreExtraction
+from extractlab.attacks.trees.attack import FEWEST_QUERIES, MOST_FEATURES, MOSTLY_RIGHT, answers_of
+from extractlab.attacks.trees.rules import Floats
+from extractlab.attacks.trees.solver import Solver
+from extractlab.attacks.trees.space import Space
+from extractlab.rows.pictures import image_of
+from extractlab.seeds import derive_seed, generator
+from extractlab.storage import PRIVATE, check_version, reading_own, write_atomic
+from extractlab.targets.oracle import BudgetSpent, Oracle
+
+ANSWERS_FILE, ANSWERS_FORMAT = "trees.safetensors", 1
+WITHOUT_BUDGET = 1_000_000
+SMALLEST_ROUND, ROUND_SHARE = 10, 0.25  # of the queries so far. A checkpoint follows each round
+SAME_WITHIN = 1e-4  # of each probability, for a copy that is exact
+
+
+class _RulesFirst(Attack):
+    """Comes before another extraction, which gets the rest of the budget if there are no rules to solve."""
+
+    def run(
+        self, oracle: Oracle, knowledge: Knowledge, budgets: Budgets, workspace: Workspace
+    ) -> Iterator[Snapshot]:
+        is_small = oracle.max_queries is not None and oracle.max_queries < FEWEST_QUERIES
+        is_table = image_of(knowledge.inputs) is None and knowledge.input_dim <= MOST_FEATURES
+        rounds = _Rounds(oracle, knowledge, workspace) if is_table and not is_small else None
+        for budget in budgets:
+            if rounds and (found := rounds.extraction()):
+                yield Snapshot(found.model, found)
+                continue
+            for other in super().run(oracle, knowledge, [budget], workspace):  # type: ignore[safe-super]
+                assert other.extraction is not None
+                yield replace(other, extraction=rounds.charged(other.extraction)) if rounds else other
+
+
+class RulesOrWeights(_RulesFirst, FittingExtraction):
+    """For rows of plain numbers."""
+
+
+class RulesOrStudent(_RulesFirst, TableScoreExtraction):
+    """For a table with categories, dates or missing values."""
+
+
+@dataclass
+class _Rounds:
+    oracle: Oracle
+    knowledge: Knowledge
+    workspace: Workspace
+
+    def __post_init__(self) -> None:
+        self.path = self.workspace.folder and self.workspace.folder / ANSWERS_FILE
+        self.rows, self.served, self.used = list[Floats](), list[Floats](), 0
+        self.stored = self._restored()
+        self.costs = CostCounter(self.oracle, self.stored)
+        own = self.knowledge.examples if self.knowledge.rows is None else self.knowledge.rows
+        self.solver = Solver(Space(replace(self.knowledge, rows=own)), self.knowledge.seed)
+
+    def extraction(self) -> Extraction | None:
+        """The copy, or None if the rules cannot be solved for."""
+        solver, oracle = self.solver, self.oracle
+        solver.learn(self._answer, len(self.rows) - self.used)
+        left = oracle.remaining
+        most = (
+            WITHOUT_BUDGET
+            if left is None
+            else solver.asked + left - min(CHECK_QUERIES, int(CHECK_SHARE * left))
+        )
+        with suppress(BudgetSpent):
+            while solver.asked < most and not (solver.is_done or solver.obstacle):
+                try:
+                    with self.costs.stage("rules"):
+                        count = max(SMALLEST_ROUND, int(ROUND_SHARE * solver.asked))
+                        solver.learn(self._answer, min(count, most - solver.asked))
+                finally:
+                    self._save()
+                if solver.ledger:
+                    self.workspace.progress(
+                        f"{solver.asked:,} queries, {len(solver.ledger.book.numbers):,} rules"
+                    )
+        if solver.obstacle or (rules := solver.rules()) is None:
+            return None
+        copies = [nn.Sequential(rules)]
+        if not solver.is_done and solver.spare_right() < MOSTLY_RIGHT:
+            copies.append(self._student(rules.classes))
+        with self.costs.stage("verification"):
+            model, status, agreement, reason = self._checked(copies)
+        self._save()
+        costs = self.costs.totals()
+        return Extraction(
+            model, oracle.queries, status, reason, agreement, costs, (), 0.0, reads="probabilities"
+        )
+
+    def charged(self, other: Extraction) -> Extraction:
+        """Another attack's copy, whose costs then show the queries here as their own stage."""
+        own = [each for each in self.stored if each.name != INTERRUPTED]
+        paid = sum(each.queries for each in own)
+        stages = [
+            replace(each, queries=max(0, each.queries - paid)) if each.name == INTERRUPTED else each
+            for each in other.stages
+        ]
+        return replace(
+            other, stages=(*own, *(each for each in stages if each.queries or each.name != INTERRUPTED))
+        )
+
+    def _answer(self, rows: Floats) -> Floats:
+        """The stored answers for as long as the questions are the stored ones, and then the oracle's."""
+        start, known = self.used, self.rows[self.used : self.used + len(rows)]
+        if known and not np.array_equal(known, rows[: len(known)], equal_nan=True):
+            del self.rows[start:], self.served[start:]
+        if len(new := rows[len(self.rows) - start :]):
+            self.served.extend(answers_of(self.oracle)(new))
+            self.rows.extend(new)
+        self.used += len(rows)
+        return np.array(self.served[start : self.used])
+
+    def _student(self, classes: int) -> nn.Sequential:
+        x, served = map(torch.from_numpy, self.solver.spare())
+        seed = derive_seed(self.knowledge.seed, "student")
+        features, body = self.knowledge.student.fit(x, served, classes, seed, torch.float64).children()
+        return nn.Sequential(features, *body.children()).requires_grad_(False).eval()
+
+    def _checked(self, copies: list[nn.Sequential]) -> tuple[nn.Sequential, Status, float | None, str]:
+        """The best copy on new rows, with its status, its agreement and the reason for that status."""
+        space, left = self.solver.space, self.oracle.remaining
+        count, source = (
+            min(CHECK_QUERIES, CHECK_QUERIES if left is None else left),
+            generator(self.knowledge.seed, f"check {self.oracle.queries}"),
+        )
+        x = torch.from_numpy(
+            np.vstack([space.random(count // 2, source), space.like_own(count - count // 2, source)])
+        )
+        with suppress(BudgetSpent):
+            if len(served := self.oracle.probabilities(x)):
+                model = min(copies, key=lambda each: float((each(x).softmax(dim=1) - served).abs().sum()))
+                copied, labels = model(x).softmax(dim=1), served.argmax(dim=1)
+                missed = int(((copied - served).abs().amax(dim=1) > SAME_WITHIN).sum())
+                wrong = int((copied.argmax(dim=1) != labels).sum())
+                status: Status = (
+                    "approximate" if beats_constant(wrong, count, int(labels.bincount().max())) else "failed"
+                )
+                if self.solver.is_done and not missed and count == CHECK_QUERIES:
+                    status = "exact"
+                kind = (
+                    "a sum of rules" if model is copies[0] else "a student, since the rules need more queries"
+                )
+                reason = f"It is {kind}, and repeats the scores of {count - missed:,} of {count:,} new rows."
+                return model, status, 1 - wrong / count, reason
+        return copies[-1], "failed", None, "No query was left to check the copy."
+
+    def _save(self) -> None:
+        self.stored = list(self.costs.totals())
+        if self.path and self.rows:
+            metadata = {
+                "format_version": str(ANSWERS_FORMAT),
+                "costs": json.dumps(list(map(asdict, self.stored))),
+            }
+            arrays = {"x": np.array(self.rows), "answers": np.array(self.served)}
+            write_atomic(self.path, save(arrays, metadata), PRIVATE)
+
+    def _restored(self) -> list[StageCost]:
+        """Take up the answers in the file, if there is one, and return what they cost."""
+        if not self.path or not self.path.exists():
+            return []
+        with reading_own(self.path), safe_open(self.path, framework="np") as file:
+            check_version(self.path, int(file.metadata()["format_version"]), ANSWERS_FORMAT)
+            self.rows, self.served = (list(file.get_tensor(name).copy()) for name in ("x", "answers"))
+            return [StageCost(**each) for each in json.loads(file.metadata()["costs"])]
