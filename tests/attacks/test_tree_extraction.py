@@ -61,5 +61,5 @@ def test_it_resumes_without_paying_for_an_answer_twice(case, tmp_path):
     oracle.answer = model.predict_proba
     resumed = extracted(oracle, tmp_path).extraction
     assert whole.status == resumed.status == "exact"
-    assert 0 < resumed.queries - whole.queries <= 16  # the request that failed
+    assert 0 < resumed.queries - whole.queries <= 32  # the request that failed
     assert torch.equal(resumed.model(knowledge.rows), whole.model(knowledge.rows))

@@ -178,6 +178,17 @@ def test_it_soon_notices_a_model_that_it_cannot_solve(answer, obstacle, queries)
     assert snapshot.stopped and snapshot.stalled and snapshot.model(UNSEEN).isfinite().all()
 
 
+def test_a_threshold_beside_a_common_value_does_not_hide_the_trees():
+    rows = OWN.clone()
+    rows[50:, :2] = 0
+
+    def answer(x):
+        odds = 1.1 * (x[:, 0] > 0) + 0.7 * (x[:, 1] > 0) + np.floor(np.nan_to_num(x[:, 2]) * 4) * 0.1237**0.5
+        return softmax(np.c_[0 * odds, odds + np.sqrt(x[:, 3])], axis=1)
+
+    assert not solved(answer, 600, replace(KNOWLEDGE, rows=rows, examples=rows)).obstacle
+
+
 def test_it_gives_up_on_scores_that_no_few_rules_give(monkeypatch):
     monkeypatch.setattr(solver, "PATIENCE", 2000)
 

@@ -15,6 +15,7 @@ from extractlab.rows.numbers import moments
 
 NUDGED_ROWS = 16
 NUDGE = 2e-4  # of a column's spread: too little to cross most thresholds, and enough for float32 to show
+COMMON = 0.01  # of the examples
 FEW_VALUES = 8  # with a smaller spread, even trees often answer differently for the next whole number
 FEWEST_REPEATED = 0.6  # less one row, so that a few rows do not rule out trees by chance
 FINEST_ROUNDING = 1e-5  # probabilities in larger steps often add up by chance
@@ -65,8 +66,11 @@ def _nudged(space: Space, rows: Floats, rng: np.random.Generator) -> Floats | No
     if not (np.abs(moved - rows) > 0).any():  # there are only small whole numbers
         moved = space.accepted(rows + towards * ((spreads == spreads.max()) & (spreads > FEW_VALUES)), rows)
     can_move = np.abs(moved - rows) > 0
+    # A value that many rows share, such as 0, often has a threshold right beside it.
+    is_rare = can_move & np.array([(space.examples == row).mean(axis=0) < COMMON for row in rows])
+    can_move = np.where(is_rare.any(axis=1, keepdims=True), is_rare, can_move)
     few = np.argsort(np.argsort(-rng.random(rows.shape) * can_move, axis=1), axis=1) < 2
-    return np.where(few, moved, rows) if can_move.any() else None
+    return np.where(few & can_move, moved, rows) if can_move.any() else None
 
 
 def _squares(space: Space, rows: Floats, others: Floats, rng: np.random.Generator) -> Floats:

@@ -79,7 +79,7 @@ def _are_multiples(values: Floats, step: float, slack: float) -> bool:
 
 def odds_step(served: Floats) -> float:
     """The step of the log-odds against the top class, or 0 if they have none."""
-    logs = np.log(served[served.min(axis=1) > 1e-3])
+    logs = np.log(served[(served[:, 0] > 0.01) & (served.min(axis=1) > SMALLEST)])  # 1 - p loses digits
     ordered = np.sort(logs, axis=1)
     gaps = np.diff(np.unique(ordered[:, -1:] - ordered[:, :-1]))
     gaps = np.sort(gaps[gaps > LOG_ODDS_NOISE / 2])[:24]

@@ -26,7 +26,7 @@ TOO_MANY_RULES = "the model has too many rules"
 FIRST_ROWS = (5, 64)  # after each, it tests the model. Nearly every network fails the first test
 OPENING_ROWS = 512  # they place the anchor, and train the first students
 # A request holds this share of the queries so far. Searches in step repeat some of each other's work.
-REQUEST_SHARE, SMALLEST_REQUEST, LARGEST_REQUEST = 1 / 512, 16, 2048
+REQUEST_SHARE, SMALLEST_REQUEST, LARGEST_REQUEST = 1 / 384, 32, 2048
 RECENT_ROWS = 256  # the latest new rows, whose errors tell how far the rules have come
 ROUGHLY = 4  # tolerances, within which a spare row counts as right
 FEW_RIGHT = 0.03  # until more spare rows are right, the student gets queries too
@@ -96,7 +96,11 @@ class Solver:
         if scale is not None:
             while (count := len(self._spare[0])) < OPENING_ROWS:
                 yield from self._ask_spare(self._questions.for_student(count, *self._spare))
-            yield from self._solve(scale)
+            # These rows are enough to show a finer rounding.
+            scale = scale if scale.averages else Scale.of(self._spare[1])
+            self.obstacle = TOO_COARSE if scale.is_too_coarse else ""
+            if not self.obstacle:
+                yield from self._solve(scale)
         while self.obstacle:
             yield from self._ask_spare(self._questions.plain(max(SMALLEST_REQUEST, self.asked // 8)))
 
