@@ -14,6 +14,7 @@ from extractlab.defenses.hashing import fingerprints
 from extractlab.models.storage.records import StoredRecord
 
 SAMPLED_ROWS = 64  # of a request: enough to tell whether half of it is unlike the data
+IMPOSSIBLE_WEIGHT = 2  # a row with an impossible value counts for this many that are only unlikely
 _LARGEST_SCORE = 6.0  # in spreads, so that one rare value does not make a row unlike the data
 
 
@@ -97,5 +98,6 @@ class Guard(StoredRecord):
         if self.profile:
             unlike |= self.profile.distances(sample) > self.profile.limit
         if self.table:
-            unlike |= self.table.surprise(sample) > self.table.limit
+            surprise = self.table.surprise(sample)
+            unlike = torch.where(surprise.isinf(), IMPOSSIBLE_WEIGHT, unlike | (surprise > self.table.limit))
         return len(x) * int(unlike.sum()) / len(sample)
