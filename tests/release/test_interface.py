@@ -19,7 +19,12 @@ RECORDED = Path(__file__).parent / "fixtures/recorded"
 INTERFACE, CHECKS, DRY_RUNS = (
     json.loads((RECORDED / f"{name}.json").read_bytes()) for name in ("interface", "checks", "dry-runs")
 )
-NOW_OPTIONAL = {("check", "model"), ("check", "data"), ("check", "--model")}  # a URL can be the model
+NOW_OPTIONAL = {
+    ("extract", "input_dim"),
+    ("check", "model"),
+    ("check", "data"),
+    ("check", "--model"),
+}  # a URL can be the model
 CHECK_TEXTS = ("model", "data", "notes", "warnings")
 
 
