@@ -202,6 +202,7 @@ def test_an_endpoint_is_priced_from_shared_answers_and_its_own_queries_are_count
     for_pictures = {name for name, kind in ATTACKS.items() if Offer.BACKBONE in kind.needs}
     excuses = {"sharpen": "undo a defense", "smoothing": "undo a defense", "denoiser": "undo a defense"}
     excuses["fitting_wary"] = "The guard."
+    excuses["tree_rules"] = "allows it under 4,096 queries"
     assert set(ATTACKS) - set(curves.attack) - for_pictures == set(excuses)
     assert all(any(excuse in each for each in summary["not_tested"]) for excuse in excuses.values())
     own = curves[curves.attack == "boundary"].groupby(["attacker_has", "seed"]).queries.max()
