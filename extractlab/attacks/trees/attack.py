@@ -47,7 +47,7 @@ class TreeSolving(Attack):
 
     def plan(self, situation: Situation) -> Plan:
         """Its curve is long enough to reach a clone, so it has one seed. An endpoint pays for only one."""
-        most = situation.allowance.fitting
+        most = situation.allowance.solving or situation.allowance.fitting
         if most < FEWEST_QUERIES:
             return Plan(no_curve=f"this audit allows it under {FEWEST_QUERIES:,} queries")
         if situation.is_endpoint and situation.has is AttackerHas.NOTHING:

@@ -47,9 +47,7 @@ class EndpointAuditor(Auditor):
         situation = Situation(local, is_endpoint=True, adaptive=effort.adaptive_at_endpoint)
         paying = [run for run in planner.runs(situation) if run.attack.makes_inputs()]
         fits = [run for run in paying if run.budgets and run.seeds != planner.seeds]  # they have one seed
-        # A model has either weights to fit or rules to solve for, and the other attack soon stops.
-        solving = sum(Offer.CONTINUOUS not in run.attack.needs for run in fits)
-        most_fits = max(solving, len(fits) - solving)
+        weight_fits = sum(Offer.CONTINUOUS in run.attack.needs for run in fits)
         students = sum(len(run.seeds) for run in paying if run.budgets and run not in fits)
 
         def each_of(count: int, share: float) -> int:
@@ -57,12 +55,14 @@ class EndpointAuditor(Auditor):
 
         allowance = Allowance(
             min(local.student, each_of(students, STUDENT_SHARE)),
-            min(local.fitting, each_of(most_fits, FITTING_SHARE)),
+            min(local.fitting, each_of(weight_fits, FITTING_SHARE)),
             min(local.varied, rows + each_of(1, VARIED_SHARE)),
             min(
                 effort.made_inputs_per_row * rows,
                 each_of(sum(len(run.trials) for run in paying), COMPARED_SHARE),
             ),
+            # Solving for rules soon stops behind a defense, so one curve may have the whole share.
+            solving=min(local.fitting, each_of(1, FITTING_SHARE)),
         )
         return replace(situation, allowance=allowance)
 
