@@ -168,6 +168,7 @@ def defended(answer, name, strength):
         (smooth, solver.NOT_CONSTANT, 10),
         (lambda rows: np.where(smooth(rows)[:, 1:] < 0.8, 0.5, smooth(rows)), solver.NOT_CONSTANT, 90),
         (defended(smooth, "coarse", 0.25), solver.TOO_COARSE, 90),
+        (defended(by_hand, "coarse", 0.5), solver.TOO_COARSE, 90),
         (lambda rows: smooth(rows).round(2), solver.TOO_COARSE, 330),
         (lambda rows: smooth(rows).round(), solver.TOO_COARSE, 330),
     ],

@@ -81,8 +81,12 @@ def odds_step(served: Floats) -> float:
     """The step of the log-odds against the top class, or 0 if they have none."""
     logs = np.log(served[(served[:, 0] > 0.01) & (served.min(axis=1) > SMALLEST)])  # 1 - p loses digits
     ordered = np.sort(logs, axis=1)
-    gaps = np.diff(np.unique(ordered[:, -1:] - ordered[:, :-1]))
+    margins = np.unique(ordered[:, -1:] - ordered[:, :-1])
+    gaps = np.diff(margins)
     gaps = np.sort(gaps[gaps > LOG_ODDS_NOISE / 2])[:24]
+    # Large steps leave too few gaps to compare, but each margin is then at the edge or the middle of a step.
+    if len(gaps) and _are_multiples(margins, gaps[0] / 2, 1e-3):
+        return float(gaps[0])
     for parts in range(1, 1 + len(gaps) // 2):
         if (step := gaps[0] / parts) > LOG_ODDS_NOISE and len(gaps) > 3 and _are_multiples(gaps, step, 0.02):
             return float(step)
