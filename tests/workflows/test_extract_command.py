@@ -85,7 +85,10 @@ def test_probabilities_give_the_true_weights_and_a_larger_budget_goes_on_from_th
 
     result = extract(*options)
     assert (result["status"], result["reads"], result["activation"]) == ("exact", "probabilities", "ReLU")
-    assert {stage["name"] for stage in result["stages"]} == {"fitting", "verification"}
+    queries = {stage["name"]: stage["queries"] for stage in result["stages"]}
+    assert set(queries) == {"rules", "fitting", "verification"}
+    assert queries["rules"] == 10  # to see that the model is no tree, and not paid again on resuming
+    assert sum(queries.values()) == result["queries"]
     (layer,) = result["alignment"]
     assert (layer["found"], layer["copy_neurons"], layer["wrong_signs"]) == (6, 6, 0)
     x = torch.from_numpy(user_files.x)

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator
 
 import numpy as np
 
-from extractlab.attacks.trees.descent import Descent
+from extractlab.attacks.trees.descent import RowDescent
 from extractlab.attacks.trees.ledger import MOST_ROWS, Row
 from extractlab.attacks.trees.mending import Mender
 from extractlab.attacks.trees.rules import Floats
@@ -20,7 +20,7 @@ class Crew:
         self.mender, self.ledger = mender, mender.ledger
         self.running: dict[int, Iterator[Row | None]] = {}  # by family
         self._families, self._distances = np.zeros(MOST_ROWS, np.intp), np.zeros(MOST_ROWS)
-        self._claims: dict[Hashable, Descent] = {}
+        self._claims: dict[Hashable, RowDescent] = {}
         self._count = 0
 
     def advance(self, size: int) -> dict[Row, int]:
@@ -34,7 +34,7 @@ class Crew:
             for place in self._nearest_wrong():
                 family = int(self._families[place])
                 if len(self.running) < size and family not in self.running and ledger.wrong[place]:
-                    self.running[family] = Descent(self.mender, ledger.rows[place], self._claims).steps()
+                    self.running[family] = RowDescent(self.mender, ledger.rows[place], self._claims).steps()
                     self._step(family, wanted)
             if ledger.changes == before or len(self.running) >= size:
                 break

@@ -28,10 +28,10 @@ from extractlab.attacks.trees.rules import (
 USUAL_CONDITIONS = 4  # of a rule. Columns go back in groups that are likely to hold none of them
 
 
-class Descent:
+class RowDescent:
     """One search. Those that run in step share `claims`, so that two do not look for the same rule."""
 
-    def __init__(self, mender: Mender, row: Row, claims: dict[Hashable, "Descent"]) -> None:
+    def __init__(self, mender: Mender, row: Row, claims: dict[Hashable, "RowDescent"]) -> None:
         self.mender, self.ledger, self.space, self.anchor = mender, mender.ledger, mender.space, mender.anchor
         self.row, self._claims = row, claims
         self._right: list[Row] = []  # the steps that made the row right

@@ -42,7 +42,7 @@ class _RulesFirst(Attack):
     ) -> Iterator[Snapshot]:
         is_small = oracle.max_queries is not None and oracle.max_queries < FEWEST_QUERIES
         is_table = image_of(knowledge.inputs) is None and knowledge.input_dim <= MOST_FEATURES
-        rounds = _Rounds(oracle, knowledge, workspace) if is_table and not is_small else None
+        rounds = _SolverRounds(oracle, knowledge, workspace) if is_table and not is_small else None
         for budget in budgets:
             if rounds and (found := rounds.extraction()):
                 yield Snapshot(found.model, found)
@@ -61,7 +61,7 @@ class RulesOrStudent(_RulesFirst, TableScoreExtraction):
 
 
 @dataclass
-class _Rounds:
+class _SolverRounds:
     oracle: Oracle
     knowledge: Knowledge
     workspace: Workspace

@@ -28,7 +28,9 @@ def read_excel(path: Path, target: str | None) -> Sheet:
         _check_size(path)
         with pd.ExcelFile(path, engine="calamine") as book:
             first, *others = book.sheet_names
-            cells = book.parse(first, header=None, dtype=object, keep_default_na=False, na_values=[""])
+            cells = pd.read_excel(
+                book, first, header=None, dtype=object, keep_default_na=False, na_values=[""]
+            )
     cells = cells.dropna(how="all").dropna(axis=1, how="all")
     lines = cells.index.to_numpy() + 1
     rows = (TextRow(k + 1, list(map(str, own))) for k, *own in cells[:TOP_ROWS].fillna("").itertuples())
