@@ -176,12 +176,13 @@ def test_the_audits_meter_trips_where_the_servers_does(local_endpoint, guarded, 
 
 
 def test_the_alert_rules_name_metrics_that_an_operator_gets(local_endpoint, guarded, near_ties, keys):
-    thief, operator = add_key(keys, "thief", 999), add_key(keys, "ops", 0, operator=True)
+    thief, operator = add_key(keys, "thief", 9999), add_key(keys, "ops", 0, operator=True)
     client = local_endpoint(
         replace(guarded, guard=guarded.guard.model_copy(update={"telling": (0,)})), keys, "suspend"
     )
-    one_cell_apart = near_ties[[0] * 400]
-    one_cell_apart[:, 0] = near_ties[:400, 0] + 0.5
+    # They are far from the data too, since the server judges that from a random sample of the request.
+    one_cell_apart = np.full((2000, near_ties.shape[1]), 100.0)
+    one_cell_apart[:, 0] += np.arange(2000)
     rows = np.concatenate([near_ties[:500], one_cell_apart])
     assert ask(client, thief, rows).status_code == 403
     samples = client.get("/metrics", headers={"X-API-Key": operator}).text.splitlines()
