@@ -4,38 +4,51 @@ It asks in rounds about the attacker's rows, variations of them and made-up rows
 near the student's decisions. A model that is linear in the table's features is solved exactly.
 """
 
-import json
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import ClassVar
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import save
 from torch import Tensor, nn
 
 from extractlab.attacks.costs import CostCounter
 from extractlab.attacks.interface import Attack, Budgets, Family, Knowledge, Snapshot, Workspace
 from extractlab.attacks.recovery import Extraction, Reads, StageCost, Status, beats_constant
+from extractlab.attacks.stored_answers import load_answers, save_answers
 from extractlab.models.architectures.mlp import layer_widths
 from extractlab.rows.columns import ColumnType
 from extractlab.rows.table_features import TableFeatures
 from extractlab.rows.tables import Table
 from extractlab.seeds import derive_seed, generator
-from extractlab.storage import PRIVATE, check_version, reading_own, write_atomic
 from extractlab.targets.offers import Offer
 from extractlab.targets.oracle import BudgetSpent, Oracle
 from extractlab.targets.probabilities import normalised
 
-ANSWERS_FILE, ANSWERS_FORMAT = "table.safetensors", 1
+ANSWERS_FILE = "table.safetensors"
 FIRST_ROUND, WITHOUT_BUDGET = 128, 32_768  # queries. Each round doubles their number
 CHECK_QUERIES, CHECK_SHARE = 2000, 0.1  # of the budget
 CONFIRMING_ROWS, SOLVED_BELOW = 200, 1e-5  # new rows whose probabilities an exact copy repeats, and how well
 CANDIDATES = 4  # for each row that is chosen near a decision
 MADE_UP_SHARE, MOST_CODES = 0.25, 32
+
+
+def learning_queries(left: int) -> int:
+    """How many of the queries that are left may go to learning. The rest check the copy."""
+    return left - min(CHECK_QUERIES, int(CHECK_SHARE * left))
+
+
+def checking_queries(oracle: Oracle) -> int:
+    left = oracle.remaining
+    return CHECK_QUERIES if left is None else min(CHECK_QUERIES, left)
+
+
+def flat_student(knowledge: Knowledge, x: Tensor, answers: Tensor, classes: int) -> nn.Sequential:
+    """A student of the answers, as one chain of layers."""
+    seed = derive_seed(knowledge.seed, "student")
+    features, body = knowledge.student.fit(x, answers, classes, seed, torch.float64).children()
+    return nn.Sequential(features, *body.children()).requires_grad_(False).eval()
 
 
 class TableExtraction(Attack):
@@ -72,12 +85,14 @@ class _Rounds:
     def __post_init__(self) -> None:
         self.path = self.workspace.folder and self.workspace.folder / ANSWERS_FILE
         self.x, self.answers = torch.zeros(0, self.knowledge.input_dim, dtype=torch.float64), torch.zeros(0)
-        self.costs = CostCounter(self.oracle, self._restored(self.path) if self.path else ())
+        stored: list[StageCost] = []
+        if self.path and self.path.exists():
+            self.x, self.answers, stored = load_answers(self.path)
+        self.costs = CostCounter(self.oracle, stored)
 
     def extraction(self) -> Extraction:
         oracle, left = self.oracle, self.oracle.remaining
-        reserve = 0 if left is None else min(CHECK_QUERIES, int(CHECK_SHARE * left))
-        budget = WITHOUT_BUDGET if left is None else len(self.x) + left - reserve
+        budget = WITHOUT_BUDGET if left is None else len(self.x) + learning_queries(left)
         solution = self._solution()
         with suppress(BudgetSpent):
             while (
@@ -150,9 +165,7 @@ class _Rounds:
         if not len(x):  # nothing was answered, so the copy is one that knows nothing
             x, answers = self._new_rows(2, "nothing"), torch.arange(2)
         classes = answers.shape[1] if answers.ndim > 1 else max(2, knowledge.classes, int(answers.max()) + 1)
-        seed = derive_seed(knowledge.seed, "student")
-        features, body = knowledge.student.fit(x, answers, classes, seed, torch.float64).children()
-        return nn.Sequential(features, *body.children()).requires_grad_(False).eval()
+        return flat_student(knowledge, x, answers, classes)
 
     def _solution(self) -> nn.Sequential | None:
         """The linear model that the earlier answers determine, if it repeats the latest ones."""
@@ -180,10 +193,9 @@ class _Rounds:
 
     def _checked(self, model: nn.Module) -> tuple[Status, float | None, str]:
         """The status of a student, its agreement on new rows, and the reason why it is not exact."""
-        left = self.oracle.remaining
         stop = f"It is a student of {len(self.x):,} answers"
         with suppress(BudgetSpent):
-            if count := min(CHECK_QUERIES, CHECK_QUERIES if left is None else left):
+            if count := checking_queries(self.oracle):
                 labels = self.oracle.labels(x := self._new_rows(count, f"check {self.oracle.queries}"))
                 wrong = int((model(x).argmax(dim=1) != labels).sum())
                 is_useful = beats_constant(wrong, count, int(labels.bincount().max()))
@@ -193,15 +205,4 @@ class _Rounds:
 
     def _save(self) -> None:
         if self.path:
-            costs = json.dumps(list(map(asdict, self.costs.totals())))
-            metadata = {"format_version": str(ANSWERS_FORMAT), "costs": costs}
-            write_atomic(self.path, save({"x": self.x, "answers": self.answers}, metadata), PRIVATE)
-
-    def _restored(self, path: Path) -> list[StageCost]:
-        """Take up the answers in the file, if there is one, and return what they cost."""
-        if not path.exists():
-            return []
-        with reading_own(path), safe_open(path, framework="pt") as file:
-            check_version(path, int(file.metadata()["format_version"]), ANSWERS_FORMAT)
-            self.x, self.answers = file.get_tensor("x").clone(), file.get_tensor("answers").clone()
-            return [StageCost(**each) for each in json.loads(file.metadata()["costs"])]
+            save_answers(self.path, self.x, self.answers, self.costs.totals())

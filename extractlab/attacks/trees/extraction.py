@@ -3,32 +3,35 @@
 The solver's questions follow from its seed and its answers, so a checkpoint holds only the answers.
 """
 
-import json
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from safetensors import safe_open
-from safetensors.numpy import save
 from torch import nn
 
 from extractlab.attacks.costs import CostCounter
 from extractlab.attacks.fitting.attack import FittingExtraction
 from extractlab.attacks.interface import Attack, Budgets, Knowledge, Snapshot, Workspace
 from extractlab.attacks.recovery import INTERRUPTED, Extraction, StageCost, Status, beats_constant
-from extractlab.attacks.students.table_extraction import CHECK_QUERIES, CHECK_SHARE, TableScoreExtraction
+from extractlab.attacks.stored_answers import load_answers, save_answers
+from extractlab.attacks.students.table_extraction import (
+    CHECK_QUERIES,
+    TableScoreExtraction,
+    checking_queries,
+    flat_student,
+    learning_queries,
+)
 from extractlab.attacks.trees.attack import FEWEST_QUERIES, MOST_FEATURES, MOSTLY_RIGHT, answers_of
 from extractlab.attacks.trees.rules import Floats
 from extractlab.attacks.trees.solver import Solver
 from extractlab.attacks.trees.space import Space
 from extractlab.rows.pictures import image_of
-from extractlab.seeds import derive_seed, generator
-from extractlab.storage import PRIVATE, check_version, reading_own, write_atomic
+from extractlab.seeds import generator
 from extractlab.targets.oracle import BudgetSpent, Oracle
 
-ANSWERS_FILE, ANSWERS_FORMAT = "trees.safetensors", 1
+ANSWERS_FILE = "trees.safetensors"
 WITHOUT_BUDGET = 1_000_000
 SMALLEST_ROUND, ROUND_SHARE = 10, 0.25  # of the queries so far. A checkpoint follows each round
 SAME_WITHIN = 1e-4  # of each probability, for a copy that is exact
@@ -69,7 +72,10 @@ class _SolverRounds:
     def __post_init__(self) -> None:
         self.path = self.workspace.folder and self.workspace.folder / ANSWERS_FILE
         self.rows, self.served, self.used = list[Floats](), list[Floats](), 0
-        self.stored = self._restored()
+        self.stored: list[StageCost] = []
+        if self.path and self.path.exists():
+            x, served, self.stored = load_answers(self.path)
+            self.rows, self.served = list(x.numpy()), list(served.numpy())
         self.costs = CostCounter(self.oracle, self.stored)
         own = self.knowledge.examples if self.knowledge.rows is None else self.knowledge.rows
         self.solver = Solver(Space(replace(self.knowledge, rows=own)), self.knowledge.seed)
@@ -79,11 +85,7 @@ class _SolverRounds:
         solver, oracle = self.solver, self.oracle
         solver.learn(self._answer, len(self.rows) - self.used)
         left = oracle.remaining
-        most = (
-            WITHOUT_BUDGET
-            if left is None
-            else solver.asked + left - min(CHECK_QUERIES, int(CHECK_SHARE * left))
-        )
+        most = WITHOUT_BUDGET if left is None else solver.asked + learning_queries(left)
         with suppress(BudgetSpent):
             while solver.asked < most and not (solver.is_done or solver.obstacle):
                 try:
@@ -100,7 +102,8 @@ class _SolverRounds:
             return None
         copies = [nn.Sequential(rules)]
         if not solver.is_done and solver.spare_right() < MOSTLY_RIGHT:
-            copies.append(self._student(rules.classes))
+            x, served = map(torch.from_numpy, solver.spare())
+            copies.append(flat_student(self.knowledge, x, served, rules.classes))
         with self.costs.stage("verification"):
             model, status, agreement, reason = self._checked(copies)
         self._save()
@@ -132,19 +135,10 @@ class _SolverRounds:
         self.used += len(rows)
         return np.array(self.served[start : self.used])
 
-    def _student(self, classes: int) -> nn.Sequential:
-        x, served = map(torch.from_numpy, self.solver.spare())
-        seed = derive_seed(self.knowledge.seed, "student")
-        features, body = self.knowledge.student.fit(x, served, classes, seed, torch.float64).children()
-        return nn.Sequential(features, *body.children()).requires_grad_(False).eval()
-
     def _checked(self, copies: list[nn.Sequential]) -> tuple[nn.Sequential, Status, float | None, str]:
         """The best copy on new rows, with its status, its agreement and the reason for that status."""
-        space, left = self.solver.space, self.oracle.remaining
-        count, source = (
-            min(CHECK_QUERIES, CHECK_QUERIES if left is None else left),
-            generator(self.knowledge.seed, f"check {self.oracle.queries}"),
-        )
+        space, count = self.solver.space, checking_queries(self.oracle)
+        source = generator(self.knowledge.seed, f"check {self.oracle.queries}")
         x = torch.from_numpy(
             np.vstack([space.random(count // 2, source), space.like_own(count - count // 2, source)])
         )
@@ -169,18 +163,5 @@ class _SolverRounds:
     def _save(self) -> None:
         self.stored = list(self.costs.totals())
         if self.path and self.rows:
-            metadata = {
-                "format_version": str(ANSWERS_FORMAT),
-                "costs": json.dumps(list(map(asdict, self.stored))),
-            }
-            arrays = {"x": np.array(self.rows), "answers": np.array(self.served)}
-            write_atomic(self.path, save(arrays, metadata), PRIVATE)
-
-    def _restored(self) -> list[StageCost]:
-        """Take up the answers in the file, if there is one, and return what they cost."""
-        if not self.path or not self.path.exists():
-            return []
-        with reading_own(self.path), safe_open(self.path, framework="np") as file:
-            check_version(self.path, int(file.metadata()["format_version"]), ANSWERS_FORMAT)
-            self.rows, self.served = (list(file.get_tensor(name).copy()) for name in ("x", "answers"))
-            return [StageCost(**each) for each in json.loads(file.metadata()["costs"])]
+            x, served = (torch.from_numpy(np.array(each)) for each in (self.rows, self.served))
+            save_answers(self.path, x, served, self.stored)
