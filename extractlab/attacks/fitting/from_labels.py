@@ -54,17 +54,10 @@ class LabelFit(Fit):
     def learn(self, count: int) -> None:
         settings, before = self._settings, len(self.x)
         self._is_refined = self._is_refined or self._can_be_refined(before + count)
-        parts = 1
-        if self._is_refined:  # a better student asks better, so it learns again before the round is over
-            parts = min(
-                settings.most_parts, math.ceil(count / settings.part_per_weight / self.network.parameters)
-            )
+        parts = min(count, settings.refined_parts) if self._is_refined else 1
         for part in range(parts):
             self._inquire(count * (part + 1) // parts - count * part // parts)
-            if not part:
-                self._rebuild(math.log2(1 + count / max(count, before)))
-            elif self._is_refined:
-                self._refine(self.network, settings.refining_steps)
+            self._rebuild(math.log2(1 + count / max(count, before)))
 
     def _can_be_refined(self, labels: int) -> bool:
         """Whether Gauss–Newton steps are to follow each descent from now on."""

@@ -226,8 +226,8 @@ class LabelSettings(StudentSettings):
     prior: float = 0.25  # its strength, times the root of the number of labels, over that of the error
     knee_per_error: float = 100.0  # a poor student gains from a lasso on all its units, and a good one loses
     least_knee: float = 1.5  # times the root of the error: about the length of a unit that fits noise
-    part_per_weight: float = 4.0  # labels. A larger round is asked in parts, with steps after each
-    most_parts: int = 2
+    # A round is then asked in parts, with new units after each: finding them is what takes most labels.
+    refined_parts: int = 2
 
     # The descent then only has to find new units.
     refined_steps_share: float = 0.7

@@ -65,32 +65,34 @@ class PullJacobian(Jacobian):
 
         `masks`, each (units, inputs), say which weights are fitted. `compute` shares out heavy products.
         """
-        self._layers, self._compute = list(layers), compute
+        # Kept with the points along the rows, which for narrow layers is a third faster.
+        self._layers = [(pull.T.contiguous(), x.T.contiguous()) for pull, x in layers]
+        self._compute = compute
         self._sizes = [pull.shape[1] * x.shape[1] for pull, x in layers]
         if masks is not None and not all(mask.all() for mask in masks):
-            self._layers = [layer for layer, mask in zip(layers, masks, strict=True) if mask.any()]
+            self._layers = [layer for layer, mask in zip(self._layers, masks, strict=True) if mask.any()]
             self._sizes = [mask.numel() for mask in masks if mask.any()]
             (self.places,) = torch.where(torch.cat([mask.flatten() for mask in masks if mask.any()]))
 
     def times(self, vector: Tensor) -> Tensor:
         if self.places is not None:
             vector = vector.new_zeros(sum(self._sizes)).index_put_((self.places,), vector)
-        total = vector.new_zeros(len(self._layers[0][0]))
+        total = vector.new_zeros(self._layers[0][0].shape[1])
         for (pull, x), change in zip(self._layers, vector.split(self._sizes), strict=True):
-            total += torch.linalg.vecdot(pull @ change.view(pull.shape[1], x.shape[1]), x)
+            total += (change.view(len(pull), len(x)) @ x).mul_(pull).sum(0)
         return total
 
     def transposed(self, residuals: Tensor) -> Tensor:
-        every = torch.cat([((pull * residuals[:, None]).T @ x).flatten() for pull, x in self._layers])
+        every = torch.cat([((pull * residuals) @ x.T).flatten() for pull, x in self._layers])
         return every if self.places is None else every[self.places]
 
     def parts(self) -> Iterator[list[LayerFactors]]:
-        yield [(pull[:, None], x) for pull, x in self._layers]
+        yield [(pull.T[:, None], x.T) for pull, x in self._layers]
 
     def gram(self) -> Tensor:
-        pulls, inputs = (torch.cat([each.T for each in side]) for side in zip(*self._layers, strict=True))
-        units = torch.arange(len(pulls)).split([pull.shape[1] for pull, _ in self._layers])
-        features = torch.arange(len(inputs)).split([x.shape[1] for _, x in self._layers])
+        pulls, inputs = (torch.cat(side) for side in zip(*self._layers, strict=True))
+        units = torch.arange(len(pulls)).split([len(pull) for pull, _ in self._layers])
+        features = torch.arange(len(inputs)).split([len(x) for _, x in self._layers])
         pairs = torch.cat(list(map(torch.cartesian_prod, units, features))).to(pulls.device)
         columns = _Columns(pulls, inputs, *(pairs if self.places is None else pairs[self.places]).T)
         size = len(columns.unit)

@@ -4,7 +4,7 @@ A label's gradient is so noisy that descent leaves several times the error that 
 use all the labels at once. They move the units that a student has, and find no new ones.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -25,7 +25,8 @@ LEAST_BEND = 0.04  # of a label's loss, which is 0.25 on the boundary. With less
 MOST_ROWS_PER_WEIGHT, PRECONDITIONING_ROWS = 7, 4000  # of JᵀJ. If there are more, a sample stands for them
 ITERATIONS = 10  # of conjugate gradients. The valleys are curved, so more steps gain more than longer ones
 STEPS_PER_PRECONDITIONER = 4
-FIRST_DAMPING = 20.0  # times the prior's strength
+FIRST_DAMPING, LEAST_DAMPING = 20.0, 1.0  # times the prior's strength
+MOMENTUM = 0.8
 LENGTHS = (1.0, 0.5, 0.25, 0.1)  # of a step, which are tried in turn
 SOFTENING = 0.01  # of the prior's knee: a length below which the prior is a parabola
 
@@ -74,27 +75,45 @@ def logistic_loss(ahead: Tensor) -> float:
 
 
 def refined(network: Network, labels: Labels, prior: UnitPrior, steps: int) -> Network:
-    """The network after up to so many steps, in float32."""
-    network, damping = network.to(torch.float32), FIRST_DAMPING
-    ahead, step, precondition = margins(network, labels), None, None
-    cost = _cost(network, ahead, prior)
+    """The network after up to so many steps, in float32.
+
+    Each starts a little further on than the last one ended, since few iterations do not follow a valley far.
+    """
+    network = network.to(torch.float32)
+
+    def at(weights: Tensor) -> _Trial:
+        moved = network.with_layers(_matrices(weights, network))
+        ahead = margins(moved, labels)
+        return _Trial(weights, moved, ahead, logistic_loss(ahead) + prior.cost(moved))
+
+    best = start = at(_flat(network.layers))
+    damping, precondition = FIRST_DAMPING, None
     for index in range(steps):
-        problem = _Quadratic(network, labels, ahead, prior, damping)
+        problem = _Quadratic(start.network, labels, start.ahead, prior, damping)
         if not problem.rows:
             break
         if precondition is None or index % STEPS_PER_PRECONDITIONER == 0:
             precondition = problem.preconditioner()
-        step = problem.solution(precondition, step)
+        step = problem.solution(precondition)
         for length in LENGTHS:
-            moved = network.with_layers(_matrices(_flat(network.layers) + length * step, network))
-            moved_ahead = margins(moved, labels)
-            if (gain := cost - _cost(moved, moved_ahead, prior)) > 0:
-                network, ahead, cost = moved, moved_ahead, cost - gain
+            if (gain := start.cost - (trial := at(start.weights + length * step)).cost) > 0:
                 break
         promised = -float(problem.gradient @ step) / 2
         damping *= 3 if length < 1 or not gain > 0.25 * promised else 0.4 if gain > 0.6 * promised else 1
-        step = step if gain > 0 else None
-    return network
+        damping = max(LEAST_DAMPING, damping)
+        if trial.cost < best.cost:
+            best, start = trial, at(best.weights.lerp(trial.weights, 1 + MOMENTUM))
+        else:
+            start = best
+    return best.network
+
+
+@dataclass(frozen=True)
+class _Trial:
+    weights: Tensor
+    network: Network
+    ahead: Tensor  # the labels' margins
+    cost: float
 
 
 class _Quadratic:
@@ -112,13 +131,8 @@ class _Quadratic:
         for rows in pulling.split(BATCH_ROWS):
             parts = _factors(network, labels[rows], -labels.sharpness * doubt[rows])
             self.gradient += _flat([x.T @ pull for pull, x in parts])
-        self._network, self._labels, self._bend, self._bent, self.rows = (
-            network,
-            labels,
-            bend,
-            bent,
-            len(bent),
-        )
+        self._network, self._labels, self._bend, self._bent = network, labels, bend, bent
+        self.rows = len(bent)
         self._ridges = [each + damping * prior.strength for each in stiffness]
 
     def preconditioner(self) -> Preconditioner:
@@ -126,16 +140,12 @@ class _Quadratic:
         inverse = ValleyPreconditioner(network, sample, self._ridges)
         return lambda vector: _flat(inverse(_matrices(vector, network)))
 
-    def solution(self, precondition: Preconditioner, last: Tensor | None) -> Tensor:
-        """The step to its minimum. The `last` one shows a valley that few iterations would not find again."""
-        sample = self._sample(MOST_ROWS_PER_WEIGHT * self._network.parameters)
-        jacobian, ridge = _TransposedJacobian(sample), _flat(self._ridges)
-        if last is not None:
-            image = jacobian.transposed(jacobian.times(last)) + ridge * last
-            precondition = _exact_along(precondition, last, image)
+    def solution(self, precondition: Preconditioner) -> Tensor:
+        """About the step to its minimum."""
+        sample, ridge = self._sample(MOST_ROWS_PER_WEIGHT * self._network.parameters), _flat(self._ridges)
         residuals = ridge.new_zeros(len(sample[0][0]))
         return gauss_newton_step(
-            jacobian, residuals, ridge, precondition, ITERATIONS, 1e-3, gradient=self.gradient
+            PullJacobian(sample), residuals, ridge, precondition, ITERATIONS, 1e-3, gradient=self.gradient
         )[0]
 
     def _sample(self, most: int) -> list[tuple[Tensor, Tensor]]:
@@ -144,35 +154,6 @@ class _Quadratic:
         rows = self._bent[torch.arange(count, device=self._bent.device) * self.rows // count]
         weights = self._labels.sharpness * (self._bend[rows] * self.rows / len(rows)).sqrt()
         return _factors(self._network, self._labels[rows], weights)
-
-
-class _TransposedJacobian(PullJacobian):
-    """With the points along the rows of its factors, which for narrow layers is a third faster."""
-
-    def __init__(self, layers: Sequence[tuple[Tensor, Tensor]]) -> None:
-        super().__init__(layers)
-        self._turned = [(pull.T.contiguous(), x.T.contiguous()) for pull, x in layers]
-
-    def times(self, vector: Tensor) -> Tensor:
-        pairs = zip(self._turned, vector.split(self._sizes), strict=True)
-        return torch.stack([(v.view(len(pull), -1) @ x).mul_(pull).sum(0) for (pull, x), v in pairs]).sum(0)
-
-    def transposed(self, residuals: Tensor) -> Tensor:
-        return _flat([x @ (pull * residuals).T for pull, x in self._turned])
-
-
-def _exact_along(
-    precondition: Preconditioner, direction: Tensor, image: Tensor
-) -> Callable[[Tensor], Tensor]:
-    """The preconditioner, made exact for a `direction` whose product with the matrix is `image`."""
-    direction, image = (each / (direction @ image).sqrt() for each in (direction, image))
-
-    def balanced(vector: Tensor) -> Tensor:
-        along = direction @ vector
-        eased = precondition(vector - along * image)
-        return eased + (along - image @ eased) * direction
-
-    return balanced
 
 
 def _ahead(logits: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -189,10 +170,6 @@ def _factors(network: Network, labels: Labels, weights: Tensor) -> list[tuple[Te
     for layer, hidden in zip(network.layers[:0:-1], inputs[:0:-1], strict=True):
         pulls.insert(0, (pulls[0] @ layer[:-1].T).mul_(hidden.sign()))
     return [(pull, pad(x, (0, 1), value=1.0)) for pull, x in zip(pulls, inputs, strict=True)]
-
-
-def _cost(network: Network, ahead: Tensor, prior: UnitPrior) -> float:
-    return logistic_loss(ahead) + prior.cost(network)
 
 
 def _flat(layers: Sequence[Tensor]) -> Tensor:
