@@ -53,17 +53,11 @@ def run_extraction(
     if not saved and stop is None and stopping.is_worth_probing(context, state):
         state = replace(state, counters=replace(state.counters, trainable=student.is_trainable(context)))
     context, geometry = replace(context, student_labels=stopping.student_labels(context, state)), Geometry()
-    learnt = None
-    if not saved and stop is None and stopping.learns_first(context, state):
-        learnt = student.by_weight_fitting(context, state, sparing=True)
-        context = replace(context, student_labels=0)
-        if stopping.is_good_enough(learnt, settings.stopping):
-            stop = EarlyStop(EndReason.LOW_PRECISION, noise=state.space.precision.noise)
     if not saved and stop is None:
         state, stop = _with_subspace(context, state)
     if stop is None:
         state, geometry, stop = _run_rounds(context, save(state), save)
-    return conclude(context, _run_fallbacks(context, state, geometry, learnt), stop, folder)
+    return conclude(context, _run_fallbacks(context, state, geometry), stop, folder)
 
 
 def _survey(context: ExtractionContext) -> tuple[ExtractionState, EarlyStop | None]:
@@ -136,14 +130,12 @@ def _run_rounds(
         state = save(collected)
 
 
-def _run_fallbacks(
-    context: ExtractionContext, state: ExtractionState, geometry: Geometry, learnt: ExtractionState | None
-) -> ExtractionState:
-    """Make the best copy: a student, which may be `learnt` already, or one from what the rounds found."""
-    rules, fits_first = context.settings.stopping, stopping.fits_before_student(context)
+def _run_fallbacks(context: ExtractionContext, state: ExtractionState, geometry: Geometry) -> ExtractionState:
+    """Make the best copy: one from what the rounds found, or a student."""
+    rules, fits_first, learnt = context.settings.stopping, stopping.fits_before_student(context), None
     if fits_first:
         state = _fitted_and_grown(context, state, geometry)
-    if learnt is None and stopping.needs_student(context, state, geometry):
+    if stopping.needs_student(context, state, geometry):
         learnt = student.by_weight_fitting(context, state, stopping.has_groundwork(state, geometry, rules))
     to_beat = learnt.agreement if learnt else 0.0
     if not fits_first and to_beat < rules.grow_below:

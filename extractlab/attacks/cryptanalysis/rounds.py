@@ -56,7 +56,7 @@ def collect_duals(
         observations=observations,
         retired=retired,
         caches=geometry.caches,
-        wrong=state.wrong[:0],
+        wrong=state.wrong[torch.arange(len(state.wrong)).flip(0)],  # the next round takes the others first
         counters=counters,
     )
 
@@ -137,6 +137,8 @@ def _tasks(
     widest = geometry.widest
     approach = walking.targeted_steps * max(0, widest - walking.narrow) // walking.narrow
     growth = settings.growth * (1 + counters.stalls / 4) * len(state.observations.segments) / settings.steps
+    # What such a copy lacks is too rare for walkers that start at random.
+    growth *= not stopping.is_nearly_right(state, context.settings.stopping)
     walkers = max(settings.fewest_walkers, int(settings.walkers_per_neuron * widest), int(growth))
     room = stopping.max_duals(state, geometry, context.settings)
     walkers = min(walkers, max(2, room // (4 * settings.steps)))

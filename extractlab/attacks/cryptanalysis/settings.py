@@ -35,7 +35,7 @@ class StoppingSettings:
     least_gain: float = 0.5  # in the geometry's score, to which a new neuron adds at least 1
     # The share of the segments that geometry must reproduce before its copy is worth the queries of a fit.
     ready_fit: float = 0.95
-    stalled_fit: float = 0.8  # the same after two rounds without gain, when waiting promises little
+    stalled_fit: float = 0.8  # the same after a round without gain, when waiting promises little
 
     max_rounds: int = 48  # bounds the time on a victim that keeps yielding a little
     max_stalls: int = 4  # rounds in a row without gain. Each searches harder than the one before
@@ -380,6 +380,7 @@ class FitSettings:
     max_gain: float = 1e-9
     coarse_gain: float = 1e-2
     coarse_miss: float = 1e-3
+    stuck_above: float = 3.0  # so does one that misses by this many times the precision of its last points
 
     block: int = 4500  # parameters whose normal equations take 160 MB, and about a second to factorise
     # Up to so many, they are factorised all the same, in 2 GB. With barely more points than weights,
@@ -387,9 +388,17 @@ class FitSettings:
     most_dense: int = 10_000
     gradient_steps: int = 60  # after so many, that factor is stale
     large_gradient_steps: int = 400  # with more parameters, whose preconditioner is only an approximation
+    # A step that leaves more than this share of the cost is followed by up to so many shorter ones, each with
+    # that share of the iterations, before it is judged.
+    good_step: float = 0.4
+    straight_below: float = 0.2  # but not if the linearisation foresaw all but this share of its misses
+    corrections: int = 3
+    correcting_share: float = 0.2
     step_accuracy: float = 1e-3  # the equations are only a linearisation, so more would be wasted
     # The Cauchy scale stays above this share of the residuals. Less would fit half and ignore the rest.
     bulk: float = 0.85
+    anchored_below: float = 1e-4  # the miss. Further off, a weight that is held still may be the wrong one
+    left_off: float = 1e-3  # a fit ends once fewer of its points are further off than their own errors
     cooling: float = 10.0  # the least that it shrinks by in a step, until it reaches the bulk
     far_miss: float = 3e-5  # above this, every step changes the equations too much to reuse their factors
 

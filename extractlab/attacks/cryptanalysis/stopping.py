@@ -81,12 +81,6 @@ def student_labels(context: ExtractionContext, state: ExtractionState) -> int:
     )
 
 
-def learns_first(context: ExtractionContext, state: ExtractionState) -> bool:
-    """Whether the student comes before geometry. With a noisy oracle neither is exact, and it costs less."""
-    noisy = not state.space.precision.is_float64
-    return noisy and _suits_student(context) and state.counters.trainable and can_finish(context)
-
-
 def _suits_student(context: ExtractionContext) -> bool:
     policy = context.settings.student
     return policy.fewest_inputs <= context.view.frame.dim <= policy.most_inputs
@@ -117,18 +111,23 @@ def is_progress(state: ExtractionState, geometry: Geometry, rules: StoppingSetti
 def is_ready_to_fit(state: ExtractionState, geometry: Geometry, settings: CryptanalysisSettings) -> bool:
     """Whether geometry has an output layer that fits, and has gained since the last fit.
 
-    A large network's fit is slow, so it waits until a round has found nothing new.
+    A large network's fit is slow, and a span in the last hidden layer mostly stands for a rare neuron that is
+    still to come. Both wait until a round has found nothing new.
     """
     counters, rules, network = state.counters, settings.stopping, geometry.network()
     if network is None or geometry.score <= counters.attempted + rules.least_gain:
         return False
-    if network.parameters() > settings.fit.block and not counters.stalls:
+    if (network.parameters() > settings.fit.block or any(network.persistent[-1:])) and not counters.stalls:
         return False
-    return geometry.fit >= (rules.ready_fit if counters.stalls < 2 else rules.stalled_fit)
+    return geometry.fit >= (rules.stalled_fit if counters.stalls else rules.ready_fit)
 
 
 def has_flawless_copy(state: ExtractionState) -> bool:
     return state.best is not None and state.best.check.flawless
+
+
+def is_nearly_right(state: ExtractionState, rules: StoppingSettings) -> bool:
+    return state.agreement > 1 - rules.nearly_right
 
 
 def after_round(
@@ -173,7 +172,7 @@ def max_duals(state: ExtractionState, geometry: Geometry, settings: Cryptanalysi
 
 def _is_done(state: ExtractionState, geometry: Geometry, rules: StoppingSettings) -> bool:
     """Whether the rounds against a float64 oracle have reached one of their limits."""
-    counters, nearly_right = state.counters, state.agreement > 1 - rules.nearly_right
+    counters, nearly_right = state.counters, is_nearly_right(state, rules)
     return (
         counters.stalls >= (rules.max_stalls // 2 if nearly_right else rules.max_stalls)
         or counters.attempts >= rules.max_attempts

@@ -97,6 +97,7 @@ def _fitted(
             context.view.oracle,
             precision,
             density,
+            any(origin.trained for origin in origins),
             chosen,
             context.key(*index),
             settings,

@@ -70,6 +70,23 @@ def _masks(network: SubspaceNetwork, chosen: Sequence[Tensor] | None) -> list[Te
     return every if chosen is None else [*chosen, every[-1]]
 
 
+def _anchored(masks: list[Tensor], network: SubspaceNetwork, fit_points: FitPoints) -> list[Tensor]:
+    """The masks without one weight for each change that leaves all labels as they are.
+
+    Those are the scale of each neuron, and the shift and scale of the logits. They turn as the weights move,
+    which would spoil the preconditioner after one step.
+    """
+    *hidden, output = (mask.clone() for mask in masks)
+    for mask, layer in zip(hidden, network.layers, strict=False):
+        whole = where(mask.all(1))
+        mask[whole, layer[whole, :-1].abs().argmax(1)] = False
+    counts = fit_points.classes.flatten().bincount(minlength=len(output))
+    commonest, rival = counts.topk(2).indices
+    output[commonest] = False
+    output[rival, (network.layers[-1][rival] - network.layers[-1][commonest]).abs().argmax()] = False
+    return [*hidden, output]
+
+
 class BoundaryFitter:
     """Fits one network again and again as points are added, keeping its preconditioner."""
 
@@ -83,7 +100,7 @@ class BoundaryFitter:
         """`chosen` says which weights of each hidden layer to fit, if not all."""
         self.settings, self._chosen, self._workers, self._progress = settings, chosen, workers, progress
         self._inverse: Preconditioner | None = None
-        self._weights = 0  # for which that was made
+        self._weights, self._masks = 0, list[Tensor]()  # for which that was made
 
     def fit(
         self, network: SubspaceNetwork, fit_points: FitPoints, steps: int, newest: int
@@ -99,9 +116,9 @@ class BoundaryFitter:
             3 * float(fit_points.error.median()) + ROUNDING_MISS,
         )
         scale = max(float(misses.quantile(0.98)), float(misses[-max(newest, 1) :].median()))
-        damping = Damping(10.0, least=1.0, growth=10, shrinking=3, tries=5)
-        start, first_misses = network, misses
-        masks, weights = _masks(network, self._chosen), count_weights(network, self._chosen)
+        damping = Damping(10.0, least=0.01, growth=10, shrinking=4, tries=4)
+        start, first_misses, idle = network, misses, 0
+        weights = count_weights(network, self._chosen)
         if self._weights != weights + bool(network.slope):
             self._inverse, self._weights = None, weights + bool(network.slope)
         dense = self._weights <= self.settings.most_dense + 1
@@ -110,17 +127,19 @@ class BoundaryFitter:
                 f"Fitting {weights:,} weights to {len(misses):,} boundary points, "
                 f"now {float(misses.median()):.0e} off"
             )
-            scales = (3 * fit_points.error).clamp_min(scale)
-            # Scaled so that the best points weigh 1 at any Cauchy scale, which keeps old factors valid.
-            system = _Linearised(network, fit_points, scales.min() / torch.hypot(scales, misses), masks)
-            jacobian = PullJacobian(system.parts, system.masks, self._workers.compute)
-            cost, gain = _cost(misses, scales), 0.0
-            attempt = partial(self._attempt, system, jacobian, fit_points, scales)
-            (trial, trial_misses, converged), trial_cost = damping.step(attempt, cost)
+            if self._inverse is None:
+                self._masks = _masks(network, self._chosen)
+                if misses.median() < self.settings.anchored_below:
+                    self._masks = _anchored(self._masks, network, fit_points)
+            cost, gain = _cost(misses, (3 * fit_points.error).clamp_min(scale)), 0.0
+            attempt = partial(self._attempt, _Trial(network, misses), fit_points, scale)
+            trial, trial_cost = damping.step(attempt, cost)
             if trial_cost < cost:
-                network, misses, gain = trial, trial_misses, 1 - trial_cost / cost
+                network, misses, gain = trial.network, trial.misses, 1 - trial_cost / cost
+            if (misses > floor).double().mean() < self.settings.left_off:
+                break
             bulk, most = float(misses.median()), float(misses.quantile(0.98))
-            stale = not converged and dense and gain < 0.5 and bulk > floor
+            stale = not trial.converged and dense and gain < 0.5 and bulk > floor
             # Far from the solution every step changes the equations, so old factors are not worth trying.
             if stale or bulk > self.settings.far_miss or not dense:
                 self._inverse = None
@@ -130,7 +149,8 @@ class BoundaryFitter:
                 float(misses.quantile(self.settings.bulk)),
                 min(scale / self.settings.cooling, most) if gain < 0.3 else scale / self.settings.cooling,
             )
-            if scale < floor or (gain < 0.05 and not stale and cooled > scale / 1.5):
+            idle = idle + 1 if gain < 0.05 and not stale and cooled > scale / 1.5 else 0
+            if scale < floor or idle > (self._chosen is None):
                 break
             scale = min(scale, cooled)
         # Points that no weight can reach may have cost more precision than the steps won back.
@@ -139,25 +159,44 @@ class BoundaryFitter:
         )
         return network if _cost(misses, scales) <= _cost(first_misses, scales) else start
 
-    def _attempt(
-        self,
-        system: "_Linearised",
-        jacobian: PullJacobian,
-        fit_points: FitPoints,
-        scales: Tensor,
-        damping: float,
-    ) -> tuple[tuple[SubspaceNetwork, Tensor, bool], float]:
-        """The network after one step, its misses and whether the step's solver converged; then its cost."""
-        ridge = damping * float(scales.min()) ** 2 + ROUNDING * jacobian.diagonal
-        settings, most_dense = self.settings, self.settings.most_dense + 1  # with a Leaky ReLU's slope
-        self._inverse = self._inverse or curvature(jacobian, most_dense).inverse(ridge)
-        iterations = settings.gradient_steps if len(ridge) <= most_dense else settings.large_gradient_steps
-        step, converged = gauss_newton_step(
-            jacobian, system.residual, ridge, self._inverse, iterations, settings.step_accuracy
-        )
-        trial = system.moved(step)
-        misses = residuals(trial, fit_points).abs()
-        return (trial, misses, converged), _cost(misses, scales)
+    def _attempt(self, start: "_Trial", fit_points: FitPoints, scale: float, damping: float) -> tuple["_Trial", float]:
+        """The best network of one step and its corrections, and its cost.
+
+        The cost has long valleys that curve, since one layer can undo a change of another to first order. A
+        long step along one leaves its floor, and only the steps back to the floor show what it has gained.
+        """
+        settings, trial, trials = self.settings, start, list[tuple[_Trial, float]]()
+        scales = (3 * fit_points.error).clamp_min(scale)
+        dense = self._weights <= settings.most_dense + 1  # with a Leaky ReLU's slope
+        iterations = settings.gradient_steps if dense else settings.large_gradient_steps
+        for _ in range(1 + settings.corrections):
+            own = scales.clamp_min(float(trial.misses.quantile(settings.bulk))) if trials else scales
+            # Scaled so that the best points weigh 1 at any Cauchy scale, which keeps old factors valid.
+            weight = own.min() / torch.hypot(own, trial.misses)
+            system = _Linearised(trial.network, fit_points, weight, self._masks)
+            jacobian = PullJacobian(system.parts, system.masks, self._workers.compute)
+            ridge = damping * float(own.min()) ** 2 + ROUNDING * jacobian.diagonal
+            self._inverse = self._inverse or curvature(jacobian, settings.most_dense + 1).inverse(ridge)
+            most = round(settings.correcting_share * iterations) if trials else iterations
+            step, converged = gauss_newton_step(
+                jacobian, system.residual, ridge, self._inverse, most, settings.step_accuracy
+            )
+            moved = system.moved(step)
+            trial = _Trial(moved, residuals(moved, fit_points).abs(), trial.converged if trials else converged)
+            trials.append((trial, _cost(trial.misses, scales)))
+            unforeseen = trial.misses - ((system.residual + jacobian.times(step)) / weight).abs()
+            if unforeseen.abs().median() < settings.straight_below * trial.misses.median() or (
+                trials[-1][1] < settings.good_step * _cost(start.misses, scales)
+            ):
+                break
+        return min(trials, key=lambda each: each[1])
+
+
+@dataclass(frozen=True)
+class _Trial:
+    network: SubspaceNetwork
+    misses: Tensor  # (n,)
+    converged: bool = True  # the solver did, for the step that led here
 
 
 def _cost(misses: Tensor, scales: Tensor) -> float:
@@ -194,7 +233,7 @@ class _Linearised:
         ]
         if network.slope:
             self.parts.append(((factor * by_slope)[:, None], torch.ones_like(factor)[:, None]))
-            masks = [*masks, masks[-1][:1, :1]]
+            masks = [*masks, torch.ones_like(masks[-1][:1, :1])]
         self.masks = masks
         self.places = [where(mask.flatten()) for mask in masks]  # of the fitted weights, in each part
 

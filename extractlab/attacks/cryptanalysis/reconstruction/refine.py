@@ -57,6 +57,7 @@ class Refinement:
     oracle: Oracle
     precision: OraclePrecision
     density: float  # boundary points for each weight
+    is_grown: bool  # from a copy whose fit got stuck, as its own may
     chosen: tuple[Tensor, ...] | None  # the weights to fit in each hidden layer, if not all
     key: tuple[int, ...]
     settings: FitSettings
@@ -87,11 +88,7 @@ class Refinement:
             (settings.large_steps, settings.large_passes) if large else (settings.steps, settings.passes)
         )
         steps = steps if self.chosen is None else min(steps, settings.rough_steps)
-        noise = (
-            self.precision.noise
-            if self.chosen is None
-            else max(self.precision.noise, settings.rough_miss / 30)
-        )
+        noise = max(self.precision.noise, 0.0 if self.chosen is None else settings.rough_miss / 30)
         lacking = int(self.density * parameters) - len(bought)
         found, wrong_before, spotless = [bought], 1.0, False
         fitter = BoundaryFitter(settings, self.chosen, self.workers, self.progress)
@@ -102,10 +99,12 @@ class Refinement:
             return max(noise, float(misses.median())) if len(fit_points) else 0.01
 
         points = self._own_boundary(copy, max(POINTS_PER_BATCH, lacking), None, 0)[0]
+        # Wrong means further off than the errors of the points account for.
+        wrong_from, tolerance = max(SCREENED_MISS, 30 * noise), 0.0 if self.is_grown else 1.0
         for number in range(1, passes + 1):
             miss = typical_miss()
-            gain = settings.coarse_gain if miss > settings.coarse_miss else settings.max_gain
-            tolerance = max(noise, miss * gain)
+            is_rough = miss > min(settings.coarse_miss, max(wrong_from, settings.stuck_above * tolerance))
+            tolerance = max(noise, miss * (settings.coarse_gain if is_rough else settings.max_gain))
             found.append(self._near(copy, points, max(miss, tolerance), tolerance, bought[:0]))
             fit_points = FitPoints.join([free, *found])
             if len(fit_points) >= parameters // 2:
@@ -116,10 +115,10 @@ class Refinement:
                 )
             if number == passes:
                 break
-            # Wrong means further off than the oracle's noise accounts for.
-            points, screened = self._own_boundary(
-                copy, settings.screened * parameters, max(SCREENED_MISS, 30 * noise), number
-            )
+            if typical_miss() > wrong_from:  # most points are wrong, so screening them would be wasted
+                points, screened = self._own_boundary(copy, parameters, None, number)
+            else:
+                points, screened = self._own_boundary(copy, settings.screened * parameters, wrong_from, number)
             share = len(points) / max(screened, 1)
             spotless = screened > 0 and share == 0 and self.chosen is None and self.precision.is_float64
             if share == 0 or (share > wrong_before * 0.7 and typical_miss() > miss / 2):

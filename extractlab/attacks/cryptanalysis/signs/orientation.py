@@ -81,7 +81,7 @@ class SignRecovery:
         Unless they are `needed` in any case, they are not searched for in a layer that is far from complete.
         """
         settings = self.settings.signs
-        if earlier is not None and (kept := self.judged(earlier)).explained == 1:
+        if earlier is not None and (kept := self.judged(earlier)).explained == 1 and self._is_tested(earlier):
             return kept
         voted = self.judged(vote(self.patches, self.weights, settings))
         if not needed and voted.explained in (0, 1):
@@ -141,6 +141,10 @@ class SignRecovery:
         blind = blind_spots(self._residuals(found.signs), found.span, settings)
         span = torch.cat([found.span, blind])
         return self.opened() if len(span) >= span.shape[1] else replace(found, span=span)
+
+    def _is_tested(self, signs: Tensor) -> bool:
+        """Whether each row is off at some patch with room to disagree. One that is not cannot be wrong there."""
+        return bool((~self.patches.active(signs))[self._residuals(signs).spare > 0].any(0).all())
 
     def _search(self, start: Tensor, span: Tensor, slack: float) -> Tensor:
         problem = SignProblem.of(self.patches, self.weights, span, self.slope, slack)
