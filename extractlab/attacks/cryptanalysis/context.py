@@ -38,6 +38,7 @@ class ExtractionContext:
     costs: CostCounter
     progress: Callable[[str], None]
     student_labels: int = 0  # that geometry must leave for a student
+    has_geometry: bool = True  # without it, no copy can be exact
 
     @property
     def workers(self) -> Workers:
@@ -52,8 +53,11 @@ class ExtractionContext:
     @property
     def check_reserve(self) -> int:
         """Queries kept back for the final check."""
-        budget, reserves = self.view.oracle.max_queries, self.settings.reserves
-        return 0 if budget is None else min(reserves.final_check_queries, int(reserves.check_share * budget))
+        budget, reserves = self.view.oracle.max_queries or 0, self.settings.reserves
+        most = reserves.final_check_queries
+        if not self.has_geometry:
+            most = min(most, max(reserves.student_check_queries, int(reserves.student_check_share * budget)))
+        return min(most, int(reserves.check_share * budget))
 
     @property
     def copy_reserve(self) -> int:
@@ -68,8 +72,9 @@ class ExtractionContext:
     @property
     def trial_queries(self) -> int:
         """Queries for a check that ranks one copy against another."""
-        most = self.settings.reserves.trial_check_queries
-        return most if self.view.oracle.max_queries is None else min(most, self.check_reserve // 3)
+        budget, reserves = self.view.oracle.max_queries, self.settings.reserves
+        most = reserves.trial_check_queries
+        return most if budget is None else min(most, int(reserves.check_share * budget) // 3)
 
     def spare(self, reserve: int, wanted: int) -> int:
         """How many of the `wanted` queries can be had without touching `reserve`."""

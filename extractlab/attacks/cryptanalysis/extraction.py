@@ -57,6 +57,8 @@ def run_extraction(
         state, stop = _with_subspace(context, state)
     if stop is None:
         state, geometry, stop = _run_rounds(context, save(state), save)
+    else:
+        context = replace(context, has_geometry=False)
     return conclude(context, _run_fallbacks(context, state, geometry), stop, folder)
 
 

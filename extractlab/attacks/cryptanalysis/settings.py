@@ -16,6 +16,9 @@ class ReserveSettings:
 
     final_check_queries: int = 70_000  # 50,000 random inputs, and both sides of 10,000 boundary points
     check_share: float = 0.1  # a copy that was not checked is reported as failed
+    # Without geometry, a check only measures the agreement: with this share, or so many if that is more.
+    student_check_share: float = 0.03
+    student_check_queries: int = 2000
     trial_check_queries: int = 21_000  # enough to rank one copy against another
     copy_queries: int = 1_000_000  # for fitting or training a copy on whatever geometry has found
     copy_share: float = 0.2  # the rest goes to geometry, which alone can make the copy exact

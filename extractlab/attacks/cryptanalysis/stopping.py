@@ -225,6 +225,8 @@ def needs_student(context: ExtractionContext, state: ExtractionState, geometry: 
     rules, small = context.settings.stopping, context.view.frame.dim <= context.settings.student.most_inputs
     if small and state.counters.trainable:
         close = _suits_student(context) and len(geometry.hidden_layers) <= context.settings.student.depth
+        if close and context.view.oracle.max_queries is None:
+            return not is_nearly_right(state, rules)
         return state.agreement < (1 if close else rules.grow_below)
     return state.agreement < rules.poor_below and not has_groundwork(state, geometry, rules)
 

@@ -54,7 +54,9 @@ class LabelFit(Fit):
     def learn(self, count: int) -> None:
         settings, before = self._settings, len(self.x)
         self._is_refined = self._is_refined or self._can_be_refined(before + count)
-        parts = min(count, settings.refined_parts) if self._is_refined else 1
+        parts = 1
+        if self._is_refined and len(self._in_doubt(1.0, settings.refined_below)) <= settings.most_in_doubt:
+            parts = min(count, settings.refined_parts)
         for part in range(parts):
             self._inquire(count * (part + 1) // parts - count * part // parts)
             self._rebuild(math.log2(1 + count / max(count, before)))

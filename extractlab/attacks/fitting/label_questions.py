@@ -25,7 +25,11 @@ class LabelQuestioner:
         self._missed = Labels(torch.zeros(0, space.dim, device=device), self._missed_by.long(), 1.0)
 
     def draw(self, count: int, reach: float = 1.0) -> Tensor:
-        return self._space.draw(count, self._source, reach).to(self._device)
+        x = self._space.draw(count, self._source, reach)
+        if self._space.box is not None and reach == 1 and self._settings.uniform_share:
+            uniform = torch.rand(count, 1, generator=self._source) < self._settings.uniform_share
+            x = torch.where(uniform, self._space.reference(count, self._source), x)
+        return x.to(self._device)
 
     def note_misses(self, network: Network, labels: Labels) -> None:
         """Of new `labels`, before the student learns from them."""
@@ -69,12 +73,10 @@ class LabelQuestioner:
         """Up to `count` points on the boundary, and at each the step that changes the margin by 1.
 
         Those between `drawn` points of two classes serve rare classes. But they lie nearer the centre, where
-        fewer neurons switch. So others are the nearest to new draws, unless that could leave the box.
+        fewer neurons switch. So others are the nearest to new draws.
         """
         settings = self._settings
-        nearest = (
-            int(settings.nearest_share * count) if self._space.box is None and not network.convolutions else 0
-        )
+        nearest = 0 if network.convolutions else int(settings.nearest_share * count)
         x = near_boundary(network, drawn, count - nearest, settings.bisections, self._source)
         if not len(x):
             return x, x

@@ -189,6 +189,7 @@ class LabelSettings(StudentSettings):
     unguided_share: float = 0.03  # of a round, to find classes and regions that the student lacks
     bisections: int = 8  # of the student's own boundary, before one step along its normal
     nearest_share: float = 0.7  # of the points on it are instead the nearest to random ones
+    uniform_share: float = 0.6  # of the draws within a box. The usual ones lie mostly on its walls
     scatter: float = 0.2  # of the questions around that boundary, in errors. It lets the error be measured
 
     # Scouting for regions that the student lacks
@@ -228,6 +229,7 @@ class LabelSettings(StudentSettings):
     least_knee: float = 1.5  # times the root of the error: about the length of a unit that fits noise
     # A round is then asked in parts, with new units after each: finding them is what takes most labels.
     refined_parts: int = 2
+    most_in_doubt: int = 100_000  # labels. With more, the student is stuck, and a second part only costs time
 
     # The descent then only has to find new units.
     refined_steps_share: float = 0.7

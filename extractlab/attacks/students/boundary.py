@@ -25,6 +25,7 @@ LIGHT = LabelSettings(
     batch=512,
     refining_steps=0,
     nearest_share=0.0,
+    uniform_share=0.0,
 )
 MOST_FEATURES = 2**14  # a dense student of larger pictures learns nothing within any budget, and takes long
 USUAL_WITH_DATA = 10_240  # queries. A larger allowance is halved, down to this

@@ -159,7 +159,9 @@ class BoundaryFitter:
         )
         return network if _cost(misses, scales) <= _cost(first_misses, scales) else start
 
-    def _attempt(self, start: "_Trial", fit_points: FitPoints, scale: float, damping: float) -> tuple["_Trial", float]:
+    def _attempt(
+        self, start: "_Trial", fit_points: FitPoints, scale: float, damping: float
+    ) -> tuple["_Trial", float]:
         """The best network of one step and its corrections, and its cost.
 
         The cost has long valleys that curve, since one layer can undo a change of another to first order. A
@@ -182,7 +184,9 @@ class BoundaryFitter:
                 jacobian, system.residual, ridge, self._inverse, most, settings.step_accuracy
             )
             moved = system.moved(step)
-            trial = _Trial(moved, residuals(moved, fit_points).abs(), trial.converged if trials else converged)
+            trial = _Trial(
+                moved, residuals(moved, fit_points).abs(), trial.converged if trials else converged
+            )
             trials.append((trial, _cost(trial.misses, scales)))
             unforeseen = trial.misses - ((system.residual + jacobian.times(step)) / weight).abs()
             if unforeseen.abs().median() < settings.straight_below * trial.misses.median() or (

@@ -118,7 +118,9 @@ class Refinement:
             if typical_miss() > wrong_from:  # most points are wrong, so screening them would be wasted
                 points, screened = self._own_boundary(copy, parameters, None, number)
             else:
-                points, screened = self._own_boundary(copy, settings.screened * parameters, wrong_from, number)
+                points, screened = self._own_boundary(
+                    copy, settings.screened * parameters, wrong_from, number
+                )
             share = len(points) / max(screened, 1)
             spotless = screened > 0 and share == 0 and self.chosen is None and self.precision.is_float64
             if share == 0 or (share > wrong_before * 0.7 and typical_miss() > miss / 2):

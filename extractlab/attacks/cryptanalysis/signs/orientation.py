@@ -143,7 +143,7 @@ class SignRecovery:
         return self.opened() if len(span) >= span.shape[1] else replace(found, span=span)
 
     def _is_tested(self, signs: Tensor) -> bool:
-        """Whether each row is off at some patch with room to disagree. One that is not cannot be wrong there."""
+        """Whether each row is off at a patch with room to disagree. A wrong sign shows nowhere else."""
         return bool((~self.patches.active(signs))[self._residuals(signs).spare > 0].any(0).all())
 
     def _search(self, start: Tensor, span: Tensor, slack: float) -> Tensor:
