@@ -11,7 +11,10 @@ from extractlab.attacks.cryptanalysis.arrays import Draws, unit
 from extractlab.attacks.cryptanalysis.boundary.bisection import cross
 from extractlab.attacks.cryptanalysis.frame import Frame
 from extractlab.attacks.cryptanalysis.reconstruction.network import SubspaceNetwork
-from extractlab.attacks.cryptanalysis.signs.search import SignProblem, _SignState
+from extractlab.attacks.cryptanalysis.settings import CryptanalysisSettings
+from extractlab.attacks.cryptanalysis.signs.orientation import SignRecovery
+from extractlab.attacks.cryptanalysis.signs.patches import Patches
+from extractlab.attacks.cryptanalysis.signs.search import SignProblem, _SignState, anneal
 
 seeds = st.integers(0, 2**32)
 slopes = st.sampled_from([0.0, 0.1])
@@ -62,6 +65,26 @@ def test_rank_one_updates_give_the_energy_as_it_is_defined(seed, slope, flips):
         lengths = (normal * torch.linalg.solve(covariance, normal)).sum((1, 2))
         energy = float((4 * lengths.log() + covariance.logdet()).mean())
         assert (predicted, state.energy()) == pytest.approx((energy, energy), abs=1e-7)
+
+
+def test_an_earlier_sign_that_no_patch_could_contradict_is_searched_for_again():
+    """The first neuron is off at every patch. Turned round it would be on at all, and explain as much."""
+    draws, count, true = Draws(0), 60, torch.tensor([-1.0, 1, 1, 1, 1], dtype=torch.float64)
+    weights, values, axes = (
+        draws.normal(5, 6),
+        draws.normal(count, 5),
+        torch.eye(6).double().repeat(count, 1, 1),
+    )
+    values[:, 0], values[:, 1] = 1, values[:, 1].abs()
+    normals = unit((draws.normal(count, 5) * (values * true > 0)) @ weights)
+    patches = Patches(axes, normals, torch.full((count,), 6), torch.full_like(values[:, 0], 1e-9), values)
+
+    def run(problem, replicas):
+        return [anneal(problem, each) for each in replicas]
+
+    recovery = SignRecovery(patches, weights, values[0] > 0, 0.0, run, 1, (0,), CryptanalysisSettings())
+    assert recovery.judged(true.abs()).explained == 1
+    assert recovery.plain(true.abs()).signs.equal(true)
 
 
 @given(seeds, slopes, st.lists(st.tuples(st.integers(1, 5), st.integers(0, 2)), max_size=3))

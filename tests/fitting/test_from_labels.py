@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from extractlab.attacks.fitting.from_labels import LabelFit
+from extractlab.attacks.fitting.label_questions import LabelQuestioner
 from extractlab.attacks.fitting.settings import LabelSettings
 from extractlab.attacks.fitting.space import InputSpace
 from extractlab.attacks.fitting.student.answers import Labels
@@ -52,12 +53,20 @@ def test_a_small_network_is_cloned_with_exactly_the_queries_of_its_rounds():
     ids=["one feature", "a rare class", "noise"],
 )
 def test_a_victim_that_needs_no_hidden_unit_or_fits_no_network_leaves_a_finite_student(ask):
-    fit = fitted(
-        ask,
-        1300,
-        replace(SMALL, refined_from=80, fewest_refined_steps=100),
-    )
+    budget = 1281  # its last round is of a single label
+    fit = fitted(ask, budget, replace(SMALL, refined_from=80, fewest_refined_steps=100))
+    assert fit.asked == budget
     assert all(layer.isfinite().all() for layer in fit.network.layers)
+
+
+def test_within_a_box_most_questions_lie_inside_it_where_agreement_is_measured():
+    low, high = torch.zeros(32, dtype=torch.float64), torch.ones(32, dtype=torch.float64)
+    space, source = InputSpace.around(32, None, (low, high)), generator(0, "box")
+    network = Network.random(space, Shape((), (16, 16)), 3, Activation.RELU, source)
+    network.layers[-1][-1] -= network(space.reference(1000, source)).mean(dim=0)  # so that each class occurs
+    x = space.inputs(LabelQuestioner(space, LabelSettings(), source, "cpu").ordinary(network, 1e-3, 1000))
+    on_walls = ((x - 0.5).abs() > 0.499).double().mean(dim=1)
+    assert on_walls.median() < 0.1
 
 
 @settings(max_examples=15)

@@ -98,7 +98,7 @@ class WaryFitting(Fitting):
 
 class LabelFitting(_Fitting):
     name = "fitting_labels"
-    version = 2
+    version = 3
     title = "Weight fitting on labels"
     needs = (Offer.CONTINUOUS, Offer.ANY_INPUT)
 

@@ -74,16 +74,19 @@ def _anchored(masks: list[Tensor], network: SubspaceNetwork, fit_points: FitPoin
     """The masks without one weight for each change that leaves all labels as they are.
 
     Those are the scale of each neuron, and the shift and scale of the logits. They turn as the weights move,
-    which would spoil the preconditioner after one step.
+    which would spoil the preconditioner after one step. A scale is held by the weight that the points show
+    best, since another may be only a guess.
     """
     *hidden, output = (mask.clone() for mask in masks)
-    for mask, layer in zip(hidden, network.layers, strict=False):
+    parts = _Linearised(network, fit_points, torch.ones_like(fit_points.error), masks).parts
+    shown = [pull.T**2 @ inputs**2 for pull, inputs in parts]
+    for mask, layer, own in zip(hidden, network.layers, shown, strict=False):
         whole = where(mask.all(1))
-        mask[whole, layer[whole, :-1].abs().argmax(1)] = False
-    counts = fit_points.classes.flatten().bincount(minlength=len(output))
-    commonest, rival = counts.topk(2).indices
+        mask[whole, (layer[whole] ** 2 * own[whole]).argmax(1)] = False
+    head, own = network.layers[-1], shown[len(hidden)]
+    commonest = own[:, -1].argmax()
     output[commonest] = False
-    output[rival, (network.layers[-1][rival] - network.layers[-1][commonest]).abs().argmax()] = False
+    output.view(-1)[((head - head[commonest]) ** 2 * own).argmax()] = False
     return [*hidden, output]
 
 

@@ -13,9 +13,8 @@ def pairs_across(labels: Tensor, count: int, source: torch.Generator) -> Tensor:
     """Up to `count` pairs of indices into `labels`, (n,), as (2, pairs). Each class is as often an end."""
     labels = labels.cpu()
     weights = 1 / labels.bincount()[labels].double()
-    ends = torch.multinomial(weights, 2 * DRAWS_PER_PAIR * count, replacement=True, generator=source).view(
-        2, -1
-    )
+    draws = 2 * DRAWS_PER_PAIR * max(1, count)
+    ends = torch.multinomial(weights, draws, replacement=True, generator=source).view(2, -1)
     return ends[:, labels[ends[0]] != labels[ends[1]]][:, :count]
 
 
