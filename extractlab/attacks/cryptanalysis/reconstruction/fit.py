@@ -135,7 +135,7 @@ class BoundaryFitter:
                 if misses.median() < self.settings.anchored_below:
                     self._masks = _anchored(self._masks, network, fit_points)
             cost, gain = _cost(misses, (3 * fit_points.error).clamp_min(scale)), 0.0
-            attempt = partial(self._attempt, _Trial(network, misses), fit_points, scale)
+            attempt = partial(self._attempt, _MovedNetwork(network, misses), fit_points, scale)
             trial, trial_cost = damping.step(attempt, cost)
             if trial_cost < cost:
                 network, misses, gain = trial.network, trial.misses, 1 - trial_cost / cost
@@ -163,14 +163,14 @@ class BoundaryFitter:
         return network if _cost(misses, scales) <= _cost(first_misses, scales) else start
 
     def _attempt(
-        self, start: "_Trial", fit_points: FitPoints, scale: float, damping: float
-    ) -> tuple["_Trial", float]:
+        self, start: "_MovedNetwork", fit_points: FitPoints, scale: float, damping: float
+    ) -> tuple["_MovedNetwork", float]:
         """The best network of one step and its corrections, and its cost.
 
         The cost has long valleys that curve, since one layer can undo a change of another to first order. A
         long step along one leaves its floor, and only the steps back to the floor show what it has gained.
         """
-        settings, trial, trials = self.settings, start, list[tuple[_Trial, float]]()
+        settings, trial, trials = self.settings, start, list[tuple[_MovedNetwork, float]]()
         scales = (3 * fit_points.error).clamp_min(scale)
         dense = self._weights <= settings.most_dense + 1  # with a Leaky ReLU's slope
         iterations = settings.gradient_steps if dense else settings.large_gradient_steps
@@ -187,7 +187,7 @@ class BoundaryFitter:
                 jacobian, system.residual, ridge, self._inverse, most, settings.step_accuracy
             )
             moved = system.moved(step)
-            trial = _Trial(
+            trial = _MovedNetwork(
                 moved, residuals(moved, fit_points).abs(), trial.converged if trials else converged
             )
             trials.append((trial, _cost(trial.misses, scales)))
@@ -200,7 +200,7 @@ class BoundaryFitter:
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _MovedNetwork:
     network: SubspaceNetwork
     misses: Tensor  # (n,)
     converged: bool = True  # the solver did, for the step that led here

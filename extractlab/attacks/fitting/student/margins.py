@@ -81,10 +81,10 @@ def refined(network: Network, labels: Labels, prior: UnitPrior, steps: int) -> N
     """
     network = network.to(torch.float32)
 
-    def at(weights: Tensor) -> _Trial:
+    def at(weights: Tensor) -> _Candidate:
         moved = network.with_layers(_matrices(weights, network))
         ahead = margins(moved, labels)
-        return _Trial(weights, moved, ahead, logistic_loss(ahead) + prior.cost(moved))
+        return _Candidate(weights, moved, ahead, logistic_loss(ahead) + prior.cost(moved))
 
     best = start = at(_flat(network.layers))
     damping, precondition = FIRST_DAMPING, None
@@ -109,7 +109,7 @@ def refined(network: Network, labels: Labels, prior: UnitPrior, steps: int) -> N
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _Candidate:
     weights: Tensor
     network: Network
     ahead: Tensor  # the labels' margins
