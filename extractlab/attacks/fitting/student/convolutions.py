@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -47,11 +48,16 @@ class Convolutions:
 
     def trace(self, x: Tensor, activate: Callable[[Tensor], Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """What each convolution and then the dense layers read, and what each makes. All are (n, C, H, W)."""
-        maps = self.image.unflatten(torch.addcmul(self.offset, x, self.gain)) + self.shift[:, :, None, None]
-        maps = maps.contiguous(memory_format=torch.channels_last)
-        inputs, values = [maps], []
+        maps = self.image.unflatten(torch.addcmul(self.offset, x, self.gain))
+        inputs, values = [maps], list[Tensor]()
         for stage, kernel in zip(self.stages, self.kernels, strict=True):
-            maps = functional.conv2d(maps, _weight(stage, kernel), kernel[-1], stage.stride, stage.padding)
+            weight = _weight(stage, kernel).clone(memory_format=torch.channels_last)
+            convolve = partial(functional.conv2d, weight=weight, stride=stage.stride, padding=stage.padding)
+            if values:
+                maps = convolve(maps, bias=kernel[-1])
+            else:  # the shift is convolved once for all rows, so that no gradient goes back to their pixels
+                shift = self.shift[:, :, None, None].expand(1, *maps.shape[1:])
+                maps = convolve(maps).add_(convolve(shift, bias=kernel[-1]))
             values.append(maps)
             for step in _after(stage, activate):
                 maps = step(maps)
