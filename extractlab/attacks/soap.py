@@ -16,9 +16,15 @@ class Soap:
     MOMENTUM, MEMORY = 0.95, 0.99
     STEPS_PER_BASIS = 40
 
-    def __init__(self, matrices: Iterable[Tensor], largest_side: float = math.inf) -> None:
-        """A matrix is not turned on a side that is longer than `largest_side`."""
+    def __init__(
+        self, matrices: Iterable[Tensor], largest_side: float = math.inf, shares: Sequence[float] = ()
+    ) -> None:
+        """A matrix is not turned on a side that is longer than `largest_side`.
+
+        With `shares`, each matrix moves at its own share of the rate.
+        """
         self.parameters, self._steps = list(matrices), 0
+        self._shares = shares or [1.0] * len(self.parameters)
         self._means = [torch.zeros_like(each) for each in self.parameters]
         self._squares = [torch.zeros_like(each) for each in self.parameters]
         self._grams = [
@@ -47,9 +53,9 @@ class Soap:
             move = (_turned(mean, left, right) / (spread + 1e-6 * spread.max() + 1e-20)).clamp_(-1, 1)
             move = move if left is None else left @ move
             if right is None:
-                self.parameters[index].sub_(move, alpha=rate)
+                self.parameters[index].sub_(move, alpha=rate * self._shares[index])
             else:
-                self.parameters[index].addmm_(move, right.T, alpha=-rate)
+                self.parameters[index].addmm_(move, right.T, alpha=-rate * self._shares[index])
         self._steps += 1
 
 

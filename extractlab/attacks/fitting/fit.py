@@ -3,6 +3,7 @@
 The wide student and its group lasso follow Martinelli et al., "Expand-and-Cluster".
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -15,6 +16,7 @@ from extractlab.attacks.fitting.settings import StudentSettings
 from extractlab.attacks.fitting.space import InputSpace
 from extractlab.attacks.fitting.student.channels import (
     with_even_kernels,
+    with_mirrored_channels,
     with_more_channels,
     without_spare_channels,
 )
@@ -111,38 +113,42 @@ class Fit(ABC):
         if len(self.x) < 4 * max(network.widths, default=0):  # on so few rows, any unit can be replaced
             return network
         if network.convolutions:
-            network = with_even_kernels(self._with_other_channels(network, tolerance))
+            network = self._with_other_channels(network, tolerance)
         kept = pruned(network, self.x[-settings.pruning_rows :], tolerance)
+        most = settings.most_width
+        if self.granted:  # behind convolutions, more units would cost more time than they gain
+            most = min(most, max((2 * settings.width, *self.granted.widths)))
         widths = [
             min(
                 max(settings.width, round(settings.overshoot * width)),
-                max(before, settings.most_width if network.parameters < numbers else 0),
+                max(before, most if network.parameters < numbers else 0),
             )
             for width, before in zip(kept.widths, network.widths, strict=True)
         ]
         return widened(kept, widths, self.source)
 
     def _with_other_channels(self, network: Network, tolerance: float) -> Network:
-        """Without its spare channels. With a `spare_share`, it keeps a few too many and splits some more."""
+        """Without its spare channels. With a granted shape, it also gets new ones."""
         settings, x = self._student, self.x[-self._student.pruning_rows :]
         if len(x) < settings.fewest_for_channels:
             return network
         held = [stage.channels for stage in network.shape.stages]
-        if not (self.granted and settings.spare_share):
-            return without_spare_channels(network, x, tolerance, held)
-        spare = [
-            max(settings.fewest_spare, round(settings.spare_share * each.channels))
-            for each in self.granted.stages
-        ]
+        if not self.granted:
+            return with_even_kernels(without_spare_channels(network, x, tolerance, held))
+        true, (first, later) = [stage.channels for stage in self.granted.stages], settings.mirrored_shares
+        splits = [math.ceil(settings.split_channel_share * each) for each in true]
+        mirrors = [math.ceil((later if depth else first) * each) for depth, each in enumerate(true)]
         most = [
-            max(stage.channels + more, int(settings.fastest_narrowing * before) - more)
-            for stage, more, before in zip(self.granted.stages, spare, held, strict=True)
+            max(
+                math.ceil((1 + settings.spare_share) * each), int(settings.fastest_narrowing * now) - sum(new)
+            )
+            for each, now, *new in zip(true, held, splits, mirrors, strict=True)
         ]
-        wanted = [kept + more for kept, more in zip(most, spare, strict=True)]
+        network = with_even_kernels(without_spare_channels(network, x, tolerance, most))
+        wanted = [stage.channels + more for stage, more in zip(network.shape.stages, splits, strict=True)]
         share = min(settings.most_split, settings.split_per_root_error * self.error**0.5)
-        return with_more_channels(
-            without_spare_channels(network, x, tolerance, most), wanted, share, self.source
-        )
+        network = with_more_channels(network, wanted, share, self.source)
+        return with_mirrored_channels(network, mirrors, x, self.source)
 
 
 def logit_spread(logits: Tensor) -> float:

@@ -129,6 +129,7 @@ class LabelFit(Fit):
             settings.batch,
             min(settings.rate, rate),
             self.lasso_share * lasso * (error / len(labels)) ** 0.5,
+            least_off=settings.least_off,
         )
         self._adopt(descend(self._grown(labels), labels, descent, self.source))
 

@@ -205,11 +205,12 @@ class ProbabilityFit(Fit):
 
     def _descent(self, steps: float) -> Descent:
         settings, error = self._settings, max(self.error, self._settings.least_error)
+        if self.network and self.network.convolutions:
+            settings = settings.for_convolutions()
         many = max(1.0, len(self.x) / settings.many_answers)
-        batch = round(settings.batch * min(settings.most_batch_growth, many**settings.steps_growth))
         return Descent(
             max(settings.fewest_steps, round(steps)),
-            settings.picture_batch if self.network and self.network.convolutions else batch,
+            round(settings.batch * min(settings.most_batch_growth, many**settings.steps_growth)),
             min(settings.rate, settings.rate_per_error * error),
             min(
                 self.lasso_share * settings.lasso / many**settings.lasso_fall,

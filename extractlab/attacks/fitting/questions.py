@@ -24,7 +24,7 @@ MOST_REACH = 4.0  # in log-units. Further from its boundary, the student's norma
 OWN_BISECTIONS = 6
 WARY_AIM = 0.7  # of the floor: the margin that it aims at, if it avoids the boundary
 AROUND_MISSED, MISSED_NOISE = 40, 0.3  # the most points around each, and their distance in usual draws
-CHUNK = 4096
+CHUNK, PICTURE_ROWS = 4096, 256
 
 
 @dataclass(frozen=True)
@@ -97,19 +97,26 @@ class Questioner:
 
     def _chosen(self, count: int, guide: Guide, reach: float) -> Tensor:
         """Points, (count, d), of which a share are those that the student is least sure of."""
-        settings, chosen = self._settings, []
+        settings, chosen, left = self._settings, [], count
+        if guide.network.convolutions:
+            share = settings.noise_share * min(1.0, settings.noisy_queries / self.asked) ** 0.5
+            chosen.append(self._space.even_noise(int(share * count), self._source, reach).to(self._device))
+            left -= len(chosen[0])
         for size in (
-            len(part) for part in torch.arange(int(settings.unsure_share * count)).split(CHUNK) if len(part)
+            len(part) for part in torch.arange(int(settings.unsure_share * left)).split(CHUNK) if len(part)
         ):
             drawn = self._draw(max(FEWEST_DRAWN, settings.candidates * size), reach)
             if guide.coarse:  # only near a boundary are several entries large enough to be served
                 chosen.append(near_boundary(guide.network, drawn, size, OWN_BISECTIONS, self._source))
+            elif guide.network.convolutions:  # it is never exact, so the points of a low margin matter most
+                top = torch.cat([guide.network(part).topk(2).values for part in drawn.split(PICTURE_ROWS)])
+                chosen.append(drawn[(top[:, 1] - top[:, 0]).topk(size).indices])
             else:
                 chosen.append(drawn[_rarity(guide.network, guide.seen, drawn).topk(size).indices])
         if len(guide.missed):  # a neuron that rarely switches may be missing, or have too few points
             rows = torch.randint(
                 len(guide.missed),
-                (min(AROUND_MISSED * len(guide.missed), count // 4),),
+                (min(AROUND_MISSED * len(guide.missed), left // 4),),
                 generator=self._source,
             )
             chosen.append(self._space.clip(guide.missed[rows] + MISSED_NOISE * self._draw(len(rows), reach)))

@@ -16,10 +16,12 @@ class StudentSettings:
     channel_overshoot: int = 3
     fewest_for_channels: int = 1000  # answers, from which on each round changes the channels
     fastest_narrowing: float = 0.8  # the share of them that it leaves at least
-    # A round keeps this share more than are granted, and splits as many again. Without any, even a close
-    # student lost one of the victim's.
-    spare_share: float = 0.0  # with 0, it keeps all that are of use and splits none
-    fewest_spare: int = 2
+    # A round keeps up to this share more than are granted, which carry the linear parts of those with the
+    # wrong sign. It then splits and mirrors some more, which are shares of the granted number too.
+    spare_share: float = 0.25
+    split_channel_share: float = 0.125
+    # Of the first convolution, and of later ones, whose inputs are positive and keep many channels on.
+    mirrored_shares: tuple[float, float] = (0.125, 0.25)
     split_per_root_error: float = 1.2  # how far the halves move apart. The logits change by its square
     most_split: float = 0.2
     # The lasso is for this many features or more, and falls by the root of fewer, which hold less noise.
@@ -102,6 +104,10 @@ class ProbabilitySettings(StudentSettings):
     unsure_share: float = 0.5  # of a round. The rest is random, and measures the error
     missed_above: float = 30.0  # times the median residual: a point around which it asks again
     candidates: int = 4  # for each such question
+    # With convolutions, so many of the first questions are noise that is as strong in every pixel, and their
+    # share then falls by the root of the queries. Real pictures are too smooth to tell the kernels apart.
+    noise_share: float = 0.5
+    noisy_queries: int = 10_000
     # Through ADS-C with a lower floor, it also learns from answers whose true margin is under this, in
     # log-units. They are off by about as much, which a clone can bear and an exact copy cannot.
     nearly_clean: float = 0.0
@@ -122,7 +128,6 @@ class ProbabilitySettings(StudentSettings):
     most_batch_growth: float = 4.0
     least_error: float = 1e-4  # that the rates follow, since float32 gets no closer
     batch: int = 256
-    picture_batch: int = 128  # with convolutions, whose time goes by rows and not by steps
     rate: float = 1e-2
     rate_per_error: float = 1.0  # a good fit is shaken less
     lasso: float = 3e-4
@@ -175,6 +180,17 @@ class ProbabilitySettings(StudentSettings):
     confirming_answers: int = 1000
     confirming_reach: float = 2.0
 
+    def for_convolutions(self) -> "ProbabilitySettings":
+        """For the descent of a student with convolutions. Its time goes by rows and not by steps."""
+        return replace(
+            self,
+            batch=128,
+            most_batch_growth=2.0,
+            rate=2e-2,
+            rate_per_error=0.3,
+            lasso=8e-5,  # the full one would leave a third of the dense units
+        )
+
     def for_features(self, features: int) -> "ProbabilitySettings":
         size = max(1.0, features / self.usual_features)
         return replace(
@@ -212,6 +228,7 @@ class LabelSettings(StudentSettings):
     rate_per_error: float = 0.3
     lasso: float = 0.07  # times the root of the error, over the root of the number of labels
     pruning_per_error: float = 0.05
+    least_off: float = 0.0  # as in `Descent`
     certain_above: float = 30.0  # errors. A label that is further ahead sits the descent out
 
     # Refining: once there are enough labels, Gauss-Newton steps follow each descent.
@@ -260,9 +277,14 @@ class LabelSettings(StudentSettings):
         """For a granted shape, which has only descent. Its time goes by rows and not by steps."""
         return replace(
             self,
-            spare_share=0.25,
             batch=512,
-            rate_per_error=0.7,
+            spare_share=0.5,
+            split_channel_share=0.25,
+            mirrored_shares=(0.125, 0.5),
+            least_off=0.04,
+            lasso=0.012,  # the full one would erase a mirrored channel before it has found a bend
+            rate=2e-2,
+            rate_per_error=1.4,
             pruning_per_error=0.1,
             descent_sharper=2.0,
             certain_above=12.0,

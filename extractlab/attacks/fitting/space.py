@@ -1,20 +1,24 @@
 """The inputs that a fit asks about, in units in which each feature has a spread of about 1."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import affine_grid, grid_sample, interpolate
 
 from extractlab.attacks.interface import Knowledge
 from extractlab.rows.numbers import moments
-from extractlab.rows.pictures import Image, augment
+from extractlab.rows.pictures import Image
 
 # Of the data's. Further out, neurons that rarely switch on the data are seen on both sides.
 LEAST_SPREAD, MOST_SPREAD = 1.0, 3.0
 ROW_SHARE, ROW_NOISE = 1 / 3, 0.4  # of the draws, which are the attacker's rows plus that many spreads
 # Random noise is far from any picture, and says little about real ones. So more draws are the attacker's own
-# pictures, which would soon be used up if each were not moved by up to this share of its side, and blended.
-PICTURE_SHARE, MOST_SHIFT, MOST_BLEND = 0.75, 0.08, 0.5
+# pictures, which would soon be used up if each were not warped, and blended with another.
+PICTURE_SHARE, MOST_BLEND = 0.75, 0.5
+# The spreads of a warp's linear part, of its shift, and of its further shifts at so many knots along a side.
+# The shifts are in half sides.
+WARP, SHIFT, BEND, KNOTS = 0.08, 0.05, 0.08, 4
 MOST_ROW_VALUES = 2**24
 
 
@@ -62,7 +66,7 @@ class InputSpace:
         noise = self.spread * torch.randn(count, self.dim, generator=source)
         x = noise * torch.empty(count, 1).uniform_(LEAST_SPREAD, MOST_SPREAD, generator=source)
         if self.rows is not None and self.image is not None:
-            first, second = (self._moved_pictures(self.rows, self.image, count, source) for _ in range(2))
+            first, second = (self._warped_pictures(self.rows, self.image, count, source) for _ in range(2))
             blend, strength = torch.rand(2, count, 1, generator=source)
             near = first.lerp(second, MOST_BLEND * blend) + ROW_NOISE * strength * noise
             x = torch.where(torch.rand(count, 1, generator=source) < PICTURE_SHARE, near, x)
@@ -71,11 +75,28 @@ class InputSpace:
             x = torch.where(torch.rand(count, 1, generator=source) < ROW_SHARE, near, x)
         return self.clip(reach * x)
 
-    def _moved_pictures(self, rows: Tensor, image: Image, count: int, source: torch.Generator) -> Tensor:
-        pictures = self.inputs(rows[torch.randint(len(rows), (count,), generator=source)])
-        shift = round(MOST_SHIFT * min(image.height, image.width))
-        moved = augment(pictures, image, shift, flip=False, source=source) if count else pictures
-        return ((moved - self.centre) / self.scale).float()
+    def even_noise(self, count: int, source: torch.Generator, reach: float = 1.0) -> Tensor:
+        """Random pictures, (count, d), in which every pixel varies as much as any of its channel does."""
+        assert self.image is not None
+        scales = self.image.unflatten(self.scale[None])
+        gains = self.image.flatten(scales.amax(dim=(2, 3), keepdim=True) / scales).float()
+        return self.clip(reach * gains * replace(self, rows=None, box=None).draw(count, source))
+
+    def _warped_pictures(self, rows: Tensor, image: Image, count: int, source: torch.Generator) -> Tensor:
+        if not count:
+            return rows[:0]
+        centre, scale = self.centre.float(), self.scale.float()
+        pictures = image.unflatten(
+            centre + scale * rows[torch.randint(len(rows), (count,), generator=source)]
+        )
+        maps = torch.eye(2, 3) + torch.tensor([WARP, WARP, SHIFT]) * torch.randn(
+            count, 2, 3, generator=source
+        )
+        bends = BEND * torch.randn(count, 2, KNOTS, KNOTS, generator=source)
+        places = affine_grid(maps, list(pictures.shape), align_corners=False)
+        places += interpolate(bends, pictures.shape[2:], mode="bilinear", align_corners=True).movedim(1, -1)
+        warped = grid_sample(pictures, places, padding_mode="border", align_corners=False)
+        return (image.flatten(warped) - centre) / scale
 
     def reference(self, count: int, source: torch.Generator) -> Tensor:
         """The random points on which agreement is measured: uniform in the box, or else Gaussian."""

@@ -5,11 +5,15 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from extractlab.attacks.fitting.student.convolutions import height_above
 from extractlab.attacks.fitting.student.network import Network
 from extractlab.attacks.fitting.student.pruning import eliminate
 
 MOST_VALUES = 2**19  # of the pictures on which channels are compared. Each place in them is a sample
+LEAST_ON = 0.1  # the share of those places at which a mirrored channel is on
+EVEN_ODDS = 0.05  # channels that are off at a smaller share are about equally likely to be mirrored
 TINY = 1e-12
 
 
@@ -21,7 +25,7 @@ def without_spare_channels(network: Network, x: Tensor, tolerance: float, most: 
     """
     if (convolutions := network.convolutions) is None:
         return network
-    x, chain = x[-max(1, MOST_VALUES // x.shape[1]) :], list(network.chain)
+    x, chain = _sample(x), list(network.chain)
     inputs, values = convolutions.trace(x.to(chain[0]), network.activate)
     variances = [z.var(dim=(0, 2, 3), correction=0).sum() for z in values[1:]]
     variances.append(network.trace(x)[1][0].var(dim=0, correction=0).sum())
@@ -61,6 +65,31 @@ def with_more_channels(
     return _with_chain(network, chain)
 
 
+def with_mirrored_channels(
+    network: Network, counts: Sequence[int], x: Tensor, source: torch.Generator
+) -> Network:
+    """The same function with up to so many more channels: negated old ones, whose weights out are zero.
+
+    A channel can settle with the wrong sign. And one of the victim's that is nearly always on is first learnt
+    as a linear one, on whose bend no gradient acts. So those that are seldom off at the points `x`, (n, d),
+    are the likeliest to be mirrored, and the bias of each new one is raised until it is on at some.
+    """
+    if (convolutions := network.convolutions) is None:
+        return network
+    chain = list(network.chain)
+    values = convolutions.trace(_sample(x).to(chain[0]), network.activate)[1]
+    for depth, (count, z) in enumerate(zip(counts, values, strict=True)):
+        into, out = chain[depth], chain[depth + 1]
+        odds = (EVEN_ODDS + (z <= 0).float().mean(dim=(0, 2, 3)).cpu()) ** -2
+        chosen = torch.multinomial(odds, min(count, len(odds)), generator=source).to(into.device)
+        mirrors = -into[:, chosen]
+        mirrors[-1] += height_above(z[:, chosen], LEAST_ON)
+        chain[depth] = torch.cat([into, mirrors], dim=1)
+        rows = len(chosen) * (len(out) - 1) // into.shape[1]
+        chain[depth + 1] = torch.cat([pad(out[:-1], (0, 0, 0, rows)), out[-1:]])
+    return _with_chain(network, chain)
+
+
 def with_even_kernels(network: Network) -> Network:
     """The same function with kernels of about length 1, if the activation is not smooth.
 
@@ -76,6 +105,10 @@ def with_even_kernels(network: Network) -> Network:
         chain[depth] = into * gains
         chain[depth + 1] = torch.cat([(by_channel / gains[:, None]).view(-1, out.shape[1]), out[-1:]])
     return _with_chain(network, chain)
+
+
+def _sample(x: Tensor) -> Tensor:
+    return x[-max(1, MOST_VALUES // x.shape[1]) :]
 
 
 def _with_chain(network: Network, chain: Sequence[Tensor]) -> Network:

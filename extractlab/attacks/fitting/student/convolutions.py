@@ -1,5 +1,6 @@
 """The convolutional layers of a student for pictures, each kept as one matrix."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -86,6 +87,12 @@ class Convolutions:
             layer.load_state_dict({"weight": weight, "bias": kernel[-1].clone()}, assign=True)
             modules += [layer, *_after(stage, activation())]
         return [*modules, nn.Flatten()]
+
+
+def height_above(z: Tensor, share: float) -> Tensor:
+    """How far each channel of `z`, (n, C, H, W), must fall to be off at that `share` of its places: (C,)."""
+    places = z.movedim(1, 0).flatten(1)
+    return places.kthvalue(math.ceil(share * places.shape[1])).values.relu()
 
 
 def _after(stage: ConvStage, activation: Step) -> list[Step | nn.Module]:

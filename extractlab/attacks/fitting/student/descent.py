@@ -10,6 +10,7 @@ from typing import Protocol, Self
 import torch
 from torch import Tensor
 
+from extractlab.attacks.fitting.student.convolutions import height_above
 from extractlab.attacks.fitting.student.network import FIRST_LENGTH, Network
 from extractlab.attacks.soap import Soap
 from extractlab.models.descent import cosine, minimise
@@ -20,6 +21,8 @@ BALANCING_PASSES, LARGEST_LOG_GAIN = 6, 7.0
 STEPS_PER_CLAMP = 10
 THREADS_ABOVE = 50_000  # weights. With fewer, threads only wait for each other
 LARGEST_SIDE = 400  # of a matrix that SOAP turns. A longer one would take most of a step's time
+FULL_RATE_WEIGHT = 0.25  # in root mean square: the size of weights that move at the full rate
+MEASURED_ROWS = 256  # on which the features of convolutions are looked at
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Descent:
     rate: float
     lasso: float  # the weight of the group lasso on each unit's weights in and out
     sharpest: float = math.inf  # the largest spread of a smooth unit's pre-activation
+    least_off: float = 0.0  # the share of places at which a channel that feeds a convolution must be off
 
 
 class Lessons(Protocol):
@@ -65,6 +69,10 @@ def _descend(
     # The lasso would make smooth units bend less sharply. So each gets a gain that is learnt free of it.
     log_gains = balancing(network) if network.activation.smooth else []
     network = network.with_gains([(-each).exp() for each in log_gains])
+    # The features of convolutions are mostly positive, so a step would move a dense unit's mean far more
+    # than its spread. Their weights are therefore learnt on the features less their means.
+    means = network.trace(answers.x[-MEASURED_ROWS:])[0][0].mean(dim=0) if network.convolutions else None
+    network = _less(network, None if means is None else -means)
     network = network.with_matrices([each.clone().requires_grad_() for each in network.matrices])
     learnt = [*network.matrices, *(each.requires_grad_() for each in log_gains)]
     answers = answers.to(torch.float32)
@@ -73,31 +81,64 @@ def _descend(
     def error_and_values(batch: Tensor) -> Sequence[Tensor]:
         """On the answers at the indices `batch`, or on all of them if it is empty."""
         rows = answers[batch] if len(batch) else answers
-        _, values = network.trace(rows.x, [each.exp() for each in log_gains])
+        _, values = _less(network, means).trace(rows.x, [each.exp() for each in log_gains])
         error = rows.error(values[-1])
         return error + further(network) if further else error, *values[: len(log_gains)]
 
     def add_lasso(gradients: Sequence[Tensor]) -> None:
         _add_lasso(network, network.with_matrices(gradients[: len(network.matrices)]), descent.lasso)
 
-    def limit_gains(step: int, outputs: Sequence[Tensor]) -> None:
+    def keep_limits(step: int, outputs: Sequence[Tensor]) -> None:
         if step % STEPS_PER_CLAMP == 0:
             for gain, z in zip(log_gains, outputs[1:], strict=True):
                 gain.detach().clamp_(max=(descent.sharpest / z.std(dim=0, correction=0)).log())
+            if descent.least_off:
+                _lower_biases(network, answers.x[-MEASURED_ROWS:], descent.least_off)
 
     minimise(
         error_and_values,
-        Soap(learnt, LARGEST_SIDE),
+        Soap(learnt, LARGEST_SIDE, _rate_shares(network, learnt)),
         (
             [torch.randint(len(answers), (drawn,), generator=source).to(answers.x.device)]
             for _ in range(steps)
         ),
         lambda step: descent.rate * cosine(step, steps) * min(1.0, (step + 1) / (WARM_UP * steps)),
         add_penalty=add_lasso,
-        after_step=limit_gains,
+        after_step=keep_limits,
         replay=answers.x.is_cuda,
     )
-    return network.with_gains([each.exp() for each in log_gains]).to(torch.float32)
+    return _less(network, means).with_gains([each.exp() for each in log_gains]).to(torch.float32)
+
+
+def _rate_shares(network: Network, learnt: Sequence[Tensor]) -> list[float]:
+    """With convolutions, each layer moves in proportion to its weights.
+
+    At one rate for all, either the kernels stand still or the dense units die.
+    """
+    sizes = {id(each): float(each.detach()[:-1].square().mean().sqrt()) for each in network.chain}
+    shares = [sizes.get(id(each), FULL_RATE_WEIGHT) / FULL_RATE_WEIGHT for each in learnt]
+    return shares if network.convolutions else []
+
+
+def _less(network: Network, means: Tensor | None) -> Network:
+    """The network whose dense layers read their inputs less any `means`."""
+    if means is None:
+        return network
+    weight, bias = network.layers[0].split([len(means), 1])
+    return network.with_layers([torch.cat([weight, bias - means @ weight]), *network.layers[1:]])
+
+
+@torch.no_grad()
+def _lower_biases(network: Network, x: Tensor, least_off: float) -> None:
+    """Allow no constant channel before a convolution.
+
+    With the padding, it would switch whole places of that one on and off, which mimics the victim's bends
+    well enough to hide them.
+    """
+    if convolutions := network.convolutions:
+        values = convolutions.trace(x, network.activate)[1]
+        for kernel, z in zip(convolutions.kernels[:-1], values, strict=False):
+            kernel[-1] -= height_above(z, least_off)
 
 
 @torch.no_grad()
