@@ -59,7 +59,7 @@ class LabelFit(Fit):
             parts = min(count, settings.refined_parts)
         for part in range(parts):
             self._inquire(count * (part + 1) // parts - count * part // parts)
-            self._rebuild(math.log2(1 + count / max(count, before)))
+            self._rebuild(max(settings.fewest_doublings, math.log2(1 + count / max(count, before))))
 
     def _can_be_refined(self, labels: int) -> bool:
         """Whether Gauss–Newton steps are to follow each descent from now on."""

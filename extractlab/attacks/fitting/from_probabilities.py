@@ -55,6 +55,7 @@ class ProbabilityFit(Fit):
         workspace: Workspace,
         granted: Shape | None = None,
     ) -> None:
+        settings = settings.for_convolutions() if granted else settings
         super().__init__(space, seed, settings, workspace.device, granted)
         self._settings, self._executor = settings.for_features(space.dim), workspace.executor
         self.questioner = Questioner(ask, space, settings, self.source, workspace.device)
@@ -223,9 +224,10 @@ class ProbabilityFit(Fit):
         settings, old, new = self._settings, len(search.old), len(search.new)
         if self._is_time_to_search(old):
             network = self._best_replica(network, search)
+        fewest = settings.fewest_doublings if self.asked < self.most_queries else settings.last_doublings
         steps = (
             settings.steps_per_doubling
-            * math.log2(1 + new / max(new, old))
+            * max(fewest, math.log2(1 + new / max(new, old)))
             * min(1, len(answers) / settings.few_answers)
         )
         steps *= max(1, len(answers) / settings.many_answers) ** settings.steps_growth

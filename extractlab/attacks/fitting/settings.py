@@ -26,6 +26,8 @@ class StudentSettings:
     most_split: float = 0.2
     # The lasso is for this many features or more, and falls by the root of fewer, which hold less noise.
     lasso_features: int = 64
+    # A short round descends as long as if the answers had doubled so often. Lost channels take time to mend.
+    fewest_doublings: float = 0.0
     pruning_rows: int = 3000
     most_values: int = 2**28  # of the points that are kept for training: 1 GiB
 
@@ -120,6 +122,7 @@ class ProbabilitySettings(StudentSettings):
     steps_per_doubling: int = 1400
     few_answers: int = 1000  # with fewer, the steps shrink in proportion, since the fit is poor anyway
     fewest_steps: int = 40
+    last_doublings: float = 0.0  # as `fewest_doublings`, for the round that ends the budget
     # A victim that needs more answers than this is large. Steps and batches then grow by the first power of
     # their number, and the lasso, which would keep its weaker neurons out, falls by the second.
     many_answers: int = 5000
@@ -181,14 +184,18 @@ class ProbabilitySettings(StudentSettings):
     confirming_reach: float = 2.0
 
     def for_convolutions(self) -> "ProbabilitySettings":
-        """For the descent of a student with convolutions. Its time goes by rows and not by steps."""
+        """For a student with convolutions. Its time goes by rows and not by steps."""
         return replace(
             self,
             batch=128,
             most_batch_growth=2.0,
             rate=2e-2,
             rate_per_error=0.3,
-            lasso=8e-5,  # the full one would leave a third of the dense units
+            lasso=3e-5,  # the full one would leave a third of the dense units
+            overshoot=2.0,
+            pruning_per_error=0.015,
+            fewest_doublings=0.25,
+            last_doublings=0.6,
         )
 
     def for_features(self, features: int) -> "ProbabilitySettings":
@@ -281,6 +288,7 @@ class LabelSettings(StudentSettings):
             spare_share=0.5,
             split_channel_share=0.25,
             mirrored_shares=(0.125, 0.5),
+            fewest_doublings=0.25,
             least_off=0.04,
             lasso=0.012,  # the full one would erase a mirrored channel before it has found a bend
             rate=2e-2,
