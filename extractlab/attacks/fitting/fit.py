@@ -20,6 +20,7 @@ from extractlab.attacks.fitting.student.channels import (
     with_more_channels,
     without_spare_channels,
 )
+from extractlab.attacks.fitting.student.descent import balancing
 from extractlab.attacks.fitting.student.network import Activation, Network
 from extractlab.attacks.fitting.student.pruning import pruned, widened
 from extractlab.models.architectures.stages import Shape
@@ -115,6 +116,8 @@ class Fit(ABC):
         if network.convolutions:
             network = self._with_other_channels(network, tolerance)
         kept = pruned(network, self.x[-settings.pruning_rows :], tolerance)
+        if kept.convolutions and not kept.activation.smooth:  # a layer's rate follows its weights, and swells them
+            kept = kept.with_gains([(-each).exp() for each in balancing(kept)])
         most = settings.most_width
         if self.granted:  # behind convolutions, more units would cost more time than they gain
             most = min(most, max((2 * settings.width, *self.granted.widths)))

@@ -99,7 +99,7 @@ class Questioner:
         """Points, (count, d), of which a share are those that the student is least sure of."""
         settings, chosen, left = self._settings, [], count
         if guide.network.convolutions:
-            share = settings.noise_share * min(1.0, settings.noisy_queries / self.asked) ** 0.5
+            share = settings.noise_share * min(1.0, settings.noisy_queries / self.asked)
             chosen.append(self._space.even_noise(int(share * count), self._source, reach).to(self._device))
             left -= len(chosen[0])
         for size in (

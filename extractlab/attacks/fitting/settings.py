@@ -107,9 +107,9 @@ class ProbabilitySettings(StudentSettings):
     missed_above: float = 30.0  # times the median residual: a point around which it asks again
     candidates: int = 4  # for each such question
     # With convolutions, so many of the first questions are noise that is as strong in every pixel, and their
-    # share then falls by the root of the queries. Real pictures are too smooth to tell the kernels apart.
+    # share then falls as the queries grow. Real pictures are too smooth to tell the kernels apart.
     noise_share: float = 0.5
-    noisy_queries: int = 10_000
+    noisy_queries: int = 15_000
     # Through ADS-C with a lower floor, it also learns from answers whose true margin is under this, in
     # log-units. They are off by about as much, which a clone can bear and an exact copy cannot.
     nearly_clean: float = 0.0
@@ -191,7 +191,7 @@ class ProbabilitySettings(StudentSettings):
             most_batch_growth=2.0,
             rate=2e-2,
             rate_per_error=0.3,
-            lasso=3e-5,  # the full one would leave a third of the dense units
+            lasso=1e-4,  # the full one would leave a third of the dense units
             overshoot=2.0,
             pruning_per_error=0.015,
             fewest_doublings=0.25,
