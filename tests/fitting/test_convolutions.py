@@ -11,11 +11,14 @@ from torch import nn
 from typer.testing import CliRunner
 
 from extractlab.attacks.fitting.space import InputSpace
+from extractlab.attacks.fitting.student.answers import Logits
 from extractlab.attacks.fitting.student.channels import (
     with_even_kernels,
+    with_mirrored_channels,
     with_more_channels,
     without_spare_channels,
 )
+from extractlab.attacks.fitting.student.descent import Descent, descend
 from extractlab.attacks.fitting.student.network import Activation, Network
 from extractlab.cli import app
 from extractlab.models.architectures.stages import ConvStage, Pooled, Shape, shape_of
@@ -49,14 +52,47 @@ def test_global_average_pooling_is_one_window():
 
 @settings(max_examples=10, deadline=None)
 @given(st.sampled_from(Pooled), st.integers(0, 99), st.integers(3, 8), st.integers(4, 9))
-def test_splitting_evening_and_pruning_channels_keep_the_function(pooled, seed, first, second):
+def test_splitting_mirroring_and_pruning_channels_keep_the_function(pooled, seed, first, second):
     network, x = student(pooled, seed), SPACE.draw(200, source := generator(seed, "x"))
     wide = with_even_kernels(with_more_channels(network, (first, second), 0.0, source))
+    wide = with_mirrored_channels(wide, (1, 2), x, source)
     slim = without_spare_channels(wide, x, 1e-3, (first, second))
-    assert [each.channels for each in wide.shape.stages] == [first, second]
+    assert [each.channels for each in wide.shape.stages] == [first + 1, second + 2]
     assert slim.parameters <= network.parameters
     assert torch.allclose(wide(x), network(x), atol=1e-5)
     assert torch.allclose(slim(x), network(x), atol=5e-3)
+
+
+def shares_on(network, x):
+    return [(z > 0).float().mean(dim=(0, 2, 3)) for z in network.convolutions.trace(x, network.activate)[1]]
+
+
+def test_channels_that_are_always_on_get_mirrors_with_a_bend_among_the_points():
+    network, x = student(Pooled.MEAN), SPACE.draw(200, source := generator(0, "x"))
+    network.chain[1][-1] += 30
+    on = shares_on(with_mirrored_channels(network, (1, 2), x, source), x)[1]
+    assert on.tolist() == pytest.approx([1, 1, 1, 1, 0.1, 0.1], abs=0.01)
+
+
+@pytest.mark.parametrize("least_off", [0.0, 0.2])
+def test_descent_at_no_rate_changes_only_the_constant_channels_that_it_forbids(least_off):
+    network, x = student(Pooled.MEAN), SPACE.draw(200, source := generator(0, "x"))
+    network.chain[0][-1, 0] = 30
+    moved = descend(
+        network, Logits(x, torch.zeros(200, 3)), Descent(2, 64, 0, 0, least_off=least_off), source
+    )
+    assert float(shares_on(moved, x)[0][0]) == pytest.approx(1 - least_off, abs=0.01)
+    assert torch.allclose(moved(x), network(x), atol=1e-4) == (not least_off)
+
+
+@pytest.mark.parametrize("layout", ["CHW", "HWC"])
+def test_even_noise_is_as_strong_in_every_pixel_of_a_channel(layout):
+    image, source = Image(2, 6, 6, layout), generator(0, "x")
+    spreads = torch.rand(1, 2, 6, 6, generator=source) * torch.tensor([1.0, 50.0])[:, None, None]
+    examples = image.flatten(spreads * torch.randn(2000, 2, 6, 6, generator=source))
+    space = InputSpace.around(image.size, examples, None, image)
+    found = image.unflatten(space.inputs(space.even_noise(4000, source))).std(dim=0)
+    assert torch.allclose(found.float(), 2.1 * spreads[0].amax(dim=(1, 2), keepdim=True), rtol=0.15)
 
 
 def test_extract_fits_a_granted_shape_to_labels_and_resumes(workdir):

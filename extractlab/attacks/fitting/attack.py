@@ -50,7 +50,7 @@ class _Fitting(Attack):
 
 class Fitting(_Fitting):
     name = "fitting"
-    version = 5
+    version = 6
     title = "Weight fitting"
     needs = (Offer.PROBABILITIES, Offer.CONTINUOUS, Offer.ANY_INPUT)
     avoids_boundary: ClassVar[bool] = False

@@ -116,7 +116,8 @@ class Fit(ABC):
         if network.convolutions:
             network = self._with_other_channels(network, tolerance)
         kept = pruned(network, self.x[-settings.pruning_rows :], tolerance)
-        if kept.convolutions and not kept.activation.smooth:  # a layer's rate follows its weights, and swells them
+        # Behind convolutions a layer's rate follows its weights, which would grow with it round after round.
+        if kept.convolutions and not kept.activation.smooth:
             kept = kept.with_gains([(-each).exp() for each in balancing(kept)])
         most = settings.most_width
         if self.granted:  # behind convolutions, more units would cost more time than they gain

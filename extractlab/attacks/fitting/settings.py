@@ -106,8 +106,8 @@ class ProbabilitySettings(StudentSettings):
     unsure_share: float = 0.5  # of a round. The rest is random, and measures the error
     missed_above: float = 30.0  # times the median residual: a point around which it asks again
     candidates: int = 4  # for each such question
-    # With convolutions, so many of the first questions are noise that is as strong in every pixel, and their
-    # share then falls as the queries grow. Real pictures are too smooth to tell the kernels apart.
+    # With convolutions, this share of so many first questions is noise that is as strong in every pixel. It
+    # then falls as the queries grow. Real pictures are too smooth to tell the kernels apart.
     noise_share: float = 0.5
     noisy_queries: int = 15_000
     # Through ADS-C with a lower floor, it also learns from answers whose true margin is under this, in

@@ -86,12 +86,9 @@ class InputSpace:
         if not count:
             return rows[:0]
         centre, scale = self.centre.float(), self.scale.float()
-        pictures = image.unflatten(
-            centre + scale * rows[torch.randint(len(rows), (count,), generator=source)]
-        )
-        maps = torch.eye(2, 3) + torch.tensor([WARP, WARP, SHIFT]) * torch.randn(
-            count, 2, 3, generator=source
-        )
+        picked = rows[torch.randint(len(rows), (count,), generator=source)]
+        pictures, spreads = image.unflatten(centre + scale * picked), torch.tensor([WARP, WARP, SHIFT])
+        maps = torch.eye(2, 3) + spreads * torch.randn(count, 2, 3, generator=source)
         bends = BEND * torch.randn(count, 2, KNOTS, KNOTS, generator=source)
         places = affine_grid(maps, list(pictures.shape), align_corners=False)
         places += interpolate(bends, pictures.shape[2:], mode="bilinear", align_corners=True).movedim(1, -1)

@@ -36,7 +36,7 @@ MOST_FEATURES_NEAR_ROWS = 256  # of plain numbers. With more, a committee takes 
 class Boundary(Attack):
     name = "boundary"
     title = "Boundary learner"
-    version = 3
+    version = 4
     needs = (Offer.ANY_INPUT,)
     incremental = True
 
