@@ -1,9 +1,6 @@
 """A FastAPI application on loopback as the upstream, and a gateway in front of it without Ray."""
 
-import socket
-import threading
-import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -11,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
+from loopback_app import listening
 from pydantic_core import from_json, to_json
 from served_models import fitted, table
 from starlette.testclient import TestClient
@@ -62,21 +59,6 @@ class Upstream:
         @self.app.get("/v2")
         async def metadata():
             return {"name": "m", "platform": "", "inputs": [], "outputs": []}
-
-
-@contextmanager
-def listening(app, port=0):
-    with socket.create_server(("127.0.0.1", port)) as listener:
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        server = uvicorn.Server(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1))
-        (thread := threading.Thread(target=server.run, args=([listener],), daemon=True)).start()
-        while not server.started:
-            time.sleep(0.01)
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            server.should_exit = True
-            thread.join()
 
 
 class Site:

@@ -2,10 +2,7 @@
 
 import gc
 import json
-import socket
-import threading
-import time
-from contextlib import ExitStack, chdir, contextmanager
+from contextlib import ExitStack, chdir
 from functools import partial
 from pathlib import Path
 
@@ -13,11 +10,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from loopback_app import listening
 from sklearn.compose import make_column_transformer
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
@@ -125,21 +122,6 @@ def served(stack):
 @pytest.fixture(scope="module")
 def plain(defend, served):
     return served(defend("plain", "--defense", "none"))
-
-
-@contextmanager
-def listening(app):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        server = uvicorn.Server(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1))
-        (thread := threading.Thread(target=server.run, args=([listener],), daemon=True)).start()
-        while not server.started:
-            time.sleep(0.01)
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            server.should_exit = True
-            thread.join()
 
 
 @pytest.fixture(scope="module")
