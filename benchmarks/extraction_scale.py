@@ -123,9 +123,11 @@ def measure(name: str, arguments: argparse.Namespace) -> None:
     print(f"  {projection(CASES[name].widths, result, max(duals, default=0), whole, peak_gib)}", flush=True)
     if arguments.actors:
         options = {"seed": arguments.seed, "max_queries": arguments.max_queries, "bounds": bounds}
+        torch.set_num_threads(2)  # as by default on two cores: the driver has them while the actors wait
         started = time.perf_counter()
         again = extract(victim.label, victim.input_dim, inputs=subject.examples, workers=2, **options)
         seconds = time.perf_counter() - started
+        torch.set_num_threads(1)
         print(f"  two actors: {again.queries:,} queries, {seconds:.0f} s, speed-up {whole / seconds:.2f}")
 
 

@@ -143,6 +143,8 @@ def after_round(
     large = state.best and state.agreement == 1 and past_polishing(state, state.best.network, settings)
     if large and not geometry.partial_rows:
         return large
+    if state.best and state.agreement == 1 and state.best.network.passes_inputs_on:
+        return EarlyStop(EndReason.RARE_NEURONS)  # further rounds seldom make such a copy exact
     if not _is_done(state, geometry, rules):
         return None
     if large:

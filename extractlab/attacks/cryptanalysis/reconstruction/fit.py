@@ -104,6 +104,12 @@ class BoundaryFitter:
         self.settings, self._chosen, self._workers, self._progress = settings, chosen, workers, progress
         self._inverse: Preconditioner | None = None
         self._weights, self._masks = 0, list[Tensor]()  # for which that was made
+        self._work = 0  # of all its factorisations: points times weights squared
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether another factorisation would take longer than the fit is worth."""
+        return self._work > self.settings.most_work
 
     def fit(
         self, network: SubspaceNetwork, fit_points: FitPoints, steps: int, newest: int
@@ -131,6 +137,8 @@ class BoundaryFitter:
                 f"now {float(misses.median()):.0e} off"
             )
             if self._inverse is None:
+                if self.is_spent:
+                    break
                 self._masks = _masks(network, self._chosen)
                 if misses.median() < self.settings.anchored_below:
                     self._masks = _anchored(self._masks, network, fit_points)
@@ -181,7 +189,9 @@ class BoundaryFitter:
             system = _Linearised(trial.network, fit_points, weight, self._masks)
             jacobian = PullJacobian(system.parts, system.masks, self._workers.compute)
             ridge = damping * float(own.min()) ** 2 + ROUNDING * jacobian.diagonal
-            self._inverse = self._inverse or curvature(jacobian, settings.most_dense + 1).inverse(ridge)
+            if self._inverse is None:
+                self._inverse = curvature(jacobian, settings.most_dense + 1).inverse(ridge)
+                self._work += dense * len(fit_points) * len(ridge) ** 2
             most = round(settings.correcting_share * iterations) if trials else iterations
             step, converged = gauss_newton_step(
                 jacobian, system.residual, ridge, self._inverse, most, settings.step_accuracy

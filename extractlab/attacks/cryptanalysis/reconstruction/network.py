@@ -68,6 +68,10 @@ class SubspaceNetwork:
         ]
         return [len(layer) - count for layer, count in zip(self.layers, passed, strict=True)]
 
+    @property
+    def passes_inputs_on(self) -> bool:
+        return self.free_rows() != [len(layer) for layer in self.layers]
+
     def parameters(self) -> int:
         return sum(rows * layer.shape[1] for rows, layer in zip(self.free_rows(), self.layers, strict=True))
 

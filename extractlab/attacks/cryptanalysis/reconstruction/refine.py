@@ -113,7 +113,7 @@ class Refinement:
                 copy = replace(
                     copy, network=fitter.fit(network, floored, steps, min(len(found[-1]), POINTS_PER_BATCH))
                 )
-            if number == passes:
+            if number == passes or fitter.is_spent:
                 break
             if typical_miss() > wrong_from:  # most points are wrong, so screening them would be wasted
                 points, screened = self._own_boundary(copy, parameters, None, number)
