@@ -123,6 +123,7 @@ def build(name: str, seed: int, fashion: Path = FASHION_FOLDER, published: Path 
 
 
 @one_thread()
+@torch.enable_grad()
 def _trained(case: Case, x: Tensor, y: Tensor, seed: int) -> nn.Sequential:
     """Plain Adam in float64: no weight decay, no schedule."""
     centre, scale = torch.zeros_like(x[0]), torch.ones_like(x[0])
