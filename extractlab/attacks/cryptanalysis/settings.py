@@ -364,6 +364,7 @@ class FitSettings:
     # With a float64 oracle, up to this many of them for each weight are bisected further, in place of fresh
     # ones. That costs a third as much, but the points of one walk are much alike.
     walked_share: float = 0.55
+    least_density: float = 1.2  # points for each weight that must be left, if coarser ones are to be dropped
     steps: int = 14  # per pass: enough for the Cauchy scale to shrink from 1 to rounding
     passes: int = 5  # each buys points where the copy is still wrong. They end sooner when that stops helping
     # Of a network with more than one block of weights, the least sure block is fitted first. The others keep

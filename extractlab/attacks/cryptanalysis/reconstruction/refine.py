@@ -93,10 +93,20 @@ class Refinement:
         found, wrong_before, spotless = [bought], 1.0, False
         fitter = BoundaryFitter(settings, self.chosen, self.workers, self.progress)
 
+        def median_miss(fit_points: FitPoints) -> float:
+            if not len(fit_points):
+                return 0.01
+            network = copy.network.with_classes(int(fit_points.classes.max()) + 1)
+            return max(noise, float(residuals(network, fit_points).abs().median()))
+
+        def telling() -> FitPoints:
+            """The points, less those that are coarser than the copy already is, if enough others are left."""
+            every = FitPoints.join([free, *found])
+            finer = every[every.error <= max(wrong_from, median_miss(every))]
+            return finer if len(finer) >= settings.least_density * parameters else every
+
         def typical_miss() -> float:
-            fit_points = FitPoints.join([free, *found])
-            misses = residuals(copy.network, fit_points).abs()
-            return max(noise, float(misses.median())) if len(fit_points) else 0.01
+            return median_miss(telling())
 
         points = self._own_boundary(copy, max(POINTS_PER_BATCH, lacking), None, 0)[0]
         # Wrong means further off than the errors of the points account for.
@@ -106,7 +116,7 @@ class Refinement:
             is_rough = miss > min(settings.coarse_miss, max(wrong_from, settings.stuck_above * tolerance))
             tolerance = max(noise, miss * (settings.coarse_gain if is_rough else settings.max_gain))
             found.append(self._near(copy, points, max(miss, tolerance), tolerance, bought[:0]))
-            fit_points = FitPoints.join([free, *found])
+            fit_points = telling()
             if len(fit_points) >= parameters // 2:
                 network = copy.network.with_classes(int(fit_points.classes.max()) + 1)
                 floored = replace(fit_points, error=fit_points.error.clamp_min(noise))
