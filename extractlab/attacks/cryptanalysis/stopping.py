@@ -206,8 +206,7 @@ def _duals_per_neuron(state: ExtractionState, geometry: Geometry) -> float:
 
 
 def is_good_enough(state: ExtractionState, rules: StoppingSettings) -> bool:
-    """With a noisy oracle, geometry leaves faint neurons to growth. So that goes on while any error shows."""
-    return state.agreement >= (rules.grow_below if state.space.precision.is_float64 else 1)
+    return state.agreement >= rules.grow_below
 
 
 def has_groundwork(state: ExtractionState, geometry: Geometry, rules: StoppingSettings) -> bool:
