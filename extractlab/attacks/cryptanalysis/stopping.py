@@ -117,6 +117,8 @@ def is_ready_to_fit(state: ExtractionState, geometry: Geometry, settings: Crypta
     counters, rules, network = state.counters, settings.stopping, geometry.network()
     if network is None or geometry.score <= counters.attempted + rules.least_gain:
         return False
+    if network.passes_inputs_on and network.parameters() <= rules.quick_fit and not counters.stalls:
+        return geometry.fit >= rules.open_fit
     if (network.parameters() > settings.fit.block or any(network.persistent[-1:])) and not counters.stalls:
         return False
     return geometry.fit >= (rules.stalled_fit if counters.stalls else rules.ready_fit)
