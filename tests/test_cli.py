@@ -1,10 +1,12 @@
 import subprocess
 import sys
+from importlib.metadata import version
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
-from extractlab.cli import main
+from extractlab.cli import app, main
 
 
 def test_help_loads_no_heavy_library():
@@ -18,6 +20,11 @@ def test_help_loads_no_heavy_library():
     assert "audit" in result.stdout
     assert "typer" in imported
     assert not imported & {"torch", "ray", "mlflow", "numpy"}
+
+
+def test_the_version_is_the_installed_one():
+    result = CliRunner().invoke(app, ["--version"])
+    assert (result.exit_code, result.output) == (0, f"extractlab {version('extractlab')}\n")
 
 
 @pytest.mark.parametrize("command", ["audit", "extract"])

@@ -39,10 +39,6 @@ class StoppingSettings:
     # The share of the segments that geometry must reproduce before its copy is worth the queries of a fit.
     ready_fit: float = 0.95
     stalled_fit: float = 0.8  # the same after a round without gain, when waiting promises little
-    # Above a layer that passes its inputs on, rounds are slow to complete rows that a fit of up to so many
-    # weights completes cheaply.
-    open_fit: float = 0.9
-    quick_fit: int = 2500
 
     max_rounds: int = 48  # bounds the time on a victim that keeps yielding a little
     max_stalls: int = 4  # rounds in a row without gain. Each searches harder than the one before

@@ -112,14 +112,14 @@ def is_ready_to_fit(state: ExtractionState, geometry: Geometry, settings: Crypta
     """Whether geometry has an output layer that fits, and has gained since the last fit.
 
     A large network's fit is slow, and a span in the last hidden layer mostly stands for a rare neuron that is
-    still to come. Both wait until a round has found nothing new.
+    still to come. Both wait until a round has found nothing new. Above a layer that passes its inputs on,
+    rounds seldom remove such a span.
     """
     counters, rules, network = state.counters, settings.stopping, geometry.network()
     if network is None or geometry.score <= counters.attempted + rules.least_gain:
         return False
-    if network.passes_inputs_on and network.parameters() <= rules.quick_fit and not counters.stalls:
-        return geometry.fit >= rules.open_fit
-    if (network.parameters() > settings.fit.block or any(network.persistent[-1:])) and not counters.stalls:
+    lacks_neuron = any(network.persistent[-1:]) and not network.passes_inputs_on
+    if (network.parameters() > settings.fit.block or lacks_neuron) and not counters.stalls:
         return False
     return geometry.fit >= (rules.stalled_fit if counters.stalls else rules.ready_fit)
 
