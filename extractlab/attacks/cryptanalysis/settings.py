@@ -390,9 +390,9 @@ class FitSettings:
     # Up to so many, they are factorised all the same, in 2 GB. With barely more points than weights,
     # conjugate gradients take longer without.
     most_dense: int = 10_000
-    # Points times weights squared, summed over a fit's factorisations: over a minute of one core. A copy
+    # Points times weights squared, summed over a fit's factorisations: five minutes of one core. A copy
     # with the victim's neurons needs one or two of them. Any other gains ever less from more.
-    most_work: float = 2.5e12
+    most_work: float = 1e13
     gradient_steps: int = 60  # after so many, that factor is stale
     large_gradient_steps: int = 400  # with more parameters, whose preconditioner is only an approximation
     # A step that leaves more than this share of the cost is followed by up to so many shorter ones, each with

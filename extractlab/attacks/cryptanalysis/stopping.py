@@ -112,14 +112,12 @@ def is_ready_to_fit(state: ExtractionState, geometry: Geometry, settings: Crypta
     """Whether geometry has an output layer that fits, and has gained since the last fit.
 
     A large network's fit is slow, and a span in the last hidden layer mostly stands for a rare neuron that is
-    still to come. Both wait until a round has found nothing new. Above a layer that passes its inputs on,
-    rounds seldom remove such a span.
+    still to come. Both wait until a round has found nothing new.
     """
     counters, rules, network = state.counters, settings.stopping, geometry.network()
     if network is None or geometry.score <= counters.attempted + rules.least_gain:
         return False
-    lacks_neuron = any(network.persistent[-1:]) and not network.passes_inputs_on
-    if (network.parameters() > settings.fit.block or lacks_neuron) and not counters.stalls:
+    if (network.parameters() > settings.fit.block or any(network.persistent[-1:])) and not counters.stalls:
         return False
     return geometry.fit >= (rules.stalled_fit if counters.stalls else rules.ready_fit)
 
