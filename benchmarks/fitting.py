@@ -65,7 +65,7 @@ TARGETS = {
     "demo": Target(4000, 0.999),
     "demo-ads-c": Target(45_000, 0.9999),
     "demo-ads-clipped": Target(90_000),  # five times what a clone costs through ADS-C. It should fail
-    "demo-labels": Target(200_000, 0.97),
+    "demo-labels": Target(80_000, 0.999),
     "cancer-ads-c": Target(20_000, 0.999, ends=True),
     "cancer-ads-c-metered": Target(30_000, 0.999, ends=True, floor=0.001),  # as low as an audit's
     "cancer-labels": Target(40_000, 0.999, ends=True),
