@@ -4,7 +4,6 @@ import errno
 import os
 import signal
 import sys
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
@@ -39,6 +38,8 @@ app.add_typer(keys, name="keys")
 
 def _print_version(wanted: bool) -> None:
     if wanted:
+        from importlib.metadata import version  # late, since every command would wait for it
+
         typer.echo(f"extractlab {version('extractlab')}")
         raise typer.Exit
 

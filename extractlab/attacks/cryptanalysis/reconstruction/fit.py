@@ -45,10 +45,9 @@ def doubtful_weights(
     network: SubspaceNetwork, errors: Sequence[Tensor], at: FitPoints, settings: FitSettings
 ) -> tuple[Tensor, ...]:
     """For each hidden layer, the weights to fit: a block of those whose `errors` move the boundary most."""
-    system = _Linearised(network, at, torch.ones_like(at.error), _masks(network, None))
     effects = [
-        (error[: pull.shape[1]] > settings.sure_error) * error[: pull.shape[1]] ** 2 * (pull.T**2 @ inputs**2)
-        for error, (pull, inputs) in zip(errors, system.parts, strict=False)
+        (error[: len(own)] > settings.sure_error) * error[: len(own)] ** 2 * own
+        for error, own in zip(errors, _sensitivities(network, at), strict=False)
     ]
     ranked = (
         torch.cat([*(effect.flatten() for effect in effects), at.error.new_zeros(1)])
@@ -70,6 +69,12 @@ def _masks(network: SubspaceNetwork, chosen: Sequence[Tensor] | None) -> list[Te
     return every if chosen is None else [*chosen, every[-1]]
 
 
+def _sensitivities(network: SubspaceNetwork, at: FitPoints) -> list[Tensor]:
+    """For each weight of each layer, the sum over the points of its squared effect on their residuals."""
+    system = _Linearised(network, at, torch.ones_like(at.error), _masks(network, None))
+    return [pull.T**2 @ inputs**2 for pull, inputs in system.parts]
+
+
 def _anchored(masks: list[Tensor], network: SubspaceNetwork, fit_points: FitPoints) -> list[Tensor]:
     """The masks without one weight for each change that leaves all labels as they are.
 
@@ -78,8 +83,7 @@ def _anchored(masks: list[Tensor], network: SubspaceNetwork, fit_points: FitPoin
     best, since another may be only a guess.
     """
     *hidden, output = (mask.clone() for mask in masks)
-    parts = _Linearised(network, fit_points, torch.ones_like(fit_points.error), masks).parts
-    shown = [pull.T**2 @ inputs**2 for pull, inputs in parts]
+    shown = _sensitivities(network, fit_points)
     for mask, layer, own in zip(hidden, network.layers, shown, strict=False):
         whole = where(mask.all(1))
         mask[whole, (layer[whole] ** 2 * own[whole]).argmax(1)] = False
@@ -127,6 +131,7 @@ class BoundaryFitter:
         scale = max(float(misses.quantile(0.98)), float(misses[-max(newest, 1) :].median()))
         damping = Damping(10.0, least=0.01, growth=10, shrinking=4, tries=4)
         start, first_misses, idle = network, misses, 0
+        patience = 2 if self._chosen is None else 1  # steps in a row without gain, after which the fit ends
         weights = count_weights(network, self._chosen)
         if self._weights != weights + bool(network.slope):
             self._inverse, self._weights = None, weights + bool(network.slope)
@@ -161,7 +166,7 @@ class BoundaryFitter:
                 min(scale / self.settings.cooling, most) if gain < 0.3 else scale / self.settings.cooling,
             )
             idle = idle + 1 if gain < 0.05 and not stale and cooled > scale / 1.5 else 0
-            if scale < floor or idle > (self._chosen is None):
+            if scale < floor or idle >= patience:
                 break
             scale = min(scale, cooled)
         # Points that no weight can reach may have cost more precision than the steps won back.
