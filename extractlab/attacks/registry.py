@@ -2,7 +2,13 @@
 
 from extractlab.attacks.cryptanalysis.attack import Cryptanalysis
 from extractlab.attacks.cryptanalysis.settings import SubspaceSettings
-from extractlab.attacks.fitting.attack import Fitting, GrantedLabelExtraction, LabelFitting, WaryFitting
+from extractlab.attacks.fitting.attack import (
+    Fitting,
+    GrantedLabelExtraction,
+    LabelFitting,
+    WaryFitting,
+    WaryLabelFitting,
+)
 from extractlab.attacks.interface import Attack, Family
 from extractlab.attacks.recovery import Reads
 from extractlab.attacks.students.active import Active
@@ -36,7 +42,7 @@ ATTACKS: Registry[type[Attack]] = Registry(
     *(Linear, LinearOdds, Trees, TreesOdds, Kernel, KernelOdds, ActiveOdds),
     *(Pretrained, PretrainedOdds, PretrainedActive, Active, Boundary, LinearBoundary),
     *(Tfidf, TfidfOdds, EncoderActive, EncoderOdds, EncoderPublic, Edits),
-    *(Fitting, WaryFitting, LabelFitting),
+    *(Fitting, WaryFitting, LabelFitting, WaryLabelFitting),
     TreeSolving,
     WordSolving,
     Cryptanalysis,

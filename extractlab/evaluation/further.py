@@ -1,4 +1,4 @@
-"""Which curves must go on, past the attacker's rows or up to a required price, and at which budgets."""
+"""The runs that follow from the curves so far: past the rows, under the guard, or up to a required price."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -95,6 +95,17 @@ def past_the_rows(
             if is_due and curve.is_rising(goal, baseline):
                 found[run.curve] = _going_on(run, curve.end, wanted)
     return list(found.values())
+
+
+def under_the_guard(runs: Sequence[Run], points: Sequence[Point], baseline: Baseline) -> list[Run]:
+    """Those `runs` that may reach a goal with less padding than the attack that they unpad needed for it."""
+    crossings = (curve.crossing(goal, baseline) for curve in attack_curves(points) for goal in Goal)
+    padded = {
+        (copy.attack, copy.serving)
+        for copy in (each.point for each in crossings)
+        if copy and copy.guard and copy.guard.padded(copy.queries) > copy.queries
+    }
+    return [run for run in runs if (run.attack.unpads, run.serving.name) in padded]
 
 
 def _is_ahead(curve: AttackCurve, curves: Sequence[AttackCurve], goal: Goal, baseline: Baseline) -> bool:

@@ -40,8 +40,8 @@ from extractlab.targets.oracle import BudgetSpent, Oracle
 # tests/text/test_text_students.py holds the attacks on text to this contract.
 ON_NUMBERS = {name: kind for name, kind in ATTACKS.items() if kind.suits(NUMBERS)}
 every_attack = pytest.mark.parametrize("kind", ON_NUMBERS.values(), ids=list(ON_NUMBERS))
-# Without ADS-C, the wary fitting is the plain one.
-DISTINCT = {name: kind for name, kind in ON_NUMBERS.items() if name != "fitting_wary"}
+# A wary attack is a plain one with other settings.
+DISTINCT = {name: kind for name, kind in ON_NUMBERS.items() if not kind.unpads}
 every_distinct_attack = pytest.mark.parametrize("kind", DISTINCT.values(), ids=list(DISTINCT))
 
 

@@ -12,7 +12,6 @@ from safetensors.torch import save_file
 from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.linear_model import LogisticRegression
 
-from extractlab.attacks.fitting.attack import WaryFitting
 from extractlab.attacks.interface import Knowledge, Workspace
 from extractlab.attacks.registry import ATTACKS
 from extractlab.attacks.students import kernel, linear_boundary
@@ -27,11 +26,11 @@ from extractlab.rows.pictures import Image, Pictures
 from extractlab.targets.oracle import Oracle
 from extractlab.workflows.backbone import open_backbone
 
-# Without ADS-C, the wary fitting is the plain one.
+# A wary attack is a plain one with other settings.
 LEARNERS = [
     name
     for name, kind in ATTACKS.items()
-    if kind.suits(NUMBERS) and not (issubclass(kind, (Student, WaryFitting)) or kind.resumes)
+    if kind.suits(NUMBERS) and not (issubclass(kind, Student) or kind.unpads or kind.resumes)
 ]
 
 

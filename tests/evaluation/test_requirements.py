@@ -14,7 +14,7 @@ from extractlab.attacks.registry import ATTACKS
 from extractlab.defenses.guard.buckets import BANDS
 from extractlab.defenses.guard.watch import GuardTally
 from extractlab.defenses.serving import LABELS
-from extractlab.evaluation.further import past_the_rows, up_to_required
+from extractlab.evaluation.further import past_the_rows, under_the_guard, up_to_required
 from extractlab.evaluation.goals import Baseline, ClassAgreement, CopyScores, Goal
 from extractlab.evaluation.runs import Point, Run
 from extractlab.evaluation.task import Metric, Task
@@ -101,6 +101,21 @@ def test_the_guard_does_not_pass_what_a_thief_with_many_keys_buys_for_less():
         for each in run(RUNS, lambda _attack, _seed, queries: rising(1280, queries))
     ]
     assert "with 1,280 queries" in verdict(points, 2000, guard=GuardCheck(None, 500)).text
+
+
+@pytest.mark.parametrize(
+    ("price", "serving", "follows"), [(5120, "labels", True), (640, "labels", False), (5120, "noise", False)]
+)
+def test_a_wary_attack_follows_one_that_had_to_pad_its_queries_for_a_goal(price, serving, follows):
+    plain, wary = (
+        Run(ATTACKS[name](), LABELS, (0,), tuple(rising_budgets(10_240)))
+        for name in ("fitting_labels", "fitting_labels_wary")
+    )
+    points = [
+        replace(each, serving=serving, guard=GuardTally((max(0, each.queries - 1000), 0, 0, 0, 0)))
+        for each in run([plain], lambda _attack, _seed, queries: rising(price, queries))
+    ]
+    assert under_the_guard([plain, wary], points, BASELINE) == [wary] * follows
 
 
 def test_without_a_requirement_only_the_best_rising_student_goes_past_its_rows():

@@ -137,8 +137,8 @@ def _tasks(
     widest = geometry.widest
     approach = walking.targeted_steps * max(0, widest - walking.narrow) // walking.narrow
     growth = settings.growth * (1 + counters.stalls / 4) * len(state.observations.segments) / settings.steps
-    if stopping.is_nearly_right(state, context.settings.stopping):
-        growth = 0  # what the copy still lacks is too rare for walkers that start at random
+    if stopping.lacks_only_rare_neurons(state, geometry, context.settings.stopping):
+        growth = 0  # walkers that start at random would seldom meet them
     walkers = max(settings.fewest_walkers, int(settings.walkers_per_neuron * widest), int(growth))
     room = stopping.max_duals(state, geometry, context.settings)
     walkers = min(walkers, max(2, room // (4 * settings.steps)))

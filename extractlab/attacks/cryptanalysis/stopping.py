@@ -19,6 +19,7 @@ from extractlab.attacks.cryptanalysis.context import ExtractionContext
 from extractlab.attacks.cryptanalysis.layers.geometry import Geometry
 from extractlab.attacks.cryptanalysis.layers.inputs import dual_capacity
 from extractlab.attacks.cryptanalysis.reconstruction.network import SubspaceNetwork
+from extractlab.attacks.cryptanalysis.reconstruction.verification import AgreementCheck
 from extractlab.attacks.cryptanalysis.settings import CryptanalysisSettings, StoppingSettings
 from extractlab.attacks.cryptanalysis.state import CheckedNetwork, ExtractionState
 
@@ -112,12 +113,17 @@ def is_ready_to_fit(state: ExtractionState, geometry: Geometry, settings: Crypta
     """Whether geometry has an output layer that fits, and has gained since the last fit.
 
     A large network's fit is slow, and a span in the last hidden layer mostly stands for a rare neuron that is
-    still to come. Both wait until a round has found nothing new.
+    still to come. Both wait until a round has found nothing new, or rounds have become dearer than the fit.
     """
     counters, rules, network = state.counters, settings.stopping, geometry.network()
-    if network is None or geometry.score <= counters.attempted + rules.least_gain:
+    # A copy that misses most of the boundary lacked something, which such a geometry has, whatever its score.
+    is_stuck = state.space.precision.is_float64 and state.best and state.best.check.faults()[1] > 0.5
+    mends = is_stuck and geometry.fit >= rules.mending_fit and geometry.score != counters.attempted
+    if network is None or not (mends or geometry.score > counters.attempted + rules.least_gain):
         return False
-    if (network.parameters() > settings.fit.block or any(network.persistent[-1:])) and not counters.stalls:
+    is_early = len(state.observations.duals) < rules.patient_duals * network.parameters()
+    waits = network.parameters() > settings.fit.block or any(network.persistent[-1:])
+    if waits and is_early and not counters.stalls:
         return False
     return geometry.fit >= (rules.stalled_fit if counters.stalls else rules.ready_fit)
 
@@ -128,6 +134,10 @@ def has_flawless_copy(state: ExtractionState) -> bool:
 
 def is_nearly_right(state: ExtractionState, rules: StoppingSettings) -> bool:
     return state.agreement > 1 - rules.nearly_right
+
+
+def lacks_only_rare_neurons(state: ExtractionState, geometry: Geometry, rules: StoppingSettings) -> bool:
+    return is_good_enough(state, rules) or geometry.fit >= rules.ready_fit
 
 
 def after_round(
@@ -143,7 +153,7 @@ def after_round(
     large = state.best and state.agreement == 1 and past_polishing(state, state.best.network, settings)
     if large and not geometry.partial_rows:
         return large
-    if state.best and state.agreement == 1 and state.best.network.passes_inputs_on:
+    if state.best and state.best.network.passes_inputs_on and _is_all_but_exact(state.best.check, rules):
         return EarlyStop(EndReason.RARE_NEURONS)  # further rounds seldom make such a copy exact
     if not _is_done(state, geometry, rules):
         return None
@@ -170,6 +180,11 @@ def past_polishing(
 def max_duals(state: ExtractionState, geometry: Geometry, settings: CryptanalysisSettings) -> int:
     """How many duals memory allows, for the widest layer found so far."""
     return dual_capacity(max(state.space.basis.shape[1], geometry.widest), settings)
+
+
+def _is_all_but_exact(check: AgreementCheck, rules: StoppingSettings) -> bool:
+    wrong_inputs, missed_points = check.faults()
+    return not wrong_inputs or (missed_points < rules.few_misses and wrong_inputs < rules.nearly_right)
 
 
 def _is_done(state: ExtractionState, geometry: Geometry, rules: StoppingSettings) -> bool:

@@ -88,6 +88,7 @@ class WaryFitting(Fitting):
 
     name = "fitting_wary"
     title = "Weight fitting, wary of the guard"
+    unpads = Fitting.name
     avoids_boundary = True
 
     def plan(self, situation: Situation) -> Plan:
@@ -101,6 +102,8 @@ class LabelFitting(_Fitting):
     version = 3
     title = "Weight fitting on labels"
     needs = (Offer.CONTINUOUS, Offer.ANY_INPUT)
+    fit_settings: ClassVar[LabelSettings] = LabelSettings()
+    reach: ClassVar[float] = 1.0  # of its questions, in the usual distance from the data's centre
 
     def run(
         self, oracle: Oracle, knowledge: Knowledge, budgets: Budgets, workspace: Workspace
@@ -108,12 +111,28 @@ class LabelFitting(_Fitting):
         fit = LabelFit(
             oracle.labels,
             knowledge.classes,
-            InputSpace.of(knowledge),
+            InputSpace.of(knowledge).stretched(self.reach),
             knowledge.seed,
-            LabelSettings(),
+            self.fit_settings,
             workspace.device,
         )
         return copies(fit, oracle, budgets, workspace)
+
+
+class WaryLabelFitting(LabelFitting):
+    """It knows the guard, and so asks further from the data, and less exactly on its own boundary.
+
+    A ReLU network's margins grow with that distance, and so do the student's errors, but the bands do not.
+    """
+
+    name = "fitting_labels_wary"
+    title = "Weight fitting on labels, wary of the guard"
+    unpads = LabelFitting.name
+    fit_settings = LabelSettings(scatter=0.6)
+    reach = 3.0  # further out, it would take longer to learn the biases
+
+    def plan(self, situation: Situation) -> Plan:
+        return super().plan(situation) if situation.is_metered else Plan()
 
 
 class _Extracting(_Fitting):

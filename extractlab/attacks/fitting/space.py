@@ -57,6 +57,14 @@ class InputSpace:
     def of(cls, knowledge: Knowledge) -> "InputSpace":
         return cls.around(knowledge.input_dim, knowledge.examples, knowledge.box, knowledge.student.image)
 
+    def stretched(self, factor: float) -> "InputSpace":
+        """The space whose random draws lie so many times as far out, unless a box holds them."""
+        if self.box is not None:
+            return self
+        return replace(
+            self, scale=factor * self.scale, rows=None if self.rows is None else self.rows / factor
+        )
+
     @property
     def dim(self) -> int:
         return len(self.centre)

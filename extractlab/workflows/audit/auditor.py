@@ -19,7 +19,7 @@ from extractlab.defenses.interface import Defense
 from extractlab.defenses.methods.none import UNDEFENDED
 from extractlab.defenses.serving import AS_IT_IS, LABELS, Serving
 from extractlab.evaluation.experiment import Experiment, ScoredCopy
-from extractlab.evaluation.further import past_the_rows, up_to_required
+from extractlab.evaluation.further import past_the_rows, under_the_guard, up_to_required
 from extractlab.evaluation.prices import refinements
 from extractlab.evaluation.runs import Point, Run
 from extractlab.evaluation.store import Store
@@ -143,7 +143,7 @@ class Auditor(ABC):
             )
         so_far = Measurement(self.runner(experiment), opened, self.carry_out, menu.servings, unpriced)
         curves = [replace(run, trials=()) for run in runs if run.budgets]
-        so_far.measure(runs, "Pricing copies with")
+        so_far.measure((run for run in runs if not run.attack.unpads), "Pricing copies with")
         allowance = replace(situation.allowance, varied=min(most, situation.allowance.varied))
         so_far.go_on(partial(_further, curves, undoing, allowance))
         self.extract()
@@ -179,11 +179,12 @@ class Auditor(ABC):
 
 
 def _further(curves: list[Run], undoing: list[Run], allowance: Allowance, prices: PriceList) -> list[Run]:
-    """The next steps: of the best students within the `allowance`, and for the required prices."""
+    """The next steps: of the best students within the `allowance`, for the guard, and for required prices."""
     points, baseline = prices.points, prices.baseline
     if prices.has_failed:
         return []
     found = past_the_rows(curves, points, prices.servings, allowance, baseline)
+    found += under_the_guard(curves, points, baseline)
     for goal, least in prices.required.items():
         if least <= prices.most_queries and (prices.price(prices.judged, goal).earliest or least) >= least:
             found += (run for run in undoing if run.serving.name == prices.judged)
