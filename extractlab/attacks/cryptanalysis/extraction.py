@@ -1,6 +1,7 @@
 """The whole attack: survey the oracle, collect dual points in rounds, make a copy, and check it.
 
-`stopping.py` decides each turn that it takes.
+`stopping.py` decides each turn that it takes. Only the fits use several threads: elsewhere their rounding
+would send the walkers other ways, and the queries would depend on the number of cores.
 """
 
 from collections.abc import Callable
@@ -24,6 +25,7 @@ from extractlab.attacks.cryptanalysis.state import ExtractionState
 from extractlab.attacks.cryptanalysis.stopping import EarlyStop, EndReason
 from extractlab.attacks.recovery import Extraction
 from extractlab.executor import Executor
+from extractlab.models.training import one_thread
 from extractlab.targets.oracle import BudgetSpent, Oracle
 
 
@@ -62,6 +64,7 @@ def run_extraction(
     return conclude(context, _run_fallbacks(context, state, geometry), stop, folder)
 
 
+@one_thread()
 def _survey(context: ExtractionContext) -> tuple[ExtractionState, EarlyStop | None]:
     """Find the boundary and the oracle's precision. Or say what makes geometry hopeless."""
     view, frame, settings = context.view, context.view.frame, context.settings
@@ -88,6 +91,7 @@ def _survey(context: ExtractionContext) -> tuple[ExtractionState, EarlyStop | No
     )
 
 
+@one_thread()
 def _with_subspace(
     context: ExtractionContext, state: ExtractionState
 ) -> tuple[ExtractionState, EarlyStop | None]:

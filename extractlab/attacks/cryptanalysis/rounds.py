@@ -21,8 +21,10 @@ from extractlab.attacks.cryptanalysis.settings import RoundSettings
 from extractlab.attacks.cryptanalysis.signs.search import EpochResult, ReplicaEpoch, SignProblem, anneal
 from extractlab.attacks.cryptanalysis.state import ExtractionState
 from extractlab.executor import Role
+from extractlab.models.training import one_thread
 
 
+@one_thread()
 def collect_duals(
     context: ExtractionContext, state: ExtractionState, geometry: Geometry
 ) -> ExtractionState | None:
@@ -90,6 +92,7 @@ def with_output_layer(context: ExtractionContext, state: ExtractionState, geomet
     return final if final.head is not None else final.rough or geometry
 
 
+@one_thread()
 def record_progress(
     context: ExtractionContext, state: ExtractionState, geometry: Geometry
 ) -> ExtractionState:
