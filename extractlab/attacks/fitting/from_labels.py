@@ -48,7 +48,7 @@ class LabelFit(Fit):
         super().__init__(space, seed, settings, device, granted)
         self._ask, self._settings, self.scale = ask, settings, LEAST_SHARPNESS
         self._questioner = LabelQuestioner(space, settings, self.source, device)
-        self._is_refined, self._stuck_rounds = False, 0
+        self._is_refined, self._thinnings = False, 0
         self.network: Network = self.first_network(max(2, classes))
 
     def learn(self, count: int) -> None:
@@ -140,8 +140,8 @@ class LabelFit(Fit):
         if not self._is_refined:
             return self.reshaped(self.network, tolerance, len(self.x) // 4)
         stuck = self.network.widths[0] > self.space.dim and not self.gained(settings.usual_gain, growth=2)
-        self._stuck_rounds += stuck
-        thinning = stuck and self._stuck_rounds <= settings.most_thinnings
+        thinning = stuck and self._thinnings < settings.most_thinnings
+        self._thinnings += thinning
         slim = pruned(self.network, x, tolerance, settings.mimic_per_error * error if thinning else None)
         network = self.reshaped(slim, tolerance, min(len(self.x), settings.most_refined))
         missed = labels.x[margins(self.network, labels) < -settings.missed_above * labels.sharpness * error]

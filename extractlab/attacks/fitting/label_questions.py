@@ -6,7 +6,7 @@ from torch import Tensor
 from extractlab.attacks.fitting.settings import LabelSettings
 from extractlab.attacks.fitting.space import InputSpace
 from extractlab.attacks.fitting.student.answers import Labels
-from extractlab.attacks.fitting.student.boundary import FEWEST_DRAWN, near_boundary, onto_boundary
+from extractlab.attacks.fitting.student.boundary import FEWEST_DRAWN, least_sure, near_boundary, onto_boundary
 from extractlab.attacks.fitting.student.margins import margins
 from extractlab.attacks.fitting.student.network import Network
 
@@ -103,8 +103,7 @@ class LabelQuestioner:
 
     def _least_sure(self, network: Network, count: int, candidates: int, reach: float) -> Tensor:
         x = self.draw(candidates * count, reach)
-        top = network(x).topk(2).values
-        return x[(top[:, 1] - top[:, 0]).topk(count).indices]
+        return x[least_sure(network(x), count)]
 
     def _around_missed(self, most: int) -> tuple[Tensor, Tensor]:
         """Noisy copies of missed points, and the indices of their originals."""

@@ -12,6 +12,7 @@ from extractlab.attacks.fitting.space import InputSpace
 from extractlab.attacks.fitting.student.answers import SMALLEST
 from extractlab.attacks.fitting.student.boundary import (
     FEWEST_DRAWN,
+    least_sure,
     near_boundary,
     onto_boundary,
     pairs_across,
@@ -109,8 +110,8 @@ class Questioner:
             if guide.coarse:  # only near a boundary are several entries large enough to be served
                 chosen.append(near_boundary(guide.network, drawn, size, OWN_BISECTIONS, self._source))
             elif guide.network.convolutions:  # it is never exact, so the points of a low margin matter most
-                top = torch.cat([guide.network(part).topk(2).values for part in drawn.split(PICTURE_ROWS)])
-                chosen.append(drawn[(top[:, 1] - top[:, 0]).topk(size).indices])
+                logits = torch.cat([guide.network(part) for part in drawn.split(PICTURE_ROWS)])
+                chosen.append(drawn[least_sure(logits, size)])
             else:
                 chosen.append(drawn[_rarity(guide.network, guide.seen, drawn).topk(size).indices])
         if len(guide.missed):  # a neuron that rarely switches may be missing, or have too few points

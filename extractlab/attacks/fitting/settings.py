@@ -267,7 +267,7 @@ class LabelSettings(StudentSettings):
     # the input, weak units may be mimicking neurons of the next. They are then pruned with this tolerance.
     usual_gain: float = 0.4
     mimic_per_error: float = 0.3
-    most_thinnings: int = 4  # rounds with it. If they do not help, the victim needs its weak units
+    most_thinnings: int = 4  # descents with it. If they do not help, the victim needs its weak units
 
     # Slimming. The tolerances are in errors.
     first_pruning: float = 0.03

@@ -115,6 +115,10 @@ class BoundaryFitter:
         """Whether another factorisation would take longer than the fit is worth."""
         return self._work > self.settings.most_work
 
+    @property
+    def _is_dense(self) -> bool:
+        return self._weights <= self.settings.most_dense + 1  # with a Leaky ReLU's slope
+
     def fit(
         self, network: SubspaceNetwork, fit_points: FitPoints, steps: int, newest: int
     ) -> SubspaceNetwork:
@@ -135,7 +139,6 @@ class BoundaryFitter:
         weights = count_weights(network, self._chosen)
         if self._weights != weights + bool(network.slope):
             self._inverse, self._weights = None, weights + bool(network.slope)
-        dense = self._weights <= self.settings.most_dense + 1
         for _ in range(steps):
             self._progress(
                 f"Fitting {weights:,} weights to {len(misses):,} boundary points, "
@@ -155,9 +158,9 @@ class BoundaryFitter:
             if (misses > floor).double().mean() < self.settings.left_off:
                 break
             bulk, most = float(misses.median()), float(misses.quantile(0.98))
-            stale = not trial.converged and dense and gain < 0.5 and bulk > floor
+            stale = not trial.converged and self._is_dense and gain < 0.5 and bulk > floor
             # Far from the solution every step changes the equations, so old factors are not worth trying.
-            if stale or bulk > self.settings.far_miss or not dense:
+            if stale or bulk > self.settings.far_miss or not self._is_dense:
                 self._inverse = None
             # While the points far out are still being pulled in, the scale waits for them.
             cooled = max(
@@ -185,8 +188,7 @@ class BoundaryFitter:
         """
         settings, trial, trials = self.settings, start, list[tuple[_MovedNetwork, float]]()
         scales = (3 * fit_points.error).clamp_min(scale)
-        dense = self._weights <= settings.most_dense + 1  # with a Leaky ReLU's slope
-        iterations = settings.gradient_steps if dense else settings.large_gradient_steps
+        iterations = settings.gradient_steps if self._is_dense else settings.large_gradient_steps
         for _ in range(1 + settings.corrections):
             own = scales.clamp_min(float(trial.misses.quantile(settings.bulk))) if trials else scales
             # Scaled so that the best points weigh 1 at any Cauchy scale, which keeps old factors valid.
@@ -196,7 +198,7 @@ class BoundaryFitter:
             ridge = damping * float(own.min()) ** 2 + ROUNDING * jacobian.diagonal
             if self._inverse is None:
                 self._inverse = curvature(jacobian, settings.most_dense + 1).inverse(ridge)
-                self._work += dense * len(fit_points) * len(ridge) ** 2
+                self._work += self._is_dense * len(fit_points) * len(ridge) ** 2
             most = round(settings.correcting_share * iterations) if trials else iterations
             step, converged = gauss_newton_step(
                 jacobian, system.residual, ridge, self._inverse, most, settings.step_accuracy

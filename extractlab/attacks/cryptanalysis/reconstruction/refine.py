@@ -3,6 +3,7 @@
 The copy predicts each boundary point, so the victim's is found in a small bracket around it.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -30,6 +31,7 @@ from extractlab.targets.oracle import BudgetSpent, Oracle
 POINTS_PER_BATCH = 1024  # points per batch, so that those paid for are kept when the budget ends
 POINT_QUERIES = 110  # more than the search for any point takes
 SCREENED_MISS = 3e-11  # a copy that misses by less is well within the distance of the check for `exact`
+UNKNOWN_MISS = 0.01  # what a copy is taken to have before any point is known
 TASK_NUMBERS = 2**18  # in the points of one task
 
 
@@ -88,44 +90,27 @@ class Refinement:
             (settings.large_steps, settings.large_passes) if large else (settings.steps, settings.passes)
         )
         steps = steps if self.chosen is None else min(steps, settings.rough_steps)
-        noise = max(self.precision.noise, 0.0 if self.chosen is None else settings.rough_miss / 30)
-        lacking = int(self.density * parameters) - len(bought)
-        found, wrong_before, spotless = [bought], 1.0, False
+        fewest, noise, wrong_from = settings.least_density * parameters, self._noise, self._wrong_from
         fitter = BoundaryFitter(settings, self.chosen, self.workers, self.progress)
-
-        def median_miss(fit_points: FitPoints) -> float:
-            if not len(fit_points):
-                return 0.01
-            network = copy.network.with_classes(int(fit_points.classes.max()) + 1)
-            return max(noise, float(residuals(network, fit_points).abs().median()))
-
-        def telling() -> FitPoints:
-            """The points, less those that are coarser than the copy already is, if enough others are left."""
-            every = FitPoints.join([free, *found])
-            finer = every[every.error <= max(wrong_from, median_miss(every))]
-            return finer if len(finer) >= settings.least_density * parameters else every
-
-        def typical_miss() -> float:
-            return median_miss(telling())
-
+        lacking = int(self.density * parameters) - len(bought)
         points = self._own_boundary(copy, max(POINTS_PER_BATCH, lacking), None, 0)[0]
-        # Wrong means further off than the errors of the points account for.
-        wrong_from, tolerance = max(SCREENED_MISS, 30 * noise), 0.0 if self.is_grown else 1.0
+        miss = self._miss(copy, self._telling(copy, free, bought, fewest))
+        stuck_above, wrong_before, spotless = wrong_from if self.is_grown else math.inf, 1.0, False
         for number in range(1, passes + 1):
-            miss = typical_miss()
-            is_rough = miss > min(settings.coarse_miss, max(wrong_from, settings.stuck_above * tolerance))
+            is_rough = miss > min(settings.coarse_miss, stuck_above)
             tolerance = max(noise, miss * (settings.coarse_gain if is_rough else settings.max_gain))
-            found.append(self._near(copy, points, max(miss, tolerance), tolerance, bought[:0]))
-            fit_points = telling()
-            if len(fit_points) >= parameters // 2:
-                network = copy.network.with_classes(int(fit_points.classes.max()) + 1)
-                floored = replace(fit_points, error=fit_points.error.clamp_min(noise))
+            new = self._near(copy, points, max(miss, tolerance), tolerance, bought[:0])
+            bought = FitPoints.join([bought, new])
+            if len(used := self._telling(copy, free, bought, fewest)) >= parameters // 2:
+                network = copy.network.with_classes(int(used.classes.max()) + 1)
+                used = replace(used, error=used.error.clamp_min(noise))
                 copy = replace(
-                    copy, network=fitter.fit(network, floored, steps, min(len(found[-1]), POINTS_PER_BATCH))
+                    copy, network=fitter.fit(network, used, steps, min(len(new), POINTS_PER_BATCH))
                 )
             if number == passes or fitter.is_spent:
                 break
-            if typical_miss() > wrong_from:  # most points are wrong, so screening them would be wasted
+            miss, miss_before = self._miss(copy, self._telling(copy, free, bought, fewest)), miss
+            if miss > wrong_from:  # most points are wrong, so screening them would be wasted
                 points, screened = self._own_boundary(copy, parameters, None, number)
             else:
                 points, screened = self._own_boundary(
@@ -133,10 +118,34 @@ class Refinement:
                 )
             share = len(points) / max(screened, 1)
             spotless = screened > 0 and share == 0 and self.chosen is None and self.precision.is_float64
-            if share == 0 or (share > wrong_before * 0.7 and typical_miss() > miss / 2):
+            if share == 0 or (share > wrong_before * 0.7 and miss > miss_before / 2):
                 break
             points, wrong_before = points[:parameters], share
-        return RefinedCopy(copy, FitPoints.join(found), spotless)
+            stuck_above = max(wrong_from, settings.stuck_above * tolerance)
+        return RefinedCopy(copy, bought, spotless)
+
+    @property
+    def _noise(self) -> float:
+        """The least miss that the fit can reach."""
+        return max(self.precision.noise, 0.0 if self.chosen is None else self.settings.rough_miss / 30)
+
+    @property
+    def _wrong_from(self) -> float:
+        """The miss that is more than the errors of the points account for."""
+        return max(SCREENED_MISS, 30 * self._noise)
+
+    def _miss(self, copy: CandidateCopy, points: FitPoints) -> float:
+        """The median distance of the copy's boundary from the `points`."""
+        if not len(points):
+            return UNKNOWN_MISS
+        network = copy.network.with_classes(int(points.classes.max()) + 1)
+        return max(self._noise, float(residuals(network, points).abs().median()))
+
+    def _telling(self, copy: CandidateCopy, free: FitPoints, bought: FitPoints, fewest: float) -> FitPoints:
+        """The points, less those that are coarser than the copy already is, if the `fewest` are left."""
+        every = FitPoints.join([free, bought])
+        finer = every[every.error <= max(self._wrong_from, self._miss(copy, every))]
+        return finer if len(finer) >= fewest else every
 
     def _own_boundary(
         self, copy: CandidateCopy, count: int, distance: float | None, number: int

@@ -18,6 +18,12 @@ def pairs_across(labels: Tensor, count: int, source: torch.Generator) -> Tensor:
     return ends[:, labels[ends[0]] != labels[ends[1]]][:, :count]
 
 
+def least_sure(logits: Tensor, count: int) -> Tensor:
+    """The indices of the `count` rows of `logits`, (n, K), whose top two classes are closest."""
+    top = logits.topk(2).values
+    return (top[:, 1] - top[:, 0]).topk(count).indices
+
+
 def near_boundary(network: Network, x: Tensor, count: int, steps: int, source: torch.Generator) -> Tensor:
     """Up to `count` points near which the label changes, by bisection between rows of `x`, (n, d)."""
     labels = network(x).argmax(dim=1)
