@@ -17,8 +17,10 @@ from extractlab.attacks.cryptanalysis.conclusion import SENTENCES
 from extractlab.attacks.cryptanalysis.extraction import run_extraction
 from extractlab.attacks.cryptanalysis.frame import Frame
 from extractlab.attacks.cryptanalysis.layers.geometry import Geometry
+from extractlab.attacks.cryptanalysis.reconstruction.network import SubspaceNetwork
+from extractlab.attacks.cryptanalysis.reconstruction.verification import AgreementCheck
 from extractlab.attacks.cryptanalysis.settings import CryptanalysisSettings, RoundSettings, StoppingSettings
-from extractlab.attacks.cryptanalysis.state import ExtractionState, RoundCounters
+from extractlab.attacks.cryptanalysis.state import CheckedNetwork, ExtractionState, RoundCounters
 from extractlab.attacks.cryptanalysis.stopping import EarlyStop, EndReason, after_round
 from extractlab.executor import InProcessExecutor
 from extractlab.models.architectures.synthetic import balanced
@@ -55,6 +57,16 @@ def run(api, settings, max_queries=None, folder=None):
 )
 def test_each_limit_ends_the_rounds_with_its_reason(noise, counters, stop):
     assert after_round(state_with(noise, **counters), Geometry(), CryptanalysisSettings()) == stop
+
+
+@pytest.mark.parametrize(
+    ("disagreements", "misses", "ends"), [(0, 3000, True), (1, 30, True), (1, 300, False), (5, 30, False)]
+)
+def test_a_copy_that_passes_inputs_on_ends_the_rounds_once_it_is_all_but_exact(disagreements, misses, ends):
+    network = SubspaceNetwork((torch.ones(10, 9), torch.ones(4, 11), torch.ones(3, 5)), (8, 0), 0.0)
+    best = CheckedNetwork(network, (), AgreementCheck(15_000, disagreements, 5000, 3000, misses))
+    stop = after_round(replace(state_with(FLOAT64), best=best), Geometry(), CryptanalysisSettings())
+    assert stop == (EarlyStop(EndReason.RARE_NEURONS) if ends else None)
 
 
 def test_every_end_reason_has_a_sentence():

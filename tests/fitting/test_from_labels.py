@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from extractlab.attacks.fitting.attack import LabelFitting, WaryLabelFitting
 from extractlab.attacks.fitting.from_labels import LabelFit
 from extractlab.attacks.fitting.label_questions import LabelQuestioner
 from extractlab.attacks.fitting.settings import LabelSettings
@@ -14,9 +15,11 @@ from extractlab.attacks.fitting.space import InputSpace
 from extractlab.attacks.fitting.student.answers import Labels
 from extractlab.attacks.fitting.student.margins import UnitPrior, margins, refined
 from extractlab.attacks.fitting.student.network import Activation, Network
+from extractlab.attacks.interface import Knowledge, Workspace
 from extractlab.models.architectures.stages import Shape
 from extractlab.models.architectures.synthetic import balanced
 from extractlab.seeds import generator
+from extractlab.targets.oracle import Oracle
 
 SPACE = InputSpace.around(8, None, None)
 SMALL = replace(LabelSettings(), width=24, batch=256, refined_error=1.0)  # it refines from 3,200 labels on
@@ -45,6 +48,23 @@ def test_a_small_network_is_cloned_with_exactly_the_queries_of_its_rounds():
     fit = fitted(ask, 10_000)
     assert sum(asked) == fit.asked == 10_000
     assert disagreement(fit, ask) < 2e-4
+
+
+def test_the_wary_student_sends_far_fewer_rows_of_a_small_margin_for_a_good_copy():
+    victim, near = balanced((8, 3), 0).requires_grad_(False), {}
+    x = SPACE.inputs(SPACE.reference(20_000, generator(0, "unseen")))
+    band = (-victim(x).topk(2).values.diff()).quantile(0.01)
+    for attack in (LabelFitting(), WaryLabelFitting()):
+
+        def ask(rows, name=attack.name):
+            top = victim(torch.from_numpy(rows)).topk(2)
+            near[name] = near.get(name, 0) + int((-top.values.diff() < band).sum())
+            return top.indices[:, 0]
+
+        with torch.no_grad():
+            (found,) = attack.run(Oracle(ask, 2000), Knowledge(8, 3), [2000], Workspace())
+        assert (found.model(x).argmax(dim=1) == victim(x).argmax(dim=1)).double().mean() > 0.97
+    assert near["fitting_labels_wary"] < near["fitting_labels"] / 2
 
 
 @pytest.mark.parametrize(
