@@ -47,11 +47,11 @@ def run(api, settings, max_queries=None, folder=None):
 @pytest.mark.parametrize(
     ("noise", "counters", "stop"),
     [
-        (FLOAT64, {"stalls": 3, "attempts": 2, "round": 47}, None),
+        (FLOAT64, {"stalls": 3, "attempts": 3, "round": 47}, None),
         (FLOAT64, {"stalls": 4}, NO_FIRST_LAYER),
-        (FLOAT64, {"attempts": 3}, NO_FIRST_LAYER),
+        (FLOAT64, {"attempts": 4}, NO_FIRST_LAYER),
         (FLOAT64, {"round": 48}, NO_FIRST_LAYER),
-        (FLOAT32, {"attempts": 3}, None),
+        (FLOAT32, {"attempts": 4}, None),
         (FLOAT32, {"stalls": 4}, EarlyStop(EndReason.LOW_PRECISION, noise=FLOAT32)),
     ],
 )

@@ -44,7 +44,7 @@ class StoppingSettings:
 
     max_rounds: int = 48  # bounds the time on a victim that keeps yielding a little
     max_stalls: int = 4  # rounds in a row without gain. Each searches harder than the one before
-    max_attempts: int = 3  # fitted copies that fail the check. Each costs a fit and a check
+    max_attempts: int = 4  # fitted copies that fail the check. Each costs a fit and a check
     nearly_right: float = 1e-4  # a copy that is wrong on fewer inputs than this gets half the stalls
     few_misses: float = 0.02  # of its boundary points. If it passes inputs on too, it is as good as it gets
     most_duals: int = 400  # per neuron found, beyond which more of them add nothing
