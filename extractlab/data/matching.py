@@ -61,12 +61,10 @@ def match_labels(
         if names is None and outputs != present:
             names = tuple(texts if len(texts) == classes else map(str, range(1, classes + 1)))
         notes = [f"The model's outputs were taken to be, in this order: {listed(names)}."] if names else []
-    if absent := sorted(set(range(classes)) - set(outputs)):
-        shown = (
-            listed(names[k] if names else k for k in absent)
-            if len(absent) <= LISTED
-            else f"{len(absent):,} of them"
-        )
+    if len(absent := sorted(set(range(classes)) - set(outputs))) > LISTED:
+        notes.append(f"The rows have only {classes - len(absent):,} of the model's {classes:,} classes.")
+    elif absent:
+        shown = listed(names[k] if names else k for k in absent)
         notes.append(f"No row has these of the model's classes: {shown}.")
     old, new = torch.tensor(present), torch.tensor(outputs)
     return data.changed(lambda p: replace(p, y=new[torch.searchsorted(old, p.y)], class_names=names), *notes)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import product
 
 from extractlab.attacks.planning import Allowance, AttackerHas
+from extractlab.defenses.serving import forces_padding, guarded
 from extractlab.evaluation.goals import Baseline, Goal
 from extractlab.evaluation.prices import AttackCurve, attack_curves, leader, price_of, readable
 from extractlab.evaluation.runs import Point, Run
@@ -98,14 +99,20 @@ def past_the_rows(
 
 
 def under_the_guard(runs: Sequence[Run], points: Sequence[Point], baseline: Baseline) -> list[Run]:
-    """Those `runs` that may reach a goal with less padding than the attack that they unpad needed for it."""
+    """Those `runs` that may reach a goal with less padding than the attack that they unpad needed for it.
+
+    Where a required price took that attack past its planned budget, they go on towards its padded price.
+    """
     crossings = (curve.crossing(goal, baseline) for curve in attack_curves(points) for goal in Goal)
-    padded = {
-        (copy.attack, copy.serving)
-        for copy in (each.point for each in crossings)
-        if copy and copy.guard and copy.guard.padded(copy.queries) > copy.queries
-    }
-    return [run for run in runs if (run.attack.unpads, run.serving.name) in padded]
+    copies = (each.point for each in crossings if each.point and forces_padding(guarded(each.point.serving)))
+    found = {}
+    for copy, run in product(sorted(copies, key=lambda point: point.queries), runs):
+        if copy.guard is None or (run.attack.unpads, run.serving.name) != (copy.attack, copy.serving):
+            continue
+        if (padded := copy.guard.padded(copy.queries)) > copy.queries:
+            went_on = copy.queries > run.budgets[-1]
+            found[run.curve] = _going_on(run, copy.queries, padded) if went_on else run
+    return list(found.values())
 
 
 def _is_ahead(curve: AttackCurve, curves: Sequence[AttackCurve], goal: Goal, baseline: Baseline) -> bool:

@@ -13,7 +13,8 @@ from extractlab.attacks.planning import Allowance, AttackerHas
 from extractlab.attacks.registry import ATTACKS
 from extractlab.defenses.guard.buckets import BANDS
 from extractlab.defenses.guard.watch import GuardTally
-from extractlab.defenses.serving import LABELS
+from extractlab.defenses.registry import DEFENSES
+from extractlab.defenses.serving import DECISION, LABELS, Serving
 from extractlab.evaluation.further import past_the_rows, under_the_guard, up_to_required
 from extractlab.evaluation.goals import Baseline, ClassAgreement, CopyScores, Goal
 from extractlab.evaluation.runs import Point, Run
@@ -104,18 +105,26 @@ def test_the_guard_does_not_pass_what_a_thief_with_many_keys_buys_for_less():
 
 
 @pytest.mark.parametrize(
-    ("price", "serving", "follows"), [(5120, "labels", True), (640, "labels", False), (5120, "noise", False)]
+    ("price", "serving", "planned", "ends"),
+    [
+        (5120, LABELS, 10_240, [10_240]),
+        (640, LABELS, 10_240, []),
+        (5120, Serving(DEFENSES["noise"](strength=1)), 10_240, []),  # its answers show the margins
+        (5120, LABELS, 2560, [20_480]),  # a required price took the plain attack further
+    ],
 )
-def test_a_wary_attack_follows_one_that_had_to_pad_its_queries_for_a_goal(price, serving, follows):
+def test_a_wary_attack_follows_one_that_had_to_pad_its_queries_for_a_goal(price, serving, planned, ends):
     plain, wary = (
-        Run(ATTACKS[name](), LABELS, (0,), tuple(rising_budgets(10_240)))
-        for name in ("fitting_labels", "fitting_labels_wary")
+        Run(ATTACKS[name](), serving, (0,), tuple(rising_budgets(most)))
+        for name, most in (("fitting_labels", 10_240), ("fitting_labels_wary", planned))
     )
     points = [
-        replace(each, serving=serving, guard=GuardTally((max(0, each.queries - 1000), 0, 0, 0, 0)))
+        replace(each, serving=serving.name, guard=GuardTally((max(0, each.queries - 1000), 0, 0, 0, 0)))
         for each in run([plain], lambda _attack, _seed, queries: rising(price, queries))
     ]
-    assert under_the_guard([plain, wary], points, BASELINE) == [wary] * follows
+    found = under_the_guard([plain, wary], points, BASELINE)
+    assert [(each.attack, each.budgets[-1]) for each in found] == [(wary.attack, end) for end in ends]
+    assert not under_the_guard([replace(wary, serving=DECISION)], points, BASELINE)
 
 
 def test_without_a_requirement_only_the_best_rising_student_goes_past_its_rows():
