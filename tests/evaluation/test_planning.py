@@ -214,6 +214,12 @@ def test_an_attack_that_gets_no_curve_at_an_endpoint_is_named(experiment, planne
     assert planner.not_run(replace(LOCAL, adaptive=True)) == {}
 
 
+def test_a_wary_attack_is_not_named_beside_the_plain_one_that_cannot_run(experiment, planner_of):
+    experiment = replace(experiment, knowledge=replace(experiment.knowledge, input_dim=2000))
+    planner = planner_of(experiment, ["fitting_labels", "fitting_labels_wary"], (LABELS,))
+    assert list(planner.not_run(replace(LOCAL, is_metered=True)).values()) == [("fitting_labels",)]
+
+
 class Solver(Attack):
     """Its copy is a plain function."""
 

@@ -82,9 +82,12 @@ class Planner:
         return sorted(found, key=lambda run: -max(run.budgets, default=0))
 
     def not_run(self, situation: Situation) -> dict[str, tuple[str, ...]]:
-        """The attacks that set no price, by the reason. A missing backbone is reported on its own."""
+        """The attacks that set no price, by the reason.
+
+        A missing backbone is reported on its own, and a plain attack stands for its wary one too.
+        """
         found = defaultdict(list)
-        for attack in (each for each in self._attacks if Offer.BACKBONE not in each.needs):
+        for attack in (each for each in self._attacks if not (Offer.BACKBONE in each.needs or each.unpads)):
             if (wanted := self._runs_of(attack, situation)) and not any(map(self._applies, wanted)):
                 found[self._why_not(wanted[0]) or ""].append(attack.name)
             elif reason := attack.plan(self._in(situation, attack, AttackerHas.DATA, UNDEFENDED)).no_curve:
