@@ -19,7 +19,7 @@ from extractlab.attacks.cryptanalysis.stopping import UNMODELLED, EarlyStop, End
 from extractlab.attacks.recovery import INTERRUPTED, Extraction, Status
 
 SENTENCES = {
-    EndReason.SMALL_BUDGET: "the query budget is too small for geometry",
+    EndReason.SMALL_BUDGET: "the query budget is too small for geometry as well as a student",
     EndReason.CONSTANT_ORACLE: "the oracle gave the same label to every input, near and far",
     EndReason.NOISY_BOUNDARY: "the oracle's answers near the boundary are noisy",
     EndReason.CURVED_BOUNDARY: (

@@ -99,7 +99,7 @@ class WaryFitting(Fitting):
 
 class LabelFitting(_Fitting):
     name = "fitting_labels"
-    version = 3
+    version = 4
     title = "Weight fitting on labels"
     needs = (Offer.CONTINUOUS, Offer.ANY_INPUT)
     fit_settings: ClassVar[LabelSettings] = LabelSettings()

@@ -54,12 +54,19 @@ class LabelFit(Fit):
     def learn(self, count: int) -> None:
         settings, before = self._settings, len(self.x)
         self._is_refined = self._is_refined or self._can_be_refined(before + count)
-        parts = 1
-        if self._is_refined and len(self._in_doubt(1.0, settings.refined_below)) <= settings.most_in_doubt:
-            parts = min(count, settings.refined_parts)
+        parts = min(count, self._parts(count))
         for part in range(parts):
             self._inquire(count * (part + 1) // parts - count * part // parts)
             self._rebuild(max(settings.fewest_doublings, math.log2(1 + count / max(count, before))))
+
+    def _parts(self, count: int) -> int:
+        """In how many parts a round of `count` labels is asked."""
+        settings = self._settings
+        if not self._is_refined or len(self._in_doubt(1.0, settings.refined_below)) > settings.most_in_doubt:
+            return 1
+        is_searching = self.error > settings.fine_error and len(self.x) < settings.latest_refined
+        parts = min(settings.most_parts, count // settings.part_labels) if is_searching else 0
+        return max(settings.refined_parts, parts)
 
     def _can_be_refined(self, labels: int) -> bool:
         """Whether Gauss–Newton steps are to follow each descent from now on."""
