@@ -106,6 +106,8 @@ class PriceWording:
                 f"One run made {COPIES[lucky.goal]} of {self.subject} with {about(lucky.earliest or 0)} "
                 "queries, though most did not."
             )
+        if not reached and (doubt := prices[0].doubt):
+            return f"This audit cannot tell what a useful copy of {self.subject} costs: {DOUBTS[doubt]}."
         if not reached:
             return (
                 f"No attack tried here made a useful copy of {self.subject} within {_tested(prices[0])} "

@@ -177,6 +177,9 @@ def test_nothing_reached_is_never_called_safe():
     words = PriceWording(price_list(curve("hard", "labels", (NEVER,) * 3)))
     assert words.headline().endswith("within 20,000 queries, which does not make it safe.")
     assert words.short(words.prices.price("labels", Goal.USEFUL)) == "Not within 20,000"
+    unskilled = replace(words.prices, baseline=replace(BASELINE, model_score=0.12, interval=(0.09, 0.15)))
+    points = [replace(each, scores=replace(each.scores, score=0.11)) for each in unskilled.points]
+    assert "cannot tell" in PriceWording(replace(unskilled, points=tuple(points))).headline()
 
 
 @pytest.mark.parametrize(
