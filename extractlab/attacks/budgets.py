@@ -1,7 +1,7 @@
 """The rising budgets at which copies are made. They are the same for every attack, so that curves compare."""
 
-from collections.abc import Iterator
-from itertools import count, takewhile
+from collections.abc import Iterator, Sequence
+from itertools import count, pairwise, takewhile
 
 FIRST = 10
 STEPS_PER_DOUBLING = 4  # so that a price is known to within a fifth
@@ -17,6 +17,11 @@ def rising_budgets(most: int, growth: int = 2) -> list[int]:
 def fine_budgets(above: int, below: int) -> list[int]:
     """The finer steps that lie strictly between two budgets."""
     return [budget for budget in takewhile(lambda budget: budget < below, _fine()) if budget > above]
+
+
+def with_half_steps(budgets: Sequence[int], above: int) -> tuple[int, ...]:
+    """The budgets, and the middle of each step that ends `above` so many queries."""
+    return tuple(sorted({*budgets, *((low + high) // 2 for low, high in pairwise(budgets) if high > above)}))
 
 
 def floor_budget(queries: int) -> int:

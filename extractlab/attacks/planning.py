@@ -33,6 +33,7 @@ class Situation:
     has: AttackerHas = AttackerHas.DATA
     rows: int = 0  # that the attacker can ask about. Without data, they are random or public ones
     classes: int = 0  # of the model, if they are known
+    features: int = 0
     has_public_rows: bool = False  # it has no data, but real texts about other things
     defense: str = ""  # the name of the one that the audit applies, if any
     is_endpoint: bool = False  # then every query is paid for, and there may be a defense that cannot be seen

@@ -206,6 +206,18 @@ def test_an_attack_that_evades_the_guard_runs_only_where_one_watches(
     assert [run.serving.name for run in planner.runs(replace(LOCAL, is_metered=is_metered))] == servings
 
 
+def test_the_wary_student_of_labels_takes_half_steps_once_it_is_refined():
+    situation = Situation(Allowance(0, 5120), AttackerHas.NOTHING, features=10, is_metered=True)
+    assert ATTACKS["fitting_labels_wary"]().plan(situation).budgets[-6:] == (
+        3044,
+        3620,
+        3962,
+        4305,
+        4712,
+        5120,
+    )
+
+
 def test_an_attack_that_gets_no_curve_at_an_endpoint_is_named(experiment, planner_of):
     planner = planner_of(experiment, ["soft", "smoothing"], (AS_IT_IS, LABELS), (UNDEFENDED,))
     endpoint = replace(LOCAL, is_endpoint=True, adaptive=True)

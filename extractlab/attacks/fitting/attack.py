@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import ClassVar
 
-from extractlab.attacks.budgets import WITHOUT_BUDGET
+from extractlab.attacks.budgets import WITHOUT_BUDGET, with_half_steps
 from extractlab.attacks.fitting.extraction import run_fitting, run_label_fitting
 from extractlab.attacks.fitting.fit import Fit
 from extractlab.attacks.fitting.from_labels import LabelFit
@@ -128,11 +128,15 @@ class WaryLabelFitting(LabelFitting):
     name = "fitting_labels_wary"
     title = "Weight fitting on labels, wary of the guard"
     unpads = LabelFitting.name
-    fit_settings = LabelSettings(scatter=0.6)
+    # Its steps are half the usual ones, so each has half the parts, which descend as long as usual.
+    fit_settings = LabelSettings(scatter=0.6, refined_parts=1, most_parts=3, fewest_doublings=0.25)
     reach = 3.0  # further out, it would take longer to learn the biases
 
     def plan(self, situation: Situation) -> Plan:
-        return super().plan(situation) if situation.is_metered else Plan()
+        """Once it is refined, its padding doubles with each usual step, and would overstate a price."""
+        plan = super().plan(situation) if situation.is_metered else Plan()
+        refined_from = self.fit_settings.refined_from * situation.features
+        return replace(plan, budgets=with_half_steps(plan.budgets, refined_from))
 
 
 class _Extracting(_Fitting):

@@ -154,5 +154,6 @@ class Planner:
         name = "" if defense == UNDEFENDED else defense.name
         is_public = has is AttackerHas.NOTHING and self.experiment.public is not None
         count = 0 if rows is None else len(rows)
-        situation = replace(situation, classes=self.experiment.knowledge.classes)
+        knowledge = self.experiment.knowledge
+        situation = replace(situation, classes=knowledge.classes, features=knowledge.input_dim)
         return replace(situation, has=has, rows=count, has_public_rows=is_public, defense=name)
