@@ -205,7 +205,9 @@ def test_an_endpoint_is_priced_from_shared_answers_and_its_own_queries_are_count
     }
     excuses = {"sharpen": "undo a defense", "smoothing": "undo a defense", "denoiser": "undo a defense"}
     excuses["tree_rules"] = "allows it under 4,096 queries"
-    assert for_numbers - set(curves.attack) == set(excuses)
+    # No fit has to pad its queries for a goal here, so the wary ones have nothing to lower.
+    assert not any(each["keys"] for each in summary["prices"])
+    assert for_numbers - set(curves.attack) == {*excuses, "fitting_wary", "fitting_labels_wary"}
     assert all(any(excuse in each for each in summary["not_tested"]) for excuse in excuses.values())
     assert "Marks, since pricing them takes --max-queries 16667 or more." in summary["not_tested"]
     assert 0 < sent["purposes"]["guard and gateway"] <= 800
