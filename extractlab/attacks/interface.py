@@ -135,7 +135,8 @@ class Attack(BaseModel):
     incremental: ClassVar[bool] = False  # each copy builds on the last, so a finer budget is a new start
     resumes: ClassVar[bool] = False  # it and its count go on from checkpoints in `Workspace.folder`
     continues: ClassVar[tuple[str, ...]] = ()  # the students in whose place it goes on past their rows
-    unpads: ClassVar[str] = ""  # an attack that it runs after, if the guard made that one pad its queries
+    # An audit runs it only if the guard made the attack of this name pad its queries.
+    wary_variant_of: ClassVar[str] = ""
 
     @abstractmethod
     def run(

@@ -99,7 +99,7 @@ def past_the_rows(
 
 
 def under_the_guard(runs: Sequence[Run], points: Sequence[Point], baseline: Baseline) -> list[Run]:
-    """Those `runs` that may reach a goal with less padding than the attack that they unpad needed for it.
+    """The wary `runs` whose plain attack had to pad its queries to reach a goal.
 
     Where a required price took that attack past its planned budget, they go on towards its padded price.
     """
@@ -107,7 +107,10 @@ def under_the_guard(runs: Sequence[Run], points: Sequence[Point], baseline: Base
     copies = (each.point for each in crossings if each.point and forces_padding(guarded(each.point.serving)))
     found = {}
     for copy, run in product(sorted(copies, key=lambda point: point.queries), runs):
-        if copy.guard is None or (run.attack.unpads, run.serving.name) != (copy.attack, copy.serving):
+        if copy.guard is None or (run.attack.wary_variant_of, run.serving.name) != (
+            copy.attack,
+            copy.serving,
+        ):
             continue
         if (padded := copy.guard.padded(copy.queries)) > copy.queries:
             went_on = copy.queries > run.budgets[-1]

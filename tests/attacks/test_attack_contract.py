@@ -41,7 +41,7 @@ from extractlab.targets.oracle import BudgetSpent, Oracle
 ON_NUMBERS = {name: kind for name, kind in ATTACKS.items() if kind.suits(NUMBERS)}
 every_attack = pytest.mark.parametrize("kind", ON_NUMBERS.values(), ids=list(ON_NUMBERS))
 # A wary attack is a plain one with other settings.
-DISTINCT = {name: kind for name, kind in ON_NUMBERS.items() if not kind.unpads}
+DISTINCT = {name: kind for name, kind in ON_NUMBERS.items() if not kind.wary_variant_of}
 every_distinct_attack = pytest.mark.parametrize("kind", DISTINCT.values(), ids=list(DISTINCT))
 
 

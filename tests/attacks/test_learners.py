@@ -30,7 +30,7 @@ from extractlab.workflows.backbone import open_backbone
 LEARNERS = [
     name
     for name, kind in ATTACKS.items()
-    if kind.suits(NUMBERS) and not (issubclass(kind, Student) or kind.unpads or kind.resumes)
+    if kind.suits(NUMBERS) and not (issubclass(kind, Student) or kind.wary_variant_of or kind.resumes)
 ]
 
 

@@ -39,14 +39,14 @@ class StoppingSettings:
     # The share of the segments that geometry must reproduce before its copy is worth the queries of a fit.
     ready_fit: float = 0.95
     stalled_fit: float = 0.8  # the same after a round without gain, when waiting promises little
-    mending_fit: float = 0.99  # and without gain since a fit that got stuck
+    mending_fit: float = 0.99  # the same after a copy that missed most of the boundary, even without gain
     patient_duals: float = 4.0  # for each weight. From then on, a round costs more queries than a fit
 
     max_rounds: int = 48  # bounds the time on a victim that keeps yielding a little
     max_stalls: int = 4  # rounds in a row without gain. Each searches harder than the one before
     max_attempts: int = 4  # fitted copies that fail the check. Each costs a fit and a check
     nearly_right: float = 1e-4  # a copy that is wrong on fewer inputs than this gets half the stalls
-    few_misses: float = 0.02  # of its boundary points. If it passes inputs on too, it is as good as it gets
+    few_misses: float = 0.02  # of its boundary points: such a copy that passes inputs on ends the rounds
     most_duals: int = 400  # per neuron found, beyond which more of them add nothing
     noisy_duals: int = 36  # the same with a noisy oracle, where fitting takes over much sooner
 

@@ -19,7 +19,6 @@ from extractlab.attacks.cryptanalysis.context import ExtractionContext
 from extractlab.attacks.cryptanalysis.layers.geometry import Geometry
 from extractlab.attacks.cryptanalysis.layers.inputs import dual_capacity
 from extractlab.attacks.cryptanalysis.reconstruction.network import SubspaceNetwork
-from extractlab.attacks.cryptanalysis.reconstruction.verification import AgreementCheck
 from extractlab.attacks.cryptanalysis.settings import CryptanalysisSettings, StoppingSettings
 from extractlab.attacks.cryptanalysis.state import CheckedNetwork, ExtractionState
 
@@ -116,7 +115,7 @@ def is_ready_to_fit(state: ExtractionState, geometry: Geometry, settings: Crypta
     still to come. Both wait until a round has found nothing new, or rounds have become dearer than the fit.
     """
     counters, rules, network = state.counters, settings.stopping, geometry.network()
-    # A copy that misses most of the boundary lacked something, which such a geometry has, whatever its score.
+    # If the copy misses most of the boundary, a geometry that reproduces nearly all of it is fitted too.
     is_stuck = state.space.precision.is_float64 and state.best and state.best.check.faults()[1] > 0.5
     mends = is_stuck and geometry.fit >= rules.mending_fit and geometry.score != counters.attempted
     if network is None or not (mends or geometry.score > counters.attempted + rules.least_gain):
@@ -153,7 +152,7 @@ def after_round(
     large = state.best and state.agreement == 1 and past_polishing(state, state.best.network, settings)
     if large and not geometry.partial_rows:
         return large
-    if state.best and state.best.network.passes_inputs_on and _is_all_but_exact(state.best.check, rules):
+    if state.best and state.best.network.passes_inputs_on and _is_all_but_exact(state, rules):
         return EarlyStop(EndReason.RARE_NEURONS)  # further rounds seldom make such a copy exact
     if not _is_done(state, geometry, rules):
         return None
@@ -182,9 +181,9 @@ def max_duals(state: ExtractionState, geometry: Geometry, settings: Cryptanalysi
     return dual_capacity(max(state.space.basis.shape[1], geometry.widest), settings)
 
 
-def _is_all_but_exact(check: AgreementCheck, rules: StoppingSettings) -> bool:
-    wrong_inputs, missed_points = check.faults()
-    return not wrong_inputs or (missed_points < rules.few_misses and wrong_inputs < rules.nearly_right)
+def _is_all_but_exact(state: ExtractionState, rules: StoppingSettings) -> bool:
+    misses_few = state.best is not None and state.best.check.faults()[1] < rules.few_misses
+    return state.agreement == 1 or (misses_few and is_nearly_right(state, rules))
 
 
 def _is_done(state: ExtractionState, geometry: Geometry, rules: StoppingSettings) -> bool:

@@ -88,7 +88,7 @@ class WaryFitting(Fitting):
 
     name = "fitting_wary"
     title = "Weight fitting, wary of the guard"
-    unpads = Fitting.name
+    wary_variant_of = Fitting.name
     avoids_boundary = True
 
     def plan(self, situation: Situation) -> Plan:
@@ -127,13 +127,13 @@ class WaryLabelFitting(LabelFitting):
 
     name = "fitting_labels_wary"
     title = "Weight fitting on labels, wary of the guard"
-    unpads = LabelFitting.name
-    # Its steps are half the usual ones, so each has half the parts, which descend as long as usual.
+    wary_variant_of = LabelFitting.name
+    # A half step has half the parts of a whole round, and each part descends as long as usual.
     fit_settings = LabelSettings(scatter=0.6, refined_parts=1, most_parts=3, fewest_doublings=0.25)
     reach = 3.0  # further out, it would take longer to learn the biases
 
     def plan(self, situation: Situation) -> Plan:
-        """Once it is refined, its padding doubles with each usual step, and would overstate a price."""
+        """Later budgets take half steps. The padding doubles with a whole one, which overstates a price."""
         plan = super().plan(situation) if situation.is_metered else Plan()
         refined_from = self.fit_settings.refined_from * situation.features
         return replace(plan, budgets=with_half_steps(plan.budgets, refined_from))

@@ -253,10 +253,9 @@ class LabelSettings(StudentSettings):
     least_knee: float = 1.5  # times the root of the error: about the length of a unit that fits noise
     # A round is then asked in parts, with new units after each: finding them is what takes most labels.
     refined_parts: int = 2
-    # Above `fine_error` and within `latest_refined`, it has up to so many, of at least so many labels each.
-    most_parts: int = 5
-    part_labels: int = 1200
-    most_in_doubt: int = 100_000  # labels. With more, the student is stuck, and a second part only costs time
+    most_parts: int = 5  # while the error is above `fine_error` and the labels are under `latest_refined`
+    part_labels: int = 1200  # the fewest in each of those parts
+    most_in_doubt: int = 100_000  # labels. With more, the student is stuck, and further parts only cost time
 
     # The descent then only has to find new units.
     refined_steps_share: float = 0.7

@@ -143,7 +143,7 @@ class Auditor(ABC):
             )
         so_far = Measurement(self.runner(experiment), opened, self.carry_out, menu.servings, unpriced)
         curves = [replace(run, trials=()) for run in runs if run.budgets]
-        so_far.measure((run for run in runs if not run.attack.unpads), "Pricing copies with")
+        so_far.measure((run for run in runs if not run.attack.wary_variant_of), "Pricing copies with")
         allowance = replace(situation.allowance, varied=min(most, situation.allowance.varied))
         so_far.go_on(partial(_further, curves, undoing, allowance))
         self.extract()

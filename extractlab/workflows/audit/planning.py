@@ -87,7 +87,9 @@ class Planner:
         A missing backbone is reported on its own, and a plain attack stands for its wary one too.
         """
         found = defaultdict(list)
-        for attack in (each for each in self._attacks if not (Offer.BACKBONE in each.needs or each.unpads)):
+        for attack in self._attacks:
+            if Offer.BACKBONE in attack.needs or attack.wary_variant_of:
+                continue
             if (wanted := self._runs_of(attack, situation)) and not any(map(self._applies, wanted)):
                 found[self._why_not(wanted[0]) or ""].append(attack.name)
             elif reason := attack.plan(self._in(situation, attack, AttackerHas.DATA, UNDEFENDED)).no_curve:
